@@ -1,0 +1,1 @@
+"""From a model to an artifact: frontends, kernel emission and weight packing."""

@@ -1,0 +1,46 @@
+"""Runs the C compiler, for named instruction sets."""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from infc.errors import InfcError
+
+# No contraction, so that a loop's vector body and its scalar tail round alike.
+_FLAGS = "-std=gnu11 -O3 -shared -fPIC -pthread -fvisibility=hidden -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi"
+_REMEDY = "Install GCC or Clang (Debian and Ubuntu: `apt install gcc`), or point CC at one."
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    features: tuple[str, ...] = ()
+
+
+def instruction_sets() -> tuple[InstructionSet, ...]:
+    """Those that this machine's compiler can build, the fastest first."""
+    avx2 = (InstructionSet("avx2", ("avx2", "fma", "f16c")),) if platform.machine() == "x86_64" else ()
+    return (*avx2, InstructionSet("portable"))
+
+
+class CCompiler:
+    def __init__(self) -> None:
+        self.command = shlex.split(os.environ.get("CC") or "cc")
+        if not self.command or shutil.which(self.command[0]) is None:
+            raise InfcError(f"There is no C compiler: {shlex.join(self.command)!r} was not found. {_REMEDY}")
+        self.version = self._run(["--version"], Path()).partition("\n")[0]
+
+    def build(self, source: Path, library: Path, instructions: InstructionSet) -> None:
+        flags = [*_FLAGS.split(), *(f"-m{feature}" for feature in instructions.features)]
+        # A relative name keeps the folder out of the library.
+        self._run([*flags, source.name, "-o", str(library.resolve()), "-lm"], source.parent)
+
+    def _run(self, arguments: list[str], folder: Path) -> str:
+        done = subprocess.run([*self.command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise InfcError(f"The C compiler {self.command[0]} failed. {_REMEDY} It said:\n{done.stderr[:2000]}")
+        return done.stdout

@@ -1,0 +1,1 @@
+"""Reads models into the IR."""

@@ -1,0 +1,220 @@
+"""Translations of PyTorch's ops into primitives. Ops that are not here are decomposed by PyTorch first.
+
+Each rule takes the builder, the shape of the op's result and the op's own arguments.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from infc.compiler.frontend.builder import (
+    MIXES_TOKENS,
+    Builder,
+    Operand,
+    Parameter,
+    TokenIds,
+    Traced,
+    Unsupported,
+)
+
+Shape = tuple[int, ...]
+RULES: dict[str, Callable[..., Any]] = {}
+
+
+def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+@rule("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "alias", "detach", "clone")
+def view(build: Builder, shape: Shape, operand: Operand, *unused: object, **options: object) -> Operand:
+    if isinstance(operand, Parameter) and operand.shape == shape:
+        return operand
+    viewed = operand if isinstance(operand, TokenIds) else build.traced(operand)
+    build.check_view(viewed.shape, shape)
+    return replace(viewed, shape=shape)
+
+
+@rule("_to_copy")
+def convert(build: Builder, shape: Shape, operand: Operand, dtype: Any = None, **options: object) -> Operand:
+    whole = isinstance(operand, TokenIds) or getattr(operand, "value", None) is build.positions
+    if dtype is not None and not dtype.is_floating_point and not whole:
+        raise Unsupported("rounds to integers")
+    return operand
+
+
+@rule("permute")
+def permute(build: Builder, shape: Shape, operand: Operand, order: Sequence[int]) -> Operand:
+    order = [axis % len(shape) for axis in order]
+    if isinstance(operand, Parameter) and order == [1, 0]:
+        return Parameter(operand.name, shape, not operand.transposed)
+    moved = [axis for axis, size in zip(order, shape, strict=True) if size not in (1, build.tokens)]
+    if moved != sorted(moved):
+        raise Unsupported("reorders the dimensions of a token's row")
+    return Traced(build.traced(operand).value, shape)
+
+
+@rule("transpose", "t")
+def transpose(build: Builder, shape: Shape, operand: Operand, first: int = 0, second: int = -1) -> Operand:
+    order = list(range(len(shape)))
+    order[first], order[second] = order[second], order[first]
+    return permute(build, shape, operand, order)
+
+
+@rule("slice")
+def cut(
+    build: Builder,
+    shape: Shape,
+    operand: Any,
+    axis: int = 0,
+    start: int | None = None,
+    stop: int | None = None,
+    step: int = 1,
+) -> Operand:
+    if operand.shape == shape:
+        return operand
+    traced, axis = build.traced(operand), axis % len(shape)
+    if traced.shape[axis] == build.tokens:
+        raise Unsupported(MIXES_TOKENS)
+    if step != 1 or not shape[axis]:
+        raise Unsupported("takes a strided or empty slice")
+    start, stop, _ = slice(start, stop).indices(traced.shape[axis])
+    whole = build.shaped(traced, build.inner(traced.shape))
+    inner_axis = len(build.inner(traced.shape[:axis]))
+    return Traced(build.emit("slice", whole, axis=inner_axis, start=start, stop=stop), shape)
+
+
+@rule("split", "split_with_sizes")
+def split(build: Builder, shapes: list[Shape], operand: Operand, sizes: object, dim: int = 0) -> list[Operand]:
+    ends = np.cumsum([shape[dim] for shape in shapes]).tolist()
+    return [cut(build, shape, operand, dim, end - shape[dim], end) for shape, end in zip(shapes, ends, strict=True)]
+
+
+@rule("cat")
+def concatenate(build: Builder, shape: Shape, parts: Sequence[Any], dim: int = 0) -> Operand:
+    parts = [part for part in parts if math.prod(part.shape)]
+    if len(parts) == 1:
+        return parts[0]
+    return Traced(build.emit("concat", *(build.rows(part, dim) for part in parts)), shape)
+
+
+@rule("embedding")
+def embedding(build: Builder, shape: Shape, table: Operand, index: Operand, *unused: object) -> Operand:
+    if not isinstance(index, TokenIds) and getattr(index, "value", None) is not build.positions:
+        raise Unsupported("looks rows up by something other than token ids or positions")
+    by = "tokens" if isinstance(index, TokenIds) else "positions"
+    return Traced(build.emit("gather", build.traced(table).value, by=by), shape)
+
+
+@rule("linear")
+def linear(build: Builder, shape: Shape, inputs: Operand, weights: Operand, bias: Operand | None = None) -> Operand:
+    rows = build.rows(inputs)
+    if not isinstance(weights, Parameter) or len(rows.type.shape) != 1 or not rows.type.axis:
+        raise Unsupported("is not the product of each token's row with a matrix from the checkpoint")
+    product = Traced(build.emit("matmul", rows, build.weight(weights)), shape)
+    return product if bias is None else build.apply("add", product, bias)
+
+
+@rule("mm", "bmm", "matmul")
+def matmul(build: Builder, shape: Shape, left: Any, right: Any) -> Operand:
+    if left.shape[-1] == 1:
+        return build.apply("mul", left, right)
+    if shape.count(build.tokens) > 1 or left.shape[-1] == build.tokens:
+        raise Unsupported(MIXES_TOKENS)
+    flipped = transpose(build, right.shape[::-1], right) if isinstance(right, Parameter) else right
+    return linear(build, shape, left, flipped)
+
+
+@rule("addmm")
+def addmm(build: Builder, shape: Shape, bias: Operand, left: Operand, right: Operand) -> Operand:
+    return build.apply("add", matmul(build, shape, left, right), bias)
+
+
+def elementwise(kind: str, build: Builder, shape: Shape, *operands: Operand, alpha: float = 1) -> Operand:
+    if alpha != 1:
+        operands = operands[0], build.apply("mul", operands[1], alpha)
+    return build.apply(kind, *operands)
+
+
+for _kind in ("exp", "log", "rsqrt", "erf", "cos", "sin", "add", "sub", "mul", "div", "maximum", "minimum"):
+    RULES[_kind] = partial(elementwise, _kind)
+RULES["neg"] = lambda build, shape, x: build.apply("mul", x, -1.0)
+RULES["rsub"] = lambda build, shape, x, other: build.apply("sub", other, x)
+RULES["reciprocal"] = lambda build, shape, x: build.apply("div", 1.0, x)
+RULES["sqrt"] = lambda build, shape, x: build.apply("div", 1.0, build.apply("rsqrt", x))
+RULES["relu"] = lambda build, shape, x: build.apply("maximum", x, 0.0)
+RULES["sigmoid"] = lambda build, shape, x: _logistic(build, 1.0, x)
+RULES["silu"] = lambda build, shape, x: _logistic(build, x, x)
+RULES["tanh"] = lambda build, shape, x: build.apply("sub", _logistic(build, 2.0, x, 2.0), 1.0)
+
+
+def _logistic(build: Builder, top: Operand, x: Operand, slope: float = 1.0) -> Operand:
+    return build.apply("div", top, build.apply("add", build.apply("exp", build.apply("mul", x, -slope)), 1.0))
+
+
+@rule("pow")
+def power(build: Builder, shape: Shape, base: Operand, exponent: Any) -> Operand:
+    if not isinstance(exponent, int | float) or exponent not in (1, 2, 3, 4, -0.5):
+        raise Unsupported("has an exponent other than -0.5, 1, 2, 3 or 4")
+    if exponent == -0.5:
+        return build.apply("rsqrt", base)
+    return reduce(partial(build.apply, "mul"), [base] * int(exponent))
+
+
+@rule("clamp")
+def clamp(build: Builder, shape: Shape, x: Operand, min: Operand | None = None, max: Operand | None = None) -> Operand:
+    x = x if min is None else build.apply("maximum", x, min)
+    return x if max is None else build.apply("minimum", x, max)
+
+
+@rule("gelu")
+def gelu(build: Builder, shape: Shape, x: Operand, approximate: str = "none") -> Operand:
+    if approximate == "tanh":
+        inner = build.apply("add", x, build.apply("mul", power(build, shape, x, 3), 0.044715))
+        return _logistic(build, x, inner, 2 * math.sqrt(2 / math.pi))
+    share = build.apply("add", build.apply("erf", build.apply("mul", x, 0.5**0.5)), 1.0)
+    return build.apply("mul", build.apply("mul", x, 0.5), share)
+
+
+@rule("sum")
+def total(build: Builder, shape: Shape, x: Operand, dim: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> Operand:
+    if len(dim) != 1:
+        raise Unsupported("reduces over several dimensions")
+    return replace(build.total(x, dim[0]), shape=shape)
+
+
+@rule("mean")
+def mean(build: Builder, shape: Shape, x: Any, dim: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> Operand:
+    return build.apply("mul", total(build, shape, x, dim), 1 / x.shape[dim[0]])
+
+
+@rule("rms_norm")
+def rms_norm(
+    build: Builder, shape: Shape, x: Operand, over: Sequence[int], gain: Operand | None = None, eps: float | None = None
+) -> Operand:
+    variance = mean(build, (*shape[:-1], 1), build.apply("mul", x, x), range(-len(over), 0))
+    normal = build.apply("mul", x, build.apply("rsqrt", build.apply("add", variance, 2**-23 if eps is None else eps)))
+    return normal if gain is None else build.apply("mul", normal, gain)
+
+
+@rule("layer_norm")
+def layer_norm(
+    build: Builder,
+    shape: Shape,
+    x: Operand,
+    over: Sequence[int],
+    gain: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+    *unused: object,
+) -> Operand:
+    centred = build.apply("sub", x, mean(build, (*shape[:-1], 1), x, range(-len(over), 0)))
+    normal = rms_norm(build, shape, centred, over, gain, eps)
+    return normal if bias is None else build.apply("add", normal, bias)

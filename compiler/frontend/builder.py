@@ -1,0 +1,135 @@
+"""Builds IR from tensors of any rank.
+
+A traced tensor is an IR value and a PyTorch shape. The token axis is the dimension whose size is the
+traced token count, a prime that no model has as a width. The value holds the remaining dimensions in
+order, so a view that only moves the token axis or dimensions of size 1 costs no op.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infc.ir.graph import Op, Value
+from infc.ir.ops import make
+
+
+class Unsupported(Exception):
+    """Says what an op does that the IR cannot express."""
+
+
+MIXES_TOKENS = "mixes tokens outside attention"
+
+
+@dataclass(frozen=True)
+class Traced:
+    value: Value
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A view of a checkpoint tensor. It becomes a weight op where it is used."""
+
+    name: str
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    shape: tuple[int, ...]
+
+
+Operand = Traced | Parameter | TokenIds | np.ndarray | float
+
+
+class Builder:
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+        self.ops: list[Op] = []
+        self.constants: dict[str, np.ndarray] = {}
+        self.positions = self.emit("positions")
+
+    def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
+        self.ops.append(make(kind, *operands, **attributes))
+        return self.ops[-1].result
+
+    def inner(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size for size in shape if size not in (1, self.tokens))
+
+    def weight(self, parameter: Parameter) -> Value:
+        return self.emit(
+            "weight",
+            name=parameter.name + ".T" * parameter.transposed,
+            dtype="f32",
+            shape=parameter.shape if len(parameter.shape) == 2 else self.inner(parameter.shape),
+            tensor=parameter.name,
+            transposed=parameter.transposed,
+            first_row=0,
+        )
+
+    def traced(self, operand: Operand) -> Traced:
+        match operand:
+            case Traced():
+                return operand
+            case Parameter():
+                return Traced(self.weight(operand), operand.shape)
+            case TokenIds():
+                raise Unsupported("computes with token ids")
+        data = np.asarray(operand, np.float32)
+        if self.tokens in data.shape:
+            raise Unsupported("depends on a token's place in the batch")
+        if data.size == 1:
+            return Traced(self.emit("constant", value=float(data.item())), data.shape)
+        flat = data.reshape(self.inner(data.shape))
+        same = (name for name, known in self.constants.items() if np.array_equal(known, flat))
+        name = next(same, f"constant.{len(self.constants)}")
+        self.constants[name] = flat
+        return Traced(self.emit("weight", name=name, dtype="f32", shape=flat.shape), data.shape)
+
+    def shaped(self, operand: Traced, shape: tuple[int, ...]) -> Value:
+        if operand.value.type.shape == shape:
+            return operand.value
+        return self.emit("reshape", operand.value, shape=shape)
+
+    def rows(self, operand: Operand, axis: int = -1) -> Value:
+        """The value, with the dimension `axis` last."""
+        traced = self.traced(operand)
+        axis %= len(traced.shape)
+        if traced.shape[axis] == self.tokens:
+            raise Unsupported(MIXES_TOKENS)
+        if self.inner(traced.shape[axis + 1 :]):
+            raise Unsupported("works along a dimension other than the last")
+        return self.shaped(traced, (*self.inner(traced.shape[:axis]), traced.shape[axis]))
+
+    def apply(self, kind: str, *operands: Operand) -> Traced:
+        """An elementwise op, with PyTorch's broadcasting."""
+        parts = [self.traced(operand) for operand in operands]
+        shape = np.broadcast_shapes(*(part.shape for part in parts))
+        if shape.count(self.tokens) > 1:
+            raise Unsupported(MIXES_TOKENS)
+        kept = [axis for axis, size in enumerate(shape) if size not in (1, self.tokens)]
+        values = []
+        for part in parts:
+            aligned = (1,) * (len(shape) - len(part.shape)) + part.shape
+            scalar = not part.value.type.shape
+            values.append(part.value if scalar else self.shaped(part, tuple(aligned[axis] for axis in kept)))
+        return Traced(self.emit(kind, *values), shape)
+
+    def total(self, operand: Operand, axis: int) -> Traced:
+        traced = self.traced(operand)
+        shape = list(traced.shape)
+        shape[axis] = 1
+        return Traced(self.emit("sum", self.rows(traced, axis)), tuple(shape))
+
+    def check_view(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+        """A reshape must leave the token axis whole, with the same elements before it."""
+        if math.prod(old) != math.prod(new):
+            raise Unsupported("repeats its operand")
+        if self.tokens in old and (
+            self.tokens not in new
+            or math.prod(old[: old.index(self.tokens)]) != math.prod(new[: new.index(self.tokens)])
+        ):
+            raise Unsupported("merges the token axis with another")

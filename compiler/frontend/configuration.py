@@ -1,0 +1,98 @@
+"""Reads config.json, applies the user's overrides, and builds the model with no weights."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from infc.errors import InfcError
+
+_CONTEXT_WHEN_UNSTATED = 4096
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InfcError(f"{path} is not valid JSON: {error}. Mend it, or download it again.") from None
+    if not isinstance(document, dict):
+        raise InfcError(f"{path} should hold a JSON object. Mend it, or download it again.")
+    return document
+
+
+def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None) -> Any:
+    settings = read_json(folder / "config.json")
+    kind = settings.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise InfcError(
+            f"transformers {transformers.__version__} has no model type {kind!r}, and infc never runs "
+            "code that comes with a model. Check model_type in config.json, or upgrade transformers."
+        )
+    if settings.get("quantization_config"):
+        raise InfcError("This checkpoint is already quantised. Compile the original model with --quant.")
+    config = _construct(kind, settings, "config.json")
+    if rope_scaling is None:
+        return config
+    old = getattr(config, "rope_parameters", None)
+    if not old:
+        raise InfcError(f"A {kind} model has no rotary embedding to scale. Leave out --rope-scaling.")
+    new = {name: old[name] for name in ("rope_theta", "partial_rotary_factor") if name in old}
+    new |= rope_scaling
+    new["rope_type"] = new.pop("type", new.get("rope_type"))
+    if new["rope_type"] not in (known := ["default", *ROPE_INIT_FUNCTIONS]):
+        raise InfcError(f'--rope-scaling needs a "rope_type" among {", ".join(known)}.')
+    if not isinstance(factor := new.get("factor", 1), int | float) or not factor >= 1:
+        raise InfcError(f'The "factor" of --rope-scaling must be a number of at least 1, not {factor!r}.')
+    trained = old.get("original_max_position_embeddings", config.max_position_embeddings)
+    if new["rope_type"] in ("yarn", "llama3", "longrope"):
+        trained = new.setdefault("original_max_position_embeddings", trained)
+    settings = config.to_dict() | {"rope_parameters": new}
+    # Dynamic scaling reads the trained length from this field.
+    if new["rope_type"] != "dynamic":
+        settings["max_position_embeddings"] = int(trained * factor)
+    return _construct(kind, settings, "--rope-scaling")
+
+
+def _construct(kind: str, settings: dict[str, Any], origin: str) -> Any:
+    try:
+        return transformers.CONFIG_MAPPING[kind].from_dict(dict(settings))
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise InfcError(f"transformers rejects {origin}: {cause}. Mend that setting.") from None
+
+
+def choose_context(config: Any, wanted: int | None) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    usual = limit = getattr(config, "max_position_embeddings", None)
+    if rope.get("rope_type") == "dynamic":
+        limit = int(config.max_position_embeddings * rope["factor"])
+    if rope.get("rope_type") == "longrope":
+        # The long table serves every position once it is chosen, so it is used only when asked for.
+        usual = rope["original_max_position_embeddings"]
+    if wanted and limit and wanted > limit:
+        extend = ", or extend the model with --rope-scaling" if rope else ""
+        raise InfcError(f"--max-context {wanted} is beyond the model's {limit} positions. Lower it{extend}.")
+    return wanted or usual or _CONTEXT_WHEN_UNSTATED
+
+
+def hollow_model(config: Any, attention: str) -> Any:
+    """The model with meta parameters. Buffers stay real, since the model's code computes them."""
+
+    def to_meta(module: object, name: str, parameter: Any) -> Any:
+        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InfcError(f"A {config.model_type} model does not generate text. Give a decoder-only language model.")
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        try:
+            model = transformers.AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+            )
+        except Exception as error:
+            raise InfcError(f"transformers cannot build this model: {error}. Check config.json.") from None
+    model.config._attn_implementation = attention
+    return model.eval()

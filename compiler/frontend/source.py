@@ -1,0 +1,67 @@
+"""Everything that the rest of the compiler needs from a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infc.artifact.tensor_files import StoredTensor
+from infc.compiler.frontend.checkpoint import find_tensor, list_tensors, locate
+from infc.compiler.frontend.configuration import choose_context, hollow_model, load_config
+from infc.compiler.frontend.text_files import TextFiles, read_text_files
+from infc.compiler.frontend.trace import ATTENTION, trace
+from infc.ir.graph import Module, Op
+
+_STORED_FORMATS = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
+_DECLARED_FORMATS = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
+
+
+@dataclass(frozen=True)
+class Source:
+    architecture: str
+    max_context: int
+    module: Module
+    text: TextFiles
+    formats: Mapping[str, str]
+    """The number format of each tensor in the checkpoint."""
+    tensors: Mapping[str, StoredTensor]
+    """Empty when the weights are random."""
+
+    def rows(self, weight: Op, first: int = 0, end: int | None = None) -> np.ndarray:
+        """Some rows of a weight op's data, still mapped from the checkpoint."""
+        data, shape = self.tensors[weight["tensor"]].map(), weight.result.type.shape
+        if len(shape) != 2:
+            return data.reshape(shape or (1,))[first:end]
+        data = data.T if weight["transposed"] else data
+        return data.reshape(-1, shape[1])[weight["first_row"] :][: shape[0]][first:end]
+
+
+def read_model(
+    model: str,
+    with_weights: bool = True,
+    max_context: int | None = None,
+    rope_scaling: Mapping[str, Any] | None = None,
+    chat_template: Path | None = None,
+) -> Source:
+    folder = locate(model, with_weights)
+    config = load_config(folder, rope_scaling)
+    declared = _DECLARED_FORMATS.get(str(config.dtype), "f16")
+    stored = list_tensors(folder) if with_weights else {}
+    context = choose_context(config, max_context)
+    hollow = hollow_model(config, ATTENTION)
+    module = trace(hollow, context)
+
+    aliases: dict[Any, list[str]] = {}
+    for name, parameter in hollow.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
+    tensors = {
+        names[0]: find_tensor(stored, names, hollow.base_model_prefix, tuple(parameter.shape))
+        for parameter, names in aliases.items()
+        if with_weights
+    }
+    formats = {names[0]: declared for names in aliases.values()}
+    formats |= {name: _STORED_FORMATS[tensor.dtype] for name, tensor in tensors.items()}
+    text = read_text_files(folder, config, chat_template)
+    return Source(config.model_type, context, module, text, formats, tensors)

@@ -1,0 +1,76 @@
+"""A checkpoint's tokenizer, chat template and end-of-turn tokens."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer
+
+from infc.artifact.chat import ChatTemplate
+from infc.compiler.frontend.configuration import read_json
+from infc.errors import InfcError, RequestError
+
+_ANSWER = "0123456789"
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    stop_tokens: tuple[int, ...]
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = field(default_factory=dict)
+
+
+def read_text_files(folder: Path, config: Any, template_file: Path | None) -> TextFiles:
+    declared = [getattr(config, "eos_token_id", None)]
+    if (generation := folder / "generation_config.json").is_file():
+        declared.append(read_json(generation).get("eos_token_id"))
+    stops = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+        if template_file:
+            raise InfcError(f"--chat-template needs a tokenizer. Put tokenizer.json in {folder}.")
+        logging.getLogger("infc").warning("%s has no tokenizer, so prompts will have to be token ids.", folder)
+        return TextFiles(_distinct(stops))
+    try:
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer = loaded.backend_tokenizer
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InfcError(f"The tokenizer in {folder} does not load: {cause}. Download it again.") from None
+    # A prompt is never cut or padded, whatever the file was saved with.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    special = {name: text for name, text in loaded.special_tokens_map.items() if isinstance(text, str)}
+    source = _read_template(template_file) if template_file else loaded.chat_template
+    source = source.get("default") if isinstance(source, dict) else source
+    stops.append(loaded.eos_token_id)
+    if source is not None:
+        stops.append(_end_of_turn(ChatTemplate(source, special), tokenizer))
+    return TextFiles(_distinct(stops), tokenizer.to_str(), source, special)
+
+
+def _distinct(tokens: list[Any]) -> tuple[int, ...]:
+    return tuple(sorted({token for token in tokens if isinstance(token, int)}))
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InfcError(f"The chat template {path} is not UTF-8. Save it as UTF-8.") from None
+
+
+def _end_of_turn(template: ChatTemplate, tokenizer: Tokenizer) -> int | None:
+    """Try the template, and return the special token that it puts after an answer."""
+    messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": _ANSWER}]
+    try:
+        if "Count." not in template.render(messages[:1]):
+            raise RequestError("The chat template leaves out the user's message")
+        after = template.render(messages, add_generation_prompt=False).partition(_ANSWER)[2]
+    except RequestError as error:
+        raise InfcError(f"{error}. Give a working template with --chat-template FILE.") from None
+    following = tokenizer.encode(after.strip(), add_special_tokens=False).ids[:1]
+    added = tokenizer.get_added_tokens_decoder()
+    return next((token for token in following if token in added and added[token].special), None)

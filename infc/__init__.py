@@ -1,0 +1,29 @@
+"""A compiler for LLM inference: `infc.compile` builds an artifact, and `infc.Engine` runs one."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from infc.errors import InfcError
+
+if TYPE_CHECKING:
+    from infc.compiler.build import compile
+    from infc.runtime.engine import Engine
+    from infc.runtime.requests import Completion, Delta, Request
+
+__version__ = "0.1.0"
+__all__ = ["Completion", "Delta", "Engine", "InfcError", "Request", "compile"]
+
+# Loaded on first use, so that running an artifact never imports the compiler.
+_HOMES = {
+    "compile": "infc.compiler.build",
+    "Engine": "infc.runtime.engine",
+    "Completion": "infc.runtime.requests",
+    "Delta": "infc.runtime.requests",
+    "Request": "infc.runtime.requests",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'infc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,3 @@
+from infc.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What the compiler writes and the runtime reads: formats, the manifest and the text files."""

@@ -1,0 +1,91 @@
+"""The one renderer of chat templates. A template is untrusted: it runs in a sandbox, against a deadline."""
+
+import json
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from types import FrameType
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from infc.errors import InfcError, RequestError
+
+SECONDS_ALLOWED = 5.0
+_LONGEST_REPEAT = 1 << 20
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    # These two can take for ever inside one operation, where the deadline cannot stop them.
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(side) if hasattr(side, "__len__") else abs(side) for side in (left, right)]
+        if operator == "**" and sizes[1] > 64 or sizes[0] * sizes[1] > _LONGEST_REPEAT * 1024:
+            raise SecurityError(f"the result of {operator} is too large")
+        return super().call_binop(context, operator, left, right)
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
+        raise SecurityError(f"access to {attribute!r} is not allowed")
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        sandbox = _Sandbox(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals.update(
+            special_tokens,
+            raise_exception=_raise_exception,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        )
+        try:
+            self._template = sandbox.from_string(source)
+        except TemplateSyntaxError as error:
+            raise InfcError(
+                f"The chat template is broken at line {error.lineno}: {error.message} "
+                "Give a working one with --chat-template FILE."
+            ) from None
+
+    def render(self, messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool = True) -> str:
+        deadline = time.monotonic() + SECONDS_ALLOWED
+
+        def watch(frame: FrameType, event: str, argument: object) -> Any:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"it ran for more than {SECONDS_ALLOWED:g} seconds")
+            return watch
+
+        tracer = sys.gettrace()
+        sys.settrace(watch)
+        try:
+            return self._template.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:
+            raise RequestError(f"The chat template failed on these messages: {error}") from None
+        finally:
+            sys.settrace(tracer)

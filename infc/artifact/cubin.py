@@ -1,0 +1,64 @@
+"""What a cubin says about itself."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+# Attribute codes in the .nv.info sections.
+_BLOCK_SIZE, _FRAME_SIZE, _PARAMETER, _REGISTERS = 0x10, 0x11, 0x17, 0x2F
+_CUDA_MACHINE = 190
+
+
+@dataclass(frozen=True)
+class Cubin:
+    capability: int
+    """The architecture: 89 for sm_89."""
+    entry: str
+    threads: int
+    registers: int
+    stack_bytes: int
+    """Local memory per thread, which is where spilled registers go."""
+    parameter_sizes: tuple[int, ...]
+
+
+def runs_on(built_for: int, card: int) -> bool:
+    """Cubins run on later cards of their generation, except Triton's sm_90a and sm_120a kinds."""
+    return card == built_for or (built_for // 10 == card // 10 == 8 and card > built_for)
+
+
+def _sections(image: bytes) -> Iterator[tuple[bytes, bytes]]:
+    table, size, count, names_index = struct.unpack_from("<40xQ10xHHH", image)
+    headers = [struct.unpack_from("<I20xQQ", image, table + index * size) for index in range(count)]
+    names = image[headers[names_index][1] :]
+    for name, start, length in headers:
+        yield names[name : names.index(0, name)], image[start : start + length]
+
+
+def read_cubin(image: bytes) -> Cubin:
+    """Parse a cubin that holds one kernel; anything else raises ValueError."""
+    try:
+        magic, abi, machine, flags = struct.unpack_from("<4s4xB9xH28xI", image)
+        if magic != b"\x7fELF" or machine != _CUDA_MACHINE:
+            raise ValueError("not a cubin")
+        sections = dict(_sections(image))
+        records = b"".join(data for name, data in sections.items() if name.startswith(b".nv.info"))
+        found: dict[int, list[bytes]] = {}
+        offset = 0
+        while offset < len(records):
+            form, code, length = struct.unpack_from("<BBH", records, offset)
+            # Only form 4 has a payload; the others keep their value in the length field.
+            length = length if form == 4 else 0
+            found.setdefault(code, []).append(records[offset + 4 : offset + 4 + length])
+            offset += 4 + length
+        parameters = sorted(struct.unpack_from("<6xHI", record) for record in found[_PARAMETER])
+        [entry] = [name.removeprefix(b".text.") for name in sections if name.startswith(b".text.")]
+        return Cubin(
+            capability=(flags >> 8 if abi >= 8 else flags) & 0xFF,
+            entry=entry.decode(),
+            threads=struct.unpack_from("<I", found[_BLOCK_SIZE][0])[0],
+            registers=struct.unpack_from("<4xI", found[_REGISTERS][0])[0],
+            stack_bytes=max(struct.unpack_from("<4xI", record)[0] for record in found[_FRAME_SIZE]),
+            parameter_sizes=tuple(bits >> 18 for _, bits in parameters),
+        )
+    except (struct.error, IndexError, KeyError) as error:
+        raise ValueError("damaged cubin") from error

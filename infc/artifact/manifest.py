@@ -1,0 +1,205 @@
+"""The schema of `manifest.json`: the plan, the kernels and the hash of every file."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, StringConstraints
+
+from infc.artifact.formats import FORMATS, packed_bytes
+from infc.artifact.pages import CACHE_FORMATS, PageLayout
+from infc.artifact.step import MOST_SEQUENCES
+
+FORMAT_VERSION = 1
+KERNEL_IR, MODEL_IR = "kernels/kernels.ir", "model.ir"
+TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
+
+InnerPath = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
+Axis = Literal["tokens", "samples"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class StoredFile(Record):
+    bytes: int
+    sha256: str
+
+
+class Weight(Record):
+    format: str
+    """A weight format, or "table" for plain fp32 in row order."""
+    shape: tuple[int, ...]
+    file: InnerPath | None
+    """None for a weight that is filled with random numbers at load."""
+
+    @property
+    def bytes(self) -> int:
+        if self.format == "table":
+            return 4 * math.prod(self.shape)
+        return packed_bytes(FORMATS[self.format], *self.shape)
+
+
+class Buffer(Record):
+    axis: Axis
+    row_bytes: int
+
+
+class Cache(Record):
+    kind: Literal["pages"] = "pages"
+    format: str
+    heads: int
+    width: int
+
+    @property
+    def page_bytes(self) -> int:
+        return PageLayout(CACHE_FORMATS[self.format], self.heads, self.width).page_bytes
+
+
+class Call(Record):
+    """One fused op, on any device. Each argument is `weight:NAME`, `buffer:NAME` or `cache:NAME`."""
+
+    kernel: str
+    arguments: tuple[str, ...]
+
+
+class Value(Record):
+    """A value that leaves a block, in rows of `row_bytes` at the start of a buffer."""
+
+    buffer: str
+    row_bytes: int
+
+
+class Block(Record):
+    """The embedding, one layer or the head: the unit that is placed on a device."""
+
+    calls: tuple[Call, ...]
+    outputs: tuple[Value, ...]
+
+
+def names_in(blocks: tuple[Block, ...], kind: str) -> list[str]:
+    """The distinct weights, buffers or caches that some blocks use, in order of first use."""
+    arguments = (argument for block in blocks for call in block.calls for argument in call.arguments)
+    prefix = kind + ":"
+    return list(dict.fromkeys(name.removeprefix(prefix) for name in arguments if name.startswith(prefix)))
+
+
+class Stage(Record):
+    target: str
+    """"cpu", or a key of the manifest's cards."""
+    memory: int | None
+    """The size after the target's colon, if there was one."""
+    layers: tuple[int, int]
+    kv_tokens: int | None
+    """An estimate of the tokens that fit beside the weights; None where the memory is unknown."""
+
+
+class Program(Record):
+    embedding: Block
+    layers: tuple[Block, ...]
+    head: Block
+    """Its outputs are the sampled tokens and the logits."""
+    weights: dict[str, Weight]
+    buffers: dict[str, Buffer]
+    caches: dict[str, Cache]
+    stages: tuple[Stage, ...]
+
+    def blocks(self, first: int, end: int) -> tuple[Block, ...]:
+        """What a stage with these layers runs."""
+        embedding = (self.embedding,) if first == 0 else ()
+        return embedding + self.layers[first:end] + ((self.head,) if end == len(self.layers) else ())
+
+    def weight_bytes(self, first: int, end: int) -> int:
+        return sum(self.weights[name].bytes for name in names_in(self.blocks(first, end), "weight"))
+
+    def page_bytes(self, first: int, end: int) -> int:
+        return sum(self.caches[name].page_bytes for name in names_in(self.blocks(first, end), "cache"))
+
+
+class Grid(Record):
+    """The first dimension follows the step's rows; the other two are fixed."""
+
+    rows_per_program: int = 1
+    """0 for a kernel whose programs do not follow tokens."""
+    program_per_sequence: bool = False
+    second: int = 1
+    third: int = 1
+
+    def at(self, rows: int) -> tuple[int, int, int]:
+        first = -(-rows // self.rows_per_program) if self.rows_per_program else 0
+        return first + self.program_per_sequence * min(rows, MOST_SEQUENCES), self.second, self.third
+
+
+class Launch(Record):
+    """One cubin. It takes the step table, the counters, the scratch memory and the call's arguments."""
+
+    name: str
+    rows: tuple[int, int]
+    """The least and the most rows of the steps that it serves."""
+    cubin: InnerPath
+    source: InnerPath
+    ptx: InnerPath | None = None
+    grid: Grid
+    warps: int
+    shared_bytes: int
+    registers: int
+    scratch_bytes: int
+    counters: int
+    config: dict[str, int]
+    tuned: Literal["estimated", "measured"] = "estimated"
+
+
+class CardKernels(Record):
+    capability: int
+    least_driver: int
+    """As cuDriverGetVersion gives it: 12080 for CUDA 12.8."""
+    kernels: dict[str, tuple[Launch, ...]]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for launches in self.kernels.values() for launch in launches]
+
+
+class CpuLibrary(Record):
+    name: str
+    machine: str
+    features: tuple[str, ...]
+    file: InnerPath
+
+
+class CpuKernel(Record):
+    row_scratch_bytes: int
+    thread_scratch_bytes: int
+    config: dict[str, int]
+    tuned: Literal["estimated", "measured"] = "estimated"
+
+
+class CpuKernels(Record):
+    libraries: tuple[CpuLibrary, ...]
+    """The fastest first."""
+    kernels: dict[str, CpuKernel]
+
+
+class Model(Record):
+    name: str
+    architecture: str
+    vocabulary: int
+    max_context: int
+    stop_tokens: tuple[int, ...]
+    special_tokens: dict[str, str]
+    """Variables for the chat template, such as `bos_token`."""
+
+
+class Manifest(Record):
+    format_version: int = FORMAT_VERSION
+    toolchain: dict[str, str]
+    model: Model
+    weight_layout: Literal["interleaved8"] = "interleaved8"
+    programs: dict[str, Program]
+    cards: dict[str, CardKernels]
+    cpu: CpuKernels
+    files: dict[InnerPath, StoredFile]
+
+    @property
+    def program(self) -> Program:
+        return self.programs["model"]

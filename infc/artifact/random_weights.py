@@ -1,0 +1,46 @@
+"""Weights for `--weights random` and for kernel checks, the same for the same name on any machine."""
+
+import zlib
+
+import numpy as np
+
+from infc.artifact.formats import FORMATS, Dense, Quantized
+from infc.artifact.packing import Fields, Matrix, pack, pack_dense
+
+DISTINCT_ROWS = 448
+"""Larger matrices repeat, which fills them at memory speed. No tile size is a multiple of this."""
+
+
+def random_weight(name: str, format_name: str, shape: tuple[int, ...]) -> Matrix | np.ndarray:
+    """A plain table, or a packed matrix that keeps the size of what it multiplies."""
+    generator = np.random.default_rng(zlib.crc32(name.encode()))
+    if format_name == "table":
+        return generator.standard_normal(shape, np.float32) * np.float32(0.7)
+    format, (rows, columns) = FORMATS[format_name], shape
+    distinct, deviation = min(rows, DISTINCT_ROWS), columns**-0.5
+    if isinstance(format, Dense):
+        matrix = pack_dense(format, generator.standard_normal((distinct, columns), np.float32) * deviation)
+    else:
+        matrix = pack(format, random_fields(generator, format, distinct, columns, deviation))
+    return Matrix(format, rows, columns, matrix.words)
+
+
+def random_fields(
+    generator: np.random.Generator, format: Quantized, rows: int, columns: int, deviation: float
+) -> Fields:
+    """Fields that use every code, for weights near zero mean with roughly the given deviation."""
+    levels, largest = 2**format.bits, format.largest_group_scale
+    blocks, groups = columns // format.block, columns // format.group * format.two_level
+    step = deviation * 12**0.5 / levels / (0.75 * largest or 1)
+    scales = step * generator.uniform(0.7, 1.3, (rows, blocks))
+    offsets = scales * (levels - 1) / 2 * generator.uniform(0.9, 1.1, scales.shape)
+    sizes = generator.integers(largest // 2, largest + 1, (rows, groups))
+    signs = generator.choice([-1, 1], sizes.shape) if format.scale_zero else 1
+    group_offsets = (sizes + generator.integers(-3, 4, sizes.shape)).clip(0, largest)
+    return Fields(
+        codes=generator.integers(0, levels, (rows, columns), np.uint8),
+        scales=scales.astype(np.float16),
+        offsets=offsets[:, : blocks * format.has_offset].astype(np.float16),
+        group_scales=(format.scale_zero + signs * sizes).astype(np.uint8),
+        group_offsets=group_offsets[:, : groups * format.has_offset].astype(np.uint8),
+    )

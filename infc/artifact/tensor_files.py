@@ -1,0 +1,93 @@
+"""Safetensors files, read through a mapping and written as a stream.
+
+The safetensors library gives no offsets, copies what it reads and wants a whole file in memory to write.
+"""
+
+import json
+import math
+import mmap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter
+
+from infc.errors import InfcError
+
+DTYPES = {
+    "F64": np.dtype("f8"),
+    "F32": np.dtype("f4"),
+    "F16": np.dtype("f2"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "U32": np.dtype("u4"),
+}
+_LARGEST_HEADER = 100_000_000
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor lies in a file."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def map(self) -> np.ndarray:
+        """A read-only view. Its pages count as this process's memory only while the view lives."""
+        dtype, count = DTYPES[self.dtype], math.prod(self.shape)
+        skipped = self.offset % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            length = skipped + count * dtype.itemsize
+            mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=self.offset - skipped)
+        return np.frombuffer(mapping, dtype, count, skipped).reshape(self.shape)
+
+
+def read_header(path: Path, remedy: str) -> dict[str, StoredTensor]:
+    """List a file's tensors, having checked their sizes against the file's."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(size - 8, _LARGEST_HEADER):
+            raise InfcError(f"{path} is truncated or is not a safetensors file. {remedy}")
+        try:
+            header = TypeAdapter(dict[str, object]).validate_json(file.read(length))
+            header.pop("__metadata__", None)
+            entries = TypeAdapter(dict[str, _Entry]).validate_python(header)
+        except ValueError:
+            raise InfcError(f"{path} has a damaged safetensors header. {remedy}") from None
+    needed = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if needed > size:
+        raise InfcError(f"{path} is truncated: it has {size:,} of {needed:,} bytes. {remedy}")
+    for name, entry in entries.items():
+        start, end = entry.data_offsets
+        if entry.dtype in DTYPES and end - start != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+            raise InfcError(f"In {path}, the size of {name!r} does not match its shape. {remedy}")
+    return {
+        name: StoredTensor(path, 8 + length + entry.data_offsets[0], entry.dtype, entry.shape)
+        for name, entry in entries.items()
+    }
+
+
+def write_tensors(
+    path: Path, tensors: Mapping[str, tuple[str, tuple[int, ...]]], pieces: Iterable[np.ndarray]
+) -> None:
+    """Write tensors, given by dtype and shape, whose bytes arrive in order. Data starts on a cache line."""
+    header, end = {}, 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * DTYPES[dtype].itemsize
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(header).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        written = sum(file.write(np.ascontiguousarray(piece).data) for piece in pieces)
+    assert written == end, f"{path}: {written} bytes arrived for a header that lists {end}"

@@ -1,0 +1,70 @@
+"""Text to token ids and back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import Tokenizer
+
+from infc.artifact.manifest import CHAT_TEMPLATE, TOKENIZER
+from infc.artifact.reader import Artifact
+from infc.errors import RequestError
+
+if TYPE_CHECKING:
+    from infc.artifact.chat import ChatTemplate
+
+
+class TextCodec:
+    """An artifact's tokenizer and chat template. With no tokenizer, every answer's text is empty."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        source = artifact.text(TOKENIZER)
+        self._tokenizer = Tokenizer.from_str(source) if source else None
+        self._template_source = artifact.text(CHAT_TEMPLATE)
+        self._special_tokens = artifact.manifest.model.special_tokens
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._template_source is not None
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from infc.artifact.chat import ChatTemplate
+
+        if self._template_source is None:
+            raise RequestError(
+                "This model has no chat template. Send a raw prompt, or compile with --chat-template FILE."
+            )
+        return ChatTemplate(self._template_source, self._special_tokens)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if self._tokenizer is None:
+            raise RequestError(
+                "This artifact has no tokenizer, so prompts must be token ids: "
+                'use --batch with lines like {"id": 1, "prompt": [5, 6, 7]}.'
+            )
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("The prompt is not valid Unicode. Send it as UTF-8.") from None
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        # The template writes its own BOS.
+        return self.encode(self._template.render(messages), add_special_tokens=False)
+
+    def token_text(self, token: int) -> str:
+        return self._tokenizer.decode([token], skip_special_tokens=False) if self._tokenizer else ""
+
+    def decoder(self, context: Sequence[int]) -> Callable[[int], str]:
+        """A function from each next token to the text it completes, never part of a character.
+
+        The context is the text before, which decides whether the first token starts with a space.
+        """
+        tokenizer = self._tokenizer
+        if tokenizer is None:
+            return lambda token: ""
+        from tokenizers.decoders import DecodeStream
+
+        stream = DecodeStream(list(context[-8:]), skip_special_tokens=True)
+        return lambda token: stream.step(tokenizer, token) or ""

@@ -1,0 +1,128 @@
+"""The three ways that `infc run` prints answers: one prompt, a chat and a batch."""
+
+import json
+import sys
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from infc.errors import RequestError
+from infc.runtime.requests import Completion
+
+if TYPE_CHECKING:
+    from infc.runtime.engine import Engine
+
+History = list[dict[str, str]]
+_LONGEST_LINE = 64 << 20
+# A model's text stays text: it sends no escape sequences to a terminal.
+_CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"} | {13: ""}
+
+
+def decode(data: bytes, origin: str) -> str:
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise RequestError(f"{origin} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def _print_json(completion: Completion) -> None:
+    line = {name: value for name, value in asdict(completion).items() if name != "logprobs" or value is not None}
+    for entry in line.get("logprobs", ()):
+        for alternative in entry["top_logprobs"]:
+            del alternative["top_logprobs"]
+    click.echo(json.dumps(line))
+
+
+def answer(engine: "Engine", prompt: str, history: History | None, fields: dict[str, Any], as_json: bool) -> None:
+    """With a history, the prompt is the next turn, and both it and the answer are added."""
+    turn = {"role": "user", "content": prompt}
+    request: dict[str, Any] = {"prompt": prompt} if history is None else {"messages": [*history, turn]}
+    deltas, on_terminal = [], sys.stdout.isatty()
+    with closing(engine.stream(**request, **fields)) as stream:
+        for delta in stream:
+            deltas.append(delta)
+            if not as_json:
+                click.echo(delta.text.translate(_CONTROLS) if on_terminal else delta.text, nl=False, color=True)
+    completion = Completion.fold(None, deltas)
+    if as_json:
+        _print_json(completion)
+    else:
+        click.echo()
+    if history is not None:
+        history += [turn, {"role": "assistant", "content": completion.text}]
+
+
+def chat(engine: "Engine", history: History | None, fields: dict[str, Any], as_json: bool) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives `input` line editing.
+
+    opening = len(history or ())
+    click.echo("/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D leaves.", err=True)
+    while True:
+        try:
+            line = input("> ").strip()
+        except (EOFError, KeyboardInterrupt):
+            click.echo()
+            return
+        try:
+            if line == "/clear":
+                del (history or [])[opening:]
+            elif line:
+                answer(engine, line, history, fields, as_json)
+        except KeyboardInterrupt:
+            click.echo()
+        except RequestError as error:
+            click.echo(f"error: {error}", err=True)
+
+
+def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> None:
+    ids: deque[object] = deque()
+
+    def requests() -> Iterator[dict[str, Any] | RequestError]:
+        for number, data in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+            if len(data) == _LONGEST_LINE:
+                while (rest := file.readline(_LONGEST_LINE)) and not rest.endswith(b"\n"):
+                    pass
+                request: dict[str, Any] | RequestError | None = RequestError(f"Line {number} is over 64 MB. Shorten it.")
+            else:
+                request = _parse(data, number)
+            if request is not None:
+                given = request.get("id") if isinstance(request, dict) else None
+                ids.append(given if isinstance(given, str | int) else None)
+                yield _with_defaults(request, defaults) if isinstance(request, dict) else request
+
+    failures = 0
+    for result in engine.generate_batch(requests()):
+        id = ids.popleft()
+        if isinstance(result, RequestError):
+            failures += 1
+            click.echo(json.dumps({"id": id, "error": str(result)}))
+        else:
+            _print_json(result)
+    if failures:
+        click.echo(f"note: {failures} of the requests failed; each of their lines has an `error`.", err=True)
+
+
+def _with_defaults(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in request.items() if value is not None}
+    return {name: value for name, value in defaults.items() if name != "max_tokens" or "max_completion_tokens" not in given} | given
+
+
+def _parse(data: bytes, number: int) -> dict[str, Any] | RequestError | None:
+    """None for a blank line."""
+    try:
+        if not (text := decode(data, f"Line {number}").strip()):
+            return None
+        request = json.loads(text)
+    except RequestError as error:
+        return error
+    except (ValueError, RecursionError) as error:
+        return RequestError(f"Line {number} is not JSON ({error}). Put one whole object on each line.")
+    return request if isinstance(request, dict) else RequestError(f"Line {number} is not a JSON object. Put one on each line.")

@@ -1,0 +1,62 @@
+"""`infc compile`"""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from infc.cli.terminal import progress_bars
+
+
+def _counts(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(count) for count in text.split(",")]
+    except ValueError:
+        raise click.BadParameter("give one layer count for each target, like 12,18.") from None
+
+
+def _json_object(context: click.Context, option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    try:
+        if text is None or isinstance(parsed := json.loads(text), dict):
+            return None if text is None else parsed
+    except ValueError:
+        pass
+    raise click.BadParameter("""give a JSON object, like '{"rope_type": "yarn", "factor": 4}'.""")
+
+
+@click.command("compile")
+@click.argument("model")
+@click.option(
+    "--target",
+    default="auto",
+    show_default=True,
+    help="A card, cpu, or a list of them for a pipeline. A size after a colon is that device's memory.",
+)
+@click.option("-o", "--output", metavar="DIR", help="The artifact's folder.  [default: NAME.infc]")
+@click.option("--quant", metavar="FORMAT", help="q8_0, q6_k, q5_k, q4_k, f16, bf16 and others.  [default: the source's]")
+@click.option("--kv", default="f16", show_default=True, metavar="FORMAT", help="f16, fp8 or int8.")
+@click.option("--max-context", type=int, help="The longest prompt plus answer.  [default: the model's]")
+@click.option("--split", callback=_counts, metavar="N,N", help="Layers on each target.  [default: by memory]")
+@click.option("--rope-scaling", callback=_json_object, metavar="JSON", help="Replaces the model's rope scaling.")
+@click.option("--chat-template", type=click.Path(exists=True, dir_okay=False), help="Replaces the model's template.")
+@click.option(
+    "--weights",
+    default="copy",
+    show_default=True,
+    metavar="copy|random",
+    help="random needs only config.json, and fills the weights at load.",
+)
+@click.option("--dump", metavar="DIR", help="Write the IR after each pass, and every kernel's source.")
+def command(model: str, **options: Any) -> None:
+    """Compile MODEL, a hub name[@revision] or a checkpoint folder. No GPU is needed."""
+    from infc.compiler.build import compile
+    from infc.targets.catalog import format_size
+
+    began = time.monotonic()
+    with progress_bars(at_once=True) as progress:
+        artifact = compile(model, progress=progress, **options)
+    size = sum(path.stat().st_size for path in Path(artifact).rglob("*") if path.is_file())
+    click.echo(f"Compiled {format_size(size)} in {time.monotonic() - began:.0f} s.", err=True)
+    click.echo(artifact)

@@ -1,0 +1,28 @@
+"""The errors that users see. Each message gives the cause and the fix."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+
+class InfcError(Exception):
+    """Something that the user can mend; the command line prints it and exits 2."""
+
+
+class RequestError(InfcError):
+    """A fault of one request, which leaves the engine and other requests unharmed."""
+
+
+class DeviceError(InfcError):
+    """The driver or a device failed."""
+
+
+def explain(error: "ValidationError") -> str:
+    """Put pydantic's findings on one line, each with the field that it concerns."""
+    findings = []
+    for finding in error.errors()[:4]:
+        field = ".".join(map(str, finding["loc"]))
+        message = finding["msg"].removeprefix("Value error, ")
+        findings.append(f"{field}: {message}" if field else message)
+    return "; ".join(findings)

@@ -1,0 +1,103 @@
+"""The IR's data. A module is a chain of functions, and a function is a list of ops in SSA form."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+TOKENS, SAMPLES, CONTEXT, SLOTS = "T", "S", "C", "P"
+"""The leading axes whose length is known only at run time: the step's tokens, the tokens that are
+sampled from, every token of the step's sequences, and the slots of the page pool."""
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: str
+    """f32 or i32, a cache format, or `packed.FORMAT` for a weight matrix."""
+    shape: tuple[int, ...]
+    axis: str | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def weight_format(self) -> str:
+        """The format that this type has in an artifact."""
+        return self.dtype.removeprefix("packed.") if self.dtype.startswith("packed.") else "table"
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{','.join(map(str, (self.axis, *self.shape) if self.axis else self.shape))}]"
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A primitive, or a fused group whose results are defined by ops in its body."""
+
+    kind: str
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    body: tuple["Op", ...] = ()
+
+    @property
+    def result(self) -> Value:
+        [result] = self.results
+        return result
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def having(self, **attributes: Any) -> "Op":
+        return replace(self, attributes={**self.attributes, **attributes})
+
+
+@dataclass(frozen=True)
+class Function:
+    name: str
+    parameters: tuple[Value, ...]
+    ops: tuple[Op, ...]
+    results: tuple[Value, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Module:
+    """Each function takes the results of the one before it."""
+
+    functions: tuple[Function, ...]
+    constants: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The data of weights that come from the model's code rather than its checkpoint."""
+
+
+def fused(kind: str, body: Iterable[Op], results: Iterable[Value], **attributes: Any) -> Op:
+    """Group ops. The group's operands are what its body uses and does not define."""
+    body = tuple(body)
+    defined = producers(body)
+    operands = dict.fromkeys(value for op in body for value in op.operands if value not in defined)
+    return Op(kind, tuple(operands), tuple(results), attributes, body)
+
+
+def producers(ops: Iterable[Op]) -> dict[Value, Op]:
+    return {result: op for op in ops for result in op.results}
+
+
+def users(ops: Iterable[Op]) -> dict[Value, list[Op]]:
+    found: dict[Value, list[Op]] = {}
+    for op in ops:
+        for operand in dict.fromkeys(op.operands):
+            found.setdefault(operand, []).append(op)
+    return found
+
+
+def walk(ops: Iterable[Op]) -> Iterator[Op]:
+    """Every primitive, including those inside fused groups."""
+    for op in ops:
+        yield from op.body or (op,)

@@ -1,0 +1,99 @@
+"""Every kind of op, and the type of its result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from infc.ir.graph import CONTEXT, SAMPLES, SLOTS, TOKENS, Op, Type, Value
+
+UNARY = frozenset({"exp", "log", "rsqrt", "erf", "cos", "sin"})
+BINARY = frozenset({"add", "sub", "mul", "div", "maximum", "minimum"})
+ELEMENTWISE = UNARY | BINARY
+ROW_OPS = ELEMENTWISE | {"constant", "gather", "sum", "reshape", "slice", "concat"}
+"""The ops that the fuser can compute inside any kernel, since each token's row stands alone."""
+GROUPS = frozenset({"linear", "rows"})
+KERNELS = GROUPS | {"quantized_gather", "paged_attention", "sample"}
+"""All that is left, besides weights, when the passes are done."""
+
+
+class IRError(Exception):
+    """Malformed IR, which is a fault of infc and not of its user."""
+
+
+def make(kind: str, *operands: Value, **attributes: Any) -> Op:
+    result = Value(result_type(kind, [operand.type for operand in operands], attributes))
+    return Op(kind, operands, (result,), attributes)
+
+
+def _require(condition: bool, expectation: str) -> None:
+    if not condition:
+        raise IRError(expectation)
+
+
+def result_type(kind: str, operands: Sequence[Type], attributes: Mapping[str, Any]) -> Type:
+    if kind in ROW_OPS | {"matmul", "attention", "attend", "kv_write", "sample"}:
+        _require(all(operand.dtype == "f32" for operand in operands), f"{kind} takes f32")
+    match kind, operands:
+        case "weight", []:
+            return Type(attributes["dtype"], tuple(attributes["shape"]))
+        case "constant", []:
+            return Type("f32", ())
+        case "positions", []:
+            return Type("f32", (), TOKENS)
+        case "gather", [table] if attributes["by"] == "sampled":
+            _require(table.axis == TOKENS, "only tokens can be sampled")
+            return replace(table, axis=SAMPLES)
+        case (("gather" | "quantized_gather"), [table]):
+            _require(table.axis is None and len(table.shape) > 1, "a table has fixed rows")
+            _require(attributes["by"] in ("tokens", "positions"), "rows go by tokens or positions")
+            return Type("f32", table.shape[1:], TOKENS)
+        case (("matmul" | "quantized_matmul"), [inputs, weights]):
+            _require(weights.axis is None and len(weights.shape) == 2, "weights are a fixed matrix")
+            _require(bool(inputs.axis) and inputs.shape == weights.shape[1:], "the columns must agree")
+            return replace(inputs, shape=weights.shape[:1])
+        case _, [only] if kind in UNARY:
+            return only
+        case _, [left, right] if kind in BINARY:
+            return _broadcast(left, right)
+        case "sum", [only]:
+            _require(bool(only.shape), "sum needs an axis")
+            return replace(only, shape=(*only.shape[:-1], 1))
+        case "reshape", [only]:
+            result = replace(only, shape=tuple(attributes["shape"]))
+            _require(result.size == only.size, "reshape keeps the size")
+            return result
+        case "slice", [only]:
+            axis, start, stop = attributes["axis"], attributes["start"], attributes["stop"]
+            _require(0 <= start < stop <= only.shape[axis], "a slice lies inside its operand")
+            return replace(only, shape=(*only.shape[:axis], stop - start, *only.shape[axis + 1 :]))
+        case "concat", [first, *_]:
+            _require(len({(part.axis, part.shape[:-1]) for part in operands}) == 1, "parts differ in shape")
+            return replace(first, shape=(*first.shape[:-1], sum(part.shape[-1] for part in operands)))
+        case (("attention" | "attend" | "paged_attention"), [query, keys, values]):
+            axis = {"attention": TOKENS, "attend": CONTEXT, "paged_attention": SLOTS}[kind]
+            _require(query.axis == TOKENS and keys.axis == values.axis == axis, f"keys go by {axis}")
+            _require(len(keys.shape) == 2 and keys.shape == values.shape, "keys and values are alike")
+            _require(query.size % keys.size == 0, "each key head serves a whole group of queries")
+            return replace(query, shape=(query.size // keys.shape[1], keys.shape[1]))
+        case "kv_write", [only]:
+            _require(only.axis == TOKENS and len(only.shape) == 2, "a cache holds heads")
+            return Type(attributes["format"], only.shape, SLOTS)
+        case "kv_gather", [cache]:
+            _require(cache.axis == SLOTS, "kv_gather reads a cache")
+            return replace(cache, axis=CONTEXT)
+        case "dequantize", [only]:
+            return replace(only, dtype="f32")
+        case "sample", [logits]:
+            _require(logits.axis == SAMPLES and len(logits.shape) == 1, "sample takes sampled logits")
+            return Type("i32", (), SAMPLES)
+    raise IRError(f"there is no op {kind} with {len(operands)} operands")
+
+
+def _broadcast(left: Type, right: Type) -> Type:
+    """Operands have one rank or none, and an axis of length 1 stretches."""
+    _require(not (left.axis and right.axis) or left.axis == right.axis, "the leading axes differ")
+    _require(not (left.shape and right.shape) or len(left.shape) == len(right.shape), "the ranks differ")
+    _require(all(1 in pair or pair[0] == pair[1] for pair in zip(left.shape, right.shape, strict=False)), "shapes clash")
+    return Type("f32", np.broadcast_shapes(left.shape, right.shape), left.axis or right.axis)

@@ -1,0 +1,46 @@
+"""Streams and events. Work runs only when something waits for it, so a missing wait gives stale data."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+Work = Callable[[], None]
+
+
+@dataclass(eq=False)
+class Stream:
+    context: int
+    pending: deque[Work] = field(default_factory=deque)
+    done: int = 0
+    captured: list[Work] | None = None
+    """The graph that is being captured, if one is."""
+
+    def add(self, work: Work) -> None:
+        (self.pending if self.captured is None else self.captured).append(work)
+
+    def marker(self) -> Work:
+        """Work that finishes everything queued here so far."""
+        goal = self.done + len(self.pending)
+
+        def catch_up() -> None:
+            while self.done < goal:
+                self.done += 1
+                self.pending.popleft()()
+
+        return catch_up
+
+
+@dataclass(eq=False)
+class Event:
+    context: int
+    reach: Work = lambda: None
+
+
+@dataclass(eq=False)
+class Graph:
+    context: int
+    work: list[Work]
+
+
+class Executable(Graph):
+    pass

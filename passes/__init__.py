@@ -1,0 +1,1 @@
+"""IR to IR. `pipeline` lists the passes in order."""

@@ -1,0 +1,51 @@
+"""Every pass, in order."""
+
+from collections.abc import Callable, Iterator
+
+from infc.ir.graph import Module
+from infc.ir.verifier import verify
+from infc.passes.assign_stages import assign_stages
+from infc.passes.attach_sampling import attach_sampling
+from infc.passes.canonicalize import canonicalize
+from infc.passes.choose_formats import choose_formats
+from infc.passes.fuse_attention import fuse_attention
+from infc.passes.fuse_dequantization import fuse_dequantization
+from infc.passes.fuse_epilogues import fuse_epilogues
+from infc.passes.fuse_rows import fuse_rows
+from infc.passes.page_attention import page_attention
+from infc.passes.plan_buffers import plan_buffers
+from infc.passes.settings import Settings
+from infc.passes.split_layers import split_layers
+from infc.passes.split_matmuls import split_matmuls
+from infc.passes.tabulate_positions import tabulate_positions
+
+PASSES: tuple[Callable[[Module, Settings], Module], ...] = (
+    # Simplify.
+    canonicalize,
+    tabulate_positions,
+    split_matmuls,
+    # Decide how things are stored.
+    choose_formats,
+    page_attention,
+    # Cut into units.
+    split_layers,
+    attach_sampling,
+    # Fuse.
+    fuse_attention,
+    fuse_dequantization,
+    fuse_epilogues,
+    fuse_rows,
+    # Place.
+    assign_stages,
+    plan_buffers,
+)
+
+
+def run_passes(module: Module, settings: Settings) -> Iterator[tuple[str, Module]]:
+    """Yield the traced module, then the module after each pass, each one verified."""
+    verify(module)
+    yield "trace", module
+    for transform in PASSES:
+        module = transform(module, settings)
+        verify(module)
+        yield transform.__name__, module

@@ -1,0 +1,42 @@
+from dataclasses import replace
+from itertools import count
+
+from infc.ir.graph import SLOTS, Function, Module, Value, users
+from infc.passes.settings import Settings
+
+
+def plan_buffers(module: Module, settings: Settings) -> Module:
+    """Name the buffer of every kernel's results. A buffer is reused once its value is dead.
+
+        %4 = linear { ... }              =>   %4 = linear <buffers=["T.0"]> { ... }
+
+    Functions hand their results on through two alternating buffers, so any layer can start a stage.
+    A result that is a cache has no buffer.
+    """
+    functions = [_plan(function, index % 2) for index, function in enumerate(module.functions)]
+    return replace(module, functions=tuple(functions))
+
+
+def _plan(function: Function, parity: int) -> Function:
+    last_user = {value: ops[-1] for value, ops in users(function.ops).items()}
+    handed_on = {
+        value: f"{value.type.axis}.boundary{parity}.{index}" for index, value in enumerate(function.results)
+    }
+    live: dict[Value, str] = {}
+
+    def buffer_for(value: Value) -> str | None:
+        if value.type.axis == SLOTS:
+            return None
+        if value in handed_on:
+            return handed_on[value]
+        names = (f"{value.type.axis}.{number}" for number in count())
+        live[value] = next(name for name in names if name not in live.values())
+        return live[value]
+
+    ops = []
+    for op in function.ops:
+        ops.append(op if op.kind == "weight" else op.having(buffers=tuple(map(buffer_for, op.results))))
+        for value in op.operands:
+            if last_user[value] is op:
+                live.pop(value, None)
+    return replace(function, ops=tuple(ops))

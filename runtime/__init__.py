@@ -1,0 +1,1 @@
+"""Runs artifacts. It imports no torch, Triton or transformers, and compiles nothing."""

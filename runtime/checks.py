@@ -1,0 +1,172 @@
+"""Runs an artifact's kernels on random inputs, and compares them with the IR evaluator."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from infc.artifact.manifest import KERNEL_IR
+from infc.artifact.packing import FLOAT_TYPES, Matrix
+from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout
+from infc.artifact.random_weights import random_weight
+from infc.artifact.reader import Artifact
+from infc.artifact.step import Chunk, Sampling, Step, table_words
+from infc.ir.evaluator import Evaluator
+from infc.ir.graph import SAMPLES, SLOTS, Function, Type, Value, producers, walk
+from infc.ir.parser import parse_module
+from infc.progress import Progress, silent
+from infc.runtime.devices.base import BoundCall, Device
+from infc.runtime.stage import weight_data
+
+# The largest error in a row, over the row's largest value.
+_FP32, _FP16_DOT, _INT8_DOT = 1e-4, 4e-3, 3e-2
+_ONE_CODE = {"f16": 1e-3, "fp8": 32.5 / 448, "int8": 1.1 / 127}
+_LONGEST_CONTEXT = 600
+
+
+@dataclass(frozen=True)
+class Finding:
+    kernel: str
+    rows: int
+    error: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+
+def kernel_functions(artifact: Artifact) -> tuple[Function, ...]:
+    return parse_module(artifact.file(KERNEL_IR).read_text("utf-8")).functions
+
+
+def check_kernels(artifact: Artifact, device: Device, progress: Progress = silent) -> Iterator[Finding]:
+    model = artifact.manifest.model
+    trials = [(function, rows) for function in kernel_functions(artifact) for rows in device.trial_rows(function.name)]
+    for done, (function, rows) in enumerate(trials, 1):
+        step = trial_step(function, rows, model.max_context, model.vocabulary)
+        with Trial(function, step, device) as trial:
+            yield trial.check()
+        progress(f"Checking kernels on {device.name}", done, len(trials))
+
+
+def trial_step(function: Function, rows: int, max_context: int, vocabulary: int) -> Step:
+    """A ragged batch of decodes, fresh prompts and continued prompts, over shuffled pages."""
+    generator = np.random.default_rng(rows)
+    by_sample = function.results[0].type.axis == SAMPLES
+    longest = min(max_context, _LONGEST_CONTEXT)
+    shapes = cycle([(1, longest), (max(2, rows // 2), longest // 2 + 3), (1, 1), (3, 3), (rows, rows + 21)])
+    spans: list[tuple[int, int]] = []
+    while left := rows - (len(spans) if by_sample else sum(length for length, _ in spans)):
+        length, end = (1 + len(spans) % 2, 2) if by_sample else next(shapes)
+        length = min(length, longest, length if by_sample else left)
+        spans.append((length, min(max(end, length), longest)))
+    counts = [-(-end // PAGE_TOKENS) for _, end in spans]
+    pages = np.split(generator.permutation(sum(counts) + 1).astype(np.int32), np.cumsum(counts))
+    chunks = (
+        Chunk(generator.integers(0, vocabulary, length, np.int32), end - length, own, _sampling(generator, index, vocabulary))
+        for index, ((length, end), own) in enumerate(zip(spans, pages, strict=False))
+    )
+    return Step(tuple(chunks))
+
+
+def _sampling(generator: np.random.Generator, index: int, vocabulary: int) -> Sampling:
+    settings = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.7, 5, 1.0, 0.0), (1.3, 0, 0.3, 0.0), (1.0, 0, 1.0, 0.2), (0.8, 20, 0.6, 0.01)]
+    adjusted = generator.permutation(vocabulary)[: min(vocabulary // 2, 30) * (index % 2 == 0)].astype(np.int32)
+    penalties, biases = generator.uniform([[0.8], [-3]], [[1.5], [3]], (2, len(adjusted))).astype(np.float32)
+    key = int(generator.integers(2**32)), int(generator.integers(2**32))
+    return Sampling(*settings[index % len(settings)], key, adjusted, penalties, biases)
+
+
+class Trial(ExitStack):
+    """One kernel with random arguments on a device. Unused slots and the outputs start as NaN."""
+
+    def __init__(self, function: Function, step: Step, device: Device, input_scale: float = 1.0) -> None:
+        super().__init__()
+        self.function, self.step, self.device = function, step, device
+        self.rows = self._rows(function.results[0].type)
+        self._pages = max(int(chunk.pages.max()) for chunk in step.chunks) + 1
+        self.inputs = [self._random(index, value.type, input_scale) for index, value in enumerate(function.parameters)]
+        table = np.zeros(table_words(self._pages), np.int32)
+        step.encode(table)
+        self._blanks = [np.full(self._bytes(value), 0xFF, np.uint8) for value in function.results]
+        data = [table, *map(self._encode, function.parameters, self.inputs), *self._blanks]
+        table_address, *self._addresses = map(self._place, data)
+        self.call, self.table = BoundCall(function.name, tuple(self._addresses)), table_address
+
+    def _place(self, data: np.ndarray) -> int:
+        address = self.device.place(data.copy())
+        self.callback(self.device.free, address)
+        return address
+
+    def _rows(self, type: Type) -> int:
+        return len(self.step.samplings if type.axis == SAMPLES else self.step.tokens)
+
+    def _layout(self, value: Value) -> PageLayout:
+        [op] = self.function.ops
+        write = producers(op.body).get(value)
+        is_keys = write["role"] == "keys" if write else value is op.operands[1]
+        return PageLayout(CACHE_FORMATS[value.type.dtype], value.type.shape[0], value.type.shape[1], is_keys and not self.device.is_card)
+
+    def _bytes(self, value: Value) -> int:
+        if value.type.axis == SLOTS:
+            return self._pages * self._layout(value).page_bytes
+        # One more row shows a write past the step's end.
+        return 4 * value.type.size * (self.rows + 1)
+
+    def _random(self, index: int, type: Type, scale: float) -> Any:
+        if type.axis is None:
+            return random_weight(f"input{index}", type.weight_format, type.shape)
+        rows = self._pages * PAGE_TOKENS if type.axis == SLOTS else self._rows(type)
+        values = np.random.default_rng(index).standard_normal((rows, *type.shape), np.float32)
+        return CACHE_FORMATS[type.dtype].rounded(values) if type.axis == SLOTS else values * np.float32(scale)
+
+    def _encode(self, value: Value, data: Matrix | np.ndarray) -> np.ndarray:
+        if value.type.axis != SLOTS or isinstance(data, Matrix):
+            return weight_data(data)
+        unused = np.ones(len(data), bool)
+        unused[np.concatenate([chunk.slots(0) for chunk in self.step.chunks])] = False
+        with np.errstate(invalid="ignore"):
+            return self._layout(value).write(np.where(unused[:, None, None], np.float32("nan"), data))
+
+    def check(self) -> Finding:
+        segment = self.device.segment(self.table, [self.call])
+        self.callback(segment.close)
+        segment.run(self.rows)
+        outputs = [np.empty_like(blank) for blank in self._blanks]
+        for address, output in zip(self._addresses[len(self.inputs) :], outputs, strict=True):
+            self.device.read(address, output)
+        self.device.synchronize()
+        evaluator = Evaluator(lambda op: np.empty(0), self._pages * PAGE_TOKENS)
+        expected = evaluator.call(self.function, self.inputs, self.step)
+        findings = map(self._compare, self.function.results, outputs, expected)
+        return max(findings, key=lambda finding: finding.error / finding.allowed)
+
+    def _compare(self, value: Value, output: np.ndarray, expected: np.ndarray) -> Finding:
+        if value.type.axis == SLOTS:
+            with np.errstate(invalid="ignore"):
+                actual = self._layout(value).read(output)
+        else:
+            actual = output.view("i4" if value.type.dtype == "i32" else "f4").reshape(self.rows + 1, -1)
+            blank = -1 if value.type.dtype == "i32" else np.nan
+            expected = np.concatenate([expected.reshape(self.rows, -1), np.full_like(actual[:1], blank)])
+        actual, expected = (array.reshape(len(array), -1).astype(np.float64) for array in (actual, expected))
+        known = np.isfinite(expected)
+        error = np.inf
+        if np.array_equal(known, np.isfinite(actual)):
+            actual, expected = np.where(known, actual, 0), np.where(known, expected, 0)
+            sizes = 1 if value.type.dtype == "i32" else np.abs(expected).max(1) + 1e-30
+            error = (np.abs(actual - expected).max(1) / sizes).max()
+        return Finding(self.function.name, self.rows, float(error), self._allowed(value))
+
+    def _allowed(self, value: Value) -> float:
+        if value.type.axis == SLOTS:
+            return _ONE_CODE[value.type.dtype]
+        dots = [op for op in walk(self.function.ops) if op.kind in ("quantized_matmul", "paged_attention")]
+        if dots and self.device.is_card:
+            return _FP16_DOT
+        formats = {op.operands[1].type.weight_format for op in dots if op.kind == "quantized_matmul"}
+        return _INT8_DOT if formats - FLOAT_TYPES.keys() else _FP32

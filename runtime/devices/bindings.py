@@ -1,0 +1,134 @@
+"""The real driver, through `cuda-bindings`."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from infc.runtime.devices.driver import CudaError, FoundCard
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    status, *results = function(*arguments)
+    if status != cu.CUresult.CUDA_SUCCESS:
+        raise CudaError(status.name, f"{function.__name__} failed.")
+    return results[0] if results else None
+
+
+class BindingsDriver:
+    def __init__(self) -> None:
+        _call(cu.cuInit, 0)
+
+    def version(self) -> int:
+        return _call(cu.cuDriverGetVersion)
+
+    def cards(self) -> list[FoundCard]:
+        return [self._describe(ordinal) for ordinal in range(_call(cu.cuDeviceGetCount))]
+
+    def _describe(self, ordinal: int) -> FoundCard:
+        device = _call(cu.cuDeviceGet, ordinal)
+
+        def attribute(name: str) -> int:
+            return _call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+
+        return FoundCard(
+            ordinal=ordinal,
+            title=_call(cu.cuDeviceGetName, 256, device).partition(b"\0")[0].decode(errors="replace"),
+            capability=10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+            multiprocessors=attribute("MULTIPROCESSOR_COUNT"),
+            shared_bytes_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+            memory=_call(cu.cuDeviceTotalMem, device),
+        )
+
+    def retain_context(self, ordinal: int) -> int:
+        return int(_call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, ordinal)))
+
+    def release_context(self, ordinal: int) -> None:
+        _call(cu.cuDevicePrimaryCtxRelease, _call(cu.cuDeviceGet, ordinal))
+
+    def set_context(self, context: int) -> None:
+        _call(cu.cuCtxSetCurrent, context)
+
+    def free_memory(self) -> int:
+        return _call(cu.cuMemGetInfo)
+
+    def allocate(self, size: int) -> int:
+        return int(_call(cu.cuMemAlloc, size))
+
+    def free(self, address: int) -> None:
+        _call(cu.cuMemFree, address)
+
+    def allocate_pinned(self, size: int) -> int:
+        return int(_call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE))
+
+    def free_pinned(self, address: int) -> None:
+        _call(cu.cuMemFreeHost, address)
+
+    def copy_to_device(self, address: int, host: int, size: int, stream: int) -> None:
+        _call(cu.cuMemcpyHtoDAsync, address, host, size, stream)
+
+    def copy_to_host(self, host: int, address: int, size: int, stream: int) -> None:
+        _call(cu.cuMemcpyDtoHAsync, host, address, size, stream)
+
+    def create_stream(self) -> int:
+        return int(_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+    def destroy_stream(self, stream: int) -> None:
+        _call(cu.cuStreamDestroy, stream)
+
+    def synchronize_stream(self, stream: int) -> None:
+        _call(cu.cuStreamSynchronize, stream)
+
+    def create_event(self) -> int:
+        return int(_call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+
+    def destroy_event(self, event: int) -> None:
+        _call(cu.cuEventDestroy, event)
+
+    def record_event(self, event: int, stream: int) -> None:
+        _call(cu.cuEventRecord, event, stream)
+
+    def wait_event(self, stream: int, event: int) -> None:
+        _call(cu.cuStreamWaitEvent, stream, event, 0)
+
+    def synchronize_event(self, event: int) -> None:
+        _call(cu.cuEventSynchronize, event)
+
+    def load_module(self, image: bytes) -> int:
+        # PTX is read as a C string.
+        return int(_call(cu.cuModuleLoadData, image + b"\0"))
+
+    def unload_module(self, module: int) -> None:
+        _call(cu.cuModuleUnload, module)
+
+    def get_function(self, module: int, name: str) -> int:
+        return int(_call(cu.cuModuleGetFunction, module, name.encode()))
+
+    def allow_shared_memory(self, function: int, size: int) -> None:
+        attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _call(cu.cuFuncSetAttribute, function, attribute, size)
+
+    def launch(
+        self, function: int, grid: tuple[int, int, int], threads: int, shared: int, stream: int, arguments: Sequence[int]
+    ) -> None:
+        parameters = tuple(arguments), (ctypes.c_void_p,) * len(arguments)
+        _call(cu.cuLaunchKernel, function, *grid, threads, 1, 1, shared, stream, parameters, 0)
+
+    def begin_capture(self, stream: int) -> None:
+        _call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+
+    def end_capture(self, stream: int) -> int:
+        return int(_call(cu.cuStreamEndCapture, stream))
+
+    def instantiate_graph(self, graph: int) -> int:
+        return int(_call(cu.cuGraphInstantiate, graph, 0))
+
+    def destroy_graph(self, graph: int) -> None:
+        _call(cu.cuGraphDestroy, graph)
+
+    def launch_executable(self, executable: int, stream: int) -> None:
+        _call(cu.cuGraphLaunch, executable, stream)
+
+    def destroy_executable(self, executable: int) -> None:
+        _call(cu.cuGraphExecDestroy, executable)

@@ -1,0 +1,187 @@
+"""An NVIDIA card as a device: one stream, an artifact's cubins, and a CUDA graph for each token bucket."""
+
+import ctypes
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from infc.artifact.formats import round_up
+from infc.artifact.manifest import Launch
+from infc.artifact.reader import Artifact
+from infc.artifact.step import MOST_TOKENS
+from infc.runtime.devices.base import BoundCall, Event
+from infc.runtime.devices.driver import CudaError, Driver, FoundCard
+
+_SHARED_WITHOUT_ASKING = 48 * 1024
+_LARGE_PAGE = 2 << 20
+_RESERVE = 256 << 20
+"""Left free for graphs and the driver's own needs."""
+
+
+class CudaDevice:
+    is_card = True
+    step_tokens = MOST_TOKENS
+
+    def __init__(
+        self,
+        driver: Driver,
+        card: FoundCard,
+        artifact: Artifact,
+        target: str,
+        cap: int | None = None,
+        share: float = 1.0,
+        from_ptx: bool = False,
+    ) -> None:
+        """Use at most `cap` bytes, and `share` of the card's free memory. PTX lets a card run older kernels."""
+        self.driver, self.card, self.name = driver, card, card.title
+        self._kernels = artifact.manifest.cards[target]
+        self._sizes: dict[int, int] = {}
+        self._segments: set[_Segment] = set()
+        with ExitStack() as undo:
+            self._undo = undo
+            self._context = driver.retain_context(card.ordinal)
+            undo.callback(driver.release_context, card.ordinal)
+            self.stream = self.current.create_stream()
+            undo.callback(driver.destroy_stream, self.stream)
+            self._event = _CudaEvent(driver, driver.create_event())
+            undo.callback(driver.destroy_event, self._event.handle)
+            launches = self._kernels.launches
+            self._functions = {
+                launch.name: self._load(launch, artifact.file(from_ptx and launch.ptx or launch.cubin).read_bytes())
+                for launch in launches
+            }
+            room = int((driver.free_memory() - _RESERVE) * share)
+            self.room = min(room, cap or room)
+            undo.callback(self._free_all)
+            self._scratch = self.allocate(max(launch.scratch_bytes for launch in launches))
+            # Kernels leave every counter at zero.
+            self._counters = self.place(np.zeros(max(1, *(launch.counters for launch in launches)), np.int32))
+            self._undo = undo.pop_all()
+
+    @property
+    def current(self) -> Driver:
+        """The driver, with this card's context made current: other stages and threads change it."""
+        self.driver.set_context(self._context)
+        return self.driver
+
+    def _load(self, launch: Launch, image: bytes) -> int:
+        module = self.current.load_module(image)
+        self._undo.callback(self.driver.unload_module, module)
+        function = self.driver.get_function(module, launch.name)
+        if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
+            self.driver.allow_shared_memory(function, launch.shared_bytes)
+        return function
+
+    def trial_rows(self, kernel: str) -> list[int]:
+        # Each is a few rows past a whole tile, where there is room.
+        ranges = {launch.rows for launch in self._kernels.kernels[kernel]}
+        return sorted({7 if least == 1 else max(least + 6, 70) for least, _ in ranges})
+
+    def footprint(self, size: int) -> int:
+        return round_up(size, _LARGE_PAGE if size > _LARGE_PAGE // 2 else 512)
+
+    def allocate(self, size: int) -> int:
+        address = self.current.allocate(size)
+        self._sizes[address] = self.footprint(size)
+        self.room -= self._sizes[address]
+        return address
+
+    def place(self, data: np.ndarray) -> int:
+        data = np.ascontiguousarray(data)
+        address = self.allocate(data.nbytes)
+        self.write(address, data)
+        self.synchronize()
+        return address
+
+    def free(self, address: int) -> None:
+        self.current.free(address)
+        self.room += self._sizes.pop(address)
+
+    def _free_all(self) -> None:
+        for address in list(self._sizes):
+            self.free(address)
+
+    def host_array(self, size: int) -> np.ndarray:
+        address = self.current.allocate_pinned(size)
+        self._undo.callback(self.driver.free_pinned, address)
+        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+
+    def write(self, address: int, data: np.ndarray) -> None:
+        self.current.copy_to_device(address, data.ctypes.data, data.nbytes, self.stream)
+
+    def read(self, address: int, into: np.ndarray) -> None:
+        self.current.copy_to_host(into.ctypes.data, address, into.nbytes, self.stream)
+
+    def segment(self, table: int, calls: Sequence[BoundCall]) -> "_Segment":
+        self._segments.add(segment := _Segment(self, table, calls))
+        return segment
+
+    def capture(self, table: int, calls: Sequence[BoundCall], bucket: int) -> int:
+        """An executable graph of some calls, with grids for up to `bucket` rows."""
+        driver = self.current
+        driver.begin_capture(self.stream)
+        try:
+            for call in calls:
+                # Triton appends two scratch pointers of its own, which these kernels do not use.
+                arguments = table, self._counters, self._scratch, *call.addresses, 0, 0
+                for launch in self._kernels.kernels[call.kernel]:
+                    if launch.rows[0] <= bucket <= launch.rows[1]:
+                        function, grid = self._functions[launch.name], launch.grid.at(bucket)
+                        driver.launch(function, grid, 32 * launch.warps, launch.shared_bytes, self.stream, arguments)
+        except BaseException:
+            with suppress(CudaError):
+                driver.destroy_graph(driver.end_capture(self.stream))
+            raise
+        graph = driver.end_capture(self.stream)
+        try:
+            return driver.instantiate_graph(graph)
+        finally:
+            driver.destroy_graph(graph)
+
+    def signal(self) -> Event:
+        self.current.record_event(self._event.handle, self.stream)
+        return self._event
+
+    def wait(self, event: Event) -> None:
+        assert isinstance(event, _CudaEvent)
+        self.current.wait_event(self.stream, event.handle)
+
+    def synchronize(self) -> None:
+        self.current.synchronize_stream(self.stream)
+
+    def close(self) -> None:
+        # After a fault every call fails, and releasing the context is what frees the card.
+        with suppress(CudaError), self._undo:
+            self.synchronize()
+            for segment in list(self._segments):
+                segment.close()
+
+
+@dataclass(frozen=True)
+class _CudaEvent:
+    driver: Driver
+    handle: int
+
+    def synchronize(self) -> None:
+        self.driver.synchronize_event(self.handle)
+
+
+class _Segment:
+    """Buckets are powers of two, and each one's graph is captured on first use."""
+
+    def __init__(self, device: CudaDevice, table: int, calls: Sequence[BoundCall]) -> None:
+        self._device, self._table, self._calls = device, table, calls
+        self._graphs: dict[int, int] = {}
+
+    def run(self, rows: int) -> None:
+        bucket = 1 << (rows - 1).bit_length()
+        if bucket not in self._graphs:
+            self._graphs[bucket] = self._device.capture(self._table, self._calls, bucket)
+        self._device.current.launch_executable(self._graphs[bucket], self._device.stream)
+
+    def close(self) -> None:
+        self._device._segments.discard(self)
+        while self._graphs:
+            self._device.current.destroy_executable(self._graphs.popitem()[1])

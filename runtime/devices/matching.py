@@ -1,0 +1,60 @@
+"""Finds a card for each stage, by its properties and never by its name or place in the list."""
+
+from collections.abc import Iterator
+
+from infc.artifact.cubin import runs_on
+from infc.artifact.manifest import CardKernels, Manifest, Stage
+from infc.errors import DeviceError
+from infc.runtime.devices.driver import Driver, FoundCard
+
+_DRIVER_RELEASES = {12000: 525, 12080: 570, 13000: 580}
+
+
+def _cuda(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
+    program = manifest.program
+    stages = [stage for stage in program.stages if stage.target != "cpu"]
+    cards = driver.cards()
+
+    def suits(kernels: CardKernels, card: FoundCard) -> bool:
+        shared = max(launch.shared_bytes for launch in kernels.launches)
+        return runs_on(kernels.capability, card.capability) and shared <= card.shared_bytes_per_block
+
+    def assignments(chosen: dict[Stage, FoundCard]) -> Iterator[dict[Stage, FoundCard]]:
+        if len(chosen) == len(stages):
+            yield chosen
+            return
+        stage, tried = stages[len(chosen)], set()
+        for card in cards:
+            sharers = [stage, *(other for other, its in chosen.items() if its is card)]
+            alone = len(sharers) == 1
+            # Free cards that are alike are interchangeable, which keeps a rack of them quick to search.
+            kind = (card.capability, card.multiprocessors, card.memory) if alone else card.ordinal
+            capped = sum(other.memory or card.memory for other in sharers) <= card.memory
+            if kind not in tried and (alone or capped) and suits(manifest.cards[stage.target], card):
+                tried.add(kind)
+                yield from assignments(chosen | {stage: card})
+
+    def merit(chosen: dict[Stage, FoundCard]) -> tuple[float, ...]:
+        spare = [(card.memory - program.weight_bytes(*stage.layers)) for stage, card in chosen.items()]
+        exact = sum(manifest.cards[stage.target].capability == card.capability for stage, card in chosen.items())
+        return min(spare) > 0, len(set(chosen.values())), exact, min(spare)
+
+    best = max(assignments({}), key=merit, default=None)
+    if best is None:
+        needs = " and ".join(f"{stage.target} (sm_{manifest.cards[stage.target].capability})" for stage in stages)
+        raise DeviceError(
+            f"The artifact needs {needs}, and this machine has {' and '.join(map(str, cards)) or 'no card'}. "
+            "Compile it for these cards with `infc compile --target auto`, or run it with --device cpu."
+        )
+    for stage in stages:
+        if (needed := manifest.cards[stage.target].least_driver) > driver.version():
+            release = f", which is release {_DRIVER_RELEASES[needed]} or later" if needed in _DRIVER_RELEASES else ""
+            raise DeviceError(
+                f"The kernels for {stage.target} need a driver for {_cuda(needed)}{release}, and this machine's "
+                f"is for {_cuda(driver.version())}. Upgrade the NVIDIA driver."
+            )
+    return best

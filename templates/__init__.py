@@ -1,0 +1,1 @@
+"""Kernel templates for both back ends, their typed parameters and their tuning spaces."""

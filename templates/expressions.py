@@ -1,0 +1,82 @@
+"""Row ops with all their reshapes, slices and concatenations turned into addresses.
+
+An expression gives one number for a row (a token), a group (a head) and a column.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+
+@dataclass(frozen=True)
+class Constant:
+    value: float
+
+
+@dataclass(frozen=True)
+class Load:
+    """`pointer[row * row_stride + offset + group * group_stride + column * column_stride]`."""
+
+    pointer: str
+    row_stride: int
+    offset: int
+    group_stride: int
+    column_stride: int
+    through: str | None = None
+    """The field of the step table that maps the row: "tokens", "positions" or "sampled"."""
+
+
+@dataclass(frozen=True)
+class Product:
+    """The accumulator of one of a section's matrices."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class Apply:
+    kind: str
+    operands: tuple["Expression", ...]
+
+
+@dataclass(frozen=True)
+class Span:
+    """Part of a row, inside which `column` counts from 0."""
+
+    start: int
+    width: int
+    value: "Expression"
+
+
+@dataclass(frozen=True)
+class Sum:
+    spans: tuple[Span, ...]
+
+
+Expression = Constant | Load | Product | Apply | Sum
+
+
+@dataclass(frozen=True)
+class Row:
+    """One token's values: `groups` times `width` of them."""
+
+    groups: int
+    width: int
+    spans: tuple[Span, ...]
+
+
+@cache
+def varies(expression: Expression) -> bool:
+    """Whether the value differs from column to column."""
+    match expression:
+        case Load():
+            return expression.column_stride != 0
+        case Apply():
+            return any(map(varies, expression.operands))
+    return isinstance(expression, Product)
+
+
+def address(load: Load, row: str, group: str, column: str) -> str:
+    """The sum that both C and Triton index with."""
+    terms = [(row, load.row_stride), (group, load.group_stride), (column, load.column_stride)]
+    parts = [name if stride == 1 else f"{name} * {stride}" for name, stride in terms if stride]
+    return " + ".join(parts + [str(load.offset)] * (load.offset != 0 or not parts))

@@ -1,0 +1,44 @@
+"""The Jinja environment of all kernel templates."""
+
+from functools import cache
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from infc.artifact.formats import Dense, round_up
+from infc.artifact.pages import LARGEST_VALUE, PAGE_TOKENS
+from infc.artifact.step import MOST_SEQUENCES, MOST_TOKENS, SAMPLING_WORDS, Table
+
+
+def power_of_two(count: int) -> int:
+    """The least one that holds `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("infc.templates", "."),
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.globals.update(
+        TABLE={name: int(offset) for name, offset in Table.__members__.items()},
+        PAGE_TOKENS=PAGE_TOKENS,
+        LARGEST_VALUE=LARGEST_VALUE,
+        MOST_TOKENS=MOST_TOKENS,
+        MOST_SEQUENCES=MOST_SEQUENCES,
+        SAMPLING_WORDS=SAMPLING_WORDS,
+        power_of_two=power_of_two,
+        round_up=round_up,
+        min=min,
+        max=max,
+    )
+    environment.tests["dense"] = lambda format: isinstance(format, Dense)
+    environment.filters["bytewise"] = lambda byte: f"0x{byte * 0x01010101:08X}"
+    return environment
+
+
+def render(template: str, **parameters: object) -> str:
+    return _environment().get_template(template).render(parameters)
