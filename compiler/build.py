@@ -14,6 +14,7 @@ from infc import __version__
 from infc.artifact.manifest import CHAT_TEMPLATE, KERNEL_IR, MODEL_IR, TOKENIZER, Manifest, Model
 from infc.artifact.writer import list_files, staged, write_manifest
 from infc.compiler.backends.cpu import start_cpu_build
+from infc.compiler.backends.nvidia import build_cards
 from infc.compiler.c_compiler import CCompiler
 from infc.compiler.lowering import lower
 from infc.compiler.options import check_options, resolve_targets
@@ -56,8 +57,7 @@ def compile(
         raise InfcError("--dump is inside the artifact, which is replaced whole. Give it a folder of its own.")
 
     with staged(destination) as folder, _threads() as pool:
-        # These import torch and Triton, which takes seconds, so every quick check comes first.
-        from infc.compiler.backends.nvidia import build_cards
+        # These import torch, which takes seconds, so every quick check comes first.
         from infc.compiler.frontend.source import read_model
         from infc.compiler.weights import write_weights
 
@@ -126,7 +126,7 @@ def _transform(module: Module, settings: Settings, dump: PathLike | None) -> Mod
 
 @contextmanager
 def _threads() -> Iterator[Executor]:
-    """Triton's compiler, `cc` and the quantiser all work outside the GIL."""
+    """They wait for Triton's processes and for `cc`, and run the quantiser, which releases the GIL."""
     pool = ThreadPoolExecutor(min(16, usable_cores()))
     try:
         yield pool

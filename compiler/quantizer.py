@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from infc.artifact.formats import LANES, Dense, Format, Quantized, packed_shape
-from infc.artifact.packing import FLOAT_TYPES, pack_dense
+from infc.artifact.numbers import numpy_type
+from infc.artifact.packing import pack_dense
 from infc.compiler.c_compiler import CCompiler, InstructionSet, instruction_sets
 from infc.runtime.devices.processor import processor_features
 from infc.templates.c_library import render_quantizer
 
-_SOURCES = [FLOAT_TYPES[name] for name in ("f32", "f16", "bf16")]
+_SOURCES = [numpy_type(name) for name in ("f32", "f16", "bf16")]
 
 
 class NotFinite(Exception):

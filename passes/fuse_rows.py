@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from infc.ir.graph import Function, Module, Op, Value, fused, producers, users
 from infc.ir.ops import ROW_OPS
-from infc.passes.rewrite import clone, each_function, needed
+from infc.passes.rewrite import clone, each_function
 from infc.passes.settings import Settings
 
 
@@ -24,12 +24,21 @@ def fuse_rows(module: Module, settings: Settings) -> Module:
 def _fuse(function: Function) -> Function:
     made = producers(function.ops)
     loose = {op.result for op in function.ops if op.kind in ROW_OPS} - _must_be_stored(function)
-    stored = {*function.parameters, *made} - loose
 
     def absorbing(kind: str, ops: tuple[Op, ...], results: tuple[Value, ...]) -> Op:
-        wanted = [value for op in ops for value in op.operands if value in loose]
-        body, _ = clone([*needed(function.ops, wanted, stored), *ops], {value: value for value in results})
-        return fused(kind, body, results)
+        available = {value: made[value] for value in loose} | producers(ops)
+        body: dict[Op, None] = {}
+
+        # Depth first, so that layers which compute the same thing get the same body, and share a kernel.
+        def visit(value: Value) -> None:
+            if (op := available.get(value)) and op not in body:
+                for operand in op.operands:
+                    visit(operand)
+                body[op] = None
+
+        for result in results:
+            visit(result)
+        return fused(kind, clone(body, {value: value for value in results})[0], results)
 
     kernels: list[Op] = []
     waiting: list[Op] = []

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from infc.artifact.formats import FORMATS, Quantized
 from infc.artifact.manifest import KERNEL_IR
-from infc.artifact.packing import FLOAT_TYPES, Matrix
+from infc.artifact.packing import Matrix
 from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout
 from infc.artifact.random_weights import random_weight
 from infc.artifact.reader import Artifact
@@ -22,7 +23,8 @@ from infc.runtime.devices.base import BoundCall, Device
 from infc.runtime.stage import weight_data
 
 # The largest error in a row, over the row's largest value.
-_FP32, _FP16_DOT, _INT8_DOT = 1e-4, 4e-3, 3e-2
+# The evaluator rounds int8 activations as the CPU does, but a value on a tie may go either way.
+_FP32, _FP16_DOT, _INT8_DOT = 1e-4, 4e-3, 4e-3
 _ONE_CODE = {"f16": 1e-3, "fp8": 32.5 / 448, "int8": 1.1 / 127}
 _LONGEST_CONTEXT = 600
 
@@ -140,7 +142,7 @@ class Trial(ExitStack):
         for address, output in zip(self._addresses[len(self.inputs) :], outputs, strict=True):
             self.device.read(address, output)
         self.device.synchronize()
-        evaluator = Evaluator(lambda op: np.empty(0), self._pages * PAGE_TOKENS)
+        evaluator = Evaluator(lambda op: np.empty(0), self._pages * PAGE_TOKENS, not self.device.is_card)
         expected = evaluator.call(self.function, self.inputs, self.step)
         findings = map(self._compare, self.function.results, outputs, expected)
         return max(findings, key=lambda finding: finding.error / finding.allowed)
@@ -168,5 +170,5 @@ class Trial(ExitStack):
         dots = [op for op in walk(self.function.ops) if op.kind in ("quantized_matmul", "paged_attention")]
         if dots and self.device.is_card:
             return _FP16_DOT
-        formats = {op.operands[1].type.weight_format for op in dots if op.kind == "quantized_matmul"}
-        return _INT8_DOT if formats - FLOAT_TYPES.keys() else _FP32
+        formats = [FORMATS[op.operands[1].type.weight_format] for op in dots if op.kind == "quantized_matmul"]
+        return _INT8_DOT if any(isinstance(format, Quantized) for format in formats) else _FP32

@@ -22,6 +22,8 @@ from infc.runtime.stage import fixed_bytes, pages_that_fit
 from infc.targets.catalog import format_size
 
 _log = logging.getLogger("infc")
+_MARGIN = 4
+"""A miscompiled kernel is grossly wrong. A merely unlucky rounding must not stop a server from starting."""
 
 
 def load_pipeline(
@@ -32,13 +34,15 @@ def load_pipeline(
     threads: int | None = None,
     max_batch: int = MOST_SEQUENCES,
     kv_memory: int | None = None,
+    check: bool = True,
     progress: Progress = silent,
 ) -> Pipeline:
+    """`check=False` is for callers that check the kernels themselves."""
     with ExitStack() as undo:
         placed = _open_devices(artifact, on_cpu, driver, threads or usable_cores(), undo)
         pages = _count_pages(artifact, placed, max_batch, kv_memory)
         for stage, device in placed:
-            if isinstance(device, CudaDevice):
+            if check and isinstance(device, CudaDevice):
                 _check_first_load(artifact, stage, device, progress)
         pipeline = Pipeline(artifact, [(stage.layers, device) for stage, device in placed], pages, progress)
         undo.pop_all()
@@ -108,10 +112,10 @@ def _check_first_load(artifact: Artifact, stage: Stage, device: CudaDevice, prog
     from infc.runtime.checks import check_kernels
 
     for finding in check_kernels(artifact, device, progress):
-        if not finding.passed:
+        if finding.error > _MARGIN * finding.allowed:
             raise DeviceError(
                 f"The kernel {finding.kernel} gives wrong numbers on {device.name}: with {finding.rows} rows its "
-                f"error is {finding.error:.2g}, and {finding.allowed:.2g} is allowed. Run `infc selftest`, and "
+                f"error is {finding.error:.2g}, where rounding explains {finding.allowed:.2g}. Run `infc selftest`, and "
                 "rebuild the artifact with another release of Triton."
             )
     mark_passed(*facts)

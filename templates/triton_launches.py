@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 
-from infc.artifact.formats import round_up
+from infc.artifact.formats import Format, round_up
 from infc.artifact.manifest import Grid
 from infc.artifact.step import MOST_SEQUENCES, MOST_TOKENS
 from infc.targets.catalog import Card
 from infc.templates import triton_rows
-from infc.templates.kernels import Attention, Embedding, Kernel, Linear, Rows, Sample
+from infc.templates.kernels import Attention, Embedding, Kernel, Linear, Rows, Sample, Section
 from infc.templates.render import power_of_two, render
 from infc.templates.triton_spaces import (
     FEW,
@@ -100,6 +100,10 @@ def _linear_jobs(kernel: Linear, card: Card, most: int) -> Iterator[Job]:
     if kernel.axis == "samples":
         classes = {"few": (1, FEW), "some": (FEW + 1, most)}
     widest = max(len(section.matrices) for section in kernel.sections)
+    # Sections whose matrices have the same formats share one main loop.
+    families: dict[tuple[Format, ...], list[Section]] = {}
+    for section in kernel.sections:
+        families.setdefault(tuple(matrix.format for matrix in section.matrices), []).append(section)
     for part, rows in classes.items():
         candidates = []
         for config in matmul_configs(kernel, card, rows):
@@ -107,7 +111,7 @@ def _linear_jobs(kernel: Linear, card: Card, most: int) -> Iterator[Job]:
             grid = Grid(rows_per_program=config.tile_tokens, second=row_tiles, third=config.splits)
             tiles = grid.at(rows[1])[0] * row_tiles if config.splits > 1 else 0
             parts = tiles * config.splits * widest * config.tile_rows * config.tile_tokens
-            parameters = {"parts_at": operand_end(rows[1]), "widest": widest}
+            parameters = {"parts_at": operand_end(rows[1]), "widest": widest, "families": list(families.values())}
             candidates.append(Candidate("matmul", config, grid, 4 * (operand_end(rows[1]) + parts), tiles, parameters))
         yield Job(kernel, part, rows, tuple(candidates))
 

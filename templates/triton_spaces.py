@@ -15,6 +15,8 @@ FEW, SOME = 16, 128
 """The most tokens of the two smaller tile classes."""
 LEAST_SHARE = 128
 """Attention never gives a program fewer cached tokens than this."""
+_LEAST_COLUMNS = 128
+"""Nor does a split matmul give one fewer columns than this."""
 _MEMORY_LATENCY = 0.6e-6
 
 
@@ -57,6 +59,8 @@ def matmul_configs(kernel: Linear, card: Card, rows: tuple[int, int]) -> list[Ma
     few = rows[1] <= FEW
     many = rows[0] > SOME
     shapes = [(64, 16, 4)] if few else [(128, 128, 8), (64, 128, 4), (128, 64, 4), (64, 64, 4), (64, 32, 4)]
+    # Half a word of group scales needs a shift by the loop's counter, which keeps the decode out of registers.
+    short_turns = (64,) * all(format.span == 64 for format in kernel.formats)
     configs = [
         MatmulConfig(
             warps=warps,
@@ -68,9 +72,10 @@ def matmul_configs(kernel: Linear, card: Card, rows: tuple[int, int]) -> list[Ma
             decode_in_registers=few,
         )
         for (tile_rows, tile_tokens, warps), tile_columns, stages, splits in product(
-            shapes, (256, 128, 64) if few else (64,), (3, 4, 2), (1,) if many else range(1, 17)
+            shapes, (256, 128, *short_turns) if few else (64,), (3, 4, 2), (1,) if many else range(1, 17)
         )
         if kernel.columns % (tile_columns * splits) == 0
+        and (splits == 1 or kernel.columns // splits >= _LEAST_COLUMNS)
         and (many or tile_tokens <= 64)
         and all(section.padded_rows % tile_rows == 0 for section in kernel.sections)
     ]
@@ -131,7 +136,7 @@ def attention_configs(kernel: Attention, card: Card, takes: str) -> list[Attenti
     room = card.shared_bytes_per_block // (1 if takes == "prompts" else 2)
 
     def shared(config: AttentionConfig) -> int:
-        tiles = 2 * config.tile_keys * width * kernel.cache.format.dtype.itemsize
+        tiles = 2 * config.tile_keys * width * kernel.cache.format.code_bytes
         return max(1, config.stages - 1) * tiles + 2 * config.tile_rows * width
 
     configs = [

@@ -95,4 +95,6 @@ def hollow_model(config: Any, attention: str) -> Any:
         except Exception as error:
             raise InfcError(f"transformers cannot build this model: {error}. Check config.json.") from None
     model.config._attn_implementation = attention
+    # Nothing is ever padded, and some models would search the token ids for padding.
+    model.config.pad_token_id = None
     return model.eval()

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from infc.artifact.formats import BYTE_ORDER, LANES, Dense, Format, Plane, Quantized, packed_shape
+from infc.artifact.numbers import numpy_type
 
-FLOAT_TYPES = {"f32": np.dtype("f4"), "f16": np.dtype("f2"), "bf16": np.dtype(ml_dtypes.bfloat16)}
 _ROWS_AT_ONCE = 2048
 
 
@@ -60,7 +59,7 @@ def pack_dense(format: Dense, values: np.ndarray) -> Matrix:
     shape = packed_shape(format, *values.shape)
     if format.name == "f16" and values.dtype != np.float16:
         values = values.astype(np.float32).clip(-65504, 65504)
-    floats = _padded(values.astype(FLOAT_TYPES[format.name]), shape[0] * LANES, shape[1] * format.span)
+    floats = _padded(values.astype(numpy_type(format.name)), shape[0] * LANES, shape[1] * format.span)
     tiles = np.ascontiguousarray(floats.reshape(shape[0], LANES, -1).swapaxes(1, 2))
     return Matrix(format, values.shape[0], values.shape[1], tiles.reshape(-1).view("u4").reshape(shape))
 
@@ -123,7 +122,7 @@ def unpack(format: Quantized, words: np.ndarray) -> Fields:
 def _dequantize(format: Format, words: np.ndarray) -> np.ndarray:
     rows = len(words) * LANES
     if isinstance(format, Dense):
-        floats = words.reshape(-1).view(FLOAT_TYPES[format.name]).reshape(len(words), -1, LANES)
+        floats = words.reshape(-1).view(numpy_type(format.name)).reshape(len(words), -1, LANES)
         return floats.swapaxes(1, 2).reshape(rows, -1).astype(np.float32)
     fields = unpack(format, words)
 

@@ -6,8 +6,9 @@ formats, one fp32 scale for each [head][token]. The CPU keeps keys as [head][wid
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
+
+from infc.artifact.numbers import numpy_type
 
 PAGE_TOKENS = 16
 LARGEST_VALUE = 65504.0
@@ -17,7 +18,7 @@ LARGEST_VALUE = 65504.0
 @dataclass(frozen=True)
 class CacheFormat:
     name: str
-    dtype: np.dtype
+    code_bytes: int
     largest_code: int = 0
     """The code of a head's largest value, or 0 for a format without scales."""
 
@@ -25,10 +26,10 @@ class CacheFormat:
         """Codes and scales for values shaped [..., width]."""
         values = values.clip(-LARGEST_VALUE, LARGEST_VALUE)
         if not self.largest_code:
-            return values.astype(self.dtype), np.ones(values.shape[:-1], np.float32)
+            return values.astype(numpy_type(self.name)), np.ones(values.shape[:-1], np.float32)
         scales = np.maximum(np.abs(values).max(-1), np.float32(1e-20)) / np.float32(self.largest_code)
         codes = values / scales[..., None]
-        return (np.rint(codes) if self.dtype == np.int8 else codes).astype(self.dtype), scales
+        return (np.rint(codes) if self.name == "int8" else codes).astype(numpy_type(self.name)), scales
 
     def rounded(self, values: np.ndarray) -> np.ndarray:
         """The values as they read back."""
@@ -37,9 +38,9 @@ class CacheFormat:
 
 
 CACHE_FORMATS = {
-    "f16": CacheFormat("f16", np.dtype("f2")),
-    "fp8": CacheFormat("fp8", np.dtype(ml_dtypes.float8_e4m3fn), 448),
-    "int8": CacheFormat("int8", np.dtype("i1"), 127),
+    "f16": CacheFormat("f16", 2),
+    "fp8": CacheFormat("fp8", 1, 448),
+    "int8": CacheFormat("int8", 1, 127),
 }
 
 
@@ -52,7 +53,7 @@ class PageLayout:
 
     @property
     def code_bytes(self) -> int:
-        return self.heads * PAGE_TOKENS * self.width * self.format.dtype.itemsize
+        return self.heads * PAGE_TOKENS * self.width * self.format.code_bytes
 
     @property
     def page_bytes(self) -> int:
@@ -68,7 +69,7 @@ class PageLayout:
     def read(self, data: np.ndarray) -> np.ndarray:
         """Values shaped [slot, head, width] from page bytes."""
         pages = data.reshape(-1, self.page_bytes)
-        codes = pages[:, : self.code_bytes].copy().view(self.format.dtype).astype(np.float32)
+        codes = pages[:, : self.code_bytes].copy().view(numpy_type(self.format.name)).astype(np.float32)
         if self.transposed:
             codes = codes.reshape(-1, self.heads, self.width, PAGE_TOKENS).swapaxes(2, 3)
         values = codes.reshape(-1, self.heads, PAGE_TOKENS, self.width)

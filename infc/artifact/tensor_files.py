@@ -10,19 +10,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
+from infc.artifact.numbers import numpy_type
 from infc.errors import InfcError
 
-DTYPES = {
-    "F64": np.dtype("f8"),
-    "F32": np.dtype("f4"),
-    "F16": np.dtype("f2"),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "U32": np.dtype("u4"),
-}
+_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "U32": 4}
 _LARGEST_HEADER = 100_000_000
 
 
@@ -43,7 +37,7 @@ class StoredTensor:
 
     def map(self) -> np.ndarray:
         """A read-only view. Its pages count as this process's memory only while the view lives."""
-        dtype, count = DTYPES[self.dtype], math.prod(self.shape)
+        dtype, count = numpy_type(self.dtype.lower()), math.prod(self.shape)
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY
         with self.path.open("rb") as file:
             length = skipped + count * dtype.itemsize
@@ -69,7 +63,7 @@ def read_header(path: Path, remedy: str) -> dict[str, StoredTensor]:
         raise InfcError(f"{path} is truncated: it has {size:,} of {needed:,} bytes. {remedy}")
     for name, entry in entries.items():
         start, end = entry.data_offsets
-        if entry.dtype in DTYPES and end - start != math.prod(entry.shape) * DTYPES[entry.dtype].itemsize:
+        if entry.dtype in _SIZES and end - start != math.prod(entry.shape) * _SIZES[entry.dtype]:
             raise InfcError(f"In {path}, the size of {name!r} does not match its shape. {remedy}")
     return {
         name: StoredTensor(path, 8 + length + entry.data_offsets[0], entry.dtype, entry.shape)
@@ -83,7 +77,7 @@ def write_tensors(
     """Write tensors, given by dtype and shape, whose bytes arrive in order. Data starts on a cache line."""
     header, end = {}, 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * DTYPES[dtype].itemsize
+        start, end = end, end + math.prod(shape) * _SIZES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % 64)

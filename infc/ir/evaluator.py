@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from infc.artifact.formats import Quantized
 from infc.artifact.packing import Matrix
 from infc.artifact.pages import CACHE_FORMATS
 from infc.artifact.step import Step
@@ -35,8 +36,9 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 class Evaluator:
     """Keeps the KV caches between steps, as the values that read back from them."""
 
-    def __init__(self, weights: Weights, slots: int = 0) -> None:
-        self.weights, self.slots = weights, slots
+    def __init__(self, weights: Weights, slots: int = 0, int8_activations: bool = False) -> None:
+        """With `int8_activations`, what multiplies quantised weights is first rounded as the CPU rounds it."""
+        self.weights, self.slots, self.int8_activations = weights, slots, int8_activations
         self.caches: dict[str, np.ndarray] = {}
 
     def run(self, module: Module, step: Step) -> list[np.ndarray]:
@@ -78,6 +80,8 @@ class Evaluator:
             case "matmul", [inputs, weights]:
                 return inputs @ weights.T
             case "quantized_matmul", [inputs, matrix]:
+                if self.int8_activations and isinstance(matrix.format, Quantized):
+                    inputs = _round_to_int8(inputs, matrix.format.block)
                 return matrix.multiply(inputs)
             case "dequantize", [packed]:
                 return packed.dense() if isinstance(packed, Matrix) else packed
@@ -107,6 +111,12 @@ class Evaluator:
             case "sample", [logits]:
                 return np.array(list(map(sample, logits, step.samplings)), np.int32)
         raise IRError(f"cannot evaluate {op.kind}")
+
+
+def _round_to_int8(inputs: np.ndarray, block: int) -> np.ndarray:
+    blocks = inputs.reshape(len(inputs), -1, block)
+    peaks = np.maximum(np.abs(blocks).max(-1, keepdims=True), np.float32(1e-30))
+    return (np.rint(blocks * (127 / peaks)) * (peaks / 127)).reshape(inputs.shape)
 
 
 def _contexts(cache: np.ndarray, step: Step) -> np.ndarray:

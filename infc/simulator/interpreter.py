@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache
 from typing import Any
 from unittest.mock import patch
@@ -100,6 +101,8 @@ def interpret(
     with _ONE_AT_A_TIME, ExitStack() as undo, np.errstate(all="ignore"):
         for owner, name, replacement in (
             (triton.JITFunction, "__call__", call),
+            # Outside debug mode this check's result is thrown away, and it takes a third of the time.
+            (_BUILDER, "options", replace(_BUILDER.options, sanitize_overflow=False)),
             (_BUILDER, "cast_impl", _cast),
             (_BUILDER, "create_fp_to_fp", _cast),
             (_BUILDER, "create_dot", _dot),

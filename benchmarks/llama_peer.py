@@ -1,0 +1,97 @@
+"""llama.cpp as a peer: the same checkpoint as a GGUF file, quantised and run by `llama-cpp-python`."""
+
+import ctypes
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import llama_cpp
+import numpy as np
+
+from infc.compiler.frontend.checkpoint import list_tensors
+
+FILE_TYPES = {
+    "q8_0": llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0,
+    "q6_k": llama_cpp.LLAMA_FTYPE_MOSTLY_Q6_K,
+    "q5_k": llama_cpp.LLAMA_FTYPE_MOSTLY_Q5_K_S,
+    "q4_k": llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_S,
+}
+
+
+@llama_cpp.llama_log_callback
+def _say_nothing(level: int, text: bytes, context: ctypes.c_void_p) -> None:
+    pass
+
+
+def gguf_name(name: str, layers: int) -> str:
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers).get_name(name, (".weight",))
+
+
+def write_gguf(checkpoint: Path, path: Path) -> None:
+    """A Llama checkpoint as 16-bit GGUF, with no vocabulary."""
+    config = json.loads((checkpoint / "config.json").read_text())
+    heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer.add_block_count(layers)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads)
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    for name, tensor in list_tensors(checkpoint).items():
+        data = tensor.map()
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            # llama.cpp rotates neighbouring pairs, where transformers rotates halves.
+            width = config["hidden_size"] // heads
+            data = data.reshape(-1, 2, width // 2, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
+        if data.ndim == 2 and tensor.dtype == "BF16":
+            writer.add_tensor(gguf_name(name, layers), data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:
+            writer.add_tensor(gguf_name(name, layers), data.astype(np.float16 if data.ndim == 2 else np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def quantize(source: Path, target: Path, quant: str, threads: int) -> float:
+    """What `llama-quantize --pure` does, so that every matrix has the named type. Returns the seconds."""
+    llama_cpp.llama_log_set(_say_nothing, None)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype, options.nthread, options.pure = FILE_TYPES[quant], threads, True
+    began = time.perf_counter()
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
+        raise SystemExit(f"llama.cpp could not quantise {source}")
+    return time.perf_counter() - began
+
+
+class Runner:
+    """Greedy decoding through the C API, with llama.cpp's own defaults."""
+
+    def __init__(self, path: Path, threads: int, context: int) -> None:
+        llama_cpp.llama_log_set(_say_nothing, None)
+        llama_cpp.llama_backend_init()
+        model = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+        options = llama_cpp.llama_context_default_params()
+        options.n_ctx, options.n_threads, options.n_threads_batch = context, threads, threads
+        self._context = llama_cpp.llama_init_from_model(model, options)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))
+
+    def _next(self, tokens: list[int]) -> int:
+        array = (llama_cpp.llama_token * len(tokens))(*tokens)
+        if llama_cpp.llama_decode(self._context, llama_cpp.llama_batch_get_one(array, len(tokens))):
+            raise SystemExit("llama.cpp could not decode")
+        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
+        return int(np.ctypeslib.as_array(logits, (self._vocabulary,)).argmax())
+
+    def stream(self, prompt: list[int], count: int) -> Iterator[int]:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), True)
+        for _ in range(count):
+            prompt = [self._next(prompt)]
+            yield prompt[0]

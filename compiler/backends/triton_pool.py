@@ -1,0 +1,81 @@
+"""Compiles Triton source in worker processes.
+
+Triton's front end is not safe in threads on Python 3.11, and a crash in LLVM should not take the caller
+with it. `multiprocessing` would run the calling script again in each worker.
+"""
+
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import infc
+from infc.errors import InfcError
+
+
+@dataclass(frozen=True)
+class Order:
+    source: str
+    entry: str
+    capability: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    ptx: str
+    shared_bytes: int
+    toolkit: int
+    """The major version of CUDA that the assembler belongs to."""
+
+
+class TritonPool:
+    """Each thread that calls `compile` gets a process of its own."""
+
+    def __init__(self) -> None:
+        self._workers: dict[int, subprocess.Popen[bytes]] = {}
+        self._lock, self._closed = threading.Lock(), False
+
+    def _worker(self) -> subprocess.Popen[bytes]:
+        with self._lock:
+            if self._closed:
+                raise InfcError("The build was stopped.")
+            if (thread := threading.get_ident()) not in self._workers:
+                environment = os.environ | {
+                    "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), str(Path(infc.__file__).parent.parent)]),
+                    # Line information would put the source's path and time into the cubin.
+                    "TRITON_DISABLE_LINE_INFO": "1",
+                    "TRITON_INTERPRET": "0",
+                }
+                command = [sys.executable, "-P", "-m", "infc.compiler.backends.triton_worker"]
+                self._workers[thread] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+            return self._workers[thread]
+
+    def compile(self, order: Order) -> Compiled:
+        worker = self._worker()
+        assert worker.stdin and worker.stdout
+        try:
+            pickle.dump(order, worker.stdin)
+            worker.stdin.flush()
+            answer = pickle.load(worker.stdout)
+        except (EOFError, OSError, ValueError):
+            answer = f"Its process ended with status {worker.wait()}."
+        if isinstance(answer, str):
+            raise InfcError(
+                f"Triton could not compile {order.entry} for sm_{order.capability}. Check that its cache "
+                f"(TRITON_CACHE_DIR) is writable, or try Triton 3.7.1, which infc is tested on.\n{answer[-2000:]}"
+            )
+        return answer
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for worker in self._workers.values():
+            with suppress(OSError), worker:
+                worker.kill()

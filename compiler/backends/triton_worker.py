@@ -1,0 +1,47 @@
+"""A process that compiles Triton source. It reads one Order after another, and answers each."""
+
+import os
+import pickle
+import signal
+import sys
+import traceback
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.compiler import ASTSource
+
+from infc.artifact.kernel_source import load_source
+from infc.compiler.backends.triton_pool import Compiled, Order
+
+
+def compile_order(order: Order) -> Compiled:
+    function = load_source(order.source)[order.entry]
+    signature = dict(function.fn.__annotations__)
+    # Without this promise of alignment, every wide load is split into single elements.
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
+    options = {"num_warps": order.warps, "num_stages": order.stages, "enable_fp_fusion": True}
+    kernel = triton.compile(ASTSource(function, signature, {}, aligned), GPUTarget("cuda", order.capability, 32), options)
+    # The runtime passes null for the two scratch pointers that Triton appends.
+    assert not kernel.metadata.global_scratch_size and not kernel.metadata.profile_scratch_size
+    toolkit = int(get_ptxas(order.capability).version.split(".")[0])
+    return Compiled(kernel.asm["cubin"], kernel.asm["ptx"], kernel.metadata.shared, toolkit)
+
+
+def serve() -> None:
+    # The parent ends this process, and whatever Triton prints must stay out of the answers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):
+        order = pickle.load(sys.stdin.buffer)
+        try:
+            answer: Compiled | str = compile_order(order)
+        except Exception as error:
+            answer = "".join(traceback.format_exception(error, limit=0))
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,1 @@
+"""Checks every kernel, and small models end to end, on whatever device is there."""

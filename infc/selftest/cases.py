@@ -1,0 +1,60 @@
+"""Model shapes that between them reach every template, weight format and KV format."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+_SMALL = {
+    "hidden_size": 256,
+    "intermediate_size": 320,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 300,
+    "max_position_embeddings": 320,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+LLAMA_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    family: str
+    quant: str
+    kv: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    full_size: bool = False
+    """Large matrices get the large tiles that real models run on."""
+
+    def __str__(self) -> str:
+        return f"{self.family}{' at 8B width' * self.full_size}, {self.quant}, {self.kv} KV"
+
+    def write_config(self, folder: Path) -> Path:
+        folder.mkdir(parents=True, exist_ok=True)
+        config = {"model_type": self.family, **_SMALL, **(LLAMA_8B if self.full_size else {}), **self.settings}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+
+# Rows of 320 take each K-quant's 32-wide format.
+CASES = (
+    Case("llama", "q5_k", "fp8"),
+    Case("qwen3", "q4_k", "f16", {"head_dim": 128, "num_attention_heads": 6, "tie_word_embeddings": True}),
+    Case("mistral", "q6_k", "int8", {"head_dim": 256, "num_key_value_heads": 1, "sliding_window": 40}),
+    Case("gpt2", "f16", "f16", {"hidden_size": 160, "num_attention_heads": 2}),
+    Case("qwen2", "bf16", "fp8", {"hidden_size": 224, "num_attention_heads": 7, "num_key_value_heads": 1}),
+    Case("phi3", "f32", "int8", {"hidden_size": 192, "num_attention_heads": 2}),
+    Case("llama", "q4_k", "f16", full_size=True),
+    Case("llama", "f16", "fp8", full_size=True),
+)

@@ -1,0 +1,85 @@
+"""Compiles the cases for each device, and runs the checks."""
+
+import logging
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from infc.artifact.reader import Artifact
+from infc.runtime.checks import Finding, check_kernels
+from infc.runtime.devices.cpu import CpuDevice, usable_libraries
+from infc.runtime.devices.cuda import CudaDevice
+from infc.runtime.devices.driver import Driver, FoundCard
+from infc.runtime.devices.matching import match_cards
+from infc.runtime.devices.processor import usable_cores
+from infc.runtime.loading import load_pipeline
+from infc.runtime.model_check import check_model
+from infc.selftest.cases import Case
+from infc.targets.catalog import cards
+
+Drivers = Callable[[Artifact], Driver]
+"""The driver to run an artifact on. A simulated one has to be told the artifact's kernels."""
+_SHARED_CAP = "3GB"
+
+
+@dataclass(frozen=True)
+class Result:
+    subject: str
+    findings: list[Finding]
+
+
+def check_artifact(artifact: Artifact, driver: Driver | None) -> Iterator[Result]:
+    """Every kernel, on the cards that it would run on, or in each CPU build that this processor can run."""
+    if driver is None or not artifact.manifest.cards:
+        for library in usable_libraries(artifact):
+            with closing(CpuDevice(artifact, usable_cores(), library=library)) as processor:
+                yield Result(processor.name, list(check_kernels(artifact, processor)))
+        return
+    matched = match_cards(artifact.manifest, driver)
+    for target, card in dict.fromkeys((stage.target, card) for stage, card in matched.items()):
+        with closing(CudaDevice(driver, card, artifact, target)) as device:
+            yield Result(device.name, list(check_kernels(artifact, device)))
+
+
+def check_cases(cases: Sequence[Case], found: Sequence[FoundCard], drivers: Drivers | None) -> Iterator[Result]:
+    """Two stages always: on the first two kinds of card, on one shared card, or on the CPU."""
+    from infc.compiler.options import nearest_card
+
+    kinds = {nearest_card(card).name: card for card in found}
+    pairs = [list(kinds)[first : first + 2] for first in range(0, len(kinds), 2)]
+    targets = [",".join(pair if len(pair) == 2 else [f"{pair[0]}:{_SHARED_CAP}"] * 2) for pair in pairs]
+    for target in targets or ["cpu,cpu"]:
+        for case in cases:
+            with _built(case, target) as artifact:
+                driver = drivers(artifact) if drivers else None
+                for result in check_artifact(artifact, driver):
+                    yield Result(f"{case}: kernels on {result.subject}", result.findings)
+                with closing(load_pipeline(artifact, driver=driver, max_batch=3, check=False)) as pipeline:
+                    yield Result(f"{case}: end to end on {target}", [check_model(artifact, pipeline)])
+
+    # A card compiles older cards' PTX itself, which tests the code for cards that are not here.
+    if drivers and (newest := max(found, key=lambda card: card.capability)):
+        for name, older in cards().items():
+            if older.capability < min(90, newest.capability) and name not in kinds:
+                with _built(cases[0], name, keep_ptx=True) as artifact:
+                    device = CudaDevice(drivers(artifact), newest, artifact, name, from_ptx=True)
+                    with closing(device):
+                        findings = list(check_kernels(artifact, device))
+                    yield Result(f"{cases[0]}: {name} kernels from PTX on {device.name}", findings)
+
+
+@contextmanager
+def _built(case: Case, target: str, keep_ptx: bool = False) -> Iterator[Artifact]:
+    from infc.compiler.build import compile
+
+    with tempfile.TemporaryDirectory(prefix="infc-selftest-") as folder:
+        model, output = case.write_config(Path(folder, "model")), Path(folder, "artifact")
+        # These models have no tokenizer, which needs no notice here.
+        logging.disable(logging.WARNING)
+        try:
+            compile(model, target, output, quant=case.quant, kv=case.kv, weights="random", keep_ptx=keep_ptx)
+        finally:
+            logging.disable(logging.NOTSET)
+        yield Artifact(output)

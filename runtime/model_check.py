@@ -1,0 +1,50 @@
+"""Runs a whole model through a pipeline, and compares its logits with the IR evaluator's."""
+
+import numpy as np
+
+from infc.artifact.formats import FORMATS, Quantized
+from infc.artifact.manifest import MODEL_IR
+from infc.artifact.pages import PAGE_TOKENS
+from infc.artifact.reader import Artifact
+from infc.artifact.step import Chunk, Sampling, Step
+from infc.ir.evaluator import Evaluator
+from infc.ir.parser import parse_module
+from infc.runtime.checks import Finding
+from infc.runtime.pipeline import Pipeline
+
+RAGGED_STEPS = ((21, 3, 0), (1, 14, 5), (1, 1, 1))
+"""How far each of three sequences advances in each step: prompts, a mixed batch, then decodes."""
+
+# The length of a row's error over the length of the row. Where values are rounded to one byte on the
+# way, a last-bit difference before the rounding becomes a whole code after it.
+_FLOATS, _BYTES = 5e-3, 5e-2
+
+
+def check_model(artifact: Artifact, pipeline: Pipeline, steps: tuple[tuple[int, ...], ...] = RAGGED_STEPS) -> Finding:
+    generator, program = np.random.default_rng(0), artifact.manifest.program
+    on_cpu = not any(stage.device.is_card for stage in pipeline.stages)
+    counts = [-(-sum(lengths) // PAGE_TOKENS) for lengths in zip(*steps, strict=True)]
+    pages = np.split(generator.permutation(sum(counts)).astype(np.int32), np.cumsum(counts))
+    module = parse_module(artifact.file(MODEL_IR).read_text("utf-8"))
+    weights = {name: artifact.weight(name) for name in program.weights}
+    evaluator = Evaluator(lambda op: weights[op["name"]], sum(counts) * PAGE_TOKENS, int8_activations=on_cpu)
+
+    errors, positions = [], np.zeros(len(counts), int)
+    for lengths in steps:
+        chunks = (
+            Chunk(generator.integers(0, artifact.manifest.model.vocabulary, length, np.int32), first, own, Sampling())
+            for length, first, own in zip(lengths, positions.tolist(), pages, strict=False)
+            if length
+        )
+        step, positions = Step(tuple(chunks)), positions + lengths
+        tokens = pipeline.run(step)
+        for index, expected in enumerate(evaluator.run(module, step)[1]):
+            actual = pipeline.logits(index)
+            chose_best = tokens[index] == actual.argmax()
+            errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected) if chose_best else np.inf)
+
+    narrow_cache = any(cache.format != "f16" for cache in program.caches.values())
+    quantized = any(isinstance(FORMATS.get(weight.format), Quantized) for weight in program.weights.values())
+    int8_activations = quantized and not all(stage.device.is_card for stage in pipeline.stages)
+    allowed = _BYTES if narrow_cache or int8_activations else _FLOATS
+    return Finding("whole model", max(map(sum, steps)), float(np.nan_to_num(errors, nan=np.inf).max()), allowed)
