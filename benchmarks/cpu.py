@@ -26,14 +26,20 @@ def speeds(stream: Iterator[int], prompt_tokens: int) -> tuple[float, float, lis
 
 
 @click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True, help="A Llama model.")
+@click.option(
+    "--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True, help="A Llama model."
+)
 @click.option("--quant", type=click.Choice(list(llama_peer.FILE_TYPES)), default="q5_k", show_default=True)
 @click.option("--prompt-tokens", default=500, show_default=True)
 @click.option("--new-tokens", default=64, show_default=True)
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--threads", default=usable_cores(), show_default=True)
-@click.option("--keep", type=click.Path(path_type=Path), help="A folder to keep the GGUF files in, for the next run.")
-def main(model: str, quant: str, prompt_tokens: int, new_tokens: int, rounds: int, threads: int, keep: Path | None) -> None:
+@click.option(
+    "--keep", type=click.Path(path_type=Path), help="A folder to keep the GGUF files in, for the next run."
+)
+def main(
+    model: str, quant: str, prompt_tokens: int, new_tokens: int, rounds: int, threads: int, keep: Path | None
+) -> None:
     checkpoint = locate(model, with_weights=True)
     text = " ".join(f"Room {number} is next to room {number + 1}." for number in range(prompt_tokens))
     prompt = Tokenizer.from_file(str(checkpoint / "tokenizer.json")).encode(text).ids[:prompt_tokens]
@@ -49,7 +55,9 @@ def main(model: str, quant: str, prompt_tokens: int, new_tokens: int, rounds: in
         with infc.Engine(artifact, threads=threads) as engine:
 
             def ours(tokens: list[int], count: int) -> Iterator[int]:
-                return (delta.token_ids[0] for delta in engine.stream(tokens, max_tokens=count, ignore_eos=True))
+                return (
+                    delta.token_ids[0] for delta in engine.stream(tokens, max_tokens=count, ignore_eos=True)
+                )
 
             engines = {"infc": ours, "llama.cpp": peer.stream}
             results: dict[str, list[tuple[float, float, list[int]]]] = {name: [] for name in engines}
@@ -59,14 +67,20 @@ def main(model: str, quant: str, prompt_tokens: int, new_tokens: int, rounds: in
                 for name in sorted(engines, reverse=number % 2 == 1):
                     results[name].append(speeds(engines[name](prompt, new_tokens), prompt_tokens))
 
-    print(f"{model} in {quant}, {threads} threads, llama-cpp-python {llama_cpp.__version__}, medians of {rounds} rounds")
+    print(
+        f"{model} in {quant}, {threads} threads, llama-cpp-python {llama_cpp.__version__}, medians of {rounds} rounds"
+    )
     print("| Tokens per second | infc | llama.cpp | Ratio (least to most) |\n|---|---|---|---|")
-    for column, work in enumerate((f"prefill of {prompt_tokens} tokens", f"decode of {new_tokens} tokens after it")):
+    for column, work in enumerate(
+        (f"prefill of {prompt_tokens} tokens", f"decode of {new_tokens} tokens after it")
+    ):
         mine, theirs = ([float(run[column]) for run in runs] for runs in results.values())
         ratios = [left / right for left, right in zip(mine, theirs, strict=True)]
         medians = f"{statistics.median(mine):.1f} | {statistics.median(theirs):.1f} | {statistics.median(ratios):.2f}"
         print(f"| {work} | {medians} ({min(ratios):.2f} to {max(ratios):.2f}) |")
-    agreed = sum(left == right for left, right in zip(*(runs[0][2] for runs in results.values()), strict=True))
+    agreed = sum(
+        left == right for left, right in zip(*(runs[0][2] for runs in results.values()), strict=True)
+    )
     print(f"The two agree on {agreed} of {new_tokens} tokens.")
 
 

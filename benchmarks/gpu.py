@@ -48,7 +48,17 @@ class Sizes:
     cold_bytes: int
 
 
-REAL = Sizes(32, (("f16", "f16"), ("q4_k", "f16"), ("q5_k", "fp8"), ("q6_k", "f16")), 2048, 256, 16, 32, 8000, 0.1, 1 << 28)
+REAL = Sizes(
+    32,
+    (("f16", "f16"), ("q4_k", "f16"), ("q5_k", "fp8"), ("q6_k", "f16")),
+    2048,
+    256,
+    16,
+    32,
+    8000,
+    0.1,
+    1 << 28,
+)
 TOY = Sizes(1, (("q5_k", "fp8"),), 20, 8, 2, 2, 140, 0, 1 << 16)
 
 
@@ -56,7 +66,12 @@ def step_of(streams: int, tokens: int, context: int, vocabulary: int) -> Step:
     """Each stream computes the last `tokens` of its context."""
     generator = np.random.default_rng(0)
     pages = generator.permutation(streams * -(-context // PAGE_TOKENS)).astype(np.int32).reshape(streams, -1)
-    return Step(tuple(Chunk(generator.integers(0, vocabulary, tokens, np.int32), context - tokens, own, Sampling()) for own in pages))
+    return Step(
+        tuple(
+            Chunk(generator.integers(0, vocabulary, tokens, np.int32), context - tokens, own, Sampling())
+            for own in pages
+        )
+    )
 
 
 def attempt(measure: Callable[..., Any], *arguments: object) -> Any:
@@ -70,7 +85,13 @@ def attempt(measure: Callable[..., Any], *arguments: object) -> Any:
 
 class Bench:
     def __init__(self, sizes: Sizes, target: str, simulated: bool, peer: TorchPeer, folder: Path) -> None:
-        self.sizes, self.target, self.simulated, self.peer, self.folder = sizes, target, simulated, peer, folder
+        self.sizes, self.target, self.simulated, self.peer, self.folder = (
+            sizes,
+            target,
+            simulated,
+            peer,
+            folder,
+        )
         self.case = Case("llama", "f16", "f16", {"num_hidden_layers": sizes.layers}, full_size=not simulated)
         self.config = json.loads((self.case.write_config(folder / "model") / "config.json").read_text())
         self.bandwidth = peer.bandwidth()
@@ -78,14 +99,23 @@ class Bench:
 
     def report(self, work: str, seconds: float, bytes_read: float | None, peer: float | None) -> None:
         share = None if bytes_read is None else bytes_read / seconds / self.bandwidth
-        self.rows.append({"work": work, "seconds": seconds, "bandwidth_share": share, "pytorch_seconds": peer})
-        cells = f"{seconds * 1e6:,.1f}", f"{share:.0%}" if share else "", f"{peer * 1e6:,.1f}" if peer else "", f"{peer / seconds:.2f}" if peer else ""
+        self.rows.append(
+            {"work": work, "seconds": seconds, "bandwidth_share": share, "pytorch_seconds": peer}
+        )
+        cells = (
+            f"{seconds * 1e6:,.1f}",
+            f"{share:.0%}" if share else "",
+            f"{peer * 1e6:,.1f}" if peer else "",
+            f"{peer / seconds:.2f}" if peer else "",
+        )
         print(f"| {work} | {' | '.join(cells)} |", flush=True)
 
     @contextmanager
     def loaded(self, quant: str, kv: str, layers: int, pages: int) -> Iterator[tuple[Artifact, Pipeline]]:
         model = replace(self.case, settings={"num_hidden_layers": layers}).write_config(self.folder / "model")
-        artifact = Artifact(infc.compile(model, self.target, self.folder / "artifact", quant=quant, kv=kv, weights="random"))
+        artifact = Artifact(
+            infc.compile(model, self.target, self.folder / "artifact", quant=quant, kv=kv, weights="random")
+        )
         program, driver = artifact.manifest.program, None
         if self.simulated:
             from infc.simulator.driver import SimulatedDriver
@@ -93,13 +123,20 @@ class Bench:
             driver = SimulatedDriver.for_artifact(artifact)
         self.peer.release()
         kv_memory = pages * program.page_bytes(0, layers)
-        with closing(load_pipeline(artifact, driver=driver, kv_memory=kv_memory, check=not self.simulated)) as pipeline:
+        with closing(
+            load_pipeline(artifact, driver=driver, kv_memory=kv_memory, check=not self.simulated)
+        ) as pipeline:
             if pipeline.pages < pages:
                 raise infc.InfcError("The card has too little free memory for the KV cache.")
             # Steps start deep in their contexts, so those must hold plausible numbers.
             [stage], cache = pipeline.stages, next(iter(program.caches.values()))
-            values = np.random.default_rng(0).standard_normal((4 * PAGE_TOKENS, cache.heads, cache.width), np.float32)
-            data = np.resize(PageLayout(CACHE_FORMATS[kv], cache.heads, cache.width).write(values), pages * cache.page_bytes)
+            values = np.random.default_rng(0).standard_normal(
+                (4 * PAGE_TOKENS, cache.heads, cache.width), np.float32
+            )
+            data = np.resize(
+                PageLayout(CACHE_FORMATS[kv], cache.heads, cache.width).write(values),
+                pages * cache.page_bytes,
+            )
             for name in program.caches:
                 stage.device.write(stage.addresses["cache:" + name], data)
             stage.device.synchronize()
@@ -108,16 +145,24 @@ class Bench:
     def call_seconds(self, pipeline: Pipeline, calls: list[Call], rows: int) -> float:
         """One call's time in the last step. Each layer's call reads its own data, so the L2 cache stays cold."""
         [stage] = pipeline.stages
-        bound = [BoundCall(call.kernel, tuple(stage.addresses[name] for name in call.arguments)) for call in calls]
+        bound = [
+            BoundCall(call.kernel, tuple(stage.addresses[name] for name in call.arguments)) for call in calls
+        ]
         with closing(stage.device.segment(stage.table, bound)) as segment:
-            return best_seconds(lambda: segment.run(rows), stage.device.synchronize, self.sizes.budget) / len(calls)
+            return best_seconds(lambda: segment.run(rows), stage.device.synchronize, self.sizes.budget) / len(
+                calls
+            )
 
     def whole_model(self, quant: str, kv: str, eager: tuple[float | None, float | None]) -> None:
         sizes = self.sizes
         pages = max(sizes.batch * -(-sizes.decode_context // PAGE_TOKENS), -(-sizes.prompt // PAGE_TOKENS))
         with self.loaded(quant, kv, sizes.layers, pages) as (artifact, pipeline):
             program = artifact.manifest.program
-            weights = sum(program.weights[name].bytes for name in names_in((*program.layers, program.head), "weight") if program.weights[name].file is None)
+            weights = sum(
+                program.weights[name].bytes
+                for name in names_in((*program.layers, program.head), "weight")
+                if program.weights[name].file is None
+            )
             for streams, tokens, context, peer in (
                 (1, 1, sizes.decode_context, eager[1]),
                 (sizes.batch, 1, sizes.decode_context, None),
@@ -129,40 +174,82 @@ class Bench:
                     raise SystemExit("The logits are not finite. Run `infc selftest`.")
                 cached = streams * context * program.page_bytes(0, sizes.layers) / PAGE_TOKENS
                 work = f"decode, {streams} at once" if tokens == 1 else f"prefill of {tokens}"
-                self.report(f"**{quant} model, {work}: {rows / seconds:,.0f} tokens/s**", seconds, weights + cached if tokens == 1 else None, peer)
+                self.report(
+                    f"**{quant} model, {work}: {rows / seconds:,.0f} tokens/s**",
+                    seconds,
+                    weights + cached if tokens == 1 else None,
+                    peer,
+                )
                 self.layer_kernels(artifact, pipeline, quant, rows)
 
     def layer_kernels(self, artifact: Artifact, pipeline: Pipeline, quant: str, rows: int) -> None:
         program = artifact.manifest.program
         for calls in zip(*(layer.calls for layer in program.layers), strict=True):
-            held = [program.weights[name.removeprefix("weight:")] for name in calls[0].arguments if name.startswith("weight:")]
+            held = [
+                program.weights[name.removeprefix("weight:")]
+                for name in calls[0].arguments
+                if name.startswith("weight:")
+            ]
             matrices = [weight for weight in held if weight.format != "table"]
             seconds = self.call_seconds(pipeline, list(calls), rows)
             if matrices:
                 shape = sum(matrix.shape[0] for matrix in matrices), matrices[0].shape[1]
                 read = sum(matrix.bytes for matrix in matrices) if rows <= self.sizes.batch else None
-                self.report(f"{quant} linear {shape[0]} x {shape[1]}, {rows} tokens", seconds, read, attempt(self.peer.matmul, rows, *shape))
+                self.report(
+                    f"{quant} linear {shape[0]} x {shape[1]}, {rows} tokens",
+                    seconds,
+                    read,
+                    attempt(self.peer.matmul, rows, *shape),
+                )
             else:
                 self.report(f"{calls[0].kernel.partition('_')[0]}, {rows} tokens", seconds, None, None)
 
     def attention(self, quant: str, kv: str) -> None:
         sizes, layers = self.sizes, min(2, self.sizes.layers)
-        with self.loaded(quant, kv, layers, sizes.long_streams * -(-sizes.long_context // PAGE_TOKENS)) as (artifact, pipeline):
+        with self.loaded(quant, kv, layers, sizes.long_streams * -(-sizes.long_context // PAGE_TOKENS)) as (
+            artifact,
+            pipeline,
+        ):
             program = artifact.manifest.program
-            calls = [call for layer in program.layers for call in layer.calls if call.kernel.startswith("attention")]
+            calls = [
+                call
+                for layer in program.layers
+                for call in layer.calls
+                if call.kernel.startswith("attention")
+            ]
             cache = next(iter(program.caches.values()))
-            for streams, tokens, context in (sizes.long_streams, 1, sizes.long_context), (1, sizes.prompt, sizes.prompt):
+            for streams, tokens, context in (
+                (sizes.long_streams, 1, sizes.long_context),
+                (1, sizes.prompt, sizes.prompt),
+            ):
                 pipeline.run(step_of(streams, tokens, context, self.config["vocab_size"]))
                 seconds = self.call_seconds(pipeline, calls, streams * tokens)
-                peer = attempt(self.peer.attention, streams, tokens, context, self.config["num_attention_heads"], cache.heads, cache.width)
+                peer = attempt(
+                    self.peer.attention,
+                    streams,
+                    tokens,
+                    context,
+                    self.config["num_attention_heads"],
+                    cache.heads,
+                    cache.width,
+                )
                 read = 2 * streams * context * cache.page_bytes / PAGE_TOKENS if tokens == 1 else None
-                work = f"decode attention, {streams} x {context}" if tokens == 1 else f"prefill attention, {tokens}"
+                work = (
+                    f"decode attention, {streams} x {context}"
+                    if tokens == 1
+                    else f"prefill attention, {tokens}"
+                )
                 self.report(f"{kv} {work} tokens", seconds, read, peer)
 
     def run(self) -> None:
-        print(f"Measured bandwidth: {self.bandwidth / 1e9:,.0f} GB/s. A linear kernel includes its prologue and epilogue.\n")
+        print(
+            f"Measured bandwidth: {self.bandwidth / 1e9:,.0f} GB/s. A linear kernel includes its prologue and epilogue.\n"
+        )
         print("| Work | infc, µs | Of bandwidth | PyTorch fp16, µs | Times PyTorch |\n|---|---|---|---|---|")
-        eager = attempt(self.peer.model, self.config, self.sizes.prompt, self.sizes.decode_context) or (None, None)
+        eager = attempt(self.peer.model, self.config, self.sizes.prompt, self.sizes.decode_context) or (
+            None,
+            None,
+        )
         attention_builds = {kv: quant for quant, kv in self.sizes.builds}
         for quant, kv in self.sizes.builds:
             try:
@@ -181,21 +268,37 @@ def main(simulated: str | None, json_file: Path | None) -> None:
     began = time.monotonic()
     logging.getLogger("infc").setLevel(logging.ERROR)
     if simulated:
-        title, sizes, target, device = f"SIMULATED {simulated}: these times say nothing about any GPU", TOY, simulated, "cpu"
+        title, sizes, target, device = (
+            f"SIMULATED {simulated}: these times say nothing about any GPU",
+            TOY,
+            simulated,
+            "cpu",
+        )
     else:
         driver = open_driver()
         if not driver or not torch.cuda.is_available():
-            raise click.UsageError("This needs an NVIDIA card and a CUDA build of PyTorch. To rehearse, use --simulated rtx4090.")
+            raise click.UsageError(
+                "This needs an NVIDIA card and a CUDA build of PyTorch. To rehearse, use --simulated rtx4090."
+            )
         if len(found := driver.cards()) > 1:
             raise click.UsageError("Choose one card with CUDA_VISIBLE_DEVICES.")
-        title, sizes, target, device = f"{found[0]}, driver for CUDA {driver.version()}", REAL, nearest_card(found[0]).name, "cuda:0"
+        title, sizes, target, device = (
+            f"{found[0]}, driver for CUDA {driver.version()}",
+            REAL,
+            nearest_card(found[0]).name,
+            "cuda:0",
+        )
     print(f"{title}. torch {torch.__version__}.")
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(sizes, target, bool(simulated), TorchPeer(device, sizes.budget, sizes.cold_bytes), Path(folder))
+        bench = Bench(
+            sizes, target, bool(simulated), TorchPeer(device, sizes.budget, sizes.cold_bytes), Path(folder)
+        )
         bench.run()
     print(f"\nFinished in {time.monotonic() - began:.0f} s.")
     if json_file:
-        json_file.write_text(json.dumps({"device": title, "bandwidth": bench.bandwidth, "rows": bench.rows}, indent=1))
+        json_file.write_text(
+            json.dumps({"device": title, "bandwidth": bench.bandwidth, "rows": bench.rows}, indent=1)
+        )
     raise SystemExit(any("error" in row for row in bench.rows))
 
 

@@ -51,9 +51,13 @@ def write_gguf(checkpoint: Path, path: Path) -> None:
             width = config["hidden_size"] // heads
             data = data.reshape(-1, 2, width // 2, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
         if data.ndim == 2 and tensor.dtype == "BF16":
-            writer.add_tensor(gguf_name(name, layers), data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
+            writer.add_tensor(
+                gguf_name(name, layers), data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16
+            )
         else:
-            writer.add_tensor(gguf_name(name, layers), data.astype(np.float16 if data.ndim == 2 else np.float32))
+            writer.add_tensor(
+                gguf_name(name, layers), data.astype(np.float16 if data.ndim == 2 else np.float32)
+            )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

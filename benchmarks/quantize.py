@@ -19,24 +19,35 @@ from infc.runtime.devices.processor import usable_cores
 def squared_errors(checkpoint: Path, artifact: Artifact, wide: Path, narrow: Path) -> np.ndarray:
     """infc's and llama.cpp's, for each matrix."""
     sources = list_tensors(checkpoint)
-    before, after = ({tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors} for path in (wide, narrow))
+    before, after = (
+        {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors} for path in (wide, narrow)
+    )
     errors = []
     for name in artifact.manifest.program.weights:
         if isinstance(matrix := artifact.weight(name), Matrix):
             theirs = llama_peer.gguf_name(name, len(artifact.manifest.program.layers))
-            assert after[theirs].tensor_type.name.lower() == matrix.format.name, "the two chose different formats"
-            exact, rounded = (gguf.quants.dequantize(side[theirs].data, side[theirs].tensor_type) for side in (before, after))
+            assert after[theirs].tensor_type.name.lower() == matrix.format.name, (
+                "the two chose different formats"
+            )
+            exact, rounded = (
+                gguf.quants.dequantize(side[theirs].data, side[theirs].tensor_type)
+                for side in (before, after)
+            )
             differences = matrix.dense() - sources[name].map().astype(np.float32), rounded - exact
             errors.append([np.square(difference).sum(dtype=np.float64) for difference in differences])
     return np.array(errors)
 
 
 @click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True, help="A Llama model.")
+@click.option(
+    "--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True, help="A Llama model."
+)
 def main(model: str) -> None:
     checkpoint = locate(model, with_weights=True)
     print(f"{model}, {usable_cores()} threads")
-    print("| Format | Error ratio | Worst matrix | Packing | Whole compile | llama.cpp |\n|---|---|---|---|---|---|")
+    print(
+        "| Format | Error ratio | Worst matrix | Packing | Whole compile | llama.cpp |\n|---|---|---|---|---|---|"
+    )
     with tempfile.TemporaryDirectory() as scratch:
         wide, narrow, output = (Path(scratch, name) for name in ("source.gguf", "quantized.gguf", "artifact"))
         llama_peer.write_gguf(checkpoint, wide)
@@ -44,10 +55,18 @@ def main(model: str) -> None:
             theirs = llama_peer.quantize(wide, narrow, quant, usable_cores())
             # Packing starts when the task before it ends, and shares the cores with the C compiler.
             began, ends = time.perf_counter(), dict[str, float]()
-            infc.compile(checkpoint, "cpu", output, quant=quant, progress=lambda task, *_, ends=ends: ends.update({task: time.perf_counter()}))
+            infc.compile(
+                checkpoint,
+                "cpu",
+                output,
+                quant=quant,
+                progress=lambda task, *_, ends=ends: ends.update({task: time.perf_counter()}),
+            )
             whole, packing = time.perf_counter() - began, ends["Packing weights"] - ends["Tracing the model"]
             errors = squared_errors(checkpoint, Artifact(output), wide, narrow)
-            ratios = f"{errors[:, 0].sum() / errors[:, 1].sum():.3f} | {(errors[:, 0] / errors[:, 1]).max():.3f}"
+            ratios = (
+                f"{errors[:, 0].sum() / errors[:, 1].sum():.3f} | {(errors[:, 0] / errors[:, 1]).max():.3f}"
+            )
             print(f"| {quant} | {ratios} | {packing:.0f} s | {whole:.0f} s | {theirs:.0f} s |", flush=True)
 
 

@@ -58,17 +58,24 @@ class TorchPeer:
         """Bytes a second: the better of a copy and a sum."""
         source = torch.ones(self.cold_bytes, device=self.device)
         target = torch.empty_like(source)
-        return max(2 * source.nbytes / self._seconds(lambda: target.copy_(source)), source.nbytes / self._seconds(source.sum))
+        return max(
+            2 * source.nbytes / self._seconds(lambda: target.copy_(source)),
+            source.nbytes / self._seconds(source.sum),
+        )
 
     def matmul(self, tokens: int, rows: int, columns: int) -> float:
         copies = [self._random(rows, columns) for _ in range(-(-self.cold_bytes // (2 * rows * columns)))]
         inputs = self._random(tokens, columns)
         return self._seconds(lambda: [linear(inputs, weights).shape for weights in copies]) / len(copies)
 
-    def attention(self, streams: int, tokens: int, context: int, heads: int, kv_heads: int, width: int) -> float:
+    def attention(
+        self, streams: int, tokens: int, context: int, heads: int, kv_heads: int, width: int
+    ) -> float:
         query = self._random(streams, heads, tokens, width)
         keys, values = (self._random(streams, kv_heads, context, width) for _ in range(2))
-        return self._seconds(lambda: scaled_dot_product_attention(query, keys, values, is_causal=tokens > 1, enable_gqa=True))
+        return self._seconds(
+            lambda: scaled_dot_product_attention(query, keys, values, is_causal=tokens > 1, enable_gqa=True)
+        )
 
     @torch.inference_mode()
     def model(self, settings: Mapping[str, Any], prompt: int, context: int) -> tuple[float, float]:

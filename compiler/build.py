@@ -54,7 +54,9 @@ def compile(
     slots, compiler, name = resolve_targets(target), CCompiler(), _model_name(model)
     destination = Path(output or f"{name}.infc")
     if dump and Path(dump).resolve().is_relative_to(destination.resolve()):
-        raise InfcError("--dump is inside the artifact, which is replaced whole. Give it a folder of its own.")
+        raise InfcError(
+            "--dump is inside the artifact, which is replaced whole. Give it a folder of its own."
+        )
 
     with staged(destination) as folder, _threads() as pool:
         # These import torch, which takes seconds, so every quick check comes first.
@@ -64,7 +66,9 @@ def compile(
         progress("Tracing the model", 0, 1)
         template = Path(chat_template) if chat_template else None
         source = read_model(os.fspath(model), weights == "copy", max_context, rope_scaling, template)
-        settings = Settings(source.max_context, quant, source.formats, kv, slots, tuple(split) if split else None)
+        settings = Settings(
+            source.max_context, quant, source.formats, kv, slots, tuple(split) if split else None
+        )
         module = _transform(source.module, settings, dump)
         plan = make_plan(module, slots, random_weights=weights == "random")
         kernels = [lower(function, source.max_context) for function in plan.kernels.functions]

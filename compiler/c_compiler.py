@@ -40,7 +40,11 @@ class CCompiler:
         self._run([*flags, source.name, "-o", str(library.resolve()), "-lm"], source.parent)
 
     def _run(self, arguments: list[str], folder: Path) -> str:
-        done = subprocess.run([*self.command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace")
+        done = subprocess.run(
+            [*self.command, *arguments], cwd=folder, capture_output=True, text=True, errors="replace"
+        )
         if done.returncode:
-            raise InfcError(f"The C compiler {self.command[0]} failed. {_REMEDY} It said:\n{done.stderr[:2000]}")
+            raise InfcError(
+                f"The C compiler {self.command[0]} failed. {_REMEDY} It said:\n{done.stderr[:2000]}"
+            )
         return done.stdout

@@ -63,7 +63,9 @@ def lower(function: Function, max_context: int) -> Kernel:
             return Embedding(*common, FORMATS[first.weight_format], first.shape[1])
         case "paged_attention":
             cache = op.operands[1].type
-            return Attention(*common, page_layout(cache), first.size // cache.size, op["scale"], op["window"], max_context)
+            return Attention(
+                *common, page_layout(cache), first.size // cache.size, op["scale"], op["window"], max_context
+            )
         case "sample":
             return Sample(*common, first.size)
     raise _unsupported(f"{op.kind} that no pass could fuse")
@@ -80,7 +82,9 @@ def _pointer(name: str, type: Type) -> Pointer:
 
 
 def _unsupported(what: str) -> InfcError:
-    return InfcError(f"Unsupported op: the model has a {what}. Choose a dense decoder, such as Llama or Qwen3.")
+    return InfcError(
+        f"Unsupported op: the model has a {what}. Choose a dense decoder, such as Llama or Qwen3."
+    )
 
 
 def _flatten(index: _Index, shape: tuple[int, ...]) -> _Affine:
@@ -110,14 +114,18 @@ class _Lowering:
         if others:
             raise _unsupported("concatenated bias")
         matrices = [product.operands[1] for product in self.products]
-        packed = tuple(PackedMatrix(self.names[matrix], FORMATS[matrix.type.weight_format]) for matrix in matrices)
+        packed = tuple(
+            PackedMatrix(self.names[matrix], FORMATS[matrix.type.weight_format]) for matrix in matrices
+        )
         return Section(self.names[result], span.width, packed, span.value)
 
     def output(self, result: Value) -> Output:
         op = self.made[result]
         if op.kind != "kv_write":
             return Output(self.names[result], self.row(result))
-        return Output(self.names[result], self.row(op.operands[0]), page_layout(result.type), op["role"] == "keys")
+        return Output(
+            self.names[result], self.row(op.operands[0]), page_layout(result.type), op["role"] == "keys"
+        )
 
     def row(self, value: Value) -> Row:
         *outer, width = value.type.shape or (1,)
@@ -133,7 +141,9 @@ class _Lowering:
         spans, start, end = [], 0, value.type.shape[-1]
         while start < value.type.shape[-1]:
             try:
-                spans.append(Span(start, end - start, self.at(value, (*outer, _Affine(start, column=1)), end - start)))
+                spans.append(
+                    Span(start, end - start, self.at(value, (*outer, _Affine(start, column=1)), end - start))
+                )
                 start, end = end, value.type.shape[-1]
             except _Cut as cut:
                 end = start + cut.width
@@ -170,7 +180,9 @@ class _Lowering:
         gather = self.made.get(value)
         pointer = self.names[gather.operands[0] if gather else value]
         row_stride = value.type.size if value.type.axis else 0
-        return Load(pointer, row_stride, place.offset, place.group, place.column, gather["by"] if gather else None)
+        return Load(
+            pointer, row_stride, place.offset, place.group, place.column, gather["by"] if gather else None
+        )
 
     def reshaped(self, source: Value, index: _Index, shape: tuple[int, ...], width: int) -> Expression:
         op, old = self.made.get(source), source.type.shape

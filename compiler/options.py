@@ -41,5 +41,7 @@ def nearest_card(found: FoundCard) -> Card:
             f"No target has the architecture of this machine's {found}. "
             "Name one with --target; `infc targets` lists them."
         )
-    nearest = max(alike, key=lambda card: (card.capability, -abs(card.multiprocessors - found.multiprocessors)))
+    nearest = max(
+        alike, key=lambda card: (card.capability, -abs(card.multiprocessors - found.multiprocessors))
+    )
     return nearest.model_copy(update={"memory_gb": found.memory / GB})

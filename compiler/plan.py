@@ -38,7 +38,11 @@ def make_plan(module: Module, slots: tuple[Slot, ...], random_weights: bool) -> 
     assigned = [function.attributes["stage"] for function in module.functions[1:-1]]
     ranges = pairwise([0, *accumulate(map(assigned.count, range(len(slots))))])
     stages = tuple(_stage(program, slot, layers) for slot, layers in zip(slots, ranges, strict=True))
-    return Plan(program.model_copy(update={"stages": stages}), Module(tuple(planner.kernels.values())), planner.weight_ops)
+    return Plan(
+        program.model_copy(update={"stages": stages}),
+        Module(tuple(planner.kernels.values())),
+        planner.weight_ops,
+    )
 
 
 def _stage(program: Program, slot: Slot, layers: tuple[int, int]) -> Stage:
@@ -79,14 +83,18 @@ class _Planner:
         type, name = op.result.type, op["name"]
         assert name not in self.weights or self.weights[name].format == type.weight_format, name
         random = self.random_weights and "tensor" in op.attributes
-        file = None if random else f"weights/{block if 'tensor' in op.attributes else 'constants'}.safetensors"
+        file = (
+            None if random else f"weights/{block if 'tensor' in op.attributes else 'constants'}.safetensors"
+        )
         self.weights.setdefault(name, Weight(format=type.weight_format, shape=type.shape, file=file))
         self.weight_ops.setdefault(name, op)
         return "weight:" + name
 
     def buffer(self, name: str, value: Value) -> str:
         row_bytes = max(4 * value.type.size, self.buffers[name].row_bytes if name in self.buffers else 0)
-        self.buffers[name] = Buffer(axis="samples" if value.type.axis == SAMPLES else "tokens", row_bytes=row_bytes)
+        self.buffers[name] = Buffer(
+            axis="samples" if value.type.axis == SAMPLES else "tokens", row_bytes=row_bytes
+        )
         return "buffer:" + name
 
     def cache(self, write: Op) -> str:
@@ -101,7 +109,9 @@ class _Planner:
             for index, inner in enumerate(op.body)
         )
         attributes = {name: value for name, value in op.attributes.items() if name != "buffers"}
-        function = Function("kernel", op.operands, (replace(op, attributes=attributes, body=body),), op.results)
+        function = Function(
+            "kernel", op.operands, (replace(op, attributes=attributes, body=body),), op.results
+        )
         digest = hashlib.sha256(print_function(function).encode()).hexdigest()[:8]
         name = f"{_SHORT_NAMES.get(op.kind, op.kind)}_{digest}"
         self.kernels.setdefault(name, replace(function, name=name))

@@ -24,7 +24,9 @@ class NotFinite(Exception):
 class Quantizer:
     """The search is C, generated from the formats' descriptions. Calls release the GIL."""
 
-    def __init__(self, formats: Iterable[Format], compiler: CCompiler, instructions: InstructionSet | None = None) -> None:
+    def __init__(
+        self, formats: Iterable[Format], compiler: CCompiler, instructions: InstructionSet | None = None
+    ) -> None:
         quantized = [format for format in formats if isinstance(format, Quantized)]
         if not quantized:
             return
@@ -47,6 +49,8 @@ class Quantizer:
         words = np.zeros(packed_shape(format, *rows.shape), np.uint32)
         quantize = self._library[f"quantize_{format.name}"]
         quantize.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_int, ctypes.c_void_p]
-        if not quantize(rows.ctypes.data, len(rows) // LANES, rows.shape[1], _SOURCES.index(rows.dtype), words.ctypes.data):
+        if not quantize(
+            rows.ctypes.data, len(rows) // LANES, rows.shape[1], _SOURCES.index(rows.dtype), words.ctypes.data
+        ):
             raise NotFinite
         return words

@@ -47,7 +47,9 @@ def write_weights(
         try:
             return quantizer.pack(FORMATS[stored[name].format], rows)
         except NotFinite:
-            raise InfcError(f"The tensor {op['tensor']} holds NaN or infinity. Download the checkpoint again.") from None
+            raise InfcError(
+                f"The tensor {op['tensor']} holds NaN or infinity. Download the checkpoint again."
+            ) from None
 
     def tasks(name: str) -> list[Callable[[], np.ndarray]]:
         if stored[name].format == "table":
@@ -57,7 +59,9 @@ def write_weights(
         return [partial(piece, name, first, first + step) for first in range(0, rows, step)]
 
     # Matrices come first, as their sizes keep every one of them aligned.
-    ordered = {file: sorted(held, key=lambda name: stored[name].format == "table") for file, held in files.items()}
+    ordered = {
+        file: sorted(held, key=lambda name: stored[name].format == "table") for file, held in files.items()
+    }
     work = {file: [task for name in names for task in tasks(name)] for file, names in ordered.items()}
     pieces = _in_order(pool, [task for file_tasks in work.values() for task in file_tasks], progress)
     for file, names in ordered.items():
@@ -72,7 +76,9 @@ def _stored_as(weight: Weight) -> tuple[str, tuple[int, ...]]:
     return "U32", packed_shape(FORMATS[weight.format], *weight.shape)
 
 
-def _in_order(pool: Executor, tasks: list[Callable[[], np.ndarray]], progress: Progress) -> Iterator[np.ndarray]:
+def _in_order(
+    pool: Executor, tasks: list[Callable[[], np.ndarray]], progress: Progress
+) -> Iterator[np.ndarray]:
     """Like `pool.map`, but only a few results ahead of the reader."""
     waiting: Iterable[Future[np.ndarray]] = map(pool.submit, tasks)
     running = deque(islice(waiting, _PIECES_AHEAD))

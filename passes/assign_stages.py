@@ -10,7 +10,7 @@ from infc.targets.placement import Footprint, place
 def assign_stages(module: Module, settings: Settings) -> Module:
     """Give each function to a device. The embedding goes with the first layer, and the head with the last.
 
-        func layer7(...) { ... }         =>   func layer7(...) <stage=1> { ... }
+    func layer7(...) { ... }         =>   func layer7(...) <stage=1> { ... }
     """
     counts = place([_footprint(function) for function in module.functions], settings.slots, settings.split)
     layers = [stage for stage, count in enumerate(counts) for _ in range(count)]

@@ -8,11 +8,11 @@ from infc.passes.settings import Settings
 def attach_sampling(module: Module, settings: Settings) -> Module:
     """Run the head only for the tokens that are sampled from, and choose the next token on the device.
 
-        func head(%0: f32[T,576]) {           func head(%0: f32[T,576]) {
-          %1 = matmul(%0, %w)            =>     %1 = gather(%0) <by="sampled">
-          return %1                             %2 = matmul(%1, %w) : f32[S,49152]
-        }                                       %3 = sample(%2)
-                                                return %3, %2
+    func head(%0: f32[T,576]) {           func head(%0: f32[T,576]) {
+      %1 = matmul(%0, %w)            =>     %1 = gather(%0) <by="sampled">
+      return %1                             %2 = matmul(%1, %w) : f32[S,49152]
+    }                                       %3 = sample(%2)
+                                            return %3, %2
     """
     *layers, head = module.functions
     rewriter = Rewriter()
@@ -22,7 +22,11 @@ def attach_sampling(module: Module, settings: Settings) -> Module:
 
     renamed = {parameter: sampled(parameter) for parameter in head.parameters}
     for op in head.ops:
-        renamed[op.result] = sampled(rewriter.emit(op.kind, *map(renamed.__getitem__, op.operands), **op.attributes))
+        renamed[op.result] = sampled(
+            rewriter.emit(op.kind, *map(renamed.__getitem__, op.operands), **op.attributes)
+        )
     logits = renamed[head.results[0]]
     tokens = rewriter.emit("sample", logits)
-    return replace(module, functions=(*layers, replace(head, ops=tuple(rewriter.ops), results=(tokens, logits))))
+    return replace(
+        module, functions=(*layers, replace(head, ops=tuple(rewriter.ops), results=(tokens, logits)))
+    )

@@ -7,11 +7,11 @@ from infc.passes.settings import Settings
 def canonicalize(module: Module, settings: Settings) -> Module:
     """Drop dead ops, repeated ops, chains of reshapes and multiplications by one.
 
-        %1 = reshape(%0) <shape=[9,64]>       %1 = exp(%0)
-        %2 = reshape(%1) <shape=[576]>   =>   %2 = add(%1, %1)
-        %3 = exp(%2)
-        %4 = exp(%0)
-        %5 = add(%3, %4)
+    %1 = reshape(%0) <shape=[9,64]>       %1 = exp(%0)
+    %2 = reshape(%1) <shape=[576]>   =>   %2 = add(%1, %1)
+    %3 = exp(%2)
+    %4 = exp(%0)
+    %5 = add(%3, %4)
     """
     seen: dict[tuple[object, ...], Value] = {}
 
@@ -22,7 +22,11 @@ def canonicalize(module: Module, settings: Settings) -> Module:
             if origin.type == op.result.type:
                 return origin
             op = make("reshape", origin, **op.attributes)
-        if op.kind == "mul" and (factor := rewriter.source(op.operands[1], "constant")) and factor["value"] == 1:
+        if (
+            op.kind == "mul"
+            and (factor := rewriter.source(op.operands[1], "constant"))
+            and factor["value"] == 1
+        ):
             return op.operands[0]
         key = rewriter, op.kind, op.operands, tuple(op.attributes.items())
         return seen.get(key) or seen.setdefault(key, rewriter.add(op))

@@ -7,9 +7,9 @@ from infc.passes.settings import Settings
 def choose_formats(module: Module, settings: Settings) -> Module:
     """Store the matrices of products and token lookups packed, and dequantise them before use.
 
-        %w = weight() : f32[64,256]           %w = weight() : packed.q5_k[64,256]
-        %1 = matmul(%0, %w)              =>   %d = dequantize(%w)
-                                              %1 = matmul(%0, %d)
+    %w = weight() : f32[64,256]           %w = weight() : packed.q5_k[64,256]
+    %1 = matmul(%0, %w)              =>   %d = dequantize(%w)
+                                          %1 = matmul(%0, %d)
     """
 
     def rule(rewriter: Rewriter, op: Op) -> Value | None:

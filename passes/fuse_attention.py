@@ -6,10 +6,10 @@ from infc.passes.settings import Settings
 def fuse_attention(module: Module, settings: Settings) -> Module:
     """Let attention read and decode the cache's pages itself.
 
-        %1 = kv_gather(%keys)
-        %2 = dequantize(%1)              =>   %5 = paged_attention(%q, %keys, %values)
-        ... and the same for %values
-        %5 = attend(%q, %2, %4)
+    %1 = kv_gather(%keys)
+    %2 = dequantize(%1)              =>   %5 = paged_attention(%q, %keys, %values)
+    ... and the same for %values
+    %5 = attend(%q, %2, %4)
     """
 
     def cache_behind(rewriter: Rewriter, value: Value) -> Value | None:

@@ -6,8 +6,8 @@ from infc.passes.settings import Settings
 def fuse_dequantization(module: Module, settings: Settings) -> Module:
     """Decode weights inside the kernel that uses them, so that they never exist as floats in memory.
 
-        %d = dequantize(%w)              =>   %1 = quantized_matmul(%0, %w)
-        %1 = matmul(%0, %d)
+    %d = dequantize(%w)              =>   %1 = quantized_matmul(%0, %w)
+    %1 = matmul(%0, %d)
     """
 
     def rule(rewriter: Rewriter, op: Op) -> Value | None:

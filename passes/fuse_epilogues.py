@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from infc.ir.graph import Function, Module, Op, Value, fused, users
+from infc.ir.graph import Function, Module, Op, fused, users
 from infc.ir.ops import ELEMENTWISE
 from infc.passes.rewrite import descendants, each_function, in_order
 from infc.passes.settings import Settings

@@ -26,7 +26,9 @@ def split_layers(module: Module, settings: Settings) -> Module:
         raise InfcError("This model has no attention layer, so it cannot read a prompt. Choose a decoder.")
     cuts = {max(place for place in narrow if place < attention) for attention in attentions}
     after = [place for place in narrow if place >= attentions[-1]]
-    joins = [place for place in after if chain[place].kind == "add" and dependent.issuperset(chain[place].operands)]
+    joins = [
+        place for place in after if chain[place].kind == "add" and dependent.issuperset(chain[place].operands)
+    ]
     cuts.add(joins[-1] if joins else after[0])
 
     ends = [chain[place].result for place in sorted(cuts)] + list(model.results)

@@ -14,10 +14,10 @@ from infc.passes.settings import Settings
 def tabulate_positions(module: Module, settings: Settings) -> Module:
     """Compute ahead of time whatever depends on the position alone, such as rotary angles.
 
-        %0 = positions()                      %0 = weight() <name="positions.0">
-        %2 = mul(%0, %frequencies)       =>   %1 = gather(%0) <by="positions">
-        %3 = concat(%2, %2)                   %2 = concat(%1, %1)
-        %4 = cos(%3)
+    %0 = positions()                      %0 = weight() <name="positions.0">
+    %2 = mul(%0, %frequencies)       =>   %1 = gather(%0) <by="positions">
+    %3 = concat(%2, %2)                   %2 = concat(%1, %1)
+    %4 = cos(%3)
     """
     [function] = module.functions
     known: set[Value] = set()
@@ -26,15 +26,22 @@ def tabulate_positions(module: Module, settings: Settings) -> Module:
         foldable = op.kind in ROW_OPS | {"positions"} and op.attributes.get("by") != "tokens"
         if stored or (foldable and known.issuperset(op.operands)):
             known.add(op.result)
-    positional = known & descendants(function.ops, [op.result for op in function.ops if op.kind == "positions"])
+    positional = known & descendants(
+        function.ops, [op.result for op in function.ops if op.kind == "positions"]
+    )
     used_by = users(function.ops)
     every_position = Step((Chunk(np.zeros(settings.max_context, np.int32), 0, np.empty(0, np.int32)),))
     evaluator = Evaluator(lambda op: module.constants[op["name"]])
     tables: dict[str, np.ndarray] = {}
 
     def rule(rewriter: Rewriter, op: Op) -> Value | None:
-        if op.attributes.get("by") == "positions" and (rows := op.operands[0].type.shape[0]) < settings.max_context:
-            raise InfcError(f"The model has embeddings for {rows} positions. Use --max-context {rows} or less.")
+        if (
+            op.attributes.get("by") == "positions"
+            and (rows := op.operands[0].type.shape[0]) < settings.max_context
+        ):
+            raise InfcError(
+                f"The model has embeddings for {rows} positions. Use --max-context {rows} or less."
+            )
         if op.result not in positional or all(user.result in known for user in used_by[op.result]):
             return None
         part = Function("table", (), tuple(needed(function.ops, op.results)), op.results)
@@ -46,6 +53,8 @@ def tabulate_positions(module: Module, settings: Settings) -> Module:
         weight = rewriter.emit("weight", name=name, dtype="f32", shape=tables[name].shape)
         row = rewriter.emit("gather", weight, by="positions")
         row = rewriter.emit("concat", row, row) if doubled else row
-        return row if row.type == op.result.type else rewriter.emit("reshape", row, shape=op.result.type.shape)
+        return (
+            row if row.type == op.result.type else rewriter.emit("reshape", row, shape=op.result.type.shape)
+        )
 
     return replace(rewrite(module, rule), constants={**module.constants, **tables})

@@ -47,7 +47,11 @@ def kernel_functions(artifact: Artifact) -> tuple[Function, ...]:
 
 def check_kernels(artifact: Artifact, device: Device, progress: Progress = silent) -> Iterator[Finding]:
     model = artifact.manifest.model
-    trials = [(function, rows) for function in kernel_functions(artifact) for rows in device.trial_rows(function.name)]
+    trials = [
+        (function, rows)
+        for function in kernel_functions(artifact)
+        for rows in device.trial_rows(function.name)
+    ]
     for done, (function, rows) in enumerate(trials, 1):
         step = trial_step(function, rows, model.max_context, model.vocabulary)
         with Trial(function, step, device) as trial:
@@ -69,15 +73,29 @@ def trial_step(function: Function, rows: int, max_context: int, vocabulary: int)
     counts = [-(-end // PAGE_TOKENS) for _, end in spans]
     pages = np.split(generator.permutation(sum(counts) + 1).astype(np.int32), np.cumsum(counts))
     chunks = (
-        Chunk(generator.integers(0, vocabulary, length, np.int32), end - length, own, _sampling(generator, index, vocabulary))
+        Chunk(
+            generator.integers(0, vocabulary, length, np.int32),
+            end - length,
+            own,
+            _sampling(generator, index, vocabulary),
+        )
         for index, ((length, end), own) in enumerate(zip(spans, pages, strict=False))
     )
     return Step(tuple(chunks))
 
 
 def _sampling(generator: np.random.Generator, index: int, vocabulary: int) -> Sampling:
-    settings = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.7, 5, 1.0, 0.0), (1.3, 0, 0.3, 0.0), (1.0, 0, 1.0, 0.2), (0.8, 20, 0.6, 0.01)]
-    adjusted = generator.permutation(vocabulary)[: min(vocabulary // 2, 30) * (index % 2 == 0)].astype(np.int32)
+    settings = [
+        (0.0, 0, 1.0, 0.0),
+        (1.0, 0, 1.0, 0.0),
+        (0.7, 5, 1.0, 0.0),
+        (1.3, 0, 0.3, 0.0),
+        (1.0, 0, 1.0, 0.2),
+        (0.8, 20, 0.6, 0.01),
+    ]
+    adjusted = generator.permutation(vocabulary)[: min(vocabulary // 2, 30) * (index % 2 == 0)].astype(
+        np.int32
+    )
     penalties, biases = generator.uniform([[0.8], [-3]], [[1.5], [3]], (2, len(adjusted))).astype(np.float32)
     key = int(generator.integers(2**32)), int(generator.integers(2**32))
     return Sampling(*settings[index % len(settings)], key, adjusted, penalties, biases)
@@ -91,7 +109,9 @@ class Trial(ExitStack):
         self.function, self.step, self.device = function, step, device
         self.rows = self._rows(function.results[0].type)
         self._pages = max(int(chunk.pages.max()) for chunk in step.chunks) + 1
-        self.inputs = [self._random(index, value.type, input_scale) for index, value in enumerate(function.parameters)]
+        self.inputs = [
+            self._random(index, value.type, input_scale) for index, value in enumerate(function.parameters)
+        ]
         table = np.zeros(table_words(self._pages), np.int32)
         step.encode(table)
         self._blanks = [np.full(self._bytes(value), 0xFF, np.uint8) for value in function.results]
@@ -111,7 +131,12 @@ class Trial(ExitStack):
         [op] = self.function.ops
         write = producers(op.body).get(value)
         is_keys = write["role"] == "keys" if write else value is op.operands[1]
-        return PageLayout(CACHE_FORMATS[value.type.dtype], value.type.shape[0], value.type.shape[1], is_keys and not self.device.is_card)
+        return PageLayout(
+            CACHE_FORMATS[value.type.dtype],
+            value.type.shape[0],
+            value.type.shape[1],
+            is_keys and not self.device.is_card,
+        )
 
     def _bytes(self, value: Value) -> int:
         if value.type.axis == SLOTS:

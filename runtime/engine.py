@@ -112,7 +112,9 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _submit_or_refuse(self, request: Request | Mapping[str, Any] | RequestError) -> Generation | RequestError:
+    def _submit_or_refuse(
+        self, request: Request | Mapping[str, Any] | RequestError
+    ) -> Generation | RequestError:
         if isinstance(request, RequestError):
             return request
         try:

@@ -20,9 +20,15 @@ _MOST_CHARACTERS_A_TOKEN = 64
 
 def _prompt_tokens(request: Request, codec: TextCodec, model: Model, limit: int) -> list[int]:
     messages = [message.plain() for message in request.messages or ()]
-    characters = len(request.prompt) if isinstance(request.prompt, str) else sum(len(message["content"]) for message in messages)
+    characters = (
+        len(request.prompt)
+        if isinstance(request.prompt, str)
+        else sum(len(message["content"]) for message in messages)
+    )
     if characters > max(limit * _MOST_CHARACTERS_A_TOKEN, 1 << 20):
-        raise RequestError(f"The prompt has {characters:,} characters, and the context holds {limit:,} tokens. Shorten it.")
+        raise RequestError(
+            f"The prompt has {characters:,} characters, and the context holds {limit:,} tokens. Shorten it."
+        )
     if isinstance(request.prompt, list):
         tokens = list(request.prompt)
     else:
@@ -30,7 +36,9 @@ def _prompt_tokens(request: Request, codec: TextCodec, model: Model, limit: int)
     if not tokens:
         raise RequestError("The prompt is empty. Give at least one token.")
     if len(tokens) >= limit:
-        remedy = "compile with a larger --max-context" if limit == model.max_context else "allow more KV memory"
+        remedy = (
+            "compile with a larger --max-context" if limit == model.max_context else "allow more KV memory"
+        )
         raise RequestError(
             f"The prompt has {len(tokens):,} tokens, and the context holds {limit:,} with the answer. "
             f"Shorten it, or {remedy}."
@@ -59,7 +67,9 @@ class Generation:
     def sampling(self) -> Sampling:
         """For the next token. The noise follows from the seed and the position, and not from the batch."""
         request = self.request
-        digest = hashlib.blake2b(f"{self._seed},0,{len(self.sequence.tokens)}".encode(), digest_size=8).digest()
+        digest = hashlib.blake2b(
+            f"{self._seed},0,{len(self.sequence.tokens)}".encode(), digest_size=8
+        ).digest()
         penalised = request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
         seen = self._in_prompt | self._generated.keys() if penalised else set()
         adjusted = list(seen | request.logit_bias.keys())
@@ -72,13 +82,19 @@ class Generation:
             min_p=request.min_p,
             key=(int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")),
             adjusted=np.array(adjusted, np.int32),
-            penalties=np.array([request.repetition_penalty if token in seen else 1 for token in adjusted], np.float32),
+            penalties=np.array(
+                [request.repetition_penalty if token in seen else 1 for token in adjusted], np.float32
+            ),
             biases=biases - counts * request.frequency_penalty - np.sign(counts) * request.presence_penalty,
         )
 
     def accept(self, token: int, logits: np.ndarray | None) -> None:
         if token < 0:
-            self.fail(RequestError("The model's logits are not finite. Try a wider --quant or --kv, or check the checkpoint."))
+            self.fail(
+                RequestError(
+                    "The model's logits are not finite. Try a wider --quant or --kv, or check the checkpoint."
+                )
+            )
             return
         tokens = self.sequence.tokens
         tokens.append(token)
@@ -100,7 +116,9 @@ class Generation:
         text, stops = self._held_text + new_text, self.request.stop
         if found := [place for stop in stops if (place := text.find(stop)) >= 0]:
             return text[: min(found)], True
-        opening = (place for place in range(len(text)) if any(stop.startswith(text[place:]) for stop in stops))
+        opening = (
+            place for place in range(len(text)) if any(stop.startswith(text[place:]) for stop in stops)
+        )
         safe = len(text) if everything else next(opening, len(text))
         self._held_text = text[safe:]
         return text[:safe], False
@@ -109,6 +127,11 @@ class Generation:
         shifted = logits.astype(np.float64) - logits.max()
         logprobs = shifted - np.log(np.exp(shifted).sum())
         count = min(self.request.alternatives or 0, len(logits))
-        best = sorted(np.argpartition(-logprobs, count - 1)[:count].tolist(), key=lambda other: (-logprobs[other], other))
-        top = tuple(TokenLogprob(other, self._codec.token_text(other), float(logprobs[other])) for other in best)
+        best = sorted(
+            np.argpartition(-logprobs, count - 1)[:count].tolist(),
+            key=lambda other: (-logprobs[other], other),
+        )
+        top = tuple(
+            TokenLogprob(other, self._codec.token_text(other), float(logprobs[other])) for other in best
+        )
         return TokenLogprob(token, self._codec.token_text(token), float(logprobs[token]), top)

@@ -66,14 +66,18 @@ def _open_devices(
         else:
             if not on_cpu:
                 _log.warning("This machine has no NVIDIA card, so the artifact runs on the CPU.")
-            stages = (Stage(target="cpu", memory=None, layers=(0, len(manifest.program.layers)), kv_tokens=None),)
+            stages = (
+                Stage(target="cpu", memory=None, layers=(0, len(manifest.program.layers)), kv_tokens=None),
+            )
     placed: list[tuple[Stage, Device]] = []
     for stage in stages:
         if driver and stage in cards:
             # Stages that share a card split what is free by their caps. The earlier ones have taken
             # only their scratch so far.
             caps = sum(other.memory or 1 for other, card in cards.items() if card is cards[stage])
-            device: Device = CudaDevice(driver, cards[stage], artifact, stage.target, stage.memory, (stage.memory or 1) / caps)
+            device: Device = CudaDevice(
+                driver, cards[stage], artifact, stage.target, stage.memory, (stage.memory or 1) / caps
+            )
         else:
             weights = manifest.program.weight_bytes(*stage.layers)
             device = CpuDevice(artifact, threads, stage.memory or weights + default_cpu_pool(len(stages)))
@@ -82,13 +86,17 @@ def _open_devices(
     return placed
 
 
-def _count_pages(artifact: Artifact, placed: list[tuple[Stage, Device]], max_batch: int, kv_memory: int | None) -> int:
+def _count_pages(
+    artifact: Artifact, placed: list[tuple[Stage, Device]], max_batch: int, kv_memory: int | None
+) -> int:
     program, context = artifact.manifest.program, artifact.manifest.model.max_context
     pages = max_batch * -(-context // PAGE_TOKENS)
     if kv_memory is not None:
         page_bytes = program.page_bytes(0, len(program.layers))
         if kv_memory < page_bytes:
-            raise InfcError(f"--kv-memory is less than one page, which takes {format_size(page_bytes)}. Raise it.")
+            raise InfcError(
+                f"--kv-memory is less than one page, which takes {format_size(page_bytes)}. Raise it."
+            )
         pages = min(pages, kv_memory // page_bytes)
     for stage, device in placed:
         pages = min(pages, pages_that_fit(program, stage.layers, device))
@@ -100,13 +108,23 @@ def _count_pages(artifact: Artifact, placed: list[tuple[Stage, Device]], max_bat
                 "smaller --quant or another --split."
             )
     if pages * PAGE_TOKENS < context:
-        _log.warning("The KV memory holds %d tokens, so requests are limited to that, not %d.", pages * PAGE_TOKENS, context)
+        _log.warning(
+            "The KV memory holds %d tokens, so requests are limited to that, not %d.",
+            pages * PAGE_TOKENS,
+            context,
+        )
     return pages
 
 
 def _check_first_load(artifact: Artifact, stage: Stage, device: CudaDevice, progress: Progress) -> None:
     """Triton and ptxas can miscompile, so each kernel must give known answers once on each card and driver."""
-    facts = artifact.checksum, stage.target, type(device.driver).__name__, device.driver.version(), str(device.card)
+    facts = (
+        artifact.checksum,
+        stage.target,
+        type(device.driver).__name__,
+        device.driver.version(),
+        str(device.card),
+    )
     if has_passed(*facts):
         return
     from infc.runtime.checks import check_kernels

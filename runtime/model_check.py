@@ -20,7 +20,9 @@ RAGGED_STEPS = ((21, 3, 0), (1, 14, 5), (1, 1, 1))
 _FLOATS, _BYTES = 5e-3, 5e-2
 
 
-def check_model(artifact: Artifact, pipeline: Pipeline, steps: tuple[tuple[int, ...], ...] = RAGGED_STEPS) -> Finding:
+def check_model(
+    artifact: Artifact, pipeline: Pipeline, steps: tuple[tuple[int, ...], ...] = RAGGED_STEPS
+) -> Finding:
     generator, program = np.random.default_rng(0), artifact.manifest.program
     on_cpu = not any(stage.device.is_card for stage in pipeline.stages)
     counts = [-(-sum(lengths) // PAGE_TOKENS) for lengths in zip(*steps, strict=True)]
@@ -32,7 +34,12 @@ def check_model(artifact: Artifact, pipeline: Pipeline, steps: tuple[tuple[int, 
     errors, positions = [], np.zeros(len(counts), int)
     for lengths in steps:
         chunks = (
-            Chunk(generator.integers(0, artifact.manifest.model.vocabulary, length, np.int32), first, own, Sampling())
+            Chunk(
+                generator.integers(0, artifact.manifest.model.vocabulary, length, np.int32),
+                first,
+                own,
+                Sampling(),
+            )
             for length, first, own in zip(lengths, positions.tolist(), pages, strict=False)
             if length
         )
@@ -41,10 +48,14 @@ def check_model(artifact: Artifact, pipeline: Pipeline, steps: tuple[tuple[int, 
         for index, expected in enumerate(evaluator.run(module, step)[1]):
             actual = pipeline.logits(index)
             chose_best = tokens[index] == actual.argmax()
-            errors.append(np.linalg.norm(actual - expected) / np.linalg.norm(expected) if chose_best else np.inf)
+            errors.append(
+                np.linalg.norm(actual - expected) / np.linalg.norm(expected) if chose_best else np.inf
+            )
 
     narrow_cache = any(cache.format != "f16" for cache in program.caches.values())
     quantized = any(isinstance(FORMATS.get(weight.format), Quantized) for weight in program.weights.values())
     int8_activations = quantized and not all(stage.device.is_card for stage in pipeline.stages)
     allowed = _BYTES if narrow_cache or int8_activations else _FLOATS
-    return Finding("whole model", max(map(sum, steps)), float(np.nan_to_num(errors, nan=np.inf).max()), allowed)
+    return Finding(
+        "whole model", max(map(sum, steps)), float(np.nan_to_num(errors, nan=np.inf).max()), allowed
+    )

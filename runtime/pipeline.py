@@ -13,7 +13,11 @@ from infc.runtime.stage import Stage
 
 class Pipeline:
     def __init__(
-        self, artifact: Artifact, placed: Sequence[tuple[tuple[int, int], Device]], pages: int, progress: Progress
+        self,
+        artifact: Artifact,
+        placed: Sequence[tuple[tuple[int, int], Device]],
+        pages: int,
+        progress: Progress,
     ) -> None:
         self.pages = pages
         self.step_tokens = min(device.step_tokens for _, device in placed)
@@ -57,7 +61,10 @@ class Pipeline:
             stage.device.read(stage.address(stage.outputs[0]), self._tokens[:samples])
 
     def _hand_over(self, sender: Stage, receiver: Stage, boundary: list[np.ndarray], tokens: int) -> None:
-        parts = [(value, array[: tokens * value.row_bytes]) for value, array in zip(sender.outputs, boundary, strict=True)]
+        parts = [
+            (value, array[: tokens * value.row_bytes])
+            for value, array in zip(sender.outputs, boundary, strict=True)
+        ]
         for value, array in parts:
             sender.device.read(sender.address(value), array)
         if event := sender.device.signal():

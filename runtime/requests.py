@@ -50,7 +50,9 @@ class Request(BaseModel):
     id: str | StrictInt | None = None
     prompt: str | list[StrictInt] | None = None
     messages: list[Message] | None = Field(None, min_length=1)
-    max_tokens: StrictInt | None = Field(None, ge=1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens"))
+    max_tokens: StrictInt | None = Field(
+        None, ge=1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
     temperature: float = Field(0.0, ge=0, le=100)
     top_k: StrictInt = Field(0, ge=-1)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -59,7 +61,9 @@ class Request(BaseModel):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict, max_length=MOST_BIASES)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default_factory=dict, max_length=MOST_BIASES
+    )
     stop: list[_StopString] = Field(default_factory=list, max_length=64)
     ignore_eos: StrictBool = False
     logprobs: StrictBool | _TopCount = False
@@ -72,7 +76,11 @@ class Request(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_default(cls, fields: Any) -> Any:
-        return {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        return (
+            {name: value for name, value in fields.items() if value is not None}
+            if isinstance(fields, dict)
+            else fields
+        )
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -143,6 +151,10 @@ class Completion:
     def fold(cls, id: str | int | None, deltas: list[Delta]) -> Self:
         last = deltas[-1]
         assert last.finish_reason and last.usage
-        logprobs = None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()]
+        logprobs = (
+            None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()]
+        )
         token_ids = [token for delta in deltas for token in delta.token_ids]
-        return cls(id, "".join(delta.text for delta in deltas), token_ids, last.finish_reason, last.usage, logprobs)
+        return cls(
+            id, "".join(delta.text for delta in deltas), token_ids, last.finish_reason, last.usage, logprobs
+        )

@@ -29,7 +29,9 @@ def pages_that_fit(program: Program, layers: tuple[int, int], device: Device) ->
     room = device.room - fixed_bytes(program, layers, device)
 
     def cost(pages: int) -> int:
-        return sum(map(device.footprint, [4 * table_words(pages), *(pages * cache.page_bytes for cache in caches)]))
+        return sum(
+            map(device.footprint, [4 * table_words(pages), *(pages * cache.page_bytes for cache in caches)])
+        )
 
     # Slots are 32-bit numbers.
     return bisect_right(range(1, 1 << 26), room, key=cost)
@@ -41,7 +43,12 @@ def weight_data(weight: Matrix | np.ndarray) -> np.ndarray:
 
 class Stage:
     def __init__(
-        self, artifact: Artifact, layers: tuple[int, int], device: Device, pages: int, loaded: Callable[[int], None]
+        self,
+        artifact: Artifact,
+        layers: tuple[int, int],
+        device: Device,
+        pages: int,
+        loaded: Callable[[int], None],
     ) -> None:
         program, (first, end) = artifact.manifest.program, layers
         self.device, self.table = device, device.allocate(4 * table_words(pages))
@@ -61,7 +68,9 @@ class Stage:
 
     def _segment(self, blocks: tuple[Block, ...]) -> Segment:
         calls = [call for block in blocks for call in block.calls]
-        bound = [BoundCall(call.kernel, tuple(self.addresses[name] for name in call.arguments)) for call in calls]
+        bound = [
+            BoundCall(call.kernel, tuple(self.addresses[name] for name in call.arguments)) for call in calls
+        ]
         return self.device.segment(self.table, bound)
 
     def address(self, value: Value) -> int:

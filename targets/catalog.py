@@ -55,7 +55,11 @@ class Slot:
 
 
 def cards() -> dict[str, Card]:
-    paths = {path.name.removesuffix(".toml"): path for path in files(__package__).iterdir() if path.name.endswith(".toml")}
+    paths = {
+        path.name.removesuffix(".toml"): path
+        for path in files(__package__).iterdir()
+        if path.name.endswith(".toml")
+    }
     return {name: Card(name=name, **tomllib.loads(paths[name].read_text())) for name in sorted(paths)}
 
 

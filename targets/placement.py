@@ -28,7 +28,9 @@ def place(blocks: Sequence[Footprint], slots: Sequence[Slot], split: Sequence[in
     """The number of layers on each device. `blocks` is the embedding, the layers and the head."""
     layers = len(blocks) - 2
     if len(slots) > layers:
-        raise InfcError(f"{len(slots)} stages need as many layers, and the model has {layers}. Use fewer targets.")
+        raise InfcError(
+            f"{len(slots)} stages need as many layers, and the model has {layers}. Use fewer targets."
+        )
     if split is not None and (len(split) != len(slots) or sum(split) != layers or min(split) < 1):
         raise InfcError(
             f"--split {','.join(map(str, split))} does not suit this build. Give {len(slots)} layer "

@@ -49,7 +49,9 @@ def describe(kernel: Kernel) -> CpuKernel:
 
 
 def render_library(kernels: Sequence[Kernel]) -> str:
-    multiplied = list(dict.fromkeys(f for kernel in kernels if isinstance(kernel, Linear) for f in kernel.formats))
+    multiplied = list(
+        dict.fromkeys(f for kernel in kernels if isinstance(kernel, Linear) for f in kernel.formats)
+    )
     looked_up = [kernel.format for kernel in kernels if isinstance(kernel, Embedding)]
     return render(
         "c/library.c.j2",

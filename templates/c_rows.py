@@ -50,7 +50,11 @@ class _Printer:
     def loop(self, target: str, first: str, end: str, value: Expression) -> None:
         body: list[str] = []
         body.append(f"{target} = {self.name(value, body, {})};")
-        self.lines += [f"for (int column = {first}; column < {end}; column++) {{", *("  " + line for line in body), "}"]
+        self.lines += [
+            f"for (int column = {first}; column < {end}; column++) {{",
+            *("  " + line for line in body),
+            "}",
+        ]
 
     def name(self, expression: Expression, body: list[str], local: dict[Expression, str]) -> str:
         """A variable that holds the value. What is equal for all columns goes before the loop."""
@@ -59,7 +63,9 @@ class _Printer:
             return known[expression]
         match expression:
             case Constant(value):
-                return f"{value!r}f" if math.isfinite(value) else repr(value).upper().replace("INF", "INFINITY")
+                return (
+                    f"{value!r}f" if math.isfinite(value) else repr(value).upper().replace("INF", "INFINITY")
+                )
             case Product(index):
                 return f"products[{index}][token][column - first]"
             case Load():

@@ -71,18 +71,29 @@ def jobs_for(kernel: Kernel, card: Card) -> Iterator[Job]:
         case Attention():
             yield from _attention_jobs(kernel, card)
         case Rows():
-            tiles = (power_of_two(output.row.groups) * power_of_two(output.row.width) for output in kernel.outputs)
+            tiles = (
+                power_of_two(output.row.groups) * power_of_two(output.row.width) for output in kernel.outputs
+            )
             grid = Grid(second=len(kernel.outputs))
-            yield Job(kernel, "", (1, most), tuple(Candidate("rows", config, grid) for config in row_configs(max(tiles))))
+            yield Job(
+                kernel,
+                "",
+                (1, most),
+                tuple(Candidate("rows", config, grid) for config in row_configs(max(tiles))),
+            )
         case Embedding():
             config = RowConfig(warps=4, tile_columns=512)
             grid = Grid(second=-(-kernel.columns // config.tile_columns))
             yield Job(kernel, "", (1, most), (Candidate("embedding", config, grid),))
         case Sample():
             widest = min(8192, max(128, power_of_two(kernel.vocabulary)))
-            configs = [RowConfig(warps=max(1, widest // 512), tile_columns=widest // fewer) for fewer in (1, 2, 4)]
+            configs = [
+                RowConfig(warps=max(1, widest // 512), tile_columns=widest // fewer) for fewer in (1, 2, 4)
+            ]
             candidates = tuple(
-                Candidate("sample", config, Grid(), 4 * most * round_up(kernel.vocabulary, config.tile_columns))
+                Candidate(
+                    "sample", config, Grid(), 4 * most * round_up(kernel.vocabulary, config.tile_columns)
+                )
                 for config in configs
             )
             yield Job(kernel, "", (1, most), candidates)
@@ -94,7 +105,12 @@ def _linear_jobs(kernel: Linear, card: Card, most: int) -> Iterator[Job]:
         return MOST_TOKENS + rows * kernel.columns // 2
 
     configs = row_configs(power_of_two(kernel.columns))
-    yield Job(kernel, "prologue", (1, most), tuple(Candidate("prologue", config, Grid(), 4 * operand_end(most)) for config in configs))
+    yield Job(
+        kernel,
+        "prologue",
+        (1, most),
+        tuple(Candidate("prologue", config, Grid(), 4 * operand_end(most)) for config in configs),
+    )
 
     classes = {"few": (1, FEW), "some": (FEW + 1, SOME), "many": (SOME + 1, most)}
     if kernel.axis == "samples":
@@ -111,8 +127,14 @@ def _linear_jobs(kernel: Linear, card: Card, most: int) -> Iterator[Job]:
             grid = Grid(rows_per_program=config.tile_tokens, second=row_tiles, third=config.splits)
             tiles = grid.at(rows[1])[0] * row_tiles if config.splits > 1 else 0
             parts = tiles * config.splits * widest * config.tile_rows * config.tile_tokens
-            parameters = {"parts_at": operand_end(rows[1]), "widest": widest, "families": list(families.values())}
-            candidates.append(Candidate("matmul", config, grid, 4 * (operand_end(rows[1]) + parts), tiles, parameters))
+            parameters = {
+                "parts_at": operand_end(rows[1]),
+                "widest": widest,
+                "families": list(families.values()),
+            }
+            candidates.append(
+                Candidate("matmul", config, grid, 4 * (operand_end(rows[1]) + parts), tiles, parameters)
+            )
         yield Job(kernel, part, rows, tuple(candidates))
 
 
@@ -130,6 +152,10 @@ def _attention_jobs(kernel: Attention, card: Card) -> Iterator[Job]:
         parameters = {"takes": takes, "has_fp8": card.has_fp8, "least_share": LEAST_SHARE}
         return Candidate("attention", config, grid, scratch, units, parameters)
 
-    for takes, rows in ("tokens", (1, FEW)), ("decodes", (FEW + 1, MOST_TOKENS)), ("prompts", (FEW + 1, MOST_TOKENS)):
+    for takes, rows in (
+        ("tokens", (1, FEW)),
+        ("decodes", (FEW + 1, MOST_TOKENS)),
+        ("prompts", (FEW + 1, MOST_TOKENS)),
+    ):
         configs = attention_configs(kernel, card, takes)
         yield Job(kernel, takes, rows, tuple(candidate(takes, config, rows[1]) for config in configs))

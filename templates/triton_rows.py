@@ -49,7 +49,9 @@ def print_row(row: Row) -> Printed:
         columns = printer.columns(span.width)
         value = printer.name(span.value, columns)
         shape = f"({power_of_two(row.groups)}, {power_of_two(span.width)})"
-        tile = printer.assign(f"tl.where(group_mask & {columns}_mask, {value}, tl.zeros({shape}, tl.float32))")
+        tile = printer.assign(
+            f"tl.where(group_mask & {columns}_mask, {value}, tl.zeros({shape}, tl.float32))"
+        )
         tiles.append(Tile(span.start, tile, columns, f"group_mask & {columns}_mask"))
     return Printed("\n".join(printer.lines), tuple(tiles))
 
@@ -75,7 +77,10 @@ class _Printer:
     def columns(self, width: int) -> str:
         if width not in self.known:
             name = self.known[width] = f"columns{width}"
-            self.lines += [f"{name} = tl.arange(0, {power_of_two(width)})[None, :]", f"{name}_mask = {name} < {width}"]
+            self.lines += [
+                f"{name} = tl.arange(0, {power_of_two(width)})[None, :]",
+                f"{name}_mask = {name} < {width}",
+            ]
         return self.known[width]
 
     def name(self, expression: Expression, columns: str) -> str:
@@ -105,6 +110,10 @@ class _Printer:
         row = "row"
         if load.through:
             row = f"tl.load(step + {Table[load.through.upper()]:d} + row).to(tl.int64)"
-        used = (self.row_mask, load.row_stride), ("group_mask", load.group_stride), (f"{columns}_mask", load.column_stride)
+        used = (
+            (self.row_mask, load.row_stride),
+            ("group_mask", load.group_stride),
+            (f"{columns}_mask", load.column_stride),
+        )
         mask = " & ".join(name for name, stride in used if name and stride)
         return f"tl.load({load.pointer} + {address(load, row, 'group', columns)}{f', {mask}, 0.0' if mask else ''})"

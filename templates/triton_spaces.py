@@ -91,8 +91,13 @@ def _matmul_seconds(kernel: Linear, card: Card, config: MatmulConfig, tokens: in
     """The time of the busiest multiprocessor, or infinity where the tiles cannot fit."""
     rows, tile_tokens, columns = config.tile_rows, config.tile_tokens, config.tile_columns
     matrices = max(len(section.matrices) for section in kernel.sections)
-    weight_bytes = rows * columns * max(
-        sum(4 * matrix.format.words / matrix.format.span for matrix in section.matrices) for section in kernel.sections
+    weight_bytes = (
+        rows
+        * columns
+        * max(
+            sum(4 * matrix.format.words / matrix.format.span for matrix in section.matrices)
+            for section in kernel.sections
+        )
     )
     activation_bytes = 2 * columns * tile_tokens
     staged = 0 if config.decode_in_registers and card.capability != 90 else 2 * rows * columns * matrices
@@ -104,14 +109,18 @@ def _matmul_seconds(kernel: Linear, card: Card, config: MatmulConfig, tokens: in
     tiles = sum(section.padded_rows for section in kernel.sections) // rows * -(-tokens // tile_tokens)
     queued = -(-tiles * config.splits // card.multiprocessors)
     registers = 32 * config.warps * min(255, 96 + accumulators * 1.5)
-    resident = max(1, min(queued, card.shared_bytes_per_multiprocessor // (shared + 1024), 65536 // registers))
+    resident = max(
+        1, min(queued, card.shared_bytes_per_multiprocessor // (shared + 1024), 65536 // registers)
+    )
     turns = kernel.columns // columns // config.splits
     bandwidth = card.bandwidth_gb_per_second * 1e9 / card.multiprocessors
     # Activations, and weights that another token tile has just read, come from L2 at several times that.
     cached = activation_bytes * min(1, tokens / tile_tokens) + weight_bytes
     memory = max(weight_bytes / -(-tokens // tile_tokens), cached / 3) / bandwidth
     rate = card.fp16_tflops * 1e12 / card.multiprocessors * min(1, 0.6 + 0.05 * resident * config.warps)
-    arithmetic = 2 * rows * columns * matrices * (tile_tokens + (0 if config.decode_in_registers else 24)) / rate
+    arithmetic = (
+        2 * rows * columns * matrices * (tile_tokens + (0 if config.decode_in_registers else 24)) / rate
+    )
     waiting = _MEMORY_LATENCY / (resident * (config.stages - 1))
     # Every turn has a barrier, and every program fills its pipeline and may pass on its part.
     ends = _MEMORY_LATENCY * (2 + (config.splits > 1)) / resident
@@ -124,8 +133,21 @@ def attention_configs(kernel: Attention, card: Card, takes: str) -> list[Attenti
     least_rows = max(16, power_of_two(kernel.group))
     if takes == "prompts":
         splits = 1
-        shapes = [(128, 64, 8), (64, 64, 4), (64, 32, 4), (64, 32, 8), (32, 32, 4), (32, 32, 8), (16, 32, 8), (16, 16, 8)]
-        shapes = [(max(rows, least_rows), keys, warps) for rows, keys, warps in shapes if rows * width <= 2048 * warps]
+        shapes = [
+            (128, 64, 8),
+            (64, 64, 4),
+            (64, 32, 4),
+            (64, 32, 8),
+            (32, 32, 4),
+            (32, 32, 8),
+            (16, 32, 8),
+            (16, 16, 8),
+        ]
+        shapes = [
+            (max(rows, least_rows), keys, warps)
+            for rows, keys, warps in shapes
+            if rows * width <= 2048 * warps
+        ]
     else:
         # Enough programs for two on every multiprocessor, from one token or from a batch of sixteen.
         wanted = -(-2 * card.multiprocessors // kernel.cache.heads // (1 if takes == "tokens" else 8))

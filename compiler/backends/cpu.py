@@ -23,12 +23,16 @@ def start_cpu_build(
         file = f"kernels/cpu/{instructions.name}.so"
         builds.append(pool.submit(compiler.build, source, folder / file, instructions))
         libraries.append(
-            CpuLibrary(name=instructions.name, machine=platform.machine(), features=instructions.features, file=file)
+            CpuLibrary(
+                name=instructions.name, machine=platform.machine(), features=instructions.features, file=file
+            )
         )
 
     def finish() -> CpuKernels:
         for build in builds:
             build.result()
-        return CpuKernels(libraries=tuple(libraries), kernels={kernel.name: describe(kernel) for kernel in kernels})
+        return CpuKernels(
+            libraries=tuple(libraries), kernels={kernel.name: describe(kernel) for kernel in kernels}
+        )
 
     return finish

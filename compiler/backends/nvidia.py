@@ -16,7 +16,12 @@ from infc.templates.triton_launches import Job, jobs_for
 
 
 def build_cards(
-    kernels: Sequence[Kernel], cards: Sequence[Card], folder: Path, keep_ptx: bool, pool: Executor, progress: Progress
+    kernels: Sequence[Kernel],
+    cards: Sequence[Card],
+    folder: Path,
+    keep_ptx: bool,
+    pool: Executor,
+    progress: Progress,
 ) -> dict[str, CardKernels]:
     with closing(TritonPool()) as triton:
         builds = {
@@ -33,7 +38,9 @@ def build_cards(
             capability=card.capability,
             least_driver=max(build.result()[1] for key, build in builds.items() if key[0] == card),
             kernels={
-                kernel.name: tuple(build.result()[0] for key, build in builds.items() if key[:2] == (card, kernel.name))
+                kernel.name: tuple(
+                    build.result()[0] for key, build in builds.items() if key[:2] == (card, kernel.name)
+                )
                 for kernel in kernels
             },
         )
@@ -41,7 +48,9 @@ def build_cards(
     }
 
 
-def choose_launch(job: Job, card: Card, triton: TritonPool, folder: Path, keep_ptx: bool = False) -> tuple[Launch, int]:
+def choose_launch(
+    job: Job, card: Card, triton: TritonPool, folder: Path, keep_ptx: bool = False
+) -> tuple[Launch, int]:
     """Write the chosen kernel's files, and return it with the least driver that loads it.
 
     Triton does not check a kernel against the card, so the cubin's own figures decide.

@@ -48,13 +48,17 @@ class TritonPool:
                 raise InfcError("The build was stopped.")
             if (thread := threading.get_ident()) not in self._workers:
                 environment = os.environ | {
-                    "PYTHONPATH": os.pathsep.join([*filter(None, sys.path), str(Path(infc.__file__).parent.parent)]),
+                    "PYTHONPATH": os.pathsep.join(
+                        [*filter(None, sys.path), str(Path(infc.__file__).parent.parent)]
+                    ),
                     # Line information would put the source's path and time into the cubin.
                     "TRITON_DISABLE_LINE_INFO": "1",
                     "TRITON_INTERPRET": "0",
                 }
                 command = [sys.executable, "-P", "-m", "infc.compiler.backends.triton_worker"]
-                self._workers[thread] = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
+                self._workers[thread] = subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+                )
             return self._workers[thread]
 
     def compile(self, order: Order) -> Compiled:

@@ -21,7 +21,9 @@ def compile_order(order: Order) -> Compiled:
     # Without this promise of alignment, every wide load is split into single elements.
     aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(signature))}
     options = {"num_warps": order.warps, "num_stages": order.stages, "enable_fp_fusion": True}
-    kernel = triton.compile(ASTSource(function, signature, {}, aligned), GPUTarget("cuda", order.capability, 32), options)
+    kernel = triton.compile(
+        ASTSource(function, signature, {}, aligned), GPUTarget("cuda", order.capability, 32), options
+    )
     # The runtime passes null for the two scratch pointers that Triton appends.
     assert not kernel.metadata.global_scratch_size and not kernel.metadata.profile_scratch_size
     toolkit = int(get_ptxas(order.capability).version.split(".")[0])

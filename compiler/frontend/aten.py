@@ -83,8 +83,10 @@ def cut(
     traced, axis = build.traced(operand), axis % len(shape)
     if traced.shape[axis] == build.tokens:
         raise Unsupported(MIXES_TOKENS)
-    if step != 1 or not shape[axis]:
-        raise Unsupported("takes a strided or empty slice")
+    if step != 1:
+        raise Unsupported("takes a strided slice")
+    if not shape[axis]:
+        return np.empty(shape)
     start, stop, _ = slice(start, stop).indices(traced.shape[axis])
     whole = build.shaped(traced, build.inner(traced.shape))
     inner_axis = len(build.inner(traced.shape[:axis]))
@@ -92,9 +94,14 @@ def cut(
 
 
 @rule("split", "split_with_sizes")
-def split(build: Builder, shapes: list[Shape], operand: Operand, sizes: object, dim: int = 0) -> list[Operand]:
+def split(
+    build: Builder, shapes: list[Shape], operand: Operand, sizes: object, dim: int = 0
+) -> list[Operand]:
     ends = np.cumsum([shape[dim] for shape in shapes]).tolist()
-    return [cut(build, shape, operand, dim, end - shape[dim], end) for shape, end in zip(shapes, ends, strict=True)]
+    return [
+        cut(build, shape, operand, dim, end - shape[dim], end)
+        for shape, end in zip(shapes, ends, strict=True)
+    ]
 
 
 @rule("cat")
@@ -114,7 +121,9 @@ def embedding(build: Builder, shape: Shape, table: Operand, index: Operand, *unu
 
 
 @rule("linear")
-def linear(build: Builder, shape: Shape, inputs: Operand, weights: Operand, bias: Operand | None = None) -> Operand:
+def linear(
+    build: Builder, shape: Shape, inputs: Operand, weights: Operand, bias: Operand | None = None
+) -> Operand:
     rows = build.rows(inputs)
     if not isinstance(weights, Parameter) or len(rows.type.shape) != 1 or not rows.type.axis:
         raise Unsupported("is not the product of each token's row with a matrix from the checkpoint")
@@ -169,7 +178,9 @@ def power(build: Builder, shape: Shape, base: Operand, exponent: Any) -> Operand
 
 
 @rule("clamp")
-def clamp(build: Builder, shape: Shape, x: Operand, min: Operand | None = None, max: Operand | None = None) -> Operand:
+def clamp(
+    build: Builder, shape: Shape, x: Operand, min: Operand | None = None, max: Operand | None = None
+) -> Operand:
     x = x if min is None else build.apply("maximum", x, min)
     return x if max is None else build.apply("minimum", x, max)
 
@@ -184,23 +195,39 @@ def gelu(build: Builder, shape: Shape, x: Operand, approximate: str = "none") ->
 
 
 @rule("sum")
-def total(build: Builder, shape: Shape, x: Operand, dim: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> Operand:
+def total(
+    build: Builder,
+    shape: Shape,
+    x: Operand,
+    dim: Sequence[int] = (),
+    keepdim: bool = False,
+    dtype: object = None,
+) -> Operand:
     if len(dim) != 1:
         raise Unsupported("reduces over several dimensions")
     return replace(build.total(x, dim[0]), shape=shape)
 
 
 @rule("mean")
-def mean(build: Builder, shape: Shape, x: Any, dim: Sequence[int] = (), keepdim: bool = False, dtype: object = None) -> Operand:
+def mean(
+    build: Builder, shape: Shape, x: Any, dim: Sequence[int] = (), keepdim: bool = False, dtype: object = None
+) -> Operand:
     return build.apply("mul", total(build, shape, x, dim), 1 / x.shape[dim[0]])
 
 
 @rule("rms_norm")
 def rms_norm(
-    build: Builder, shape: Shape, x: Operand, over: Sequence[int], gain: Operand | None = None, eps: float | None = None
+    build: Builder,
+    shape: Shape,
+    x: Operand,
+    over: Sequence[int],
+    gain: Operand | None = None,
+    eps: float | None = None,
 ) -> Operand:
     variance = mean(build, (*shape[:-1], 1), build.apply("mul", x, x), range(-len(over), 0))
-    normal = build.apply("mul", x, build.apply("rsqrt", build.apply("add", variance, 2**-23 if eps is None else eps)))
+    normal = build.apply(
+        "mul", x, build.apply("rsqrt", build.apply("add", variance, 2**-23 if eps is None else eps))
+    )
     return normal if gain is None else build.apply("mul", normal, gain)
 
 

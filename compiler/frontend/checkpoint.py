@@ -25,7 +25,9 @@ def locate(model: str, with_weights: bool) -> Path:
     path = Path(model).expanduser()
     if path.is_file():
         if path.name != "config.json":
-            raise InfcError(f"{model} is a file. Give a hub name, or a folder with config.json and safetensors.")
+            raise InfcError(
+                f"{model} is a file. Give a hub name, or a folder with config.json and safetensors."
+            )
         path = path.parent
     if not path.is_dir():
         if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@.+)?", model):
@@ -54,7 +56,9 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
         files = [_SINGLE]
     elif (folder / _INDEX).is_file():
         try:
-            files = sorted(set(_Index.model_validate_json((folder / _INDEX).read_bytes()).weight_map.values()))
+            files = sorted(
+                set(_Index.model_validate_json((folder / _INDEX).read_bytes()).weight_map.values())
+            )
         except ValidationError as error:
             raise InfcError(f"{folder / _INDEX} is damaged: {explain(error)}. {_REMEDY}") from None
     else:
@@ -83,6 +87,8 @@ def find_tensor(
                 "Use the config.json that came with these weights."
             )
         if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
-            raise InfcError(f"The tensor {name} is {tensor.dtype}. Compile the unquantised model with --quant.")
+            raise InfcError(
+                f"The tensor {name} is {tensor.dtype}. Compile the unquantised model with --quant."
+            )
         return tensor
     raise InfcError(f"The checkpoint lacks the tensor {names[0]}. {_REMEDY}")

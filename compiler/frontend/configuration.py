@@ -83,10 +83,14 @@ def hollow_model(config: Any, attention: str) -> Any:
     """The model with meta parameters. Buffers stay real, since the model's code computes them."""
 
     def to_meta(module: object, name: str, parameter: Any) -> Any:
-        return parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+        return (
+            parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+        )
 
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InfcError(f"A {config.model_type} model does not generate text. Give a decoder-only language model.")
+        raise InfcError(
+            f"A {config.model_type} model does not generate text. Give a decoder-only language model."
+        )
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
         try:
             model = transformers.AutoModelForCausalLM.from_config(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
 from infc.compiler.frontend.aten import RULES
@@ -26,6 +27,16 @@ def blame(what: str, problem: str) -> Failure:
         frame = frame.f_back
     place = f" in {type(frame.f_locals['self']).__name__}" if frame else ""
     return Failure(f"{what}{place} {problem}")
+
+
+class RealLiterals(TorchFunctionMode):
+    """`torch.tensor(data, device="meta")` would drop its data before any op reached the recorder."""
+
+    def __torch_function__(
+        self, function: Any, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        is_literal = function in (torch.tensor, torch.as_tensor) and not isinstance(args[0], torch.Tensor)
+        return function(*args, **(kwargs or {}) | ({"device": "cpu"} if is_literal else {}))
 
 
 class Recorder(TorchDispatchMode):
@@ -48,7 +59,7 @@ class Recorder(TorchDispatchMode):
         if not isinstance(argument, torch.Tensor):
             return argument
         if not argument.is_meta:
-            with torch.utils._python_dispatch._disable_current_modes():
+            with _disable_current_modes():
                 return argument.float().numpy().copy()
         meaning, writes = self._meanings.get(argument, (blame("a tensor", "has no known source"), 0))
         if writes != self._writes[argument.untyped_storage()._cdata]:
@@ -62,7 +73,11 @@ class Recorder(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if not any(tensor.is_meta for tensor in tensors):
             return self._run_constant(op, args, kwargs)
-        if name == "max" and len(args) == 1 and getattr(self.meaning(args[0]), "value", None) is self.build.positions:
+        if (
+            name == "max"
+            and len(args) == 1
+            and getattr(self.meaning(args[0]), "value", None) is self.build.positions
+        ):
             # Rope types that choose their table by the largest position choose it once, for the longest context.
             return torch.tensor(self.max_context - 1)
         if name not in RULES:
@@ -83,7 +98,9 @@ class Recorder(TorchDispatchMode):
         return outputs
 
     def _run_constant(self, op: Any, args: tuple, kwargs: dict) -> Any:
-        args, kwargs = tree_map(lambda leaf: torch.device("cpu") if isinstance(leaf, torch.device) else leaf, (args, kwargs))
+        args, kwargs = tree_map(
+            lambda leaf: torch.device("cpu") if isinstance(leaf, torch.device) else leaf, (args, kwargs)
+        )
         return op(*args, **kwargs)
 
     def _translate(self, name: str, outputs: Any, args: tuple, kwargs: dict) -> Any:

@@ -31,7 +31,9 @@ def read_text_files(folder: Path, config: Any, template_file: Path | None) -> Te
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         if template_file:
             raise InfcError(f"--chat-template needs a tokenizer. Put tokenizer.json in {folder}.")
-        logging.getLogger("infc").warning("%s has no tokenizer, so prompts will have to be token ids.", folder)
+        logging.getLogger("infc").warning(
+            "%s has no tokenizer, so prompts will have to be token ids.", folder
+        )
         return TextFiles(_distinct(stops))
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)

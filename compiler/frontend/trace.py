@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from transformers import masking_utils
 
 from infc.compiler.frontend.builder import Parameter, TokenIds, Traced, Unsupported
-from infc.compiler.frontend.recorder import Failure, Recorder, blame
+from infc.compiler.frontend.recorder import Failure, RealLiterals, Recorder, blame
 from infc.errors import InfcError
 from infc.ir.graph import Function, Module
 from infc.ir.printer import print_module
@@ -62,7 +62,9 @@ def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **optio
     else:
         values = [build.shaped(part, (part.shape[1], width)) for part in operands]
         scale = float(options.get("scaling") or width**-0.5)
-        meaning = Traced(build.emit("attention", *values, scale=scale, window=mask.window), tuple(output.shape))
+        meaning = Traced(
+            build.emit("attention", *values, scale=scale, window=mask.window), tuple(output.shape)
+        )
     return recorder.bind(output, meaning), None
 
 
@@ -86,7 +88,7 @@ def _trace_once(model: Any, tokens: int, max_context: int) -> Module:
     unpacked = patch.object(masking_utils, "find_packed_sequence_indices", return_value=None)
     try:
         # Inference mode keeps ops such as linear whole.
-        with torch.inference_mode(), unpacked, recorder:
+        with torch.inference_mode(), unpacked, RealLiterals(), recorder:
             logits = model(input_ids=token_ids, position_ids=positions, use_cache=False).logits
     except Unsupported as problem:
         raise _refusal(model, f"{recorder.last_op} {problem}") from None

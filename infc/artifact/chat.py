@@ -36,7 +36,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(side) if hasattr(side, "__len__") else abs(side) for side in (left, right)]
-        if operator == "**" and sizes[1] > 64 or sizes[0] * sizes[1] > _LONGEST_REPEAT * 1024:
+        if (operator == "**" and sizes[1] > 64) or sizes[0] * sizes[1] > _LONGEST_REPEAT * 1024:
             raise SecurityError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
 

@@ -122,7 +122,9 @@ _DESCRIPTIONS: tuple[Format, ...] = (
     Dense("f16", 16),
     Dense("bf16", 16),
     Quantized("q8_0", 8, zero=128),
-    Quantized("q6_k", 6, zero=32, block=256, group=16, scale_zero=128, largest_group_scale=127, narrow="q8_0"),
+    Quantized(
+        "q6_k", 6, zero=32, block=256, group=16, scale_zero=128, largest_group_scale=127, narrow="q8_0"
+    ),
     Quantized("q5_k", 5, has_offset=True, block=256, largest_group_scale=63, narrow="q5_1"),
     Quantized("q4_k", 4, has_offset=True, block=256, largest_group_scale=63, narrow="q5_0"),
     Quantized("q5_1", 5, has_offset=True),

@@ -80,7 +80,10 @@ def pack(format: Quantized, fields: Fields) -> Matrix:
         bits = (codes >> plane.shift) & (2**plane.bits - 1)
         bits = bits.reshape(tiles * LANES, records, -1, 8 // plane.bits, 4 * plane.bits)
         planes.append(np.bitwise_or.reduce(bits << np.arange(0, 8, plane.bits, "u1")[:, None], axis=3))
-    for small, place in (fields.group_scales, format.group_scales), (fields.group_offsets, format.group_offsets):
+    for small, place in (
+        (fields.group_scales, format.group_scales),
+        (fields.group_offsets, format.group_offsets),
+    ):
         if place.words:
             planes.append(quads(small, 4 * place.words))
     halves = np.stack([fields.scales, fields.offsets], -1) if format.has_offset else fields.scales

@@ -33,14 +33,18 @@ def decode(data: bytes, origin: str) -> str:
 
 
 def _print_json(completion: Completion) -> None:
-    line = {name: value for name, value in asdict(completion).items() if name != "logprobs" or value is not None}
+    line = {
+        name: value for name, value in asdict(completion).items() if name != "logprobs" or value is not None
+    }
     for entry in line.get("logprobs", ()):
         for alternative in entry["top_logprobs"]:
             del alternative["top_logprobs"]
     click.echo(json.dumps(line))
 
 
-def answer(engine: "Engine", prompt: str, history: History | None, fields: dict[str, Any], as_json: bool) -> None:
+def answer(
+    engine: "Engine", prompt: str, history: History | None, fields: dict[str, Any], as_json: bool
+) -> None:
     """With a history, the prompt is the next turn, and both it and the answer are added."""
     turn = {"role": "user", "content": prompt}
     request: dict[str, Any] = {"prompt": prompt} if history is None else {"messages": [*history, turn]}
@@ -49,7 +53,9 @@ def answer(engine: "Engine", prompt: str, history: History | None, fields: dict[
         for delta in stream:
             deltas.append(delta)
             if not as_json:
-                click.echo(delta.text.translate(_CONTROLS) if on_terminal else delta.text, nl=False, color=True)
+                click.echo(
+                    delta.text.translate(_CONTROLS) if on_terminal else delta.text, nl=False, color=True
+                )
     completion = Completion.fold(None, deltas)
     if as_json:
         _print_json(completion)
@@ -90,7 +96,9 @@ def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> Non
             if len(data) == _LONGEST_LINE:
                 while (rest := file.readline(_LONGEST_LINE)) and not rest.endswith(b"\n"):
                     pass
-                request: dict[str, Any] | RequestError | None = RequestError(f"Line {number} is over 64 MB. Shorten it.")
+                request: dict[str, Any] | RequestError | None = RequestError(
+                    f"Line {number} is over 64 MB. Shorten it."
+                )
             else:
                 request = _parse(data, number)
             if request is not None:
@@ -112,7 +120,11 @@ def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> Non
 
 def _with_defaults(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in request.items() if value is not None}
-    return {name: value for name, value in defaults.items() if name != "max_tokens" or "max_completion_tokens" not in given} | given
+    return {
+        name: value
+        for name, value in defaults.items()
+        if name != "max_tokens" or "max_completion_tokens" not in given
+    } | given
 
 
 def _parse(data: bytes, number: int) -> dict[str, Any] | RequestError | None:
@@ -125,4 +137,8 @@ def _parse(data: bytes, number: int) -> dict[str, Any] | RequestError | None:
         return error
     except (ValueError, RecursionError) as error:
         return RequestError(f"Line {number} is not JSON ({error}). Put one whole object on each line.")
-    return request if isinstance(request, dict) else RequestError(f"Line {number} is not a JSON object. Put one on each line.")
+    return (
+        request
+        if isinstance(request, dict)
+        else RequestError(f"Line {number} is not a JSON object. Put one on each line.")
+    )

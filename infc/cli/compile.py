@@ -35,12 +35,18 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
     help="A card, cpu, or a list of them for a pipeline. A size after a colon is that device's memory.",
 )
 @click.option("-o", "--output", metavar="DIR", help="The artifact's folder.  [default: NAME.infc]")
-@click.option("--quant", metavar="FORMAT", help="q8_0, q6_k, q5_k, q4_k, f16, bf16 and others.  [default: the source's]")
+@click.option(
+    "--quant", metavar="FORMAT", help="q8_0, q6_k, q5_k, q4_k, f16, bf16 and others.  [default: the source's]"
+)
 @click.option("--kv", default="f16", show_default=True, metavar="FORMAT", help="f16, fp8 or int8.")
 @click.option("--max-context", type=int, help="The longest prompt plus answer.  [default: the model's]")
 @click.option("--split", callback=_counts, metavar="N,N", help="Layers on each target.  [default: by memory]")
-@click.option("--rope-scaling", callback=_json_object, metavar="JSON", help="Replaces the model's rope scaling.")
-@click.option("--chat-template", type=click.Path(exists=True, dir_okay=False), help="Replaces the model's template.")
+@click.option(
+    "--rope-scaling", callback=_json_object, metavar="JSON", help="Replaces the model's rope scaling."
+)
+@click.option(
+    "--chat-template", type=click.Path(exists=True, dir_okay=False), help="Replaces the model's template."
+)
 @click.option(
     "--weights",
     default="copy",

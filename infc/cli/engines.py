@@ -18,8 +18,12 @@ _SIMULATED_KV_MEMORY = "256MB"
 
 def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
-        click.option("--kv-memory", metavar="SIZE", help="Memory for the KV cache, like 4GB.  [default: what is free]"),
-        click.option("--max-batch", type=int, default=256, show_default=True, help="Requests that run at once."),
+        click.option(
+            "--kv-memory", metavar="SIZE", help="Memory for the KV cache, like 4GB.  [default: what is free]"
+        ),
+        click.option(
+            "--max-batch", type=int, default=256, show_default=True, help="Requests that run at once."
+        ),
         click.option("--threads", type=int, help="CPU threads.  [default: one for each core]"),
         click.option(
             "--device",
@@ -39,14 +43,26 @@ def open_engine(artifact: str, device: str, kv_memory: str | None, **options: An
 
     if device == "simulated":
         if not (opened := Artifact(artifact)).manifest.cards:
-            raise InfcError("This artifact has no GPU kernels to simulate. Compile it with a card as --target.")
+            raise InfcError(
+                "This artifact has no GPU kernels to simulate. Compile it with a card as --target."
+            )
         try:
             from infc.simulator.driver import SimulatedDriver
         except ModuleNotFoundError as error:
-            raise InfcError(f"Simulated cards need {error.name}. Install it with `pip install {error.name}`.") from None
+            raise InfcError(
+                f"Simulated cards need {error.name}. Install it with `pip install {error.name}`."
+            ) from None
 
-        logging.getLogger("infc").warning("The cards are simulated: kernels run in Triton's interpreter, on the CPU.")
+        logging.getLogger("infc").warning(
+            "The cards are simulated: kernels run in Triton's interpreter, on the CPU."
+        )
         options["driver"], kv_memory = SimulatedDriver.for_artifact(opened), kv_memory or _SIMULATED_KV_MEMORY
     size = None if kv_memory is None else parse_size(kv_memory)
     with progress_bars() as progress:
-        return Engine(artifact, device="cpu" if device == "cpu" else "auto", kv_memory=size, progress=progress, **options)
+        return Engine(
+            artifact,
+            device="cpu" if device == "cpu" else "auto",
+            kv_memory=size,
+            progress=progress,
+            **options,
+        )

@@ -55,11 +55,16 @@ def _stage(manifest: "Manifest", stage: "Stage") -> dict[str, Any]:
         shown = {"name", "config", "tuned", "rows", "registers", "shared_bytes", "cubin", "source"}
         kernels = [launch.model_dump(include=shown) for launch in card.launches]
     else:
-        kernels = [{"name": name, **kernel.model_dump(include={"config", "tuned"})} for name, kernel in manifest.cpu.kernels.items()]
+        kernels = [
+            {"name": name, **kernel.model_dump(include={"config", "tuned"})}
+            for name, kernel in manifest.cpu.kernels.items()
+        ]
     here = default_cpu_pool(len(program.stages)) // program.page_bytes(*stage.layers) * PAGE_TOKENS
     return {
         "target": stage.target,
-        "architecture": f"sm_{card.capability}" if card else "/".join(build.name for build in manifest.cpu.libraries),
+        "architecture": f"sm_{card.capability}"
+        if card
+        else "/".join(build.name for build in manifest.cpu.libraries),
         "layers": stage.layers,
         "weight_bytes": program.weight_bytes(*stage.layers),
         "kv_tokens": here if stage.kv_tokens is None else stage.kv_tokens,
@@ -73,16 +78,32 @@ def _print(summary: dict[str, Any], with_kernels: bool) -> None:
     model, stages = summary["model"], summary["stages"]
     formats = ", ".join(f"{name} {format_size(size)}" for name, size in summary["weight_formats"].items())
     click.echo(f"{model['name']} ({model['architecture']}), context of {model['max_context']:,} tokens")
-    click.echo(f"Weights{' (random)' * summary['random_weights']}: {formats}. KV: {', '.join(summary['kv_formats'])}.\n")
+    click.echo(
+        f"Weights{' (random)' * summary['random_weights']}: {formats}. KV: {', '.join(summary['kv_formats'])}.\n"
+    )
     rows = []
     for stage in stages:
         first, end = stage["layers"]
         tuned = Counter(kernel["tuned"] for kernel in stage["kernels"])
         kernels = ", ".join(f"{count} {how}" for how, count in tuned.items())
         size = format_size(stage["weight_bytes"])
-        rows.append([stage["target"], stage["architecture"], f"{first}-{end - 1}", size, f"{stage['kv_tokens']:,}", kernels])
+        rows.append(
+            [
+                stage["target"],
+                stage["architecture"],
+                f"{first}-{end - 1}",
+                size,
+                f"{stage['kv_tokens']:,}",
+                kernels,
+            ]
+        )
     print_table(["Target", "Code", "Layers", "Weights", "KV tokens (estimate)", "Kernel tuning"], rows)
     for target, listed in {stage["target"]: stage["kernels"] for stage in stages if with_kernels}.items():
         click.echo()
-        settings = [" ".join(f"{name}={value}" for name, value in kernel["config"].items()) for kernel in listed]
-        print_table([target, "Configuration"], [[kernel["name"], text] for kernel, text in zip(listed, settings, strict=True)])
+        settings = [
+            " ".join(f"{name}={value}" for name, value in kernel["config"].items()) for kernel in listed
+        ]
+        print_table(
+            [target, "Configuration"],
+            [[kernel["name"], text] for kernel, text in zip(listed, settings, strict=True)],
+        )

@@ -13,10 +13,17 @@ _ENGINE_OPTIONS = ("device", "threads", "max_batch", "kv_memory")
 @click.command("run")
 @click.argument("artifact")
 @click.option("-p", "--prompt", help="The prompt.  [default: standard input, or a chat on a terminal]")
-@click.option("--batch", type=click.File("rb"), metavar="FILE.jsonl", help="One request on each line; - is standard input.")
+@click.option(
+    "--batch",
+    type=click.File("rb"),
+    metavar="FILE.jsonl",
+    help="One request on each line; - is standard input.",
+)
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
 @click.option("--system", help="A system message.")
-@click.option("-n", "--max-tokens", type=int, help="The longest answer.  [default: until the context is full]")
+@click.option(
+    "-n", "--max-tokens", type=int, help="The longest answer.  [default: until the context is full]"
+)
 @click.option("--temperature", type=float, help="[default: 0, which is greedy]")
 @click.option("--top-k", type=int)
 @click.option("--top-p", type=float)
@@ -27,11 +34,19 @@ _ENGINE_OPTIONS = ("device", "threads", "max_batch", "kv_memory")
 @click.option("--seed", type=int)
 @click.option("--stop", multiple=True, help="End the answer before this text. May be repeated.")
 @click.option("--ignore-eos", is_flag=True, default=None, help="Go on past the end of the turn.")
-@click.option("--logprobs", type=int, metavar="N", help="Report logprobs, with N alternatives. Implies --json.")
+@click.option(
+    "--logprobs", type=int, metavar="N", help="Report logprobs, with N alternatives. Implies --json."
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line, with token ids and usage.")
 @engine_options
 def command(
-    artifact: str, prompt: str | None, batch: BinaryIO | None, raw: bool, system: str | None, as_json: bool, **options: Any
+    artifact: str,
+    prompt: str | None,
+    batch: BinaryIO | None,
+    raw: bool,
+    system: str | None,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Answer a prompt, a file of requests or a chat. In a batch, the sampling options are each line's defaults."""
     from infc.cli import answers
@@ -42,7 +57,9 @@ def command(
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, so leave out --raw.")
     placement = {name: options.pop(name) for name in _ENGINE_OPTIONS}
-    fields = {name: list(value) if name == "stop" else value for name, value in options.items() if value is not None}
+    fields = {
+        name: list(value) if name == "stop" else value for name, value in options.items() if value is not None
+    }
     Request.parse({"prompt": "", **fields})
     if prompt is None and not batch and not sys.stdin.isatty():
         prompt = answers.decode(sys.stdin.buffer.read(), "Standard input")

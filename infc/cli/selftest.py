@@ -14,7 +14,12 @@ if TYPE_CHECKING:
 
 @click.command("selftest")
 @click.argument("artifact", required=False)
-@click.option("--device", type=click.Choice(["auto", "cpu", "simulated"]), default="auto", help="auto is the cards here, else the CPU.")
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "simulated"]),
+    default="auto",
+    help="auto is the cards here, else the CPU.",
+)
 @click.option("--target", default="rtx3090,rtx5090", show_default=True, help="The cards to simulate.")
 @click.option("--quick", is_flag=True, help="One small model only.")
 def command(artifact: str | None, device: str, target: str, quick: bool) -> None:
@@ -38,8 +43,16 @@ def command(artifact: str | None, device: str, target: str, quick: bool) -> None
         results = check_cases(cases[:1] if quick else cases, found, drivers)
     findings = [finding for result in results for finding in _print(result).findings]
     failed = sum(not finding.passed for finding in findings)
-    place = "on simulated cards, not on a GPU" if device == "simulated" else "on the cards" if drivers else "on the CPU"
-    click.echo(f"{len(findings) - failed} checks passed and {failed} failed {place}, in {time.monotonic() - began:.0f} s.")
+    place = (
+        "on simulated cards, not on a GPU"
+        if device == "simulated"
+        else "on the cards"
+        if drivers
+        else "on the CPU"
+    )
+    click.echo(
+        f"{len(findings) - failed} checks passed and {failed} failed {place}, in {time.monotonic() - began:.0f} s."
+    )
     raise SystemExit(1 if failed else 0)
 
 
@@ -64,5 +77,7 @@ def _print(result: "Result") -> "Result":
     click.echo(f"{verdict} {result.subject}: worst error {worst.error:.1e} of {worst.allowed:.1e} allowed")
     for finding in result.findings:
         if not finding.passed:
-            click.echo(f"       {finding.kernel}, {finding.rows} rows: error {finding.error:.1e}, allowed {finding.allowed:.1e}")
+            click.echo(
+                f"       {finding.kernel}, {finding.rows} rows: error {finding.error:.1e}, allowed {finding.allowed:.1e}"
+            )
     return result

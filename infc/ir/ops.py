@@ -95,5 +95,8 @@ def _broadcast(left: Type, right: Type) -> Type:
     """Operands have one rank or none, and an axis of length 1 stretches."""
     _require(not (left.axis and right.axis) or left.axis == right.axis, "the leading axes differ")
     _require(not (left.shape and right.shape) or len(left.shape) == len(right.shape), "the ranks differ")
-    _require(all(1 in pair or pair[0] == pair[1] for pair in zip(left.shape, right.shape, strict=False)), "shapes clash")
+    _require(
+        all(1 in pair or pair[0] == pair[1] for pair in zip(left.shape, right.shape, strict=False)),
+        "shapes clash",
+    )
     return Type("f32", np.broadcast_shapes(left.shape, right.shape), left.axis or right.axis)

@@ -11,14 +11,16 @@ from infc.ir.ops import IRError
 _TYPE = r"[\w.]+\[[\w,]*\]"
 _ATTRIBUTES = r"(?: <(?P<attributes>.*)>)?"
 _FUNCTION = re.compile(rf"func (?P<name>\w+)\((?P<parameters>[^)]*)\){_ATTRIBUTES} \{{")
-_PRIMITIVE = re.compile(rf"(?P<result>%\w+) = (?P<kind>\w+)\((?P<operands>[^)]*)\){_ATTRIBUTES} : (?P<type>{_TYPE})")
+_PRIMITIVE = re.compile(
+    rf"(?P<result>%\w+) = (?P<kind>\w+)\((?P<operands>[^)]*)\){_ATTRIBUTES} : (?P<type>{_TYPE})"
+)
 _GROUP = re.compile(rf"(?P<results>%[%\w, ]+) = (?P<kind>\w+){_ATTRIBUTES} \{{")
 
 
 def parse_module(text: str) -> Module:
     parser = _Parser(text)
     try:
-        return Module(tuple(parser.function(line) for line in parser.lines))
+        return Module(tuple([parser.function(line) for line in parser.lines]))
     except (ValueError, StopIteration) as error:
         raise IRError(f"line {parser.number}: {str(error) or 'the text ends early'}") from None
 

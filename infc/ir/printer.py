@@ -36,5 +36,7 @@ def print_function(function: Function, mark: Op | None = None) -> str:
 
 
 def _attributes(attributes: Mapping[str, Any]) -> str:
-    pairs = ", ".join(f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in attributes.items())
+    pairs = ", ".join(
+        f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in attributes.items()
+    )
     return f" <{pairs}>" if pairs else ""

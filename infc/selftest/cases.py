@@ -42,7 +42,12 @@ class Case:
 
     def write_config(self, folder: Path) -> Path:
         folder.mkdir(parents=True, exist_ok=True)
-        config = {"model_type": self.family, **_SMALL, **(LLAMA_8B if self.full_size else {}), **self.settings}
+        config = {
+            "model_type": self.family,
+            **_SMALL,
+            **(LLAMA_8B if self.full_size else {}),
+            **self.settings,
+        }
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 

@@ -43,7 +43,9 @@ def check_artifact(artifact: Artifact, driver: Driver | None) -> Iterator[Result
             yield Result(device.name, list(check_kernels(artifact, device)))
 
 
-def check_cases(cases: Sequence[Case], found: Sequence[FoundCard], drivers: Drivers | None) -> Iterator[Result]:
+def check_cases(
+    cases: Sequence[Case], found: Sequence[FoundCard], drivers: Drivers | None
+) -> Iterator[Result]:
     """Two stages always: on the first two kinds of card, on one shared card, or on the CPU."""
     from infc.compiler.options import nearest_card
 

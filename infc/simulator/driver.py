@@ -30,7 +30,14 @@ class _Module:
 
 
 def simulated_card(card: Card) -> FoundCard:
-    return FoundCard(0, f"simulated {card.title}", card.capability, card.multiprocessors, card.shared_bytes_per_block, card.memory)
+    return FoundCard(
+        0,
+        f"simulated {card.title}",
+        card.capability,
+        card.multiprocessors,
+        card.shared_bytes_per_block,
+        card.memory,
+    )
 
 
 def _require(condition: object, code: str, detail: str) -> None:
@@ -43,7 +50,9 @@ def _host(address: int, size: int) -> np.ndarray:
 
 
 class SimulatedDriver:
-    def __init__(self, found: Sequence[FoundCard], artifacts: Sequence[Artifact] = (), version: int = 13010) -> None:
+    def __init__(
+        self, found: Sequence[FoundCard], artifacts: Sequence[Artifact] = (), version: int = 13010
+    ) -> None:
         """The artifacts supply the source of the modules that may be loaded."""
         self._cards = [replace(card, ordinal=ordinal) for ordinal, card in enumerate(found)]
         self._version = version
@@ -67,14 +76,18 @@ class SimulatedDriver:
     @property
     def is_idle(self) -> bool:
         """Whether everything that was taken has been given back."""
-        return not (self._objects or self._pinned or any(self._memory.values()) or any(self._retained.values()))
+        return not (
+            self._objects or self._pinned or any(self._memory.values()) or any(self._retained.values())
+        )
 
     def _enter(self, while_capturing: bool = True) -> FoundCard:
         """The checks that every call makes. Returns the current card."""
         if self._fault:
             raise self._fault
         _require(self._retained.get(self._context), "INVALID_CONTEXT", "no context is current.")
-        capturing = any(isinstance(item, Stream) and item.captured is not None for item in self._objects.values())
+        capturing = any(
+            isinstance(item, Stream) and item.captured is not None for item in self._objects.values()
+        )
         _require(while_capturing or not capturing, "STREAM_CAPTURE_UNSUPPORTED", "a graph is being captured.")
         return self._cards[self._context - 1]
 
@@ -86,7 +99,11 @@ class SimulatedDriver:
         self._enter()
         item: Any = self._objects.get(handle)
         _require(type(item) is kind, "INVALID_HANDLE", f"{handle} is not a live {kind.__name__}.")
-        _require(any_context or item.context == self._context, "INVALID_HANDLE", f"the {kind.__name__} is another context's.")
+        _require(
+            any_context or item.context == self._context,
+            "INVALID_HANDLE",
+            f"the {kind.__name__} is another context's.",
+        )
         return item
 
     def _drop(self, handle: int, kind: type) -> None:
@@ -135,12 +152,16 @@ class SimulatedDriver:
         self._enter(while_capturing=False)
         _require(size > 0, "INVALID_VALUE", "an allocation cannot be empty.")
         _require(size <= self.free_memory(), "OUT_OF_MEMORY", f"{size} bytes are not free.")
-        self._memory[self._context][address := next(self._numbers) << SPACING_BITS] = np.full(size, POISON, np.uint8)
+        self._memory[self._context][address := next(self._numbers) << SPACING_BITS] = np.full(
+            size, POISON, np.uint8
+        )
         return address
 
     def free(self, address: int) -> None:
         self._finish_context()
-        _require(self._memory[self._context].pop(address, None) is not None, "INVALID_VALUE", "not an allocation.")
+        _require(
+            self._memory[self._context].pop(address, None) is not None, "INVALID_VALUE", "not an allocation."
+        )
 
     def allocate_pinned(self, size: int) -> int:
         self._enter(while_capturing=False)
@@ -154,7 +175,9 @@ class SimulatedDriver:
 
     def device_bytes(self, address: int, size: int) -> np.ndarray:
         """A view of any card's memory, for planting faults."""
-        return Memory({base: data for held in self._memory.values() for base, data in held.items()}).span(address, size)
+        return Memory({base: data for held in self._memory.values() for base, data in held.items()}).span(
+            address, size
+        )
 
     def _pinned_bytes(self, host: int, size: int) -> np.ndarray | None:
         for start, data in self._pinned.items():
@@ -202,7 +225,9 @@ class SimulatedDriver:
 
     def wait_event(self, stream: int, event: int) -> None:
         queue = self._find(stream, Stream)
-        _require(queue.captured is None, "STREAM_CAPTURE_ISOLATION", "a graph cannot wait for work outside it.")
+        _require(
+            queue.captured is None, "STREAM_CAPTURE_ISOLATION", "a graph cannot wait for work outside it."
+        )
         queue.add(self._find(event, Event, any_context=True).reach)
 
     def synchronize_event(self, event: int) -> None:
@@ -217,7 +242,9 @@ class SimulatedDriver:
         built_for = known.cubin.capability
         # PTX compiles for any later card, unless it has the instructions that end with one architecture.
         fits = runs_on(built_for, card.capability) or (known.is_ptx and built_for < min(90, card.capability))
-        _require(fits, "NO_BINARY_FOR_GPU", f"{known.cubin.entry} is for sm_{built_for}, and the card is {card}.")
+        _require(
+            fits, "NO_BINARY_FOR_GPU", f"{known.cubin.entry} is for sm_{built_for}, and the card is {card}."
+        )
         _require(known.least_driver <= self._version, "INVALID_IMAGE", "the image needs a newer driver.")
         return self._keep(_Module(self._context, known))
 
@@ -226,25 +253,43 @@ class SimulatedDriver:
         self._drop(module, _Module)
 
     def get_function(self, module: int, name: str) -> int:
-        _require(self._find(module, _Module).image.cubin.entry == name, "NOT_FOUND", f"the module has no {name}.")
+        _require(
+            self._find(module, _Module).image.cubin.entry == name, "NOT_FOUND", f"the module has no {name}."
+        )
         return module
 
     def allow_shared_memory(self, function: int, size: int) -> None:
-        _require(size <= self._enter().shared_bytes_per_block, "INVALID_VALUE", f"the card lacks {size} shared bytes.")
+        _require(
+            size <= self._enter().shared_bytes_per_block,
+            "INVALID_VALUE",
+            f"the card lacks {size} shared bytes.",
+        )
         self._find(function, _Module).allowed_shared = size
 
     def launch(
-        self, function: int, grid: tuple[int, int, int], threads: int, shared: int, stream: int, arguments: Sequence[int]
+        self,
+        function: int,
+        grid: tuple[int, int, int],
+        threads: int,
+        shared: int,
+        stream: int,
+        arguments: Sequence[int],
     ) -> None:
         module, queue = self._find(function, _Module), self._find(stream, Stream)
         image, cubin, memory = module.image, module.image.cubin, self._memory[self._context]
         checks = (
-            (all(0 < size <= limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)), f"the grid {grid} is out of range"),
+            (
+                all(0 < size <= limit for size, limit in zip(grid, _GRID_LIMITS, strict=True)),
+                f"the grid {grid} is out of range",
+            ),
             (threads == cubin.threads, f"it needs {cubin.threads} threads, not {threads}"),
             (threads * cubin.registers <= _REGISTER_FILE, "its block has too many registers"),
             (shared <= module.allowed_shared, f"{shared} bytes of shared memory were not asked for"),
             (shared >= image.shared_bytes, f"it needs {image.shared_bytes} bytes of shared memory"),
-            ((8,) * len(arguments) == cubin.parameter_sizes, f"it takes {len(cubin.parameter_sizes)} pointers"),
+            (
+                (8,) * len(arguments) == cubin.parameter_sizes,
+                f"it takes {len(cubin.parameter_sizes)} pointers",
+            ),
             (not any(address % 16 for address in arguments), "it was promised pointers that 16 divides"),
         )
         for holds, problem in checks:

@@ -34,8 +34,12 @@ def _cast(source: Any, target: Any, *rounding: object) -> Any:
 
 def _dot(left: Any, right: Any, total: Any, *options: object) -> Any:
     """Products of fp16 are exact in fp64, and so nearly are their sums: the tile's shape leaves no trace."""
-    assert left.data.dtype == right.data.dtype == np.float16, "a dot of other types would not be what a card does"
-    return TensorHandle((left.data.astype("f8") @ right.data.astype("f8") + total.data).astype("f4"), tl.float32)
+    assert left.data.dtype == right.data.dtype == np.float16, (
+        "a dot of other types would not be what a card does"
+    )
+    return TensorHandle(
+        (left.data.astype("f8") @ right.data.astype("f8") + total.data).astype("f4"), tl.float32
+    )
 
 
 def _assembly(text: str, constraints: str, operands: Sequence[Any], *options: object) -> tuple[Any, Any]:
@@ -43,7 +47,9 @@ def _assembly(text: str, constraints: str, operands: Sequence[Any], *options: ob
         raise NotImplementedError(f"the simulator does not know the assembly {text!r}")
     [words] = operands
     low, high = (
-        tl.tensor(TensorHandle(half.astype("u2").view("f2"), tl.float16), words.type.with_element_ty(tl.float16))
+        tl.tensor(
+            TensorHandle(half.astype("u2").view("f2"), tl.float16), words.type.with_element_ty(tl.float16)
+        )
         for half in (words.handle.data, words.handle.data >> 16)
     )
     return low, high
@@ -84,7 +90,11 @@ def _rewritten(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def interpret(
-    kernel: Any, grid: tuple[int, int, int], arguments: Sequence[int], memory: Memory, order: np.random.Generator
+    kernel: Any,
+    grid: tuple[int, int, int],
+    arguments: Sequence[int],
+    memory: Memory,
+    order: np.random.Generator,
 ) -> None:
     """Programs run one after another, in a shuffled order."""
     accesses, patched = _Accesses(memory), set()
@@ -94,7 +104,9 @@ def interpret(
             patched.add(function.fn.__module__)
             undo.callback(interpreter._patch_lang(function.fn).restore)
             # Triton 3.6 cannot take a loop bound from a tensor under NumPy 2.4.
-            undo.enter_context(patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item())))
+            undo.enter_context(
+                patch.object(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+            )
             undo.enter_context(patch.object(tl, "inline_asm_elementwise", _assembly))
         return _rewritten(function.fn)(*positional, **keywords)
 

@@ -24,8 +24,12 @@ class Memory:
     def span(self, address: int, size: int) -> np.ndarray:
         data, start = self.allocations.get(base_of(address)), address - base_of(address)
         if data is None or start + size > len(data):
-            where = "any allocation of this context" if data is None else f"its allocation of {len(data)} bytes"
-            raise CudaError("CUDA_ERROR_ILLEGAL_ADDRESS", f"{size} bytes at {address:#x} are outside {where}.")
+            where = (
+                "any allocation of this context" if data is None else f"its allocation of {len(data)} bytes"
+            )
+            raise CudaError(
+                "CUDA_ERROR_ILLEGAL_ADDRESS", f"{size} bytes at {address:#x} are outside {where}."
+            )
         return data[start : start + size]
 
     def elements(self, addresses: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

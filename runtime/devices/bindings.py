@@ -30,7 +30,9 @@ class BindingsDriver:
         device = _call(cu.cuDeviceGet, ordinal)
 
         def attribute(name: str) -> int:
-            return _call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device)
+            return _call(
+                cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device
+            )
 
         return FoundCard(
             ordinal=ordinal,
@@ -110,7 +112,13 @@ class BindingsDriver:
         _call(cu.cuFuncSetAttribute, function, attribute, size)
 
     def launch(
-        self, function: int, grid: tuple[int, int, int], threads: int, shared: int, stream: int, arguments: Sequence[int]
+        self,
+        function: int,
+        grid: tuple[int, int, int],
+        threads: int,
+        shared: int,
+        stream: int,
+        arguments: Sequence[int],
     ) -> None:
         parameters = tuple(arguments), (ctypes.c_void_p,) * len(arguments)
         _call(cu.cuLaunchKernel, function, *grid, threads, 1, 1, shared, stream, parameters, 0)

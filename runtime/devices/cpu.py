@@ -38,15 +38,22 @@ class CpuDevice:
     is_card = False
     step_tokens = 512
 
-    def __init__(self, artifact: Artifact, threads: int, room: int | None = None, library: CpuLibrary | None = None) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int, room: int | None = None, library: CpuLibrary | None = None
+    ) -> None:
         library = library or usable_libraries(artifact)[0]
         self.name = f"cpu ({library.name})"
         self.room = room or physical_memory()
         try:
             self._library = ctypes.CDLL(str(artifact.file(library.file).absolute()))
         except OSError as error:
-            raise DeviceError(f"The CPU kernels do not load: {error}. Compile the artifact on this machine.") from None
-        self._library.infc_open.argtypes, self._library.infc_open.restype = [c_int, c_void_p, c_size_t], c_void_p
+            raise DeviceError(
+                f"The CPU kernels do not load: {error}. Compile the artifact on this machine."
+            ) from None
+        self._library.infc_open.argtypes, self._library.infc_open.restype = (
+            [c_int, c_void_p, c_size_t],
+            c_void_p,
+        )
         self._library.infc_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p]
         self._library.infc_close.argtypes = [c_void_p]
         self._held: dict[int, np.ndarray] = {}
@@ -109,7 +116,9 @@ class CpuDevice:
 class _Segment:
     """One native call, which releases the GIL."""
 
-    def __init__(self, device: CpuDevice, table: int, listing: np.ndarray, arguments: list[np.ndarray]) -> None:
+    def __init__(
+        self, device: CpuDevice, table: int, listing: np.ndarray, arguments: list[np.ndarray]
+    ) -> None:
         self._device, self._kept = device, [listing, *arguments]
         self._job = listing.ctypes.data, len(listing), table, device._shared
 

@@ -49,7 +49,9 @@ class CudaDevice:
             undo.callback(driver.destroy_event, self._event.handle)
             launches = self._kernels.launches
             self._functions = {
-                launch.name: self._load(launch, artifact.file(from_ptx and launch.ptx or launch.cubin).read_bytes())
+                launch.name: self._load(
+                    launch, artifact.file((from_ptx and launch.ptx) or launch.cubin).read_bytes()
+                )
                 for launch in launches
             }
             room = int((driver.free_memory() - _RESERVE) * share)
@@ -129,7 +131,9 @@ class CudaDevice:
                 for launch in self._kernels.kernels[call.kernel]:
                     if launch.rows[0] <= bucket <= launch.rows[1]:
                         function, grid = self._functions[launch.name], launch.grid.at(bucket)
-                        driver.launch(function, grid, 32 * launch.warps, launch.shared_bytes, self.stream, arguments)
+                        driver.launch(
+                            function, grid, 32 * launch.warps, launch.shared_bytes, self.stream, arguments
+                        )
         except BaseException:
             with suppress(CudaError):
                 driver.destroy_graph(driver.end_capture(self.stream))

@@ -10,7 +10,8 @@ from infc.runtime.devices.driver import CudaError, Driver, FoundCard
 def has_nvidia_hardware() -> bool:
     """Whether a card is on the bus, with or without a driver."""
     return any(
-        (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text().startswith("0x03")
+        (device / "vendor").read_text().strip() == "0x10de"
+        and (device / "class").read_text().startswith("0x03")
         for device in Path("/sys/bus/pci/devices").glob("*")
     )
 
@@ -23,7 +24,10 @@ def open_driver() -> Driver | None:
 
         return BindingsDriver()
     except (OSError, RuntimeError, CudaError) as error:
-        absent = not isinstance(error, CudaError) or error.code in ("CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY")
+        absent = not isinstance(error, CudaError) or error.code in (
+            "CUDA_ERROR_NO_DEVICE",
+            "CUDA_ERROR_STUB_LIBRARY",
+        )
         if absent and not has_nvidia_hardware():
             return None
         raise DeviceError(

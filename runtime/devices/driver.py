@@ -58,7 +58,13 @@ class Driver(Protocol):
     def get_function(self, module: int, name: str) -> int: ...
     def allow_shared_memory(self, function: int, size: int) -> None: ...
     def launch(
-        self, function: int, grid: tuple[int, int, int], threads: int, shared: int, stream: int, arguments: Sequence[int]
+        self,
+        function: int,
+        grid: tuple[int, int, int],
+        threads: int,
+        shared: int,
+        stream: int,
+        arguments: Sequence[int],
     ) -> None: ...
 
     def begin_capture(self, stream: int) -> None: ...

@@ -40,19 +40,27 @@ def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
 
     def merit(chosen: dict[Stage, FoundCard]) -> tuple[float, ...]:
         spare = [(card.memory - program.weight_bytes(*stage.layers)) for stage, card in chosen.items()]
-        exact = sum(manifest.cards[stage.target].capability == card.capability for stage, card in chosen.items())
+        exact = sum(
+            manifest.cards[stage.target].capability == card.capability for stage, card in chosen.items()
+        )
         return min(spare) > 0, len(set(chosen.values())), exact, min(spare)
 
     best = max(assignments({}), key=merit, default=None)
     if best is None:
-        needs = " and ".join(f"{stage.target} (sm_{manifest.cards[stage.target].capability})" for stage in stages)
+        needs = " and ".join(
+            f"{stage.target} (sm_{manifest.cards[stage.target].capability})" for stage in stages
+        )
         raise DeviceError(
             f"The artifact needs {needs}, and this machine has {' and '.join(map(str, cards)) or 'no card'}. "
             "Compile it for these cards with `infc compile --target auto`, or run it with --device cpu."
         )
     for stage in stages:
         if (needed := manifest.cards[stage.target].least_driver) > driver.version():
-            release = f", which is release {_DRIVER_RELEASES[needed]} or later" if needed in _DRIVER_RELEASES else ""
+            release = (
+                f", which is release {_DRIVER_RELEASES[needed]} or later"
+                if needed in _DRIVER_RELEASES
+                else ""
+            )
             raise DeviceError(
                 f"The kernels for {stage.target} need a driver for {_cuda(needed)}{release}, and this machine's "
                 f"is for {_cuda(driver.version())}. Upgrade the NVIDIA driver."

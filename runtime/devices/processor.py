@@ -14,7 +14,10 @@ def processor_features() -> frozenset[str]:
 
 def usable_cores() -> int:
     """The physical cores that this process may use. A second thread on a core only slows the first."""
-    siblings = [Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") for cpu in os.sched_getaffinity(0)]
+    siblings = [
+        Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        for cpu in os.sched_getaffinity(0)
+    ]
     return len({path.read_text() if path.exists() else path for path in siblings})
 
 

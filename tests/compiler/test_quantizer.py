@@ -1,0 +1,67 @@
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+
+from infc.artifact.formats import FORMATS
+from infc.artifact.packing import Matrix
+from infc.compiler.c_compiler import CCompiler, instruction_sets
+from infc.compiler.quantizer import NotFinite, Quantizer
+
+# The mean squared error of `ggml_quantize_chunk` in llama-cpp-python 0.3.38, on `weights(tails)`.
+# The gguf package cannot make K-quants.
+LLAMA_CPP_ERRORS = {
+    ("q4_k", 3): 2.7191e-05,
+    ("q4_k", 30): 5.6523e-06,
+    ("q5_k", 3): 7.1656e-06,
+    ("q5_k", 30): 1.4349e-06,
+    ("q6_k", 3): 2.0912e-06,
+    ("q6_k", 30): 3.5276e-07,
+}
+
+
+def weights(tails):
+    """Student's t, whose tails are heavier with fewer degrees of freedom, in rows of unequal size."""
+    generator = np.random.RandomState(tails)
+    return (generator.standard_t(tails, (100, 1024)) * generator.uniform(0.01, 0.05, (100, 1))).astype(
+        np.float32
+    )
+
+
+@pytest.fixture(scope="module", params=instruction_sets(), ids=lambda instructions: instructions.name)
+def rounded(request):
+    quantizer = Quantizer(FORMATS.values(), CCompiler(), request.param)
+    return lambda name, values: Matrix(
+        FORMATS[name], *values.shape, quantizer.pack(FORMATS[name], values)
+    ).dense()
+
+
+@pytest.mark.parametrize("tails", [3, 30])
+@pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0"])
+def test_the_error_is_at_most_five_percent_over_llama_cpp(rounded, name, tails):
+    values, kind = weights(tails), gguf.GGMLQuantizationType[name.upper()]
+    if name.endswith("_k"):
+        theirs = LLAMA_CPP_ERRORS[name, tails]
+    else:
+        theirs = np.square(gguf.quants.dequantize(gguf.quants.quantize(values, kind), kind) - values).mean()
+    assert np.square(rounded(name, values) - values).mean() <= 1.05 * theirs
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q6_k", "q5_1", "q8_0"])
+def test_flat_and_one_sided_rows_survive(rounded, name):
+    ramp = np.linspace(0, 1, 256)
+    values = np.array([0 * ramp, 0 * ramp + 0.5, 0 * ramp - 0.5, ramp, -ramp, ramp == 1], np.float32)
+    np.testing.assert_allclose(rounded(name, values), values, atol=0.04)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
+def test_the_source_type_does_not_change_the_result(rounded, dtype):
+    values = weights(3).astype(dtype)
+    np.testing.assert_array_equal(rounded("q5_k", values), rounded("q5_k", values.astype(np.float32)))
+
+
+def test_a_nan_is_refused(rounded):
+    values = weights(3)
+    values[99, 1000] = np.nan
+    with pytest.raises(NotFinite):
+        rounded("q4_k", values)

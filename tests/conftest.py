@@ -1,0 +1,78 @@
+import fcntl
+import os
+import shutil
+
+import hypothesis
+import pytest
+
+import infc
+import support
+from infc.selftest.cases import CASES
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60
+)
+hypothesis.settings.load_profile("seeded")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared(tmp_path_factory):
+    """A folder for the whole run, which parallel workers share. It also stands in for the user's cache."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INFC_CACHE", str(folder / "cache"))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def once(shared):
+    """`once(name, make)` is a folder that `make` has filled, in whichever worker asked first."""
+
+    def folder(name, make):
+        with (shared / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (shared / f"{name}.done").exists():
+                make(shared / name)
+                (shared / f"{name}.done").touch()
+        return shared / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(once):
+    def save(family, folder):
+        support.random_model(*support.FAMILIES[family]).save_pretrained(folder)
+        if family == "llama":
+            support.save_tokenizer(folder)
+
+    return lambda family: once(f"checkpoint-{family}", lambda folder: save(family, folder))
+
+
+@pytest.fixture(scope="session")
+def llama():
+    return support.random_model(*support.FAMILIES["llama"])
+
+
+@pytest.fixture(scope="session")
+def cpu_artifact(once, checkpoint):
+    """The small Llama, unquantised."""
+    return once("cpu", lambda folder: infc.compile(checkpoint("llama"), "cpu", folder))
+
+
+@pytest.fixture(scope="session")
+def cards_artifact(once, shared):
+    """A toy for rtx3090,rtx5090, with q5_k weights and fp8 KV."""
+
+    def build(folder):
+        model = CASES[0].write_config(shared / "toy-model")
+        infc.compile(model, "rtx3090,rtx5090", folder, quant="q5_k", kv="fp8", weights="random")
+
+    return once("cards", build)
+
+
+@pytest.fixture
+def copy_of(tmp_path):
+    return lambda folder: shutil.copytree(folder, tmp_path / folder.name)

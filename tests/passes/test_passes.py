@@ -1,0 +1,132 @@
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import support
+from infc.artifact.formats import FORMATS
+from infc.artifact.packing import pack_dense
+from infc.compiler.frontend.source import read_model
+from infc.ir.evaluator import Evaluator
+from infc.ir.graph import walk
+from infc.ir.parser import parse_module
+from infc.ir.printer import print_module
+from infc.ir.verifier import verify
+from infc.passes.canonicalize import canonicalize
+from infc.passes.fuse_epilogues import fuse_epilogues
+from infc.passes.fuse_rows import fuse_rows
+from infc.passes.pipeline import run_passes
+from infc.passes.plan_buffers import plan_buffers
+from infc.passes.settings import Settings
+
+
+@pytest.mark.parametrize("family", support.FAMILIES)
+def test_after_every_pass_the_parsed_ir_matches_transformers(checkpoint, family):
+    source, model = read_model(str(checkpoint(family))), support.random_model(*support.FAMILIES[family])
+    prompts = support.sequences(50, 1, 13)
+    expected = [support.reference_logits(model, prompt) for prompt in prompts]
+    [(_, step)] = support.ragged_steps(prompts, 50)
+    for name, module in run_passes(source.module, Settings(source.max_context)):
+
+        def weight(op, constants=module.constants):
+            data = constants[op["name"]] if op["name"] in constants else source.rows(op)
+            return data if op["dtype"] == "f32" else pack_dense(FORMATS["f32"], data)
+
+        logits = Evaluator(weight, 128).run(parse_module(print_module(module)), step)[-1]
+        wanted = np.concatenate(expected) if len(logits) > 3 else np.stack([each[-1] for each in expected])
+        # The cache is fp16.
+        paged = any(op.kind == "kv_write" for function in module.functions for op in walk(function.ops))
+        np.testing.assert_allclose(logits, wanted, atol=2e-2 if paged else 1e-4, err_msg=name)
+
+
+def finished(module, context):
+    *_, (_, result) = run_passes(module, Settings(context, quant="q5_k", kv="fp8"))
+    return result
+
+
+@pytest.mark.parametrize("family", support.FAMILIES)
+def test_a_layer_of_any_family_fuses_into_six_ops(checkpoint, family):
+    source = read_model(str(checkpoint(family)))
+    _, *layers, head = finished(source.module, source.max_context).functions
+    assert len(layers) == 2
+    for layer in layers:
+        kernels = [op for op in layer.ops if op.kind != "weight"]
+        assert [op.kind for op in kernels] == [
+            "linear",
+            "rows",
+            "paged_attention",
+            "linear",
+            "linear",
+            "linear",
+        ]
+        projections, rotary, _, output, gated, down = ([inner.kind for inner in op.body] for op in kernels)
+        assert projections.count("quantized_matmul") == 3 and "rsqrt" in projections
+        assert rotary.count("kv_write") == 2
+        assert output[-1] == down[-1] == "add"
+        assert "exp" in gated and "rsqrt" in gated and len(kernels[4].results) == 1
+    assert [op.kind for op in head.ops if op.kind != "weight"] == ["linear", "sample"]
+
+
+def test_passes_do_not_look_at_names(checkpoint):
+    source = read_model(str(checkpoint("phi3")))
+    names = {}
+    text = re.sub(
+        r'"(model|lm_head)[^"]*"',
+        lambda found: f'"w{names.setdefault(found[0], len(names))}"',
+        print_module(source.module),
+    )
+    renamed = replace(parse_module(text), constants=source.module.constants)
+    assert len(names) > 10
+    first, second = (
+        re.sub(r'"[^"]*"', "", print_module(finished(module, 64))) for module in (source.module, renamed)
+    )
+    assert first == second
+
+
+def transformed(text, *passes):
+    module = parse_module(text)
+    for transform in passes:
+        module = transform(module, Settings(16))
+        verify(module)
+    return print_module(module)
+
+
+def test_canonicalize_drops_dead_and_repeated_ops():
+    before = """func f(%0: f32[T,8]) {
+      %1 = reshape(%0) <shape=[2,4]> : f32[T,2,4]
+      %2 = reshape(%1) <shape=[8]> : f32[T,8]
+      %3 = exp(%2) : f32[T,8]
+      %4 = exp(%0) : f32[T,8]
+      %5 = log(%4) : f32[T,8]
+      %6 = add(%3, %4) : f32[T,8]
+      return %6
+    }"""
+    after = (
+        "func f(%0: f32[T,8]) {\n  %1 = exp(%0) : f32[T,8]\n  %2 = add(%1, %1) : f32[T,8]\n  return %2\n}\n"
+    )
+    assert transformed(before, canonicalize) == after
+
+
+def test_matrices_of_different_formats_fuse_and_a_shared_value_stays_outside():
+    before = """func f(%0: f32[T,256], %1: packed.q4_k[64,256], %2: packed.f16[64,256]) {
+      %3 = quantized_matmul(%0, %1) : f32[T,64]
+      %4 = quantized_matmul(%0, %2) : f32[T,64]
+      %5 = mul(%3, %4) : f32[T,64]
+      %6 = mul(%5, %5) : f32[T,64]
+      %7 = sum(%6) : f32[T,1]
+      %8 = div(%5, %7) : f32[T,64]
+      return %8
+    }"""
+    assert transformed(before, fuse_epilogues, fuse_rows, plan_buffers).splitlines()[1:-2] == [
+        '  %5 = linear <buffers=["T.0"]> {',
+        "    %3 = quantized_matmul(%0, %1) : f32[T,64]",
+        "    %4 = quantized_matmul(%0, %2) : f32[T,64]",
+        "    %5 = mul(%3, %4) : f32[T,64]",
+        "  }",
+        '  %8 = rows <buffers=["T.boundary0.0"]> {',
+        "    %6 = mul(%5, %5) : f32[T,64]",
+        "    %7 = sum(%6) : f32[T,1]",
+        "    %8 = div(%5, %7) : f32[T,64]",
+        "  }",
+    ]

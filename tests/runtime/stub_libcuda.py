@@ -1,0 +1,145 @@
+"""Runs `infc ARGUMENTS` with the simulated driver behind the C ABI, where the real `cuda-bindings` finds it.
+
+Usage: stub_libcuda.py CARD,CARD run ARTIFACT ...   The numbers here are those of cuda.h.
+"""
+
+import ctypes
+import os
+import sys
+import traceback
+from ctypes import c_int, c_uint, c_uint64
+
+from infc.artifact.reader import Artifact
+from infc.cli import main
+from infc.simulator.driver import SimulatedDriver, simulated_card
+from infc.targets.catalog import parse_targets
+
+driver = SimulatedDriver(
+    [simulated_card(slot.card) for slot in parse_targets(sys.argv.pop(1))], [Artifact(sys.argv[2])]
+)
+
+
+def put(address, value, kind=c_uint64):
+    kind.from_address(address).value = value
+
+
+def expect(value, wanted):
+    assert value == wanted, (value, wanted)
+
+
+def attribute(out, which, device):
+    card = driver.cards()[device]
+    put(
+        out,
+        {
+            75: card.capability // 10,
+            76: card.capability % 10,
+            16: card.multiprocessors,
+            97: card.shared_bytes_per_block,
+        }[which],
+        c_int,
+    )
+
+
+def load_module(out, image):
+    # An image has no length, so compare in pieces until one candidate is left.
+    candidates, length = list(driver.images), 0
+    while len(candidates) > 1:
+        length += 256
+        candidates = [known for known in candidates if known[:length] == ctypes.string_at(image, length)]
+    put(out, driver.load_module(ctypes.string_at(image, len(candidates[0]))))
+
+
+def launch(function, x, y, z, threads, threads_y, threads_z, shared, stream, parameters, extra):
+    expect((threads_y, threads_z, extra), (1, 1, 0))
+    count = len(driver._objects[function].image.cubin.parameter_sizes)
+    arguments = [
+        c_uint64.from_address(address).value for address in (c_uint64 * count).from_address(parameters)
+    ]
+    driver.launch(function, (x, y, z), threads, shared, stream, arguments)
+
+
+def device_name(out, size, device):
+    title = driver.cards()[device].title.encode()
+    ctypes.memmove(out, title + b"\0junk", len(title) + 5)
+
+
+# In a signature, p is a pointer or a size, and i is a 32-bit number.
+FUNCTIONS = {
+    "cuInit": ("i", lambda flags: expect(flags, 0)),
+    "cuDriverGetVersion": ("p", lambda out: put(out, driver.version(), c_int)),
+    "cuDeviceGetCount": ("p", lambda out: put(out, len(driver.cards()), c_int)),
+    "cuDeviceGet": ("pi", lambda out, ordinal: put(out, ordinal, c_int)),
+    "cuDeviceGetName": ("pii", device_name),
+    "cuDeviceGetAttribute": ("pii", attribute),
+    "cuDeviceTotalMem": ("pi", lambda out, device: put(out, driver.cards()[device].memory)),
+    "cuDevicePrimaryCtxRetain": ("pi", lambda out, device: put(out, driver.retain_context(device))),
+    "cuDevicePrimaryCtxRelease": ("i", driver.release_context),
+    "cuCtxSetCurrent": ("p", driver.set_context),
+    "cuMemGetInfo": ("pp", lambda free, total: (put(free, driver.free_memory()), put(total, 0))),
+    "cuMemAlloc": ("pp", lambda out, size: put(out, driver.allocate(size))),
+    "cuMemFree": ("p", driver.free),
+    "cuMemHostAlloc": (
+        "ppi",
+        lambda out, size, flags: (expect(flags, 1), put(out, driver.allocate_pinned(size))),
+    ),
+    "cuMemFreeHost": ("p", driver.free_pinned),
+    "cuMemcpyHtoDAsync": ("pppp", driver.copy_to_device),
+    "cuMemcpyDtoHAsync": ("pppp", driver.copy_to_host),
+    "cuStreamCreate": ("pi", lambda out, flags: (expect(flags, 1), put(out, driver.create_stream()))),
+    "cuStreamDestroy": ("p", driver.destroy_stream),
+    "cuStreamSynchronize": ("p", driver.synchronize_stream),
+    "cuEventCreate": ("pi", lambda out, flags: (expect(flags, 2), put(out, driver.create_event()))),
+    "cuEventDestroy": ("p", driver.destroy_event),
+    "cuEventRecord": ("pp", driver.record_event),
+    "cuEventSynchronize": ("p", driver.synchronize_event),
+    "cuStreamWaitEvent": (
+        "ppi",
+        lambda stream, event, flags: (expect(flags, 0), driver.wait_event(stream, event)),
+    ),
+    "cuModuleLoadData": ("pp", load_module),
+    "cuModuleUnload": ("p", driver.unload_module),
+    "cuModuleGetFunction": (
+        "ppp",
+        lambda out, module, name: put(out, driver.get_function(module, ctypes.string_at(name).decode())),
+    ),
+    "cuFuncSetAttribute": (
+        "pii",
+        lambda function, which, size: (expect(which, 8), driver.allow_shared_memory(function, size)),
+    ),
+    "cuLaunchKernel": ("piiiiiiippp", launch),
+    "cuStreamBeginCapture": ("pi", lambda stream, mode: (expect(mode, 1), driver.begin_capture(stream))),
+    "cuStreamEndCapture": ("pp", lambda stream, out: put(out, driver.end_capture(stream))),
+    "cuGraphInstantiateWithFlags": (
+        "ppp",
+        lambda out, graph, flags: put(out, driver.instantiate_graph(graph)),
+    ),
+    "cuGraphDestroy": ("p", driver.destroy_graph),
+    "cuGraphLaunch": ("pp", driver.launch_executable),
+    "cuGraphExecDestroy": ("p", driver.destroy_executable),
+}
+
+
+def callback(signature, function):
+    def call(*arguments):
+        try:
+            function(*arguments)
+        except Exception:
+            traceback.print_exc()
+            os._exit(99)
+        return 0
+
+    return ctypes.CFUNCTYPE(c_int, *(c_uint64 if letter == "p" else c_uint for letter in signature))(call)
+
+
+callbacks = {name.encode(): callback(*entry) for name, entry in FUNCTIONS.items()}
+resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(
+    lambda name: ctypes.cast(callbacks[name], ctypes.c_void_p).value if name in callbacks else None
+)
+ctypes.c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "resolver").value = ctypes.cast(
+    resolver, ctypes.c_void_p
+).value
+try:
+    main()
+finally:
+    assert driver.is_idle

@@ -1,0 +1,219 @@
+"""The real CUDA runtime on simulated cards."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import infc
+import support
+from infc.artifact.reader import Artifact
+from infc.artifact.step import Chunk, Sampling, Step
+from infc.errors import DeviceError
+from infc.runtime import loading
+from infc.runtime.devices import discovery
+from infc.runtime.devices.cuda import CudaDevice
+from infc.runtime.devices.driver import CudaError, FoundCard
+from infc.runtime.loading import load_pipeline
+from infc.runtime.model_check import check_model
+from infc.selftest.cases import CASES
+from infc.simulator.driver import SimulatedDriver, simulated_card
+from infc.targets.catalog import GB, cards
+
+RTX3090, RTX4090, RTX5090, H100 = (
+    simulated_card(cards()[name]) for name in ("rtx3090", "rtx4090", "rtx5090", "h100")
+)
+L40S = FoundCard(0, "L40S", 89, 142, 101376, 48 * GB)
+ONE_SHORT_STEP = ((3, 1),)
+
+
+@pytest.fixture(scope="module")
+def artifact(cards_artifact):
+    return Artifact(cards_artifact)
+
+
+def loaded(artifact, *found):
+    driver = SimulatedDriver(found or [RTX3090, RTX5090], [artifact])
+    return closing(load_pipeline(artifact, driver=driver, max_batch=3, check=False))
+
+
+def short_step(pages=(0,)):
+    return Step((Chunk(np.array([5, 6, 7], np.int32), 0, np.array(pages, np.int32), Sampling()),))
+
+
+def test_two_different_cards_match_the_evaluator_and_give_everything_back(artifact):
+    # The simulator fills fresh pages with NaN, so this also shows that unused slots are never read.
+    with loaded(artifact) as pipeline:
+        driver = pipeline.stages[0].device.driver
+        assert [stage.device.card.capability for stage in pipeline.stages] == [86, 120]
+        assert check_model(artifact, pipeline).passed
+        assert not driver.is_idle
+    assert driver.is_idle
+
+
+def test_cards_in_reverse_order_and_freed_pages_full_of_nan_change_nothing(artifact):
+    with loaded(artifact) as pipeline:
+        expected = pipeline.run(short_step()), pipeline.logits(0).tolist()
+    with loaded(artifact, H100, RTX5090, RTX3090) as pipeline:
+        assert [stage.device.card.ordinal for stage in pipeline.stages] == [2, 1]
+        assert (pipeline.run(short_step()), pipeline.logits(0).tolist()) == expected
+        for stage in pipeline.stages:
+            for name, address in stage.addresses.items():
+                if name.startswith("cache:"):
+                    stage.device.driver.device_bytes(
+                        address, artifact.manifest.program.caches["keys.0"].page_bytes
+                    ).fill(0xFF)
+        assert (pipeline.run(short_step()), pipeline.logits(0).tolist()) == expected
+
+
+def test_a_cubin_on_the_wrong_card_fails(artifact, monkeypatch):
+    match_cards = loading.match_cards
+
+    def swapped(manifest, driver):
+        matched = match_cards(manifest, driver)
+        return dict(zip(matched, reversed(matched.values()), strict=True))
+
+    monkeypatch.setattr(loading, "match_cards", swapped)
+    with pytest.raises(CudaError, match=r"NO_BINARY_FOR_GPU.*sm_86.*sm_120"):
+        loaded(artifact)
+
+
+def test_a_missing_event_fails(artifact, monkeypatch):
+    with loaded(artifact) as pipeline:
+        assert check_model(artifact, pipeline, ONE_SHORT_STEP).passed
+    monkeypatch.setattr(CudaDevice, "wait", lambda self, event: None)
+    with loaded(artifact) as pipeline:
+        assert not check_model(artifact, pipeline, ONE_SHORT_STEP).passed
+
+
+def test_a_page_out_of_range_fails(artifact):
+    with loaded(artifact) as pipeline, pytest.raises(CudaError, match=r"ILLEGAL_ADDRESS.*rows_"):
+        pipeline.run(short_step(pages=[pipeline.pages]))
+
+
+@pytest.mark.parametrize(
+    ("found", "version", "message"),
+    [
+        (
+            [RTX3090, RTX4090],
+            13010,
+            r"needs rtx3090 \(sm_86\) and rtx5090 \(sm_120\).*RTX 4090 \(sm_89.*--target auto",
+        ),
+        ([RTX5090], 13010, "this machine has simulated GeForce RTX 5090"),
+        ([RTX3090, RTX5090], 12040, r"rtx5090 need a driver for CUDA 1[23]\.\d.*CUDA 12\.4\. Upgrade"),
+        (
+            [RTX3090, replace(RTX5090, memory=270 << 20)],
+            13010,
+            r"Layers 1 to 1 need more than .* RTX 5090 has .* free",
+        ),
+    ],
+)
+def test_unsuitable_cards_are_refused_before_any_weight_is_read(
+    artifact, monkeypatch, found, version, message
+):
+    monkeypatch.setattr(Artifact, "weight", lambda self, name: pytest.fail("a weight was read"))
+    driver = SimulatedDriver(found, [artifact], version)
+    with pytest.raises(DeviceError, match=message):
+        infc.Engine(artifact.path, driver=driver)
+    assert driver.is_idle
+
+
+def test_a_kernel_that_gives_wrong_numbers_stops_the_first_load(artifact, monkeypatch, tmp_path):
+    monkeypatch.setenv("INFC_CACHE", str(tmp_path))
+    driver = SimulatedDriver([RTX3090, RTX5090], [artifact])
+    kernel = artifact.manifest.program.layers[0].calls[0].kernel
+    for data, image in driver.images.items():
+        if image.cubin.entry == f"{kernel}_few":
+            driver.images[data] = replace(image, source=image.source.replace("0x10101010", "0x10101000"))
+    with pytest.raises(
+        DeviceError, match=f"kernel {kernel} gives wrong numbers on simulated GeForce RTX 3090"
+    ):
+        infc.Engine(artifact.path, driver=driver)
+    assert not list(tmp_path.rglob("*"))
+
+
+def test_with_no_hardware_the_cpu_stands_in_but_a_broken_driver_is_an_error(artifact, monkeypatch, caplog):
+    def no_library(name):
+        raise OSError(f"{name}: cannot open shared object file")
+
+    monkeypatch.setattr(discovery, "ctypes", type("ctypes", (), {"CDLL": no_library}))
+    monkeypatch.setattr(discovery, "has_nvidia_hardware", lambda: False)
+    infc.Engine(artifact.path).close()
+    assert "no NVIDIA card" in caplog.text
+    monkeypatch.setattr(discovery, "has_nvidia_hardware", lambda: True)
+    with pytest.raises(DeviceError, match=r"driver does not work.*libcuda.*nvidia-smi"):
+        infc.Engine(artifact.path)
+
+
+def test_a_missing_cubin_is_named_and_damaged_cpu_kernels_do_not_matter_to_cards(cards_artifact, copy_of):
+    artifact = Artifact(copy_of(cards_artifact))
+    driver = SimulatedDriver.for_artifact(artifact)
+    for library in artifact.path.glob("kernels/cpu/*.so"):
+        library.unlink()
+    load_pipeline(artifact, driver=driver, max_batch=1, check=False).close()
+    (artifact.path / (cubin := artifact.manifest.cards["rtx5090"].launches[3].cubin)).unlink()
+    with pytest.raises(infc.InfcError, match=f"{cubin} is missing"):
+        load_pipeline(artifact, driver=driver, check=False)
+
+
+@pytest.mark.slow
+def test_the_command_line_runs_through_the_real_bindings_and_checks_kernels_once(artifact, tmp_path):
+    here = Path(__file__).parent
+    subprocess.run(
+        [
+            "cc",
+            "-shared",
+            "-fPIC",
+            "-Wl,-soname,libcuda.so.1",
+            here / "stub_libcuda.c",
+            "-o",
+            tmp_path / "libcuda.so.1",
+        ],
+        check=True,
+    )
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "INFC_CACHE": str(tmp_path)}
+    request = {"prompt": [5, 6, 7], "max_tokens": 2, "logprobs": 0}
+
+    def run(*targets):
+        command = [
+            sys.executable,
+            here / "stub_libcuda.py",
+            ",".join(targets),
+            "run",
+            artifact.path,
+            "--batch",
+            "-",
+            "--max-batch",
+            "1",
+        ]
+        return subprocess.run(
+            command, input=json.dumps(request), env=environment, capture_output=True, text=True
+        )
+
+    first, second = run("rtx5090", "rtx3090"), run("rtx3090", "rtx5090")
+    assert first.returncode == 0, first.stderr
+    assert "Checking kernels" in first.stderr and "Checking kernels" not in second.stderr
+    assert first.stdout == second.stdout
+    with loaded(artifact) as pipeline:
+        assert json.loads(first.stdout)["token_ids"][:1] == pipeline.run(short_step())
+    support.assert_refused(run("rtx3090", "h100"), "rtx5090 (sm_120)", "H100 SXM (sm_90")
+
+
+@pytest.mark.slow
+def test_a_4090_stage_runs_on_an_l40s_beside_a_3090_and_a_cpu_but_not_on_a_3090(tmp_path):
+    model = replace(CASES[0], settings={"num_hidden_layers": 3}).write_config(tmp_path / "model")
+    artifact = Artifact(
+        infc.compile(model, "rtx4090,rtx3090,cpu", tmp_path / "out", quant="q5_k", kv="fp8", weights="random")
+    )
+    for newer in RTX4090, L40S:
+        with loaded(artifact, RTX3090, newer) as pipeline:
+            assert [stage.device.name for stage in pipeline.stages[:2]] == [newer.title, RTX3090.title]
+            assert check_model(artifact, pipeline, ((4, 2), (1, 1))).passed
+    with pytest.raises(DeviceError, match=r"needs rtx4090 \(sm_89\).*has simulated GeForce RTX 3090 \(sm_86"):
+        loaded(artifact, RTX3090, RTX3090)

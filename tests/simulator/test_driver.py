@@ -1,0 +1,118 @@
+"""The simulated driver is only worth its strictness, so each check is shown to fire."""
+
+import ctypes
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from infc.artifact.cubin import Cubin
+from infc.runtime.devices.driver import CudaError
+from infc.simulator.driver import SimulatedDriver, simulated_card
+from infc.simulator.modules import Image
+from infc.targets.catalog import cards
+
+SOURCE = """
+import triton
+import triton.language as tl
+
+@triton.jit
+def probe(output: "*i32", source: "*i32"):
+    lanes = tl.arange(0, 4)
+    tl.store(output + lanes, tl.load(source + lanes, lanes < 2))
+    tl.store(output + 4 + tl.atomic_add(source + 3, 1), tl.program_id(0))
+"""
+IMAGE = Image(Cubin(86, "probe", 128, 32, 0, (8,) * 4), False, SOURCE, 60_000, 12000)
+
+
+@pytest.fixture
+def card():
+    driver = SimulatedDriver([simulated_card(cards()[name]) for name in ("rtx3090", "rtx5090")])
+    driver.images = {b"cubin": IMAGE, b"ptx": replace(IMAGE, is_ptx=True)}
+    other = driver.retain_context(1)
+    driver.set_context(driver.retain_context(0))
+    function, stream = driver.get_function(driver.load_module(b"cubin"), "probe"), driver.create_stream()
+    driver.allow_shared_memory(function, 60_000)
+    output, source, numbers = driver.allocate(48), driver.allocate(16), np.array([7, 8, 9, 0], np.int32)
+    driver.copy_to_device(source, numbers.ctypes.data, 16, stream)
+
+    def launch(grid=(8, 1, 1), threads=128, shared=60_000, arguments=(output, source, 0, 0)):
+        driver.launch(function, grid, threads, shared, stream, arguments)
+
+    return SimpleNamespace(**locals())
+
+
+def test_work_waits_masked_loads_are_poison_and_programs_are_shuffled(card):
+    result = card.driver.device_bytes(card.output, 48).view(np.int32)
+    card.launch()
+    assert (result == -1).all()
+    card.driver.synchronize_stream(card.stream)
+    assert result[:4].tolist() == [7, 8, -1, -1]
+    assert result[4:].tolist() != sorted(result[4:]) == list(range(8))
+
+
+def test_a_pinned_buffer_that_is_reused_too_early_sends_the_later_data(card):
+    pinned = card.driver.allocate_pinned(16)
+    ctypes.memset(pinned, 1, 16)
+    card.driver.copy_to_device(card.output, pinned, 16, card.stream)
+    ctypes.memset(pinned, 2, 16)
+    card.driver.synchronize_stream(card.stream)
+    assert (card.driver.device_bytes(card.output, 16) == 2).all()
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda card: card.launch(grid=(1, 65536, 1)), "grid"),
+        (lambda card: card.launch(grid=(0, 1, 1)), "grid"),
+        (lambda card: card.launch(threads=256), "needs 128 threads"),
+        (lambda card: card.launch(shared=70_000), "not asked for"),
+        (lambda card: card.launch(shared=0), "needs 60000 bytes"),
+        (lambda card: card.launch(arguments=(card.output, card.source)), "takes 4 pointers"),
+        (lambda card: card.launch(arguments=(card.output + 4, card.source, 0, 0)), "16 divides"),
+        (lambda card: (card.driver.set_context(card.other), card.launch()), "another context"),
+        (lambda card: (card.driver.set_context(0), card.launch()), "no context"),
+        (
+            lambda card: (card.driver.set_context(card.other), card.driver.load_module(b"cubin")),
+            "NO_BINARY_FOR_GPU",
+        ),
+        (lambda card: card.driver.allow_shared_memory(card.function, 150_000), "lacks 150000"),
+        (lambda card: card.driver.allocate(25 << 30), "OUT_OF_MEMORY"),
+        (
+            lambda card: card.driver.copy_to_device(card.source, card.numbers.ctypes.data, 17, card.stream),
+            "ILLEGAL_ADDRESS",
+        ),
+    ],
+)
+def test_misuse_is_refused(card, misuse, message):
+    with pytest.raises(CudaError, match=message):
+        misuse(card)
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda card: card.driver.allocate(16),
+        lambda card: card.driver.free(card.output),
+        lambda card: card.driver.synchronize_stream(card.stream),
+        lambda card: card.driver.copy_to_device(card.source, card.numbers.ctypes.data, 16, card.stream),
+        lambda card: card.driver.wait_event(card.stream, card.driver.create_event()),
+    ],
+)
+def test_what_cannot_be_captured_is_refused(card, misuse):
+    card.driver.begin_capture(card.stream)
+    with pytest.raises(CudaError, match="STREAM_CAPTURE"):
+        misuse(card)
+
+
+def test_an_overrun_is_a_fault_that_sticks(card):
+    card.launch(grid=(9, 1, 1))
+    for call in lambda: card.driver.synchronize_stream(card.stream), card.driver.free_memory:
+        with pytest.raises(CudaError, match=r"ILLEGAL_ADDRESS.*in probe"):
+            call()
+
+
+def test_a_newer_card_takes_older_ptx(card):
+    card.driver.set_context(card.other)
+    assert card.driver.get_function(card.driver.load_module(b"ptx"), "probe")

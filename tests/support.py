@@ -1,0 +1,133 @@
+"""Small random models, and the ways that tests run them."""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from infc.artifact.pages import PAGE_TOKENS
+from infc.artifact.step import Chunk, Sampling, Step
+
+ROOT = Path(__file__).parent.parent
+VOCABULARY, CONTEXT = 300, 160
+BEGIN, END_OF_TEXT, END_OF_TURN = 256, 257, 258
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+# Large initial weights make a wrong mask or rotation show in the logits.
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.15,
+    "bos_token_id": BEGIN,
+    "eos_token_id": END_OF_TEXT,
+    "pad_token_id": 0,
+}
+GROUPED = {"intermediate_size": 96, "num_key_value_heads": 2}
+SCALED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 40}
+LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.5] * 8, "long_factor": [3.0] * 8}
+FAMILIES = {
+    "llama": ("llama", GROUPED),
+    "llama3": ("llama", GROUPED | {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "yarn": ("llama", GROUPED | {"rope_parameters": SCALED | {"rope_type": "yarn"}, "attention_bias": True}),
+    "mistral": ("mistral", GROUPED | {"sliding_window": 9}),
+    "qwen2": ("qwen2", GROUPED | {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "qwen3": ("qwen3", GROUPED | {"head_dim": 32}),
+    "phi3": ("phi3", GROUPED | {"partial_rotary_factor": 0.5, "sliding_window": 30}),
+    "longrope": ("phi3", GROUPED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 80}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+}
+
+
+def random_model(model_type, settings):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(COMMON | settings)))
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        # Norms start at one and biases at zero, where leaving them out would go unseen.
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.3 * torch.randn_like(parameter)
+    return model
+
+
+def save_tokenizer(folder):
+    """One token for each byte, and three special ones."""
+    import tokenizers
+    import transformers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<end>"])
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BEGIN)]
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    ).save_pretrained(folder)
+
+
+def reference_logits(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([list(map(int, tokens))])).logits[0].numpy()
+
+
+def sequences(*lengths):
+    generator = np.random.default_rng(1)
+    return [generator.integers(0, 256, length, np.int32) for length in lengths]
+
+
+def ragged_steps(prompts, chunk):
+    """Steps that advance every prompt by `chunk` tokens, over shuffled pages, with the prompts that each holds."""
+    counts = [-(-len(prompt) // PAGE_TOKENS) for prompt in prompts]
+    pages = np.split(np.random.default_rng(2).permutation(sum(counts)).astype(np.int32), np.cumsum(counts))
+    for first in range(0, max(map(len, prompts)), chunk):
+        live = [index for index, prompt in enumerate(prompts) if len(prompt) > first]
+        yield (
+            live,
+            Step(
+                tuple(
+                    Chunk(prompts[index][first : first + chunk], first, pages[index], Sampling())
+                    for index in live
+                )
+            ),
+        )
+
+
+def infc_command(*arguments, **options):
+    command = [sys.executable, "-m", "infc", *map(str, arguments)]
+    options = {"stdin": None if "input" in options else subprocess.DEVNULL, "cwd": ROOT, **options}
+    return subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+
+
+def assert_refused(done, *phrases):
+    assert done.returncode == 2, done.stderr
+    assert "Traceback" not in done.stderr
+    for phrase in phrases:
+        assert phrase in done.stderr
+
+
+def disassemble(cubin):
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
+        file.write(cubin)
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout

@@ -1,0 +1,124 @@
+"""Kernels against the evaluator on the CPU and on simulated cards, and their cubins against the cards' limits."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+import infc
+import support
+from infc.artifact.cubin import read_cubin
+from infc.artifact.reader import Artifact
+from infc.compiler.backends.nvidia import choose_launch
+from infc.compiler.backends.triton_pool import TritonPool
+from infc.compiler.lowering import lower
+from infc.ir.parser import parse_module
+from infc.runtime.checks import Trial, kernel_functions, trial_step
+from infc.runtime.devices.cpu import CpuDevice
+from infc.runtime.devices.cuda import CudaDevice
+from infc.selftest.cases import CASES
+from infc.selftest.runner import check_artifact
+from infc.simulator.driver import SimulatedDriver
+from infc.targets.catalog import cards
+from infc.templates.triton_launches import jobs_for
+
+
+def assert_all_pass(results):
+    findings = [finding for result in results for finding in result.findings]
+    assert len(findings) > 10
+    assert [finding for finding in findings if not finding.passed] == []
+
+
+def test_both_cpu_builds_match_the_evaluator(cards_artifact):
+    results = list(check_artifact(Artifact(cards_artifact), None))
+    assert results[-1].subject == "cpu (portable)"
+    assert_all_pass(results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "target"),
+    list(zip(CASES[1:6], ["rtx5090", "h100", "rtx3090", "rtx4090", "h100"], strict=True)),
+    ids=str,
+)
+def test_every_format_matches_the_evaluator_on_both_back_ends(tmp_path, case, target):
+    model = case.write_config(tmp_path / "model")
+    artifact = Artifact(
+        infc.compile(model, target, tmp_path / "out", quant=case.quant, kv=case.kv, weights="random")
+    )
+    assert_all_pass(check_artifact(artifact, None))
+    assert_all_pass(check_artifact(artifact, SimulatedDriver.for_artifact(artifact)))
+
+
+def test_activations_far_beyond_fp16_come_through_a_matmul(cards_artifact):
+    artifact = Artifact(cards_artifact)
+    [down] = [
+        function
+        for function in kernel_functions(artifact)
+        if function.name == artifact.manifest.program.layers[0].calls[-1].kernel
+    ]
+    driver = SimulatedDriver.for_artifact(artifact)
+    for device in CpuDevice(artifact, 1), CudaDevice(driver, driver.cards()[0], artifact, "rtx3090"):
+        with closing(device), Trial(down, trial_step(down, 3, 320, 300), device, input_scale=1e7) as trial:
+            assert trial.check().passed
+
+
+def test_each_card_has_cubins_of_its_own_architecture_that_use_tensor_cores(cards_artifact):
+    artifact = Artifact(cards_artifact)
+    for target, capability in ("rtx3090", 86), ("rtx5090", 120):
+        launches = artifact.manifest.cards[target].launches
+        assert {read_cubin(artifact.file(launch.cubin).read_bytes()).capability for launch in launches} == {
+            capability
+        }
+        # One of each kind of launch that multiplies.
+        for launch in {
+            launch.name.split("_")[-1]: launch for launch in launches if "tile_rows" in launch.config
+        }.values():
+            listing = support.disassemble(artifact.file(launch.cubin).read_bytes())
+            assert re.search(f"(sm_|SM){capability}", listing) and "HMMA" in listing, launch.name
+
+
+def compiled(text, target, folder):
+    card, [function] = cards()[target], parse_module(text).functions
+    with closing(TritonPool()) as triton, ThreadPoolExecutor(2) as pool:
+        launches = list(
+            pool.map(
+                lambda job: choose_launch(job, card, triton, folder)[0],
+                jobs_for(lower(function, 32768), card),
+            )
+        )
+    assert all(launch.shared_bytes <= card.shared_bytes_per_block for launch in launches)
+    return {launch.name: (folder / launch.cubin).read_bytes() for launch in launches}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["rtx3090", "rtx4090", "rtx5090"])
+@pytest.mark.parametrize(("width", "kv"), [(256, "fp8"), (512, "f16")])
+def test_wide_heads_fit_shared_memory(tmp_path, target, width, kv):
+    text = f"""func attention(%0: f32[T,8,{width}], %1: {kv}[P,2,{width}], %2: {kv}[P,2,{width}]) {{
+      %3 = paged_attention(%0, %1, %2) <scale=0.05, window=0> : f32[T,8,{width}]
+      return %3
+    }}"""
+    assert len(compiled(text, target, tmp_path)) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "first", "second"),
+    [("rtx3090", "q4_k", "q6_k"), ("h100", "q5_k", "q4_0"), ("rtx5090", "bf16", "q4_1")],
+)
+def test_a_full_size_gated_matmul_has_wide_loads_tensor_cores_and_no_spills(tmp_path, target, first, second):
+    text = f"""func linear(%0: f32[T,4096], %1: packed.{first}[14336,4096], %2: packed.{second}[14336,4096]) {{
+      %5 = linear {{
+        %3 = quantized_matmul(%0, %1) : f32[T,14336]
+        %4 = quantized_matmul(%0, %2) : f32[T,14336]
+        %5 = mul(%3, %4) : f32[T,14336]
+      }}
+      return %5
+    }}"""
+    cubins = compiled(text, target, tmp_path)
+    assert not any(read_cubin(cubin).stack_bytes for cubin in cubins.values())
+    for part in "few", "some", "many":
+        listing = support.disassemble(cubins[f"linear_{part}"])
+        assert re.search(r"\bHG?MMA", listing) and re.search(r"LDGSTS\S*\.128", listing)

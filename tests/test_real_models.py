@@ -1,0 +1,62 @@
+"""Real weights, from the hub."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+import infc
+import support
+from infc.artifact.cubin import read_cubin
+from infc.artifact.reader import Artifact
+
+pytestmark = pytest.mark.slow
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def smol(once):
+    def build(folder):
+        done = support.infc_command(
+            "compile", SMOL, "--target", "rtx4090,rtx5090", "--quant", "q5_k", "-o", folder
+        )
+        assert done.returncode == 0, done.stderr
+
+    return once("smol", build)
+
+
+def test_the_readme_commands_print_paris_from_an_artifact_that_is_ready_for_both_cards(smol):
+    assert (
+        "Paris" in support.infc_command("run", smol, "-p", "What is the capital of France?", "-n", 100).stdout
+    )
+    artifact = Artifact(smol)
+    for target, capability in ("rtx4090", 89), ("rtx5090", 120):
+        for launch in artifact.manifest.cards[target].launches:
+            cubin = artifact.file(launch.cubin).read_bytes()
+            assert read_cubin(cubin).capability == capability
+            assert "tile_rows" not in launch.config or "HMMA" in support.disassemble(cubin)
+
+
+def test_the_examples_run(smol, tmp_path):
+    examples = support.ROOT / "examples"
+    done = support.infc_command("run", smol, "--batch", examples / "requests.jsonl")
+    assert len(done.stdout.splitlines()) == 4 and '"error"' not in done.stdout
+    assert "Paris" in subprocess.check_output([sys.executable, examples / "generate.py", smol], text=True)
+    options = {"cwd": tmp_path, "text": True, "env": os.environ | {"PYTHONPATH": str(support.ROOT)}}
+    assert "Paris" in subprocess.check_output([sys.executable, examples / "compile_and_run.py"], **options)
+
+
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+def test_each_of_200_greedy_tokens_is_within_a_tenth_of_the_best_fp32_logit(tmp_path, name):
+    text = "The history of the printing press begins in"
+    with infc.Engine(infc.compile(name, "cpu", tmp_path / "out")) as engine:
+        answer = engine.generate(text, max_tokens=200, ignore_eos=True)
+    prompt = transformers.AutoTokenizer.from_pretrained(name).encode(text)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    logits = support.reference_logits(model, prompt + answer.token_ids)[len(prompt) - 1 : -1]
+    shortfall = (logits.max(1) - logits[range(200), answer.token_ids]).max()
+    print(f"{name}: the largest shortfall is {shortfall:.4f}")
+    assert answer.usage.prompt_tokens == len(prompt) and shortfall <= 0.1
