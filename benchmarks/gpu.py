@@ -242,9 +242,7 @@ class Bench:
                 self.report(f"{kv} {work} tokens", seconds, read, peer)
 
     def run(self) -> None:
-        print(
-            f"Measured bandwidth: {self.bandwidth / 1e9:,.0f} GB/s. A linear kernel includes its prologue and epilogue.\n"
-        )
+        print(f"Bandwidth: {self.bandwidth / 1e9:,.0f} GB/s. Linear kernels include prologue and epilogue.\n")
         print("| Work | infc, µs | Of bandwidth | PyTorch fp16, µs | Times PyTorch |\n|---|---|---|---|---|")
         eager = attempt(self.peer.model, self.config, self.sizes.prompt, self.sizes.decode_context) or (
             None,

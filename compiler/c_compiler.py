@@ -11,7 +11,10 @@ from pathlib import Path
 from infc.errors import InfcError
 
 # No contraction, so that a loop's vector body and its scalar tail round alike.
-_FLAGS = "-std=gnu11 -O3 -shared -fPIC -pthread -fvisibility=hidden -ffp-contract=off -fno-math-errno -fno-trapping-math -Wno-psabi"
+_FLAGS = (
+    "-std=gnu11 -O3 -shared -fPIC -pthread -fvisibility=hidden -Wno-psabi "
+    "-ffp-contract=off -fno-math-errno -fno-trapping-math"
+)
 _REMEDY = "Install GCC or Clang (Debian and Ubuntu: `apt install gcc`), or point CC at one."
 
 

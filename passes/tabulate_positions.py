@@ -47,7 +47,7 @@ def tabulate_positions(module: Module, settings: Settings) -> Module:
         part = Function("table", (), tuple(needed(function.ops, op.results)), op.results)
         table = evaluator.call(part, [], every_position)[0].reshape(settings.max_context, -1)
         halves = np.array_split(table, 2, axis=1)
-        doubled = np.array_equal(*halves)
+        doubled = np.array_equal(halves[0], halves[1])
         name = f"positions.{len(tables)}"
         tables[name] = np.ascontiguousarray(halves[0] if doubled else table)
         weight = rewriter.emit("weight", name=name, dtype="f32", shape=tables[name].shape)

@@ -96,7 +96,9 @@ def _sampling(generator: np.random.Generator, index: int, vocabulary: int) -> Sa
     adjusted = generator.permutation(vocabulary)[: min(vocabulary // 2, 30) * (index % 2 == 0)].astype(
         np.int32
     )
-    penalties, biases = generator.uniform([[0.8], [-3]], [[1.5], [3]], (2, len(adjusted))).astype(np.float32)
+    penalties, biases = generator.uniform([[0.8], [-3.0]], [[1.5], [3.0]], (2, len(adjusted))).astype(
+        np.float32
+    )
     key = int(generator.integers(2**32)), int(generator.integers(2**32))
     return Sampling(*settings[index % len(settings)], key, adjusted, penalties, biases)
 
@@ -120,7 +122,7 @@ class Trial(ExitStack):
         self.call, self.table = BoundCall(function.name, tuple(self._addresses)), table_address
 
     def _place(self, data: np.ndarray) -> int:
-        address = self.device.place(data.copy())
+        address = self.device.place(data)
         self.callback(self.device.free, address)
         return address
 

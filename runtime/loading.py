@@ -132,8 +132,8 @@ def _check_first_load(artifact: Artifact, stage: Stage, device: CudaDevice, prog
     for finding in check_kernels(artifact, device, progress):
         if finding.error > _MARGIN * finding.allowed:
             raise DeviceError(
-                f"The kernel {finding.kernel} gives wrong numbers on {device.name}: with {finding.rows} rows its "
-                f"error is {finding.error:.2g}, where rounding explains {finding.allowed:.2g}. Run `infc selftest`, and "
-                "rebuild the artifact with another release of Triton."
+                f"The kernel {finding.kernel} gives wrong numbers on {device.name}: with {finding.rows} rows "
+                f"its error is {finding.error:.2g}, where rounding explains {finding.allowed:.2g}. "
+                "Run `infc selftest`, and rebuild the artifact with another release of Triton."
             )
     mark_passed(*facts)

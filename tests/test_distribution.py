@@ -100,15 +100,14 @@ def test_selftest_rehearses_offline_from_a_bare_checkout(checkout, python):
         "--device",
         "simulated",
         "--target",
-        "h100",
+        "rtx4090",
         "--quick",
         cwd=checkout,
         env=OFFLINE,
     )
     for phrase in (
-        "end to end on h100:3GB,h100:3GB",
+        "end to end on rtx4090:3GB,rtx4090:3GB",
         "rtx3090 kernels from PTX",
-        "rtx4090 kernels from PTX",
         "0 failed",
         "not on a GPU",
     ):

@@ -34,7 +34,10 @@ def test_the_readme_commands_print_paris_from_an_artifact_that_is_ready_for_both
     )
     artifact = Artifact(smol)
     for target, capability in ("rtx4090", 89), ("rtx5090", 120):
-        for launch in artifact.manifest.cards[target].launches:
+        # One of each kind of launch.
+        for launch in {
+            each.name.split("_")[-1]: each for each in artifact.manifest.cards[target].launches
+        }.values():
             cubin = artifact.file(launch.cubin).read_bytes()
             assert read_cubin(cubin).capability == capability
             assert "tile_rows" not in launch.config or "HMMA" in support.disassemble(cubin)

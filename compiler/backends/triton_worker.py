@@ -3,7 +3,6 @@
 import os
 import pickle
 import signal
-import sys
 import traceback
 
 import triton
@@ -35,8 +34,9 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
-        order = pickle.load(sys.stdin.buffer)
+    orders = os.fdopen(0, "rb")
+    while orders.peek(1):
+        order = pickle.load(orders)
         try:
             answer: Compiled | str = compile_order(order)
         except Exception as error:

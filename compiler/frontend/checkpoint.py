@@ -75,10 +75,10 @@ def list_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def find_tensor(
-    tensors: Mapping[str, StoredTensor], names: list[str], prefix: str, shape: tuple[int, ...]
+    tensors: Mapping[str, StoredTensor], names: list[str], shape: tuple[int, ...]
 ) -> StoredTensor:
-    """A parameter's tensor. A tied one has several names, and a base model is saved without its prefix."""
-    for name in names + [name.removeprefix(prefix + ".") for name in names]:
+    """A parameter's tensor. A tied one has several names."""
+    for name in names:
         if (tensor := tensors.get(name)) is None:
             continue
         if tensor.shape != shape:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from infc.artifact.tensor_files import StoredTensor
 from infc.compiler.frontend.checkpoint import find_tensor, list_tensors, locate
@@ -53,11 +55,12 @@ def read_model(
     hollow = hollow_model(config, ATTENTION)
     module = trace(hollow, context)
 
+    stored = _by_parameter_name(stored, hollow)
     aliases: dict[Any, list[str]] = {}
     for name, parameter in hollow.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
     tensors = {
-        names[0]: find_tensor(stored, names, hollow.base_model_prefix, tuple(parameter.shape))
+        names[0]: find_tensor(stored, names, tuple(parameter.shape))
         for parameter, names in aliases.items()
         if with_weights
     }
@@ -65,3 +68,17 @@ def read_model(
     formats |= {name: _STORED_FORMATS[tensor.dtype] for name, tensor in tensors.items()}
     text = read_text_files(folder, config, chat_template)
     return Source(config.model_type, context, module, text, formats, tensors)
+
+
+def _by_parameter_name(stored: Mapping[str, StoredTensor], model: Any) -> dict[str, StoredTensor]:
+    """Checkpoints keep the names of the day they were saved, and a base model's lack its prefix."""
+    renamings = [
+        change for change in get_model_conversion_mapping(model) if isinstance(change, WeightRenaming)
+    ]
+    state = model.state_dict()
+    return {
+        name
+        if name in state
+        else rename_source_key(name, renamings, [], model.base_model_prefix, state)[0]: tensor
+        for name, tensor in stored.items()
+    }

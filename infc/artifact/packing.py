@@ -79,7 +79,7 @@ def pack(format: Quantized, fields: Fields) -> Matrix:
     for plane in format.code_planes:
         bits = (codes >> plane.shift) & (2**plane.bits - 1)
         bits = bits.reshape(tiles * LANES, records, -1, 8 // plane.bits, 4 * plane.bits)
-        planes.append(np.bitwise_or.reduce(bits << np.arange(0, 8, plane.bits, "u1")[:, None], axis=3))
+        planes.append(np.bitwise_or.reduce(bits << np.arange(0, 8, plane.bits, dtype="u1")[:, None], axis=3))
     for small, place in (
         (fields.group_scales, format.group_scales),
         (fields.group_offsets, format.group_offsets),
@@ -108,7 +108,7 @@ def unpack(format: Quantized, words: np.ndarray) -> Fields:
     codes = np.zeros((rows, words.shape[1] * format.span), np.uint8)
     for plane in format.code_planes:
         bits = plane_bytes(plane).reshape(rows, -1, 1, 4 * plane.bits)
-        bits = (bits >> np.arange(0, 8, plane.bits, "u1")[:, None]) & (2**plane.bits - 1)
+        bits = (bits >> np.arange(0, 8, plane.bits, dtype="u1")[:, None]) & (2**plane.bits - 1)
         codes |= bits.reshape(rows, -1) << plane.shift
     per_block = 1 + format.has_offset
     halves = plane_bytes(format.halves).view("f2").reshape(rows, words.shape[1], -1)

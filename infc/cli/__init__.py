@@ -34,9 +34,9 @@ class _Commands(click.Group):
             message = f"{place}{error.strerror or error}. Check the path, its permissions and the free space."
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
-            context.exit(130)
+            sys.exit(130)
         click.echo(f"error: {message}", err=True)
-        context.exit(2)
+        sys.exit(2)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

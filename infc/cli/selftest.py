@@ -78,6 +78,6 @@ def _print(result: "Result") -> "Result":
     for finding in result.findings:
         if not finding.passed:
             click.echo(
-                f"       {finding.kernel}, {finding.rows} rows: error {finding.error:.1e}, allowed {finding.allowed:.1e}"
+                f"       {finding.kernel}, {finding.rows} rows: {finding.error:.1e} of {finding.allowed:.1e}"
             )
     return result

@@ -37,7 +37,8 @@ def progress_bars(at_once: bool = False) -> Iterator[Progress]:
             return
         if not sys.stderr.isatty():
             if task not in tasks:
-                tasks[task] = click.echo(f"{task}...", err=True)
+                tasks[task] = None
+                click.echo(f"{task}...", err=True)
             return
         if bars is None:
             from rich import progress

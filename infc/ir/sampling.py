@@ -10,7 +10,7 @@ NOT_FINITE = -1
 
 def uniforms(key: tuple[int, int], count: int) -> np.ndarray:
     """One number strictly between 0 and 1 for each token, from two rounds of MurmurHash3's finaliser."""
-    bits = np.arange(count, dtype=np.uint32)
+    bits: np.ndarray = np.arange(count, dtype=np.uint32)
     for word in key:
         bits = bits ^ np.uint32(word)
         bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)

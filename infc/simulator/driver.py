@@ -1,6 +1,5 @@
 """The simulated driver. It implements `Driver`, and refuses what the real one refuses."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -10,7 +9,7 @@ import numpy as np
 
 from infc.artifact.cubin import runs_on
 from infc.artifact.reader import Artifact
-from infc.runtime.devices.driver import CudaError, FoundCard
+from infc.runtime.devices.driver import CudaError, FoundCard, host_bytes
 from infc.simulator.interpreter import interpret
 from infc.simulator.memory import POISON, SPACING_BITS, Memory, base_of
 from infc.simulator.modules import Image, images_of
@@ -43,10 +42,6 @@ def simulated_card(card: Card) -> FoundCard:
 def _require(condition: object, code: str, detail: str) -> None:
     if not condition:
         raise CudaError(f"CUDA_ERROR_{code}", detail)
-
-
-def _host(address: int, size: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
 
 
 class SimulatedDriver:
@@ -190,13 +185,13 @@ class SimulatedDriver:
         queue, target = self._find(stream, Stream), Memory(self._memory[self._context]).span(address, size)
         # Pinned memory is read when the copy runs. Other memory is staged at once.
         pinned = self._pinned_bytes(host, size)
-        source = _host(host, size).copy() if pinned is None else pinned
+        source = host_bytes(host, size).copy() if pinned is None else pinned
         queue.add(lambda: np.copyto(target, source))
 
     def copy_to_host(self, host: int, address: int, size: int, stream: int) -> None:
         queue, source = self._find(stream, Stream), Memory(self._memory[self._context]).span(address, size)
         pinned = self._pinned_bytes(host, size)
-        queue.add(lambda: np.copyto(_host(host, size) if pinned is None else pinned, source))
+        queue.add(lambda: np.copyto(host_bytes(host, size) if pinned is None else pinned, source))
         if pinned is None:
             self.synchronize_stream(stream)
 

@@ -31,7 +31,7 @@ class BindingsDriver:
 
         def attribute(name: str) -> int:
             return _call(
-                cu.cuDeviceGetAttribute, cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device
+                cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
             )
 
         return FoundCard(

@@ -1,6 +1,5 @@
 """An NVIDIA card as a device: one stream, an artifact's cubins, and a CUDA graph for each token bucket."""
 
-import ctypes
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from infc.artifact.manifest import Launch
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_TOKENS
 from infc.runtime.devices.base import BoundCall, Event
-from infc.runtime.devices.driver import CudaError, Driver, FoundCard
+from infc.runtime.devices.driver import CudaError, Driver, FoundCard, host_bytes
 
 _SHARED_WITHOUT_ASKING = 48 * 1024
 _LARGE_PAGE = 2 << 20
@@ -108,7 +107,7 @@ class CudaDevice:
     def host_array(self, size: int) -> np.ndarray:
         address = self.current.allocate_pinned(size)
         self._undo.callback(self.driver.free_pinned, address)
-        return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)
+        return host_bytes(address, size)
 
     def write(self, address: int, data: np.ndarray) -> None:
         self.current.copy_to_device(address, data.ctypes.data, data.nbytes, self.stream)

@@ -1,11 +1,19 @@
 """The part of the CUDA driver API that infc uses, call for call. Handles and addresses are integers."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from infc.errors import DeviceError
 from infc.targets.catalog import format_size
+
+
+def host_bytes(address: int, size: int) -> np.ndarray:
+    """A view of host memory that something else owns."""
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 class CudaError(DeviceError):
