@@ -16,6 +16,7 @@ from infc.artifact.writer import list_files, staged, write_manifest
 from infc.compiler.backends.cpu import start_cpu_build
 from infc.compiler.backends.nvidia import build_cards
 from infc.compiler.c_compiler import CCompiler
+from infc.compiler.frontend.checkpoint import locate
 from infc.compiler.lowering import lower
 from infc.compiler.options import check_options, resolve_targets
 from infc.compiler.plan import make_plan
@@ -59,13 +60,14 @@ def compile(
         )
 
     with staged(destination) as folder, _threads() as pool:
+        checkpoint = locate(os.fspath(model), weights == "copy")
+        progress("Tracing the model", 0, 1)
         # These import torch, which takes seconds, so every quick check comes first.
         from infc.compiler.frontend.source import read_model
         from infc.compiler.weights import write_weights
 
-        progress("Tracing the model", 0, 1)
         template = Path(chat_template) if chat_template else None
-        source = read_model(os.fspath(model), weights == "copy", max_context, rope_scaling, template)
+        source = read_model(checkpoint, weights == "copy", max_context, rope_scaling, template)
         settings = Settings(
             source.max_context, quant, source.formats, kv, slots, tuple(split) if split else None
         )

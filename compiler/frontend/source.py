@@ -10,7 +10,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from infc.artifact.tensor_files import StoredTensor
-from infc.compiler.frontend.checkpoint import find_tensor, list_tensors, locate
+from infc.compiler.frontend.checkpoint import find_tensor, list_tensors
 from infc.compiler.frontend.configuration import choose_context, hollow_model, load_config
 from infc.compiler.frontend.text_files import TextFiles, read_text_files
 from infc.compiler.frontend.trace import ATTENTION, trace
@@ -41,13 +41,12 @@ class Source:
 
 
 def read_model(
-    model: str,
+    folder: Path,
     with_weights: bool = True,
     max_context: int | None = None,
     rope_scaling: Mapping[str, Any] | None = None,
     chat_template: Path | None = None,
 ) -> Source:
-    folder = locate(model, with_weights)
     config = load_config(folder, rope_scaling)
     declared = _DECLARED_FORMATS.get(str(config.dtype), "f16")
     stored = list_tensors(folder) if with_weights else {}

@@ -1,9 +1,10 @@
 """The one renderer of chat templates. A template is untrusted: it runs in a sandbox, against a deadline."""
 
 import json
+import math
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from datetime import datetime
 from types import FrameType
 from typing import Any, NoReturn
@@ -17,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from infc.errors import InfcError, RequestError
 
 SECONDS_ALLOWED = 5.0
-_LONGEST_REPEAT = 1 << 20
+_LARGEST_RESULT = 1 << 20
 
 
 class _GenerationTag(Extension):
@@ -35,8 +36,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**"})
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        sizes = [len(side) if hasattr(side, "__len__") else abs(side) for side in (left, right)]
-        if (operator == "**" and sizes[1] > 64) or sizes[0] * sizes[1] > _LONGEST_REPEAT * 1024:
+        if isinstance(left, int) and isinstance(right, int):
+            size = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
+        else:
+            size = math.prod(
+                len(side) if isinstance(side, Sized) else side if isinstance(side, int) else 0
+                for side in (left, right)
+            )
+        if size > _LARGEST_RESULT:
             raise SecurityError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
 

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from infc.artifact.manifest import CHAT_TEMPLATE, TOKENIZER
 from infc.artifact.reader import Artifact
@@ -64,7 +65,19 @@ class TextCodec:
         tokenizer = self._tokenizer
         if tokenizer is None:
             return lambda token: ""
-        from tokenizers.decoders import DecodeStream
+        before = list(context[-8:])
+        # A stream that starts inside a character would give its context back as new text.
+        stream = DecodeStream(
+            [] if tokenizer.decode(before).endswith("\ufffd") else before, skip_special_tokens=True
+        )
 
-        stream = DecodeStream(list(context[-8:]), skip_special_tokens=True)
-        return lambda token: stream.step(tokenizer, token) or ""
+        def decode(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(tokenizer, token) or ""
+            except Exception:
+                # With byte fallback, a stray byte changes how the bytes before it read. What is out is out.
+                stream = DecodeStream(skip_special_tokens=True)
+                return stream.step(tokenizer, token) or ""
+
+        return decode

@@ -57,7 +57,7 @@ CASES = (
     Case("llama", "q5_k", "fp8"),
     Case("qwen3", "q4_k", "f16", {"head_dim": 128, "num_attention_heads": 6, "tie_word_embeddings": True}),
     Case("mistral", "q6_k", "int8", {"head_dim": 256, "num_key_value_heads": 1, "sliding_window": 40}),
-    Case("gpt2", "f16", "f16", {"hidden_size": 160, "num_attention_heads": 2}),
+    Case("gpt2", "f16", "f16", {"hidden_size": 160, "num_attention_heads": 2, "activation_function": "gelu"}),
     Case("qwen2", "bf16", "fp8", {"hidden_size": 224, "num_attention_heads": 7, "num_key_value_heads": 1}),
     Case("phi3", "f32", "int8", {"hidden_size": 192, "num_attention_heads": 2}),
     Case("llama", "q4_k", "f16", full_size=True),

@@ -7,6 +7,7 @@ import torch
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import support
+from infc.compiler.frontend.checkpoint import locate
 from infc.compiler.frontend.source import read_model
 from infc.errors import InfcError
 
@@ -21,13 +22,13 @@ def test_three_shards_give_the_same_weights_as_one_file(checkpoint, llama, tmp_p
     llama.save_pretrained(tmp_path, max_shard_size="150KB")
     shards = sorted(tmp_path.glob("*.safetensors"))
     assert len(shards) >= 3
-    whole, sharded = read_model(str(checkpoint("llama"))), read_model(str(tmp_path))
+    whole, sharded = read_model(checkpoint("llama")), read_model(tmp_path)
     assert whole.tensors.keys() == sharded.tensors.keys()
     for name, tensor in whole.tensors.items():
         np.testing.assert_array_equal(sharded.tensors[name].map(), tensor.map())
     shards[1].unlink()
     with pytest.raises(InfcError, match=f"shard {shards[1].name} is not in"):
-        read_model(str(tmp_path))
+        read_model(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +63,7 @@ def test_three_shards_give_the_same_weights_as_one_file(checkpoint, llama, tmp_p
 def test_a_faulty_checkpoint_is_refused_with_its_cause(checkpoint, copy_of, damage, message):
     damage(folder := copy_of(checkpoint("llama")))
     with pytest.raises(InfcError, match=message):
-        read_model(str(folder))
+        read_model(locate(str(folder), with_weights=True))
 
 
 def write_through_a_view(x):
@@ -89,17 +90,17 @@ def test_an_op_that_would_be_wrong_on_ragged_batches_is_named(checkpoint, monkey
     folder = checkpoint("llama3")
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(x))
     with pytest.raises(InfcError, match=f"Unsupported op in LlamaForCausalLM: .*{message}"):
-        read_model(str(folder))
+        read_model(folder)
 
 
 def test_generation_stops_at_the_token_that_the_template_ends_turns_with(checkpoint):
-    assert read_model(str(checkpoint("llama"))).text.stop_tokens == (support.END_OF_TEXT, support.END_OF_TURN)
+    assert read_model(checkpoint("llama")).text.stop_tokens == (support.END_OF_TEXT, support.END_OF_TURN)
 
 
 def test_a_template_saved_on_windows_reads_like_a_clean_one(checkpoint, tmp_path):
     (file := tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n>")
     assert (
-        read_model(str(checkpoint("llama")), chat_template=file).text.chat_template
+        read_model(checkpoint("llama"), chat_template=file).text.chat_template
         == "{{ messages[0].content }}\n>"
     )
 
@@ -115,4 +116,4 @@ def test_a_template_saved_on_windows_reads_like_a_clean_one(checkpoint, tmp_path
 )
 def test_an_override_that_cannot_work_is_refused(checkpoint, family, options, message):
     with pytest.raises(InfcError, match=message):
-        read_model(str(checkpoint(family)), **options)
+        read_model(checkpoint(family), **options)

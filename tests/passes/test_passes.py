@@ -23,7 +23,7 @@ from infc.passes.settings import Settings
 
 @pytest.mark.parametrize("family", support.FAMILIES)
 def test_after_every_pass_the_parsed_ir_matches_transformers(checkpoint, family):
-    source, model = read_model(str(checkpoint(family))), support.random_model(*support.FAMILIES[family])
+    source, model = read_model(checkpoint(family)), support.random_model(*support.FAMILIES[family])
     prompts = support.sequences(50, 1, 13)
     expected = [support.reference_logits(model, prompt) for prompt in prompts]
     [(_, step)] = support.ragged_steps(prompts, 50)
@@ -47,7 +47,7 @@ def finished(module, context):
 
 @pytest.mark.parametrize("family", support.FAMILIES)
 def test_a_layer_of_any_family_fuses_into_six_ops(checkpoint, family):
-    source = read_model(str(checkpoint(family)))
+    source = read_model(checkpoint(family))
     _, *layers, head = finished(source.module, source.max_context).functions
     assert len(layers) == 2
     for layer in layers:
@@ -69,7 +69,7 @@ def test_a_layer_of_any_family_fuses_into_six_ops(checkpoint, family):
 
 
 def test_passes_do_not_look_at_names(checkpoint):
-    source = read_model(str(checkpoint("phi3")))
+    source = read_model(checkpoint("phi3"))
     names = {}
     text = re.sub(
         r'"(model|lm_head)[^"]*"',

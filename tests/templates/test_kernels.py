@@ -4,7 +4,10 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 import pytest
+import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import infc
 import support
@@ -17,6 +20,7 @@ from infc.ir.parser import parse_module
 from infc.runtime.checks import Trial, kernel_functions, trial_step
 from infc.runtime.devices.cpu import CpuDevice
 from infc.runtime.devices.cuda import CudaDevice
+from infc.runtime.loading import load_pipeline
 from infc.selftest.cases import CASES
 from infc.selftest.runner import check_artifact
 from infc.simulator.driver import SimulatedDriver
@@ -49,6 +53,27 @@ def test_every_format_matches_the_evaluator_on_both_back_ends(tmp_path, case, ta
     )
     assert_all_pass(check_artifact(artifact, None))
     assert_all_pass(check_artifact(artifact, SimulatedDriver.for_artifact(artifact)))
+
+
+@pytest.mark.slow
+def test_every_row_op_matches_pytorch_on_both_back_ends(checkpoint, monkeypatch, tmp_path):
+    def forward(self, x):
+        heads = x.reshape(1, -1, 4, 16)
+        odd = torch.cat([heads[..., 5:].cos(), heads[..., :5].sin().clamp(-0.5, 0.6)], -1)
+        odd = odd / (odd * odd + 1).log().sum(-1, keepdim=True)
+        return odd.reshape(x.shape).tanh() + x.erf()
+
+    folder = checkpoint("llama3")
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    artifact = Artifact(infc.compile(folder, "rtx4090", tmp_path / "out"))
+    [prompt] = support.sequences(9)
+    expected = support.reference_logits(support.random_model(*support.FAMILIES["llama3"]), prompt)[-1]
+    for driver in None, SimulatedDriver.for_artifact(artifact):
+        with closing(
+            load_pipeline(artifact, on_cpu=not driver, driver=driver, max_batch=1, check=False)
+        ) as pipeline:
+            pipeline.run(next(support.ragged_steps([prompt], 9))[1])
+            np.testing.assert_allclose(pipeline.logits(0), expected, atol=2e-2)
 
 
 def test_activations_far_beyond_fp16_come_through_a_matmul(cards_artifact):
