@@ -26,7 +26,7 @@ from infc.artifact.manifest import Call, names_in
 from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, Sampling, Step
-from infc.compiler.options import nearest_card
+from infc.compiler.options import nearest_targets
 from infc.runtime.devices.base import BoundCall
 from infc.runtime.devices.discovery import open_driver
 from infc.runtime.loading import load_pipeline
@@ -143,7 +143,7 @@ class Bench:
             yield artifact, pipeline
 
     def call_seconds(self, pipeline: Pipeline, calls: list[Call], rows: int) -> float:
-        """One call's time in the last step. Each layer's call reads its own data, so the L2 cache stays cold."""
+        """One call's time in the last step. Each layer reads its own weights, so they come from memory."""
         [stage] = pipeline.stages
         bound = [
             BoundCall(call.kernel, tuple(stage.addresses[name] for name in call.arguments)) for call in calls
@@ -283,7 +283,7 @@ def main(simulated: str | None, json_file: Path | None) -> None:
         title, sizes, target, device = (
             f"{found[0]}, driver for CUDA {driver.version()}",
             REAL,
-            nearest_card(found[0]).name,
+            nearest_targets(found)[found[0]].name,
             "cuda:0",
         )
     print(f"{title}. torch {torch.__version__}.")

@@ -1,5 +1,6 @@
 """PyTorch as a peer: the card's bandwidth, cuBLAS, flash attention and a transformers model, all in fp16."""
 
+import inspect
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -85,10 +86,13 @@ class TorchPeer:
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
         tokens = torch.randint(config.vocab_size, (1, prompt), device=self.device)
         prefill = self._seconds(lambda: model(tokens, use_cache=False, logits_to_keep=1), as_graph=False)
-        cache = model(tokens[:, : context - 1], use_cache=True, logits_to_keep=1).past_key_values
+        cache = model(tokens[:, : context - 1], use_cache=True, logits_to_keep=1)[1]
+
+        # transformers is renaming this argument.
+        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
         def decode() -> None:
-            model(tokens[:, :1], past_key_values=cache, use_cache=True).logits.argmax().item()
+            model(tokens[:, :1], use_cache=True, **{keyword: cache}).logits.argmax().item()
             cache.crop(-1)
 
         return prefill, self._seconds(decode, as_graph=False)

@@ -1,5 +1,6 @@
 """The checks on a build's options that need no model, and so no slow imports."""
 
+import logging
 from collections.abc import Sequence
 
 from infc.artifact.cubin import runs_on
@@ -30,18 +31,22 @@ def resolve_targets(target: str | Sequence[str]) -> tuple[Slot, ...]:
     text = target if isinstance(target, str) else ",".join(target)
     if text.strip().lower() != "auto":
         return parse_targets(text)
-    return tuple(Slot(nearest_card(found)) for found in cards_here()) or (Slot(),)
+    return tuple(map(Slot, nearest_targets(cards_here()).values())) or (Slot(),)
 
 
-def nearest_card(found: FoundCard) -> Card:
-    """The target that is most like a real card, with that card's memory."""
-    alike = [card for card in cards().values() if runs_on(card.capability, found.capability)]
-    if not alike:
-        raise InfcError(
-            f"No target has the architecture of this machine's {found}. "
-            "Name one with --target; `infc targets` lists them."
-        )
-    nearest = max(
-        alike, key=lambda card: (card.capability, -abs(card.multiprocessors - found.multiprocessors))
-    )
-    return nearest.model_copy(update={"memory_gb": found.memory / GB})
+def nearest_targets(found: Sequence[FoundCard]) -> dict[FoundCard, Card]:
+    """For each real card, the target that is most like it, with the card's own memory."""
+    nearest = {}
+    for real in found:
+        alike = [card for card in cards().values() if runs_on(card.capability, real.capability)]
+        if alike:
+            best = max(
+                alike, key=lambda card: (card.capability, -abs(card.multiprocessors - real.multiprocessors))
+            )
+            nearest[real] = best.model_copy(update={"memory_gb": real.memory / GB})
+    if left_out := " and ".join(str(real) for real in found if real not in nearest):
+        problem = f"No target has the architecture of this machine's {left_out}"
+        if not nearest:
+            raise InfcError(f"{problem}. Use the CPU or other cards; `infc targets` lists them.")
+        logging.getLogger("infc").warning("%s, which will not be used.", problem)
+    return nearest

@@ -20,8 +20,10 @@ from infc.progress import Progress, silent
 from infc.runtime.devices.driver import Driver
 from infc.runtime.generation import Generation
 from infc.runtime.loading import load_pipeline
+from infc.runtime.pipeline import Pipeline
 from infc.runtime.requests import Completion, Delta, Request
 from infc.runtime.scheduler import Scheduler, Sequence
+from infc.targets.catalog import parse_size
 
 Prompt = str | list[int] | Request | None
 MOST_THREADS = 1024
@@ -36,17 +38,20 @@ class Engine:
         *,
         device: Literal["auto", "cpu"] = "auto",
         threads: int | None = None,
-        max_batch: int = MOST_SEQUENCES,
-        kv_memory: int | None = None,
+        max_batch: int | None = None,
+        kv_memory: float | str | None = None,
         driver: Driver | None = None,
         progress: Progress = silent,
     ) -> None:
-        """`kv_memory` is in bytes, over all stages. `driver` stands in for the machine's CUDA driver."""
+        """`kv_memory` is bytes, or a size like "4GB". `driver` stands in for the machine's CUDA driver."""
         if device not in ("auto", "cpu"):
             raise InfcError(f'Unknown device {device!r}. Choose "auto" or "cpu".')
         for name, value, most in ("max_batch", max_batch, MOST_SEQUENCES), ("threads", threads, MOST_THREADS):
-            if value is not None and not 1 <= value <= most:
+            if value is not None and not (isinstance(value, int) and 1 <= value <= most):
                 raise InfcError(f"--{name.replace('_', '-')} must be between 1 and {most}, not {value}.")
+        max_batch = max_batch or MOST_SEQUENCES
+        if kv_memory is not None:
+            kv_memory = parse_size(kv_memory) if isinstance(kv_memory, str) else int(kv_memory)
         opened = Artifact(os.fspath(artifact))
         self.model = opened.manifest.model
         self._codec = TextCodec(opened)
@@ -59,7 +64,8 @@ class Engine:
             kv_memory=kv_memory,
             progress=progress,
         )
-        self._closer = weakref.finalize(self, self._pipeline.close)
+        self._process = os.getpid()
+        self._closer = weakref.finalize(self, _close, self._pipeline, self._process)
         self._closer.atexit = False
         self.max_context = min(self.model.max_context, self._pipeline.pages * PAGE_TOKENS)
         self._scheduler = Scheduler(self._pipeline.pages, max_batch, self._pipeline.step_tokens)
@@ -140,6 +146,10 @@ class Engine:
 
     def _step_until(self, ready: Callable[[], bool]) -> None:
         """Whichever thread needs a token runs the step, for all of them."""
+        if os.getpid() != self._process:
+            raise InfcError(
+                "An engine's threads and cards do not survive a fork. Make the Engine in the child."
+            )
         while not ready():
             with self._stepping:
                 if not self._closer.alive:
@@ -178,6 +188,11 @@ class Engine:
     def _leave(self, generation: Generation) -> None:
         if self._open.pop(generation.sequence, None):
             self._scheduler.remove(generation.sequence)
+
+
+def _close(pipeline: Pipeline, owner: int) -> None:
+    if os.getpid() == owner:
+        pipeline.close()
 
 
 def _request(prompt: Prompt, fields: dict[str, Any]) -> Request:

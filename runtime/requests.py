@@ -50,14 +50,14 @@ class Request(BaseModel):
     id: str | StrictInt | None = None
     prompt: str | list[StrictInt] | None = None
     messages: list[Message] | None = Field(None, min_length=1)
-    max_tokens: StrictInt | None = Field(
+    max_tokens: int | None = Field(
         None, ge=1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
     temperature: float = Field(0.0, ge=0, le=100)
-    top_k: StrictInt = Field(0, ge=-1)
+    top_k: int = Field(0, ge=-1)
     top_p: float = Field(1.0, gt=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1)
-    seed: StrictInt | None = None
+    seed: int | None = None
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -70,7 +70,7 @@ class Request(BaseModel):
     """True, or the number of alternatives to report beside each token."""
     top_logprobs: _TopCount = 0
     tenant: str | None = None
-    priority: StrictInt = 0
+    priority: int = 0
     """Lower numbers start first."""
 
     @model_validator(mode="before")

@@ -16,6 +16,9 @@ from pathlib import Path
 import infc
 from infc.errors import InfcError
 
+_HOME = str(Path(infc.__file__).parent.parent)
+"""Workers must find this very infc, which may be a bare checkout."""
+
 
 @dataclass(frozen=True)
 class Order:
@@ -48,9 +51,7 @@ class TritonPool:
                 raise InfcError("The build was stopped.")
             if (thread := threading.get_ident()) not in self._workers:
                 environment = os.environ | {
-                    "PYTHONPATH": os.pathsep.join(
-                        [*filter(None, sys.path), str(Path(infc.__file__).parent.parent)]
-                    ),
+                    "PYTHONPATH": os.pathsep.join(filter(None, [_HOME, os.environ.get("PYTHONPATH")])),
                     # Line information would put the source's path and time into the cubin.
                     "TRITON_DISABLE_LINE_INFO": "1",
                     "TRITON_INTERPRET": "0",

@@ -70,6 +70,10 @@ def staged(destination: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the destination's place if the block ends without an error."""
     destination = destination.resolve()
     check_replaceable(destination)
+    if Path.cwd().is_relative_to(destination):
+        raise InfcError(
+            "The artifact's folder is replaced whole, so it cannot be the current one. Use -o NAME."
+        )
     prefix = f".{destination.name}.infc-partial-"
     # A live build holds the lock on its folder, so any that can be locked was left by a killed one.
     for left in destination.parent.glob(glob.escape(prefix) + "*"):

@@ -1,5 +1,6 @@
 """The command line. Each command is one file, which imports what is slow only when it runs."""
 
+import io
 import os
 import signal
 import sys
@@ -52,5 +53,8 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    # Leaving by an exception tidies up a build that is under way.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     infc(prog_name="infc")

@@ -61,6 +61,11 @@ def answer(
         _print_json(completion)
     else:
         click.echo()
+        if completion.finish_reason == "length" and len(completion.token_ids) != fields.get("max_tokens"):
+            click.echo(
+                f"note: the answer was cut, as the context of {engine.max_context:,} tokens is full.",
+                err=True,
+            )
     if history is not None:
         history += [turn, {"role": "assistant", "content": completion.text}]
 
@@ -85,7 +90,10 @@ def chat(engine: "Engine", history: History | None, fields: dict[str, Any], as_j
         except KeyboardInterrupt:
             click.echo()
         except RequestError as error:
-            click.echo(f"error: {error}", err=True)
+            earlier = " The prompt includes earlier turns; /clear forgets them." * (
+                len(history or ()) > opening
+            )
+            click.echo(f"error: {error}{earlier}", err=True)
 
 
 def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> None:
@@ -106,16 +114,21 @@ def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> Non
                 ids.append(given if isinstance(given, str | int) else None)
                 yield _with_defaults(request, defaults) if isinstance(request, dict) else request
 
-    failures = 0
+    failures = total = 0
     for result in engine.generate_batch(requests()):
+        total += 1
         id = ids.popleft()
         if isinstance(result, RequestError):
             failures += 1
             click.echo(json.dumps({"id": id, "error": str(result)}))
         else:
             _print_json(result)
+    if not total:
+        click.echo("note: the batch has no requests.", err=True)
     if failures:
-        click.echo(f"note: {failures} of the requests failed; each of their lines has an `error`.", err=True)
+        click.echo(
+            f"note: {failures} of {total} requests failed; each of their lines has an `error`.", err=True
+        )
 
 
 def _with_defaults(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

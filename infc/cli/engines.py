@@ -39,7 +39,6 @@ def engine_options(command: Callable[..., None]) -> Callable[..., None]:
 def open_engine(artifact: str, device: str, kv_memory: str | None, **options: Any) -> "Engine":
     from infc.artifact.reader import Artifact
     from infc.runtime.engine import Engine
-    from infc.targets.catalog import parse_size
 
     if device == "simulated":
         if not (opened := Artifact(artifact)).manifest.cards:
@@ -57,12 +56,11 @@ def open_engine(artifact: str, device: str, kv_memory: str | None, **options: An
             "The cards are simulated: kernels run in Triton's interpreter, on the CPU."
         )
         options["driver"], kv_memory = SimulatedDriver.for_artifact(opened), kv_memory or _SIMULATED_KV_MEMORY
-    size = None if kv_memory is None else parse_size(kv_memory)
     with progress_bars() as progress:
         return Engine(
             artifact,
             device="cpu" if device == "cpu" else "auto",
-            kv_memory=size,
+            kv_memory=kv_memory,
             progress=progress,
             **options,
         )

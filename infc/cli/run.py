@@ -61,6 +61,8 @@ def command(
         name: list(value) if name == "stop" else value for name, value in options.items() if value is not None
     }
     Request.parse({"prompt": "", **fields})
+    if prompt is None and not batch and sys.stdin is None:
+        raise click.UsageError("Standard input is closed, so give the prompt with -p.")
     if prompt is None and not batch and not sys.stdin.isatty():
         prompt = answers.decode(sys.stdin.buffer.read(), "Standard input")
 

@@ -32,6 +32,10 @@ def command(artifact: str | None, device: str, target: str, quick: bool) -> None
     from infc.selftest.runner import check_artifact, check_cases
 
     began, opened = time.monotonic(), Artifact(artifact) if artifact else None
+    if opened and not opened.manifest.cards:
+        if device == "simulated":
+            raise InfcError("This artifact has no GPU kernels to simulate. Leave out --device.")
+        device = "cpu"
     if opened:
         target = ",".join(stage.target for stage in opened.manifest.program.stages)
     found, drivers = _hardware(device, target)
@@ -43,13 +47,8 @@ def command(artifact: str | None, device: str, target: str, quick: bool) -> None
         results = check_cases(cases[:1] if quick else cases, found, drivers)
     findings = [finding for result in results for finding in _print(result).findings]
     failed = sum(not finding.passed for finding in findings)
-    place = (
-        "on simulated cards, not on a GPU"
-        if device == "simulated"
-        else "on the cards"
-        if drivers
-        else "on the CPU"
-    )
+    real_place = "on the cards" if drivers else "on the CPU"
+    place = "on simulated cards, not on a GPU" if device == "simulated" else real_place
     click.echo(
         f"{len(findings) - failed} checks passed and {failed} failed {place}, in {time.monotonic() - began:.0f} s."
     )

@@ -11,7 +11,7 @@ from infc.artifact.reader import Artifact
 from infc.runtime.checks import Finding, check_kernels
 from infc.runtime.devices.cpu import CpuDevice, usable_libraries
 from infc.runtime.devices.cuda import CudaDevice
-from infc.runtime.devices.driver import Driver, FoundCard
+from infc.runtime.devices.driver import CudaError, Driver, FoundCard
 from infc.runtime.devices.matching import match_cards
 from infc.runtime.devices.processor import usable_cores
 from infc.runtime.loading import load_pipeline
@@ -46,10 +46,10 @@ def check_artifact(artifact: Artifact, driver: Driver | None) -> Iterator[Result
 def check_cases(
     cases: Sequence[Case], found: Sequence[FoundCard], drivers: Drivers | None
 ) -> Iterator[Result]:
-    """Two stages always: on the first two kinds of card, on one shared card, or on the CPU."""
-    from infc.compiler.options import nearest_card
+    """Two stages always: on each pair of kinds of card, on one shared card, or on the CPU."""
+    from infc.compiler.options import nearest_targets
 
-    kinds = {nearest_card(card).name: card for card in found}
+    kinds = {target.name: card for card, target in nearest_targets(found).items()}
     pairs = [list(kinds)[first : first + 2] for first in range(0, len(kinds), 2)]
     targets = [",".join(pair if len(pair) == 2 else [f"{pair[0]}:{_SHARED_CAP}"] * 2) for pair in pairs]
     for target in targets or ["cpu,cpu"]:
@@ -61,15 +61,29 @@ def check_cases(
                 with closing(load_pipeline(artifact, driver=driver, max_batch=3, check=False)) as pipeline:
                     yield Result(f"{case}: end to end on {target}", [check_model(artifact, pipeline)])
 
-    # A card compiles older cards' PTX itself, which tests the code for cards that are not here.
-    if drivers and (newest := max(found, key=lambda card: card.capability)):
+    if drivers:
+        newest = max(kinds.values(), key=lambda card: card.capability)
         for name, older in cards().items():
             if older.capability < min(90, newest.capability) and name not in kinds:
-                with _built(cases[0], name, keep_ptx=True) as artifact:
-                    device = CudaDevice(drivers(artifact), newest, artifact, name, from_ptx=True)
-                    with closing(device):
-                        findings = list(check_kernels(artifact, device))
-                    yield Result(f"{cases[0]}: {name} kernels from PTX on {device.name}", findings)
+                yield from _check_from_ptx(cases[0], name, newest, drivers)
+
+
+def _check_from_ptx(case: Case, target: str, card: FoundCard, drivers: Drivers) -> Iterator[Result]:
+    """The driver compiles an older card's PTX for this one, which tests code for a card that is not here."""
+    with _built(case, target, keep_ptx=True) as artifact:
+        try:
+            device = CudaDevice(drivers(artifact), card, artifact, target, from_ptx=True)
+        except CudaError as error:
+            if error.code not in ("CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "CUDA_ERROR_JIT_COMPILER_NOT_FOUND"):
+                raise
+            logging.getLogger("infc").warning(
+                "Skipped %s kernels: this driver cannot compile their PTX.", target
+            )
+            return
+        with closing(device):
+            yield Result(
+                f"{case}: {target} kernels from PTX on {device.name}", list(check_kernels(artifact, device))
+            )
 
 
 @contextmanager

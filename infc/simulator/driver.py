@@ -1,5 +1,6 @@
 """The simulated driver. It implements `Driver`, and refuses what the real one refuses."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -241,6 +242,11 @@ class SimulatedDriver:
             fits, "NO_BINARY_FOR_GPU", f"{known.cubin.entry} is for sm_{built_for}, and the card is {card}."
         )
         _require(known.least_driver <= self._version, "INVALID_IMAGE", "the image needs a newer driver.")
+        # Unlike a cubin, PTX needs a driver as new as its toolkit. PTX 8.7 came with CUDA 12.8, and 9.1 with 13.1.
+        if ptx := known.is_ptx and re.search(rb"\.version (\d+)\.(\d+)", image):
+            major, minor = int(ptx[1]) + 4, int(ptx[2])
+            needed = 1000 * major + 10 * (minor + (major == 12 and minor > 5))
+            _require(needed <= self._version, "UNSUPPORTED_PTX_VERSION", "the PTX needs a newer driver.")
         return self._keep(_Module(self._context, known))
 
     def unload_module(self, module: int) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from infc.artifact.cubin import runs_on
 from infc.artifact.manifest import CardKernels, Manifest, Stage
 from infc.errors import DeviceError
-from infc.runtime.devices.driver import Driver, FoundCard
+from infc.runtime.devices.driver import CudaError, Driver, FoundCard
+from infc.targets.catalog import GB
 
 _DRIVER_RELEASES = {12000: 525, 12080: 570, 13000: 580}
 
@@ -14,10 +15,25 @@ def _cuda(version: int) -> str:
     return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
 
+def _free_memory(driver: Driver, card: FoundCard) -> int:
+    try:
+        context = driver.retain_context(card.ordinal)
+    except CudaError:
+        # The card is full, or another process has it to itself.
+        return 0
+    try:
+        driver.set_context(context)
+        return driver.free_memory()
+    finally:
+        driver.release_context(card.ordinal)
+
+
 def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
     program = manifest.program
     stages = [stage for stage in program.stages if stage.target != "cpu"]
     cards = driver.cards()
+    # Asking for free memory opens a context, which is worth it only where some card will stay unused.
+    room = {card: _free_memory(driver, card) if len(cards) > len(stages) else card.memory for card in cards}
 
     def suits(kernels: CardKernels, card: FoundCard) -> bool:
         shared = max(launch.shared_bytes for launch in kernels.launches)
@@ -32,14 +48,14 @@ def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
             sharers = [stage, *(other for other, its in chosen.items() if its is card)]
             alone = len(sharers) == 1
             # Free cards that are alike are interchangeable, which keeps a rack of them quick to search.
-            kind = (card.capability, card.multiprocessors, card.memory) if alone else card.ordinal
-            capped = sum(other.memory or card.memory for other in sharers) <= card.memory
+            kind = (card.capability, card.multiprocessors, room[card] // GB) if alone else card.ordinal
+            capped = all(other.memory for other in sharers)
             if kind not in tried and (alone or capped) and suits(manifest.cards[stage.target], card):
                 tried.add(kind)
                 yield from assignments(chosen | {stage: card})
 
     def merit(chosen: dict[Stage, FoundCard]) -> tuple[float, ...]:
-        spare = [(card.memory - program.weight_bytes(*stage.layers)) for stage, card in chosen.items()]
+        spare = [room[card] - program.weight_bytes(*stage.layers) for stage, card in chosen.items()]
         exact = sum(
             manifest.cards[stage.target].capability == card.capability for stage, card in chosen.items()
         )
@@ -51,7 +67,8 @@ def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
             f"{stage.target} (sm_{manifest.cards[stage.target].capability})" for stage in stages
         )
         raise DeviceError(
-            f"The artifact needs {needs}, and this machine has {' and '.join(map(str, cards)) or 'no card'}. "
+            f"The artifact needs a card for {'each of ' * (len(stages) > 1)}{needs}, and this machine has "
+            f"{' and '.join(map(str, cards)) or 'none'}. "
             "Compile it for these cards with `infc compile --target auto`, or run it with --device cpu."
         )
     for stage in stages:

@@ -49,7 +49,7 @@ def test_json_has_the_documented_fields_and_the_prompt_can_be_piped(cpu_artifact
 
 def test_a_batch_keeps_its_order_and_bad_lines_get_their_own_errors(cpu_artifact, tmp_path):
     lines = [
-        b'\xef\xbb\xbf{"id": "long", "prompt": "a", "max_tokens": 30, "tenant": "x", "priority": 1}',
+        b'\xef\xbb\xbf{"id": "long", "prompt": "a", "max_tokens": 30.0, "tenant": "x", "priority": 1}',
         b"",
         b'{"id": 2, "messages": [{"role": "user", "content": "a"}], "max_tokens": null}',
         b'{"id": "range", "prompt": [999]}',

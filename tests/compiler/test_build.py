@@ -49,7 +49,7 @@ def test_an_interrupted_compile_leaves_the_old_artifact_whole(checkpoint, cpu_ar
         assert any("Compiling GPU kernels" in line for line in process.stderr)
         process.send_signal(signal.SIGTERM)
         assert "Traceback" not in process.stderr.read()
-    assert process.returncode == 130
+    assert process.returncode == 128 + signal.SIGTERM
     assert list_files(artifact) == list_files(cpu_artifact)
     assert list(artifact.parent.iterdir()) == [artifact]
 
@@ -61,6 +61,12 @@ def test_a_folder_that_is_not_an_artifact_is_never_replaced(checkpoint, tmp_path
         with pytest.raises(infc.InfcError, match="is not an artifact, so it will not be replaced"):
             infc.compile(checkpoint("llama"), "cpu", output)
     assert (tmp_path / name).read_text() == '{"files": ["manifest.json"]}'
+
+
+def test_the_current_folder_is_not_replaced_under_the_shell(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(infc.InfcError, match="cannot be the current one"):
+        infc.compile(checkpoint("llama"), "cpu", ".")
 
 
 def test_a_users_file_inside_an_artifact_is_not_lost(checkpoint, cpu_artifact, copy_of):

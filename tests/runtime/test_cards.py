@@ -15,6 +15,7 @@ import infc
 import support
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, Sampling, Step
+from infc.compiler import options
 from infc.errors import DeviceError
 from infc.runtime import loading
 from infc.runtime.devices import discovery
@@ -72,6 +73,44 @@ def test_cards_in_reverse_order_and_freed_pages_full_of_nan_change_nothing(artif
         assert (pipeline.run(short_step()), pipeline.logits(0).tolist()) == expected
 
 
+def test_of_two_like_cards_the_emptier_one_is_chosen(artifact):
+    driver = SimulatedDriver([replace(RTX3090, memory=GB + (1 << 20))] * 2 + [RTX5090], [artifact])
+    driver.set_context(driver.retain_context(0))
+    driver.allocate(2 << 20)
+    assert [card.ordinal for card in loading.match_cards(artifact.manifest, driver).values()] == [1, 2]
+
+
+def test_stages_share_a_card_only_if_they_have_sizes(artifact):
+    def matched(memory):
+        stages = [
+            stage.model_copy(update={"target": "rtx3090", "memory": memory})
+            for stage in artifact.manifest.program.stages
+        ]
+        program = artifact.manifest.program.model_copy(update={"stages": stages})
+        # A driver reports a little less than the size on the box.
+        driver = SimulatedDriver([replace(RTX3090, memory=int(23.6 * GB))])
+        return loading.match_cards(
+            artifact.manifest.model_copy(update={"programs": {"model": program}}), driver
+        )
+
+    assert [card.ordinal for card in matched(12 * GB).values()] == [0, 0]
+    with pytest.raises(DeviceError, match="a card for each of"):
+        matched(None)
+
+
+def test_auto_takes_the_nearest_targets_and_leaves_out_a_display_card(monkeypatch, caplog):
+    display = FoundCard(1, "GT 1030", 61, 3, 49152, 2 * GB)
+    monkeypatch.setattr(options, "cards_here", lambda: [L40S, display, RTX5090])
+    assert [(slot.name, slot.memory) for slot in options.resolve_targets("auto")] == [
+        ("rtx4090", 48 * GB),
+        ("rtx5090", 32 * GB),
+    ]
+    assert "GT 1030" in caplog.text
+    monkeypatch.setattr(options, "cards_here", lambda: [display])
+    with pytest.raises(infc.InfcError, match="No target has the architecture"):
+        options.resolve_targets("auto")
+
+
 def test_a_cubin_on_the_wrong_card_fails(artifact, monkeypatch):
     match_cards = loading.match_cards
 
@@ -103,7 +142,7 @@ def test_a_page_out_of_range_fails(artifact):
         (
             [RTX3090, RTX4090],
             13010,
-            r"needs rtx3090 \(sm_86\) and rtx5090 \(sm_120\).*RTX 4090 \(sm_89.*--target auto",
+            r"each of rtx3090 \(sm_86\) and rtx5090 \(sm_120\).*RTX 4090 \(sm_89.*--target auto",
         ),
         ([RTX5090], 13010, "this machine has simulated GeForce RTX 5090"),
         ([RTX3090, RTX5090], 12040, r"rtx5090 need a driver for CUDA 1[23]\.\d.*CUDA 12\.4\. Upgrade"),
@@ -215,5 +254,7 @@ def test_a_4090_stage_runs_on_an_l40s_beside_a_3090_and_a_cpu_but_not_on_a_3090(
         with loaded(artifact, RTX3090, newer) as pipeline:
             assert [stage.device.name for stage in pipeline.stages[:2]] == [newer.title, RTX3090.title]
             assert check_model(artifact, pipeline, ((4, 2), (1, 1))).passed
-    with pytest.raises(DeviceError, match=r"needs rtx4090 \(sm_89\).*has simulated GeForce RTX 3090 \(sm_86"):
+    with pytest.raises(
+        DeviceError, match=r"each of rtx4090 \(sm_89\).*has simulated GeForce RTX 3090 \(sm_86"
+    ):
         loaded(artifact, RTX3090, RTX3090)

@@ -1,4 +1,6 @@
 import ctypes
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -215,6 +217,20 @@ def test_a_bad_request_is_refused_and_its_neighbours_run(engine, fields, message
     before, refusal, after = engine.generate_batch([good, fields, good])
     assert isinstance(refusal, RequestError) and message in str(refusal)
     assert before == after == engine.generate(**good)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_an_error_and_does_not_hang(engine):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        try:
+            engine.generate("a", max_tokens=1)
+        except infc.InfcError:
+            engine.close()
+            os._exit(7)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
 
 
 def test_a_closed_engine_says_so(cpu_artifact):

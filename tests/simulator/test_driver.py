@@ -29,7 +29,7 @@ IMAGE = Image(Cubin(86, "probe", 128, 32, 0, (8,) * 4), False, SOURCE, 60_000, 1
 @pytest.fixture
 def card():
     driver = SimulatedDriver([simulated_card(cards()[name]) for name in ("rtx3090", "rtx5090")])
-    driver.images = {b"cubin": IMAGE, b"ptx": replace(IMAGE, is_ptx=True)}
+    driver.images = {b"cubin": IMAGE, b".version 8.7": replace(IMAGE, is_ptx=True)}
     other = driver.retain_context(1)
     driver.set_context(driver.retain_context(0))
     function, stream = driver.get_function(driver.load_module(b"cubin"), "probe"), driver.create_stream()
@@ -113,6 +113,9 @@ def test_an_overrun_is_a_fault_that_sticks(card):
             call()
 
 
-def test_a_newer_card_takes_older_ptx(card):
+def test_a_newer_card_takes_older_ptx_if_its_driver_is_new_enough(card):
     card.driver.set_context(card.other)
-    assert card.driver.get_function(card.driver.load_module(b"ptx"), "probe")
+    assert card.driver.get_function(card.driver.load_module(b".version 8.7"), "probe")
+    card.driver._version = 12060
+    with pytest.raises(CudaError, match="UNSUPPORTED_PTX_VERSION"):
+        card.driver.load_module(b".version 8.7")
