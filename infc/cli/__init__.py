@@ -28,6 +28,8 @@ class _Commands(click.Group):
             return super().invoke(context)
         except InfcError as error:
             message = str(error)
+        except ModuleNotFoundError as error:
+            message = f"This needs {error.name}, which is not installed. Install infc with its dependencies."
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -45,12 +45,7 @@ def open_engine(artifact: str, device: str, kv_memory: str | None, **options: An
             raise InfcError(
                 "This artifact has no GPU kernels to simulate. Compile it with a card as --target."
             )
-        try:
-            from infc.simulator.driver import SimulatedDriver
-        except ModuleNotFoundError as error:
-            raise InfcError(
-                f"Simulated cards need {error.name}. Install it with `pip install {error.name}`."
-            ) from None
+        from infc.simulator.driver import SimulatedDriver
 
         logging.getLogger("infc").warning(
             "The cards are simulated: kernels run in Triton's interpreter, on the CPU."

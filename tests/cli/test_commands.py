@@ -136,6 +136,24 @@ def test_a_missing_c_compiler_exits_2(tmp_path):
     assert_refused(done, "no C compiler", "apt install gcc")
 
 
+def test_compiling_on_a_machine_with_only_the_runtime_exits_2(checkpoint, tmp_path):
+    script = "import sys; sys.modules['transformers'] = None; from infc.cli import main; main()"
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        "compile",
+        checkpoint("llama"),
+        "--target",
+        "cpu",
+        "-o",
+        tmp_path / "out",
+    ]
+    assert_refused(
+        subprocess.run(command, capture_output=True, text=True, cwd=support.ROOT), "needs transformers"
+    )
+
+
 def test_a_damaged_artifact_exits_2(cpu_artifact, copy_of):
     os.truncate((artifact := copy_of(cpu_artifact)) / "weights/layer0.safetensors", 1000)
     for command in ["run", artifact, "-p", "a"], ["inspect", artifact]:
