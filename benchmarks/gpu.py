@@ -27,7 +27,6 @@ from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, Sampling, Step
 from infc.compiler.options import nearest_targets
-from infc.runtime.devices.base import BoundCall
 from infc.runtime.devices.discovery import open_driver
 from infc.runtime.loading import load_pipeline
 from infc.runtime.pipeline import Pipeline
@@ -145,13 +144,9 @@ class Bench:
     def call_seconds(self, pipeline: Pipeline, calls: list[Call], rows: int) -> float:
         """One call's time in the last step. Each layer reads its own weights, so they come from memory."""
         [stage] = pipeline.stages
-        bound = [
-            BoundCall(call.kernel, tuple(stage.addresses[name] for name in call.arguments)) for call in calls
-        ]
-        with closing(stage.device.segment(stage.table, bound)) as segment:
-            return best_seconds(lambda: segment.run(rows), stage.device.synchronize, self.sizes.budget) / len(
-                calls
-            )
+        with closing(stage.segment(calls)) as segment:
+            seconds = best_seconds(lambda: segment.run(rows), stage.device.synchronize, self.sizes.budget)
+        return seconds / len(calls)
 
     def whole_model(self, quant: str, kv: str, eager: tuple[float | None, float | None]) -> None:
         sizes = self.sizes

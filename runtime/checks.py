@@ -1,6 +1,6 @@
 """Runs an artifact's kernels on random inputs, and compares them with the IR evaluator."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import cycle
@@ -39,6 +39,10 @@ class Finding:
     @property
     def passed(self) -> bool:
         return self.error <= self.allowed
+
+
+def worst_of(findings: Iterable[Finding]) -> Finding:
+    return max(findings, key=lambda finding: finding.error / finding.allowed)
 
 
 def kernel_functions(artifact: Artifact) -> tuple[Function, ...]:
@@ -171,8 +175,7 @@ class Trial(ExitStack):
         self.device.synchronize()
         evaluator = Evaluator(lambda op: np.empty(0), self._pages * PAGE_TOKENS, not self.device.is_card)
         expected = evaluator.call(self.function, self.inputs, self.step)
-        findings = map(self._compare, self.function.results, outputs, expected)
-        return max(findings, key=lambda finding: finding.error / finding.allowed)
+        return worst_of(map(self._compare, self.function.results, outputs, expected))
 
     def _compare(self, value: Value, output: np.ndarray, expected: np.ndarray) -> Finding:
         if value.type.axis == SLOTS:

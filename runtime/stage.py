@@ -1,11 +1,11 @@
 """Some consecutive layers on one device, with their weights, buffers and share of every page."""
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from infc.artifact.manifest import Block, Buffer, Program, Value, names_in
+from infc.artifact.manifest import Buffer, Call, Program, Value, names_in
 from infc.artifact.packing import Matrix
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_SEQUENCES, table_words
@@ -63,11 +63,12 @@ class Stage:
             self.addresses["cache:" + name] = device.allocate(pages * program.caches[name].page_bytes)
         is_last = end == len(program.layers)
         self.outputs: tuple[Value, ...] = blocks[-1].outputs
-        self.body = self._segment(blocks[:-1] if is_last else blocks)
-        self.head = self._segment(blocks[-1:]) if is_last else None
+        self.body = self.segment(
+            call for block in (blocks[:-1] if is_last else blocks) for call in block.calls
+        )
+        self.head = self.segment(program.head.calls) if is_last else None
 
-    def _segment(self, blocks: tuple[Block, ...]) -> Segment:
-        calls = [call for block in blocks for call in block.calls]
+    def segment(self, calls: Iterable[Call]) -> Segment:
         bound = [
             BoundCall(call.kernel, tuple(self.addresses[name] for name in call.arguments)) for call in calls
         ]

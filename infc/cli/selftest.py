@@ -71,7 +71,9 @@ def _hardware(device: str, target: str) -> tuple[list["FoundCard"], "Drivers | N
 
 
 def _print(result: "Result") -> "Result":
-    worst = max(result.findings, key=lambda finding: finding.error / finding.allowed)
+    from infc.runtime.checks import worst_of
+
+    worst = worst_of(result.findings)
     verdict = "ok    " if worst.passed else "FAILED"
     click.echo(f"{verdict} {result.subject}: worst error {worst.error:.1e} of {worst.allowed:.1e} allowed")
     for finding in result.findings:

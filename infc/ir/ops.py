@@ -14,8 +14,6 @@ ELEMENTWISE = UNARY | BINARY
 ROW_OPS = ELEMENTWISE | {"constant", "gather", "sum", "reshape", "slice", "concat"}
 """The ops that the fuser can compute inside any kernel, since each token's row stands alone."""
 GROUPS = frozenset({"linear", "rows"})
-KERNELS = GROUPS | {"quantized_gather", "paged_attention", "sample"}
-"""All that is left, besides weights, when the passes are done."""
 
 
 class IRError(Exception):

@@ -32,7 +32,7 @@ class Result:
 
 def check_artifact(artifact: Artifact, driver: Driver | None) -> Iterator[Result]:
     """Every kernel, on the cards that it would run on, or in each CPU build that this processor can run."""
-    if driver is None or not artifact.manifest.cards:
+    if driver is None:
         for library in usable_libraries(artifact):
             with closing(CpuDevice(artifact, usable_cores(), library=library)) as processor:
                 yield Result(processor.name, list(check_kernels(artifact, processor)))
