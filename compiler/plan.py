@@ -9,8 +9,9 @@ from infc.artifact.manifest import Value as Boundary
 from infc.artifact.pages import PAGE_TOKENS
 from infc.ir.graph import SAMPLES, Function, Module, Op, Value, producers, walk
 from infc.ir.printer import print_function
+from infc.passes.settings import Settings
 from infc.targets.catalog import Slot
-from infc.targets.placement import usable_memory
+from infc.targets.placement import NOTHING, Footprint, usable_memory
 
 _SHORT_NAMES = {"quantized_gather": "embedding", "paged_attention": "attention"}
 
@@ -23,8 +24,9 @@ class Plan:
     weight_ops: dict[str, Op]
 
 
-def make_plan(module: Module, slots: tuple[Slot, ...], random_weights: bool) -> Plan:
-    planner = _Planner(random_weights)
+def make_plan(module: Module, settings: Settings, random_weights: bool, folder: str) -> Plan:
+    """`folder` is where in the artifact the weights will lie."""
+    planner, slots = _Planner(random_weights, folder), settings.slots
     embedding, *layers, head = map(planner.block, module.functions)
     program = Program(
         embedding=embedding,
@@ -37,7 +39,10 @@ def make_plan(module: Module, slots: tuple[Slot, ...], random_weights: bool) -> 
     )
     assigned = [function.attributes["stage"] for function in module.functions[1:-1]]
     ranges = pairwise([0, *accumulate(map(assigned.count, range(len(slots))))])
-    stages = tuple(_stage(program, slot, layers) for slot, layers in zip(slots, ranges, strict=True))
+    stages = tuple(
+        _stage(program, slot, layers, NOTHING if layers[0] else settings.draft)
+        for slot, layers in zip(slots, ranges, strict=True)
+    )
     return Plan(
         program.model_copy(update={"stages": stages}),
         Module(tuple(planner.kernels.values())),
@@ -45,15 +50,16 @@ def make_plan(module: Module, slots: tuple[Slot, ...], random_weights: bool) -> 
     )
 
 
-def _stage(program: Program, slot: Slot, layers: tuple[int, int]) -> Stage:
-    free = usable_memory(slot) - program.weight_bytes(*layers)
-    kv_tokens = int(free // program.page_bytes(*layers)) * PAGE_TOKENS if slot.memory else None
+def _stage(program: Program, slot: Slot, layers: tuple[int, int], beside: Footprint) -> Stage:
+    free = usable_memory(slot) - program.weight_bytes(*layers) - sum(beside.weights.values())
+    page_bytes = program.page_bytes(*layers) + PAGE_TOKENS * beside.kv_bytes_per_token
+    kv_tokens = int(free // page_bytes) * PAGE_TOKENS if slot.memory else None
     return Stage(target=slot.name, memory=slot.cap, layers=layers, kv_tokens=kv_tokens)
 
 
 class _Planner:
-    def __init__(self, random_weights: bool) -> None:
-        self.random_weights = random_weights
+    def __init__(self, random_weights: bool, folder: str) -> None:
+        self.random_weights, self.folder = random_weights, folder
         self.weights: dict[str, Weight] = {}
         self.weight_ops: dict[str, Op] = {}
         self.buffers: dict[str, Buffer] = {}
@@ -83,9 +89,8 @@ class _Planner:
         type, name = op.result.type, op["name"]
         assert name not in self.weights or self.weights[name].format == type.weight_format, name
         random = self.random_weights and "tensor" in op.attributes
-        file = (
-            None if random else f"weights/{block if 'tensor' in op.attributes else 'constants'}.safetensors"
-        )
+        stem = block if "tensor" in op.attributes else "constants"
+        file = None if random else f"{self.folder}/{stem}.safetensors"
         self.weights.setdefault(name, Weight(format=type.weight_format, shape=type.shape, file=file))
         self.weight_ops.setdefault(name, op)
         return "weight:" + name

@@ -65,7 +65,7 @@ def write_weights(
     work = {file: [task for name in names for task in tasks(name)] for file, names in ordered.items()}
     pieces = _in_order(pool, [task for file_tasks in work.values() for task in file_tasks], progress)
     for file, names in ordered.items():
-        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
         header = {name: _stored_as(stored[name]) for name in names}
         write_tensors(folder / file, header, islice(pieces, len(work[file])))
 

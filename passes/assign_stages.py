@@ -12,7 +12,8 @@ def assign_stages(module: Module, settings: Settings) -> Module:
 
     func layer7(...) { ... }         =>   func layer7(...) <stage=1> { ... }
     """
-    counts = place([_footprint(function) for function in module.functions], settings.slots, settings.split)
+    embedding, *others = map(_footprint, module.functions)
+    counts = place([embedding + settings.draft, *others], settings.slots, settings.split)
     layers = [stage for stage, count in enumerate(counts) for _ in range(count)]
     functions = (
         replace(function, attributes={**function.attributes, "stage": stage})

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from infc.targets.catalog import Slot
+from infc.targets.placement import NOTHING, Footprint
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,5 @@ class Settings:
     kv: str = "f16"
     slots: tuple[Slot, ...] = (Slot(),)
     split: tuple[int, ...] | None = None
+    draft: Footprint = NOTHING
+    """What the draft model takes of the first device."""

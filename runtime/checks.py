@@ -50,14 +50,16 @@ def kernel_functions(artifact: Artifact) -> tuple[Function, ...]:
 
 
 def check_kernels(artifact: Artifact, device: Device, progress: Progress = silent) -> Iterator[Finding]:
-    model = artifact.manifest.model
+    # Each trial suits the tables of the model and of its draft.
+    models = list(filter(None, (artifact.manifest.model, artifact.manifest.draft)))
+    context, vocabulary = min(each.max_context for each in models), min(each.vocabulary for each in models)
     trials = [
         (function, rows)
         for function in kernel_functions(artifact)
         for rows in device.trial_rows(function.name)
     ]
     for done, (function, rows) in enumerate(trials, 1):
-        step = trial_step(function, rows, model.max_context, model.vocabulary)
+        step = trial_step(function, rows, context, vocabulary)
         with Trial(function, step, device) as trial:
             yield trial.check()
         progress(f"Checking kernels on {device.name}", done, len(trials))

@@ -18,6 +18,12 @@ class Footprint:
     weights: Mapping[str, int]
     kv_bytes_per_token: int
 
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint({**self.weights, **other.weights}, self.kv_bytes_per_token + other.kv_bytes_per_token)
+
+
+NOTHING = Footprint({}, 0)
+
 
 def usable_memory(slot: Slot) -> float:
     """A device's memory, less an estimate for the driver, graphs and buffers."""

@@ -62,14 +62,17 @@ class Job:
         )
 
 
-def jobs_for(kernel: Kernel, card: Card) -> Iterator[Job]:
-    """In launch order. A step runs those whose range holds its rows."""
+def jobs_for(kernel: Kernel, card: Card, deterministic: bool = False) -> Iterator[Job]:
+    """In launch order. A step runs those whose range holds its rows.
+
+    Tile shapes decide the order of sums, so a deterministic kernel has one cubin for every step.
+    """
     most = MOST_TOKENS if kernel.axis == "tokens" else MOST_SEQUENCES
     match kernel:
         case Linear():
-            yield from _linear_jobs(kernel, card, most)
+            yield from _linear_jobs(kernel, card, most, deterministic)
         case Attention():
-            yield from _attention_jobs(kernel, card)
+            yield from _attention_jobs(kernel, card, deterministic)
         case Rows():
             tiles = (
                 power_of_two(output.row.groups) * power_of_two(output.row.width) for output in kernel.outputs
@@ -99,7 +102,7 @@ def jobs_for(kernel: Kernel, card: Card) -> Iterator[Job]:
             yield Job(kernel, "", (1, most), candidates)
 
 
-def _linear_jobs(kernel: Linear, card: Card, most: int) -> Iterator[Job]:
+def _linear_jobs(kernel: Linear, card: Card, most: int, deterministic: bool) -> Iterator[Job]:
     def operand_end(rows: int) -> int:
         """Scratch holds each token's scale, then the fp16 operand, then any partial products."""
         return MOST_TOKENS + rows * kernel.columns // 2
@@ -115,6 +118,8 @@ def _linear_jobs(kernel: Linear, card: Card, most: int) -> Iterator[Job]:
     classes = {"few": (1, FEW), "some": (FEW + 1, SOME), "many": (SOME + 1, most)}
     if kernel.axis == "samples":
         classes = {"few": (1, FEW), "some": (FEW + 1, most)}
+    if deterministic:
+        classes = {"all": (1, most)}
     widest = max(len(section.matrices) for section in kernel.sections)
     # Sections whose matrices have the same formats share one main loop.
     families: dict[tuple[Format, ...], list[Section]] = {}
@@ -138,9 +143,9 @@ def _linear_jobs(kernel: Linear, card: Card, most: int) -> Iterator[Job]:
         yield Job(kernel, part, rows, tuple(candidates))
 
 
-def _attention_jobs(kernel: Attention, card: Card) -> Iterator[Job]:
+def _attention_jobs(kernel: Attention, card: Card, deterministic: bool) -> Iterator[Job]:
     def candidate(takes: str, config: AttentionConfig, most: int) -> Candidate:
-        per_program = {"tokens": 1, "decodes": 0, "prompts": config.tile_rows // kernel.group}[takes]
+        per_program = {"tokens": 1, "decodes": 0}.get(takes, config.tile_rows // kernel.group)
         grid = Grid(
             rows_per_program=per_program,
             program_per_sequence=takes != "tokens",
@@ -152,10 +157,7 @@ def _attention_jobs(kernel: Attention, card: Card) -> Iterator[Job]:
         parameters = {"takes": takes, "has_fp8": card.has_fp8, "least_share": LEAST_SHARE}
         return Candidate("attention", config, grid, scratch, units, parameters)
 
-    for takes, rows in (
-        ("tokens", (1, FEW)),
-        ("decodes", (FEW + 1, MOST_TOKENS)),
-        ("prompts", (FEW + 1, MOST_TOKENS)),
-    ):
+    ranges = {"tokens": (1, FEW), "decodes": (FEW + 1, MOST_TOKENS), "prompts": (FEW + 1, MOST_TOKENS)}
+    for takes, rows in ({"all": (1, MOST_TOKENS)} if deterministic else ranges).items():
         configs = attention_configs(kernel, card, takes)
         yield Job(kernel, takes, rows, tuple(candidate(takes, config, rows[1]) for config in configs))

@@ -17,6 +17,8 @@ LEAST_SHARE = 128
 """Attention never gives a program fewer cached tokens than this."""
 _LEAST_COLUMNS = 128
 """Nor does a split matmul give one fewer columns than this."""
+_MOST_PART_BYTES = 256 << 20
+"""The scratch memory for a split matmul's parts."""
 _MEMORY_LATENCY = 0.6e-6
 
 
@@ -56,11 +58,12 @@ def row_configs(elements: int) -> list[RowConfig]:
 
 
 def matmul_configs(kernel: Linear, card: Card, rows: tuple[int, int]) -> list[MatmulConfig]:
-    few = rows[1] <= FEW
+    few = rows[0] <= FEW
     many = rows[0] > SOME
     shapes = [(64, 16, 4)] if few else [(128, 128, 8), (64, 128, 4), (128, 64, 4), (64, 64, 4), (64, 32, 4)]
     # Half a word of group scales needs a shift by the loop's counter, which keeps the decode out of registers.
     short_turns = (64,) * all(format.span == 64 for format in kernel.formats)
+    products = sum(section.padded_rows * len(section.matrices) for section in kernel.sections)
     configs = [
         MatmulConfig(
             warps=warps,
@@ -77,6 +80,7 @@ def matmul_configs(kernel: Linear, card: Card, rows: tuple[int, int]) -> list[Ma
         if kernel.columns % (tile_columns * splits) == 0
         and (splits == 1 or kernel.columns // splits >= _LEAST_COLUMNS)
         and (many or tile_tokens <= 64)
+        and (splits == 1 or 4 * splits * products * rows[1] <= _MOST_PART_BYTES)
         and all(section.padded_rows % tile_rows == 0 for section in kernel.sections)
     ]
     typical = 4 if few else 512 if many else 64
@@ -131,7 +135,7 @@ def _matmul_seconds(kernel: Linear, card: Card, config: MatmulConfig, tokens: in
 def attention_configs(kernel: Attention, card: Card, takes: str) -> list[AttentionConfig]:
     width = max(32, power_of_two(kernel.cache.width))
     least_rows = max(16, power_of_two(kernel.group))
-    if takes == "prompts":
+    if takes in ("prompts", "all"):
         splits = 1
         shapes = [
             (128, 64, 8),
@@ -146,7 +150,8 @@ def attention_configs(kernel: Attention, card: Card, takes: str) -> list[Attenti
         shapes = [
             (max(rows, least_rows), keys, warps)
             for rows, keys, warps in shapes
-            if rows * width <= 2048 * warps
+            # A lone decode pays for a whole tile.
+            if rows * width <= 2048 * warps and (takes == "prompts" or rows <= 32)
         ]
     else:
         # Enough programs for two on every multiprocessor, from one token or from a batch of sixteen.

@@ -20,6 +20,7 @@ def build_cards(
     cards: Sequence[Card],
     folder: Path,
     keep_ptx: bool,
+    deterministic: bool,
     pool: Executor,
     progress: Progress,
 ) -> dict[str, CardKernels]:
@@ -28,7 +29,7 @@ def build_cards(
             (card, job.kernel.name, job.name): pool.submit(choose_launch, job, card, triton, folder, keep_ptx)
             for card in cards
             for kernel in kernels
-            for job in jobs_for(kernel, card)
+            for job in jobs_for(kernel, card, deterministic)
         }
         for done, build in enumerate(as_completed(builds.values()), 1):
             build.result()

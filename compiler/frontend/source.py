@@ -46,11 +46,13 @@ def read_model(
     max_context: int | None = None,
     rope_scaling: Mapping[str, Any] | None = None,
     chat_template: Path | None = None,
+    context_cap: int | None = None,
 ) -> Source:
     config = load_config(folder, rope_scaling)
     declared = _DECLARED_FORMATS.get(str(config.dtype), "f16")
     stored = list_tensors(folder) if with_weights else {}
     context = choose_context(config, max_context)
+    context = min(context, context_cap or context)
     hollow = hollow_model(config, ATTENTION)
     module = trace(hollow, context)
 

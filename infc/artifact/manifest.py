@@ -9,7 +9,9 @@ from infc.artifact.formats import FORMATS, packed_bytes
 from infc.artifact.pages import CACHE_FORMATS, PageLayout
 from infc.artifact.step import MOST_SEQUENCES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. An artifact is written in the oldest version that can hold it."""
+SINCE_VERSION_2 = {"draft", "deterministic"}
 KERNEL_IR, MODEL_IR = "kernels/kernels.ir", "model.ir"
 TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
 
@@ -199,6 +201,10 @@ class Manifest(Record):
     cards: dict[str, CardKernels]
     cpu: CpuKernels
     files: dict[InnerPath, StoredFile]
+    draft: Model | None = None
+    """Describes `programs["draft"]`, which runs whole on the first stage's device."""
+    deterministic: bool = False
+    """Whether the cards' kernels have one arithmetic at every token count."""
 
     @property
     def program(self) -> Program:

@@ -43,9 +43,9 @@ class Artifact:
             version, self.checksum = document["format_version"], document.pop("infc_checksum")
         except (ValueError, KeyError, TypeError):
             raise InfcError(f"{file} is damaged, or is not infc's. {REMEDY}") from None
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InfcError(
-                f"{path} has format version {version}, and this infc reads version {FORMAT_VERSION}. "
+                f"{path} has format version {version}, and this infc reads up to {FORMAT_VERSION}. "
                 "Upgrade infc, or rebuild the artifact with `infc compile`."
             )
         if checksum(document) != self.checksum:
@@ -86,8 +86,8 @@ class Artifact:
         """An optional text file."""
         return self.file(name).read_text("utf-8") if name in self.manifest.files else None
 
-    def weight(self, name: str) -> Matrix | np.ndarray:
-        weight = self.manifest.program.weights[name]
+    def weight(self, name: str, program: str = "model") -> Matrix | np.ndarray:
+        weight = self.manifest.programs[program].weights[name]
         if weight.file is None:
             from infc.artifact.random_weights import random_weight
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from infc.artifact.manifest import Manifest, StoredFile
+from infc.artifact.manifest import SINCE_VERSION_2, Manifest, StoredFile
 from infc.artifact.reader import checksum, file_hash
 from infc.errors import InfcError
 
@@ -52,6 +52,9 @@ def list_files(folder: Path) -> dict[str, StoredFile]:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     document = manifest.model_dump(mode="json")
+    if not any(document[name] for name in SINCE_VERSION_2):
+        document = {name: value for name, value in document.items() if name not in SINCE_VERSION_2}
+        document["format_version"] = 1
     document["infc_checksum"] = checksum(document)
     (folder / "manifest.json").write_text(json.dumps(document, indent=1) + "\n")
 

@@ -54,6 +54,10 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
     metavar="copy|random",
     help="random needs only config.json, and fills the weights at load.",
 )
+@click.option("--draft", metavar="MODEL", help="A small model with the same tokenizer, for speculation.")
+@click.option(
+    "--deterministic", is_flag=True, help="Equal tokens on cards whatever the batch or cache, at some speed."
+)
 @click.option("--dump", metavar="DIR", help="Write the IR after each pass, and every kernel's source.")
 def command(model: str, **options: Any) -> None:
     """Compile MODEL, a hub name[@revision] or a checkpoint folder. No GPU is needed."""

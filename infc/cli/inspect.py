@@ -38,6 +38,8 @@ def _summarize(manifest: "Manifest") -> dict[str, Any]:
     return {
         "format_version": manifest.format_version,
         "model": manifest.model.model_dump(exclude={"special_tokens"}),
+        "draft": manifest.draft and manifest.draft.model_dump(exclude={"special_tokens"}),
+        "deterministic": manifest.deterministic,
         "toolchain": manifest.toolchain,
         "weight_formats": dict(formats.most_common()),
         "random_weights": any(weight.file is None for weight in program.weights.values()),
@@ -78,6 +80,10 @@ def _print(summary: dict[str, Any], with_kernels: bool) -> None:
     model, stages = summary["model"], summary["stages"]
     formats = ", ".join(f"{name} {format_size(size)}" for name, size in summary["weight_formats"].items())
     click.echo(f"{model['name']} ({model['architecture']}), context of {model['max_context']:,} tokens")
+    if summary["draft"]:
+        click.echo(f"Draft: {summary['draft']['name']}, on the first device.")
+    if summary["deterministic"]:
+        click.echo("Deterministic kernels.")
     click.echo(
         f"Weights{' (random)' * summary['random_weights']}: {formats}. KV: {', '.join(summary['kv_formats'])}.\n"
     )

@@ -36,6 +36,7 @@ class CudaDevice:
         """Use at most `cap` bytes, and `share` of the card's free memory. PTX lets a card run older kernels."""
         self.driver, self.card, self.name = driver, card, card.title
         self._kernels = artifact.manifest.cards[target]
+        self._deterministic = artifact.manifest.deterministic
         self._sizes: dict[int, int] = {}
         self._segments: set[_Segment] = set()
         with ExitStack() as undo:
@@ -78,7 +79,9 @@ class CudaDevice:
     def trial_rows(self, kernel: str) -> list[int]:
         # Each is a few rows past a whole tile, where there is room.
         ranges = {launch.rows for launch in self._kernels.kernels[kernel]}
-        return sorted({7 if least == 1 else max(least + 6, 70) for least, _ in ranges})
+        rows = {7 if least == 1 else max(least + 6, 70) for least, _ in ranges}
+        # A deterministic kernel serves many tiles of tokens with the one cubin.
+        return sorted(rows | {39} if self._deterministic else rows)
 
     def footprint(self, size: int) -> int:
         return round_up(size, _LARGE_PAGE if size > _LARGE_PAGE // 2 else 512)

@@ -1,0 +1,38 @@
+"""The draft model of an artifact: a second, smaller program that runs whole on the first device."""
+
+import json
+from typing import TYPE_CHECKING
+
+from infc.artifact.manifest import Program
+from infc.artifact.pages import PAGE_TOKENS
+from infc.errors import InfcError
+from infc.targets.placement import Footprint
+
+if TYPE_CHECKING:
+    from infc.compiler.frontend.source import Source
+
+
+def check_same_tokens(model: "Source", draft: "Source") -> None:
+    """Drafts are token ids, so both must spell them alike. Special tokens may differ."""
+    if not (model.text.tokenizer and draft.text.tokenizer):
+        return
+    ours, theirs = (_ordinary_tokens(text) for text in (model.text.tokenizer, draft.text.tokenizer))
+    shared = ours.keys() & theirs.keys()
+    if not shared or any(ours[token] != theirs[token] for token in shared):
+        raise InfcError(
+            "The draft has another tokenizer than the model, so none of its tokens could be accepted. "
+            "Give --draft a smaller model of the same family."
+        )
+
+
+def _ordinary_tokens(tokenizer: str) -> dict[int, str]:
+    from tokenizers import Tokenizer
+
+    added = {token["id"] for token in json.loads(tokenizer)["added_tokens"]}
+    spellings = Tokenizer.from_str(tokenizer).get_vocab()
+    return {token: text for text, token in spellings.items() if token not in added}
+
+
+def footprint(draft: Program) -> Footprint:
+    layers = 0, len(draft.layers)
+    return Footprint({"the draft": draft.weight_bytes(*layers)}, draft.page_bytes(*layers) // PAGE_TOKENS)
