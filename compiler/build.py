@@ -60,7 +60,9 @@ def compile(
     """
     check_options(quant, kv, weights, max_context)
     if draft == "builtin":
-        raise InfcError("Built-in draft heads are not supported. Give --draft a smaller model of the same family.")
+        raise InfcError(
+            "Built-in draft heads are not supported. Give --draft a smaller model of the same family."
+        )
     slots, compiler, name = resolve_targets(target), CCompiler(), _model_name(model)
     destination = Path(output or f"{name}.infc")
     if dump and Path(dump).resolve().is_relative_to(destination.resolve()):

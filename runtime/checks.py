@@ -14,7 +14,7 @@ from infc.artifact.packing import Matrix
 from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout
 from infc.artifact.random_weights import random_weight
 from infc.artifact.reader import Artifact
-from infc.artifact.step import Chunk, Sampling, Step, table_words
+from infc.artifact.step import Chunk, Sampling, Step, Table, heap_words
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import SAMPLES, SLOTS, Function, Type, Value, producers, walk
 from infc.ir.parser import parse_module
@@ -109,6 +109,10 @@ def _sampling(generator: np.random.Generator, index: int, vocabulary: int) -> Sa
     return Sampling(*settings[index % len(settings)], key, adjusted, penalties, biases)
 
 
+def _heap_words(chunk: Chunk) -> int:
+    return heap_words(len(chunk.pages), 1, sum(len(how.adjusted) for how in chunk.samplings))
+
+
 class Trial(ExitStack):
     """One kernel with random arguments on a device. Unused slots and the outputs start as NaN."""
 
@@ -116,11 +120,11 @@ class Trial(ExitStack):
         super().__init__()
         self.function, self.step, self.device = function, step, device
         self.rows = self._rows(function.results[0].type)
-        self._pages = max(int(chunk.pages.max()) for chunk in step.chunks) + 1
+        self._pages = max(int(max(chunk.pages)) for chunk in step.chunks) + 1
         self.inputs = [
             self._random(index, value.type, input_scale) for index, value in enumerate(function.parameters)
         ]
-        table = np.zeros(table_words(self._pages), np.int32)
+        table = np.zeros(Table.HEAP + sum(map(_heap_words, step.chunks)), np.int32)
         step.encode(table)
         self._blanks = [np.full(self._bytes(value), 0xFF, np.uint8) for value in function.results]
         data = [table, *map(self._encode, function.parameters, self.inputs), *self._blanks]

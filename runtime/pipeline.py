@@ -1,79 +1,106 @@
-"""Runs a step through the stages. They talk through pinned host memory, never by peer copies."""
+"""Runs steps through the stages, several at a time. Stages talk through pinned host memory, never by peer copies."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from infc.artifact.reader import Artifact
-from infc.artifact.step import MOST_SEQUENCES, Step, table_words
-from infc.progress import Progress
-from infc.runtime.devices.base import Device
+from infc.artifact.step import MOST_SEQUENCES, Step, Table
 from infc.runtime.stage import Stage
+
+
+class Flight:
+    """The host memory and the events of one step on its way. It is used again once the step has landed."""
+
+    def __init__(self, pipeline: "Pipeline") -> None:
+        self._stages, self._host_array = pipeline.stages, pipeline.host_array
+        self._table = self._host_array(4 * pipeline.table_words).view(np.int32)
+        self._tokens = self._host_array(4 * MOST_SEQUENCES).view(np.int32)
+        self._boundaries = [
+            [self._host_array(pipeline.step_tokens * value.row_bytes) for value in stage.outputs]
+            for stage in self._stages[:-1]
+        ]
+        self._events = [(stage.device.event(), stage.device.event()) for stage in self._stages]
+        self._logits = np.empty((0, 0), np.float32)
+
+    def prepare(self, step: Step, logit_rows: Sequence[int] = ()) -> None:
+        """Host work only. Logits leave the device just for the sampled rows named here."""
+        self._words, self._logit_rows = step.encode(self._table), logit_rows
+        self._rows, self._samples = int(self._table[Table.TOKEN_COUNT]), int(self._table[Table.SAMPLE_COUNT])
+        if len(logit_rows) > len(self._logits):
+            rows, size = 1 << (len(logit_rows) - 1).bit_length(), self._stages[-1].outputs[1].row_bytes
+            self._logits = self._host_array(rows * size).view(np.float32).reshape(rows, -1)
+
+    def fill(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
+        """Give the tokens that were not known when the step was prepared."""
+        table = self._table[Table.TOKENS :].data
+        for row, token in zip(rows, tokens, strict=True):
+            table[row] = token
+
+    def submit(self) -> None:
+        table = self._table[: self._words]
+        for index, (stage, (begin, end)) in enumerate(zip(self._stages, self._events, strict=True)):
+            device = stage.device
+            if index:
+                device.wait(self._events[index - 1][1])
+            begin.record()
+            device.write(stage.table, table)
+            if index:
+                for value, array in zip(
+                    self._stages[index - 1].outputs, self._boundaries[index - 1], strict=True
+                ):
+                    device.write(stage.address(value), array[: self._rows * value.row_bytes])
+            stage.body.run(self._rows)
+            if not stage.head:
+                for value, array in zip(stage.outputs, self._boundaries[index], strict=True):
+                    device.read(stage.address(value), array[: self._rows * value.row_bytes])
+            elif self._samples:
+                stage.head.run(self._samples)
+                tokens, logits = stage.outputs
+                device.read(stage.address(tokens), self._tokens[: self._samples])
+                for place, row in enumerate(self._logit_rows):
+                    device.read(stage.address(logits) + row * logits.row_bytes, self._logits[place])
+            end.record()
+
+    def wait(self) -> list[int]:
+        """The token chosen for each sampled row."""
+        # The last stage has waited for all the others.
+        self._events[-1][1].synchronize()
+        return self._tokens[: self._samples].tolist()
+
+    def logits(self) -> dict[int, np.ndarray]:
+        return dict(zip(self._logit_rows, self._logits, strict=False)) if self._logit_rows else {}
+
+    def seconds(self) -> float:
+        """The time of the slowest stage, which sets the pace of a full pipeline."""
+        return max(end.seconds_since(begin) for begin, end in self._events)
 
 
 class Pipeline:
     def __init__(
-        self,
-        artifact: Artifact,
-        placed: Sequence[tuple[tuple[int, int], Device]],
-        pages: int,
-        progress: Progress,
+        self, stages: Sequence[Stage], pages: int, table_words: int, draft: "Pipeline | None" = None
     ) -> None:
-        self.pages = pages
-        self.step_tokens = min(device.step_tokens for _, device in placed)
-        done, total = 0, sum(artifact.manifest.program.weight_bytes(*layers) for layers, _ in placed)
+        """The draft shares the first stage's device, and the page numbers."""
+        self.stages, self.pages, self.table_words, self.draft = list(stages), pages, table_words, draft
+        self.step_tokens = min(stage.device.step_tokens for stage in stages)
+        self.host_array = max(
+            (stage.device for stage in stages), key=lambda device: device.is_card
+        ).host_array
+        self.spare_flights: list[Flight] = []
 
-        def loaded(size: int) -> None:
-            nonlocal done
-            progress("Loading weights", done := done + size, total)
-
-        self.stages = [Stage(artifact, layers, device, pages, loaded) for layers, device in placed]
-        pinning = max((device for _, device in placed), key=lambda device: device.is_card)
-        self._table = pinning.host_array(4 * table_words(pages)).view(np.int32)
-        self._tokens = pinning.host_array(4 * MOST_SEQUENCES).view(np.int32)
-        self._boundaries = [
-            [pinning.host_array(self.step_tokens * value.row_bytes) for value in stage.outputs]
-            for stage in self.stages[:-1]
-        ]
+    def flight(self) -> Flight:
+        return self.spare_flights.pop() if self.spare_flights else Flight(self)
 
     def run(self, step: Step) -> list[int]:
-        """The token chosen for each chunk that samples."""
-        try:
-            self._submit(step)
-        except KeyboardInterrupt:
-            # The next step will write to host arrays that queued copies still read.
-            for stage in self.stages:
-                stage.device.synchronize()
-            raise
-        # The last stage has waited for all the others.
-        self.stages[-1].device.synchronize()
-        return self._tokens[: len(step.samplings)].tolist()
-
-    def _submit(self, step: Step) -> None:
-        table, tokens = self._table[: step.encode(self._table)], len(step.tokens)
-        for index, stage in enumerate(self.stages):
-            stage.device.write(stage.table, table)
-            if index:
-                self._hand_over(self.stages[index - 1], stage, self._boundaries[index - 1], tokens)
-            stage.body.run(tokens)
-        if stage.head and (samples := len(step.samplings)):
-            stage.head.run(samples)
-            stage.device.read(stage.address(stage.outputs[0]), self._tokens[:samples])
-
-    def _hand_over(self, sender: Stage, receiver: Stage, boundary: list[np.ndarray], tokens: int) -> None:
-        parts = [
-            (value, array[: tokens * value.row_bytes])
-            for value, array in zip(sender.outputs, boundary, strict=True)
-        ]
-        for value, array in parts:
-            sender.device.read(sender.address(value), array)
-        if event := sender.device.signal():
-            receiver.device.wait(event)
-        for value, array in parts:
-            receiver.device.write(receiver.address(value), array)
+        """One step from start to end."""
+        flight = self.flight()
+        flight.prepare(step)
+        flight.submit()
+        tokens = flight.wait()
+        self.spare_flights.append(flight)
+        return tokens
 
     def logits(self, sample: int) -> np.ndarray:
-        """One row of the last step's raw logits. Nothing else takes logits off the device."""
+        """One row of the raw logits of the last `run`."""
         last = self.stages[-1]
         value = last.outputs[1]
         row = np.empty(value.row_bytes // 4, np.float32)
@@ -83,5 +110,8 @@ class Pipeline:
 
     def close(self) -> None:
         stages, self.stages = self.stages, []
+        # Any queue may still use the pinned memory of another device.
+        for stage in stages:
+            stage.device.drain()
         for stage in reversed(stages):
             stage.device.close()

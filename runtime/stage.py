@@ -1,40 +1,52 @@
-"""Some consecutive layers on one device, with their weights, buffers and share of every page."""
+"""Some consecutive layers of a program on one device, with their weights, buffers and share of every page."""
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
 from infc.artifact.manifest import Buffer, Call, Program, Value, names_in
 from infc.artifact.packing import Matrix
 from infc.artifact.reader import Artifact
-from infc.artifact.step import MOST_SEQUENCES, table_words
+from infc.artifact.step import MOST_SEQUENCES
 from infc.runtime.devices.base import BoundCall, Device, Segment
 
 
-def _buffer_bytes(buffer: Buffer, device: Device) -> int:
-    return buffer.row_bytes * (device.step_tokens if buffer.axis == "tokens" else MOST_SEQUENCES)
+@dataclass(frozen=True)
+class Placement:
+    role: str
+    """The program's name in the manifest."""
+    program: Program
+    layers: tuple[int, int]
+    device: Device
+
+    def names(self, kind: str) -> list[str]:
+        return names_in(self.program.blocks(*self.layers), kind)
+
+    def buffer_bytes(self, buffer: Buffer) -> int:
+        return buffer.row_bytes * (self.device.step_tokens if buffer.axis == "tokens" else MOST_SEQUENCES)
+
+    def caches_by_size(self) -> dict[int, list[str]]:
+        """Caches with pages of one size share an allocation, so that one strided copy moves a page of each."""
+        groups: dict[int, list[str]] = {}
+        for name in self.names("cache"):
+            groups.setdefault(self.program.caches[name].page_bytes, []).append(name)
+        return groups
+
+    def fixed_bytes(self, table_words: int) -> int:
+        """The room that the stage takes before it has any page."""
+        sizes = [self.program.weights[name].bytes for name in self.names("weight")]
+        sizes += [self.buffer_bytes(self.program.buffers[name]) for name in self.names("buffer")]
+        return sum(map(self.device.footprint, [4 * table_words, *sizes]))
 
 
-def fixed_bytes(program: Program, layers: tuple[int, int], device: Device) -> int:
-    """The room that a stage takes before it has any page."""
-    blocks = program.blocks(*layers)
-    sizes = [program.weights[name].bytes for name in names_in(blocks, "weight")]
-    sizes += [_buffer_bytes(program.buffers[name], device) for name in names_in(blocks, "buffer")]
-    return sum(map(device.footprint, sizes))
+@dataclass(frozen=True)
+class CacheGroup:
+    """Bytes shaped [cache, page, page_bytes]."""
 
-
-def pages_that_fit(program: Program, layers: tuple[int, int], device: Device) -> int:
-    caches = [program.caches[name] for name in names_in(program.blocks(*layers), "cache")]
-    room = device.room - fixed_bytes(program, layers, device)
-
-    def cost(pages: int) -> int:
-        return sum(
-            map(device.footprint, [4 * table_words(pages), *(pages * cache.page_bytes for cache in caches)])
-        )
-
-    # Slots are 32-bit numbers.
-    return bisect_right(range(1, 1 << 26), room, key=cost)
+    address: int
+    caches: int
+    page_bytes: int
 
 
 def weight_data(weight: Matrix | np.ndarray) -> np.ndarray:
@@ -45,23 +57,26 @@ class Stage:
     def __init__(
         self,
         artifact: Artifact,
-        layers: tuple[int, int],
-        device: Device,
+        placed: Placement,
         pages: int,
+        table_words: int,
         loaded: Callable[[int], None],
     ) -> None:
-        program, (first, end) = artifact.manifest.program, layers
-        self.device, self.table = device, device.allocate(4 * table_words(pages))
-        blocks = program.blocks(first, end)
+        program, device = placed.program, placed.device
+        self.placement, self.device, self.table = placed, device, device.allocate(4 * table_words)
         self.addresses: dict[str, int] = {}
-        for name in names_in(blocks, "weight"):
-            self.addresses["weight:" + name] = device.place(weight_data(artifact.weight(name)))
+        for name in placed.names("weight"):
+            self.addresses["weight:" + name] = device.place(weight_data(artifact.weight(name, placed.role)))
             loaded(program.weights[name].bytes)
-        for name in names_in(blocks, "buffer"):
-            self.addresses["buffer:" + name] = device.allocate(_buffer_bytes(program.buffers[name], device))
-        for name in names_in(blocks, "cache"):
-            self.addresses["cache:" + name] = device.allocate(pages * program.caches[name].page_bytes)
-        is_last = end == len(program.layers)
+        for name in placed.names("buffer"):
+            self.addresses["buffer:" + name] = device.allocate(placed.buffer_bytes(program.buffers[name]))
+        self.cache_groups = []
+        for page_bytes, names in placed.caches_by_size().items():
+            address = device.allocate(len(names) * pages * page_bytes)
+            self.cache_groups.append(CacheGroup(address, len(names), page_bytes))
+            for index, name in enumerate(names):
+                self.addresses["cache:" + name] = address + index * pages * page_bytes
+        blocks, is_last = program.blocks(*placed.layers), placed.layers[1] == len(program.layers)
         self.outputs: tuple[Value, ...] = blocks[-1].outputs
         self.body = self.segment(
             call for block in (blocks[:-1] if is_last else blocks) for call in block.calls

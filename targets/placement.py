@@ -19,7 +19,9 @@ class Footprint:
     kv_bytes_per_token: int
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint({**self.weights, **other.weights}, self.kv_bytes_per_token + other.kv_bytes_per_token)
+        return Footprint(
+            {**self.weights, **other.weights}, self.kv_bytes_per_token + other.kv_bytes_per_token
+        )
 
 
 NOTHING = Footprint({}, 0)

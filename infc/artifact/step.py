@@ -1,8 +1,11 @@
 """One step's ragged batch, and the table of 32-bit words through which kernels read it."""
 
-from dataclasses import dataclass, field
+import struct
+from array import array
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,8 +43,18 @@ class Table(IntEnum):
     HEAP = SAMPLING + SAMPLING_WORDS * MOST_SEQUENCES
 
 
-@dataclass(frozen=True)
-class Sampling:
+# An enum's members are slow to look up.
+_TOKENS, _POSITIONS, _SLOTS, _OWNERS, _STARTS, _PAGE_LISTS, _SAMPLED, _SAMPLING, _HEAP = map(
+    int, list(Table)[4:]
+)
+_USUAL_HEAP = 2 << 20
+_RECORD = struct.Struct("fiffIIii")
+_NO_TOKENS, _NO_NUMBERS = np.empty(0, np.int32), np.empty(0, np.float32)
+_NUMPY_FROM = 24
+"""A plain loop is quicker for chunks shorter than this, which nearly all are."""
+
+
+class Sampling(NamedTuple):
     """How to choose one token."""
 
     temperature: float = 0.0
@@ -50,29 +63,34 @@ class Sampling:
     min_p: float = 0.0
     key: tuple[int, int] = (0, 0)
     """Selects the noise."""
-    adjusted: np.ndarray = field(default_factory=lambda: np.empty(0, np.int32))
+    adjusted: np.ndarray = _NO_TOKENS
     """Distinct tokens whose logit is shrunk by its penalty, then moved by its bias."""
-    penalties: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    biases: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    penalties: np.ndarray = _NO_NUMBERS
+    biases: np.ndarray = _NO_NUMBERS
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. With `sampling`, the token after the last one is chosen."""
 
-    tokens: np.ndarray
+    tokens: "np.ndarray | array[int]"
     first_position: int
-    pages: np.ndarray
+    pages: "np.ndarray | array[int]"
     sampling: Sampling | None = None
+    earlier: tuple[Sampling, ...] = ()
+    """The samplings of the tokens just before the last one, which check drafts."""
 
     @property
     def end(self) -> int:
         return self.first_position + len(self.tokens)
 
+    @property
+    def samplings(self) -> tuple[Sampling, ...]:
+        return (*self.earlier, self.sampling) if self.sampling else ()
+
     def slots(self, first: int) -> np.ndarray:
         """The cache slots of the positions from `first` to the chunk's end."""
         positions = np.arange(first, self.end)
-        return self.pages[positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+        return np.take(self.pages, positions // PAGE_TOKENS) * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -97,40 +115,55 @@ class Step:
 
     @cached_property
     def sampled(self) -> np.ndarray:
-        return self.starts[1:][[chunk.sampling is not None for chunk in self.chunks]] - 1
+        ends = zip(self.chunks, self.starts[1:].tolist(), strict=True)
+        return np.array([row for chunk, end in ends for row in range(end - len(chunk.samplings), end)], int)
 
     @cached_property
     def samplings(self) -> list[Sampling]:
-        return [chunk.sampling for chunk in self.chunks if chunk.sampling]
+        return [how for chunk in self.chunks for how in chunk.samplings]
 
     def encode(self, table: np.ndarray) -> int:
         """Fill an int32 table, and return the number of words that a device needs."""
-
-        def put(start: int, values: np.ndarray | list[int]) -> int:
-            table[start : start + len(values)] = values
-            return start + len(values)
-
-        put(Table.TOKEN_COUNT, [len(self.tokens), len(self.chunks), len(self.samplings), 0, 0, 1, 2, 3])
-        put(Table.TOKENS, self.tokens)
-        put(Table.POSITIONS, self.positions)
-        put(Table.SLOTS, self.slots)
-        put(Table.OWNERS, np.repeat(np.arange(len(self.chunks)), np.diff(self.starts)))
-        put(Table.STARTS, self.starts)
-        put(Table.SAMPLED, self.sampled)
-        end: int = Table.HEAP
+        words: Any = table.data
+        row, sample, end = 0, 0, _HEAP
         for index, chunk in enumerate(self.chunks):
-            table[Table.PAGE_LISTS + index] = end
-            end = put(end, chunk.pages)
-        for index, how in enumerate(self.samplings):
-            record = table[Table.SAMPLING + SAMPLING_WORDS * index :][:SAMPLING_WORDS]
-            record.view("f4")[:4] = how.temperature, 0, how.top_p, how.min_p
-            record[1] = how.top_k
-            record.view("u4")[4:] = *how.key, end, len(how.adjusted)
-            for values in how.adjusted, how.penalties.view("i4"), how.biases.view("i4"):
-                end = put(end, values)
+            tokens, position, pages, sampling, earlier = chunk
+            words[_STARTS + index], words[_PAGE_LISTS + index] = row, end
+            words[end : (end := end + len(pages))] = pages
+            if len(tokens) < _NUMPY_FROM:
+                for token in tokens:
+                    page, place = divmod(position, PAGE_TOKENS)
+                    words[_TOKENS + row], words[_POSITIONS + row] = token, position
+                    words[_SLOTS + row], words[_OWNERS + row] = pages[page] * PAGE_TOKENS + place, index
+                    row, position = row + 1, position + 1
+            else:
+                columns = tokens, np.arange(position, chunk.end), chunk.slots(position), index
+                for start, values in zip((_TOKENS, _POSITIONS, _SLOTS, _OWNERS), columns, strict=True):
+                    table[start + row : start + row + len(tokens)] = values
+                row += len(tokens)
+            if sampling is None:
+                continue
+            for sampled, how in enumerate((*earlier, sampling), row - 1 - len(earlier)):
+                words[_SAMPLED + sample], count = sampled, len(how.adjusted)
+                _RECORD.pack_into(
+                    words, 4 * _SAMPLING + _RECORD.size * sample, *how[:4], *how.key, end, count
+                )
+                sample += 1
+                if count:
+                    for values in how.adjusted, how.penalties.view("i4"), how.biases.view("i4"):
+                        table[end : (end := end + count)] = values
+        words[_STARTS + len(self.chunks)] = row
+        words[:8] = array("i", (row, len(self.chunks), sample, 0, 0, 1, 2, 3))
         return end
 
 
-def table_words(pages: int) -> int:
-    """The largest table over a pool: every page is listed, and every token in it or biased is adjusted."""
-    return Table.HEAP + pages * (1 + 3 * PAGE_TOKENS) + 3 * MOST_BIASES * min(pages, MOST_SEQUENCES)
+def heap_words(pages: int, samples: int, adjusted: int) -> int:
+    """What one chunk takes of the table's heap."""
+    return pages + 3 * samples * adjusted
+
+
+def table_words(context: int, vocabulary: int) -> int:
+    """A table in which the largest chunk fits alone, and a full batch of usual ones together."""
+    pages = -(-context // PAGE_TOKENS)
+    largest = heap_words(pages, 1, min(vocabulary, context + MOST_BIASES))
+    return Table.HEAP + max(largest, min(MOST_SEQUENCES * largest, _USUAL_HEAP))

@@ -1,6 +1,8 @@
 """The simulated driver. It implements `Driver`, and refuses what the real one refuses."""
 
 import re
+import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
@@ -10,7 +12,7 @@ import numpy as np
 
 from infc.artifact.cubin import runs_on
 from infc.artifact.reader import Artifact
-from infc.runtime.devices.driver import CudaError, FoundCard, host_bytes
+from infc.runtime.devices.driver import LARGEST_PITCH, CudaError, Driver, FoundCard, host_bytes
 from infc.simulator.interpreter import interpret
 from infc.simulator.memory import POISON, SPACING_BITS, Memory, base_of
 from infc.simulator.modules import Image, images_of
@@ -20,6 +22,7 @@ from infc.targets.catalog import Card, cards
 _Object = TypeVar("_Object")
 _GRID_LIMITS = 2**31 - 1, 65535, 65535
 _REGISTER_FILE = 65536
+_CALLS = {name for name in vars(Driver) if not name.startswith("_")}
 
 
 @dataclass(eq=False)
@@ -59,7 +62,8 @@ class SimulatedDriver:
         self._pinned: dict[int, np.ndarray] = {}
         self._objects: dict[int, Any] = {}
         self._numbers = count(100)
-        self._context = 0
+        self._thread = threading.local()
+        self._lock = threading.RLock()
         self._fault: CudaError | None = None
         self._order = np.random.default_rng(0)
 
@@ -68,6 +72,22 @@ class SimulatedDriver:
         """With the cards that it was compiled for."""
         stages = [stage for stage in artifact.manifest.program.stages if stage.target != "cpu"]
         return cls([simulated_card(cards()[stage.target]) for stage in stages], [artifact])
+
+    def __getattribute__(self, name: str) -> Any:
+        """Any thread may call the driver, and one at a time does."""
+        found = super().__getattribute__(name)
+        if name not in _CALLS:
+            return found
+
+        def locked(*arguments: object, **keywords: object) -> Any:
+            with self._lock:
+                return found(*arguments, **keywords)
+
+        return locked
+
+    @property
+    def _context(self) -> int:
+        return getattr(self._thread, "context", 0)
 
     @property
     def is_idle(self) -> bool:
@@ -81,9 +101,7 @@ class SimulatedDriver:
         if self._fault:
             raise self._fault
         _require(self._retained.get(self._context), "INVALID_CONTEXT", "no context is current.")
-        capturing = any(
-            isinstance(item, Stream) and item.captured is not None for item in self._objects.values()
-        )
+        capturing = getattr(self._thread, "capturing", False)
         _require(while_capturing or not capturing, "STREAM_CAPTURE_UNSUPPORTED", "a graph is being captured.")
         return self._cards[self._context - 1]
 
@@ -137,7 +155,7 @@ class SimulatedDriver:
         self._retained[ordinal + 1] -= 1
 
     def set_context(self, context: int) -> None:
-        self._context = context
+        self._thread.context = context
 
     # Memory.
 
@@ -196,6 +214,17 @@ class SimulatedDriver:
         if pinned is None:
             self.synchronize_stream(stream)
 
+    def copy_rows(
+        self, to_device: bool, address: int, pitch: int, host: int, shape: tuple[int, ...], stream: int
+    ) -> None:
+        rows, width = shape
+        _require(width <= pitch <= LARGEST_PITCH, "INVALID_VALUE", f"the pitch {pitch} is out of range.")
+        for row in range(rows):
+            if to_device:
+                self.copy_to_device(address + row * pitch, host + row * width, width, stream)
+            else:
+                self.copy_to_host(host + row * width, address + row * pitch, width, stream)
+
     # Streams and events.
 
     def create_stream(self) -> int:
@@ -217,7 +246,10 @@ class SimulatedDriver:
 
     def record_event(self, event: int, stream: int) -> None:
         self._enter(while_capturing=False)
-        self._find(event, Event).reach = self._find(stream, Stream).marker()
+        queue, found = self._find(stream, Stream), self._find(event, Event)
+        found.times = times = []
+        queue.add(lambda: times.append(time.perf_counter()))
+        found.reach, found.queries = queue.marker(), 0
 
     def wait_event(self, stream: int, event: int) -> None:
         queue = self._find(stream, Stream)
@@ -228,6 +260,20 @@ class SimulatedDriver:
 
     def synchronize_event(self, event: int) -> None:
         self._finish(self._find(event, Event, any_context=True).reach)
+
+    def query_event(self, event: int) -> bool:
+        """Work is late: it is not done when first asked about, though it must be in the end."""
+        found = self._find(event, Event, any_context=True)
+        found.queries += 1
+        if found.queries > 2:
+            self._finish(found.reach)
+        return found.times != []
+
+    def elapsed_milliseconds(self, start: int, end: int) -> float:
+        first, last = (self._find(event, Event).times for event in (start, end))
+        _require(first and last, "NOT_READY", "an event has not been reached.")
+        assert first and last
+        return 1000 * (last[0] - first[0])
 
     # Kernels. A module holds one function, and the two share a handle.
 
@@ -312,11 +358,11 @@ class SimulatedDriver:
     def begin_capture(self, stream: int) -> None:
         queue = self._find(stream, Stream)
         _require(queue.captured is None, "ILLEGAL_STATE", "the stream is already being captured.")
-        queue.captured = []
+        queue.captured, self._thread.capturing = [], True
 
     def end_capture(self, stream: int) -> int:
         queue = self._find(stream, Stream)
-        work, queue.captured = queue.captured, None
+        work, queue.captured, self._thread.capturing = queue.captured, None, False
         _require(work is not None, "ILLEGAL_STATE", "the stream is not being captured.")
         return self._keep(Graph(self._context, work or []))
 

@@ -34,6 +34,9 @@ class Stream:
 class Event:
     context: int
     reach: Work = lambda: None
+    times: list[float] | None = None
+    """Empty from its record until the stream gets there."""
+    queries: int = 0
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """What a stage needs from a device.
 
-A device is a queue. `write`, `read`, `wait` and a segment's `run` take effect in order, at some time
-before `synchronize` returns, so the host arrays given to them must be left alone until then.
+A queue's calls take effect in order, at some time before `synchronize` returns, so the host arrays given
+to them must be left alone until then. Queues run beside each other and beside the host.
 """
 
 from collections.abc import Sequence
@@ -17,8 +17,17 @@ class BoundCall:
     addresses: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class Pace:
+    """A rough guess at a device's speed, which serves until steps have been measured."""
+
+    bytes_per_second: float
+    free_rows: int
+    """The rows whose arithmetic hides behind reading the weights."""
+
+
 class Segment(Protocol):
-    """A list of calls that is started as one."""
+    """A list of calls that is started as one, on its device's own queue."""
 
     def run(self, rows: int) -> None: ...
 
@@ -26,16 +35,44 @@ class Segment(Protocol):
 
 
 class Event(Protocol):
+    """A place in one queue."""
+
+    def record(self) -> None:
+        """Move to the end of the work queued so far."""
+
+    def done(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
+
+    def seconds_since(self, earlier: "Event") -> float:
+        """Both must be done, and of one queue."""
+
+
+class Queue(Protocol):
+    def write(self, address: int, data: np.ndarray, pitch: int | None = None) -> None:
+        """With a pitch, the rows of a matrix of bytes lie that far apart on the device."""
+
+    def read(self, address: int, into: np.ndarray, pitch: int | None = None) -> None: ...
+
+    def event(self) -> Event: ...
+
+    def wait(self, event: Event) -> None:
+        """Later work waits for any device's event, where it stands now."""
+
     def synchronize(self) -> None: ...
 
 
-class Device(Protocol):
+class Device(Queue, Protocol):
     name: str
     is_card: bool
+    pace: Pace
     step_tokens: int
     """The most tokens in one step."""
     room: int
     """The bytes that may still be allocated."""
+
+    def side_queue(self) -> Queue:
+        """A queue for copies that overlap the kernels."""
 
     def trial_rows(self, kernel: str) -> list[int]:
         """Step sizes that between them reach all of a kernel's code."""
@@ -53,17 +90,9 @@ class Device(Protocol):
     def host_array(self, size: int) -> np.ndarray:
         """Bytes that any device can copy from and to while the host does other work."""
 
-    def write(self, address: int, data: np.ndarray) -> None: ...
-
-    def read(self, address: int, into: np.ndarray) -> None: ...
-
     def segment(self, table: int, calls: Sequence[BoundCall]) -> Segment: ...
 
-    def signal(self) -> Event | None:
-        """An event for the work queued so far, or None if that work is already done."""
-
-    def wait(self, event: Event) -> None: ...
-
-    def synchronize(self) -> None: ...
+    def drain(self) -> None:
+        """Finish the work of every queue, whether or not it fails."""
 
     def close(self) -> None: ...

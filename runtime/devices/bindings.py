@@ -19,6 +19,9 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
 class BindingsDriver:
     def __init__(self) -> None:
         _call(cu.cuInit, 0)
+        # cuda-bindings 13 asks for a second version of this call, which drivers before CUDA 12.8 lack.
+        self._elapsed = ctypes.CDLL("libcuda.so.1").cuEventElapsedTime
+        self._elapsed.argtypes = [ctypes.c_void_p] * 3
 
     def version(self) -> int:
         return _call(cu.cuDriverGetVersion)
@@ -73,6 +76,19 @@ class BindingsDriver:
     def copy_to_host(self, host: int, address: int, size: int, stream: int) -> None:
         _call(cu.cuMemcpyDtoHAsync, host, address, size, stream)
 
+    def copy_rows(
+        self, to_device: bool, address: int, pitch: int, host: int, shape: tuple[int, ...], stream: int
+    ) -> None:
+        copy, kinds = cu.CUDA_MEMCPY2D(), cu.CUmemorytype
+        copy.Height, copy.WidthInBytes = shape
+        if to_device:
+            copy.srcMemoryType, copy.srcHost, copy.srcPitch = kinds.CU_MEMORYTYPE_HOST, host, shape[1]
+            copy.dstMemoryType, copy.dstDevice, copy.dstPitch = kinds.CU_MEMORYTYPE_DEVICE, address, pitch
+        else:
+            copy.srcMemoryType, copy.srcDevice, copy.srcPitch = kinds.CU_MEMORYTYPE_DEVICE, address, pitch
+            copy.dstMemoryType, copy.dstHost, copy.dstPitch = kinds.CU_MEMORYTYPE_HOST, host, shape[1]
+        _call(cu.cuMemcpy2DAsync, copy, stream)
+
     def create_stream(self) -> int:
         return int(_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
 
@@ -83,7 +99,7 @@ class BindingsDriver:
         _call(cu.cuStreamSynchronize, stream)
 
     def create_event(self) -> int:
-        return int(_call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DISABLE_TIMING.value))
+        return int(_call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT.value))
 
     def destroy_event(self, event: int) -> None:
         _call(cu.cuEventDestroy, event)
@@ -96,6 +112,18 @@ class BindingsDriver:
 
     def synchronize_event(self, event: int) -> None:
         _call(cu.cuEventSynchronize, event)
+
+    def query_event(self, event: int) -> bool:
+        (status,) = cu.cuEventQuery(event)
+        if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_NOT_READY):
+            raise CudaError(status.name, "cuEventQuery failed.")
+        return status == cu.CUresult.CUDA_SUCCESS
+
+    def elapsed_milliseconds(self, start: int, end: int) -> float:
+        elapsed = ctypes.c_float()
+        if status := self._elapsed(ctypes.byref(elapsed), start, end):
+            raise CudaError(cu.CUresult(status).name, "cuEventElapsedTime failed.")
+        return elapsed.value
 
     def load_module(self, image: bytes) -> int:
         # PTX is read as a C string.

@@ -5,6 +5,7 @@ import mmap
 import platform
 from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_void_p
+from functools import partial
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from infc.artifact.formats import round_up
 from infc.artifact.manifest import CpuLibrary
 from infc.artifact.reader import Artifact
 from infc.errors import DeviceError
-from infc.runtime.devices.base import BoundCall, Event
+from infc.runtime.devices.base import BoundCall, Pace
+from infc.runtime.devices.cpu_queue import CpuQueue
 from infc.runtime.devices.processor import physical_memory, processor_features
 
 _NO_RESERVE = 0x4000
@@ -34,8 +36,9 @@ def usable_libraries(artifact: Artifact) -> list[CpuLibrary]:
     return usable
 
 
-class CpuDevice:
+class CpuDevice(CpuQueue):
     is_card = False
+    pace = Pace(15e9, 8)
     step_tokens = 512
 
     def __init__(
@@ -61,6 +64,8 @@ class CpuDevice:
         own = round_up(max(kernel.thread_scratch_bytes for kernel in kernels), 64)
         self._shared = self.allocate(self.step_tokens * max(kernel.row_scratch_bytes for kernel in kernels))
         self._pool = self._library.infc_open(threads, self.allocate(threads * own), own)
+        super().__init__()
+        self._queues: list[CpuQueue] = [self]
 
     def trial_rows(self, kernel: str) -> list[int]:
         return [1, 8, 70]
@@ -85,28 +90,22 @@ class CpuDevice:
         # Pages take memory only once they are written, so a large pool costs nothing until it is used.
         return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
 
-    def write(self, address: int, data: np.ndarray) -> None:
-        ctypes.memmove(address, data.ctypes.data, data.nbytes)
-
-    def read(self, address: int, into: np.ndarray) -> None:
-        ctypes.memmove(into.ctypes.data, address, into.nbytes)
-
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "_Segment":
         arguments = [np.array(call.addresses, np.uintp) for call in calls]
         functions = [ctypes.cast(self._library[call.kernel], c_void_p).value for call in calls]
         listing = np.array([functions, [each.ctypes.data for each in arguments]], np.uintp).T.copy()
         return _Segment(self, table, listing, arguments)
 
-    def signal(self) -> None:
-        return None
+    def side_queue(self) -> CpuQueue:
+        self._queues.append(queue := CpuQueue())
+        return queue
 
-    def wait(self, event: Event) -> None:
-        event.synchronize()
-
-    def synchronize(self) -> None:
-        """Work is done by the time its call returns."""
+    def drain(self) -> None:
+        while self._queues:
+            self._queues.pop().stop()
 
     def close(self) -> None:
+        self.drain()
         if self._pool:
             self._library.infc_close(self._pool)
         self._pool = None
@@ -120,10 +119,11 @@ class _Segment:
         self, device: CpuDevice, table: int, listing: np.ndarray, arguments: list[np.ndarray]
     ) -> None:
         self._device, self._kept = device, [listing, *arguments]
-        self._job = listing.ctypes.data, len(listing), table, device._shared
+        job = device._pool, listing.ctypes.data, len(listing), table, device._shared
+        self._call = partial(device._library.infc_run, *job)
 
     def run(self, rows: int) -> None:
-        self._device._library.infc_run(self._device._pool, *self._job)
+        self._device.put(self._call)
 
     def close(self) -> None:
         self._kept.clear()

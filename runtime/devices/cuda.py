@@ -1,8 +1,7 @@
-"""An NVIDIA card as a device: one stream, an artifact's cubins, and a CUDA graph for each token bucket."""
+"""An NVIDIA card as a device: an artifact's cubins, and a CUDA graph for each token bucket."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from infc.artifact.formats import round_up
 from infc.artifact.manifest import Launch
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_TOKENS
-from infc.runtime.devices.base import BoundCall, Event
+from infc.runtime.devices.base import BoundCall, Pace
+from infc.runtime.devices.cuda_queue import CudaQueue
 from infc.runtime.devices.driver import CudaError, Driver, FoundCard, host_bytes
 
 _SHARED_WITHOUT_ASKING = 48 * 1024
@@ -19,8 +19,9 @@ _RESERVE = 256 << 20
 """Left free for graphs and the driver's own needs."""
 
 
-class CudaDevice:
+class CudaDevice(CudaQueue):
     is_card = True
+    pace = Pace(700e9, 64)
     step_tokens = MOST_TOKENS
 
     def __init__(
@@ -34,19 +35,16 @@ class CudaDevice:
         from_ptx: bool = False,
     ) -> None:
         """Use at most `cap` bytes, and `share` of the card's free memory. PTX lets a card run older kernels."""
-        self.driver, self.card, self.name = driver, card, card.title
+        self.card, self.name = card, card.title
         self._kernels = artifact.manifest.cards[target]
         self._deterministic = artifact.manifest.deterministic
         self._sizes: dict[int, int] = {}
         self._segments: set[_Segment] = set()
         with ExitStack() as undo:
-            self._undo = undo
-            self._context = driver.retain_context(card.ordinal)
+            context = driver.retain_context(card.ordinal)
             undo.callback(driver.release_context, card.ordinal)
-            self.stream = self.current.create_stream()
-            undo.callback(driver.destroy_stream, self.stream)
-            self._event = _CudaEvent(driver, driver.create_event())
-            undo.callback(driver.destroy_event, self._event.handle)
+            super().__init__(driver, context, undo)
+            self._queues: list[CudaQueue] = [self]
             launches = self._kernels.launches
             self._functions = {
                 launch.name: self._load(
@@ -61,12 +59,6 @@ class CudaDevice:
             # Kernels leave every counter at zero.
             self._counters = self.place(np.zeros(max(1, *(launch.counters for launch in launches)), np.int32))
             self._undo = undo.pop_all()
-
-    @property
-    def current(self) -> Driver:
-        """The driver, with this card's context made current: other stages and threads change it."""
-        self.driver.set_context(self._context)
-        return self.driver
 
     def _load(self, launch: Launch, image: bytes) -> int:
         module = self.current.load_module(image)
@@ -112,12 +104,6 @@ class CudaDevice:
         self._undo.callback(self.driver.free_pinned, address)
         return host_bytes(address, size)
 
-    def write(self, address: int, data: np.ndarray) -> None:
-        self.current.copy_to_device(address, data.ctypes.data, data.nbytes, self.stream)
-
-    def read(self, address: int, into: np.ndarray) -> None:
-        self.current.copy_to_host(into.ctypes.data, address, into.nbytes, self.stream)
-
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "_Segment":
         self._segments.add(segment := _Segment(self, table, calls))
         return segment
@@ -146,32 +132,22 @@ class CudaDevice:
         finally:
             driver.destroy_graph(graph)
 
-    def signal(self) -> Event:
-        self.current.record_event(self._event.handle, self.stream)
-        return self._event
+    def side_queue(self) -> CudaQueue:
+        self._queues.append(queue := CudaQueue(self.driver, self._context, self._undo))
+        return queue
 
-    def wait(self, event: Event) -> None:
-        assert isinstance(event, _CudaEvent)
-        self.current.wait_event(self.stream, event.handle)
-
-    def synchronize(self) -> None:
-        self.current.synchronize_stream(self.stream)
+    def drain(self) -> None:
+        while self._queues:
+            with suppress(CudaError):
+                self._queues.pop().synchronize()
 
     def close(self) -> None:
+        self.drain()
         # After a fault every call fails, and releasing the context is what frees the card.
         with suppress(CudaError), self._undo:
-            self.synchronize()
+            self.driver.set_context(self._context)
             for segment in list(self._segments):
                 segment.close()
-
-
-@dataclass(frozen=True)
-class _CudaEvent:
-    driver: Driver
-    handle: int
-
-    def synchronize(self) -> None:
-        self.driver.synchronize_event(self.handle)
 
 
 class _Segment:

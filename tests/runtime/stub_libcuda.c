@@ -6,3 +6,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
   if (status) *status = !*function;
   return 0;
 }
+
+int cuEventElapsedTime(float *milliseconds, void *start, void *end) {
+  return ((int (*)(float *, void *, void *))resolver("cuEventElapsedTime"))(milliseconds, start, end);
+}

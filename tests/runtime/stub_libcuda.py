@@ -59,6 +59,32 @@ def launch(function, x, y, z, threads, threads_y, threads_z, shared, stream, par
     driver.launch(function, (x, y, z), threads, shared, stream, arguments)
 
 
+class Side(ctypes.Structure):
+    """Half of CUDA_MEMCPY2D."""
+
+    _fields_ = (
+        ("x", c_uint64),
+        ("y", c_uint64),
+        ("kind", c_uint),
+        *((name, c_uint64) for name in ("host", "device", "array", "pitch")),
+    )
+
+
+def copy_rows(description, stream):
+    source, target = (Side * 2).from_address(description)
+    width, height = (c_uint64 * 2).from_address(description + 2 * ctypes.sizeof(Side))
+    host, card = (source, target) if source.kind == 1 else (target, source)
+    expect((host.kind, card.kind, host.pitch, host.x, host.y, card.x, card.y), (1, 2, width, 0, 0, 0, 0))
+    driver.copy_rows(host is source, card.device, card.pitch, host.host, (height, width), stream)
+
+
+class Status(int):
+    pass
+
+
+NOT_READY = 600
+
+
 def device_name(out, size, device):
     title = driver.cards()[device].title.encode()
     ctypes.memmove(out, title + b"\0junk", len(title) + 5)
@@ -89,10 +115,16 @@ FUNCTIONS = {
     "cuStreamCreate": ("pi", lambda out, flags: (expect(flags, 1), put(out, driver.create_stream()))),
     "cuStreamDestroy": ("p", driver.destroy_stream),
     "cuStreamSynchronize": ("p", driver.synchronize_stream),
-    "cuEventCreate": ("pi", lambda out, flags: (expect(flags, 2), put(out, driver.create_event()))),
+    "cuEventCreate": ("pi", lambda out, flags: (expect(flags, 0), put(out, driver.create_event()))),
     "cuEventDestroy": ("p", driver.destroy_event),
     "cuEventRecord": ("pp", driver.record_event),
     "cuEventSynchronize": ("p", driver.synchronize_event),
+    "cuEventQuery": ("p", lambda event: Status(0 if driver.query_event(event) else NOT_READY)),
+    "cuEventElapsedTime": (
+        "ppp",
+        lambda out, start, end: put(out, driver.elapsed_milliseconds(start, end), ctypes.c_float),
+    ),
+    "cuMemcpy2DAsync": ("pp", copy_rows),
     "cuStreamWaitEvent": (
         "ppi",
         lambda stream, event, flags: (expect(flags, 0), driver.wait_event(stream, event)),
@@ -123,11 +155,11 @@ FUNCTIONS = {
 def callback(signature, function):
     def call(*arguments):
         try:
-            function(*arguments)
+            result = function(*arguments)
         except Exception:
             traceback.print_exc()
             os._exit(99)
-        return 0
+        return result if isinstance(result, Status) else 0
 
     return ctypes.CFUNCTYPE(c_int, *(c_uint64 if letter == "p" else c_uint for letter in signature))(call)
 
