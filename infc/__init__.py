@@ -3,19 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from infc.errors import InfcError
+from infc.errors import InfcError, QueueFull
 
 if TYPE_CHECKING:
     from infc.compiler.build import compile
+    from infc.runtime.async_engine import AsyncEngine
     from infc.runtime.engine import Engine
     from infc.runtime.requests import Completion, Delta, Request
 
 __version__ = "0.1.0"
-__all__ = ["Completion", "Delta", "Engine", "InfcError", "Request", "compile"]
+__all__ = ["AsyncEngine", "Completion", "Delta", "Engine", "InfcError", "QueueFull", "Request", "compile"]
 
 # Loaded on first use, so that running an artifact never imports the compiler.
 _HOMES = {
     "compile": "infc.compiler.build",
+    "AsyncEngine": "infc.runtime.async_engine",
     "Engine": "infc.runtime.engine",
     "Completion": "infc.runtime.requests",
     "Delta": "infc.runtime.requests",

@@ -14,6 +14,10 @@ class RequestError(InfcError):
     """A fault of one request, which leaves the engine and other requests unharmed."""
 
 
+class QueueFull(RequestError):
+    """Too many requests are waiting. The same one may succeed later."""
+
+
 class DeviceError(InfcError):
     """The driver or a device failed."""
 

@@ -1,19 +1,21 @@
-"""One request's state from token to token: its sampling settings, its text and why it ends."""
+"""A request on its way: for each of its choices, the tokens, the text and why it ends."""
 
-import hashlib
-import secrets
-from collections import Counter, deque
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from infc.artifact.manifest import Model
-from infc.artifact.step import Sampling
 from infc.artifact.text import TextCodec
-from infc.errors import RequestError
+from infc.errors import InfcError, RequestError
+from infc.runtime.cache.keys import tenant_seed
 from infc.runtime.requests import Delta, FinishReason, Request, TokenLogprob, Usage
-from infc.runtime.scheduler import Sequence
+from infc.runtime.sampler import Sampler
+from infc.runtime.scheduling.sequence import Sequence
 
-_GREEDY_BELOW = 1e-5
+Item = Delta | InfcError
+"""What a request's reader gets."""
 _MOST_CHARACTERS_A_TOKEN = 64
 """Lets a far too long prompt be refused without tokenising it."""
 
@@ -49,67 +51,76 @@ def _prompt_tokens(request: Request, codec: TextCodec, model: Model, limit: int)
     return tokens
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What every request of one engine shares."""
+
+    codec: TextCodec
+    model: Model
+    max_context: int
+    identity: bytes
+
+
+class Job:
+    """A request, checked and tokenised on its caller's thread. After that it belongs to the engine's."""
+
+    put: Callable[[list[Item]], object]
+    """Hands items to the reader."""
+    call_soon: Callable[..., object] | None = None
+    """How to reach the reader's event loop, if it has one."""
+
+    def __init__(self, request: Request, setting: Setting, streamed: bool) -> None:
+        self.request, self.streamed = request, streamed
+        tokens = array("i", _prompt_tokens(request, setting.codec, setting.model, setting.max_context))
+        seed = tenant_seed(setting.identity, request.tenant)
+        end = min(setting.max_context, len(tokens) + (request.max_tokens or setting.max_context))
+        first = Sequence(tokens, end, seed, request.tenant, request.priority)
+        others = [
+            Sequence(tokens[:], end, seed, request.tenant, request.priority, keys=first.keys.copy())
+            for _ in range(request.n - 1)
+        ]
+        self.generations = [
+            Generation(self, choice, sequence, setting) for choice, sequence in enumerate([first, *others])
+        ]
+        self.open = request.n
+        self.unsent: list[Item] = []
+
+
 class Generation:
-    def __init__(self, request: Request, codec: TextCodec, model: Model, limit: int) -> None:
-        self.request, self._codec, self._model = request, codec, model
-        self.sequence = Sequence(_prompt_tokens(request, codec, model, limit), request.priority)
-        self.deltas: deque[Delta] = deque()
-        self.error: RequestError | None = None
-        self.finished = False
-        self._prompt_length = len(self.sequence.tokens)
-        self._end = min(limit, self._prompt_length + (request.max_tokens or limit))
-        self._seed = secrets.randbits(64) if request.seed is None else request.seed
-        self._decode = codec.decoder([] if request.messages else self.sequence.tokens)
+    """One choice. It takes tokens one by one, so it cannot tell how they were grouped into steps."""
+
+    def __init__(self, job: Job, choice: int, sequence: Sequence, setting: Setting) -> None:
+        self.job, self.request, self.sequence = job, job.request, sequence
+        self._choice, self._codec = choice, setting.codec
+        self.sampler = Sampler(job.request, sequence.tokens, setting.model.vocabulary, choice)
+        sequence.penalised, sequence.adjusted = self.sampler.penalised, self.sampler.adjusted
+        self.stop_tokens = frozenset(() if job.request.ignore_eos else setting.model.stop_tokens)
+        self.wants_logits = job.request.alternatives is not None
+        self.drafted = self.accepted = 0
+        self._decode = setting.codec.decoder([] if job.request.messages else sequence.tokens)
         self._held_text = ""
-        self._generated: Counter[int] = Counter()
-        self._in_prompt = set(self.sequence.tokens) if request.repetition_penalty != 1 else set()
 
-    def sampling(self) -> Sampling:
-        """For the next token. The noise follows from the seed and the position, and not from the batch."""
-        request = self.request
-        digest = hashlib.blake2b(
-            f"{self._seed},0,{len(self.sequence.tokens)}".encode(), digest_size=8
-        ).digest()
-        penalised = request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
-        seen = self._in_prompt | self._generated.keys() if penalised else set()
-        adjusted = list(seen | request.logit_bias.keys())
-        counts = np.array([self._generated[token] for token in adjusted], np.float32)
-        biases = np.array([request.logit_bias.get(token, 0) for token in adjusted], np.float32)
-        return Sampling(
-            temperature=request.temperature if request.temperature >= _GREEDY_BELOW else 0.0,
-            top_k=request.top_k if 0 < request.top_k < self._model.vocabulary else 0,
-            top_p=request.top_p,
-            min_p=request.min_p,
-            key=(int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")),
-            adjusted=np.array(adjusted, np.int32),
-            penalties=np.array(
-                [request.repetition_penalty if token in seen else 1 for token in adjusted], np.float32
-            ),
-            biases=biases - counts * request.frequency_penalty - np.sign(counts) * request.presence_penalty,
+    def accept(self, token: int, logits: np.ndarray | None) -> bool:
+        """Add the next token, and say whether it is the last."""
+        sequence = self.sequence
+        sequence.tokens.append(token)
+        if sequence.penalised:
+            self.sampler.note(token)
+            sequence.adjusted = self.sampler.adjusted
+        ends_turn, usage = token in self.stop_tokens, None
+        reason: FinishReason | None = (
+            "stop" if ends_turn else "length" if len(sequence.tokens) >= sequence.end else None
         )
-
-    def accept(self, token: int, logits: np.ndarray | None) -> None:
-        if token < 0:
-            self.fail(
-                RequestError(
-                    "The model's logits are not finite. Try a wider --quant or --kv, or check the checkpoint."
-                )
-            )
-            return
-        tokens = self.sequence.tokens
-        tokens.append(token)
-        self._generated[token] += 1
-        ends_turn = token in self._model.stop_tokens and not self.request.ignore_eos
-        reason: FinishReason | None = "stop" if ends_turn else "length" if len(tokens) >= self._end else None
-        text, stopped = self._release("" if ends_turn else self._decode(token), everything=reason is not None)
-        reason = "stop" if stopped else reason
-        usage = Usage(self._prompt_length, 0, len(tokens) - self._prompt_length, 0, 0) if reason else None
+        text = "" if ends_turn else self._decode(token)
+        if self.request.stop:
+            text, stopped = self._release(text, everything=reason is not None)
+            reason = "stop" if stopped else reason
+        if reason:
+            answered = len(sequence.tokens) - sequence.prompt_length
+            usage = Usage(sequence.prompt_length, sequence.cached, answered, self.drafted, self.accepted)
         logprobs = None if logits is None else (self._logprob(token, logits),)
-        self.deltas.append(Delta(text, (token,), logprobs, reason, usage))
-        self.finished = reason is not None
-
-    def fail(self, error: RequestError) -> None:
-        self.error, self.finished = error, True
+        self.job.unsent.append(Delta(text, (token,), logprobs, reason, usage, self._choice))
+        return reason is not None
 
     def _release(self, new_text: str, everything: bool) -> tuple[str, bool]:
         """The text that can no longer be part of a stop string, and whether one was found."""

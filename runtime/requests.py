@@ -1,6 +1,6 @@
 """What goes into the engine, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -19,6 +19,7 @@ from infc.artifact.step import MOST_BIASES
 from infc.errors import RequestError, explain
 
 FinishReason = Literal["stop", "length"]
+MOST_CHOICES = 64
 _TopCount = Annotated[StrictInt, Field(ge=0, le=20)]
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -53,6 +54,7 @@ class Request(BaseModel):
     max_tokens: int | None = Field(
         None, ge=1, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
+    n: int = Field(1, ge=1, le=MOST_CHOICES)
     temperature: float = Field(0.0, ge=0, le=100)
     top_k: int = Field(0, ge=-1)
     top_p: float = Field(1.0, gt=0, le=1)
@@ -70,8 +72,9 @@ class Request(BaseModel):
     """True, or the number of alternatives to report beside each token."""
     top_logprobs: _TopCount = 0
     tenant: str | None = None
+    """Tenants share the engine fairly, and share nothing that is cached."""
     priority: int = 0
-    """Lower numbers start first."""
+    """Lower numbers go first."""
 
     @model_validator(mode="before")
     @classmethod
@@ -126,16 +129,28 @@ class Usage:
     drafted_tokens: int
     accepted_tokens: int
 
+    @classmethod
+    def of_choices(cls, choices: "list[Usage]") -> Self:
+        """The prompt counts once."""
+        return cls(
+            choices[0].prompt_tokens,
+            min(choice.cached_tokens for choice in choices),
+            sum(choice.completion_tokens for choice in choices),
+            sum(choice.drafted_tokens for choice in choices),
+            sum(choice.accepted_tokens for choice in choices),
+        )
+
 
 @dataclass(frozen=True)
 class Delta:
-    """The next piece of an answer. The last one has a finish reason and the usage."""
+    """The next token of an answer. Each choice's last one has a finish reason and that choice's usage."""
 
     text: str
     token_ids: tuple[int, ...]
     logprobs: tuple[TokenLogprob, ...] | None = None
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    choice: int = 0
 
 
 @dataclass(frozen=True)
@@ -146,9 +161,23 @@ class Completion:
     finish_reason: FinishReason
     usage: Usage
     logprobs: list[TokenLogprob] | None = None
+    choices: "list[Completion] | None" = None
+    """With `n` above 1, every answer. The fields above are then the first one's, with the usage of all."""
 
     @classmethod
     def fold(cls, id: str | int | None, deltas: list[Delta]) -> Self:
+        by_choice: dict[int, list[Delta]] = {}
+        for delta in deltas:
+            by_choice.setdefault(delta.choice, []).append(delta)
+        first, *others = (cls._of_one(id, by_choice[choice]) for choice in sorted(by_choice))
+        if not others:
+            return first
+        return replace(
+            first, usage=Usage.of_choices([each.usage for each in (first, *others)]), choices=[first, *others]
+        )
+
+    @classmethod
+    def _of_one(cls, id: str | int | None, deltas: list[Delta]) -> Self:
         last = deltas[-1]
         assert last.finish_reason and last.usage
         logprobs = (

@@ -63,6 +63,31 @@ def cpu_artifact(once, checkpoint):
 
 
 @pytest.fixture(scope="session")
+def deep_checkpoint(once):
+    def save(folder):
+        settings = support.GROUPED | {"num_hidden_layers": 4, "max_position_embeddings": 1024}
+        support.random_model("llama", settings).save_pretrained(folder)
+        support.save_tokenizer(folder)
+
+    return once("checkpoint-deep", save)
+
+
+@pytest.fixture(scope="session")
+def staged_artifact(once, deep_checkpoint):
+    """Two CPU stages of one and three layers, with a context of 1,024. The model is its own draft."""
+    options = {"split": [1, 3], "draft": deep_checkpoint}
+    return once("staged", lambda folder: infc.compile(deep_checkpoint, "cpu,cpu", folder, **options))
+
+
+@pytest.fixture(scope="session")
+def whole_artifact(once, deep_checkpoint, checkpoint):
+    """The same model on one stage. Its draft is another model, with a shorter context."""
+    return once(
+        "whole", lambda folder: infc.compile(deep_checkpoint, "cpu", folder, draft=checkpoint("llama"))
+    )
+
+
+@pytest.fixture(scope="session")
 def cards_artifact(once, shared):
     """A toy for rtx3090,rtx5090, with q5_k weights and fp8 KV."""
 

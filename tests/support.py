@@ -4,11 +4,15 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from infc.artifact.pages import PAGE_TOKENS
+from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, Sampling, Step
 
 ROOT = Path(__file__).parent.parent
@@ -109,6 +113,80 @@ def ragged_steps(prompts, chunk):
                 )
             ),
         )
+
+
+def _mixed():
+    """Greedy and seeded requests. Some share a prefix, some repeat themselves, and some are penalised."""
+    shared, *prompts = (prompt.tolist() for prompt in sequences(40, 70, 1, 17, 33, 5, 60))
+    prompts = [
+        prompts[0],
+        prompts[1],
+        shared + prompts[2],
+        shared + prompts[3],
+        prompts[4] * 9,
+        shared + prompts[5],
+    ]
+    extras = [{}, {"logprobs": False}, {"presence_penalty": -1.0}, {"repetition_penalty": 0.7}, {}, {"n": 2}]
+    common = {"max_tokens": 40, "ignore_eos": True, "top_p": 0.9, "logprobs": True}
+    # A few favoured tokens make the answers repeat themselves, as text does.
+    common["logit_bias"] = dict.fromkeys(range(10, 13), 4)
+    return [
+        {"prompt": prompt, "temperature": index % 3 * 0.6, "seed": index, **common, **extra}
+        for index, (prompt, extra) in enumerate(zip(prompts, extras, strict=True))
+    ]
+
+
+MIXED = _mixed()
+
+
+def answers(completions):
+    """All but the counts that tell how they were reached. Logprobs show a change of one bit in the logits."""
+    return [
+        (
+            one.text,
+            one.token_ids,
+            one.finish_reason,
+            one.logprobs,
+            one.usage.prompt_tokens,
+            one.usage.completion_tokens,
+        )
+        for completion in completions
+        for one in completion.choices or [completion]
+    ]
+
+
+def kv_memory(artifact, pages, programs=("model",)):
+    chosen = [Artifact(artifact).manifest.programs[name] for name in programs]
+    return pages * sum(program.page_bytes(0, len(program.layers)) for program in chosen)
+
+
+@contextmanager
+def paused(engine):
+    """Holds the engine's thread between two steps, so that what is sent meanwhile arrives together."""
+    held, resumed = threading.Event(), threading.Event()
+    engine._mail.send(lambda: (held.set(), resumed.wait(60)))
+    assert held.wait(60)
+    try:
+        yield
+    finally:
+        resumed.set()
+
+
+def together(engine, requests):
+    """The completions of requests that all arrive before the first step."""
+
+    def feed():
+        with paused(engine):
+            yield from requests
+
+    return list(engine.generate_batch(feed()))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
 
 
 def infc_command(*arguments, **options):

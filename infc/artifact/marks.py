@@ -6,10 +6,13 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def _path(facts: tuple[object, ...]) -> Path:
+def cache_folder() -> Path:
     caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    folder = Path(os.environ.get("INFC_CACHE") or caches / "infc")
-    return folder / "passed-v1" / hashlib.sha256(repr(facts).encode()).hexdigest()
+    return Path(os.environ.get("INFC_CACHE") or caches / "infc")
+
+
+def _path(facts: tuple[object, ...]) -> Path:
+    return cache_folder() / "passed-v1" / hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def has_passed(*facts: object) -> bool:

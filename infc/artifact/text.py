@@ -21,6 +21,7 @@ class TextCodec:
     def __init__(self, artifact: Artifact) -> None:
         source = artifact.text(TOKENIZER)
         self._tokenizer = Tokenizer.from_str(source) if source else None
+        self.fingerprint = artifact.manifest.files[TOKENIZER].sha256 if source else None
         self._template_source = artifact.text(CHAT_TEMPLATE)
         self._special_tokens = artifact.manifest.model.special_tokens
 
@@ -48,7 +49,8 @@ class TextCodec:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("The prompt is not valid Unicode. Send it as UTF-8.") from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, this releases the GIL, which a long prompt would keep from the engine's thread.
+        return self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         # The template writes its own BOS.

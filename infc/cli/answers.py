@@ -33,12 +33,16 @@ def decode(data: bytes, origin: str) -> str:
 
 
 def _print_json(completion: Completion) -> None:
-    line = {
-        name: value for name, value in asdict(completion).items() if name != "logprobs" or value is not None
-    }
-    for entry in line.get("logprobs", ()):
-        for alternative in entry["top_logprobs"]:
-            del alternative["top_logprobs"]
+    line = asdict(completion)
+    for choice in line["choices"] or ():
+        del choice["id"]
+    for answer in line, *(line["choices"] or ()):
+        for entry in answer["logprobs"] or ():
+            for alternative in entry["top_logprobs"]:
+                del alternative["top_logprobs"]
+        for name in "logprobs", "choices":
+            if answer[name] is None:
+                del answer[name]
     click.echo(json.dumps(line))
 
 

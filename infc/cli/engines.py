@@ -1,8 +1,10 @@
 """The options that choose where an artifact runs, and the engine that they open."""
 
+import codecs
 import logging
+import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
@@ -14,32 +16,78 @@ if TYPE_CHECKING:
 
 _SIMULATED_KV_MEMORY = "256MB"
 """A simulated card's memory is this process's, so its pool does not fill the card."""
+_KEY_VARIABLE = "INFC_DISK_CACHE_KEY"
+_OPTIONS = (
+    click.option(
+        "--device",
+        type=click.Choice(["auto", "cpu", "simulated"]),
+        default="auto",
+        help="simulated interprets the GPU kernels, and suits only toy models.",
+    ),
+    click.option("--threads", type=int, help="CPU threads.  [default: one for each core]"),
+    click.option("--max-batch", type=int, default=256, show_default=True, help="Requests that run at once."),
+    click.option(
+        "--step-budget",
+        type=float,
+        metavar="MS",
+        help="The longest step that reads prompts.  [default: learned from measured steps]",
+    ),
+    click.option(
+        "--kv-memory", metavar="SIZE", help="Memory for the KV cache, like 4GB.  [default: what is free]"
+    ),
+    click.option(
+        "--ram-cache",
+        metavar="SIZE",
+        help="RAM for evicted pages, or 0.  [default: an eighth of it, with cards]",
+    ),
+    click.option("--disk-cache", metavar="DIR", help="Keep pages in this folder too, across restarts."),
+    click.option("--disk-cache-size", metavar="SIZE", help="The folder's cap.  [default: 16GB]"),
+    click.option(
+        "--disk-cache-key",
+        type=click.File("rb"),
+        metavar="FILE",
+        help=f"Encrypt the folder with the passphrase in this file.  [default: ${_KEY_VARIABLE}]",
+    ),
+    click.option(
+        "--speculate",
+        type=click.Choice(["auto", "off", "ngram", "draft"]),
+        default="auto",
+        show_default=True,
+        help="Where drafts come from. It never changes an answer.",
+    ),
+    click.option(
+        "--ngram-corpus",
+        metavar="PATH",
+        multiple=True,
+        help="A text file or source tree to draft from. May be repeated.",
+    ),
+)
 
 
 def engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        click.option(
-            "--kv-memory", metavar="SIZE", help="Memory for the KV cache, like 4GB.  [default: what is free]"
-        ),
-        click.option(
-            "--max-batch", type=int, default=256, show_default=True, help="Requests that run at once."
-        ),
-        click.option("--threads", type=int, help="CPU threads.  [default: one for each core]"),
-        click.option(
-            "--device",
-            type=click.Choice(["auto", "cpu", "simulated"]),
-            default="auto",
-            help="simulated interprets the GPU kernels, and suits only toy models.",
-        ),
-    ):
-        command = option(command)
-    return command
+    """Add the options. The command gets them as one dictionary, `placement`."""
+
+    def gathered(**arguments: Any) -> None:
+        command(placement={name: arguments.pop(name) for name in names}, **arguments)
+
+    for option in reversed(_OPTIONS):
+        gathered = option(gathered)
+    names = [option.name for option in gathered.__click_params__]  # type: ignore[attr-defined]
+    gathered.__doc__ = command.__doc__
+    return gathered
 
 
-def open_engine(artifact: str, device: str, kv_memory: str | None, **options: Any) -> "Engine":
+def open_engine(
+    artifact: str, device: str, kv_memory: str | None, disk_cache_key: BinaryIO | None, **options: Any
+) -> "Engine":
     from infc.artifact.reader import Artifact
     from infc.runtime.engine import Engine
 
+    if disk_cache_key:
+        # Editors add a byte order mark or a line end, which must not make it another key.
+        options["disk_cache_key"] = disk_cache_key.read(1 << 16).removeprefix(codecs.BOM_UTF8).strip()
+    elif options["disk_cache"] and _KEY_VARIABLE in os.environ:
+        options["disk_cache_key"] = os.environ[_KEY_VARIABLE].strip()
     if device == "simulated":
         if not (opened := Artifact(artifact)).manifest.cards:
             raise InfcError(

@@ -7,8 +7,6 @@ import click
 
 from infc.cli.engines import engine_options, open_engine
 
-_ENGINE_OPTIONS = ("device", "threads", "max_batch", "kv_memory")
-
 
 @click.command("run")
 @click.argument("artifact")
@@ -46,6 +44,7 @@ def command(
     raw: bool,
     system: str | None,
     as_json: bool,
+    placement: dict[str, Any],
     **options: Any,
 ) -> None:
     """Answer a prompt, a file of requests or a chat. In a batch, the sampling options are each line's defaults."""
@@ -56,7 +55,6 @@ def command(
         raise click.UsageError("--batch takes its prompts from the file, so leave out -p and --system.")
     if raw and system is not None:
         raise click.UsageError("--system needs the chat template, so leave out --raw.")
-    placement = {name: options.pop(name) for name in _ENGINE_OPTIONS}
     fields = {
         name: list(value) if name == "stop" else value for name, value in options.items() if value is not None
     }

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import os
 import platform
 from collections.abc import Sequence
 from ctypes import c_int, c_size_t, c_void_p
@@ -18,6 +19,8 @@ from infc.runtime.devices.cpu_queue import CpuQueue
 from infc.runtime.devices.processor import physical_memory, processor_features
 
 _NO_RESERVE = 0x4000
+_LOADED: dict[str, ctypes.CDLL] = {}
+"""By content. Each stays loaded, and keeps its descriptor, until the process ends."""
 
 
 def usable_libraries(artifact: Artifact) -> list[CpuLibrary]:
@@ -36,6 +39,14 @@ def usable_libraries(artifact: Artifact) -> list[CpuLibrary]:
     return usable
 
 
+def _load(artifact: Artifact, name: str) -> ctypes.CDLL:
+    """The loader knows a library by its path, so it would give an artifact that was rebuilt the old kernels."""
+    path, content = artifact.file(name), artifact.manifest.files[name].sha256
+    if content not in _LOADED:
+        _LOADED[content] = ctypes.CDLL(f"/proc/self/fd/{os.open(path, os.O_RDONLY)}")
+    return _LOADED[content]
+
+
 class CpuDevice(CpuQueue):
     is_card = False
     pace = Pace(15e9, 8)
@@ -48,7 +59,7 @@ class CpuDevice(CpuQueue):
         self.name = f"cpu ({library.name})"
         self.room = room or physical_memory()
         try:
-            self._library = ctypes.CDLL(str(artifact.file(library.file).absolute()))
+            self._library = _load(artifact, library.file)
         except OSError as error:
             raise DeviceError(
                 f"The CPU kernels do not load: {error}. Compile the artifact on this machine."

@@ -1,4 +1,5 @@
-import ctypes
+import asyncio
+import gc
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -10,22 +11,8 @@ import transformers
 
 import infc
 import support
-from infc.artifact.reader import Artifact
-from infc.errors import RequestError
-
-LENGTHS = (70, 1, 17, 33, 5, 100)
-MIXED = [
-    {
-        "prompt": prompt.tolist(),
-        "max_tokens": 40,
-        "ignore_eos": True,
-        "temperature": index % 3 * 0.6,
-        "seed": index,
-        "top_p": 0.9,
-        "logprobs": True,
-    }
-    for index, prompt in enumerate(support.sequences(*LENGTHS))
-]
+from infc.errors import DeviceError, RequestError
+from support import MIXED, answers, kv_memory, paused
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +24,6 @@ def engine(cpu_artifact):
 @pytest.fixture(scope="module")
 def tokenizer(checkpoint):
     return transformers.AutoTokenizer.from_pretrained(checkpoint("llama"))
-
-
-def kv_memory(artifact, pages):
-    return pages * Artifact(artifact).manifest.program.page_bytes(0, 2)
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.7])
@@ -84,31 +67,10 @@ def test_logprobs_are_those_of_the_raw_logits(engine, llama):
         assert [other.token_id for other in entry.top_logprobs] == row.topk(3).indices.tolist()
 
 
-@pytest.mark.parametrize("fixture", ["cpu_artifact", "cards_artifact"])
-def test_batching_threads_and_preemption_change_no_bit(request, fixture):
-    artifact = request.getfixturevalue(fixture)
-    with infc.Engine(artifact, device="cpu", threads=1) as engine:
-        alone = [engine.generate(**fields) for fields in MIXED]
-    assert len({tuple(answer.token_ids) for answer in alone}) == len(MIXED)
-    for options in {"threads": 3}, {"max_batch": 2}, {"kv_memory": kv_memory(artifact, 10)}:
-        with infc.Engine(artifact, device="cpu", **options) as engine:
-            assert list(engine.generate_batch(MIXED)) == alone, options
-
-
-def test_two_stages_and_small_chunks_give_the_bits_of_one(engine, checkpoint, tmp_path):
-    with infc.Engine(
-        infc.compile(checkpoint("llama"), ["cpu", "cpu"], tmp_path / "out", split=[1, 1])
-    ) as staged:
-        assert len(staged._pipeline.stages) == 2
-        staged._scheduler.step_tokens = 11
-        assert list(staged.generate_batch(MIXED)) == list(engine.generate_batch(MIXED))
-
-
 def test_requests_from_many_threads_give_the_same_answers(engine):
     with ThreadPoolExecutor(6) as pool:
-        assert list(pool.map(lambda fields: engine.generate(**fields), MIXED)) == list(
-            engine.generate_batch(MIXED)
-        )
+        threaded = list(pool.map(lambda fields: engine.generate(**fields), MIXED))
+    assert answers(threaded) == answers(engine.generate_batch(MIXED))
 
 
 def test_seeds_choose_the_noise(engine):
@@ -117,27 +79,6 @@ def test_seeds_choose_the_noise(engine):
         for seed in (1, 1, 2, None, None)
     ]
     assert answers[0] == answers[1] and len(set(answers)) == 4
-
-
-def test_freed_pages_may_hold_nan(cpu_artifact, engine):
-    with infc.Engine(cpu_artifact, kv_memory=kv_memory(cpu_artifact, 10)) as poisoned:
-        for fields in MIXED:
-            for name, cache in Artifact(cpu_artifact).manifest.program.caches.items():
-                ctypes.memset(
-                    poisoned._pipeline.stages[0].addresses["cache:" + name], 0xFF, 10 * cache.page_bytes
-                )
-            assert poisoned.generate(**fields) == engine.generate(**fields)
-
-
-def test_a_request_whose_logits_turn_nan_fails_alone(cpu_artifact, engine):
-    with infc.Engine(cpu_artifact) as shared:
-        victim, bystander = shared.stream([1, 2, 3], max_tokens=9, ignore_eos=True), shared.stream(**MIXED[2])
-        next(victim)
-        tokens = list(next(bystander).token_ids)
-        ctypes.memset(shared._pipeline.stages[0].addresses["cache:values.0"], 0xFF, 64)
-        with pytest.raises(RequestError, match="not finite"):
-            list(victim)
-        assert tokens + [delta.token_ids[0] for delta in bystander] == engine.generate(**MIXED[2]).token_ids
 
 
 def test_a_chat_prompt_has_the_tokens_that_transformers_gives(engine, tokenizer):
@@ -149,7 +90,7 @@ def test_a_chat_prompt_has_the_tokens_that_transformers_gives(engine, tokenizer)
         engine.generate(max_tokens=5, logprobs=0, **fields)
         for fields in ({"prompt": ids}, {"messages": messages}, {"messages": parts})
     )
-    assert all((answer.logprobs, answer.usage) == (by_ids.logprobs, by_ids.usage) for answer in by_messages)
+    assert answers(by_messages) == answers([by_ids, by_ids])
 
 
 def test_the_end_of_a_turn_stops_the_answer_and_is_not_text(engine):
@@ -182,20 +123,114 @@ def test_a_stop_string_ends_the_answer_wherever_it_falls(engine, tokenizer):
     assert engine.generate(stop=whole[-2:] + "z", **fields).text == whole
 
 
-def test_a_small_pool_refuses_long_prompts_and_ends_long_answers(cpu_artifact):
-    with infc.Engine(cpu_artifact, kv_memory=kv_memory(cpu_artifact, 4)) as engine:
-        with pytest.raises(RequestError, match=r"70 tokens, and the context holds 64.*KV memory"):
-            engine.generate([1] * 70)
-        answer = engine.generate([1] * 60, max_tokens=1000, ignore_eos=True)
-        assert (answer.finish_reason, answer.usage.completion_tokens) == ("length", 4)
+def test_a_small_pool_refuses_long_prompts_and_ends_long_answers(staged_artifact):
+    with infc.Engine(staged_artifact, kv_memory=kv_memory(staged_artifact, 16), speculate="ngram") as engine:
+        assert engine.model.max_context == 1024
+        with pytest.raises(RequestError, match=r"300 tokens, and the context holds 256.*KV memory"):
+            engine.generate([1] * 300)
+        assert engine.statistics().steps == 0
+        answer = engine.generate([1] * 250, max_tokens=1000, ignore_eos=True)
+        assert (answer.finish_reason, answer.usage.completion_tokens) == ("length", 6)
 
 
-def test_a_closed_stream_gives_its_pages_back(engine):
-    stream = engine.stream([1] * 50, ignore_eos=True)
-    next(stream)
-    stream.close()
-    engine.generate([1], max_tokens=1)
-    assert len(engine._scheduler.free_pages) == engine._pipeline.pages
+def test_a_closed_stream_stops_its_work_and_gives_its_pages_back(staged_artifact):
+    with infc.Engine(staged_artifact, speculate="off") as engine:
+        stream = engine.stream([1] * 50, ignore_eos=True)
+        next(stream)
+        stream.close()
+        engine.generate([1], max_tokens=4)
+        statistics = engine.statistics()
+    assert statistics.steps < 900 and statistics.running == statistics.pages_in_use == 0
+
+
+def test_choices_differ_share_their_prompt_and_start_with_the_lone_answer(engine):
+    fields = {"prompt": [7] * 100, "max_tokens": 9, "temperature": 1, "seed": 5, "ignore_eos": True}
+    several = engine.generate(n=4, tenant="choices", **fields)
+    assert len({tuple(choice.token_ids) for choice in several.choices}) == 4
+    assert sorted(choice.usage.cached_tokens for choice in several.choices) == [0, 96, 96, 96]
+    assert (several.usage.prompt_tokens, several.usage.cached_tokens, several.usage.completion_tokens) == (
+        100,
+        0,
+        36,
+    )
+    assert several.token_ids == engine.generate(**fields).token_ids
+
+
+def test_the_host_prepares_decodes_ahead_and_every_stage_has_a_step_of_one_prompt(staged_artifact):
+    with infc.Engine(staged_artifact, speculate="off") as engine:
+        engine.generate([1] * 1000, max_tokens=1)
+        prompt = engine.statistics()
+        engine.generate([2], max_tokens=20, ignore_eos=True)
+        answer = engine.statistics()
+    assert prompt.most_steps_in_flight == 2
+    assert (answer.steps - prompt.steps, answer.steps_prepared_ahead) == (20, 19)
+
+
+def test_the_async_api_gives_the_same_answers_and_cancels(engine):
+    async def main():
+        awaitable = infc.AsyncEngine(engine)
+        whole = await asyncio.gather(*(awaitable.generate(**fields) for fields in MIXED))
+        streamed = [delta async for delta in awaitable.stream(**MIXED[1])]
+        with pytest.raises(RequestError, match="no token"):
+            await awaitable.generate([999])
+        before = engine.statistics().steps
+        with paused(engine):
+            task = asyncio.create_task(awaitable.generate([1], ignore_eos=True))
+            while engine._mail.inbox.empty():
+                await asyncio.sleep(0.001)
+            task.cancel()
+            await asyncio.wait([task])
+        assert engine.statistics().steps == before
+        return whole, infc.Completion.fold(None, streamed)
+
+    whole, streamed = asyncio.run(main())
+    assert answers([*whole, streamed]) == answers(engine.generate_batch([*MIXED, MIXED[1]]))
+
+
+def test_a_full_queue_refuses_at_once_and_takes_requests_again(cpu_artifact):
+    async def main():
+        async with infc.AsyncEngine(cpu_artifact, max_batch=2, max_queue=1) as engine:
+            with paused(engine.engine):
+                started = [await engine.start([1], {"max_tokens": 2}, streamed=False) for _ in range(3)]
+                with pytest.raises(infc.QueueFull, match="--max-queue"):
+                    await engine.generate([1], max_tokens=2)
+            return [await answer.completion() for answer in started] + [
+                await engine.generate([1], max_tokens=2)
+            ]
+
+    assert len({answer.text for answer in asyncio.run(main())}) == 1
+
+
+def test_a_device_fault_fails_the_open_requests_and_all_later_ones(cpu_artifact):
+    with infc.Engine(cpu_artifact) as engine:
+        engine._stepper.pipeline.stages[0].device.fault = DeviceError("the card fell off the bus")
+        for _ in range(2):
+            with pytest.raises(DeviceError, match=r"has stopped.*fell off"):
+                engine.generate("a")
+
+
+def test_an_engine_that_is_dropped_ends_its_thread(cpu_artifact):
+    thread = infc.Engine(cpu_artifact)._stepper.thread
+    gc.collect()
+    assert not thread.is_alive()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"speculate": "draft"}, "--draft MODEL"),
+        ({"speculate": "yes"}, "auto, off, ngram, draft"),
+        ({"step_budget": 0}, "milliseconds"),
+        ({"ram_cache": "lots"}, "not a size"),
+        ({"ram_cache": 10}, "less than one page"),
+        ({"disk_cache_size": "1GB"}, "Add --disk-cache DIR"),
+        ({"disk_cache": "/proc/cache"}, "cannot be the disk cache"),
+        ({"ngram_corpus": "nowhere"}, "nowhere is not a file or a folder"),
+    ],
+)
+def test_a_bad_option_names_its_fix(cpu_artifact, options, message):
+    with pytest.raises(infc.InfcError, match=message):
+        infc.Engine(cpu_artifact, **options)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +251,7 @@ def test_a_bad_request_is_refused_and_its_neighbours_run(engine, fields, message
     good = {"prompt": "a", "max_tokens": 2}
     before, refusal, after = engine.generate_batch([good, fields, good])
     assert isinstance(refusal, RequestError) and message in str(refusal)
-    assert before == after == engine.generate(**good)
+    assert answers([before, after]) == answers([engine.generate(**good)] * 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

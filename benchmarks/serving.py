@@ -1,0 +1,332 @@
+"""Scheduling, caches and speculation on the CPU. Every ratio is between runs that take turns in one process."""
+
+import inspect
+import os
+import random
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import click
+
+import infc
+from infc.artifact.reader import Artifact
+
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+LONG = 4000
+TOPICS = "tides|bread|chess|glaciers|jazz|bees|taxes|volcanoes".split("|")  # noqa: SIM905
+FORMS = (
+    "Write a short story about {}.",
+    "Explain {} to a child.",
+    "List five facts about {}.",
+    "Write a poem on {}.",
+)
+random_tokens = random.Random(0)
+
+
+def tokens(count: int) -> list[int]:
+    return [random_tokens.randrange(1000, 40_000) for _ in range(count)]
+
+
+def seconds(work: Callable[..., object], *arguments: object, **keywords: object) -> float:
+    began = time.perf_counter()
+    work(*arguments, **keywords)
+    return time.perf_counter() - began
+
+
+def report(what: str, values: list[float], form: str, goal: str = "") -> None:
+    least, median, most = (
+        form.format(value) for value in (min(values), statistics.median(values), max(values))
+    )
+    print(f"| {what} | {median} | {least} to {most} | {goal} |", flush=True)
+
+
+def chat(text: str, **fields: Any) -> dict[str, Any]:
+    """A tenant of its own, so that no run drafts from the answers of an earlier one."""
+    return {"messages": [{"role": "user", "content": text}], "tenant": str(random_tokens.random()), **fields}
+
+
+def settle(engine: infc.Engine) -> None:
+    while engine.statistics().moving:
+        time.sleep(0.01)
+
+
+class Streams(ExitStack):
+    """Chat streams that go on until the block ends. An answer of 200 tokens is followed by another."""
+
+    def __init__(self, engine: infc.Engine, count: int) -> None:
+        super().__init__()
+        self.times: list[float] = []
+        self._leaving = False
+        for topic in TOPICS[:count]:
+            (thread := threading.Thread(target=self._talk, args=(engine, topic))).start()
+            self.callback(thread.join)
+        self.callback(setattr, self, "_leaving", True)
+
+    def _talk(self, engine: infc.Engine, topic: str) -> None:
+        request = chat(FORMS[0].format(topic), max_tokens=200, ignore_eos=True, temperature=0.8)
+        while not self._leaving:
+            with closing(engine.stream(**request)) as stream:
+                for _ in stream:
+                    self.times.append(time.perf_counter())
+                    if self._leaving:
+                        break
+
+    def rate_during(self, work: Callable[[], object]) -> tuple[float, float]:
+        before, taken = len(self.times), seconds(work)
+        return (len(self.times) - before) / taken, taken
+
+
+def long_prompt(artifact: Callable[[str], Path], rounds: int) -> None:
+    rates, speeds = [], []
+    with infc.Engine(artifact(SMALL)) as engine:
+        for _ in range(rounds):
+            solo = seconds(engine.generate, tokens(LONG), max_tokens=1)
+            with Streams(engine, 4) as streams:
+                time.sleep(1)
+                before, _ = streams.rate_during(lambda: time.sleep(5))
+                during, taken = streams.rate_during(lambda: engine.generate(tokens(LONG), max_tokens=1))
+                after, _ = streams.rate_during(lambda: time.sleep(5))
+            rates.append(during / ((before + after) / 2))
+            speeds.append(solo / taken)
+    report("Four streams' rate during a 4,000-token prompt, of their own", rates, "{:.2f}", "0.33")
+    report("That prompt's speed, of its solo speed", speeds, "{:.2f}", "0.50")
+
+
+def restore(artifact: Callable[[str], Path], rounds: int) -> None:
+    program = Artifact(artifact(SMALL)).manifest.program
+    pool = (LONG // 16 + 2) * program.page_bytes(0, len(program.layers))
+    prompt, found = tokens(LONG + 1), {"RAM": [], "disk": [], "encrypted disk": []}
+
+    def first_token(engine: infc.Engine, cached: int) -> float:
+        began, answer = time.perf_counter(), engine.generate(prompt, max_tokens=1)
+        assert answer.usage.cached_tokens == cached
+        return time.perf_counter() - began
+
+    for _ in range(rounds):
+        with infc.Engine(artifact(SMALL), kv_memory=pool, ram_cache=3 * pool) as engine:
+            engine.generate(tokens(8), max_tokens=1)
+            computing = first_token(engine, 0)
+            engine.generate(tokens(LONG + 31), max_tokens=1)
+            settle(engine)
+            found["RAM"].append(computing / first_token(engine, LONG))
+            assert engine.statistics().pages_restored == LONG // 16
+        for tier, key in ("disk", None), ("encrypted disk", "passphrase"):
+            # Beside the artifact, since the temporary folder may be in RAM.
+            with tempfile.TemporaryDirectory(dir=artifact(SMALL).parent) as folder:
+                with infc.Engine(artifact(SMALL), disk_cache=folder, disk_cache_key=key) as engine:
+                    computing = first_token(engine, 0)
+                forget_in_page_cache(Path(folder))
+                with infc.Engine(artifact(SMALL), disk_cache=folder, disk_cache_key=key) as engine:
+                    engine.generate(tokens(8), max_tokens=1)
+                    found[tier].append(computing / first_token(engine, LONG))
+    for tier, ratios in found.items():
+        report(
+            f"Restoring 4,000 tokens from {tier}, times recomputing",
+            ratios,
+            "{:.0f}",
+            "20" if tier == "RAM" else "10",
+        )
+
+
+def forget_in_page_cache(folder: Path) -> None:
+    for path in folder.glob("*/*"):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def decode_seconds(engine: infc.Engine, request: dict[str, Any]) -> tuple[float, infc.Completion]:
+    """From the first token to the last. The prompt is read alike with any speculation."""
+    stream = engine.stream(**request | {"tenant": str(random_tokens.random())})
+    deltas = [next(stream)]
+    return seconds(deltas.extend, stream), infc.Completion.fold(None, deltas)
+
+
+def speculation(artifact: Callable[[str], Path], rounds: int) -> None:
+    source = inspect.getsource(statistics.median) + "\n\n" + inspect.getsource(statistics.median_low)
+    edit = f"Rename the argument `data` to `values`. Answer with the whole code.\n\n```python\n{source}```"
+    library = Path(statistics.__file__).parent
+    tasks = (
+        "binary search over a sorted list",
+        "a class for an LRU cache",
+        "reading a CSV file into dictionaries",
+    )
+    coding = [chat(f"Write Python code for {task}, with a docstring.", max_tokens=120) for task in tasks]
+    prose = [chat(form.format(topic), max_tokens=80) for form, topic in zip(FORMS, TOPICS, strict=False)]
+    corpus = sorted(library.glob("*.py"))
+    cases = (
+        ("Code edit, n-grams", [chat(edit, max_tokens=300)], LARGE, {}, "2"),
+        ("Writing code, n-grams", coding, LARGE, {}, ""),
+        (
+            "Writing code, n-grams with Python's library as corpus",
+            coding,
+            LARGE,
+            {"ngram_corpus": corpus},
+            "",
+        ),
+        ("Writing code, the 135M as draft", coding, "drafted", {}, ""),
+        ("Prose, the 135M as draft", prose, "drafted", {}, ""),
+    )
+    for what, requests, model, options, goal in cases:
+        with (
+            infc.Engine(artifact(LARGE), speculate="off") as off,
+            infc.Engine(artifact(model), **options) as auto,
+        ):
+            ratios = []
+            for _ in range(rounds):
+                runs = [(decode_seconds(off, request), decode_seconds(auto, request)) for request in requests]
+                assert all(plain[1].token_ids == quick[1].token_ids for plain, quick in runs)
+                ratios.append(sum(plain[0] for plain, _ in runs) / sum(quick[0] for _, quick in runs))
+        drafted, accepted = (
+            sum(getattr(quick[1].usage, name) for _, quick in runs)
+            for name in ("drafted_tokens", "accepted_tokens")
+        )
+        report(
+            f"{what}: decode speed, times `off` ({accepted} of {drafted} drafts accepted)",
+            ratios,
+            "{:.2f}",
+            goal,
+        )
+
+
+def auto_against_off(artifact: Callable[[str], Path], rounds: int) -> None:
+    """The worst case for `auto`: hot sampling, so that few guesses come true, with a draft model to tempt it."""
+    questions = [form.format(topic) for topic in TOPICS for form in FORMS]
+    with infc.Engine(artifact("drafted"), speculate="off") as off, infc.Engine(artifact("drafted")) as auto:
+        for streams in 1, 2, 4, 8, 16, 32:
+            ratios = []
+            for turn in range(2 * rounds):
+                fields = {
+                    "max_tokens": max(16, 64 // streams),
+                    "temperature": 1.3,
+                    "ignore_eos": True,
+                    "seed": turn,
+                }
+                requests = [chat(text, **fields) for text in random_tokens.sample(questions, streams)]
+                taken = {}
+                for engine in (off, auto) if turn % 2 else (auto, off):
+                    # The prompts are cached first, so that the time is nearly all decoding.
+                    list(engine.generate_batch(request | {"max_tokens": 1} for request in requests))
+                    taken[engine] = seconds(list, engine.generate_batch(requests))
+                ratios.append(taken[off] / taken[auto])
+            report(f"`auto`, times the speed of `off`, {streams} at once", ratios, "{:.2f}", "0.95")
+
+
+def kv_use(artifact: Callable[[str], Path], rounds: int) -> None:
+    shares = []
+    requests = [
+        {
+            "prompt": tokens(random_tokens.randint(20, 600)),
+            "max_tokens": random_tokens.randint(20, 300),
+            "ignore_eos": True,
+        }
+        for _ in range(64)
+    ]
+    with infc.Engine(artifact(SMALL)) as engine:
+        (thread := threading.Thread(target=list, args=(engine.generate_batch(requests),))).start()
+        while thread.is_alive():
+            if (now := engine.statistics()).pages_in_use:
+                shares.append((now.tokens_in_use, 16 * now.pages_in_use))
+            time.sleep(0.1)
+    held, room = map(sum, zip(*shares, strict=True))
+    report(
+        "KV memory in use that holds tokens, 64 mixed requests, over the run", [held / room], "{:.1%}", "95%"
+    )
+    fullest = max(shares, key=lambda share: share[1])
+    report("The same, at the peak", [fullest[0] / fullest[1]], "{:.1%}", "95%")
+
+
+def host_time(artifact: Callable[[str], Path], rounds: int) -> None:
+    """The processor time of the engine's thread. Long contexts are one cached prefix, which steps list in full."""
+    with infc.Engine(artifact(SMALL)) as engine:
+        for context in 100, 6000:
+            prefix = tokens(context)
+            engine.generate(prefix, max_tokens=1)
+            for streams, goal in (1, "0.3"), (64, "1.5"):
+                report(
+                    f"Host time a step, ms, {streams} at once, context of {context:,}",
+                    list(host_milliseconds(engine, prefix, streams, rounds)),
+                    "{:.3f}",
+                    goal,
+                )
+
+
+def host_milliseconds(engine: infc.Engine, prefix: list[int], streams: int, rounds: int) -> Iterator[float]:
+    steps = 60 if streams == 1 else 12
+    with closing(engine.stream(prefix, n=streams, temperature=1.0, ignore_eos=True)) as stream:
+        started: set[int] = set()
+        while len(started) < streams:
+            started.add(next(stream).choice)
+        for _ in range(rounds):
+            before = engine.statistics()
+            for _ in range(steps * streams):
+                next(stream)
+            after = engine.statistics()
+            yield 1000 * (after.host_seconds - before.host_seconds) / (after.steps - before.steps)
+
+
+def two_stages(artifact: Callable[[str], Path], rounds: int) -> None:
+    """One thread on one stage, against one thread on each of two."""
+    loads = {
+        "one 2,000-token prompt": lambda: [{"prompt": tokens(2000), "max_tokens": 1}],
+        "16 streams": lambda: [
+            {"prompt": tokens(4), "max_tokens": 48, "ignore_eos": True} for _ in range(16)
+        ],
+    }
+    options = {"speculate": "off"}
+    with (
+        infc.Engine(artifact(SMALL), threads=1, **options) as one,
+        infc.Engine(artifact("staged"), threads=2, **options) as two,
+    ):
+        for what, load in loads.items():
+            ratios = [
+                seconds(list, one.generate_batch(load())) / seconds(list, two.generate_batch(load()))
+                for _ in range(rounds)
+            ]
+            report(f"Two one-thread stages, times one: {what}", ratios, "{:.2f}")
+
+
+PARTS = {
+    part.__name__: part
+    for part in (long_prompt, restore, speculation, auto_against_off, kv_use, host_time, two_stages)
+}
+BUILDS: dict[str, dict[str, Any]] = {
+    SMALL: {"model": SMALL},
+    LARGE: {"model": LARGE},
+    "drafted": {"model": LARGE, "draft": SMALL},
+    "staged": {"model": SMALL, "target": "cpu,cpu", "split": [17, 13]},
+}
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--rounds", default=3, show_default=True)
+@click.option(
+    "--keep", type=click.Path(path_type=Path), help="A folder to keep the artifacts in, for the next run."
+)
+def main(parts: tuple[str, ...], rounds: int, keep: Path | None) -> None:
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
+
+        @cache
+        def artifact(name: str) -> Path:
+            folder = (keep or Path(scratch)) / Path(name).name
+            return (
+                folder
+                if folder.exists()
+                else infc.compile(**{"target": "cpu", **BUILDS[name]}, output=folder, quant="q5_k")
+            )
+
+        print("| Figure | Median | Range | Goal |\n|---|---|---|---|")
+        for part in parts or PARTS:
+            PARTS[part](artifact, rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+"""`infc bench`"""
+
+import json
+import os
+import re
+from contextlib import AsyncExitStack
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+import click
+from click.core import ParameterSource
+
+from infc.cli.engines import engine_options, open_engine
+from infc.cli.terminal import print_table
+from infc.errors import InfcError
+
+if TYPE_CHECKING:
+    from infc.bench.figures import Figures
+    from infc.bench.load import Client, Load
+
+_MOST_TOKENS = 1 << 20
+_COLUMNS = {
+    "Streams": "{concurrency}",
+    "Output\ntokens/s": "{output_tokens_per_second:,.1f}",
+    "Prompt\ntokens/s": "{prompt_tokens_per_second:,.0f}",
+    "First token\nms, median": "{first_token_ms_median:,.0f}",
+    "\np99": "{first_token_ms_p99:,.0f}",
+    "Gap ms,\nmedian": "{gap_ms_median:,.1f}",
+    " \np99": "{gap_ms_p99:,.1f}",
+    "Cache\nhits": "{cache_hit_rate:.0%}",
+    "Drafts\naccepted": "{acceptance_rate:.0%}",
+    "Tokens\n/joule": "{output_tokens_per_joule:.2f}",
+}
+
+
+def _span(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= _MOST_TOKENS:
+        raise click.BadParameter(f"give a count from 1 to {_MOST_TOKENS:,}, or a range like 100-500.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+@click.command("bench")
+@click.argument("target", metavar="ARTIFACT|URL")
+@click.option(
+    "-c", "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="Clients at once."
+)
+@click.option(
+    "--requests", type=click.IntRange(1, 1 << 20), help="[default: two for each client, and at least 4]"
+)
+@click.option("--prompt-tokens", default="256", show_default=True, callback=_span, metavar="N[-M]")
+@click.option("--output-tokens", default="64", show_default=True, callback=_span, metavar="N[-M]")
+@click.option(
+    "--shared-prefix", type=click.IntRange(0), default=0, help="The tokens that all prompts start with."
+)
+@click.option("--temperature", type=click.FloatRange(0, 100), default=1.0, show_default=True)
+@click.option("--seed", default=0, show_default=True, help="Fixes the lengths.")
+@click.option("--sweep", is_flag=True, help="Run 1, 2, 4 and so on up to --concurrency, and plot them.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The sweep's picture.  [default: sweep.png]",
+)
+@click.option("--model", help="For a URL.  [default: the first that it lists]")
+@click.option("--api-key", envvar="INFC_API_KEY", help="For a URL.  [default: $INFC_API_KEY]")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line for each concurrency.")
+@engine_options
+def command(
+    target: str,
+    requests: int | None,
+    seed: int,
+    sweep: bool,
+    plot: Path | None,
+    model: str | None,
+    api_key: str | None,
+    as_json: bool,
+    placement: dict[str, Any],
+    **shape: Any,
+) -> None:
+    """Measure an artifact, or any OpenAI-compatible server, under a load of random prompts."""
+    import asyncio
+
+    from infc.bench.load import Load
+
+    load, is_url = Load(requests=0, **shape), bool(re.match(r"https?://", target, re.IGNORECASE))
+    if load.shared_prefix > load.prompt_tokens[0]:
+        raise click.UsageError(
+            "--shared-prefix is part of the prompt, so it cannot be longer than --prompt-tokens."
+        )
+    source = click.get_current_context().get_parameter_source
+    if is_url and (given := [name for name in placement if source(name) != ParameterSource.DEFAULT]):
+        raise click.UsageError(f"--{given[0].replace('_', '-')} is the server's to choose, so leave it out.")
+    if not is_url and re.match(r"[\w.-]+:\d+", target) and not Path(target).exists():
+        raise InfcError(f"{target} is not a folder. For a server, write http://{target}.")
+    plot = _check_plot(plot, sweep)
+    most = load.concurrency
+    levels = [1 << power for power in range((most - 1).bit_length())] * (sweep or bool(plot)) + [most]
+    loads = [replace(load, concurrency=level, requests=requests or max(4, 2 * level)) for level in levels]
+
+    async def main() -> list["Figures"]:
+        from infc.bench.clients import EngineClient, HttpClient
+        from infc.runtime.async_engine import AsyncEngine
+
+        async with AsyncExitStack() as stack:
+            if is_url:
+                server = await stack.enter_async_context(HttpClient.connect(target, model, api_key))
+                is_here = urlsplit(target).hostname in ("localhost", "127.0.0.1", "::1")
+                return await _measure(server, loads, seed, with_power=is_here)
+            engine = stack.enter_context(open_engine(target, **placement))
+            if (longest := load.prompt_tokens[1] + load.output_tokens[1]) > engine.max_context:
+                raise InfcError(
+                    f"A request may take {longest:,} tokens, and the context holds {engine.max_context:,}. "
+                    "Lower --prompt-tokens or --output-tokens."
+                )
+            on_cards = engine.uses_cards and placement["device"] != "simulated"
+            return await _measure(EngineClient(AsyncEngine(engine)), loads, seed, with_power=on_cards)
+
+    results = asyncio.run(main())
+    if as_json:
+        click.echo("\n".join(json.dumps(asdict(figures)) for figures in results))
+    else:
+        print_table(
+            list(_COLUMNS), [[_cell(form, figures) for form in _COLUMNS.values()] for figures in results]
+        )
+    if plot:
+        from infc.bench.plot import plot_sweep
+
+        plot_sweep(results, target, plot)
+        click.echo(f"Wrote {plot}.", err=True)
+    raise SystemExit(1 if any(figures.failed for figures in results) else 0)
+
+
+def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
+    """Before the load, which may take minutes."""
+    if not find_spec("matplotlib"):
+        if plot:
+            raise InfcError('--plot needs matplotlib. In a clone, run `pip install ".[plot]"`.')
+        if sweep:
+            click.echo(
+                'note: the sweep is only printed. `pip install ".[plot]"` in a clone adds its plot.', err=True
+            )
+        return None
+    plot = plot or (Path("sweep.png") if sweep else None)
+    if plot and (plot.suffix.lower() not in (".png", ".svg", ".pdf") or not os.access(plot.parent, os.W_OK)):
+        raise InfcError(
+            f"The plot cannot be {plot}. Give --plot a .png, .svg or .pdf in a folder that you can write."
+        )
+    return plot
+
+
+async def _measure(client: "Client", loads: list["Load"], seed: int, with_power: bool) -> list["Figures"]:
+    from infc.bench.figures import summarize
+    from infc.bench.load import run_load
+    from infc.bench.power import measure_power
+
+    results = []
+    for load in loads:
+        click.echo(f"Running {load.requests} requests, {load.concurrency} at a time...", err=True)
+        with measure_power(with_power) as power:
+            outcomes, seconds = await run_load(client, load, seed)
+        results.append(summarize(outcomes, load.concurrency, seconds, power.watts))
+        if errors := [outcome.error for outcome in outcomes if outcome.error]:
+            click.echo(
+                f"note: {len(errors)} requests failed, and are left out. The first said: {errors[0]}",
+                err=True,
+            )
+    return results
+
+
+def _cell(form: str, figures: "Figures") -> str:
+    known = {name: value for name, value in asdict(figures).items() if value is not None}
+    try:
+        return form.format(**known)
+    except KeyError:
+        return "-"

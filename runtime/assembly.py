@@ -1,0 +1,127 @@
+"""Puts an engine's parts together: the pipeline, the cache's tiers, the scheduler and speculation."""
+
+import json
+import os
+from contextlib import ExitStack, closing
+
+from infc.artifact.manifest import names_in
+from infc.artifact.pages import PAGE_TOKENS
+from infc.artifact.reader import Artifact
+from infc.artifact.step import MOST_SEQUENCES, Table
+from infc.artifact.text import TextCodec
+from infc.errors import InfcError
+from infc.progress import Progress
+from infc.runtime.cache.disk import DiskFolder, DiskTier
+from infc.runtime.cache.keys import digest
+from infc.runtime.cache.mover import PageMover, slot_bytes
+from infc.runtime.cache.page_files import Checksummed, Encrypted, Seal
+from infc.runtime.cache.tiers import WINDOW, Tiers
+from infc.runtime.devices.driver import Driver
+from infc.runtime.devices.processor import physical_memory
+from infc.runtime.generation import Setting
+from infc.runtime.loading import load_pipeline
+from infc.runtime.mail import Mail
+from infc.runtime.options import DEFAULT_DISK_BYTES, Options, size_in_bytes
+from infc.runtime.pipeline import Pipeline
+from infc.runtime.scheduling.costs import CostModel
+from infc.runtime.scheduling.roster import Roster
+from infc.runtime.scheduling.scheduler import Limits, Scheduler
+from infc.runtime.speculation.chooser import Chooser, DraftModel
+from infc.runtime.speculation.corpus import list_corpus, open_corpus
+from infc.runtime.speculation.drafter import Drafter
+from infc.runtime.stage import Stage
+from infc.runtime.stepper import Stepper
+from infc.targets.catalog import format_size
+
+
+def assemble(
+    artifact: Artifact, options: Options, driver: Driver | None, cpu_fallback: bool, progress: Progress
+) -> tuple[Stepper, Setting]:
+    manifest, codec = artifact.manifest, TextCodec(artifact)
+    max_batch = options.max_batch or MOST_SEQUENCES
+    if options.speculate == "draft" and not manifest.draft:
+        raise InfcError("--speculate draft needs a draft model. Compile the artifact with --draft MODEL.")
+    mail, corpus = Mail(max_batch + options.max_queue), None
+    with ExitStack() as undo:
+        folder = undo.enter_context(closing(DiskFolder(options.disk_cache))) if options.disk_cache else None
+        if options.ngram_corpus:
+            corpus = open_corpus(
+                list_corpus(options.ngram_corpus), codec, manifest.model.vocabulary, progress
+            )
+        pipeline = load_pipeline(
+            artifact,
+            on_cpu=options.device == "cpu",
+            driver=driver,
+            threads=options.threads,
+            max_batch=max_batch,
+            kv_memory=size_in_bytes(options.kv_memory),
+            with_draft=options.speculate in ("auto", "draft"),
+            cpu_fallback=cpu_fallback,
+            progress=progress,
+        )
+        undo.callback(pipeline.close)
+
+        identity, disk = _identity(artifact, pipeline), None
+        mover = PageMover(pipeline, _ram_slots(options, pipeline))
+        if folder:
+            key = options.disk_cache_key
+            seal: Seal = Encrypted(os.fsencode(key), digest(identity)) if key else Checksummed()
+            cap = size_in_bytes(options.disk_cache_size)
+            disk = DiskTier(folder, DEFAULT_DISK_BYTES if cap is None else cap, seal, mover, mail.wake)
+            undo.callback(disk.close)
+            identity += seal.secret
+        tiers = Tiers(pipeline.pages, mover, disk)
+
+        costs, drafter, draft_model = _guess_costs(pipeline), None, None
+        if pipeline.draft and manifest.draft:
+            draft_costs = _guess_costs(pipeline.draft)
+            draft_model = DraftModel(
+                draft_costs, manifest.draft.max_context, pipeline.step_tokens, tiers.pool
+            )
+            drafter = Drafter(
+                pipeline.draft, draft_model, manifest.draft.vocabulary, manifest.model.vocabulary
+            )
+        chooser = (
+            None if options.speculate == "off" else Chooser(options.speculate, costs, corpus, draft_model)
+        )
+        budget = options.step_budget and options.step_budget / 1000
+        limits = Limits(pipeline.step_tokens, pipeline.table_words - Table.HEAP, len(pipeline.stages), budget)
+        scheduler = Scheduler(Roster(tiers, max_batch), costs, limits, chooser)
+        max_context = min(manifest.model.max_context, pipeline.pages * PAGE_TOKENS)
+        stepper = Stepper(pipeline, scheduler, chooser, drafter, mail, undo.pop_all())
+    return stepper, Setting(codec, manifest.model, max_context, identity)
+
+
+def _identity(artifact: Artifact, pipeline: Pipeline) -> bytes:
+    """All that a page's bytes depend on, beside its tokens. The checksum covers weights, kernels and settings."""
+    stages = [[stage.device.is_card, *stage.placement.layers] for stage in pipeline.stages]
+    return json.dumps([artifact.checksum, stages]).encode()
+
+
+def _ram_slots(options: Options, pipeline: Pipeline) -> int:
+    size, page = size_in_bytes(options.ram_cache), slot_bytes(pipeline)
+    if size is None:
+        # The CPU's own pool is RAM already.
+        size = physical_memory() // 8 if any(stage.device.is_card for stage in pipeline.stages) else 0
+    elif 0 < size < page:
+        raise InfcError(
+            f"--ram-cache is less than one page, which takes {format_size(page)}. Raise it, or give 0."
+        )
+    # Pages reach the disk only through RAM.
+    return size // page or (WINDOW if options.disk_cache else 0)
+
+
+def _guess_costs(pipeline: Pipeline) -> CostModel:
+    def weight_bytes(stage: Stage, with_layers: bool = True) -> int:
+        program, (first, end) = stage.placement.program, stage.placement.layers
+        blocks = program.layers[first:end] * with_layers + (program.head,) * (stage.head is not None)
+        return sum(program.weights[name].bytes for name in names_in(blocks, "weight"))
+
+    slowest = max(pipeline.stages, key=lambda stage: weight_bytes(stage) / stage.device.pace.bytes_per_second)
+    placed, pace = slowest.placement, slowest.device.pace
+    return CostModel(
+        weight_bytes(slowest) / pace.bytes_per_second,
+        weight_bytes(slowest, with_layers=False) / weight_bytes(slowest),
+        placed.program.page_bytes(*placed.layers) / PAGE_TOKENS / pace.bytes_per_second,
+        pace.free_rows,
+    )

@@ -1,0 +1,166 @@
+"""The disk tier: a folder of page files under a cap. Whatever goes wrong with it costs only a miss.
+
+The index belongs to the engine's thread. One thread makes every change to the folder, in order, so that the cap
+holds at every moment, and others read. A file appears by a rename, and nothing is synced: after a power cut,
+a file that is not whole fails its check.
+"""
+
+import fcntl
+import logging
+import os
+import re
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from infc.artifact.formats import round_up
+from infc.errors import InfcError
+from infc.runtime.cache.keys import KEY_BYTES
+from infc.runtime.cache.mover import PageMover
+from infc.runtime.cache.page_files import VERSION, Seal
+from infc.targets.catalog import format_size
+
+_BLOCK = 4096
+_NAME = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}")
+_PARTIAL = "partial"
+_READERS = 2
+_SECONDS_BETWEEN_NOTICES = 600
+
+
+class DiskFolder:
+    """The files, which one process owns at a time. Opening is quick and comes before a model is loaded."""
+
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        self.path = Path(root).expanduser() / f"pages-v{VERSION}"
+        try:
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            self._lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            raise InfcError(
+                f"{root} cannot be the disk cache: {error.strerror}. Give --disk-cache a folder that you can write."
+            ) from None
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise InfcError(
+                f"Another engine is using the disk cache {root}. Stop it, or give --disk-cache another folder."
+            ) from None
+
+    def file(self, key: bytes) -> Path:
+        return self.path / key.hex()
+
+    def sizes(self) -> OrderedDict[bytes, int]:
+        """The room that each file takes, the longest unused first."""
+        found = []
+        for entry in os.scandir(self.path):
+            with suppress(OSError):
+                if _NAME.fullmatch(entry.name) and entry.is_file():
+                    found.append((entry.stat().st_mtime_ns, bytes.fromhex(entry.name), entry.stat().st_size))
+        return OrderedDict((key, round_up(size, _BLOCK)) for _, key, size in sorted(found))
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+
+class DiskTier:
+    def __init__(
+        self, folder: DiskFolder, cap: int, seal: Seal, ram: PageMover, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called, on any thread, when a read or a write ends."""
+        self._folder, self._cap, self._seal, self._ram, self._wake = folder, cap, seal, ram, wake
+        self._file_bytes = ram.slot_bytes + seal.overhead
+        if cap < (least := round_up(self._file_bytes, _BLOCK)):
+            raise InfcError(
+                f"--disk-cache-size is less than one page, which takes {format_size(least)}. Raise it."
+            )
+        self._sizes = folder.sizes()
+        self.used = sum(self._sizes.values())
+        self._writer = ThreadPoolExecutor(1, "infc-disk-writer")
+        self._readers = ThreadPoolExecutor(_READERS, "infc-disk-reader")
+        self._noticed = -float("inf")
+        self._writer.submit(_unlink, folder.path / _PARTIAL)
+        self._make_room(0)
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._sizes
+
+    def read(self, key: bytes, slot: int) -> "Future[bool]":
+        return self._waking(self._readers.submit(self._read, key, self._ram.memory(slot)))
+
+    def write(self, key: bytes, slot: int) -> "Future[bool]":
+        self.remove(key)
+        self._make_room(size := round_up(self._file_bytes, _BLOCK))
+        self._sizes[key] = size
+        self.used += size
+        return self._waking(self._writer.submit(self._write, key, self._ram.memory(slot)))
+
+    def touch(self, key: bytes) -> None:
+        self._sizes.move_to_end(key)
+        self._writer.submit(_stamp, self._folder.file(key))
+
+    def remove(self, key: bytes) -> None:
+        if key in self._sizes:
+            self.used -= self._sizes.pop(key)
+            self._writer.submit(_unlink, self._folder.file(key))
+
+    def close(self) -> None:
+        self._readers.shutdown()
+        self._writer.shutdown()
+
+    def _waking(self, future: "Future[bool]") -> "Future[bool]":
+        future.add_done_callback(lambda _: self._wake())
+        return future
+
+    def _make_room(self, size: int) -> None:
+        while self.used + size > self._cap:
+            self.remove(next(iter(self._sizes)))
+
+    def _read(self, key: bytes, into: np.ndarray) -> bool:
+        try:
+            with self._folder.file(key).open("rb") as file:
+                data = file.read(self._file_bytes + 1)
+        except OSError:
+            return False
+        page = self._seal.open(key, memoryview(data)) if len(data) == self._file_bytes else None
+        if page is None:
+            self._notice("A file of the disk cache was damaged, so its tokens are computed again.")
+            return False
+        into[:] = np.frombuffer(page, np.uint8)
+        return True
+
+    def _write(self, key: bytes, page: np.ndarray) -> bool:
+        partial = self._folder.path / _PARTIAL
+        try:
+            with partial.open("wb") as file:
+                file.writelines(self._seal.close(key, page))
+            _stamp(partial)
+            partial.replace(self._folder.file(key))
+        except OSError as error:
+            _unlink(partial)
+            self._notice(
+                f"The disk cache cannot be written ({error.strerror}), so new prompts are not kept there."
+            )
+            return False
+        return True
+
+    def _notice(self, text: str) -> None:
+        if time.monotonic() - self._noticed > _SECONDS_BETWEEN_NOTICES:
+            self._noticed = time.monotonic()
+            logging.getLogger("infc").warning("%s", text)
+
+
+def _stamp(file: Path) -> None:
+    """File times keep the order of use across restarts, and the kernel's own are too coarse for that."""
+    with suppress(OSError):
+        os.utime(file, ns=(time.time_ns(),) * 2)
+
+
+def _unlink(file: Path) -> None:
+    with suppress(OSError):
+        file.unlink()

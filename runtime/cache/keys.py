@@ -1,0 +1,24 @@
+"""A page's key is a hash of all that its bytes depend on: the model, the tenant and every token up to its end."""
+
+from array import array
+from hashlib import blake2b
+
+from infc.artifact.pages import PAGE_TOKENS
+
+KEY_BYTES = 20
+
+
+def digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=KEY_BYTES).digest()
+
+
+def tenant_seed(identity: bytes, tenant: str | None) -> bytes:
+    """Where a tenant's chains start. `identity` stands for the artifact and its devices."""
+    name = b"" if tenant is None else b":" + tenant.encode(errors="surrogatepass")
+    return digest(digest(identity) + name)
+
+
+def extend_keys(keys: list[bytes], seed: bytes, tokens: "array[int]") -> None:
+    """Add the keys of the full pages that have none yet."""
+    for start in range(len(keys) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
+        keys.append(digest((keys[-1] if keys else seed) + tokens[start : start + PAGE_TOKENS].tobytes()))

@@ -1,0 +1,80 @@
+"""The RAM tier's memory, and the copies between it and the devices.
+
+A slot holds one page: stage after stage, and in each its caches in groups of equal size. The draft's caches
+stay behind, as they are cheap to compute again.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from infc.errors import DeviceError
+from infc.runtime.cache.tiers import Copy
+from infc.runtime.devices.base import Event
+from infc.runtime.pipeline import Pipeline
+from infc.targets.catalog import format_size
+
+_BLOCK_BYTES = 32 << 20
+"""Pinning is slow, so RAM is taken a block at a time, as it fills."""
+
+
+def slot_bytes(pipeline: Pipeline) -> int:
+    return sum(group.caches * group.page_bytes for stage in pipeline.stages for group in stage.cache_groups)
+
+
+@dataclass(frozen=True)
+class _Batch:
+    events: list[Event]
+    spare: list[list[Event]]
+
+    def done(self) -> bool:
+        return all(event.done() for event in self.events)
+
+    def finish(self) -> None:
+        for event in self.events:
+            event.synchronize()
+        self.spare.append(self.events)
+
+
+class PageMover:
+    def __init__(self, pipeline: Pipeline, slots: int) -> None:
+        self.slots, self.slot_bytes, self._pipeline = slots, slot_bytes(pipeline), pipeline
+        self._block_slots = max(1, _BLOCK_BYTES // self.slot_bytes)
+        self._blocks: list[np.ndarray] = []
+        self._queues = [stage.device.side_queue() for stage in pipeline.stages] if slots else []
+        self._spare_events: list[list[Event]] = []
+
+    def back(self, slot: int) -> bool:
+        if slot // self._block_slots == len(self._blocks):
+            count = min(self._block_slots, self.slots - slot)
+            try:
+                self._blocks.append(self._pipeline.host_array(count * self.slot_bytes).reshape(count, -1))
+            except (DeviceError, OSError):
+                logging.getLogger("infc").warning(
+                    "No more RAM can be pinned, so the RAM cache stays at %s.",
+                    format_size(slot * self.slot_bytes),
+                )
+                return False
+        return True
+
+    def memory(self, slot: int) -> np.ndarray:
+        return self._blocks[slot // self._block_slots][slot % self._block_slots]
+
+    def move(self, copies: Sequence[Copy], before_next_step: bool) -> _Batch:
+        events = self._spare_events.pop() if self._spare_events else [queue.event() for queue in self._queues]
+        start = 0
+        for stage, queue, event in zip(self._pipeline.stages, self._queues, events, strict=True):
+            for group in stage.cache_groups:
+                end, pitch = start + group.caches * group.page_bytes, self._pipeline.pages * group.page_bytes
+                for page, slot, to_device in copies:
+                    rows = self.memory(slot)[start:end].reshape(group.caches, group.page_bytes)
+                    (queue.write if to_device else queue.read)(
+                        group.address + page * group.page_bytes, rows, pitch
+                    )
+                start = end
+            event.record()
+            if before_next_step:
+                stage.device.wait(event)
+        return _Batch(events, self._spare_events)

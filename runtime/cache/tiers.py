@@ -1,0 +1,310 @@
+"""The one owner of cached pages: it knows where each key lies, and orders every move.
+
+Pages leave the devices for RAM slots when they are evicted. With a disk, a request's pages also pass through
+RAM to the disk as soon as it ends, so that a killed process loses next to nothing.
+
+Copies between devices and RAM run in the order they were queued, so they need no locks among themselves. The
+disk's threads and the kernels do not follow that order: the disk gets a slot only once the slot's last copy is
+done, and a step waits for the copies out of any page that it will write.
+"""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+from infc.runtime.cache.pool import PagePool
+
+WINDOW = 64
+"""The most pages on their way in one direction. It bounds how long a step can wait behind copies."""
+
+
+class Copy(NamedTuple):
+    page: int
+    slot: int
+    to_device: bool
+
+
+class Batch(Protocol):
+    def done(self) -> bool: ...
+
+    def finish(self) -> None:
+        """Wait for it. It may not be used afterwards."""
+
+
+class Mover(Protocol):
+    slots: int
+
+    def back(self, slot: int) -> bool:
+        """Find memory for a slot, and say whether there was any. Slots are first used in rising order."""
+
+    def move(self, copies: Sequence[Copy], before_next_step: bool) -> Batch: ...
+
+
+class Disk(Protocol):
+    def __contains__(self, key: bytes) -> bool: ...
+
+    def read(self, key: bytes, slot: int) -> "Future[bool]": ...
+
+    def write(self, key: bytes, slot: int) -> "Future[bool]": ...
+
+    def touch(self, key: bytes) -> None: ...
+
+    def remove(self, key: bytes) -> None: ...
+
+
+class Tiers:
+    def __init__(self, pages: int, mover: Mover, disk: Disk | None = None) -> None:
+        self.pool, self._mover, self._disk = PagePool(pages), mover, disk
+        self.in_ram: OrderedDict[bytes, int] = OrderedDict()
+        """Slots by key, the longest unused first."""
+        self.counts: Counter[str] = Counter()
+        self.arriving: dict[bytes, int] = {}
+        self._wanted: set[bytes] = set()
+        """Keys that a lookup has found, which keep their slots until they are restored."""
+        self._unsaved: OrderedDict[bytes, None] = OrderedDict()
+        self._free_slots: list[int] = []
+        self._backed, self._slots = 0, mover.slots
+
+        self._copies: list[Copy] = []
+        self._afterwards: list[Callable[[], None]] = []
+        self._batches: deque[tuple[Batch, list[Callable[[], None]]]] = deque()
+        self._batches_done = 0
+        self._slot_batch: dict[int, int] = {}
+        self._page_batch: dict[int, int] = {}
+        """The number of the last batch that copies out of a page."""
+        self._step_must_wait = self._has_evicted = False
+
+        self._reading: dict[bytes, tuple[int, Future[bool]]] = {}
+        self._writing: dict[int, tuple[bytes, Future[bool] | None]] = {}
+        """By slot. There is no future until the page has reached the slot."""
+
+    # What the scheduler asks for.
+
+    def take(self) -> int:
+        """An available page for the next step to write."""
+        page = self._take_page()
+        self._step_must_wait |= self._page_batch.get(page, 0) > self._batches_done
+        return page
+
+    def pin(self, keys: Iterable[bytes]) -> None:
+        """Keep in RAM the run of these keys that some tier holds."""
+        for key in keys:
+            if key in self.in_ram:
+                self.in_ram.move_to_end(key)
+            elif key not in self.pool.by_key and not (self._disk and key in self._disk):
+                return
+            self._wanted.add(key)
+
+    def share(self, key: bytes) -> int:
+        self._wanted.discard(key)
+        return self.pool.share(key)
+
+    def fetch(self, keys: Sequence[bytes]) -> bool:
+        """Start to bring back a run of keys, and say whether the first is worth waiting for."""
+        for key in keys:
+            if key in self.pool.by_key or key in self.arriving or key in self._reading:
+                continue
+            if key in self.in_ram:
+                started = len(self.arriving) < WINDOW and self.pool.available and self._restore(key)
+            elif self._disk and key in self._disk:
+                started = len(self._reading) < WINDOW and self._read(key, urgent=key is keys[0])
+            else:
+                return key is not keys[0]
+            if not started:
+                return key is not keys[0] or self.is_moving
+        return True
+
+    def release(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
+        """The last page goes first, in every tier, since a page is no use without those before it."""
+        self._wanted.difference_update(keys)
+        for page in reversed(pages):
+            self.pool.release(page)
+        for key in reversed(keys[: len(pages)] if self._disk else ()):
+            if key in self.pool.by_key:
+                self._unsaved[key] = None
+                self._unsaved.move_to_end(key)
+
+    def forget(self, keys: Iterable[bytes]) -> None:
+        """Never find these again, wherever they are or are going."""
+        for key in keys:
+            self.pool.forget(key)
+            self.arriving.pop(key, None)
+            self._unsaved.pop(key, None)
+            if (slot := self.in_ram.pop(key, None)) is not None and slot not in self._writing:
+                self._free_slots.append(slot)
+            if self._disk:
+                self._disk.remove(key)
+
+    # What the engine's loop calls.
+
+    @property
+    def is_moving(self) -> bool:
+        return bool(self._copies or self._afterwards or self._batches or self._reading or self._writing)
+
+    def flush(self) -> None:
+        """Start the copies that were asked for. It must come between a plan and its step."""
+        if self._has_evicted:
+            self._save_ahead()
+        if self._unsaved:
+            self._write_behind()
+        if self._copies or self._afterwards or self._step_must_wait:
+            self._batches.append((self._mover.move(self._copies, self._step_must_wait), self._afterwards))
+            self._copies, self._afterwards, self._step_must_wait = [], [], False
+
+    def poll(self) -> bool:
+        """Take note of finished moves, and say whether there were any."""
+        changed = False
+        while self._batches and self._batches[0][0].done():
+            changed = self.finish_batch()
+        for key in [key for key, (_, future) in self._reading.items() if future.done()]:
+            changed = True
+            self._was_read(key)
+        for slot in [slot for slot, (_, future) in self._writing.items() if future and future.done()]:
+            changed = True
+            self._was_written(slot)
+        return changed
+
+    def finish_batch(self) -> bool:
+        """Wait for the oldest copies, if there are any."""
+        if not self._batches:
+            return False
+        batch, afterwards = self._batches.popleft()
+        batch.finish()
+        self._batches_done += 1
+        for action in afterwards:
+            action()
+        return True
+
+    # Devices and RAM.
+
+    def _take_page(self) -> int:
+        page, evicted = self.pool.take()
+        if evicted and self._slots:
+            self._has_evicted = True
+            self._save(evicted, page)
+        if evicted and evicted not in self.in_ram:
+            self._unsaved.pop(evicted, None)
+        return page
+
+    def _take_slot(self, for_disk: bool = False, urgent: bool = False) -> int | None:
+        def usable(slot: int) -> bool:
+            return slot not in self._writing and not (for_disk and self._is_copying(slot))
+
+        if self._free_slots and usable(self._free_slots[-1]):
+            return self._free_slots.pop()
+        if self._backed < self._slots:
+            if self._mover.back(self._backed):
+                self._backed += 1
+                return self._backed - 1
+            self._slots = self._backed
+        for spare_wanted in (True, False)[: 1 + urgent]:
+            for key, slot in self.in_ram.items():
+                if usable(slot) and not (spare_wanted and key in self._wanted):
+                    del self.in_ram[key]
+                    if key not in self.pool.by_key:
+                        self._unsaved.pop(key, None)
+                    return slot
+        return None
+
+    def _is_copying(self, slot: int) -> bool:
+        return self._slot_batch.get(slot, 0) > self._batches_done
+
+    def _queue(self, copy: Copy) -> None:
+        self._copies.append(copy)
+        self._slot_batch[copy.slot] = self._batches_done + len(self._batches) + 1
+        if not copy.to_device:
+            self._page_batch[copy.page] = self._slot_batch[copy.slot]
+
+    def _save(self, key: bytes, page: int) -> None:
+        if key in self.in_ram:
+            self.in_ram.move_to_end(key)
+        elif key not in self._reading and (slot := self._take_slot()) is not None:
+            self.in_ram[key] = slot
+            self._queue(Copy(page, slot, to_device=False))
+
+    def _save_ahead(self) -> None:
+        """Copy the pages that will be evicted next, so that no step has to wait for them."""
+        self._has_evicted = False
+        for page in islice(self.pool.idle, min(2 * WINDOW, self._slots // 8)):
+            if (key := self.pool.key_of[page]) not in self.in_ram:
+                self._save(key, page)
+
+    def _restore(self, key: bytes) -> bool:
+        # The page that makes room must not be saved over the one that is coming.
+        self._wanted.add(key)
+        self.arriving[key] = page = self._take_page()
+        self._wanted.discard(key)
+        self._queue(Copy(page, self.in_ram[key], to_device=True))
+        self._afterwards.append(partial(self._was_restored, key, page))
+        return True
+
+    def _was_restored(self, key: bytes, page: int) -> None:
+        if self.arriving.get(key) == page:
+            del self.arriving[key]
+            self.pool.publish(page, key)
+            self.counts["restored"] += 1
+        self.pool.release(page)
+
+    # RAM and disk.
+
+    def _read(self, key: bytes, urgent: bool) -> bool:
+        assert self._disk
+        if (slot := self._take_slot(for_disk=True, urgent=urgent)) is None:
+            return False
+        self._wanted.add(key)
+        self._reading[key] = slot, self._disk.read(key, slot)
+        return True
+
+    def _was_read(self, key: bytes) -> None:
+        assert self._disk
+        slot, future = self._reading.pop(key)
+        if future.result() and key in self._disk:
+            self.in_ram[key] = slot
+            self.counts["read"] += 1
+        else:
+            self._disk.remove(key)
+            self._free_slots.append(slot)
+
+    def _write_behind(self) -> None:
+        assert self._disk
+        # Half of the slots are always left for reads.
+        while self._unsaved and len(self._writing) < max(1, min(WINDOW, self._slots // 2)):
+            key, _ = self._unsaved.popitem(last=False)
+            if key in self._disk:
+                self._afterwards.append(partial(self._touch, key))
+                continue
+            if key in self.pool.by_key:
+                self._save(key, self.pool.by_key[key])
+            if (slot := self.in_ram.get(key)) is None and self.is_moving:
+                self._unsaved[key] = None
+                self._unsaved.move_to_end(key, last=False)
+                return
+            if slot is not None and slot not in self._writing:
+                self._writing[slot] = key, None
+                self._afterwards.append(partial(self._write, key, slot))
+
+    def _touch(self, key: bytes) -> None:
+        """In its turn among the writes, which may have pushed it out."""
+        assert self._disk
+        if key in self._disk:
+            self._disk.touch(key)
+        elif key in self.pool.by_key:
+            self._unsaved[key] = None
+
+    def _write(self, key: bytes, slot: int) -> None:
+        assert self._disk
+        if self.in_ram.get(key) == slot:
+            self._writing[slot] = key, self._disk.write(key, slot)
+        else:
+            self._was_written(slot)
+
+    def _was_written(self, slot: int) -> None:
+        assert self._disk
+        key, future = self._writing.pop(slot)
+        if future and not future.result():
+            self._disk.remove(key)
+        if self.in_ram.get(key) != slot:
+            self._free_slots.append(slot)

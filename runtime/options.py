@@ -1,0 +1,71 @@
+"""An engine's options, checked before anything is loaded."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from infc.artifact.step import MOST_SEQUENCES
+from infc.errors import InfcError
+from infc.runtime.speculation.chooser import Mode
+from infc.targets.catalog import GB, parse_size
+
+PathLike = str | os.PathLike[str]
+Size = float | str
+"""Bytes, or a size like "4GB"."""
+MOST_THREADS = 1024
+DEFAULT_QUEUE, DEFAULT_DISK_BYTES = 1024, 16 * GB
+
+
+@dataclass(frozen=True)
+class Options:
+    device: Literal["auto", "cpu"]
+    threads: int | None
+    max_batch: int | None
+    max_queue: int
+    step_budget: float | None
+    kv_memory: Size | None
+    ram_cache: Size | None
+    disk_cache: PathLike | None
+    disk_cache_size: Size | None
+    disk_cache_key: str | bytes | None = field(repr=False)
+    speculate: Mode
+    ngram_corpus: Sequence[PathLike]
+
+    def __post_init__(self) -> None:
+        if self.device not in ("auto", "cpu"):
+            raise InfcError(f'Unknown device {self.device!r}. Choose "auto" or "cpu".')
+        if self.speculate not in get_args(Mode):
+            raise InfcError(
+                f"Unknown --speculate {self.speculate!r}. Choose from {', '.join(get_args(Mode))}."
+            )
+        for flag, value, least, most in (
+            ("--max-batch", self.max_batch, 1, MOST_SEQUENCES),
+            ("--max-queue", self.max_queue, 0, 1 << 16),
+            ("--threads", self.threads, 1, MOST_THREADS),
+        ):
+            if value is not None and not (isinstance(value, int) and least <= value <= most):
+                raise InfcError(f"{flag} must be between {least} and {most}, not {value}.")
+        if self.step_budget is not None and not 0 < self.step_budget < math.inf:
+            raise InfcError(
+                f"--step-budget must be a number of milliseconds above 0, not {self.step_budget}."
+            )
+        for size in self.kv_memory, self.ram_cache, self.disk_cache_size:
+            size_in_bytes(size)
+        if not self.disk_cache and (self.disk_cache_size is not None or self.disk_cache_key is not None):
+            raise InfcError(
+                "--disk-cache-size and --disk-cache-key describe a disk cache. Add --disk-cache DIR."
+            )
+        if self.disk_cache_key is not None and not self.disk_cache_key:
+            raise InfcError("The disk cache's key is empty. Give a passphrase, or leave the key out.")
+        if self.ngram_corpus and self.speculate in ("off", "draft"):
+            raise InfcError(f"--speculate {self.speculate} uses no n-grams, so leave out --ngram-corpus.")
+
+
+def size_in_bytes(size: Size | None) -> int | None:
+    if isinstance(size, str):
+        return 0 if size.strip().lower() in ("0", "0gb", "0mb") else parse_size(size)
+    if size is not None and not 0 <= size < math.inf:
+        raise InfcError(f"{size} is not a size. Give a number of bytes, or a text like 20GB.")
+    return None if size is None else int(size)

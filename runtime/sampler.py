@@ -1,0 +1,77 @@
+"""One request's sampling settings at each position. They follow from the request and its tokens alone."""
+
+import secrets
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from hashlib import blake2b
+
+import numpy as np
+
+from infc.artifact.step import Sampling
+from infc.runtime.requests import Request
+
+_GREEDY_BELOW = 1e-5
+_KEY = struct.Struct("<II")
+
+
+class Sampler:
+    def __init__(self, request: Request, prompt: Sequence[int], vocabulary: int, choice: int) -> None:
+        self._request = request
+        self._noise = f"{secrets.randbits(64) if request.seed is None else request.seed},{choice},"
+        self.penalised = bool(
+            request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
+        )
+        in_prompt = set(prompt) if request.repetition_penalty != 1 else set()
+        tokens = list(in_prompt | request.logit_bias.keys())
+        self._places = {token: place for place, token in enumerate(tokens)}
+        self._counts: Counter[int] = Counter()
+        self._columns = [
+            np.array(tokens, np.int32),
+            np.array(
+                [request.repetition_penalty if token in in_prompt else 1 for token in tokens], np.float32
+            ),
+            np.array([request.logit_bias.get(token, 0) for token in tokens], np.float32),
+        ]
+        self._settings = (
+            request.temperature if request.temperature >= _GREEDY_BELOW else 0.0,
+            request.top_k if 0 < request.top_k < vocabulary else 0,
+            request.top_p,
+            request.min_p,
+        )
+        self._greedy = (
+            None if self._settings[0] or self.penalised else Sampling(*self._settings, (0, 0), *self._columns)
+        )
+
+    @property
+    def adjusted(self) -> int:
+        return len(self._places)
+
+    def note(self, token: int) -> None:
+        """Count a token of the answer. Only a penalised request needs it."""
+        self._counts[token] += 1
+        place = self._places.setdefault(token, len(self._places))
+        if place == len(self._columns[0]):
+            self._columns = [np.resize(column, 2 * place + 16) for column in self._columns]
+        self._put(self._columns, place, token, self._counts[token])
+
+    def at(self, position: int, drafts: Sequence[int] = ()) -> Sampling:
+        """For the token at a position, with these drafts between it and the tokens that were noted."""
+        if self._greedy:
+            return self._greedy
+        key = _KEY.unpack(blake2b(f"{self._noise}{position}".encode(), digest_size=8).digest())
+        if not self.penalised:
+            return Sampling(*self._settings, key, *self._columns)
+        fresh = [token for token in dict.fromkeys(drafts) if token not in self._places]
+        size = len(self._places) + len(fresh)
+        columns = [np.resize(column, size) if drafts else column[:size] for column in self._columns]
+        for token, count in Counter(drafts).items():
+            place = self._places[token] if token in self._places else len(self._places) + fresh.index(token)
+            self._put(columns, place, token, self._counts[token] + count)
+        return Sampling(*self._settings, key, *columns)
+
+    def _put(self, columns: list[np.ndarray], place: int, token: int, count: int) -> None:
+        request, (tokens, penalties, biases) = self._request, columns
+        tokens[place], penalties[place] = token, request.repetition_penalty
+        bias = np.float32(request.logit_bias.get(token, 0)) - np.float32(count) * request.frequency_penalty
+        biases[place] = bias - request.presence_penalty

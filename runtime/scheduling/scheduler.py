@@ -1,0 +1,194 @@
+"""One rule: a sequence has tokens that are known and tokens that are computed, and each step closes that gap
+within a time budget, decodes first. Prefill, chunking, prefix hits, resuming and checking drafts all follow.
+"""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from infc.artifact.pages import PAGE_TOKENS
+from infc.artifact.step import MOST_SEQUENCES, heap_words
+from infc.runtime.scheduling.costs import CostModel, Load
+from infc.runtime.scheduling.roster import Roster
+from infc.runtime.scheduling.sequence import NO_DRAFT, Draft, Sequence, Work
+from infc.runtime.scheduling.turns import Shares, lines_of, note_turn, take_next
+
+STRETCH = 2.7
+"""A step that also reads prompts takes this many times as long as its decodes alone."""
+_MIXED_STEPS = 50
+_LONE_STRETCH = 32
+"""With nothing to decode, a step takes this many times as long as one token: long enough to be efficient, and
+short enough for a newcomer. A pipeline takes shorter steps, so that one prompt fills it."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    step_tokens: int
+    heap_words: int
+    stages: int = 1
+    step_budget: float | None = None
+    """Seconds. None follows the measured steps."""
+
+
+@dataclass(slots=True)
+class Plan:
+    rows_left: int
+    words_left: int
+    work: list[Work] = field(default_factory=list)
+    load: Load = field(default_factory=Load)
+
+
+class Speculator(Protocol):
+    def propose(
+        self, decoders: list[Sequence], load: Load, rows: int, budget: float | None
+    ) -> dict[Sequence, Draft]:
+        """Drafts of that many rows in all, for a step that has this load without them."""
+
+
+class Scheduler:
+    def __init__(
+        self, roster: Roster, costs: CostModel, limits: Limits, speculator: Speculator | None = None
+    ) -> None:
+        self.roster, self.costs, self.limits, self.speculator = roster, costs, limits, speculator
+        self._shares = Shares()
+        self._steps = self._mixed_steps = 0
+        self._decode_seconds = 0.0
+
+    def plan(self, after: Plan | None = None) -> Plan | None:
+        """The next step, if there is work that can start.
+
+        With `after`, the step that will start once that one lands. Its decodes are planned without their tokens,
+        which is impossible if the plan would depend on them.
+        """
+        roster, awaited = self.roster, []
+        if after:
+            answering = [work for work in after.work if work.answers and work.sequence.running]
+            if not answering or any(work.draft.tokens or work.sequence.penalised for work in answering):
+                return None
+            awaited = [work.sequence for work in answering if work.end + 1 < work.sequence.end]
+        if roster.may_admit:
+            roster.admit()
+        prompts = [each for each in roster.running if len(each.tokens) - each.scheduled > 1]
+        if prompts:
+            prompts = [each for each in roster.skip_cached(prompts) if each.gap > 1]
+        gaps = [len(each.tokens) - each.scheduled for each in roster.running]
+        decoders = [each for each, gap in zip(roster.running, gaps, strict=True) if gap == 1]
+        decoders += [each for each in awaited if each.running]
+        streams = sum(gap <= 1 for gap in gaps)
+
+        plan = Plan(self.limits.step_tokens, self.limits.heap_words)
+        self._steps += 1
+        # Streams are spread over the steps in flight, so that every stage has some.
+        decoders = self._that_fit(decoders, -(-streams // self.limits.stages), plan)
+        drafts = self._drafts(decoders, plan)
+        if after and drafts:
+            return None
+        self._add_decodes(decoders, drafts, plan)
+        if prompts and not self._measures_decodes(plan, prompts):
+            self._add_prompts(prompts, plan, streams)
+        return plan if plan.work else None
+
+    def _that_fit(self, decoders: list[Sequence], most: int, plan: Plan) -> list[Sequence]:
+        chosen: list[Sequence] = []
+        for sequence in sorted(decoders, key=_last_step):
+            position = sequence.scheduled
+            words = heap_words(len(sequence.pages) + 1, 1, sequence.adjusted)
+            if len(chosen) == min(most, plan.rows_left) or words > plan.words_left:
+                break
+            has_page = position < len(sequence.pages) * PAGE_TOKENS
+            if sequence.running and (has_page or self.roster.grow(sequence, position + 1) > position):
+                chosen.append(sequence)
+                plan.words_left -= words
+        chosen = [sequence for sequence in chosen if sequence.running]
+        plan.rows_left -= len(chosen)
+        plan.load = Load(len(chosen), len(chosen), sum([sequence.scheduled + 1 for sequence in chosen]))
+        return chosen
+
+    def _drafts(self, decoders: list[Sequence], plan: Plan) -> dict[Sequence, Draft]:
+        # Each running sequence keeps its right to a sampled row.
+        rows = min(plan.rows_left - 1, MOST_SEQUENCES - len(self.roster.running))
+        if not self.speculator or not decoders or rows < 1:
+            return {}
+        return self.speculator.propose(decoders, plan.load, rows, self.limits.step_budget)
+
+    def _add_decodes(self, decoders: list[Sequence], drafts: dict[Sequence, Draft], plan: Plan) -> None:
+        start, load = self.roster.start, plan.load
+        for sequence in decoders:
+            first, draft = sequence.scheduled, NO_DRAFT
+            if sequence in drafts:
+                draft = self._trimmed(sequence, drafts[sequence], plan)
+                count = len(draft.tokens)
+                plan.rows_left -= count
+                load.rows, load.samples, load.pairs = (
+                    load.rows + count,
+                    load.samples + count,
+                    load.pairs + count * first,
+                )
+            sequence.last_step = self._steps
+            plan.work.append(start(Work(sequence, first, first + 1, True, draft)))
+
+    def _trimmed(self, sequence: Sequence, draft: Draft, plan: Plan) -> Draft:
+        """A guess is not worth another sequence's pages."""
+        count, known = len(draft.tokens), len(sequence.tokens)
+        row_words = heap_words(1, 1, sequence.adjusted + count * sequence.penalised)
+        count = min(count, plan.words_left // row_words)
+        count = self.roster.grow(sequence, known + count, preempting=False) - known
+        plan.words_left -= count * row_words
+        return draft._replace(tokens=draft.tokens[:count])
+
+    def _measures_decodes(self, plan: Plan, prompts: list[Sequence]) -> bool:
+        """The budget follows the time of decodes alone, which a long prompt would never let be measured."""
+        self._mixed_steps += bool(plan.work)
+        if self._mixed_steps < _MIXED_STEPS or not plan.work or not all(each.scheduled for each in prompts):
+            return False
+        self._mixed_steps = 0
+        return not self.limits.step_budget
+
+    def _budget(self, plan: Plan, streams: int, depth: int) -> float:
+        if self.limits.step_budget:
+            return self.limits.step_budget
+        if plan.work:
+            self._decode_seconds = self.costs.seconds(plan.load)
+        one_token = self.costs.seconds(Load().plus(depth, 1))
+        if streams:
+            return STRETCH * (self._decode_seconds or one_token)
+        return max(4, _LONE_STRETCH / self.limits.stages**2) * one_token
+
+    def _add_prompts(self, prompts: list[Sequence], plan: Plan, streams: int) -> None:
+        self._shares.keep_only({sequence.tenant for sequence in prompts})
+        budget, is_first = None, True
+        for line in lines_of(prompts, self._shares.seconds.__getitem__):
+            left = line.copy()
+            while left:
+                left.remove(sequence := take_next(left))
+                # It may have lost its pages, or another's chunk in this step may be about to give it more.
+                if not (sequence.running and self.roster.needs_computing(sequence)):
+                    continue
+                budget = budget or self._budget(plan, streams, sequence.scheduled)
+                before = self.costs.seconds(plan.load)
+                # One token goes in whatever the budget, so that a prompt always advances.
+                count = self._chunk_length(sequence, plan, budget, least=int(is_first))
+                if not count:
+                    return
+                first = sequence.scheduled
+                if (end := self.roster.grow(sequence, first + count)) <= first:
+                    continue
+                if len(left) == len(line) - 1:
+                    note_turn(line, sequence)
+                is_first = False
+                plan.work.append(self.roster.start(Work(sequence, first, end, end == len(sequence.tokens))))
+                plan.load.add(first, end - first)
+                plan.rows_left -= end - first
+                plan.words_left -= heap_words(len(sequence.pages), 1, sequence.adjusted)
+                self._shares.seconds[sequence.tenant] += self.costs.seconds(plan.load) - before
+                if end == first + count < len(sequence.tokens):
+                    return
+
+    def _chunk_length(self, sequence: Sequence, plan: Plan, budget: float, least: int) -> int:
+        if heap_words(-(-len(sequence.tokens) // PAGE_TOKENS), 1, sequence.adjusted) > plan.words_left:
+            return 0
+        most = min(sequence.gap, plan.rows_left)
+        return min(most, max(least, self.costs.most_tokens(plan.load, sequence.scheduled, most, budget)))
+
+
+def _last_step(sequence: Sequence) -> int:
+    return sequence.last_step

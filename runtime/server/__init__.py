@@ -1,0 +1,1 @@
+"""`infc serve`: the engine behind OpenAI's Completions API."""

@@ -1,0 +1,255 @@
+"""The scheduler and the cache on a fake clock, with no tensors.
+
+A slot of a page holds the hash of the tenant and all tokens up to it. Steps, copies and disk work run at random
+moments, in only the order that real queues promise, and each step checks every slot that it reads.
+"""
+
+import random
+from array import array
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+from infc.artifact.pages import PAGE_TOKENS
+from infc.artifact.step import MOST_SEQUENCES, heap_words
+from infc.runtime.cache.keys import tenant_seed
+from infc.runtime.cache.tiers import Tiers
+from infc.runtime.scheduling.costs import CostModel
+from infc.runtime.scheduling.roster import Roster
+from infc.runtime.scheduling.scheduler import Limits, Scheduler
+from infc.runtime.scheduling.sequence import Draft, Sequence
+
+
+def true_seconds(load):
+    """Unlike the model's first guess, in every term."""
+    return (
+        0.02 + 0.0004 * load.rows + 0.0011 * max(0, load.rows - 8) + 2e-7 * load.context + 5e-8 * load.pairs
+    )
+
+
+def marks(tenant, tokens):
+    found = [hash((1, ord(tenant or " ")))]
+    for token in tokens:
+        found.append(hash((found[-1], token)))
+    return found[1:]
+
+
+def next_token(tokens):
+    return (len(tokens) + tokens[-1]) % 3
+
+
+@dataclass
+class Task:
+    """Queued work, which runs once, after the tasks that it waits for."""
+
+    action: object
+    after: list = field(default_factory=list)
+    ran: bool = False
+
+    def finish(self):
+        if not self.ran:
+            for task in self.after:
+                task.finish()
+            self.ran, self.after = True, []
+            self.action()
+
+    def done(self):
+        return self.ran
+
+
+class FakeEngine:
+    def __init__(self, pages, slots=0, files=0, max_batch=256, seed=0, drafts=False, checked=True, **limits):
+        self.random, self.checked, self.slots, self.most_files = random.Random(seed), checked, slots, files
+        self.device, self.ram, self.files = {}, {}, {}
+        self.loose, self.last_copy, self.last_step, self.fence = [], [], [], []
+        self.tiers = Tiers(pages, self, self if files else None)
+        self.roster = Roster(self.tiers, max_batch)
+        self.limits = Limits(**{"step_tokens": 2048, "heap_words": 1 << 20, **limits})
+        self.costs = CostModel(0.005, 0.1, 1e-6, 8)
+        self.scheduler = Scheduler(self.roster, self.costs, self.limits, self if drafts else None)
+        self.flights, self.clock, self.steps = deque(), 0.0, 0
+        self.open, self.token_times, self.ended_at, self.doomed = set(), {}, {}, set()
+
+    def add(self, prompt, new, tenant=None, priority=0):
+        end = min(len(prompt) + new, self.tiers.pool.size * PAGE_TOKENS)
+        sequence = Sequence(array("i", prompt), end, tenant_seed(b"", tenant), tenant, priority)
+        self.open.add(sequence)
+        self.token_times[sequence] = []
+        self.roster.add(sequence)
+        return sequence
+
+    def leave(self, sequence, spoiled=False):
+        self.open.discard(sequence)
+        self.ended_at[sequence] = self.steps
+        self.roster.remove(sequence, spoiled)
+
+    # As the mover, the disk and the speculator.
+
+    def __bool__(self):
+        return True
+
+    def back(self, slot):
+        assert slot < self.slots
+        return True
+
+    def move(self, copies, before_next_step):
+        def run():
+            for page, slot, to_device in copies:
+                if to_device:
+                    self.device[page] = self.ram[slot].copy()
+                else:
+                    self.ram[slot] = self.device.get(page, [None] * PAGE_TOKENS).copy()
+
+        self.last_copy = [task := self.queue(run, self.last_copy)]
+        self.fence += [task] * before_next_step
+        return task
+
+    def __contains__(self, key):
+        return key in self.files
+
+    def read(self, key, slot):
+        def run():
+            self.ram[slot] = (self.files.get(key) or [None] * PAGE_TOKENS).copy()
+            return bool(self.files.get(key))
+
+        return self.on_disk(run)
+
+    def write(self, key, slot):
+        def run():
+            if key in self.files:
+                self.files[key] = self.ram[slot].copy()
+            return True
+
+        if len(self.files) == self.most_files:
+            self.remove(next(iter(self.files)))
+        self.files[key] = None
+        return self.on_disk(run)
+
+    def touch(self, key):
+        self.files[key] = self.files.pop(key)
+
+    def remove(self, key):
+        self.files.pop(key, None)
+
+    def on_disk(self, action):
+        future = Future()
+        self.queue(lambda: future.set_result(self.random.random() > 0.05 and action()), [])
+        return future
+
+    def propose(self, decoders, load, rows, budget):
+        drafts = {}
+        for sequence in decoders:
+            tokens = list(sequence.tokens)
+            for _ in range(min(self.random.choice([0, 0, 2, 9]), rows, sequence.end - len(tokens) - 1)):
+                tokens.append(next_token(tokens) if self.random.random() < 0.8 else 7)
+                rows -= 1
+            if guessed := tokens[len(sequence.tokens) :]:
+                drafts[sequence] = Draft(guessed)
+        return drafts
+
+    # As the engine's thread.
+
+    def queue(self, action, after):
+        self.loose.append(task := Task(action, list(after)))
+        return task
+
+    def turn(self):
+        """Says whether anything was under way."""
+        for task in self.loose:
+            if self.random.random() < 0.3:
+                task.finish()
+        self.loose = [task for task in self.loose if not task.ran]
+        self.roster.may_admit |= self.tiers.poll()
+        while len(self.flights) < self.limits.stages and (plan := self.scheduler.plan()):
+            self.submit(plan)
+        self.tiers.flush()
+        if self.checked:
+            self.audit()
+        if not self.flights:
+            if self.tiers.finish_batch():
+                self.roster.may_admit = True
+                return True
+            return self.tiers.is_moving
+        plan, task = self.flights.popleft()
+        following = self.scheduler.plan(after=plan)
+        task.finish()
+        awaited = {work.sequence: next_token(work.sequence.tokens) for work in plan.work if work.answers}
+        if following:
+            self.submit(following, awaited)
+        self.land(plan)
+        return True
+
+    def submit(self, plan, awaited=None):
+        self.tiers.flush()
+        chunks = []
+        for work in plan.work if self.checked else ():
+            known = list(work.sequence.tokens[: work.end])
+            known += [awaited[work.sequence]] if len(known) < work.end else []
+            chunks.append(
+                (
+                    work.first,
+                    list(work.sequence.pages),
+                    marks(work.sequence.tenant, known + work.draft.tokens),
+                )
+            )
+            for page in work.sequence.pages[work.first // PAGE_TOKENS :]:
+                assert self.tiers.pool.holders[page] == 1 and page not in self.tiers.pool.key_of, (
+                    "a second writer"
+                )
+        rows = [work.end - work.first + len(work.draft.tokens) for work in plan.work]
+        samples = [1 + len(work.draft.tokens) for work in plan.work]
+        assert min(rows) > 0 and sum(rows) == plan.load.rows <= self.limits.step_tokens
+        assert sum(samples) <= MOST_SEQUENCES and len({work.sequence for work in plan.work}) == len(rows)
+        assert self.limits.heap_words >= sum(
+            heap_words(len(work.sequence.pages), count, work.sequence.adjusted)
+            for work, count in zip(plan.work, samples, strict=True)
+        )
+
+        def run():
+            for first, pages, expected in chunks:
+                for position, mark in enumerate(expected):
+                    page = self.device.setdefault(pages[position // PAGE_TOKENS], [None] * PAGE_TOKENS)
+                    if position >= first:
+                        page[position % PAGE_TOKENS] = mark
+                    assert page[position % PAGE_TOKENS] == mark, "a page holds another's tokens"
+
+        self.last_step = [self.queue(run, self.last_step + self.fence)]
+        self.fence = []
+        self.flights.append((plan, self.last_step[0]))
+
+    def land(self, plan):
+        self.steps += 1
+        self.clock += (seconds := true_seconds(plan.load))
+        self.costs.observe(plan.load, seconds * self.random.uniform(0.95, 1.05))
+        for work in plan.work:
+            sequence, accepted = work.sequence, 0
+            if sequence in self.doomed:
+                self.leave(sequence, spoiled=True)
+            for guess in [*work.draft.tokens, None] if work.answers and sequence in self.open else ():
+                sequence.tokens.append(next_token(sequence.tokens))
+                self.token_times[sequence].append(self.clock)
+                accepted += sequence.tokens[-1] == guess
+                if len(sequence.tokens) == sequence.end:
+                    self.leave(sequence)
+                if sequence.tokens[-1] != guess or sequence not in self.open:
+                    break
+            self.roster.land(work, accepted)
+
+    def audit(self):
+        pool, tiers = self.tiers.pool, self.tiers
+        held = [page for sequence in self.token_times for page in sequence.pages]
+        assert all(pool.holders[page] == held.count(page) for page in held)
+        assert tiers.is_moving or set(pool.holders) == set(held), "a page leaked"
+        assert sorted([*pool.holders, *pool.idle, *pool._freed]) == list(range(pool._touched))
+        slots = [*tiers.in_ram.values(), *tiers._free_slots, *(slot for slot, _ in tiers._reading.values())]
+        assert len(slots) == len(set(slots)) and set(slots) | set(tiers._writing) == set(range(tiers._backed))
+        assert len(self.roster.running) <= self.roster.max_batch and pool._touched <= pool.size
+
+    def run_out(self):
+        for _ in range(50_000):
+            if not self.turn():
+                break
+        assert not self.open, "a request never ended"
+        assert not (
+            self.tiers.pool.holders or self.tiers._wanted or self.tiers._unsaved or self.roster._computing
+        )
