@@ -158,8 +158,8 @@ def speculation(artifact: Callable[[str], Path], rounds: int) -> None:
         "a class for an LRU cache",
         "reading a CSV file into dictionaries",
     )
-    coding = [chat(f"Write Python code for {task}, with a docstring.", max_tokens=120) for task in tasks]
-    prose = [chat(form.format(topic), max_tokens=80) for form, topic in zip(FORMS, TOPICS, strict=False)]
+    coding = [chat(f"Write Python code for {task}. Answer with code only.", max_tokens=100) for task in tasks]
+    prose = [chat(form.format(topic), max_tokens=80) for form, topic in zip(FORMS[:2], TOPICS, strict=False)]
     corpus = sorted(library.glob("*.py"))
     cases = (
         ("Code edit, n-grams", [chat(edit, max_tokens=300)], LARGE, {}, "2"),
@@ -208,6 +208,7 @@ def auto_against_off(artifact: Callable[[str], Path], rounds: int) -> None:
                     "temperature": 1.3,
                     "ignore_eos": True,
                     "seed": turn,
+                    "tenant": f"{streams}, {turn}",
                 }
                 requests = [chat(text, **fields) for text in random_tokens.sample(questions, streams)]
                 taken = {}

@@ -15,6 +15,9 @@ class Flight:
         self._stages, self._host_array = pipeline.stages, pipeline.host_array
         self._table = self._host_array(4 * pipeline.table_words).view(np.int32)
         self._tokens = self._host_array(4 * MOST_SEQUENCES).view(np.int32)
+        # Single words are far quicker through these than through NumPy.
+        self._counts, self._inputs = self._table.data, self._table[Table.TOKENS :].data
+        self._outputs = self._tokens.data
         self._boundaries = [
             [self._host_array(pipeline.step_tokens * value.row_bytes) for value in stage.outputs]
             for stage in self._stages[:-1]
@@ -25,16 +28,14 @@ class Flight:
     def prepare(self, step: Step, logit_rows: Sequence[int] = ()) -> None:
         """Host work only. Logits leave the device just for the sampled rows named here."""
         self._words, self._logit_rows = step.encode(self._table), logit_rows
-        self._rows, self._samples = int(self._table[Table.TOKEN_COUNT]), int(self._table[Table.SAMPLE_COUNT])
+        self._rows, _, self._samples = self._counts[:3]
         if len(logit_rows) > len(self._logits):
             rows, size = 1 << (len(logit_rows) - 1).bit_length(), self._stages[-1].outputs[1].row_bytes
             self._logits = self._host_array(rows * size).view(np.float32).reshape(rows, -1)
 
-    def fill(self, rows: Sequence[int], tokens: Sequence[int]) -> None:
-        """Give the tokens that were not known when the step was prepared."""
-        table = self._table[Table.TOKENS :].data
-        for row, token in zip(rows, tokens, strict=True):
-            table[row] = token
+    def fill(self, row: int, token: int) -> None:
+        """Give a token that was not known when the step was prepared."""
+        self._inputs[row] = token
 
     def submit(self) -> None:
         table = self._table[: self._words]
@@ -65,7 +66,7 @@ class Flight:
         """The token chosen for each sampled row."""
         # The last stage has waited for all the others.
         self._events[-1][1].synchronize()
-        return self._tokens[: self._samples].tolist()
+        return self._outputs[: self._samples].tolist()
 
     def logits(self) -> dict[int, np.ndarray]:
         return dict(zip(self._logit_rows, self._logits, strict=False)) if self._logit_rows else {}

@@ -18,7 +18,8 @@ _KEY = struct.Struct("<II")
 class Sampler:
     def __init__(self, request: Request, prompt: Sequence[int], vocabulary: int, choice: int) -> None:
         self._request = request
-        self._noise = f"{secrets.randbits(64) if request.seed is None else request.seed},{choice},"
+        seed = secrets.randbits(64) if request.seed is None else request.seed
+        self._noise = blake2b(f"{seed},{choice},".encode(), digest_size=8)
         self.penalised = bool(
             request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
         )
@@ -59,9 +60,11 @@ class Sampler:
         """For the token at a position, with these drafts between it and the tokens that were noted."""
         if self._greedy:
             return self._greedy
-        key = _KEY.unpack(blake2b(f"{self._noise}{position}".encode(), digest_size=8).digest())
+        noise = self._noise.copy()
+        noise.update(b"%d" % position)
+        key = _KEY.unpack(noise.digest())
         if not self.penalised:
-            return Sampling(*self._settings, key, *self._columns)
+            return Sampling._make((*self._settings, key, *self._columns))
         fresh = [token for token in dict.fromkeys(drafts) if token not in self._places]
         size = len(self._places) + len(fresh)
         columns = [np.resize(column, size) if drafts else column[:size] for column in self._columns]

@@ -54,7 +54,9 @@ class Statistics:
 class _Planned:
     plan: Plan
     flight: Flight
-    awaited: dict[Sequence, int]
+    samples: dict[Sequence, int]
+    """Each sequence's first sampled row."""
+    awaited: list[tuple[int, Generation]]
     """The rows whose tokens the step before will give."""
 
 
@@ -122,7 +124,7 @@ class Stepper:
         plan = self.scheduler.plan(after=oldest.plan)
         following = plan and self._prepare(plan)
         tokens = self._wait(oldest.flight)
-        if following and self._complete(following, oldest.plan, tokens):
+        if following and self._complete(following, oldest, tokens):
             self._submit(following)
             self._steps_ahead += 1
             following = None
@@ -147,42 +149,36 @@ class Stepper:
             self.mail.deliver()
             samplers = {work.sequence: self._open[work.sequence].sampler for work in drafting}
             self._drafter.fill(drafting, samplers, self._wait)
-        chunks, awaited, row, sample = [], {}, 0, 0
+        chunks, samples, awaited, row, sample = [], {}, [], 0, 0
         logit_rows: list[int] = []
         for sequence, first, end, answers, (drafts, _) in plan.work:
-            generation, tokens = self._open[sequence], sequence.tokens[first:end]
+            generation, tokens, samples[sequence] = self._open[sequence], sequence.tokens[first:end], sample
             if not tokens:
-                tokens, awaited[sequence] = _AWAITED, row
-            if drafts:
-                tokens.extend(drafts)
-                *earlier, how = (generation.sampler.at(end + n, drafts[:n]) for n in range(len(drafts) + 1))
-                chunks.append(Chunk(tokens, first, sequence.pages, how, tuple(earlier)))
-            else:
-                chunks.append(
-                    Chunk(
-                        tokens,
-                        first,
-                        sequence.pages,
-                        generation.sampler.at(end) if answers else _ONLY_A_CHECK,
-                    )
-                )
+                tokens = _AWAITED
+                awaited.append((row, generation))
             if answers and generation.wants_logits:
                 logit_rows += range(sample, sample + len(drafts) + 1)
-            row, sample = row + len(tokens), sample + len(drafts) + 1
+            how, earlier = generation.sampler.at(end) if answers else _ONLY_A_CHECK, []
+            if drafts:
+                tokens.extend(drafts)
+                *earlier, how = (
+                    how,
+                    *(generation.sampler.at(end + n, drafts[:n]) for n in range(1, len(drafts) + 1)),
+                )
+                sample += len(drafts)
+            chunks.append(Chunk(tokens, first, sequence.pages, how, earlier))
+            row, sample = row + len(tokens), sample + 1
         flight = self.pipeline.flight()
-        flight.prepare(Step(tuple(chunks)), logit_rows)
-        return _Planned(plan, flight, awaited)
+        flight.prepare(Step(chunks), logit_rows)
+        return _Planned(plan, flight, samples, awaited)
 
-    def _complete(self, following: _Planned, before: Plan, sampled: list[int]) -> bool:
+    def _complete(self, following: _Planned, before: _Planned, sampled: list[int]) -> bool:
         """Give a step the tokens that it awaited, and say whether it is still of use to anyone."""
-        rows, tokens, ended, sample = [], [], 0, 0
-        for work in before.work:
-            if work.answers and work.sequence in following.awaited:
-                rows.append(following.awaited[work.sequence])
-                tokens.append(max(0, sampled[sample]))
-                ended += sampled[sample] in self._open[work.sequence].stop_tokens
-            sample += 1 + len(work.draft.tokens)
-        following.flight.fill(rows, tokens)
+        ended = 0
+        for row, generation in following.awaited:
+            token = sampled[before.samples[generation.sequence]]
+            following.flight.fill(row, token if token > 0 else 0)
+            ended += token in generation.stop_tokens
         return ended < len(following.plan.work)
 
     def _submit(self, planned: _Planned) -> None:
@@ -194,27 +190,32 @@ class Stepper:
     # And its way back.
 
     def _land(self, planned: _Planned, tokens: list[int]) -> None:
-        logits, sample = planned.flight.logits(), 0
-        for work in planned.plan.work:
-            generation, drafts, accepted = self._open.get(work.sequence), work.draft.tokens, 0
-            if generation:
+        logits = planned.flight.logits()
+        for work, sample in zip(planned.plan.work, planned.samples.values(), strict=True):
+            generation, token, accepted = self._open.get(work.sequence), tokens[sample], 0
+            if generation and work.answers:
+                drafts = work.draft.tokens
                 generation.drafted += len(drafts)
-            while (token := tokens[sample + accepted]) >= 0 and generation and work.answers:
-                is_hit = accepted < len(drafts) and token == drafts[accepted]
-                generation.accepted += is_hit
-                if is_last := generation.accept(token, logits.get(sample + accepted)):
-                    self._leave(generation)
-                accepted += is_hit
-                if is_last or not is_hit:
-                    self.mail.post(generation.job)
-                    break
+                # Each row's token counts if the drafts before it were what their own rows chose.
+                while token >= 0:
+                    if is_hit := accepted < len(drafts) and token == drafts[accepted]:
+                        generation.accepted += 1
+                    if is_last := generation.accept(
+                        token, logits[sample + accepted] if generation.wants_logits else None
+                    ):
+                        self._leave(generation)
+                    accepted += is_hit
+                    if is_last or not is_hit:
+                        break
+                    token = tokens[sample + accepted]
+                self.mail.post(generation.job)
+                if drafts and self._chooser:
+                    self._chooser.learn(work, accepted)
             if token < 0:
                 self._spoil(work)
-            elif drafts and self._chooser:
-                self._chooser.learn(work, accepted)
             self._roster.land(work, accepted)
-            sample += 1 + len(drafts)
-        self.scheduler.costs.observe(planned.plan.load, planned.flight.seconds())
+        if self.scheduler.costs.is_curious(planned.plan.load):
+            self.scheduler.costs.observe(planned.plan.load, planned.flight.seconds())
         self.pipeline.spare_flights.append(planned.flight)
 
     def _spoil(self, work: Work) -> None:

@@ -10,7 +10,9 @@ from infc.templates import c_rows
 from infc.templates.kernels import Attention, Embedding, Kernel, Linear, Sample
 from infc.templates.render import render
 
-TASK_ROWS, TASK_TOKENS, ATTENTION_ROWS = 32, 64, 4
+TASK_ROWS, TASK_TOKENS = 32, 64
+ATTENTION_ROWS, ATTENTION_TILE = 6, 12
+"""The query rows in registers, and those that share one reading of the cache."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,9 @@ def describe(kernel: Kernel) -> CpuKernel:
         shared = 4 * kernel.columns * len(operands_of(kernel.formats))
         config = {"task_rows": TASK_ROWS, "task_tokens": TASK_TOKENS}
     elif isinstance(kernel, Attention):
-        own = 4 * ATTENTION_ROWS * round_up(kernel.max_context, PAGE_TOKENS)
-        config = {"query_rows": ATTENTION_ROWS}
+        # The spare page keeps rows from competing for the same cache sets.
+        own = 4 * ATTENTION_TILE * (round_up(kernel.max_context, PAGE_TOKENS) + PAGE_TOKENS)
+        config = {"query_rows": ATTENTION_ROWS, "tile_rows": ATTENTION_TILE}
     elif isinstance(kernel, Sample):
         own = 2 * 4 * round_up(kernel.vocabulary, 8)
     return CpuKernel(row_scratch_bytes=shared, thread_scratch_bytes=own, config=config)
@@ -65,6 +68,7 @@ def render_library(kernels: Sequence[Kernel]) -> str:
         TASK_ROWS=TASK_ROWS,
         TASK_TOKENS=TASK_TOKENS,
         ATTENTION_ROWS=ATTENTION_ROWS,
+        ATTENTION_TILE=ATTENTION_TILE,
     )
 
 

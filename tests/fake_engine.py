@@ -220,7 +220,8 @@ class FakeEngine:
     def land(self, plan):
         self.steps += 1
         self.clock += (seconds := true_seconds(plan.load))
-        self.costs.observe(plan.load, seconds * self.random.uniform(0.95, 1.05))
+        if self.costs.is_curious(plan.load):
+            self.costs.observe(plan.load, seconds * self.random.uniform(0.95, 1.05))
         for work in plan.work:
             sequence, accepted = work.sequence, 0
             if sequence in self.doomed:

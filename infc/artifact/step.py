@@ -2,6 +2,7 @@
 
 import struct
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -76,7 +77,7 @@ class Chunk(NamedTuple):
     first_position: int
     pages: "np.ndarray | array[int]"
     sampling: Sampling | None = None
-    earlier: tuple[Sampling, ...] = ()
+    earlier: Sequence[Sampling] = ()
     """The samplings of the tokens just before the last one, which check drafts."""
 
     @property
@@ -95,7 +96,7 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
-    chunks: tuple[Chunk, ...]
+    chunks: Sequence[Chunk]
 
     @cached_property
     def tokens(self) -> np.ndarray:
@@ -125,7 +126,7 @@ class Step:
     def encode(self, table: np.ndarray) -> int:
         """Fill an int32 table, and return the number of words that a device needs."""
         words: Any = table.data
-        row, sample, end = 0, 0, _HEAP
+        row, sample, end, pack = 0, 0, _HEAP, _RECORD.pack_into
         for index, chunk in enumerate(self.chunks):
             tokens, position, pages, sampling, earlier = chunk
             words[_STARTS + index], words[_PAGE_LISTS + index] = row, end
@@ -143,12 +144,13 @@ class Step:
                 row += len(tokens)
             if sampling is None:
                 continue
-            for sampled, how in enumerate((*earlier, sampling), row - 1 - len(earlier)):
-                words[_SAMPLED + sample], count = sampled, len(how.adjusted)
-                _RECORD.pack_into(
-                    words, 4 * _SAMPLING + _RECORD.size * sample, *how[:4], *how.key, end, count
-                )
-                sample += 1
+            sampled = row - 1 - len(earlier)
+            for how in (*earlier, sampling):
+                temperature, top_k, top_p, min_p, (low, high), adjusted, _, _ = how
+                words[_SAMPLED + sample], count = sampled, len(adjusted)
+                place = 4 * (_SAMPLING + SAMPLING_WORDS * sample)
+                pack(words, place, temperature, top_k, top_p, min_p, low, high, end, count)
+                sample, sampled = sample + 1, sampled + 1
                 if count:
                     for values in how.adjusted, how.penalties.view("i4"), how.biases.view("i4"):
                         table[end : (end := end + count)] = values

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 from infc.artifact.manifest import CHAT_TEMPLATE, TOKENIZER
 from infc.artifact.reader import Artifact
@@ -21,6 +21,9 @@ class TextCodec:
     def __init__(self, artifact: Artifact) -> None:
         source = artifact.text(TOKENIZER)
         self._tokenizer = Tokenizer.from_str(source) if source else None
+        is_byte_level = self._tokenizer and isinstance(self._tokenizer.decoder, ByteLevel)
+        self._byte_level_texts: dict[int, str] | None = {} if is_byte_level else None
+        """Between characters, such a token reads the same everywhere, which saves most of decoding's time."""
         self.fingerprint = artifact.manifest.files[TOKENIZER].sha256 if source else None
         self._template_source = artifact.text(CHAT_TEMPLATE)
         self._special_tokens = artifact.manifest.model.special_tokens
@@ -69,17 +72,27 @@ class TextCodec:
             return lambda token: ""
         before = list(context[-8:])
         # A stream that starts inside a character would give its context back as new text.
-        stream = DecodeStream(
+        stream: DecodeStream | None = DecodeStream(
             [] if tokenizer.decode(before).endswith("\ufffd") else before, skip_special_tokens=True
         )
+        known = self._byte_level_texts
 
         def decode(token: int) -> str:
             nonlocal stream
+            if stream is None and known is not None:
+                if (text := known.get(token)) is None:
+                    text = known[token] = tokenizer.decode([token])
+                if "\ufffd" not in text:
+                    return text
+            stream = stream or DecodeStream(skip_special_tokens=True)
             try:
-                return stream.step(tokenizer, token) or ""
+                text = stream.step(tokenizer, token) or ""
             except Exception:
                 # With byte fallback, a stray byte changes how the bytes before it read. What is out is out.
                 stream = DecodeStream(skip_special_tokens=True)
-                return stream.step(tokenizer, token) or ""
+                text = stream.step(tokenizer, token) or ""
+            if text and known is not None:
+                stream = None
+            return text
 
         return decode

@@ -5,6 +5,7 @@ import mmap
 import os
 import platform
 from collections.abc import Sequence
+from contextlib import suppress
 from ctypes import c_int, c_size_t, c_void_p
 from functools import partial
 
@@ -19,6 +20,7 @@ from infc.runtime.devices.cpu_queue import CpuQueue
 from infc.runtime.devices.processor import physical_memory, processor_features
 
 _NO_RESERVE = 0x4000
+_HUGE_FROM = 32 << 20
 _LOADED: dict[str, ctypes.CDLL] = {}
 """By content. Each stays loaded, and keeps its descriptor, until the process ends."""
 
@@ -99,7 +101,12 @@ class CpuDevice(CpuQueue):
 
     def host_array(self, size: int) -> np.ndarray:
         # Pages take memory only once they are written, so a large pool costs nothing until it is used.
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+        if size >= _HUGE_FROM:
+            # Attention reads a few kilobytes from each KV page, and would wait for the TLB at every one.
+            with suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(memory, np.uint8)
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "_Segment":
         arguments = [np.array(call.addresses, np.uintp) for call in calls]

@@ -3,13 +3,14 @@
 from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, replace
+from operator import mul
 
 import numpy as np
 
 _SHAPES_KEPT = 64
 _REFIT_EVERY = 32
-_HALF_LIFE = 2000
-"""In steps. One unlucky measurement must not rule a kind of step out for ever."""
+_HALF_LIFE = 500
+"""In measurements. One unlucky measurement must not rule a kind of step out for ever."""
 _TRUST_IN_GUESS = 0.003
 
 
@@ -44,6 +45,10 @@ class _Shape:
     last_seen: int
 
 
+def _kind(load: Load) -> tuple[int, ...]:
+    return (load.rows**2).bit_length(), load.samples.bit_length(), (load.context >> 8).bit_length()
+
+
 class CostModel:
     """Seconds are a sum of six terms, with weights that start as a guess from the model's size."""
 
@@ -65,7 +70,7 @@ class CostModel:
         )
         self._weights: list[float] = self._guess.tolist()
         self._shapes: OrderedDict[tuple[int, ...], _Shape] = OrderedDict()
-        self._steps = 0
+        self._steps = self._alike = self._last_rows = 0
 
     def _terms(self, load: Load) -> list[float]:
         return [1, load.rows, max(0, load.rows - self._free_rows), load.samples, load.context, load.pairs]
@@ -83,16 +88,29 @@ class CostModel:
             + pair * (load.pairs + drafts * depth)
         )
 
+    def typical_seconds(self, load: Load) -> float:
+        """Like `seconds`, less the error that it has on measured steps of this kind."""
+        shape = self._shapes.get(_kind(load))
+        if not shape or shape.count < 2:
+            return self.seconds(load)
+        return self.seconds(load) * shape.seconds / sum(map(mul, self._weights, shape.terms))
+
     def most_tokens(self, load: Load, first: int, most: int, budget: float) -> int:
         """The longest chunk from position `first` that keeps the step within the budget."""
         return bisect_right(
             range(1, most + 1), budget, key=lambda count: self.seconds(load.plus(first, count))
         )
 
+    def is_curious(self, load: Load) -> bool:
+        """Whether to measure this step. In a run of like steps, one in eight is enough."""
+        self._alike = self._alike + 1 if load.rows == self._last_rows else 0
+        self._last_rows = load.rows
+        return self._alike < 4 or self._alike % 8 == 0
+
     def observe(self, load: Load, seconds: float) -> None:
         self._steps += 1
         terms, seconds = self._terms(load), max(seconds, 1e-7)
-        key = (load.rows**2).bit_length(), load.samples.bit_length(), (load.context >> 8).bit_length()
+        key = _kind(load)
         shape = self._shapes.setdefault(key, _Shape(terms, seconds, 0, 0))
         shape.count, shape.last_seen = shape.count + 1, self._steps
         # The first of its kind may have paid for page faults or a graph's capture, so the second replaces it.

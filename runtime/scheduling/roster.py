@@ -120,29 +120,28 @@ class Roster:
         return tokens
 
     def start(self, work: Work) -> Work:
-        sequence = work.sequence
-        sequence.scheduled = work.end + len(work.draft.tokens)
+        sequence, first, end, _, draft = work
+        sequence.scheduled = end + len(draft.tokens)
         sequence.flights += 1
-        if work.end - work.first > 1:
-            self._computing.update(sequence.keys[work.first // PAGE_TOKENS : work.end // PAGE_TOKENS])
+        if end - first > 1:
+            self._computing.update(sequence.keys[first // PAGE_TOKENS : end // PAGE_TOKENS])
         return work
 
     def land(self, work: Work, accepted: int) -> None:
         """Every stage has run the work, and its tokens are known. It sampled finite logits, unless it was spoiled."""
-        sequence = work.sequence
-        sequence.computed = work.end + accepted
-        if work.draft.tokens:
-            sequence.scheduled = sequence.computed
-        sequence.reached = max(sequence.reached, sequence.computed)
-        if len(sequence.keys) < len(sequence.tokens) // PAGE_TOKENS:
+        sequence, first, end, _, draft = work
+        sequence.computed = computed = end + accepted
+        if draft.tokens:
+            sequence.scheduled = computed
+        if computed > sequence.reached:
+            sequence.reached = computed
+        if computed // PAGE_TOKENS > first // PAGE_TOKENS:
             extend_keys(sequence.keys, sequence.seed, sequence.tokens)
-        for index in range(
-            work.first // PAGE_TOKENS, min(sequence.computed // PAGE_TOKENS, len(sequence.keys))
-        ):
-            self._computing.discard(sequence.keys[index])
-            if not sequence.spoiled:
-                self.pool.publish(sequence.pages[index], sequence.keys[index])
-        self.may_admit |= work.end - work.first > 1
+            for index in range(first // PAGE_TOKENS, min(computed // PAGE_TOKENS, len(sequence.keys))):
+                self._computing.discard(sequence.keys[index])
+                if not sequence.spoiled:
+                    self.pool.publish(sequence.pages[index], sequence.keys[index])
+            self.may_admit |= end - first > 1
         self.end_flight(sequence)
 
     def end_flight(self, sequence: Sequence) -> None:

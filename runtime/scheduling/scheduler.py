@@ -2,7 +2,9 @@
 within a time budget, decodes first. Prefill, chunking, prefix hits, resuming and checking drafts all follow.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Protocol
 
 from infc.artifact.pages import PAGE_TOKENS
@@ -12,7 +14,7 @@ from infc.runtime.scheduling.roster import Roster
 from infc.runtime.scheduling.sequence import NO_DRAFT, Draft, Sequence, Work
 from infc.runtime.scheduling.turns import Shares, lines_of, note_turn, take_next
 
-STRETCH = 2.7
+STRETCH = 2.85
 """A step that also reads prompts takes this many times as long as its decodes alone."""
 _MIXED_STEPS = 50
 _LONE_STRETCH = 32
@@ -62,7 +64,7 @@ class Scheduler:
         roster, awaited = self.roster, []
         if after:
             answering = [work for work in after.work if work.answers and work.sequence.running]
-            if not answering or any(work.draft.tokens or work.sequence.penalised for work in answering):
+            if not answering or [work for work in answering if work.draft.tokens or work.sequence.penalised]:
                 return None
             awaited = [work.sequence for work in answering if work.end + 1 < work.sequence.end]
         if roster.may_admit:
@@ -73,7 +75,7 @@ class Scheduler:
         gaps = [len(each.tokens) - each.scheduled for each in roster.running]
         decoders = [each for each, gap in zip(roster.running, gaps, strict=True) if gap == 1]
         decoders += [each for each in awaited if each.running]
-        streams = sum(gap <= 1 for gap in gaps)
+        streams = len([gap for gap in gaps if gap <= 1])
 
         plan = Plan(self.limits.step_tokens, self.limits.heap_words)
         self._steps += 1
@@ -88,20 +90,24 @@ class Scheduler:
         return plan if plan.work else None
 
     def _that_fit(self, decoders: list[Sequence], most: int, plan: Plan) -> list[Sequence]:
-        chosen: list[Sequence] = []
-        for sequence in sorted(decoders, key=_last_step):
-            position = sequence.scheduled
-            words = heap_words(len(sequence.pages) + 1, 1, sequence.adjusted)
-            if len(chosen) == min(most, plan.rows_left) or words > plan.words_left:
-                break
-            has_page = position < len(sequence.pages) * PAGE_TOKENS
-            if sequence.running and (has_page or self.roster.grow(sequence, position + 1) > position):
-                chosen.append(sequence)
-                plan.words_left -= words
-        chosen = [sequence for sequence in chosen if sequence.running]
-        plan.rows_left -= len(chosen)
-        plan.load = Load(len(chosen), len(chosen), sum([sequence.scheduled + 1 for sequence in chosen]))
-        return chosen
+        words = heap_words(
+            sum([len(each.pages) + 1 for each in decoders]), 1, sum([each.adjusted for each in decoders])
+        )
+        if len(decoders) > min(most, plan.rows_left) or words > plan.words_left:
+            decoders = sorted(decoders, key=_last_step)[: min(most, plan.rows_left)]
+            totals = list(accumulate(heap_words(len(each.pages) + 1, 1, each.adjusted) for each in decoders))
+            del decoders[bisect_right(totals, plan.words_left) :]
+            words = totals[len(decoders) - 1] if decoders else 0
+        if full := [each for each in decoders if each.scheduled == len(each.pages) * PAGE_TOKENS]:
+            for sequence in sorted(full, key=lambda each: each.rank):
+                if sequence.running:
+                    self.roster.grow(sequence, sequence.scheduled + 1)
+            decoders = [
+                each for each in decoders if each.running and each.scheduled < len(each.pages) * PAGE_TOKENS
+            ]
+        plan.rows_left, plan.words_left = plan.rows_left - len(decoders), plan.words_left - words
+        plan.load = Load(len(decoders), len(decoders), sum([each.scheduled + 1 for each in decoders]))
+        return decoders
 
     def _drafts(self, decoders: list[Sequence], plan: Plan) -> dict[Sequence, Draft]:
         # Each running sequence keeps its right to a sampled row.
@@ -147,7 +153,7 @@ class Scheduler:
         if self.limits.step_budget:
             return self.limits.step_budget
         if plan.work:
-            self._decode_seconds = self.costs.seconds(plan.load)
+            self._decode_seconds = self.costs.typical_seconds(plan.load)
         one_token = self.costs.seconds(Load().plus(depth, 1))
         if streams:
             return STRETCH * (self._decode_seconds or one_token)

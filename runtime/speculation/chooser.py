@@ -21,7 +21,7 @@ _FORCED_CHANCE, _FORCED_MODEL_TOKENS = 0.1, 4
 """What `ngram` and `draft` do, whatever it costs."""
 _CAUTION = 1.15
 """Drafts are taken to cost this much more than predicted."""
-_HOST_SECONDS, _HOST_SECONDS_A_STREAM = 1e-4, 1e-5
+_HOST_SECONDS, _HOST_SECONDS_A_STREAM = 2e-4, 3e-5
 """A step with drafts cannot be prepared while the one before it runs."""
 _MODEL = len(FIRST_ODDS)
 """The draft model's kind, in the odds."""
