@@ -1,6 +1,5 @@
 """Scheduling, caches and speculation on the CPU. Every ratio is between runs that take turns in one process."""
 
-import inspect
 import os
 import random
 import statistics
@@ -27,6 +26,24 @@ FORMS = (
     "List five facts about {}.",
     "Write a poem on {}.",
 )
+TO_EDIT = '''def summarize(orders, limit=10):
+    """Return the customers who spent the most."""
+    totals = {}
+    for order in orders:
+        if order["status"] == "cancelled":
+            continue
+        name = order["customer"].strip().lower()
+        price = sum(item["price"] * item["count"] for item in order["items"])
+        if order.get("discount"):
+            price = price * (1 - order["discount"])
+        totals[name] = totals.get(name, 0) + price
+    ranked = sorted(totals.items(), key=lambda pair: pair[1], reverse=True)
+    lines = []
+    for name, amount in ranked[:limit]:
+        lines.append(f"{name:<20} {amount:>10.2f}")
+    lines.append(f"{len(totals)} customers in all")
+    return "\\n".join(lines)
+'''
 random_tokens = random.Random(0)
 
 
@@ -150,8 +167,10 @@ def decode_seconds(engine: infc.Engine, request: dict[str, Any]) -> tuple[float,
 
 
 def speculation(artifact: Callable[[str], Path], rounds: int) -> None:
-    source = inspect.getsource(statistics.median) + "\n\n" + inspect.getsource(statistics.median_low)
-    edit = f"Rename the argument `data` to `values`. Answer with the whole code.\n\n```python\n{source}```"
+    edit = (
+        f"```python\n{TO_EDIT}```\n\n"
+        "Rewrite this function with the variable `totals` renamed to `spending`. Answer with code only."
+    )
     library = Path(statistics.__file__).parent
     tasks = (
         "binary search over a sorted list",
@@ -179,21 +198,20 @@ def speculation(artifact: Callable[[str], Path], rounds: int) -> None:
             infc.Engine(artifact(LARGE), speculate="off") as off,
             infc.Engine(artifact(model), **options) as auto,
         ):
-            ratios = []
+            ratios, answers = [], []
             for _ in range(rounds):
                 runs = [(decode_seconds(off, request), decode_seconds(auto, request)) for request in requests]
                 assert all(plain[1].token_ids == quick[1].token_ids for plain, quick in runs)
+                answers += [quick[1] for _, quick in runs]
+                # A model that only copies would flatter n-grams.
+                assert not goal or TO_EDIT.replace("totals", "spending") in runs[0][0][1].text
                 ratios.append(sum(plain[0] for plain, _ in runs) / sum(quick[0] for _, quick in runs))
-        drafted, accepted = (
-            sum(getattr(quick[1].usage, name) for _, quick in runs)
-            for name in ("drafted_tokens", "accepted_tokens")
-        )
-        report(
-            f"{what}: decode speed, times `off` ({accepted} of {drafted} drafts accepted)",
-            ratios,
-            "{:.2f}",
-            goal,
-        )
+        report(f"{what}: decode speed, times `off` ({acceptance(answers)})", ratios, "{:.2f}", goal)
+
+
+def acceptance(answers: list[infc.Completion]) -> str:
+    drafted = sum(answer.usage.drafted_tokens for answer in answers)
+    return f"{sum(answer.usage.accepted_tokens for answer in answers)} of {drafted} drafts accepted"
 
 
 def auto_against_off(artifact: Callable[[str], Path], rounds: int) -> None:
@@ -201,7 +219,7 @@ def auto_against_off(artifact: Callable[[str], Path], rounds: int) -> None:
     questions = [form.format(topic) for topic in TOPICS for form in FORMS]
     with infc.Engine(artifact("drafted"), speculate="off") as off, infc.Engine(artifact("drafted")) as auto:
         for streams in 1, 2, 4, 8, 16, 32:
-            ratios = []
+            ratios, answers = [], []
             for turn in range(2 * rounds):
                 fields = {
                     "max_tokens": max(16, 64 // streams),
@@ -215,9 +233,14 @@ def auto_against_off(artifact: Callable[[str], Path], rounds: int) -> None:
                 for engine in (off, auto) if turn % 2 else (auto, off):
                     # The prompts are cached first, so that the time is nearly all decoding.
                     list(engine.generate_batch(request | {"max_tokens": 1} for request in requests))
-                    taken[engine] = seconds(list, engine.generate_batch(requests))
+                    taken[engine] = seconds(answers.extend, engine.generate_batch(requests))
                 ratios.append(taken[off] / taken[auto])
-            report(f"`auto`, times the speed of `off`, {streams} at once", ratios, "{:.2f}", "0.95")
+            report(
+                f"`auto`, times the speed of `off`, {streams} at once ({acceptance(answers)})",
+                ratios,
+                "{:.2f}",
+                "0.95",
+            )
 
 
 def kv_use(artifact: Callable[[str], Path], rounds: int) -> None:

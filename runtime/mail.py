@@ -18,7 +18,7 @@ class Mail:
         self.inbox: SimpleQueue[Letter] = SimpleQueue()
         self.ended: InfcError | None = None
         """Why the engine takes no more requests."""
-        self.most_open, self._open = most_open, 0
+        self._most_open, self._open = most_open, 0
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._outgoing: dict[Job, None] = {}
@@ -35,7 +35,7 @@ class Mail:
             if self.ended:
                 raise type(self.ended)(str(self.ended))
             # A lone request always fits, however many choices it has.
-            if bounded and choices and self._open and self._open + choices > self.most_open:
+            if bounded and choices and self._open and self._open + choices > self._most_open:
                 raise QueueFull(
                     f"{self._open} requests are open, which is the limit. Try again soon, or raise --max-queue."
                 )

@@ -136,7 +136,7 @@ class FakeEngine:
         self.queue(lambda: future.set_result(self.random.random() > 0.05 and action()), [])
         return future
 
-    def propose(self, decoders, load, rows, budget):
+    def propose(self, decoders, load, rows, budget, growing):
         drafts = {}
         for sequence in decoders:
             tokens = list(sequence.tokens)

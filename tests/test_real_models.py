@@ -48,6 +48,8 @@ def test_the_examples_run(smol, tmp_path):
     done = support.infc_command("run", smol, "--batch", examples / "requests.jsonl")
     assert len(done.stdout.splitlines()) == 4 and '"error"' not in done.stdout
     assert "Paris" in subprocess.check_output([sys.executable, examples / "generate.py", smol], text=True)
+    shared = subprocess.check_output([sys.executable, examples / "many_users.py", smol], text=True)
+    assert (shared.count("(0 tokens were cached)"), shared.count("(48 tokens were cached)")) == (1, 2)
     options = {"cwd": tmp_path, "text": True, "env": os.environ | {"PYTHONPATH": str(support.ROOT)}}
     assert "Paris" in subprocess.check_output([sys.executable, examples / "compile_and_run.py"], **options)
 

@@ -139,4 +139,4 @@ class CostModel:
             worst = factors.argmin()
             gram[worst], gram[:, worst], goal[worst] = 0, 0, 0
             gram[worst, worst] = 1
-        self._weights = (factors * scale * self._guess).tolist()
+        self._weights = (np.maximum(factors, 0.01) * scale * self._guess).tolist()

@@ -41,9 +41,12 @@ class Plan:
 
 class Speculator(Protocol):
     def propose(
-        self, decoders: list[Sequence], load: Load, rows: int, budget: float | None
+        self, decoders: list[Sequence], load: Load, rows: int, budget: float | None, growing: bool = False
     ) -> dict[Sequence, Draft]:
-        """Drafts of that many rows in all, for a step that has this load without them."""
+        """Drafts of that many rows in all, for a step that has this load without them.
+
+        `growing` says that prompts are being read, so that more streams are about to join.
+        """
 
 
 class Scheduler:
@@ -81,7 +84,7 @@ class Scheduler:
         self._steps += 1
         # Streams are spread over the steps in flight, so that every stage has some.
         decoders = self._that_fit(decoders, -(-streams // self.limits.stages), plan)
-        drafts = self._drafts(decoders, plan)
+        drafts = self._drafts(decoders, plan, growing=streams < len(gaps))
         if after and drafts:
             return None
         self._add_decodes(decoders, drafts, plan)
@@ -109,12 +112,12 @@ class Scheduler:
         plan.load = Load(len(decoders), len(decoders), sum([each.scheduled + 1 for each in decoders]))
         return decoders
 
-    def _drafts(self, decoders: list[Sequence], plan: Plan) -> dict[Sequence, Draft]:
+    def _drafts(self, decoders: list[Sequence], plan: Plan, growing: bool) -> dict[Sequence, Draft]:
         # Each running sequence keeps its right to a sampled row.
         rows = min(plan.rows_left - 1, MOST_SEQUENCES - len(self.roster.running))
         if not self.speculator or not decoders or rows < 1:
             return {}
-        return self.speculator.propose(decoders, plan.load, rows, self.limits.step_budget)
+        return self.speculator.propose(decoders, plan.load, rows, self.limits.step_budget, growing)
 
     def _add_decodes(self, decoders: list[Sequence], drafts: dict[Sequence, Draft], plan: Plan) -> None:
         start, load = self.roster.start, plan.load

@@ -21,6 +21,8 @@ _FORCED_CHANCE, _FORCED_MODEL_TOKENS = 0.1, 4
 """What `ngram` and `draft` do, whatever it costs."""
 _CAUTION = 1.15
 """Drafts are taken to cost this much more than predicted."""
+_MODEL_MUST_SAVE = 0.88
+"""The draft model is paid before its odds for a request are known, so a narrow gain is not worth the risk."""
 _HOST_SECONDS, _HOST_SECONDS_A_STREAM = 2e-4, 3e-5
 """A step with drafts cannot be prepared while the one before it runs."""
 _MODEL = len(FIRST_ODDS)
@@ -59,7 +61,7 @@ class Chooser:
         self._streams: dict[Sequence, _Stream] = {}
 
     def propose(
-        self, decoders: list[Sequence], load: Load, rows: int, budget: float | None
+        self, decoders: list[Sequence], load: Load, rows: int, budget: float | None, growing: bool = False
     ) -> dict[Sequence, Draft]:
         if self._mode == "ngram":
             most = min(MOST_NGRAM_TOKENS, rows // len(decoders))
@@ -78,7 +80,13 @@ class Chooser:
             return {}
         best = self._best_ngrams(decoders, load, rows, budget, max(0.03, row_share / (1 - row_share)))
         if self._model:
-            best = min(best, self._best_model(decoders, load, rows, budget, best), key=_time)
+            # Reading a prompt again is wasted if the batch then fills up, as it does at the start of a burst.
+            able = [
+                each
+                for each in self._able(decoders)
+                if _behind(each) <= PAGE_TOKENS or not (growing or len(each.tokens) < each.prompt_length + 3)
+            ]
+            best = self._best_model(decoders, able, load, rows, budget, best)
         return best.drafts
 
     def learn(self, work: Work, accepted: int) -> None:
@@ -90,7 +98,8 @@ class Chooser:
 
     def leave(self, sequence: Sequence) -> None:
         self._streams.pop(sequence, None)
-        self._odds.fade(_MODEL)
+        if len(sequence.tokens) > sequence.prompt_length + PAGE_TOKENS:
+            self._odds.fade(_MODEL)
         if self._mode != "draft" and len(sequence.tokens) > sequence.prompt_length + 1:
             self._histories.add(
                 sequence.tenant, sequence.tokens[max(0, sequence.prompt_length - ORDERS[-1]) :]
@@ -160,14 +169,22 @@ class Chooser:
         return able
 
     def _best_model(
-        self, decoders: list[Sequence], load: Load, rows: int, budget: float | None, ngrams: _Choice
+        self,
+        decoders: list[Sequence],
+        able: list[Sequence],
+        load: Load,
+        rows: int,
+        budget: float | None,
+        ngrams: _Choice,
     ) -> _Choice:
         """The draft model serves the streams for which it promises more than their n-grams."""
         assert self._model
-        chances = {each: self._streams[each].odds.chances[_MODEL] for each in self._able(decoders)}
+        chances = {each: self._streams[each].odds.chances[_MODEL] for each in able}
         chances = {
             each: chance for each, chance in chances.items() if ngrams.gains.get(each, 0) < chance + chance**2
         }
+        if not chances:
+            return ngrams
         kept = {each: draft for each, draft in ngrams.drafts.items() if each not in chances}
         kept_rows = sum(len(draft.tokens) for draft in kept.values())
         others = sum(1 / (1 + ngrams.gains.get(each, 0)) for each in decoders if each not in chances)
@@ -178,10 +195,10 @@ class Chooser:
         catching_up = sum(
             self._model.costs.seconds(Load().plus(each.drafted, behind)) * 2 / min(_HORIZON, _room(each))
             for each in chances
-            if (behind := len(each.tokens) - each.drafted) > PAGE_TOKENS
+            if (behind := _behind(each)) > PAGE_TOKENS
         )
         best, best_length, tokens = float("inf"), 0, dict.fromkeys(chances, 1.0)
-        for length in range(1, min(MOST_MODEL_TOKENS, (rows - kept_rows) // max(1, len(chances))) + 1):
+        for length in range(1, min(MOST_MODEL_TOKENS, (rows - kept_rows) // len(chances)) + 1):
             tokens = {each: tokens[each] + chance**length for each, chance in chances.items()}
             seconds = self._seconds(load, kept_rows + length * len(chances))
             seconds += length * (_CAUTION * one_round + _HOST_SECONDS) + catching_up
@@ -189,7 +206,7 @@ class Chooser:
             if per_token >= best or (budget and seconds > budget):
                 break
             best, best_length = per_token, length
-        if best >= ngrams.seconds_per_token:
+        if best >= _MODEL_MUST_SAVE * ngrams.seconds_per_token:
             return ngrams
         return _Choice(best, kept | self._model_drafts(list(chances), best_length, load))
 
@@ -197,7 +214,7 @@ class Chooser:
         """A stream that the draft model is far behind on gets no draft until it has caught up, a piece a step."""
         assert self._model
         drafts, reading, seconds = {}, Load(), 1.5 * self._costs.seconds(load)
-        for sequence in sorted(sequences, key=lambda each: len(each.tokens) - each.drafted) if length else ():
+        for sequence in sorted(sequences, key=_behind) if length else ():
             first, known = min(sequence.drafted, len(sequence.tokens) - 1), len(sequence.tokens)
             count = most = min(known - first, self._model.step_tokens - reading.rows)
             if most > 2:
@@ -215,5 +232,5 @@ def _room(sequence: Sequence) -> int:
     return sequence.end - len(sequence.tokens) - 1
 
 
-def _time(choice: _Choice) -> float:
-    return choice.seconds_per_token
+def _behind(sequence: Sequence) -> int:
+    return len(sequence.tokens) - sequence.drafted

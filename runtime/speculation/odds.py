@@ -25,6 +25,6 @@ class Odds:
 
     def fade(self, kind: int) -> None:
         """Drift back to the first guess, so that a source which did badly gets another try some day."""
-        self._hits[kind] *= 0.8
-        self._tries[kind] *= 0.8
+        self._hits[kind] *= 0.97
+        self._tries[kind] *= 0.97
         self.chances[kind] = (self._hits[kind] + self._start[kind]) / (self._tries[kind] + _TRUST_IN_OTHERS)

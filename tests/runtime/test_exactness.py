@@ -123,7 +123,7 @@ def test_a_tiny_ram_cache_filled_three_times_over_restores_what_was_cold(staged_
 def scripted_drafts(answer, wrong_at=None):
     """Drafts of five tokens from the true answer, with a wrong one at some index."""
 
-    def propose(self, decoders, load, rows, budget):
+    def propose(self, decoders, load, rows, budget, growing):
         [sequence] = decoders
         tokens = answer[len(sequence.tokens) - sequence.prompt_length :][:5]
         tokens = [(token + (index == wrong_at)) % support.VOCABULARY for index, token in enumerate(tokens)]

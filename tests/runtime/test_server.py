@@ -21,6 +21,7 @@ from infc.runtime.server.app import LARGEST_BODY
 from infc.runtime.server.serving import bind, serve
 from support import infc_command, paused
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 ASKED = {"prompt": "Once", "max_tokens": 20, "seed": 3, "logit_bias": dict.fromkeys(range(64, 90), 100)}
 
 
