@@ -1,7 +1,7 @@
 """`infc.AsyncEngine`: the engine, for asyncio."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, Self
 
@@ -15,12 +15,12 @@ from infc.runtime.requests import Completion, Delta
 class Answer:
     """A request that the engine has taken. Whoever starts one must close it."""
 
-    def __init__(self, engine: Engine, job: Job) -> None:
+    def __init__(self, engine: Engine, job: Job, bounded: bool) -> None:
         self._engine, self._job = engine, job
         self._parcels: asyncio.Queue[list[Item]] = asyncio.Queue()
         self._unfinished = job.request.n
         job.call_soon = asyncio.get_running_loop().call_soon_threadsafe
-        engine.start(job, self._parcels.put_nowait)
+        engine.start(job, self._parcels.put_nowait, bounded)
 
     async def parcels(self) -> AsyncGenerator[list[Delta], None]:
         """The deltas, in the groups in which they arrive."""
@@ -70,7 +70,17 @@ class AsyncEngine:
 
     async def start(self, prompt: Prompt, fields: dict[str, Any], streamed: bool) -> Answer:
         """The request is checked and tokenised off the event loop."""
-        return Answer(self.engine, await asyncio.to_thread(self.engine.prepare, prompt, fields, streamed))
+        [answer] = await self.start_all([prompt], fields, streamed)
+        return answer
+
+    async def start_all(
+        self, prompts: Sequence[Prompt], fields: dict[str, Any], streamed: bool
+    ) -> list[Answer]:
+        """All start, or none does."""
+        jobs = await asyncio.to_thread(
+            lambda: [self.engine.prepare(each, fields, streamed) for each in prompts]
+        )
+        return [Answer(self.engine, job, bounded=job is jobs[0]) for job in jobs]
 
     async def close(self) -> None:
         await asyncio.to_thread(self.engine.close)

@@ -53,6 +53,8 @@ class Engine:
         `disk_cache_key` is the passphrase itself. Without `cpu_fallback`, an artifact for cards needs its cards.
         `driver` stands in for the machine's CUDA driver.
         """
+        if disk_cache and disk_cache_key is None and "INFC_DISK_CACHE_KEY" in os.environ:
+            disk_cache_key = os.environ["INFC_DISK_CACHE_KEY"].strip()
         options = Options(
             device=device,
             threads=threads,

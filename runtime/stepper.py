@@ -113,6 +113,8 @@ class Stepper:
             self._land_oldest()
         elif self._tiers.finish_batch():
             self._roster.may_admit = True
+        elif self._open and not self._tiers.is_moving:
+            assert self._roster.may_admit, "The scheduler has requests, and no work for any of them."
         elif self._tiers.is_moving or not self.mail.ended:
             self._read(self.mail.inbox.get())
         else:

@@ -1,5 +1,6 @@
 """Text to token ids and back."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -24,13 +25,17 @@ class TextCodec:
         is_byte_level = self._tokenizer and isinstance(self._tokenizer.decoder, ByteLevel)
         self._byte_level_texts: dict[int, str] | None = {} if is_byte_level else None
         """Between characters, such a token reads the same everywhere, which saves most of decoding's time."""
-        self.fingerprint = artifact.manifest.files[TOKENIZER].sha256 if source else None
         self._template_source = artifact.text(CHAT_TEMPLATE)
         self._special_tokens = artifact.manifest.model.special_tokens
 
     @property
     def has_chat_template(self) -> bool:
         return self._template_source is not None
+
+    @property
+    def fingerprint(self) -> str | None:
+        """None with no tokenizer."""
+        return hashlib.sha256(self._tokenizer.to_str().encode()).hexdigest() if self._tokenizer else None
 
     @cached_property
     def _template(self) -> "ChatTemplate":

@@ -8,7 +8,6 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 import click
 from click.core import ParameterSource
@@ -107,7 +106,7 @@ def command(
         async with AsyncExitStack() as stack:
             if is_url:
                 server = await stack.enter_async_context(HttpClient.connect(target, model, api_key))
-                is_here = urlsplit(target).hostname in ("localhost", "127.0.0.1", "::1")
+                is_here = bool(re.match(r"\w+://(localhost|127\.0\.0\.1|\[::1])([:/]|$)", target))
                 return await _measure(server, loads, seed, with_power=is_here)
             engine = stack.enter_context(open_engine(target, **placement))
             if (longest := load.prompt_tokens[1] + load.output_tokens[1]) > engine.max_context:

@@ -2,7 +2,6 @@
 
 import codecs
 import logging
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -16,7 +15,6 @@ if TYPE_CHECKING:
 
 _SIMULATED_KV_MEMORY = "256MB"
 """A simulated card's memory is this process's, so its pool does not fill the card."""
-_KEY_VARIABLE = "INFC_DISK_CACHE_KEY"
 _OPTIONS = (
     click.option(
         "--device",
@@ -46,7 +44,7 @@ _OPTIONS = (
         "--disk-cache-key",
         type=click.File("rb"),
         metavar="FILE",
-        help=f"Encrypt the folder with the passphrase in this file.  [default: ${_KEY_VARIABLE}]",
+        help="Encrypt the folder with the passphrase in this file.  [default: $INFC_DISK_CACHE_KEY]",
     ),
     click.option(
         "--speculate",
@@ -86,8 +84,6 @@ def open_engine(
     if disk_cache_key:
         # Editors add a byte order mark or a line end, which must not make it another key.
         options["disk_cache_key"] = disk_cache_key.read(1 << 16).removeprefix(codecs.BOM_UTF8).strip()
-    elif options["disk_cache"] and _KEY_VARIABLE in os.environ:
-        options["disk_cache_key"] = os.environ[_KEY_VARIABLE].strip()
     if device == "simulated":
         if not (opened := Artifact(artifact)).manifest.cards:
             raise InfcError(

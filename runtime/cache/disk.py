@@ -36,7 +36,7 @@ class DiskFolder:
     """The files, which one process owns at a time. Opening is quick and comes before a model is loaded."""
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
-        self.path = Path(root).expanduser() / f"pages-v{VERSION}"
+        self.path = Path(os.path.expanduser(root), f"pages-v{VERSION}")  # noqa: PTH111
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             self._lock = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)

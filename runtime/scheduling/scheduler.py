@@ -93,6 +93,14 @@ class Scheduler:
         return plan if plan.work else None
 
     def _that_fit(self, decoders: list[Sequence], most: int, plan: Plan) -> list[Sequence]:
+        # Pages come first, or a stream that can get none would take the place of one that can go on.
+        if full := [each for each in decoders if each.scheduled == len(each.pages) * PAGE_TOKENS]:
+            for sequence in sorted(full, key=lambda each: each.rank):
+                if sequence.running:
+                    self.roster.grow(sequence, sequence.scheduled + 1)
+            decoders = [
+                each for each in decoders if each.running and each.scheduled < len(each.pages) * PAGE_TOKENS
+            ]
         words = heap_words(
             sum([len(each.pages) + 1 for each in decoders]), 1, sum([each.adjusted for each in decoders])
         )
@@ -101,13 +109,6 @@ class Scheduler:
             totals = list(accumulate(heap_words(len(each.pages) + 1, 1, each.adjusted) for each in decoders))
             del decoders[bisect_right(totals, plan.words_left) :]
             words = totals[len(decoders) - 1] if decoders else 0
-        if full := [each for each in decoders if each.scheduled == len(each.pages) * PAGE_TOKENS]:
-            for sequence in sorted(full, key=lambda each: each.rank):
-                if sequence.running:
-                    self.roster.grow(sequence, sequence.scheduled + 1)
-            decoders = [
-                each for each in decoders if each.running and each.scheduled < len(each.pages) * PAGE_TOKENS
-            ]
         plan.rows_left, plan.words_left = plan.rows_left - len(decoders), plan.words_left - words
         plan.load = Load(len(decoders), len(decoders), sum([each.scheduled + 1 for each in decoders]))
         return decoders

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import Any
 
 from aiohttp import web
@@ -87,18 +87,18 @@ class _Routes:
     async def completions(self, request: web.Request) -> web.StreamResponse:
         if (request.content_length or 0) > LARGEST_BODY:
             raise web.HTTPRequestEntityTooLarge(LARGEST_BODY, request.content_length or 0)
-        body = await request.read()
+        try:
+            body = await request.read()
+        except web.RequestPayloadError:
+            raise RequestError("The body does not match its headers. Check Content-Encoding.") from None
         parse = CompletionRequest.parse
         asked, requests = parse(body) if len(body) < _PARSED_AT_ONCE else await asyncio.to_thread(parse, body)
         transcript = Transcript(self._engine.model.name, requests)
         # However this ends, and above all when the client leaves, the work stops.
         with ExitStack() as started:
-            answers = [
-                started.enter_context(
-                    closing(await self._engine.start(each, {}, streamed=bool(asked.stream)))
-                )
-                for each in requests
-            ]
+            answers = await self._engine.start_all(requests, {}, streamed=bool(asked.stream))
+            for answer in answers:
+                started.callback(answer.close)
             if asked.stream:
                 with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
                 return await _stream(request, answers, transcript, with_usage)

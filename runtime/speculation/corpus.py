@@ -33,7 +33,7 @@ def list_corpus(paths: Sequence[str | os.PathLike[str]]) -> dict[Path, bool]:
     files: dict[Path, bool] = {}
     total = 0
     for given in paths:
-        root = Path(given).expanduser().resolve()
+        root = Path(os.path.realpath(os.path.expanduser(given)))  # noqa: PTH111
         if not (root.is_file() or root.is_dir()):
             raise InfcError(f"--ngram-corpus {given} is not a file or a folder. Check the path.")
         for file in _text_files(root) if root.is_dir() else [root]:
@@ -59,10 +59,10 @@ def _text_files(root: Path) -> Iterator[Path]:
 
 
 def open_corpus(files: dict[Path, bool], codec: TextCodec, vocabulary: int, progress: Progress) -> NgramIndex:
-    if not codec.fingerprint:
+    if not (fingerprint := codec.fingerprint):
         raise InfcError("--ngram-corpus needs a tokenizer, and this artifact has none. Leave it out.")
     states = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    name = hashlib.sha256(ascii((codec.fingerprint, vocabulary, states)).encode()).hexdigest()
+    name = hashlib.sha256(ascii((fingerprint, vocabulary, states)).encode()).hexdigest()
     path = cache_folder() / f"ngrams-v{VERSION}" / f"{name}.npy"
     with suppress(OSError, ValueError, EOFError, IndexError):
         stored = np.load(path, mmap_mode="r")

@@ -18,7 +18,7 @@ def hashes(tail: "array[int]") -> list[tuple[int, int]]:
     """Each order and the 32-bit hash of that many last tokens, the longest first."""
     found, state, length = [], 0, 0
     for token in reversed(tail):
-        state, length = (state + token + 2) * _MULTIPLIER & 0xFFFFFFFF, length + 1
+        state, length = ((state ^ state >> 15) + token + 2) * _MULTIPLIER & 0xFFFFFFFF, length + 1
         if length in ORDERS:
             found.append((length, state))
     return found[::-1]
@@ -64,7 +64,9 @@ class NgramIndex:
         window = np.concatenate([lacking, np.array(self.text[start:end], np.int32)]).view(np.uint32)
         states = np.zeros(end - first, np.uint32)
         for length in range(1, ORDERS[-1] + 1):
-            states = (states + window[ORDERS[-1] - length : -length] + np.uint32(2)) * np.uint32(_MULTIPLIER)
+            states = (
+                (states ^ states >> 15) + window[ORDERS[-1] - length : -length] + np.uint32(2)
+            ) * np.uint32(_MULTIPLIER)
             if length in ORDERS:
                 self.table[states >> np.uint32(self._shift)] = np.arange(first, end, dtype=np.int32)
 

@@ -148,12 +148,14 @@ def test_a_full_disk_costs_only_a_miss_and_one_notice(hits, tmp_path, monkeypatc
     assert (hits(), hits()) == (0, 128)
 
 
-def test_with_a_key_neither_names_nor_bytes_show_and_only_that_key_hits(hits, tmp_path):
+def test_with_a_key_neither_names_nor_bytes_show_and_only_that_key_hits(hits, tmp_path, monkeypatch):
     hits()
     plain = {file.name: file.read_bytes() for file in files(tmp_path)}
     assert [hits(disk_cache_key=key) for key in ("one", "one", "two", None)] == [0, 128, 0, 128]
+    monkeypatch.setenv("INFC_DISK_CACHE_KEY", "three")
+    assert (hits(), hits(disk_cache_key="three")) == (0, 128)
     sealed = [file.read_bytes() for file in files(tmp_path) if file.name not in plain]
-    assert len(sealed) == 16 and not any(page[200:216] in data for page in plain.values() for data in sealed)
+    assert len(sealed) == 24 and not any(page[200:216] in data for page in plain.values() for data in sealed)
     assert not (tmp_path / "pages-v1").stat().st_mode & 0o077
 
 

@@ -61,6 +61,15 @@ def test_every_request_ends_on_the_right_pages_with_no_leak_second_writer_or_pas
         assert sequence.cached < sequence.prompt_length
 
 
+@pytest.mark.parametrize("stages", [1, 2, 3])
+def test_answers_that_outgrow_the_pool_together_all_end(stages):
+    engine = FakeEngine(20, stages=stages)
+    for length in 100, 105:
+        engine.add([length] * length, 200)
+    engine.run_out()
+    assert engine.roster.preemptions
+
+
 def run_until(engine, condition):
     while not condition():
         assert engine.turn()

@@ -180,6 +180,7 @@ def test_a_full_queue_answers_429(cpu_artifact):
             response, _ = await post({"prompt": "a", "stream": True})
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
         assert [response.status for response, _ in await asyncio.gather(*taken)] == [200, 200]
+        assert (await post({"prompt": ["a", "b", "c"]}))[0].status == 200
 
     served(cpu_artifact, scenario, max_batch=1, max_queue=1)
 
