@@ -52,7 +52,7 @@ def same(artifact, expected):
 
 
 def test_batched_and_then_cached(artifact, same):
-    with infc.Engine(artifact, threads=3, speculate="off") as engine:
+    with infc.Engine(artifact, threads=2, speculate="off") as engine:
         assert total(same(engine), "cached_tokens") == 2 * 32
         assert total(same(engine), "cached_tokens") == CACHEABLE
 

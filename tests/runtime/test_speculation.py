@@ -123,8 +123,8 @@ def test_auto_drafts_far_where_rows_are_cheap_and_not_at_all_where_they_are_dear
 def test_auto_gives_up_on_matches_that_keep_failing():
     # Each pair of tokens has been seen before, and never with the token that now follows.
     prompt = [token for first in TEXT[:60] for token in (first, first + 1, 8)]
-    assert drafts_over(PROCESSOR, [prompt + TEXT[:2]], TEXT[2:], steps=1) != [None]
-    assert drafts_over(PROCESSOR, [prompt + TEXT[:2]], TEXT[2:], steps=40) == [None]
+    assert drafts_over(PROCESSOR, [prompt + TEXT[1:3]], TEXT[3:], steps=1) != [None]
+    assert drafts_over(PROCESSOR, [prompt + TEXT[1:3]], TEXT[3:], steps=40) == [None]
 
 
 def test_auto_picks_the_source_for_each_stream():
