@@ -1,7 +1,9 @@
 """Scheduling, caches and speculation on the CPU. Every ratio is between runs that take turns in one process."""
 
+import json
 import os
 import random
+import shutil
 import statistics
 import tempfile
 import threading
@@ -16,6 +18,7 @@ import click
 
 import infc
 from infc.artifact.reader import Artifact
+from infc.compiler.frontend.checkpoint import locate
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LONG = 4000
@@ -269,17 +272,28 @@ def kv_use(artifact: Callable[[str], Path], rounds: int) -> None:
 
 def host_time(artifact: Callable[[str], Path], rounds: int) -> None:
     """The processor time of the engine's thread. Long contexts are one cached prefix, which steps list in full."""
-    with infc.Engine(artifact(SMALL)) as engine:
-        for context in 100, 6000:
-            prefix = tokens(context)
-            engine.generate(prefix, max_tokens=1)
-            for streams, goal in (1, "0.3"), (64, "1.5"):
-                report(
-                    f"Host time a step, ms, {streams} at once, context of {context:,}",
-                    list(host_milliseconds(engine, prefix, streams, rounds)),
-                    "{:.3f}",
-                    goal,
-                )
+    for name, model in ("135M", SMALL), ("toy", "toy"):
+        with infc.Engine(artifact(model)) as engine:
+            for context in 100, 6000:
+                engine.generate(prefix := tokens(context), max_tokens=1)
+                for streams, goal in (1, "0.3"), (64, "1.5"):
+                    times = list(host_milliseconds(engine, prefix, streams, rounds))
+                    what = f"Host time a step, ms: {name}, {streams} at once, context of {context:,}"
+                    report(what, times, "{:.2f}", goal)
+
+
+def toy_checkpoint(folder: Path) -> Path:
+    """The 135M's vocabulary on one narrow layer. Like a card's, its steps leave the host's caches warm."""
+    source = locate(SMALL, with_weights=False)
+    folder.mkdir()
+    for file in source.glob("token*.json"):
+        shutil.copy(file, folder)
+    config = json.loads((source / "config.json").read_text())
+    config |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    (folder / "config.json").write_text(
+        json.dumps(config | {"num_attention_heads": 1, "num_key_value_heads": 1})
+    )
+    return folder
 
 
 def host_milliseconds(engine: infc.Engine, prefix: list[int], streams: int, rounds: int) -> Iterator[float]:
@@ -341,11 +355,13 @@ def main(parts: tuple[str, ...], rounds: int, keep: Path | None) -> None:
         @cache
         def artifact(name: str) -> Path:
             folder = (keep or Path(scratch)) / Path(name).name
-            return (
-                folder
-                if folder.exists()
-                else infc.compile(**{"target": "cpu", **BUILDS[name]}, output=folder, quant="q5_k")
-            )
+            if folder.exists():
+                return folder
+            build = BUILDS.get(name) or {
+                "model": toy_checkpoint(Path(scratch, "toy-model")),
+                "weights": "random",
+            }
+            return infc.compile(**{"target": "cpu", **build}, output=folder, quant="q5_k")
 
         print("| Figure | Median | Range | Goal |\n|---|---|---|---|")
         for part in parts or PARTS:

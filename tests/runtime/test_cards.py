@@ -217,7 +217,7 @@ def test_the_command_line_runs_through_the_real_bindings_and_checks_kernels_once
         check=True,
     )
     environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path), "INFC_CACHE": str(tmp_path)}
-    request = {"prompt": [5, 6, 7], "max_tokens": 2, "logprobs": 0}
+    request = {"prompt": list(range(17)), "max_tokens": 1, "logprobs": 0}
 
     def run(*targets):
         command = [
@@ -230,6 +230,8 @@ def test_the_command_line_runs_through_the_real_bindings_and_checks_kernels_once
             "-",
             "--max-batch",
             "1",
+            "--disk-cache",
+            tmp_path / "disk",
         ]
         return subprocess.run(
             command, input=json.dumps(request), env=environment, capture_output=True, text=True
@@ -238,9 +240,17 @@ def test_the_command_line_runs_through_the_real_bindings_and_checks_kernels_once
     first, second = run("rtx5090", "rtx3090"), run("rtx3090", "rtx5090")
     assert first.returncode == 0, first.stderr
     assert "Checking kernels" in first.stderr and "Checking kernels" not in second.stderr
-    assert first.stdout == second.stdout
+    # The second run gets its first page back from the disk, through the driver's strided copies.
+    cold, warm = json.loads(first.stdout), json.loads(second.stdout)
+    assert (cold["usage"]["cached_tokens"], warm["usage"]["cached_tokens"]) == (0, 16)
     with loaded(artifact) as pipeline:
-        assert json.loads(first.stdout)["token_ids"][:1] == pipeline.run(short_step())
+        tokens, pages = np.arange(17, dtype=np.int32), np.arange(2, dtype=np.int32)
+        assert cold["token_ids"] == pipeline.run(Step([Chunk(tokens, 0, pages, Sampling())]))
+        pipeline.run(Step([Chunk(tokens[16:], 16, pages, Sampling())]))
+        logits = pipeline.logits(0).astype(float)
+    assert warm["logprobs"][0]["logprob"] == pytest.approx(
+        -np.log(np.exp(logits - logits.max()).sum()), abs=1e-9
+    )
     support.assert_refused(run("rtx3090", "h100"), "rtx5090 (sm_120)", "H100 SXM (sm_90")
 
 

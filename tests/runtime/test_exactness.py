@@ -194,24 +194,27 @@ def test_deterministic_kernels_on_two_different_cards(tmp_path):
     assert any(launch.config.get("splits", 1) > 1 for launch in artifact.manifest.cards["rtx5090"].launches)
     prompt = [number * 7 % 9 for number in range(34)]
     common = {"max_tokens": 4, "ignore_eos": True, "logprobs": True}
+    longer = common | {"max_tokens": 6}
     requests = [
         {"prompt": prompt, **common},
         {"prompt": prompt[:16] + [40] * 14, "temperature": 0.9, "seed": 1, **common},
-        {"prompt": [50] * 15, "temperature": 1.2, "seed": 2, "top_k": 9, "presence_penalty": 1, **common},
+        {"prompt": [50] * 15, "temperature": 1.2, "seed": 2, "top_k": 9, "presence_penalty": 1, **longer},
     ]
     driver = SimulatedDriver.for_artifact(artifact)
     expected = answers(alone(artifact.path, requests, driver=driver))
 
-    def run(rounds, **options):
-        with infc.Engine(artifact.path, driver=driver, disk_cache=tmp_path / "disk", **options) as engine:
-            for _ in range(rounds):
-                completions = together(engine, requests)
-                assert answers(completions) == expected
-            return completions, engine.statistics()
+    options = {"driver": driver, "disk_cache": tmp_path / "disk"}
+    small_pool = {"kv_memory": kv_memory(artifact.path, 4), "step_budget": 1e6, "speculate": "off"}
+    with infc.Engine(artifact.path, **small_pool, **options) as engine:
+        assert answers(together(engine, requests)) == expected
+        engine.generate([60] * 49, max_tokens=1)
+        assert engine.generate(**requests[0] | {"max_tokens": 1}).logprobs == expected[0][3][:1]
+        statistics = engine.statistics()
+    assert statistics.most_steps_in_flight == 2 and statistics.steps_prepared_ahead and statistics.preemptions
+    assert statistics.pages_restored >= 2 and not statistics.pages_read_from_disk
 
-    completions, statistics = run(1, speculate="off", kv_memory=kv_memory(artifact.path, 5), step_budget=1e6)
-    assert statistics.most_steps_in_flight == 2 and statistics.steps_prepared_ahead
-    completions, statistics = run(1, speculate="draft", max_batch=3)
-    assert statistics.pages_read_from_disk == 2 and total(completions, "cached_tokens") == 48
+    with infc.Engine(artifact.path, speculate="draft", max_batch=3, **options) as engine:
+        assert answers(completions := together(engine, requests)) == expected
+        assert engine.statistics().pages_read_from_disk == 2 and total(completions, "cached_tokens") == 48
     assert total(completions, "accepted_tokens") == total(completions, "drafted_tokens") > 0
     assert driver.is_idle
