@@ -27,6 +27,8 @@ _HOST_SECONDS, _HOST_SECONDS_A_STREAM = 2e-4, 3e-5
 """A step with drafts cannot be prepared while the one before it runs."""
 _MODEL = len(FIRST_ODDS)
 """The draft model's kind, in the odds."""
+_SEARCHES_A_STEP = 6
+"""In a large batch, streams with no match take turns to look for one, which bounds the host's time."""
 _LEAST_CATCH_UP, _HORIZON = 64, 256
 
 
@@ -125,8 +127,10 @@ class Chooser:
     def _best_ngrams(
         self, decoders: list[Sequence], load: Load, rows: int, budget: float | None, least_chance: float
     ) -> _Choice:
-        guessed, offers = {}, []
+        guessed, offers, rest = {}, [], len(decoders) // _SEARCHES_A_STEP
         for number, sequence in enumerate(decoders):
+            if rest and self._stream(sequence).guesser.has_nothing_for(rest):
+                continue
             guessed[number], chances = self._guesses(sequence, MOST_NGRAM_TOKENS, least_chance)
             tokens = 1.0
             for chance in chances:

@@ -76,6 +76,10 @@ class Guesser:
                 self._text, (self._length, self._place) = index.text, found
                 self._first_kind = source * len(_BY_LENGTH)
 
+    def has_nothing_for(self, tokens: int) -> bool:
+        """Whether it looked within that many tokens, and found no match."""
+        return self._text is None and self._seen > max(0, len(self._tokens) - tokens)
+
     def _kind(self, ahead: int) -> int:
         return self._first_kind + _KIND_OF_LENGTH[min(self._length + ahead, 32)]
 

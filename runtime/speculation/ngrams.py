@@ -10,7 +10,7 @@ ORDERS = 2, 4, 8
 BREAK = -1
 """Stands between unrelated texts."""
 _MULTIPLIER = 0x9E3779B1
-_BULK_FROM = 12
+_BULK_FROM = 20
 _PIECE = 1 << 20
 
 
