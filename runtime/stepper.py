@@ -41,7 +41,7 @@ class Statistics:
     pages: int
     pages_in_use: int
     tokens_in_use: int
-    """The computed tokens that the pages in use hold."""
+    """The tokens that the pages in use hold, with those of the steps in flight."""
     pages_cached: int
     pages_in_ram: int
     pages_restored: int
@@ -274,10 +274,10 @@ class Stepper:
     def statistics(self) -> Statistics:
         """Only on the engine's thread."""
         roster, tiers, pool = self._roster, self._tiers, self._tiers.pool
-        filled: dict[int, int] = {}
-        for sequence in (*roster.running, *roster.leaving):
-            for index, page in enumerate(sequence.pages):
-                filled[page] = min(PAGE_TOKENS, max(0, sequence.scheduled - index * PAGE_TOKENS))
+        # Shared pages are full, so only each sequence's own last pages have room, and those still being restored.
+        empty = PAGE_TOKENS * len(tiers.arriving) + sum(
+            PAGE_TOKENS * len(each.pages) - each.scheduled for each in (*roster.running, *roster.leaving)
+        )
         return Statistics(
             steps=self._steps,
             steps_prepared_ahead=self._steps_ahead,
@@ -288,7 +288,7 @@ class Stepper:
             preemptions=roster.preemptions,
             pages=pool.size,
             pages_in_use=len(pool.holders),
-            tokens_in_use=sum(filled.values()),
+            tokens_in_use=PAGE_TOKENS * len(pool.holders) - empty,
             pages_cached=len(pool.idle),
             pages_in_ram=len(tiers.in_ram),
             pages_restored=tiers.counts["restored"],

@@ -143,6 +143,16 @@ def test_a_closed_stream_stops_its_work_and_gives_its_pages_back(staged_artifact
     assert statistics.steps < 900 and statistics.running == statistics.pages_in_use == 0
 
 
+def test_statistics_count_a_shared_page_once(cpu_artifact):
+    with infc.Engine(cpu_artifact, speculate="off") as engine:
+        engine.generate([1] * 33, max_tokens=1)
+        seen, stepper = [], engine._stepper
+        land = stepper._land
+        stepper._land = lambda *arguments: (seen.append(stepper.statistics()), land(*arguments))
+        support.together(engine, [{"prompt": [1] * length, "max_tokens": 1} for length in (34, 35)])
+    assert (seen[0].pages_in_use, seen[0].tokens_in_use) == (4, 32 + 2 + 3)
+
+
 def test_choices_differ_share_their_prompt_and_start_with_the_lone_answer(engine):
     fields = {"prompt": [7] * 100, "max_tokens": 9, "temperature": 1, "seed": 5, "ignore_eos": True}
     several = engine.generate(n=4, tenant="choices", **fields)
