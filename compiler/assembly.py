@@ -24,7 +24,7 @@ from infc.ir.printer import print_module
 from infc.processor import worker_threads
 from infc.progress import Progress
 from infc.targets.card import Card
-from infc.targets.memory import CPU_STEP_TOKENS
+from infc.targets.memory import CPU_STEP_TOKENS, has_draft
 from infc.targets.records import Measurement, Records, shipped_records
 from infc.templates.c_library import describe, multiplies_bytes
 from infc.templates.jobs import Job
@@ -73,7 +73,12 @@ def assemble(
     stages, planning = plan_stages(demand, inputs.slots, options)
     programs = {"model": model.plan.program.model_copy(update={"stages": stages})}
     if draft:
-        whole = stages[0].model_copy(update={"layers": (0, len(draft.plan.program.layers))})
+        [beside] = (
+            stage for stage in stages if has_draft(model.plan.program, draft.plan.program, stage.layers)
+        )
+        whole = beside.model_copy(
+            update={"layers": (0, len(draft.plan.program.layers)), "experts_in_ram": ()}
+        )
         programs["draft"] = draft.plan.program.model_copy(update={"stages": (whole,)})
 
     # Triton's processes end first, so that an interrupted build does not wait for them.

@@ -99,11 +99,8 @@ class Build:
         progress: Progress = silent,
         **options: Any,
     ) -> None:
-        self._options, self._progress = Options(**options), progress
-        if draft == "builtin":
-            raise InfcError(
-                "Built-in draft heads are not supported. Give --draft a smaller model of the same family."
-            )
+        self._options, self._progress = Options(**options, builtin_draft=draft == "builtin"), progress
+        draft = None if self._options.builtin_draft else draft
         self._models = {"model": os.fspath(model)} | ({"draft": os.fspath(draft)} if draft else {})
         self._slots, self._compiler, self._store = resolve_targets(target), CCompiler(), Store(cache_dir)
         if self._options.optimize == "context" and len({slot.memory is None for slot in self._slots}) > 1:

@@ -3,6 +3,7 @@
 import json
 from typing import TYPE_CHECKING
 
+from infc.artifact.manifest import Program
 from infc.errors import InfcError
 
 if TYPE_CHECKING:
@@ -19,6 +20,14 @@ def check_same_tokens(model: "Source", draft: "Source") -> None:
         raise InfcError(
             "The draft has another tokenizer than the model, so none of its tokens could be accepted. "
             "Give --draft a smaller model of the same family."
+        )
+
+
+def check_keeps_no_state(draft: Program) -> None:
+    if draft.has_states:
+        raise InfcError(
+            "The draft has recurrent layers, whose state cannot go back on a wrong guess. Use --draft builtin, or a "
+            "draft that has only attention."
         )
 
 

@@ -17,8 +17,9 @@ from infc.errors import InfcError
 from infc.passes.settings import MIXES
 from infc.sizes import format_size
 from infc.targets.catalog import Slot
-from infc.targets.memory import footprint, reserve
-from infc.targets.placement import USUAL_TOKENS, Planner, Room, split_by_counts
+from infc.targets.memory import footprint, has_draft, reserve
+from infc.targets.offload import experts_in_ram, layers_with_experts, ram_bytes
+from infc.targets.placement import USUAL_TOKENS, Planner, Room, Split, split_by_counts
 
 _LEAST_TOKENS = 1024
 """With no --max-context, a plan that holds less than this does not fit."""
@@ -42,11 +43,20 @@ class Demand:
 def plan_stages(
     demand: Demand, slots: Sequence[Slot], options: Options
 ) -> tuple[tuple[Stage, ...], Planning]:
+    wanted, host = (
+        options.max_context or min(demand.context, USUAL_TOKENS),
+        _host_of_experts(demand, slots, options),
+    )
+    slots = [slot for slot in slots if slot is not host]
     fit = _Fit(demand, slots, options)
-    planner, wanted = fit.planner(), options.max_context or min(demand.context, USUAL_TOKENS)
-    if planner.most_tokens() < fit.needed:
+    planner, in_ram = fit.planner(), tuple[int, ...]()
+    if host and planner.most_tokens() < wanted:
+        split, in_ram = _offload(fit, host, wanted)
+        planner = fit.planner(experts_in_ram=in_ram)
+    elif planner.most_tokens() < fit.needed:
         raise InfcError(f"{fit.shortfall(planner)}\n{fit.advice()}")
-    split = planner.choose(options.optimize, wanted)
+    else:
+        split = planner.choose(options.optimize, wanted)
     if (held := planner.tokens(split)) < demand.context:
         logging.getLogger("infc").warning(
             "The plan holds about %s tokens of the model's context of %s. For more, try --kv fp8, a smaller --quant%s.",
@@ -60,11 +70,62 @@ def plan_stages(
             memory=slot.cap,
             layers=layers,
             kv_tokens=None if tokens == math.inf else int(tokens),
+            experts_in_ram=tuple(layer for layer in in_ram if layer in range(*layers)),
         )
         for slot, layers, tokens in zip(slots, split, planner.stage_tokens(split), strict=True)
     )
     cards = tuple(slot.card.model_dump(mode="json") if slot.card else None for slot in slots)
-    return stages, Planning(goal=options.optimize, by_hand=bool(options.split), tokens=wanted, cards=cards)
+    return stages, Planning(
+        goal=options.optimize,
+        by_hand=bool(options.split),
+        tokens=wanted,
+        cards=cards,
+        hosts_experts=bool(host),
+        host_memory=host.cap if host else None,
+    )
+
+
+def _host_of_experts(demand: Demand, slots: Sequence[Slot], options: Options) -> Slot | None:
+    """A CPU beside cards takes experts in place of layers, if the cards hold all the rest and --split gives it none."""
+    movable, cards = layers_with_experts(demand.model), [slot for slot in slots if slot.card]
+    if not (movable and cards) or len(slots) != len(cards) + 1 or len(options.split or cards) != len(cards):
+        return None
+    fit = _Fit(demand, cards, options)
+    holds_the_rest = fit.planner(experts_in_ram=movable).most_tokens() >= fit.needed
+    return next(slot for slot in slots if not slot.card) if holds_the_rest or options.split else None
+
+
+def _offload(fit: "_Fit", host: Slot, wanted: int) -> tuple[Split, tuple[int, ...]]:
+    program = fit.demand.model
+    whole, bare = fit.planner(), fit.planner(experts_in_ram=layers_with_experts(program))
+    if (tokens := int(min(wanted, bare.most_tokens()))) < fit.needed:
+        raise InfcError(
+            f"{fit.shortfall(bare)}\nThat is with every expert in RAM. Try a smaller --quant, or --kv fp8."
+        )
+
+    def moved(split: Split) -> tuple[int, ...]:
+        stages = zip(split, fit.rooms, strict=True)
+        return sum(
+            (experts_in_ram(program, whole.ledgers[True], own, room.bytes, tokens) for own, room in stages),
+            (),
+        )
+
+    # Where every card is about as short of room, none has any left over.
+    splits = (
+        split for split in (whole.roomiest(tokens), bare.roomiest(tokens)) if bare.tokens(split) >= tokens
+    )
+    in_ram = moved(split := min(splits, key=lambda split: len(moved(split))))
+    size, room = ram_bytes(program, in_ram), host.memory - reserve(host.memory) if host.memory else math.inf
+    if size > room:
+        raise InfcError(
+            f"The model does not fit, by {format_size(size - room)}: the experts of {len(in_ram)} layers take "
+            f"{format_size(size)} of RAM, and {host} has room for {format_size(room)}. Try a smaller --quant."
+        )
+    logging.getLogger("infc").warning(
+        "The experts of %d of %d layers stay in RAM (%s), and the CPU computes them.",
+        *(len(in_ram), len(program.layers), format_size(size)),
+    )
+    return split, in_ram
 
 
 class _Fit:
@@ -89,6 +150,7 @@ class _Fit:
         kv: str | None = None,
         by_hand: bool = True,
         context: int | None = None,
+        experts_in_ram: tuple[int, ...] = (),
     ) -> Planner:
         demand, context = self.demand, context or self.demand.context
 
@@ -96,8 +158,8 @@ class _Fit:
             return _with_context(self._stored_as(role, quant, kv), demand.context, context)
 
         model, draft = changed("model"), demand.draft and changed("draft")
-        words = table_words(context, demand.vocabulary)
-        return Planner(model, draft, words, self.rooms, self.fixed if by_hand else None)
+        words = table_words(context, demand.vocabulary, bool(model.window))
+        return Planner(model, draft, words, self.rooms, self.fixed if by_hand else None, experts_in_ram)
 
     def _longest_context(self, quant: str | None = None, kv: str | None = None) -> int:
         """A shorter context also has smaller tables. The first step counts none, and the second enough."""
@@ -111,9 +173,10 @@ class _Fit:
             total = memory.total(self.needed)
             lacking += max(0, total - room.bytes)
             has = "" if room.bytes == math.inf else f", and has room for {format_size(room.bytes)}"
+            draft = " and the draft" * has_draft(self.demand.model, self.demand.draft, (first, end))
             lines.append(
                 f"  {room.name}, with layers {first} to {end - 1}"
-                f"{' and the draft' * bool(self.demand.draft and not first)}, needs {format_size(total)}{has}: "
+                f"{draft}, needs {format_size(total)}{has}: "
                 f"{format_size(memory.weights)} of weights, {format_size(memory.buffers)} of buffers and "
                 f"{format_size(total - memory.total(0))} of KV for {self.needed:,} tokens."
             )
@@ -140,7 +203,8 @@ class _Fit:
                 format = chosen.get(name) or format_for(MIXES.get(quant, [quant])[0], weight.shape[1]).name
                 weights[name] = weight.model_copy(update={"format": format})
         for name, pages in caches.items() if kv else ():
-            caches[name] = pages.model_copy(update={"format": self._cache_formats(role, kv).get(name, kv)})
+            format = self._cache_formats(role, kv).get(name, pages.format if choices else str(kv))
+            caches[name] = pages.model_copy(update={"format": format})
         return program.model_copy(update={"weights": weights, "caches": caches})
 
     def _weight_bytes(self, quant: str | None) -> int:
@@ -152,6 +216,9 @@ class _Fit:
         return [name for size, name in by_size.items() if size < now]
 
     def _single_changes(self, formats: Sequence[str]) -> Iterator[str]:
+        movable, has_cpu = layers_with_experts(self.demand.model), not all(room.card for room in self.rooms)
+        if movable and not has_cpu and self.planner(experts_in_ram=movable).most_tokens() >= self.needed:
+            yield f"--target {self.target},cpu, which keeps some experts in RAM"
         if self.fixed and self.planner(by_hand=False).most_tokens() >= self.needed:
             yield "no --split"
         for quant in formats:

@@ -5,22 +5,27 @@ the output's group and column, and a row is cut into spans wherever a concatenat
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infc.artifact.formats import FORMATS, round_up
 from infc.artifact.manifest import Axis
 from infc.artifact.pages import CACHE_FORMATS, PageLayout
 from infc.errors import InfcError
-from infc.ir.graph import SAMPLES, SLOTS, Function, Op, Type, Value, producers, walk
+from infc.ir.graph import PAGED, WINDOW, Function, Op, Type, Value, is_by_sample, producers, walk
+from infc.ir.ops import PRODUCTS, matrix_of
 from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Row, Span, Sum
 from infc.templates.kernels import (
     Attention,
+    Convolution,
+    Delta,
     Embedding,
     Kernel,
     Linear,
     Output,
     PackedMatrix,
     Pointer,
+    Recall,
+    Routing,
     Rows,
     Sample,
     Section,
@@ -50,27 +55,49 @@ def lower(function: Function, max_context: int) -> Kernel:
     names = {value: f"input{index}" for index, value in enumerate(function.parameters)}
     names |= {value: f"output{index}" for index, value in enumerate(function.results)}
     pointers = tuple(_pointer(name, value.type) for value, name in names.items())
-    axis: Axis = "samples" if op.results[0].type.axis == SAMPLES else "tokens"
+    axis: Axis = "samples" if is_by_sample(function) else "tokens"
     common = function.name, axis, pointers
     lowering = _Lowering(producers(walk([op])), names)
     first = op.operands[0].type
     match op.kind:
         case "linear":
-            inputs, matrix, *places = next(
-                each for each in op.body if each.kind == "quantized_matmul"
-            ).operands
-            prologue = lowering.prologue(inputs, FORMATS[matrix.type.weight_format].span)
-            sections = tuple(map(lowering.section, op.results))
-            return Linear(*common, prologue, sections, inputs.type.size, names[places[0]] if places else None)
+            product = next(each for each in op.body if each.kind in PRODUCTS)
+            (inputs, *others), matrix = product.operands, matrix_of(product).type
+            prologue = lowering.prologue(inputs, FORMATS[matrix.weight_format].span)
+            linear = Linear(
+                *common, prologue, tuple(map(lowering.section, op.results)), matrix.shape[1], None
+            )
+            if product.kind == "quantized_matmul":
+                return replace(linear, places=names[others[1]] if others[1:] else None)
+            rows = inputs.type.size // matrix.shape[1]
+            return replace(
+                linear, routing=Routing(names[others[0]], product["experts"], others[0].type.size, rows)
+            )
         case "rows":
             return Rows(*common, tuple(map(lowering.output, op.results)))
         case "quantized_gather" if op["by"] == "tokens":
             return Embedding(*common, FORMATS[first.weight_format], first.shape[1])
         case "paged_attention":
             cache = op.operands[1].type
-            return Attention(
-                *common, page_layout(cache), first.size // cache.size, op["scale"], op["window"], max_context
+            group, extras = (
+                first.size // cache.size,
+                {name: op[name] for name in op.attributes.keys() - {"buffers"}},
             )
+            return Attention(
+                *common,
+                page_layout(cache),
+                group,
+                max_context=max_context,
+                in_window=cache.axis == WINDOW,
+                **extras,
+            )
+        case "convolve":
+            return Convolution(*common, first.size, op.operands[1].type.shape[1])
+        case "delta_rule":
+            heads, key_width, width = op.operands[-1].type.shape
+            return Delta(*common, heads, first.shape[0], key_width, width)
+        case "recall":
+            return Recall(*common, first.size)
         case "sample":
             return Sample(*common, first.size)
     raise _unsupported(f"{op.kind} that no pass could fuse")
@@ -81,15 +108,13 @@ def page_layout(cache: Type) -> PageLayout:
 
 
 def _pointer(name: str, type: Type) -> Pointer:
-    if type.axis == SLOTS:
+    if type.axis in PAGED:
         return Pointer(name, "bytes")
     return Pointer(name, "f32" if type.dtype == "f32" else "i32" if type.dtype == "i32" else "words")
 
 
 def _unsupported(what: str) -> InfcError:
-    return InfcError(
-        f"Unsupported op: the model has a {what}. Choose a dense decoder, such as Llama or Qwen3."
-    )
+    return InfcError(f"Unsupported op: the model has a {what}. Choose a family that docs/models.md lists.")
 
 
 def _flatten(index: _Index, shape: tuple[int, ...]) -> _Affine:
@@ -108,7 +133,10 @@ class _Lowering:
         self.products: list[Op] = []
 
     def prologue(self, inputs: Value, span: int) -> Row:
-        row, width = self.row(inputs), round_up(inputs.type.size, span)
+        row, width = self.row(inputs), round_up(columns := inputs.type.shape[-1], span)
+        if len(inputs.type.shape) > 1:
+            # Each of a token's choices is a row of its own.
+            row = Row(1, columns, (Span(0, columns, Load(self.names[inputs], columns, 0, 0, 1)),))
         padding = (Span(row.width, width - row.width, Constant(0.0)),) if width > row.width else ()
         return Row(1, width, row.spans + padding)
 
@@ -117,7 +145,7 @@ class _Lowering:
         span, *others = self.row(result).spans
         if others:
             raise _unsupported("concatenated bias")
-        matrices = [product.operands[1] for product in self.products]
+        matrices = list(map(matrix_of, self.products))
         packed = tuple(
             PackedMatrix(self.names[matrix], FORMATS[matrix.type.weight_format]) for matrix in matrices
         )
@@ -125,11 +153,12 @@ class _Lowering:
 
     def output(self, result: Value) -> Output:
         op = self.made[result]
+        if op.kind == "top":
+            return Output(self.names[result], self.row(op.operands[0]), top=op["count"])
         if op.kind != "kv_write":
             return Output(self.names[result], self.row(result))
-        return Output(
-            self.names[result], self.row(op.operands[0]), page_layout(result.type), op["role"] == "keys"
-        )
+        cache = page_layout(result.type), op["role"] == "keys", result.type.axis == WINDOW
+        return Output(self.names[result], self.row(op.operands[0]), *cache)
 
     def row(self, value: Value) -> Row:
         *outer, width = value.type.shape or (1,)
@@ -163,7 +192,11 @@ class _Lowering:
         match op.kind:
             case "constant":
                 return Constant(op["value"])
-            case "quantized_matmul":
+            case "take":
+                table, choices = op.operands
+                place, pick = _flatten(index[1:], shape[1:]), self.load(choices, index[0])
+                return replace(self.load(table, place), pick=pick, pick_stride=math.prod(shape[1:]))
+            case "quantized_matmul" | "quantized_expert_matmul":
                 self.products += [op] * (op not in self.products)
                 return Product(self.products.index(op))
             case "reshape":
@@ -174,10 +207,10 @@ class _Lowering:
                 return self.at(op.operands[0], (*index[:axis], moved, *index[axis + 1 :]), width)
             case "concat":
                 return self.part_of(op.operands, index, width)
-            case "sum" if any(part.column for part in index):
+            case "sum" | "max" if any(part.column for part in index):
                 raise _unsupported("row made of sums")
-            case "sum":
-                return Sum(self.spans(op.operands[0], index[:-1]))
+            case "sum" | "max":
+                return Sum(self.spans(op.operands[0], index[:-1]), op.kind == "max")
         return Apply(op.kind, tuple(self.at(operand, index, width) for operand in op.operands))
 
     def load(self, value: Value, place: _Affine) -> Load:
@@ -192,6 +225,8 @@ class _Lowering:
         op, old = self.made.get(source), source.type.shape
         if op is None or op.kind == "gather":
             return self.load(source, _flatten(index, shape))
+        if len(old) == 1:
+            return self.at(source, (_flatten(index, shape),), width)
         if [size for size in old if size > 1] != [size for size in shape if size > 1]:
             raise _unsupported("reshape of a computed constant")
         parts = (part for part, size in zip(index, shape, strict=True) if size > 1)

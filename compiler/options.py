@@ -38,6 +38,7 @@ class Options:
     deterministic: bool = False
     activation_bits: int = DEFAULT_ACTIVATION_BITS
     keep_ptx: bool = False
+    builtin_draft: bool = False
 
     def __post_init__(self) -> None:
         for flag, value, known in (

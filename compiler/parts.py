@@ -1,20 +1,22 @@
 """Takes the model, and its draft, from their checkpoints to finished IR and a plan."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from infc.artifact.manifest import Model
-from infc.compiler.draft import check_same_tokens
+from infc.artifact.manifest import Model, names_in
+from infc.compiler.draft import check_keeps_no_state, check_same_tokens
 from infc.compiler.frontend.checkpoint import Checkpoint
 from infc.compiler.frontend.models import read_model
 from infc.compiler.frontend.source import Reading, Source
 from infc.compiler.inputs import Inputs
+from infc.compiler.notices import without_notices
+from infc.compiler.options import Options
 from infc.compiler.plan import Plan, make_plan
 from infc.compiler.precision import Choices, report, settings_for
-from infc.ir.graph import Module
+from infc.ir.graph import HIDDEN, Module
 from infc.ir.printer import print_module
 from infc.passes.pipeline import LAST_SIMPLIFICATION, run_passes
 
@@ -45,17 +47,45 @@ def trace_parts(inputs: Inputs, dump: Path | None) -> dict[str, Part]:
     options, real = inputs.options, inputs.options.weights != "random"
     reading = Reading(real, options.max_context, options.rope_scaling, inputs.chat_template)
     model = read_model(inputs.checkpoints["model"], reading)
-    parts = {"model": _part("model", model, inputs, dump)}
-    if small := inputs.checkpoints.get("draft"):
+    parts = {"model": _part("model", inputs.checkpoints["model"], model, options, dump)}
+    if options.builtin_draft:
+        parts["draft"] = _draft_head(parts["model"], replace(reading, draft_head=True), options)
+    elif small := inputs.checkpoints.get("draft"):
         draft = read_model(small, Reading(real, context_cap=model.max_context))
         check_same_tokens(model, draft)
-        parts["draft"] = _part("draft", draft, inputs, None)
+        parts["draft"] = _part("draft", small, draft, options, None)
+        check_keeps_no_state(parts["draft"].plan.program)
     return parts
 
 
-def _part(role: str, source: Source, inputs: Inputs, dump: Path | None) -> Part:
-    options = inputs.options
-    settings = settings_for(role, inputs.checkpoints[role], source, options)
+def _draft_head(model: Part, reading: Reading, options: Options) -> Part:
+    """It has the model's own embedding and head, whatever formats they have."""
+    theirs = model.plan.program
+    ends = names_in((theirs.embedding, theirs.head), "weight")
+    shared = {name: weight for name in ends if (weight := theirs.weights[name]).format != "table"}
+    formats = {model.plan.weight_ops[name]["tensor"]: weight.format for name, weight in shared.items()}
+    # The model's notices have been given.
+    with without_notices():
+        source = read_model(model.checkpoint, reading)
+    part = _part("draft", model.checkpoint, source, options, None, formats)
+    borrowed = (*(f"weight:{name}" for name in shared), f"cache:{HIDDEN}")
+    program = part.plan.program.model_copy(
+        update={"weights": part.plan.program.weights | shared, "borrowed": borrowed}
+    )
+    own = {name: op for name, op in part.plan.weight_ops.items() if name not in shared}
+    return replace(part, plan=replace(part.plan, program=program, weight_ops=own))
+
+
+def _part(
+    role: str,
+    checkpoint: Checkpoint,
+    source: Source,
+    options: Options,
+    dump: Path | None,
+    formats: Mapping[str, str] | None = None,
+) -> Part:
+    settings = settings_for(role, checkpoint, source, options)
+    settings = replace(settings, overrides=formats or settings.overrides)
     for number, (name, module) in enumerate(run_passes(source.module, settings)):
         if name == LAST_SIMPLIFICATION:
             choices = Choices(module, settings)
@@ -73,4 +103,4 @@ def _part(role: str, source: Source, inputs: Inputs, dump: Path | None) -> Part:
     )
     plan = make_plan(module, options.weights == "random", "weights" if role == "model" else f"weights/{role}")
     report(role, plan, settings)
-    return Part(inputs.checkpoints[role], source, module, plan, description, choices)
+    return Part(checkpoint, source, module, plan, description, choices)

@@ -1,16 +1,19 @@
 """Reads the runtime's plan, and the distinct kernels that it calls, off the finished IR."""
 
 import hashlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 
-from infc.artifact.manifest import Block, Buffer, Cache, Call, Program, Weight
+from infc.artifact.manifest import Block, Buffer, Cache, Call, Experts, Program, Weight
 from infc.artifact.manifest import Value as Boundary
-from infc.ir.graph import SAMPLES, Function, Module, Op, Value, producers, walk
+from infc.ir.graph import SAMPLES, STATES, TOKENS, Function, Module, Op, Value, producers, users, walk
+from infc.ir.ops import DECLARATIONS
 from infc.ir.printer import print_function
 
 CONSTANTS = "constants"
 """The weight file of what the model's code computes."""
-_SHORT_NAMES = {"quantized_gather": "embedding", "paged_attention": "attention"}
+_SHORT_NAMES = {"quantized_gather": "embedding", "paged_attention": "attention", "delta_rule": "delta"}
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,35 @@ def make_plan(module: Module, random_weights: bool, folder: str) -> Plan:
     return Plan(program, Module(tuple(planner.kernels.values())), planner.weight_ops)
 
 
+def _boundary(value: Value, places: Mapping[Value, str]) -> Boundary:
+    return Boundary(buffer=places[value].removeprefix("buffer:"), row_bytes=4 * value.type.size)
+
+
+def _experts(function: Function, places: Mapping[Value, str]) -> Iterator[Experts]:
+    """The runs of routed products, with the kernels that add up each token's choices: less then crosses the bus."""
+    kernels = [op for op in function.ops if op.kind not in DECLARATIONS]
+    routed = producers(
+        op for op in kernels if any(inner.kind == "quantized_expert_matmul" for inner in op.body)
+    )
+
+    def belongs(index: int) -> bool:
+        op = kernels[index]
+        adds_up = op.kind == "rows" and not routed.keys().isdisjoint(op.operands)
+        return op.results[0] in routed or (adds_up and all(value.type.axis == TOKENS for value in op.results))
+
+    for is_run, indices in groupby(range(len(kernels)), belongs):
+        first, *others = indices
+        end = first + 1 + len(others)
+        made, later = producers(kernels[first:end]), {*users(kernels[end:]), *function.results}
+        read = (value for value in users(kernels[first:end]) if value.type.axis and value not in made)
+        if is_run:
+            yield Experts(
+                calls=(first, end),
+                inputs=tuple(_boundary(value, places) for value in read),
+                outputs=tuple(_boundary(value, places) for value in made if value in later),
+            )
+
+
 class _Planner:
     def __init__(self, random_weights: bool, folder: str) -> None:
         self.random_weights, self.folder = random_weights, folder
@@ -51,19 +83,16 @@ class _Planner:
         places = dict(zip(function.parameters, self.handed_on, strict=True))
         made, calls = producers(walk(function.ops)), []
         for op in function.ops:
-            if op.kind == "weight":
-                places[op.result] = self.weight(op, function.name)
+            if op.kind in DECLARATIONS:
+                places[op.result] = self.weight(op, function.name) if op.kind == "weight" else self.cache(op)
                 continue
             for result, buffer in zip(op.results, op["buffers"], strict=True):
                 places[result] = self.buffer(buffer, result) if buffer else self.cache(made[result])
             arguments = tuple(places[value] for value in (*op.operands, *op.results))
             calls.append(Call(kernel=self.kernel(op), arguments=arguments))
         self.handed_on = [places[result] for result in function.results]
-        outputs = tuple(
-            Boundary(buffer=places[result].removeprefix("buffer:"), row_bytes=4 * result.type.size)
-            for result in function.results
-        )
-        return Block(calls=tuple(calls), outputs=outputs)
+        outputs = tuple(_boundary(result, places) for result in function.results)
+        return Block(calls=tuple(calls), outputs=outputs, experts=tuple(_experts(function, places)))
 
     def weight(self, op: Op, block: str) -> str:
         type, name = op.result.type, op["name"]
@@ -71,7 +100,10 @@ class _Planner:
         random = self.random_weights and "tensor" in op.attributes
         stem = block if "tensor" in op.attributes else CONSTANTS
         file = None if random else f"{self.folder}/{stem}.safetensors"
-        self.weights.setdefault(name, Weight(format=type.weight_format, shape=type.shape, file=file))
+        share = op.attributes.get("share", 1.0)
+        self.weights.setdefault(
+            name, Weight(format=type.weight_format, shape=type.shape, file=file, share=share)
+        )
         self.weight_ops.setdefault(name, op)
         return "weight:" + name
 
@@ -82,10 +114,16 @@ class _Planner:
         )
         return "buffer:" + name
 
-    def cache(self, write: Op) -> str:
-        heads, width = write.result.type.shape
-        self.caches[write["cache"]] = Cache(format=write["format"], heads=heads, width=width)
-        return "cache:" + write["cache"]
+    def cache(self, op: Op) -> str:
+        type, window = op.result.type, op.attributes.get("window", 0)
+        self.caches[op["cache"]] = Cache(
+            kind="state" if type.axis == STATES else "window" if window else "pages",
+            format=type.dtype,
+            heads=type.shape[0],
+            width=type.size // type.shape[0],
+            window=window,
+        )
+        return "cache:" + op["cache"]
 
     def kernel(self, op: Op) -> str:
         """Names come from a hash of the op, so no text from a model reaches generated source."""

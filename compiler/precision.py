@@ -14,7 +14,7 @@ from infc.compiler.frontend.source import Source
 from infc.compiler.options import Options
 from infc.compiler.overrides import overridden
 from infc.compiler.plan import Plan
-from infc.ir.graph import Module, Op
+from infc.ir.graph import HIDDEN, Module, Op
 from infc.passes.choose_formats import matrices, weight_formats
 from infc.passes.page_attention import page_attention
 from infc.passes.settings import Settings
@@ -43,6 +43,8 @@ def settings_for(role: str, checkpoint: Checkpoint, source: Source, options: Opt
         source.column_places,
         overridden(options.quant_override if role == "model" else (), names),
         read if source.recipes and not options.force_kv else None,
+        frees_windows=role == "model",
+        keeps_hidden=options.builtin_draft,
     )
 
 
@@ -64,7 +66,7 @@ class Choices:
 def report(role: str, plan: Plan, settings: Settings) -> None:
     program, again, narrow = plan.program, {}, {}
     for name, op in plan.weight_ops.items():
-        if (chosen := program.weights[name].format) == "table":
+        if (chosen := program.weights[name].format) == "table" or "tensor" not in op.attributes:
             continue
         tensor = op["tensor"]
         stored = settings.source_formats.get(tensor, "f32")
@@ -86,7 +88,11 @@ def report(role: str, plan: Plan, settings: Settings) -> None:
     wide = [
         str(index)
         for index, layer in enumerate(program.layers)
-        if any(program.caches[name].format != settings.kv for name in names_in((layer,), "cache"))
+        if any(
+            program.caches[name].format not in (settings.kv, "f32")
+            for name in names_in((layer,), "cache")
+            if name != HIDDEN
+        )
     ]
     if wide:
         _log.warning(

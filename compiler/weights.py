@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from infc.artifact.formats import FORMATS
+from infc.artifact.formats import FORMATS, Dense
 from infc.artifact.links import find_source
 from infc.artifact.manifest import CpuLibrary, Link
+from infc.artifact.packing import pack_dense
 from infc.artifact.quantizer import Quantizer, is_searched
-from infc.artifact.recipes import pack_weights
+from infc.artifact.recipes import pack_weights, stored_as
 from infc.artifact.store import Store, share
 from infc.artifact.tensor_files import write_tensors
 from infc.compiler.backends.cpu import CpuBuilder
@@ -74,10 +75,18 @@ def _link(part: Part) -> Link:
 
 
 def _write_constants(part: Part, folder: Path) -> None:
-    """What the model's code computes, such as the rotary tables."""
+    """What the model's code computes, such as the rotary tables, and the adapters' matrices."""
     weights = part.plan.program.weights
     if names := [name for name, op in part.plan.weight_ops.items() if "tensor" not in op.attributes]:
         path = folder / str(weights[names[0]].file)
         path.parent.mkdir(parents=True, exist_ok=True)
-        header = {name: ("F32", weights[name].shape) for name in names}
-        write_tensors(path, header, (part.module.constants[name].astype(np.float32) for name in names))
+
+        def data(name: str) -> np.ndarray:
+            values, format = part.module.constants[name], FORMATS.get(weights[name].format)
+            return (
+                pack_dense(format, values).words if isinstance(format, Dense) else values.astype(np.float32)
+            )
+
+        # Matrices come first, as their sizes keep every one of them aligned.
+        names.sort(key=lambda name: weights[name].format == "table")
+        write_tensors(path, {name: stored_as(weights[name]) for name in names}, map(data, names))

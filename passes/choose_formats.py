@@ -7,7 +7,7 @@ import numpy as np
 from infc.artifact.formats import format_for
 from infc.ir.graph import Module, Op, Value, producers
 from infc.passes.rewrite import Rewriter, rewrite
-from infc.passes.sensitivity import sensitive_products
+from infc.passes.sensitivity import routing_products, sensitive_products
 from infc.passes.settings import MIXES, Settings
 
 
@@ -17,6 +17,8 @@ def choose_formats(module: Module, settings: Settings) -> Module:
     %w = weight() : f32[64,256]           %w = weight() : packed.q5_k[64,256]
     %1 = matmul(%0, %w)              =>   %d = dequantize(%w)
                                           %1 = matmul(%0, %d)
+
+    A matrix among the module's constants is stored as f16.
     """
     constants, formats = dict(module.constants), weight_formats(module, settings)
 
@@ -31,9 +33,10 @@ def choose_formats(module: Module, settings: Settings) -> Module:
     def rule(rewriter: Rewriter, op: Op) -> Value | None:
         if (weight := _matrix(op, rewriter.made)) is None:
             return None
-        stored, chosen = settings.source_formats.get(weight["tensor"], "f32"), formats[weight["name"]]
+        tensor = weight.attributes.get("tensor", "")
+        stored, chosen = settings.source_formats.get(tensor, "f32"), formats.get(weight["name"], "f16")
         packed = rewriter.emit("weight", **weight.having(dtype=f"packed.{chosen}").attributes)
-        places = settings.column_places.get(weight["tensor"]) if chosen == stored else None
+        places = settings.column_places.get(tensor) if chosen == stored else None
         matrix = rewriter.emit("dequantize", packed, *([] if places is None else [table(rewriter, places)]))
         return rewriter.emit(op.kind, *op.operands[:-1], matrix, **op.attributes)
 
@@ -42,33 +45,40 @@ def choose_formats(module: Module, settings: Settings) -> Module:
 
 
 def matrices(module: Module) -> list[Op]:
-    """The weights that are stored packed."""
+    """The checkpoint's weights that are stored packed."""
     [model] = module.functions
     made = producers(model.ops)
-    return [weight for op in model.ops if (weight := _matrix(op, made))]
+    return [weight for op in model.ops if (weight := _matrix(op, made)) and "tensor" in weight.attributes]
 
 
 def weight_formats(module: Module, settings: Settings) -> dict[str, str]:
-    """By name. Weights that are the same part of one tensor, as a tied embedding and head are, have one format."""
+    """By name. Weights that are the same part of one tensor, as a tied embedding and head are, have one format.
+
+    Routers keep their file's format: they are small, and a rounding there picks another expert.
+    """
     usual, wide = MIXES.get(settings.quant or "", (settings.quant, None))
     made = producers(module.functions[0].ops)
     products = sensitive_products(module) if wide else ()
-    sensitive = {_part(weight) for op in products if (weight := _matrix(op, made))}
+    sensitive, routers = (
+        {_part(weight) for op in each if (weight := _matrix(op, made))}
+        for each in (products, routing_products(module))
+    )
 
     def chosen(weight: Op) -> str:
         stored = settings.source_formats.get(weight["tensor"], "f32")
-        wanted = settings.overrides.get(weight["tensor"]) or (wide if _part(weight) in sensitive else usual)
+        general = None if _part(weight) in routers else wide if _part(weight) in sensitive else usual
+        wanted = settings.overrides.get(weight["tensor"]) or general
         return stored if wanted in (None, stored) else format_for(str(wanted), weight["shape"][1]).name
 
     return {weight["name"]: chosen(weight) for weight in matrices(module)}
 
 
 def _matrix(op: Op, made: Mapping[Value, Op]) -> Op | None:
-    if op.kind != "matmul" and op.attributes.get("by") != "tokens":
+    if op.kind not in ("matmul", "expert_matmul") and op.attributes.get("by") != "tokens":
         return None
     weight = made.get(op.operands[-1])
-    return weight if weight and weight.kind == "weight" and "tensor" in weight.attributes else None
+    return weight if weight and weight.kind == "weight" else None
 
 
 def _part(weight: Op) -> tuple[str, int]:
-    return weight["tensor"], weight.attributes.get("first_row", 0)
+    return weight.attributes.get("tensor", ""), weight.attributes.get("first_row", 0)

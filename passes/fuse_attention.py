@@ -20,13 +20,13 @@ def fuse_attention(module: Module, settings: Settings) -> Module:
     def rule(rewriter: Rewriter, op: Op) -> Value | None:
         if op.kind != "attend":
             return None
-        query = op.operands[0]
-        keys, values = (cache_behind(rewriter, value) for value in op.operands[1:])
+        query, sinks = op.operands[0], op.operands[3:]
+        keys, values = (cache_behind(rewriter, value) for value in op.operands[1:3])
         if keys is None or values is None:
             return None
         # The kernel finds heads by their width, so it needs no copy in another shape.
         if reshape := rewriter.source(query, "reshape"):
             query = reshape.operands[0]
-        return rewriter.emit("paged_attention", query, keys, values, **op.attributes)
+        return rewriter.emit("paged_attention", query, keys, values, *sinks, **op.attributes)
 
     return rewrite(module, rule)

@@ -11,7 +11,9 @@ def fuse_dequantization(module: Module, settings: Settings) -> Module:
     """
 
     def rule(rewriter: Rewriter, op: Op) -> Value | None:
-        if op.kind in ("matmul", "gather") and (decode := rewriter.source(op.operands[-1], "dequantize")):
+        if op.kind in ("matmul", "expert_matmul", "gather") and (
+            decode := rewriter.source(op.operands[-1], "dequantize")
+        ):
             return rewriter.emit("quantized_" + op.kind, *op.operands[:-1], *decode.operands, **op.attributes)
         return None
 

@@ -1,8 +1,8 @@
 from dataclasses import replace
 
 from infc.artifact.formats import FORMATS, round_up
-from infc.ir.graph import Function, Module, Op, fused, users
-from infc.ir.ops import ELEMENTWISE
+from infc.ir.graph import Function, Module, Op, Value, fused, users
+from infc.ir.ops import ELEMENTWISE, PRODUCTS, matrix_of
 from infc.passes.rewrite import descendants, each_function, in_order
 from infc.passes.settings import Settings
 
@@ -16,28 +16,36 @@ def fuse_epilogues(module: Module, settings: Settings) -> Module:
         %4 = mul(%3, %2)                        %4 = mul(%3, %2)
                                               }
 
-    The matrices may differ in format.
+    The matrices may differ in format. Those of adapters stay apart, where they hold back no narrow arithmetic.
     """
     return each_function(module, _fuse)
 
 
 def _fuse(function: Function) -> Function:
-    while first := next((op for op in function.ops if op.kind == "quantized_matmul"), None):
-        group = _group(function, first)
+    constants = {op.result for op in function.ops if op.kind == "weight" and "tensor" not in op.attributes}
+    while first := next((op for op in function.ops if op.kind in PRODUCTS), None):
+        group = _group(function, first, constants)
         ops = [group if op is first else op for op in function.ops if op is first or op not in group.body]
         function = replace(function, ops=in_order(ops))
     return function
 
 
-def _operand(product: Op) -> tuple[object, ...]:
-    """What decides the form in which a kernel reads the input: its padding, and the order of its columns."""
-    inputs, matrix, *places = product.operands
-    return inputs, round_up(inputs.type.size, FORMATS[matrix.type.weight_format].span), *places
+def _operand(product: Op, constants: set[Value]) -> tuple[object, ...]:
+    """What decides the form in which a kernel reads the input: its padding, and the order of its columns or rows."""
+    matrix = matrix_of(product)
+    padded = round_up(matrix.type.shape[1], FORMATS[matrix.type.weight_format].span)
+    return (
+        product.kind,
+        padded,
+        matrix in constants,
+        *(value for value in product.operands if value is not matrix),
+    )
 
 
-def _group(function: Function, first: Op) -> Op:
+def _group(function: Function, first: Op, constants: set[Value]) -> Op:
     """The longest run of ops after which every value is used either inside the group or outside it."""
-    products = [op for op in function.ops if op.kind == first.kind and _operand(op) == _operand(first)]
+    form = _operand(first, constants)
+    products = [op for op in function.ops if op.kind in PRODUCTS and _operand(op, constants) == form]
     body = products + _elementwise_after(products, function.ops)
     while True:
         inside = users(body)

@@ -1,9 +1,13 @@
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from infc.ir.graph import Function, Module, Op, Value, fused, producers, users
-from infc.ir.ops import ROW_OPS
+from infc.ir.ops import DECLARATIONS, ELEMENTWISE, PRODUCTS, ROW_OPS
 from infc.passes.rewrite import clone, each_function
 from infc.passes.settings import Settings
+
+_WRITES = frozenset({"kv_write", "top"})
+"""They end a row's computation, and their results exist only in memory."""
 
 
 def fuse_rows(module: Module, settings: Settings) -> Module:
@@ -51,13 +55,13 @@ def _fuse(function: Function) -> Function:
     for op in function.ops:
         if op.kind in ROW_OPS and op.result in loose:
             continue
-        if op.kind in ROW_OPS or op.kind == "kv_write":
-            # Neighbours share a kernel unless one reads what another writes.
-            kernel = absorbing("rows", (op,), op.results)
-            if any(other.result in kernel.operands for other in waiting):
+        if op.kind in ROW_OPS | _WRITES:
+            # Neighbours share a kernel unless one reads what another writes. Scores are cheaper to compute twice.
+            read = set(absorbing("rows", (op,), op.results).operands) - set(op.operands * (op.kind == "top"))
+            if any(other.result in read for other in waiting):
                 flush()
             waiting.append(op)
-        elif op.kind == "weight":
+        elif op.kind in DECLARATIONS:
             kernels.append(op)
         else:
             flush()
@@ -71,19 +75,40 @@ def _must_be_stored(function: Function) -> set[Value]:
     stored = set(function.results)
     for op in function.ops:
         if op.kind == "linear":
-            # An epilogue sees one tile, so it cannot work through the rest of a row.
-            epilogue = [inner for inner in op.body if inner.kind != "quantized_matmul"]
-            stored.update(value for value in users(epilogue) if value.type.axis)
-        elif op.kind not in ROW_OPS | {"kv_write"}:
+            stored.update(_read_by_tiles(op, made))
+        elif op.kind not in ROW_OPS | _WRITES:
             stored.update(op.operands)
-        elif op.kind == "gather" or (op.kind == "reshape" and _regroups(op)):
-            # These address their operand's memory, which a lookup also has.
-            source = made.get(op.operands[0])
-            if not (op.kind == "reshape" and source and source.kind == "gather"):
-                stored.update(value for value in op.operands if value.type.axis)
+        elif op.kind in ("gather", "take") or (op.kind == "reshape" and not _is_addressable(op, made)):
+            # These address their operands' memory.
+            stored.update(value for value in op.operands if value.type.axis)
     return stored
 
 
-def _regroups(reshape: Op) -> bool:
-    before, after = reshape.operands[0].type.shape, reshape.result.type.shape
-    return [size for size in before if size > 1] != [size for size in after if size > 1]
+def _read_by_tiles(linear: Op, made: Mapping[Value, Op]) -> Iterator[Value]:
+    # An epilogue sees one tile, so it cannot work through the rest of a row. It can look up an expert's bias.
+    for value in users(inner for inner in linear.body if inner.kind not in PRODUCTS):
+        if value.type.axis and not (value in made and made[value].kind == "take"):
+            yield value
+    for inner in linear.body:
+        if inner.kind == "quantized_expert_matmul":
+            inputs, choices, _ = inner.operands
+            yield from (inputs, choices) if len(inputs.type.shape) > 1 else (choices,)
+
+
+def _is_addressable(reshape: Op, made: Mapping[Value, Op]) -> bool:
+    """Whether a kernel can find each of its numbers with no copy of its operand in memory."""
+    [source] = reshape.operands
+    before, after = ([size for size in value.type.shape if size > 1] for value in (source, reshape.result))
+
+    def is_flat(value: Value) -> bool:
+        op = made.get(value)
+        if op is None or op.kind not in ROW_OPS - {"constant"}:
+            return True
+        return (
+            op.kind in ELEMENTWISE | {"slice"}
+            and len(value.type.shape) < 2
+            and all(map(is_flat, op.operands))
+        )
+
+    is_lookup = source in made and made[source].kind == "gather"
+    return before == after or is_lookup or (len(source.type.shape) == 1 and is_flat(source))

@@ -11,6 +11,7 @@ from infc.passes.fuse_attention import fuse_attention
 from infc.passes.fuse_dequantization import fuse_dequantization
 from infc.passes.fuse_epilogues import fuse_epilogues
 from infc.passes.fuse_rows import fuse_rows
+from infc.passes.keep_hidden import keep_hidden
 from infc.passes.page_attention import page_attention
 from infc.passes.plan_buffers import plan_buffers
 from infc.passes.settings import Settings
@@ -28,6 +29,7 @@ PASSES: tuple[Callable[[Module, Settings], Module], ...] = (
     page_attention,
     # Cut into units.
     split_layers,
+    keep_hidden,
     attach_sampling,
     # Fuse.
     fuse_attention,

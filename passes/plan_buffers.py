@@ -1,7 +1,8 @@
 from dataclasses import replace
 from itertools import count
 
-from infc.ir.graph import SLOTS, Function, Module, Value, users
+from infc.ir.graph import PAGED, Function, Module, Value, users
+from infc.ir.ops import DECLARATIONS
 from infc.passes.settings import Settings
 
 
@@ -11,7 +12,7 @@ def plan_buffers(module: Module, settings: Settings) -> Module:
         %4 = linear { ... }              =>   %4 = linear <buffers=["T.0"]> { ... }
 
     Functions hand their results on through two alternating buffers, so any layer can start a stage.
-    A result that is a cache has no buffer.
+    A value that is only passed on stays where it is. A result that is a cache has no buffer.
     """
     functions = [_plan(function, index % 2) for index, function in enumerate(module.functions)]
     return replace(module, functions=tuple(functions))
@@ -25,7 +26,7 @@ def _plan(function: Function, parity: int) -> Function:
     live: dict[Value, str] = {}
 
     def buffer_for(value: Value) -> str | None:
-        if value.type.axis == SLOTS:
+        if value.type.axis in PAGED:
             return None
         if value in handed_on:
             return handed_on[value]
@@ -35,7 +36,7 @@ def _plan(function: Function, parity: int) -> Function:
 
     ops = []
     for op in function.ops:
-        ops.append(op if op.kind == "weight" else op.having(buffers=tuple(map(buffer_for, op.results))))
+        ops.append(op if op.kind in DECLARATIONS else op.having(buffers=tuple(map(buffer_for, op.results))))
         for value in op.operands:
             if last_user[value] is op:
                 live.pop(value, None)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 
-from infc.ir.graph import Function, Module, Op, Value, producers
+from infc.ir.graph import HIDDEN, Function, Module, Op, Value, producers
 from infc.ir.ops import make
 
 
@@ -45,7 +45,8 @@ def rewrite(module: Module, rule: Rule) -> Module:
             op = replace(old, operands=tuple(renamed.get(value, value) for value in old.operands))
             renamed[op.result] = rule(rewriter, op) or rewriter.add(op)
         results = tuple(renamed.get(value, value) for value in function.results)
-        return replace(function, ops=tuple(needed(rewriter.ops, results)), results=results)
+        kept = (op.result for op in rewriter.ops if op.attributes.get("role") == HIDDEN)
+        return replace(function, ops=tuple(needed(rewriter.ops, (*results, *kept))), results=results)
 
     return each_function(module, rewritten)
 

@@ -26,8 +26,16 @@ def sensitive_products(module: Module) -> list[Op]:
 
     values = [_origins(made, op.operands[2]) for op in model.ops if op.kind == "attention"]
     downs = [[op] for op in model.ops if op.kind == "matmul" and is_down(op)]
-    groups = _origins(made, model.results[0]), *_in_wide_layers(values), *_in_wide_layers(downs)
-    return [op for group in groups for op in group if op.kind == "matmul"]
+    experts = [[op] for op in model.ops if op.kind == "expert_matmul" and len(op.operands[0].type.shape) > 1]
+    groups = [group for layers in (values, downs, experts) for group in _in_wide_layers(layers)]
+    return [op for group in (_origins(made, model.results[0]), *groups) for op in group]
+
+
+def routing_products(module: Module) -> list[Op]:
+    """Those whose results choose experts."""
+    [model] = module.functions
+    made = producers(model.ops)
+    return [origin for op in model.ops if op.kind == "top" for origin in _origins(made, op.operands[0])]
 
 
 def _in_wide_layers(layers: Sequence[list[Op]]) -> Iterable[list[Op]]:
@@ -46,7 +54,7 @@ def score_error(
     Keys with no such weights give 0.
     """
     [model] = module.functions
-    made, (query, keys, _) = producers(model.ops), attention.operands
+    made, (query, keys, *_) = producers(model.ops), attention.operands
     given = dict.fromkeys(op.result for value in (query, keys) for op in _origins(made, value))
     ops = [op for op in needed(model.ops, [query, keys], given) if op.result not in given]
     if not any("tensor" in op.attributes for op in needed(ops, [keys])):

@@ -23,3 +23,7 @@ class Settings:
     """By tensor, in place of `quant`."""
     read_weight: Callable[[Op], np.ndarray] | None = None
     """Gives the values of small tensors. Without it, every layer's cache has the format `kv`."""
+    frees_windows: bool = True
+    """A draft has no pool of its own, and so keeps every page."""
+    keeps_hidden: bool = False
+    """For a model with a built-in draft, and for that draft."""

@@ -2,7 +2,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from infc.errors import InfcError
-from infc.ir.graph import Function, Module, Op, Value
+from infc.ir.graph import TOKENS, Function, Module, Op, Value
+from infc.ir.ops import RECURRENT
 from infc.passes.rewrite import clone, needed, token_dependent
 from infc.passes.settings import Settings
 
@@ -14,40 +15,53 @@ def split_layers(module: Module, settings: Settings) -> Module:
                                               func layer0(%0: f32[T,576]) { ... }
                                               func head(%0: f32[T,576]) { ... }
 
-    A cut goes where one value carries everything: the last such place before each attention, and the
-    last residual add after the final one. What does not depend on the text is repeated in each function.
+    A cut goes where one value carries everything: the last such place before each attention or recurrence, and the
+    last residual add after the final one. So layers that share keys stay together. A value that the embedding makes
+    for all layers is passed along too. What does not depend on the text is repeated in each function.
     """
     [model] = module.functions
     dependent = token_dependent(model)
     chain = [op for op in model.ops if op.result in dependent]
-    narrow = _narrow_places(chain, dependent)
-    attentions = [index for index, op in enumerate(chain) if op.kind == "attend"]
-    if not attentions:
+    mixers = [index for index, op in enumerate(chain) if op.kind in RECURRENT | {"attend"}]
+    if not any(op.kind == "attend" for op in chain):
         raise InfcError("This model has no attention layer, so it cannot read a prompt. Choose a decoder.")
-    cuts = {max(place for place in narrow if place < attention) for attention in attentions}
-    after = [place for place in narrow if place >= attentions[-1]]
-    joins = [
-        place for place in after if chain[place].kind == "add" and dependent.issuperset(chain[place].operands)
-    ]
-    cuts.add(joins[-1] if joins else after[0])
+    live = _live_after(chain, dependent)
+    early = [value for value in live[mixers[0] - 1] if value.type.axis == TOKENS]
+    cuts = max((_cuts(chain, live, mixers, carried) for carried in (None, *early)), key=len)
 
-    ends = [chain[place].result for place in sorted(cuts)] + list(model.results)
     names = ["embedding", *(f"layer{index}" for index in range(len(cuts) - 1)), "head"]
     functions = []
-    for name, (start, end) in zip(names, pairwise([None, *ends]), strict=True):
-        assert end is not None
-        given = {start: Value(start.type)} if start else {}
-        ops, renamed = clone(needed(model.ops, [end], given), given)
-        functions.append(Function(name, tuple(given.values()), tuple(ops), (renamed[end],)))
+    for name, (starts, ends) in zip(names, pairwise([(), *cuts, model.results]), strict=True):
+        given = {start: Value(start.type) for start in starts}
+        ops, renamed = clone(needed(model.ops, set(ends).difference(given), given), given)
+        functions.append(
+            Function(name, tuple(given.values()), tuple(ops), tuple(renamed[end] for end in ends))
+        )
     return replace(module, functions=tuple(functions))
 
 
-def _narrow_places(chain: list[Op], dependent: set[Value]) -> list[int]:
-    """The ops after which only their own result is still needed."""
-    places, live = [], {chain[-1].result}
-    for index in reversed(range(len(chain))):
-        if len(live) == 1:
-            places.append(index)
-        live.discard(chain[index].result)
-        live.update(dependent.intersection(chain[index].operands))
-    return places[::-1]
+def _live_after(chain: list[Op], dependent: set[Value]) -> list[tuple[Value, ...]]:
+    """For each op, the values that are still needed after it."""
+    found, live = [], {chain[-1].result: None}
+    for op in reversed(chain):
+        found.append(tuple(live))
+        live.pop(op.result, None)
+        live.update(dict.fromkeys(value for value in op.operands if value in dependent))
+    return found[::-1]
+
+
+def _cuts(
+    chain: list[Op], live: list[tuple[Value, ...]], mixers: list[int], carried: Value | None
+) -> list[tuple[Value, ...]]:
+    """What crosses each cut, with the carried value last."""
+    narrow = [place for place, values in enumerate(live) if len({*values} - {carried}) == 1]
+    before = [[place for place in narrow if place < mixer] for mixer in mixers]
+    after = [place for place in narrow if place >= mixers[-1] and len(live[place]) == 1]
+    if not all(before):
+        return []
+    dependent = {op.result for op in chain}
+    joins = [
+        place for place in after if chain[place].kind == "add" and dependent.issuperset(chain[place].operands)
+    ]
+    places = {*(each[-1] for each in before), joins[-1] if joins else after[0]}
+    return [tuple(sorted(live[place], key=lambda value: value is carried)) for place in sorted(places)]

@@ -23,7 +23,7 @@ def tabulate_positions(module: Module, settings: Settings) -> Module:
     known: set[Value] = set()
     for op in function.ops:
         stored = op.kind == "weight" and op["name"] in module.constants
-        foldable = op.kind in ROW_OPS | {"positions"} and op.attributes.get("by") != "tokens"
+        foldable = op.kind in ROW_OPS | {"positions"} and op.attributes.get("by") in (None, "positions")
         if stored or (foldable and known.issuperset(op.operands)):
             known.add(op.result)
     positional = known & descendants(

@@ -4,7 +4,7 @@ import json
 import os
 from contextlib import ExitStack, closing
 
-from infc.artifact.manifest import names_in
+from infc.artifact.manifest import CacheKind, names_in
 from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_SEQUENCES, Table
@@ -12,7 +12,7 @@ from infc.artifact.text import TextCodec
 from infc.errors import InfcError
 from infc.processor import physical_memory
 from infc.progress import Progress
-from infc.runtime.cache.disk import DiskFolder, DiskTier
+from infc.runtime.cache.disk import DiskFolder, DiskShare, DiskTier
 from infc.runtime.cache.keys import digest
 from infc.runtime.cache.mover import PageMover, slot_bytes
 from infc.runtime.cache.page_files import Checksummed, Encrypted, Seal
@@ -24,6 +24,7 @@ from infc.runtime.mail import Mail
 from infc.runtime.options import DEFAULT_DISK_BYTES, Options, size_in_bytes
 from infc.runtime.pipeline import Pipeline
 from infc.runtime.scheduling.costs import CostModel
+from infc.runtime.scheduling.resuming import ResumingRoster
 from infc.runtime.scheduling.roster import Roster
 from infc.runtime.scheduling.scheduler import Limits, Scheduler
 from infc.runtime.speculation.chooser import Chooser, DraftModel
@@ -32,6 +33,7 @@ from infc.runtime.speculation.drafter import Drafter
 from infc.runtime.stage import Stage
 from infc.runtime.stepper import Stepper
 from infc.sizes import format_size
+from infc.targets.pools import reach_of
 
 
 def assemble(
@@ -57,26 +59,38 @@ def assemble(
             kv_memory=size_in_bytes(options.kv_memory),
             with_draft=options.speculate in ("auto", "draft"),
             cpu_fallback=cpu_fallback,
+            scheduled=True,
             progress=progress,
         )
         undo.callback(pipeline.close)
 
         identity, disk = _identity(artifact, pipeline), None
-        mover = PageMover(pipeline, _ram_slots(options, pipeline))
+        movers = {
+            kind: PageMover(pipeline, slots, kind) for kind, slots in _ram_slots(options, pipeline).items()
+        }
         if folder:
             key = options.disk_cache_key
             seal: Seal = Encrypted(os.fsencode(key), digest(identity)) if key else Checksummed()
             cap = size_in_bytes(options.disk_cache_size)
-            disk = DiskTier(folder, DEFAULT_DISK_BYTES if cap is None else cap, seal, mover, mail.wake)
+            largest = max(mover.slot_bytes for mover in movers.values())
+            disk = DiskTier(folder, DEFAULT_DISK_BYTES if cap is None else cap, seal, largest, mail.wake)
             undo.callback(disk.close)
             identity += seal.secret
-        tiers = Tiers(pipeline.pages, mover, disk)
+        pools = {
+            kind: Tiers(pipeline.pools[kind], mover, DiskShare(disk, mover, kind) if disk else None)
+            for kind, mover in movers.items()
+        }
+        tiers, window = pools.pop("pages"), manifest.program.window
+        roster = (
+            ResumingRoster(tiers, max_batch, pools, reach_of(window)) if pools else Roster(tiers, max_batch)
+        )
 
         costs, drafter, draft_model = _guess_costs(pipeline), None, None
         if pipeline.draft and manifest.draft:
             draft_costs = _guess_costs(pipeline.draft)
+            is_builtin = bool(manifest.programs["draft"].borrowed)
             draft_model = DraftModel(
-                draft_costs, manifest.draft.max_context, pipeline.step_tokens, tiers.pool
+                draft_costs, manifest.draft.max_context, pipeline.step_tokens, tiers.pool, is_builtin
             )
             drafter = Drafter(
                 pipeline.draft, draft_model, manifest.draft.vocabulary, manifest.model.vocabulary
@@ -85,8 +99,9 @@ def assemble(
             None if options.speculate == "off" else Chooser(options.speculate, costs, corpus, draft_model)
         )
         budget = options.step_budget and options.step_budget / 1000
-        limits = Limits(pipeline.step_tokens, pipeline.table_words - Table.HEAP, len(pipeline.stages), budget)
-        scheduler = Scheduler(Roster(tiers, max_batch), costs, limits, chooser)
+        heap = (pipeline.table_words - Table.HEAP) // (2 if window else 1)
+        limits = Limits(pipeline.step_tokens, heap, len(pipeline.stages), budget)
+        scheduler = Scheduler(roster, costs, limits, chooser)
         max_context = min(manifest.model.max_context, pipeline.pages * PAGE_TOKENS)
         stepper = Stepper(pipeline, scheduler, chooser, drafter, mail, undo.pop_all())
     return stepper, Setting(codec, manifest, max_context, identity)
@@ -95,11 +110,17 @@ def assemble(
 def _identity(artifact: Artifact, pipeline: Pipeline) -> bytes:
     """All that a page's bytes depend on, beside its tokens. The checksum covers weights, kernels and settings."""
     stages = [[stage.device.is_card, *stage.placement.layers] for stage in pipeline.stages]
-    return json.dumps([artifact.checksum, stages]).encode()
+    in_ram = [layer for stage in pipeline.stages for layer in stage.placement.experts_in_ram]
+    return json.dumps([artifact.checksum, stages, *in_ram]).encode()
 
 
-def _ram_slots(options: Options, pipeline: Pipeline) -> int:
-    size, page = size_in_bytes(options.ram_cache), slot_bytes(pipeline)
+def _ram_slots(options: Options, pipeline: Pipeline) -> dict[CacheKind, int]:
+    """Each pool has one slot, and of the rest the share that it has of the devices' memory."""
+    size, units = (
+        size_in_bytes(options.ram_cache),
+        {kind: slot_bytes(pipeline, kind) for kind in pipeline.pools},
+    )
+    page, on_devices = sum(units.values()), sum(count * units[kind] for kind, count in pipeline.pools.items())
     if size is None:
         # The CPU's own pool is RAM already.
         size = physical_memory() // 8 if any(stage.device.is_card for stage in pipeline.stages) else 0
@@ -107,21 +128,24 @@ def _ram_slots(options: Options, pipeline: Pipeline) -> int:
         raise InfcError(
             f"--ram-cache is less than one page, which takes {format_size(page)}. Raise it, or give 0."
         )
+    if size >= page:
+        return {kind: 1 + (size - page) * count // on_devices for kind, count in pipeline.pools.items()}
     # Pages reach the disk only through RAM.
-    return size // page or (WINDOW if options.disk_cache else 0)
+    return {kind: (2 if kind == "state" else WINDOW) * bool(options.disk_cache) for kind in units}
 
 
 def _guess_costs(pipeline: Pipeline) -> CostModel:
-    def weight_bytes(stage: Stage, with_layers: bool = True) -> int:
+    def weight_bytes(stage: Stage, with_layers: bool = True) -> float:
         program, (first, end) = stage.placement.program, stage.placement.layers
         blocks = program.layers[first:end] * with_layers + (program.head,) * (stage.head is not None)
-        return sum(program.weights[name].bytes for name in names_in(blocks, "weight"))
+        weights = (program.weights[name] for name in names_in(blocks, "weight"))
+        return sum(weight.bytes * weight.share for weight in weights)
 
     slowest = max(pipeline.stages, key=lambda stage: weight_bytes(stage) / stage.device.pace.bytes_per_second)
     placed, pace = slowest.placement, slowest.device.pace
     return CostModel(
         weight_bytes(slowest) / pace.bytes_per_second,
         weight_bytes(slowest, with_layers=False) / weight_bytes(slowest),
-        placed.program.page_bytes(*placed.layers) / PAGE_TOKENS / pace.bytes_per_second,
+        max(1, placed.program.page_bytes(*placed.layers)) / PAGE_TOKENS / pace.bytes_per_second,
         pace.free_rows,
     )

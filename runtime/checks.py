@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -13,17 +12,18 @@ from infc.artifact.arithmetic import Arithmetic
 from infc.artifact.formats import FORMATS, Quantized
 from infc.artifact.manifest import KERNEL_IR
 from infc.artifact.packing import Matrix
-from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout, pages_for
-from infc.artifact.random_weights import random_weight
+from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout
 from infc.artifact.reader import Artifact
-from infc.artifact.step import Chunk, Sampling, Step, Table, heap_words, mask_words
+from infc.artifact.step import Chunk, Step, Table, heap_words
 from infc.ir.activations import as_on_card, as_on_cpu
 from infc.ir.evaluator import Evaluator
-from infc.ir.graph import SAMPLES, SLOTS, Function, Type, Value, producers, walk
+from infc.ir.graph import PAGED, SAMPLES, STATES, WINDOW, Function, Value, is_by_sample, producers, walk
+from infc.ir.ops import PRODUCTS, matrix_of
 from infc.ir.parser import parse_module
 from infc.progress import Progress, silent
 from infc.runtime.devices.base import BoundCall, Device
 from infc.runtime.stage import weight_data
+from infc.runtime.trial_inputs import random_input, trial_step
 
 # The largest error in a row, over the row's largest value.
 # The evaluator rounds activations as the device does, but a value on a tie may go either way.
@@ -31,8 +31,9 @@ _FP32, _FP16_DOT, _INT8_DOT = 1e-4, 4e-3, 4e-3
 _INT8_WEIGHTS = 3e-2
 """A card's int8 matmul rounds the weights too, and the evaluator does not. Where 127 stands for five deviations,
 that is 1.1% of a product's deviation. The worst product has five times that, and a row's largest is twice it."""
+_FEWEST_COLUMNS = 16
+"""All of a narrower row, such as a gate's or a router's, may be near zero. It is held against all rows."""
 _ONE_CODE = {"f16": 1e-3, "fp8": 32.5 / 448, "int8": 1.1 / 127}
-_LONGEST_CONTEXT = 600
 
 
 @dataclass(frozen=True)
@@ -80,57 +81,9 @@ def check_kernels(artifact: Artifact, device: Device, progress: Progress = silen
         progress(f"Checking kernels on {device.name}", done, len(trials))
 
 
-def trial_step(function: Function, rows: int, max_context: int, vocabulary: int, masks: bool = True) -> Step:
-    """A ragged batch of decodes, fresh prompts and continued prompts, over shuffled pages."""
-    generator = np.random.default_rng(rows)
-    by_sample = function.results[0].type.axis == SAMPLES
-    longest = min(max_context, _LONGEST_CONTEXT)
-    shapes = cycle([(1, longest), (max(2, rows // 2), longest // 2 + 3), (1, 1), (3, 3), (rows, rows + 21)])
-    spans: list[tuple[int, int]] = []
-    while left := rows - (len(spans) if by_sample else sum(length for length, _ in spans)):
-        length, end = (1 + len(spans) % 2, 2) if by_sample else next(shapes)
-        length = min(length, longest, length if by_sample else left)
-        spans.append((length, min(max(end, length), longest)))
-    counts = [pages_for(end) for _, end in spans]
-    pages = np.split(generator.permutation(sum(counts) + 1).astype(np.int32), np.cumsum(counts))
-    chunks = (
-        Chunk(
-            generator.integers(0, vocabulary, length, np.int32),
-            end - length,
-            own,
-            _sampling(generator, index, vocabulary, masks and by_sample and (index + rows) % 4 < 2),
-        )
-        for index, ((length, end), own) in enumerate(zip(spans, pages, strict=False))
-    )
-    return Step(tuple(chunks))
-
-
-def _sampling(generator: np.random.Generator, index: int, vocabulary: int, masked: bool) -> Sampling:
-    settings = [
-        (0.0, 0, 1.0, 0.0),
-        (1.0, 0, 1.0, 0.0),
-        (0.7, 5, 1.0, 0.0),
-        (1.3, 0, 0.3, 0.0),
-        (1.0, 0, 1.0, 0.2),
-        (0.8, 20, 0.6, 0.01),
-    ]
-    adjusted = generator.permutation(vocabulary)[: min(vocabulary // 2, 30) * (index % 2 == 0)].astype(
-        np.int32
-    )
-    penalties, biases = generator.uniform([[0.8], [-3.0]], [[1.5], [3.0]], (2, len(adjusted))).astype(
-        np.float32
-    )
-    key = int(generator.integers(2**32)), int(generator.integers(2**32))
-    # One token in four is allowed, so a kernel that ignores the mask seldom chooses the same.
-    mask = np.bitwise_and(*generator.integers(-(2**31), 2**31, (2, mask_words(vocabulary)), np.int32)) | 1
-    return Sampling(
-        *settings[index % len(settings)], key, adjusted, penalties, biases, mask if masked else None
-    )
-
-
 def _heap_words(chunk: Chunk) -> int:
     masks = sum(len(how.mask) for how in chunk.samplings if how.mask is not None)
-    return heap_words(len(chunk.pages), 1, sum(len(how.adjusted) for how in chunk.samplings), masks)
+    return heap_words(2 * len(chunk.pages), 1, sum(len(how.adjusted) for how in chunk.samplings), masks)
 
 
 class Trial(ExitStack):
@@ -139,33 +92,53 @@ class Trial(ExitStack):
     def __init__(self, function: Function, step: Step, device: Device, input_scale: float = 1.0) -> None:
         super().__init__()
         self.function, self.step, self.device = function, step, device
-        self.rows = self._rows(function.results[0].type)
+        self.rows = len(step.samplings if is_by_sample(function) else step.tokens)
         self._pages = max(int(max(chunk.pages)) for chunk in step.chunks) + 1
+        states = 2 + max(slot for chunk in step.chunks for _, slot in ((0, chunk.state), *chunk.saves))
+        lengths = {SAMPLES: len(step.samplings), STATES: states} | dict.fromkeys(
+            PAGED, self._pages * PAGE_TOKENS
+        )
         self.inputs = [
-            self._random(index, value.type, input_scale) for index, value in enumerate(function.parameters)
+            random_input(
+                function,
+                index,
+                lengths.get(str(value.type.axis), len(step.tokens)),
+                input_scale,
+                device.is_card,
+            )
+            for index, value in enumerate(function.parameters)
         ]
         table = np.zeros(Table.HEAP + sum(map(_heap_words, step.chunks)), np.int32)
-        step.encode(table)
+        step.encode(table, windows=True, states=True)
         self._blanks = [np.full(self._bytes(value), 0xFF, np.uint8) for value in function.results]
         self.data = [
             np.ascontiguousarray(each) for each in map(self._encode, function.parameters, self.inputs)
         ]
+        self._values = *function.parameters, *function.results
+        self._written = [
+            index
+            for index, value in enumerate(self._values)
+            if value.type.axis == STATES or index >= len(self.inputs)
+        ]
         self._known: dict[Arithmetic, list[np.ndarray]] = {}
         self.table = self._place(table)
-        self.addresses = tuple(map(self._place, [*self.data, *map(np.copy, self._blanks)]))
+        self.addresses = tuple(map(self._place, map(self._own, [*self.data, *self._blanks], self._values)))
 
     def _place(self, data: np.ndarray) -> int:
         address = self.device.place(data)
         self.callback(self.device.free, address)
         return address
 
-    def _rows(self, type: Type) -> int:
-        return len(self.step.samplings if type.axis == SAMPLES else self.step.tokens)
+    def _own(self, data: Any, value: Value) -> Any:
+        """The CPU works on what it is given."""
+        return data.copy() if value.type.axis == STATES or value in self.function.results else data
 
     def _layout(self, value: Value) -> PageLayout:
         [op] = self.function.ops
         write = producers(op.body).get(value)
-        is_keys = write["role"] == "keys" if write else value is op.operands[1]
+        is_keys = (
+            write["role"] == "keys" if write else op.kind == "paged_attention" and value is op.operands[1]
+        )
         return PageLayout(
             CACHE_FORMATS[value.type.dtype],
             value.type.shape[0],
@@ -174,29 +147,20 @@ class Trial(ExitStack):
         )
 
     def _bytes(self, value: Value) -> int:
-        if value.type.axis == SLOTS:
+        if value.type.axis in PAGED:
             return self._pages * self._layout(value).page_bytes
         # One more row shows a write past the step's end.
         return 4 * value.type.size * (self.rows + 1)
 
-    def _random(self, index: int, type: Type, scale: float) -> Any:
-        products = (op for op in walk(self.function.ops) if op.kind == "quantized_matmul")
-        if any(self.function.parameters[index] in op.operands[2:] for op in products):
-            return np.random.default_rng(index).permutation(type.size).astype(np.float32)
-        if type.axis is None:
-            return random_weight(f"input{index}", type.weight_format, type.shape)
-        rows = self._pages * PAGE_TOKENS if type.axis == SLOTS else self._rows(type)
-        values = np.random.default_rng(index).standard_normal((rows, *type.shape), np.float32)
-        if self.function.ops[0].kind == "linear" and not self.device.is_card and type.shape:
-            # Runs of unequal size reach every shift of the activations' scale.
-            values *= np.float32(0.5) ** (np.arange(type.shape[-1]) // 32 % 5).astype(np.float32)
-        return CACHE_FORMATS[type.dtype].rounded(values) if type.axis == SLOTS else values * np.float32(scale)
-
     def _encode(self, value: Value, data: Matrix | np.ndarray) -> np.ndarray:
-        if value.type.axis != SLOTS or isinstance(data, Matrix):
+        if value.type.axis not in PAGED or isinstance(data, Matrix):
             return weight_data(data)
         unused = np.ones(len(data), bool)
-        unused[np.concatenate([chunk.slots(0) for chunk in self.step.chunks])] = False
+        in_window = value.type.axis == WINDOW
+        for chunk in self.step.chunks:
+            unused[
+                chunk.slots(chunk.window[0] * PAGE_TOKENS if in_window and chunk.window else 0, in_window)
+            ] = False
         with np.errstate(invalid="ignore"):
             return self._layout(value).write(np.where(unused[:, None, None], np.float32("nan"), data))
 
@@ -210,32 +174,35 @@ class Trial(ExitStack):
             device = self.device
             rounding = as_on_card(arithmetic) if device.is_card else as_on_cpu(device.activation_shift)
             evaluator = Evaluator(lambda op: np.empty(0), self._pages * PAGE_TOKENS, rounding=rounding)
-            self._known[arithmetic] = list(evaluator.call(self.function, self.inputs, self.step))
+            inputs = list(map(self._own, self.inputs, self._values))
+            arrays = *inputs, *evaluator.call(self.function, inputs, self.step)
+            self._known[arithmetic] = [arrays[index] for index in self._written]
         return self._known[arithmetic]
 
     def check(self, variant: str | None = None) -> Finding:
         """A variant is another of the device's kernels that should compute the same."""
+        before, outputs = [*self.data, *self._blanks], []
+        for index in self._written:
+            self.device.write(self.addresses[index], before[index])
         self.run(kernel := variant or self.function.name)
-        arithmetic = self.device.arithmetic(kernel, self.rows)
-        outputs = [np.empty_like(blank) for blank in self._blanks]
-        for address, output, blank in zip(
-            self.addresses[len(self.inputs) :], outputs, self._blanks, strict=True
-        ):
-            self.device.read(address, output)
-            self.device.write(address, blank)
+        for index in self._written:
+            outputs.append(np.empty_like(before[index]))
+            self.device.read(self.addresses[index], outputs[-1])
         self.device.synchronize()
-        return worst_of(
-            map(
-                partial(self._compare, arithmetic), self.function.results, outputs, self._expected(arithmetic)
-            )
+        arithmetic, values = (
+            self.device.arithmetic(kernel, self.rows),
+            map(self._values.__getitem__, self._written),
         )
+        return worst_of(map(partial(self._compare, arithmetic), values, outputs, self._expected(arithmetic)))
 
     def _compare(
         self, arithmetic: Arithmetic, value: Value, output: np.ndarray, expected: np.ndarray
     ) -> Finding:
-        if value.type.axis == SLOTS:
+        if value.type.axis in PAGED:
             with np.errstate(invalid="ignore"):
                 actual = self._layout(value).read(output)
+        elif value.type.axis == STATES:
+            actual = output
         else:
             actual = output.view("i4" if value.type.dtype == "i32" else "f4").reshape(self.rows + 1, -1)
             blank = -1 if value.type.dtype == "i32" else np.nan
@@ -246,14 +213,16 @@ class Trial(ExitStack):
         if np.array_equal(known, np.isfinite(actual)):
             actual, expected = np.where(known, actual, 0), np.where(known, expected, 0)
             sizes = 1 if value.type.dtype == "i32" else np.abs(expected).max(1) + 1e-30
+            if value.type.dtype == "f32" and value.type.size < _FEWEST_COLUMNS:
+                sizes = np.max(sizes)
             error = (np.abs(actual - expected).max(1) / sizes).max()
         return Finding(self.function.name, self.rows, float(error), self._allowed(value, arithmetic))
 
     def _allowed(self, value: Value, arithmetic: Arithmetic) -> float:
-        if value.type.axis == SLOTS:
+        if value.type.axis in PAGED:
             return _ONE_CODE[value.type.dtype]
-        dots = [op for op in walk(self.function.ops) if op.kind in ("quantized_matmul", "paged_attention")]
+        dots = [op for op in walk(self.function.ops) if op.kind in PRODUCTS | {"paged_attention"}]
         if dots and self.device.is_card:
             return _INT8_WEIGHTS if arithmetic == "int8" else _FP16_DOT
-        formats = [FORMATS[op.operands[1].type.weight_format] for op in dots if op.kind == "quantized_matmul"]
+        formats = [FORMATS[matrix_of(op).type.weight_format] for op in dots if op.kind in PRODUCTS]
         return _INT8_DOT if any(isinstance(format, Quantized) for format in formats) else _FP32

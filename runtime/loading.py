@@ -1,9 +1,10 @@
 """Takes an artifact from its folder to a running pipeline. Everything is checked before a weight is read."""
 
 import logging
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
+from functools import cache, partial
 
 from infc.artifact.manifest import Manifest, Program, Stage
 from infc.artifact.marks import has_passed, mark_passed
@@ -20,12 +21,13 @@ from infc.runtime.devices.discovery import open_driver
 from infc.runtime.devices.driver import Driver
 from infc.runtime.devices.matching import match_cards
 from infc.runtime.pipeline import Pipeline
-from infc.runtime.resplit import split_for
+from infc.runtime.resplit import experts_for, split_for
 from infc.runtime.stage import Placement
 from infc.runtime.stage import Stage as LoadedStage
 from infc.sizes import format_size
-from infc.targets.memory import Ledger
+from infc.targets.memory import Ledger, has_draft
 from infc.targets.placement import Split
+from infc.targets.pools import Pools
 
 _log = logging.getLogger("infc")
 
@@ -43,8 +45,12 @@ def load_pipeline(
     with_draft: bool = False,
     cpu_fallback: bool = True,
     progress: Progress = silent,
+    scheduled: bool = False,
 ) -> Pipeline:
-    """`check=False` is for callers that check the kernels themselves, and `context` for those that need less."""
+    """`check=False` is for callers that check the kernels themselves, and `context` for those that need less.
+
+    Only a `scheduled` pipeline has its window pages freed, and so gets by with fewer of them.
+    """
     manifest = artifact.manifest
     context = context or manifest.model.max_context
     if manifest.cards and not on_cpu and not (driver := driver or open_driver()):
@@ -59,12 +65,21 @@ def load_pipeline(
         _log.warning("This machine has no NVIDIA card, so the artifact runs on the CPU.")
     with ExitStack() as undo:
         draft = manifest.programs.get("draft") if with_draft else None
-        words = table_words(manifest.model.max_context, manifest.model.vocabulary)
-        pages = _wanted_pages(manifest, draft, max_batch * pages_for(context), kv_memory)
+        program, threads = manifest.program, threads or usable_cores()
+        words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
+        pools = Pools(program, draft, max_batch, frees=scheduled)
+        pages = _wanted_pages(pools, max_batch * pages_for(context), kv_memory)
         split = partial(split_for, manifest, draft, words, wanted=pages * PAGE_TOKENS)
-        opened = _open_devices(artifact, None if on_cpu else driver, threads or usable_cores(), split, undo)
-        placed = [Placement("model", manifest.program, stage.layers, device) for stage, device in opened]
-        pages = min(pages, *(_pages_that_fit(manifest, each, draft, words) for each in placed))
+        opened = _open_devices(artifact, None if on_cpu else driver, threads, split, undo)
+        host = cache(lambda: undo.enter_context(closing(CpuDevice(artifact, threads))))
+        placed, wanted = [], pages * PAGE_TOKENS
+        for stage, device in opened:
+            ledger = Ledger(program, draft, words, device.is_card, pools)
+            in_ram = experts_for(manifest, stage, ledger, device.room, wanted) if device.is_card else ()
+            placed.append(
+                Placement("model", program, stage.layers, device, host() if in_ram else None, in_ram)
+            )
+            pages = min(pages, _pages_that_fit(manifest, placed[-1], draft, ledger))
         if pages * PAGE_TOKENS < context:
             _log.warning(
                 "The KV memory holds %d tokens, so requests are limited to that, not %d.",
@@ -72,7 +87,8 @@ def load_pipeline(
                 context,
             )
         if draft:
-            placed.append(Placement("draft", draft, (0, len(draft.layers)), placed[0].device))
+            [device] = (each.device for each in placed if has_draft(program, draft, each.layers))
+            placed.append(Placement("draft", draft, (0, len(draft.layers)), device))
         for stage, device in opened:
             if check and isinstance(device, CudaDevice):
                 _check_first_load(artifact, stage, device, progress)
@@ -85,10 +101,15 @@ def load_pipeline(
             nonlocal done
             progress("Loading weights", done := done + size, total)
 
-        stages = [LoadedStage(artifact, each, pages, words, loaded) for each in placed]
-        drafting = Pipeline([stages.pop()], pages, words) if len(stages) > len(opened) else None
+        counts, drafting = pools.counts(pages), None
+        stages = [LoadedStage(artifact, each, counts, words, loaded) for each in placed[: len(opened)]]
+        if draft:
+            drafting = Pipeline(
+                [LoadedStage(artifact, placed[-1], counts, words, loaded, stages[-1])], counts, words
+            )
+            loaded(total - done)
         undo.pop_all()
-    return Pipeline(stages, pages, words, drafting)
+    return Pipeline(stages, counts, words, drafting)
 
 
 def default_cpu_pool(stages: int) -> int:
@@ -133,27 +154,29 @@ def _open_devices(
     ]
 
 
-def _wanted_pages(manifest: Manifest, draft: Program | None, usual: int, kv_memory: int | None) -> int:
+def _wanted_pages(pools: Pools, usual: int, kv_memory: int | None) -> int:
     if kv_memory is None:
-        return usual
-    page_bytes = sum(each.page_bytes(0, len(each.layers)) for each in (manifest.program, draft) if each)
-    if kv_memory < page_bytes:
+        return pools.enough(usual)
+    if kv_memory < pools.bytes(1):
+        states = " with the fewest states" * ("state" in pools.unit_bytes)
         raise InfcError(
-            f"--kv-memory is less than one page, which takes {format_size(page_bytes)}. Raise it."
+            f"--kv-memory is less than one page, which takes {format_size(pools.bytes(1))}{states}. Raise it."
         )
-    return kv_memory // page_bytes
+    most = kv_memory // pools.unit_bytes["pages"] if pools.unit_bytes["pages"] else pools.enough(usual)
+    return bisect_right(range(1, most + 1), kv_memory, key=pools.bytes)
 
 
-def _pages_that_fit(manifest: Manifest, placed: Placement, draft: Program | None, table_words: int) -> int:
+def _pages_that_fit(manifest: Manifest, placed: Placement, draft: Program | None, ledger: Ledger) -> int:
     device, (first, end) = placed.device, placed.layers
-    memory = Ledger(placed.program, draft, table_words, device.is_card).of(first, end)
+    memory = ledger.of(first, end, placed.experts_in_ram)
     if tokens := memory.tokens_in(device.room):
         return int(tokens) // PAGE_TOKENS
     frozen = " A deterministic artifact keeps its split." * (
         manifest.deterministic and len(manifest.program.stages) > 1
     )
+    beside = " and the draft" * has_draft(placed.program, draft, placed.layers)
     raise DeviceError(
-        f"Layers {first} to {end - 1}{' and the draft' * bool(draft and not first)} need more than "
+        f"Layers {first} to {end - 1}{beside} need more than "
         f"{format_size(memory.total(0))}, and {device.name} has {format_size(max(0, device.room))} free.{frozen} "
         "Stop other programs on it, or compile with a smaller --quant or another --split."
     )

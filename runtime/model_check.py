@@ -41,8 +41,11 @@ def check_model(
                 first,
                 own,
                 Sampling(),
+                state=index,
             )
-            for length, first, own in zip(lengths, positions.tolist(), pages, strict=False)
+            for index, (length, first, own) in enumerate(
+                zip(lengths, positions.tolist(), pages, strict=False)
+            )
             if length
         )
         step, positions = Step(tuple(chunks)), positions + lengths
@@ -54,9 +57,11 @@ def check_model(
                 np.linalg.norm(actual - expected) / np.linalg.norm(expected) if chose_best else np.inf
             )
 
-    narrow_cache = any(cache.format != "f16" for cache in program.caches.values())
+    narrow_cache = any(cache.format not in ("f16", "f32") for cache in program.caches.values())
     quantized = any(isinstance(FORMATS.get(weight.format), Quantized) for weight in program.weights.values())
-    int8_activations = quantized and not all(stage.device.is_card for stage in pipeline.stages)
+    int8_activations = quantized and not all(
+        stage.device.is_card and not stage.placement.host for stage in pipeline.stages
+    )
     allowed = _BYTES if narrow_cache or int8_activations else _FLOATS
     return Finding(
         "whole model", max(map(sum, steps)), float(np.nan_to_num(errors, nan=np.inf).max()), allowed

@@ -1,9 +1,10 @@
 """Runs steps through the stages, several at a time. Stages talk through pinned host memory, never by peer copies."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from infc.artifact.manifest import CacheKind
 from infc.artifact.step import MOST_SEQUENCES, Step, Table
 from infc.runtime.stage import Stage
 
@@ -13,6 +14,8 @@ class Flight:
 
     def __init__(self, pipeline: "Pipeline") -> None:
         self._stages, self._host_array = pipeline.stages, pipeline.host_array
+        program = self._stages[0].placement.program
+        self._kinds = bool(program.window), program.has_states
         self._table = self._host_array(4 * pipeline.table_words).view(np.int32)
         self._tokens = self._host_array(4 * MOST_SEQUENCES).view(np.int32)
         # Single words are far quicker through these than through NumPy.
@@ -27,7 +30,7 @@ class Flight:
 
     def prepare(self, step: Step, logit_rows: Sequence[int] = ()) -> None:
         """Host work only. Logits leave the device just for the sampled rows named here."""
-        self._words, self._logit_rows = step.encode(self._table), logit_rows
+        self._words, self._logit_rows = step.encode(self._table, *self._kinds), logit_rows
         self._rows, _, self._samples = self._counts[:3]
         if len(logit_rows) > len(self._logits):
             rows, size = 1 << (len(logit_rows) - 1).bit_length(), self._stages[-1].outputs[1].row_bytes
@@ -44,7 +47,7 @@ class Flight:
             if index:
                 device.wait(self._events[index - 1][1])
             begin.record()
-            device.write(stage.table, table)
+            stage.write_table(table)
             if index:
                 for value, array in zip(
                     self._stages[index - 1].outputs, self._boundaries[index - 1], strict=True
@@ -81,11 +84,15 @@ class Flight:
 
 class Pipeline:
     def __init__(
-        self, stages: Sequence[Stage], pages: int, table_words: int, draft: "Pipeline | None" = None
+        self,
+        stages: Sequence[Stage],
+        pools: Mapping[CacheKind, int],
+        table_words: int,
+        draft: "Pipeline | None" = None,
     ) -> None:
-        """The draft shares the first stage's device, and the page numbers."""
-        self.stages, self.pages, self.table_words, self.draft = list(stages), pages, table_words, draft
-        self.step_tokens = min(stage.device.step_tokens for stage in stages)
+        """The draft shares a stage's device, and the page numbers."""
+        self.stages, self.pools, self.table_words, self.draft = list(stages), pools, table_words, draft
+        self.pages, self.step_tokens = pools["pages"], min(stage.step_tokens for stage in stages)
         self.host_array = max(
             (stage.device for stage in stages), key=lambda device: device.is_card
         ).host_array
@@ -115,7 +122,10 @@ class Pipeline:
     def close(self) -> None:
         stages, self.stages = self.stages, []
         # Any queue may still use the pinned memory of another device.
-        for stage in stages:
-            stage.device.drain()
-        for stage in reversed(stages):
-            stage.device.close()
+        devices = dict.fromkeys(
+            filter(None, (each for stage in stages for each in (stage.placement.host, stage.device)))
+        )
+        for device in devices:
+            device.drain()
+        for device in reversed(devices):
+            device.close()

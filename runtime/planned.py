@@ -28,7 +28,7 @@ class Planned:
         """The rows whose tokens the step before will give."""
         chunks, row, sample = [], 0, 0
         logit_rows: list[int] = []
-        for sequence, first, end, answers, (drafts, _) in plan.work:
+        for sequence, first, end, answers, (drafts, _), tail in plan.work:
             generation, tokens = generations.get(sequence), sequence.tokens[first:end]
             how, earlier = _ONLY_A_CHECK, []
             if generation:
@@ -50,7 +50,11 @@ class Planned:
                     )
             sample += len(earlier) + 1
             self.samples[sequence] = sample - len(drafts) - 1
-            chunks.append(Chunk(tokens or _AWAITED, first, sequence.pages, how, earlier))
+            chunks.append(
+                Chunk(
+                    tokens or _AWAITED, first, sequence.pages, how, earlier, sequence.adapter, *(tail or ())
+                )
+            )
             row += len(tokens) or 1
         flight.prepare(Step(chunks), logit_rows)
 

@@ -1,12 +1,13 @@
-"""Moves layers between devices at load, when a card has less memory free than the plan counted on."""
+"""Moves layers or experts between devices at load, when a card has less memory free than the plan counted on."""
 
 import logging
 import math
 from collections.abc import Sequence
 
-from infc.artifact.manifest import Manifest, Program
+from infc.artifact.manifest import Manifest, Program, Stage
 from infc.targets.catalog import slots_of
-from infc.targets.memory import reserve
+from infc.targets.memory import Ledger, reserve
+from infc.targets.offload import experts_in_ram
 from infc.targets.placement import USUAL_TOKENS, Planner, Room, Split
 
 _NEARLY = 0.95
@@ -19,7 +20,7 @@ def split_for(
     stages, planning = manifest.program.stages, manifest.planning
     planned = tuple(stage.layers for stage in stages)
     # The kind of device decides a layer's arithmetic.
-    if manifest.deterministic or len(stages) == 1:
+    if manifest.deterministic or len(stages) == 1 or (planning and planning.hosts_experts):
         return planned
     rooms = [
         Room(
@@ -49,3 +50,17 @@ def split_for(
         *(f"{planner.tokens(each):,.0f}" for each in (split, planned)),
     )
     return split
+
+
+def experts_for(manifest: Manifest, stage: Stage, ledger: Ledger, room: int, wanted: int) -> tuple[int, ...]:
+    planning, planned = manifest.planning, stage.experts_in_ram
+    if manifest.deterministic or not (planning and planning.hosts_experts):
+        return planned
+    tokens = int(_NEARLY * min(wanted, planning.tokens, stage.kv_tokens or wanted))
+    if len(needed := experts_in_ram(manifest.program, ledger, stage.layers, room, tokens)) <= len(planned):
+        return planned
+    logging.getLogger("infc").warning(
+        "Less memory is free on %s than planned, so the experts of %d of its layers stay in RAM, not %d.",
+        *(stage.target, len(needed), len(planned)),
+    )
+    return needed

@@ -1,16 +1,17 @@
 """Some consecutive layers of a program on one device, with their weights, buffers and share of every page."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from infc.artifact.formats import round_up
-from infc.artifact.manifest import Call, Program, Value, names_in
+from infc.artifact.manifest import Block, CacheKind, Call, Program, Value, names_in
 from infc.artifact.packing import Matrix
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_SEQUENCES
 from infc.runtime.devices.base import BoundCall, Device, Segment, StoredWeight
+from infc.runtime.offload import OffloadedBody
 from infc.targets.memory import LARGE_PAGE, buffer_bytes
 
 
@@ -21,15 +22,29 @@ class Placement:
     program: Program
     layers: tuple[int, int]
     device: Device
+    host: Device | None = None
+    """The CPU, if it computes the experts of these layers."""
+    experts_in_ram: tuple[int, ...] = ()
+
+    def blocks(self) -> list[tuple[Block, bool]]:
+        """Each, and whether its experts are in RAM."""
+        first = self.layers[0] or -1
+        blocks = enumerate(self.program.blocks(*self.layers), first)
+        return [(block, index in self.experts_in_ram) for index, block in blocks]
+
+    def own_blocks(self) -> tuple[Block, ...]:
+        return tuple(block.parted()[0] if in_ram else block for block, in_ram in self.blocks())
 
     def names(self, kind: str) -> list[str]:
-        return names_in(self.program.blocks(*self.layers), kind)
+        return names_in(self.own_blocks(), kind)
 
-    def caches_by_size(self) -> dict[int, list[str]]:
+    def caches_by_size(self) -> dict[tuple[CacheKind, int], list[str]]:
         """Caches with pages of one size share an allocation, so that one strided copy moves a page of each."""
-        groups: dict[int, list[str]] = {}
+        groups: dict[tuple[CacheKind, int], list[str]] = {}
         for name in self.names("cache"):
-            groups.setdefault(self.program.caches[name].page_bytes, []).append(name)
+            if "cache:" + name not in self.program.borrowed:
+                cache = self.program.caches[name]
+                groups.setdefault((cache.kind, cache.page_bytes), []).append(name)
         return groups
 
 
@@ -42,6 +57,7 @@ class CacheGroup:
     page_bytes: int
     pitch: int
     """From one cache to the next."""
+    kind: CacheKind
 
 
 def weight_data(weight: Matrix | np.ndarray) -> np.ndarray:
@@ -53,56 +69,77 @@ class Stage:
         self,
         artifact: Artifact,
         placed: Placement,
-        pages: int,
+        pools: Mapping[CacheKind, int],
         table_words: int,
         loaded: Callable[[int], None],
+        lender: "Stage | None" = None,
     ) -> None:
+        """A built-in draft uses what its `lender` has on the device already."""
         program, device = placed.program, placed.device
         self.placement, self.device, self.table = placed, device, device.allocate(4 * table_words)
+        self.step_tokens = (placed.host or device).step_tokens
+        self.addresses: dict[str, int] = {
+            name: lender.addresses[name] for name in program.borrowed if lender and name in lender.addresses
+        }
 
         def stored(name: str) -> StoredWeight:
-            weight = program.weights[name]
+            weight, role = (
+                program.weights[name],
+                "model" if "weight:" + name in program.borrowed else placed.role,
+            )
             return StoredWeight(
-                weight.file or name, weight.bytes, lambda: weight_data(artifact.weight(name, placed.role))
+                weight.file or name, weight.bytes, lambda: weight_data(artifact.weight(name, role))
             )
 
-        names = placed.names("weight")
+        names = [name for name in placed.names("weight") if "weight:" + name not in self.addresses]
         with device.loading(list(map(stored, names)), loaded) as addresses:
-            self.addresses = {
+            self.addresses |= {
                 "weight:" + name: address for name, address in zip(names, addresses, strict=True)
             }
             # Graphs need only addresses, so they are captured while the weights are on their way.
-            self._allocate(pages)
-            self._make_segments()
+            self._allocate(pools)
+            blocks, is_last = placed.blocks(), placed.layers[1] == len(program.layers)
+            self.outputs: tuple[Value, ...] = blocks[-1][0].outputs
+            self.head = self.segment(blocks.pop()[0].calls) if is_last else None
+            self._offloaded = placed.host and OffloadedBody(
+                program,
+                blocks,
+                device,
+                placed.host,
+                self.addresses,
+                self.segment,
+                stored,
+                table_words,
+                loaded,
+            )
+            self.body: Segment = self._offloaded or self.segment(
+                call for block, _ in blocks for call in block.calls
+            )
+            self.body.prepare(self.step_tokens)
+            if self.head:
+                self.head.prepare(MOST_SEQUENCES)
 
-    def _allocate(self, pages: int) -> None:
+    def _allocate(self, pools: Mapping[CacheKind, int]) -> None:
         placed, program, device = self.placement, self.placement.program, self.device
-        for name in placed.names("buffer"):
+        for name in names_in(program.blocks(*placed.layers), "buffer"):
             self.addresses["buffer:" + name] = device.allocate(
                 buffer_bytes(program.buffers[name], device.is_card)
             )
         self.cache_groups: list[CacheGroup] = []
-        for page_bytes, names in placed.caches_by_size().items():
-            pitch = pages * page_bytes
+        for (kind, page_bytes), names in placed.caches_by_size().items():
+            pitch = pools[kind] * page_bytes
             if not device.is_card and pitch > 8 * LARGE_PAGE:
                 # The CPU's memory is taken in large pages as it is used, so each cache starts on one.
                 pitch = round_up(pitch, LARGE_PAGE)
             address = device.allocate(len(names) * pitch)
-            self.cache_groups.append(CacheGroup(address, len(names), page_bytes, pitch))
+            self.cache_groups.append(CacheGroup(address, len(names), page_bytes, pitch, kind))
             for index, name in enumerate(names):
                 self.addresses["cache:" + name] = address + index * pitch
 
-    def _make_segments(self) -> None:
-        placed, program = self.placement, self.placement.program
-        blocks, is_last = program.blocks(*placed.layers), placed.layers[1] == len(program.layers)
-        self.outputs: tuple[Value, ...] = blocks[-1].outputs
-        self.body = self.segment(
-            call for block in (blocks[:-1] if is_last else blocks) for call in block.calls
-        )
-        self.head = self.segment(program.head.calls) if is_last else None
-        self.body.prepare(self.device.step_tokens)
-        if self.head:
-            self.head.prepare(MOST_SEQUENCES)
+    def write_table(self, table: np.ndarray) -> None:
+        self.device.write(self.table, table)
+        if self._offloaded:
+            self._offloaded.write_table(table)
 
     def segment(self, calls: Iterable[Call]) -> Segment:
         bound = [

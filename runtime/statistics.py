@@ -2,10 +2,11 @@
 
 import time
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import add
 
 from infc.artifact.pages import PAGE_TOKENS
+from infc.runtime.cache.mover import slot_bytes
 from infc.runtime.generation import Generation
 from infc.runtime.pipeline import Pipeline
 from infc.runtime.scheduling.roster import Roster
@@ -34,6 +35,15 @@ class StageStatistics:
     weight_bytes: int
     page_bytes: int
     """Its share of each page."""
+
+
+@dataclass(frozen=True)
+class PoolStatistics:
+    size: int
+    in_use: int
+    cached: int
+    in_ram: int
+    unit_bytes: int
 
 
 @dataclass(frozen=True)
@@ -70,6 +80,8 @@ class Statistics:
     stages: list[StageStatistics]
     first_token: Histogram
     token_gaps: Histogram
+    other_pools: dict[str, PoolStatistics] = field(default_factory=dict)
+    """The "window" pages and the "state" slots, in a model that has them."""
 
 
 class Tally:
@@ -81,6 +93,7 @@ class Tally:
         self._prompt = self._cached = self._answered = self._drafted = self._accepted = 0
         self._first_token, self._gaps = (Histogram([0] * (len(BOUNDS) + 1)) for _ in range(2))
         self._seconds = [0.0] * len(pipeline.stages)
+        self._unit_bytes = {kind: slot_bytes(pipeline, kind) for kind in pipeline.pools}
         placements = [stage.placement for stage in pipeline.stages]
         self._stages = [
             (each.device.name, each.program.weight_bytes(*each.layers), each.program.page_bytes(*each.layers))
@@ -125,7 +138,7 @@ class Tally:
             pages_in_ram=len(tiers.in_ram),
             pages_restored=tiers.counts["restored"],
             pages_read_from_disk=tiers.counts["read"],
-            moving=tiers.is_moving,
+            moving=roster.moves.is_moving,
             prompt_tokens=self._prompt,
             cached_tokens=self._cached,
             answered_tokens=self._answered,
@@ -141,4 +154,14 @@ class Tally:
             ],
             first_token=self._first_token.copy(),
             token_gaps=self._gaps.copy(),
+            other_pools={
+                kind: PoolStatistics(
+                    own.pool.size,
+                    len(own.pool.holders),
+                    len(own.pool.idle),
+                    len(own.in_ram),
+                    self._unit_bytes[kind],
+                )
+                for kind, own in roster.other_pools.items()
+            },
         )

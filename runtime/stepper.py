@@ -35,7 +35,7 @@ class Stepper:
     ) -> None:
         self.pipeline, self.scheduler, self.mail, self._resources = pipeline, scheduler, mail, resources
         self._chooser, self._drafter = chooser, drafter
-        self._roster, self._tiers = scheduler.roster, scheduler.roster.tiers
+        self._roster, self._tiers = scheduler.roster, scheduler.roster.moves
         self._open: dict[Sequence, Generation] = {}
         self._in_flight: deque[Planned] = deque()
         self.tally, self.last_landing = Tally(pipeline), 0.0

@@ -3,13 +3,15 @@
 import math
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from infc.artifact.formats import round_up
-from infc.artifact.manifest import Block, Buffer, Program, names_in
+from infc.artifact.manifest import Block, Buffer, CacheKind, Program, names_in
 from infc.artifact.pages import PAGE_TOKENS, pages_for
 from infc.artifact.step import MOST_SEQUENCES, MOST_TOKENS
 from infc.sizes import GB
+from infc.targets.pools import Pools
 
 CPU_STEP_TOKENS = 512
 LARGE_PAGE = 2 << 20
@@ -37,13 +39,20 @@ class StageMemory:
     on_card: bool
     weights: int
     buffers: int
-    page_groups: tuple[int, ...]
-    """One page's bytes in each allocation of caches."""
+    groups: tuple[tuple[CacheKind, int], ...]
+    """Each allocation of caches, with the bytes of one of its pages or states."""
+    pools: Pools
+
+    def unit_bytes(self, kind: CacheKind) -> int:
+        return sum(size for own, size in self.groups if own == kind)
 
     def total(self, tokens: int) -> int:
-        pages = pages_for(tokens)
-        kv = sum(footprint(pages * size, self.on_card) for size in self.page_groups)
-        return self.weights + self.buffers + kv
+        counts = self.pools.counts(pages_for(tokens))
+        return (
+            self.weights
+            + self.buffers
+            + sum(footprint(counts[kind] * size, self.on_card) for kind, size in self.groups)
+        )
 
     def tokens_in(self, room: float) -> float:
         if room == math.inf:
@@ -58,39 +67,71 @@ class _Holdings:
 
     weights: dict[str, int]
     buffers: dict[str, int]
-    caches: dict[str, int]
+    caches: dict[str, tuple[CacheKind, int]]
+    without_experts: dict[str, int] = field(default_factory=dict)
 
 
 class Ledger:
-    """The memory of any run of a model's layers, on one kind of device. The draft goes with the first layer."""
+    """The memory of any run of a model's layers, on one kind of device."""
 
-    def __init__(self, model: Program, draft: Program | None, table_words: int, on_card: bool) -> None:
+    def __init__(
+        self,
+        model: Program,
+        draft: Program | None,
+        table_words: int,
+        on_card: bool,
+        pools: Pools | None = None,
+    ) -> None:
         self._on_card, self._table = on_card, footprint(4 * table_words, on_card)
-        self._blocks = self._list(model)
-        self._draft = self._list(draft) if draft else []
+        self._model, self._draft, self._pools = model, draft, pools or Pools(model, draft)
+        self._blocks, self._draft_blocks = self._list(model), self._list(draft) if draft else []
 
     def _list(self, program: Program) -> list[_Holdings]:
+        def weights(block: Block) -> dict[str, int]:
+            return {
+                name: footprint(program.weights[name].bytes, card) for name in names_in((block,), "weight")
+            }
+
         def holdings(block: Block) -> _Holdings:
-            weights, buffers, caches = (names_in((block,), kind) for kind in ("weight", "buffer", "cache"))
+            buffers, caches = (names_in((block,), kind) for kind in ("buffer", "cache"))
             return _Holdings(
-                {name: footprint(program.weights[name].bytes, card) for name in weights},
+                weights(block),
                 {name: footprint(buffer_bytes(program.buffers[name], card), card) for name in buffers},
-                {name: program.caches[name].page_bytes for name in caches},
+                {name: (program.caches[name].kind, program.caches[name].page_bytes) for name in caches},
+                weights(block.parted()[0]) if block.experts else {},
             )
 
         card = self._on_card
         return list(map(holdings, program.blocks(0, len(program.layers))))
 
-    def of(self, first: int, end: int) -> StageMemory:
-        own = self._blocks[first + (first > 0) : end + 1 + (end == len(self._blocks) - 2)]
-        weights, buffers, groups = 0, 0, []
-        for blocks in filter(None, (own, [] if first else self._draft)):
-            held = _Holdings({}, {}, {})
-            for block in blocks:
-                held.weights.update(block.weights)
-                held.buffers.update(block.buffers)
-                held.caches.update(block.caches)
-            weights += sum(held.weights.values())
-            buffers += sum(held.buffers.values()) + self._table
-            groups += [size * count for size, count in Counter(held.caches.values()).items()]
-        return StageMemory(self._on_card, weights, buffers, tuple(groups))
+    def of(self, first: int, end: int, experts_in_ram: tuple[int, ...] = ()) -> StageMemory:
+        numbers = range(first or -1, end + (end == len(self._model.layers)))
+        held = _merged((self._blocks[layer + 1], layer in experts_in_ram) for layer in numbers)
+        parts = [held]
+        if self._draft and has_draft(self._model, self._draft, (first, end)):
+            parts.append(drafts := _merged((block, False) for block in self._draft_blocks))
+            for kind, _, name in (argument.partition(":") for argument in self._draft.borrowed):
+                if kind == "cache" or name in held.weights:
+                    (drafts.caches if kind == "cache" else drafts.weights).pop(name)
+        sizes = (each for part in parts for each in Counter(part.caches.values()).items())
+        return StageMemory(
+            self._on_card,
+            sum(sum(part.weights.values()) for part in parts),
+            sum(sum(part.buffers.values()) + self._table for part in parts),
+            tuple((kind, size * count) for (kind, size), count in sizes),
+            self._pools,
+        )
+
+
+def has_draft(model: Program, draft: Program | None, layers: tuple[int, int]) -> bool:
+    """A draft model runs beside the first layer. A built-in draft reads what the last one leaves."""
+    return draft is not None and (layers[1] == len(model.layers) if draft.borrowed else layers[0] == 0)
+
+
+def _merged(blocks: Iterable[tuple[_Holdings, bool]]) -> _Holdings:
+    held = _Holdings({}, {}, {})
+    for block, experts_in_ram in blocks:
+        held.weights.update(block.without_experts if experts_in_ram else block.weights)
+        held.buffers.update(block.buffers)
+        held.caches.update(block.caches)
+    return held

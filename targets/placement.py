@@ -44,7 +44,7 @@ def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> S
 
 
 class Planner:
-    """With `fixed`, that is the only split that it considers."""
+    """With `fixed`, that is the only split that it considers. Cards need no room for the `experts_in_ram`."""
 
     def __init__(
         self,
@@ -53,14 +53,16 @@ class Planner:
         table_words: int,
         rooms: Sequence[Room],
         fixed: Split | None = None,
+        experts_in_ram: tuple[int, ...] = (),
     ) -> None:
         self.rooms, self._model, self._fixed = rooms, model, fixed
         kinds = {room.card is not None for room in rooms}
-        self._ledgers = {kind: cache(Ledger(model, draft, table_words, kind).of) for kind in kinds}
+        self.ledgers = {kind: Ledger(model, draft, table_words, kind) for kind in kinds}
+        self._memory = cache(lambda kind, layers: self.ledgers[kind].of(layers[0], layers[1], experts_in_ram))
         self._tokens = cache(lambda stage, layers: self.memory(stage, layers).tokens_in(rooms[stage].bytes))
 
     def memory(self, stage: int, layers: Layers) -> StageMemory:
-        return self._ledgers[self.rooms[stage].card is not None](*layers)
+        return self._memory(self.rooms[stage].card is not None, layers)
 
     def stage_tokens(self, split: Split) -> list[float]:
         return [self._tokens(stage, layers) for stage, layers in enumerate(split)]

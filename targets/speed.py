@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import astuple, dataclass
+from itertools import accumulate, starmap
+from operator import add
 
 from infc.artifact.manifest import Block, Program, names_in
 from infc.artifact.pages import pages_for
@@ -23,25 +24,37 @@ class Speed:
     """For each token of a long prompt."""
 
 
+def _speed(program: Program, block: Block, card: Card | None) -> Speed:
+    bandwidth, rate, call_seconds = _CPU_BYTES_PER_SECOND, _CPU_OPERATIONS_PER_SECOND, 0.0
+    if card:
+        bandwidth = _SHARE_OF_BANDWIDTH * card.bandwidth_gb_per_second * 1e9
+        rate, call_seconds = _SHARE_OF_ARITHMETIC * card.fp16_tflops * 1e12, _CALL_SECONDS
+    weights = (program.weights[name] for name in names_in((block,), "weight"))
+    matrices = [weight for weight in weights if weight.format != "table"]
+    read = sum(matrix.bytes * matrix.share for matrix in matrices)
+    for cache in (program.caches[name] for name in names_in((block,), "cache")):
+        # A state is read and written.
+        context = min(TYPICAL_CONTEXT, cache.window or TYPICAL_CONTEXT)
+        read += cache.page_bytes * (2 if cache.kind == "state" else pages_for(context))
+    operations = 2 * sum(math.prod(matrix.shape) * matrix.share for matrix in matrices)
+    return Speed(read / bandwidth + call_seconds * len(block.calls), operations / rate)
+
+
 class Speeds:
     """For any run of a model's layers on one device."""
 
-    def __init__(self, program: Program, card: Card | None) -> None:
-        bandwidth, rate, call_seconds = _CPU_BYTES_PER_SECOND, _CPU_OPERATIONS_PER_SECOND, 0.0
-        if card:
-            bandwidth = _SHARE_OF_BANDWIDTH * card.bandwidth_gb_per_second * 1e9
-            rate, call_seconds = _SHARE_OF_ARITHMETIC * card.fp16_tflops * 1e12, _CALL_SECONDS
-
-        def speed(block: Block) -> Speed:
-            weights = (program.weights[name] for name in names_in((block,), "weight"))
-            matrices = [weight for weight in weights if weight.format != "table"]
-            page = sum(program.caches[name].page_bytes for name in names_in((block,), "cache"))
-            read = sum(matrix.bytes for matrix in matrices) + pages_for(TYPICAL_CONTEXT) * page
-            operations = 2 * sum(math.prod(matrix.shape) for matrix in matrices)
-            return Speed(read / bandwidth + call_seconds * len(block.calls), operations / rate)
+    def __init__(self, program: Program, card: Card | None, experts_in_ram: Sequence[int] = ()) -> None:
+        def speed(index: int, block: Block) -> Speed:
+            if index not in experts_in_ram:
+                return _speed(program, block, card)
+            rest, experts = map(_speed, (program, program), block.parted(), (card, None))
+            return Speed(*map(add, astuple(rest), astuple(experts)))
 
         # The embedding reads one row, and a prompt passes the head only with its last token.
-        layers, self._head = list(map(speed, program.layers)), speed(program.head).decode_seconds
+        layers, self._head = (
+            list(starmap(speed, enumerate(program.layers))),
+            _speed(program, program.head, card).decode_seconds,
+        )
         self._decode = [0.0, *accumulate(layer.decode_seconds for layer in layers)]
         self._prefill = [0.0, *accumulate(layer.prefill_seconds for layer in layers)]
 

@@ -10,7 +10,7 @@ from infc.artifact.pages import PAGE_TOKENS
 from infc.templates import c_rows
 from infc.templates.c_spaces import MOST_TASK_ROWS, MOST_TASK_TOKENS
 from infc.templates.jobs import Config, Job
-from infc.templates.kernels import Attention, Embedding, Kernel, Linear, Sample
+from infc.templates.kernels import Attention, Delta, Embedding, Kernel, Linear, Sample
 from infc.templates.render import render
 
 
@@ -65,10 +65,17 @@ def describe(configured: Configured) -> CpuKernel:
     }
     if isinstance(kernel, Linear):
         # No form is larger than floats.
-        shared = 4 * kernel.columns * len(operands_of(kernel.formats))
+        shared = (
+            4
+            * kernel.columns
+            * len(operands_of(kernel.formats))
+            * (kernel.routing.choices if kernel.routing else 1)
+        )
     elif isinstance(kernel, Attention):
         # The spare page keeps rows from competing for the same cache sets.
         own = 4 * config["tile_rows"] * (round_up(kernel.max_context, PAGE_TOKENS) + PAGE_TOKENS)
+    elif isinstance(kernel, Delta):
+        own = 4 * kernel.key_width * kernel.width
     elif isinstance(kernel, Sample):
         own = 2 * 4 * round_up(kernel.vocabulary, 8)
     measured = choices and all(choice.measured for choice in choices)

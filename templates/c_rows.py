@@ -70,14 +70,15 @@ class _Printer:
                 return f"products[{index}][token][column - first]"
             case Load():
                 row = f"(long)step[{expression.through.upper()} + row]" if expression.through else "row"
-                text = f"{expression.pointer}[{address(expression, row, 'group', 'column')}]"
+                pick = f"(long){self.name(expression.pick, body, local)}" if expression.pick else ""
+                text = f"{expression.pointer}[{address(expression, row, 'group', 'column', pick)}]"
             case Apply(kind, operands):
                 text = _FORMS[kind].format(*(self.name(operand, body, local) for operand in operands))
-            case Sum(spans):
+            case Sum(spans, largest):
                 terms, width = f"terms{next(self.numbers)}", sum(span.width for span in spans)
                 self.lines.append(f"float {terms}[{width}];")
                 self.fill(terms, spans)
-                text = f"sum_of({terms}, {width})"
+                text = f"{'largest' if largest else 'sum'}_of({terms}, {width})"
         known[expression] = f"v{next(self.numbers)}"
         lines.append(f"float {known[expression]} = {text};")
         return known[expression]

@@ -43,11 +43,16 @@ def cpu_jobs_for(kernel: Kernel) -> Iterator[Job]:
     if isinstance(kernel, Linear):
         # Dense weights are multiplied four tiles at a time.
         dense = [isinstance(format, Dense) for format in kernel.formats]
-        for part, rows, typical in (
-            ("few", (1, 4), 1),
-            ("some", (5, 24), 16),
-            ("many", (25, CPU_STEP_TOKENS), 128),
+        # An expert sees only a share of a step's tokens.
+        spread = kernel.routing.experts // kernel.routing.choices if kernel.routing else 1
+        for part, fewer, most, typical in (
+            ("few", 0, 4 * spread, 1),
+            ("some", 4 * spread, 24 * spread, 16 * spread),
+            ("many", 24 * spread, CPU_STEP_TOKENS, 128 * spread),
         ):
+            if fewer >= CPU_STEP_TOKENS:
+                break
+            rows, typical = (fewer + 1, min(most, CPU_STEP_TOKENS)), min(typical, CPU_STEP_TOKENS)
             many = part == "many"
             default = (
                 TaskConfig(streams=4, prefetch_bytes=1024)

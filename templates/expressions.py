@@ -22,7 +22,10 @@ class Load:
     group_stride: int
     column_stride: int
     through: str | None = None
-    """The field of the step table that maps the row: "tokens", "positions" or "sampled"."""
+    """The field of the step table that maps the row: "tokens", "positions", "adapters" or "sampled"."""
+    pick: "Load | None" = None
+    """A stored index, which moves the address by `pick_stride` for each one."""
+    pick_stride: int = 0
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Span:
 @dataclass(frozen=True)
 class Sum:
     spans: tuple[Span, ...]
+    largest: bool = False
+    """Whether it is the largest of the terms instead."""
 
 
 Expression = Constant | Load | Product | Apply | Sum
@@ -69,14 +74,19 @@ def varies(expression: Expression) -> bool:
     """Whether the value differs from column to column."""
     match expression:
         case Load():
-            return expression.column_stride != 0
+            return expression.column_stride != 0 or bool(expression.pick and varies(expression.pick))
         case Apply():
             return any(map(varies, expression.operands))
     return isinstance(expression, Product)
 
 
-def address(load: Load, row: str, group: str, column: str) -> str:
+def address(load: Load, row: str, group: str, column: str, pick: str) -> str:
     """The sum that both C and Triton index with."""
-    terms = [(row, load.row_stride), (group, load.group_stride), (column, load.column_stride)]
+    terms = [
+        (row, load.row_stride),
+        (group, load.group_stride),
+        (column, load.column_stride),
+        (pick, load.pick_stride),
+    ]
     parts = [name if stride == 1 else f"{name} * {stride}" for name, stride in terms if stride]
     return " + ".join(parts + [str(load.offset)] * (load.offset != 0 or not parts))

@@ -43,6 +43,21 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """Each token has `choices` rows of output, each from the part of the matrices that is its expert's."""
+
+    pointer: str
+    experts: int
+    choices: int
+    inputs: int
+    """The prologue's rows for each token: one that its choices share, or one for each."""
+
+    def reached(self, rows: int) -> float:
+        """The experts that some tokens choose between them, if all are as likely."""
+        return self.experts * (1 - (1 - self.choices / self.experts) ** rows)
+
+
+@dataclass(frozen=True)
 class Linear(Kernel):
     prologue: Row
     """Padded with zeros to whole records."""
@@ -50,6 +65,11 @@ class Linear(Kernel):
     real_columns: int
     places: str | None
     """A table of where each column is in the matrices, if they are stored in another order."""
+    routing: Routing | None = None
+
+    @property
+    def input_rows(self) -> int:
+        return self.routing.inputs if self.routing else 1
 
     @property
     def columns(self) -> int:
@@ -66,6 +86,9 @@ class Output:
     row: Row
     cache: PageLayout | None = None
     is_keys: bool = False
+    in_window: bool = False
+    top: int = 0
+    """If so, what is stored is the places of that many of the row's largest values."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +106,7 @@ class Embedding(Kernel):
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """Its pointers are the queries, keys, values and output."""
+    """Its pointers are the queries, keys, values, any sinks, and the output."""
 
     cache: PageLayout
     group: int
@@ -91,6 +114,39 @@ class Attention(Kernel):
     scale: float
     window: int
     max_context: int
+    in_window: bool = False
+    """Whether its pages are those of the window layers' pool."""
+    cap: float = 0
+    skips_first: bool = False
+
+    @property
+    def sinks(self) -> str | None:
+        return self.pointers[3].name if len(self.pointers) > 4 else None
+
+
+@dataclass(frozen=True)
+class Convolution(Kernel):
+    """Its pointers are the inputs, taps, states and output."""
+
+    channels: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class Delta(Kernel):
+    """Its pointers are the queries, keys, values, decays, rates, states and output."""
+
+    heads: int
+    key_heads: int
+    key_width: int
+    width: int
+
+
+@dataclass(frozen=True)
+class Recall(Kernel):
+    """Its pointers are the cache and the output."""
+
+    width: int
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,18 @@ class Narrow:
 
 
 def narrow_form(kernel: Linear, card: Card, bits: int, least_tokens: int, start: int) -> Narrow | None:
-    """fp8 and fp4 take weights that are stored so. int8 takes any others that are quantised."""
+    """fp8 and fp4 take weights that are stored so. int8 takes any others that are quantised.
+
+    An expert sees too few tokens to gain.
+    """
     formats = [format for format in kernel.formats if isinstance(format, Quantized)]
-    if bits > 8 or kernel.axis != "tokens" or len(formats) < len(kernel.formats) or kernel.columns % BLOCK:
+    if (
+        bits > 8
+        or kernel.axis != "tokens"
+        or kernel.routing
+        or len(formats) < len(kernel.formats)
+        or kernel.columns % BLOCK
+    ):
         return None
     first, alike = formats[0], len(formats) == 1
     arithmetic: Arithmetic

@@ -16,7 +16,18 @@ from infc.targets.card import Card
 from infc.templates import triton_rows
 from infc.templates import triton_spaces as spaces
 from infc.templates.jobs import Config, Job, Load, load_of
-from infc.templates.kernels import Attention, Embedding, Kernel, Linear, Rows, Sample, Section
+from infc.templates.kernels import (
+    Attention,
+    Convolution,
+    Delta,
+    Embedding,
+    Kernel,
+    Linear,
+    Recall,
+    Rows,
+    Sample,
+    Section,
+)
 from infc.templates.narrow import Narrow, narrow_form
 from infc.templates.render import QUEUE_COUNTERS, power_of_two, render
 from infc.templates.triton_spaces import FEW, SOME, LaunchConfig, RowConfig
@@ -150,7 +161,13 @@ def jobs_for(
             narrow = narrow_form(kernel, card, bits, SOME + 1, end)
             is_inner = not deterministic and kernel.columns <= _WIDEST_INNER_PROLOGUE
             scratch, least = 4 * (narrow.end if narrow else end), FEW + 1 if is_inner else 1
-            yield row_job("prologue", "prologue", configs, Grid(), scratch, least=least, narrow=narrow)
+            grid, lists_at = (
+                Grid(second=1 + bool(kernel.routing), choices=kernel.input_rows),
+                _lists_at(kernel, most),
+            )
+            yield row_job(
+                "prologue", "prologue", configs, grid, scratch, least=least, narrow=narrow, lists_at=lists_at
+            )
             yield from _matmul_jobs(kernel, card, most, deterministic, is_inner, narrow)
         case Attention():
             yield from _attention_jobs(kernel, card, deterministic)
@@ -161,6 +178,10 @@ def jobs_for(
             yield row_job("rows", "", spaces.row_configs(max(tiles)), Grid(second=len(kernel.outputs)))
         case Embedding():
             yield row_job("embedding", "", spaces.row_configs(512), Grid(second=-(-kernel.columns // 512)))
+        case Recall():
+            yield row_job("recall", "", spaces.row_configs(512), Grid(second=-(-kernel.width // 512)))
+        case Convolution() | Delta():
+            yield _recurrent_job(kernel, card)
         case Sample():
             widest = min(8192, max(128, power_of_two(kernel.vocabulary)))
             configs = [config for fewer in (1, 2, 4) for config in spaces.row_configs(widest // fewer)]
@@ -168,9 +189,32 @@ def jobs_for(
             yield row_job("sample", "", configs, Grid(), scratch, kernel.vocabulary)
 
 
+def _recurrent_job(kernel: Convolution | Delta, card: Card) -> CardJob:
+    """One cubin serves every step. A program's tokens come one after another, so its sums have one order."""
+    loads, template = (
+        (Load(decodes=1), Load(decodes=FEW), Load(prompt=512, context=512)),
+        type(kernel).__name__.lower(),
+    )
+
+    def candidate(config: spaces.RecurrentConfig) -> Candidate:
+        columns = kernel.heads * kernel.width if isinstance(kernel, Delta) else kernel.channels
+        grid = Grid(rows_per_program=0, program_per_sequence=True, second=-(-columns // config.tile_columns))
+        works = tuple(spaces.recurrent_work(kernel, config, grid.second, load) for load in loads)
+        return Candidate(template, config, grid, works)
+
+    return _job(kernel, card, "", (1, MOST_TOKENS), loads, map(candidate, spaces.recurrent_configs(kernel)))
+
+
+def _lists_at(kernel: Linear, rows: int) -> int:
+    return (MOST_TOKENS + rows * kernel.columns // 2) * kernel.input_rows
+
+
 def _operand_end(kernel: Linear, rows: int) -> int:
-    """Scratch holds each token's scale, then the fp16 operand, then its narrow form or any partial products."""
-    return MOST_TOKENS + rows * kernel.columns // 2
+    """Scratch holds each row's scale, the fp16 operand and the experts' lists, then a narrow form or partial sums."""
+    if not kernel.routing:
+        return _lists_at(kernel, rows)
+    # One prologue serves all classes of tile, so the lists lie past the longest operand.
+    return _lists_at(kernel, MOST_TOKENS) + (1 + kernel.routing.experts) * MOST_TOKENS
 
 
 def _early_columns(kernel: Linear, card: Card, config: spaces.MatmulConfig) -> int:
@@ -195,6 +239,12 @@ def _matmul_jobs(
     }
     if kernel.axis == "samples":
         classes = {"few": classes["few"], "some": ((FEW + 1, most), (32, SOME))}
+    routing = kernel.routing
+    if routing:
+        # An expert sees only a share of a step's tokens.
+        sparse = min(most, max(SOME, power_of_two(FEW * routing.experts // routing.choices)))
+        classes["some"], classes["many"] = ((FEW + 1, sparse), (32, sparse)), ((sparse + 1, most), (most,))
+        classes = {part: each for part, each in classes.items() if each[0][0] <= most}
     if deterministic:
         classes = {"all": ((1, most), (1, FEW, most // 4))}
     widest = max(len(section.matrices) for section in kernel.sections)
@@ -209,18 +259,23 @@ def _matmul_jobs(
         candidates = []
         for config in configs:
             arithmetic = own.arithmetic if own and config.activation_bits < 16 else "f16"
+            has_prologue = inner_prologue and part == "few"
             parameters = {
                 "parts_at": parts_at,
+                "lists_at": _lists_at(kernel, most),
                 "widest": widest,
                 "families": list(families.values()),
                 "arithmetic": arithmetic,
                 "narrow": own,
                 "halves_tokens": spaces.halves_tokens(card, config, arithmetic),
-                "has_prologue": inner_prologue and part == "few",
-                "early_columns": _early_columns(kernel, card, config) if part == "few" else 0,
+                "has_prologue": has_prologue,
+                "early_columns": _early_columns(kernel, card, config) if part == "few" and not routing else 0,
             }
             row_tiles = sum(section.padded_rows for section in kernel.sections) // config.tile_rows
             grid = Grid(rows_per_program=config.tile_tokens, second=row_tiles, third=config.splits)
+            if routing:
+                lists = {"rows_per_program": 1} if has_prologue else {"experts": routing.experts}
+                grid = grid.model_copy(update={"choices": routing.choices, **lists})
             tiles = grid.at(rows[1])[0] * row_tiles if config.splits > 1 else 0
             parts = tiles * config.splits * widest * config.tile_rows * config.tile_tokens
             works = tuple(spaces.matmul_work(kernel, card, config, load, arithmetic) for load in loads)

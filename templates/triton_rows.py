@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 from infc.artifact.step import Table
 from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Row, Sum, address, varies
@@ -99,6 +100,12 @@ class _Printer:
                 if all(isinstance(operand, Constant) for operand in operands):
                     names[0] = f"tl.full((1, 1), {names[0]}, tl.float32)"
                 text = _FORMS[kind].format(*names)
+            case Sum(spans, True):
+                inner = [(self.columns(span.width), span.value) for span in spans]
+                terms = [
+                    f'tl.where({own}_mask, {self.name(value, own)}, float("-inf"))' for own, value in inner
+                ]
+                text = reduce(_FORMS["maximum"].format, (f"tl.max({term}, 1)[:, None]" for term in terms))
             case Sum(spans):
                 inner = [(self.columns(span.width), span.value) for span in spans]
                 terms = [f"tl.where({own}_mask, {self.name(value, own)}, 0.0)" for own, value in inner]
@@ -116,4 +123,6 @@ class _Printer:
             (f"{columns}_mask", load.column_stride),
         )
         mask = " & ".join(name for name, stride in used if name and stride)
-        return f"tl.load({load.pointer} + {address(load, row, 'group', columns)}{f', {mask}, 0.0' if mask else ''})"
+        pick = f"{self.name(load.pick, columns)}.to(tl.int32)" if load.pick else ""
+        place = address(load, row, "group", columns, pick)
+        return f"tl.load({load.pointer} + {place}{f', {mask}, 0.0' if mask else ''})"

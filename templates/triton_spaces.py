@@ -14,7 +14,7 @@ from infc.artifact.formats import Dense
 from infc.targets.card import Card
 from infc.targets.costs import WARP_PRODUCT, Work
 from infc.templates.jobs import Config, Load
-from infc.templates.kernels import Attention, Linear
+from infc.templates.kernels import Attention, Convolution, Delta, Linear
 from infc.templates.narrow import Narrow
 from infc.templates.render import power_of_two
 
@@ -72,6 +72,12 @@ class AttentionConfig(LaunchConfig):
     splits: int
 
 
+@dataclass(frozen=True, kw_only=True)
+class RecurrentConfig(LaunchConfig):
+    tile_columns: int
+    tile_tokens: int = 1
+
+
 def row_configs(elements: int) -> list[RowConfig]:
     """A whole tile sits in registers, with 4 to 32 of its values in each thread where that can be."""
     least, most = (min(32, max(1, elements // (32 * each))) for each in (32, 4))
@@ -96,13 +102,15 @@ def row_work(config: RowConfig, programs: int, turns: int = 1) -> Work:
 
 def matmul_configs(kernel: Linear, rows: tuple[int, int]) -> Iterator[MatmulConfig]:
     few, many = rows[0] <= FEW, rows[0] > SOME
+    if kernel.routing:
+        few = few or not many
     # Half a word of group scales needs a shift by the loop's counter, which keeps the decode out of registers.
     short_turns = (64,) * all(format.span == 64 for format in kernel.formats)
     for (tile_rows, tile_tokens, warps), tile_columns, stages, splits in product(
         _FEW_TILES if few else _WIDE_TILES,
         (256, 128, *short_turns) if few else (64, 128),
         _DEPTHS,
-        (1,) if many else range(1, 17),
+        (1,) if many or (kernel.routing and rows[1] > FEW) else range(1, 17),
     ):
         if (
             kernel.columns % (tile_columns * splits) == 0
@@ -170,6 +178,12 @@ def matmul_work(kernel: Linear, card: Card, config: MatmulConfig, load: Load, ar
     quantized = sum(not isinstance(format, Dense) for format in formats)
     weight_bytes = rows * columns * sum(4 * format.words / format.span for format in formats)
     grouped, token_tiles = _uses_warp_groups(card, rows, config.warps), -(-load.rows // tokens)
+    # The tiles of tokens that read the same weights.
+    sharers, own_rows = token_tiles, load.rows
+    if routing := kernel.routing:
+        own_rows = math.ceil(load.rows * routing.choices / routing.reached(load.rows) - 1e-9)
+        sharers = -(-own_rows // tokens)
+        token_tiles = round(routing.reached(load.rows) * sharers)
     decoded = (
         rows
         * columns
@@ -194,17 +208,50 @@ def matmul_work(kernel: Linear, card: Card, config: MatmulConfig, load: Load, ar
         registers=int(48 + (1.2 + 0.9 * is_narrow) * sums + (0.75 if grouped else 0.22) * decoded),
         shared_bytes=int(buffers + grouped * decoding_space),
         # Tiles of tokens run side by side, so they share each read of the weights.
-        memory_bytes=weight_bytes / token_tiles,
-        loaded_bytes=weight_bytes + size * columns * min(tokens, load.rows),
+        memory_bytes=weight_bytes / sharers,
+        loaded_bytes=weight_bytes + size * columns * min(tokens, own_rows),
         multiply_adds=multiply_adds,
         arithmetic=arithmetic,
         instructions=40
         + 4 * decoded
         + (0.25 if grouped else 1) * size * multiply_adds / config.warps / WARP_PRODUCT
         + (6 if arithmetic == "int8" else 2 * is_narrow) * sums,
-        common_bytes=size * load.rows * kernel.columns,
+        common_bytes=size * own_rows * kernel.columns,
         closing_trips=split * (2 if tokens <= FEW else 1 + config.splits),
-        closing_bytes=split * 8 * rows * min(tokens, load.rows) * len(formats),
+        closing_bytes=split * 8 * rows * min(tokens, own_rows) * len(formats),
+    )
+
+
+def recurrent_configs(kernel: Convolution | Delta) -> Iterator[RecurrentConfig]:
+    if isinstance(kernel, Convolution):
+        # The first tile of tokens must reach all that the state holds.
+        for columns, tokens, warps in (32, 16, 4), (64, 8, 4), (128, 8, 4), (32, 32, 4):
+            yield RecurrentConfig(warps=warps, tile_columns=columns, tile_tokens=tokens)
+        return
+    for columns, warps in product((8, 16, 32), (1, 2, 4)):
+        if kernel.width % columns == 0 and power_of_two(kernel.key_width) * columns <= 64 * 32 * warps:
+            yield RecurrentConfig(warps=warps, tile_columns=columns)
+
+
+def recurrent_work(kernel: Convolution | Delta, config: RecurrentConfig, blocks: int, load: Load) -> Work:
+    turns = -(-(load.prompt or 1) // config.tile_tokens)
+    if isinstance(kernel, Delta):
+        held, read = kernel.key_width * config.tile_columns, 8 * kernel.key_width
+        # Sums that cross warps go through shared memory.
+        overhead = 80 + 60 * (config.warps > 1)
+    else:
+        held, overhead = config.tile_tokens * config.tile_columns, 40
+        read = 4 * held * kernel.taps
+    moved = 8 * held / (turns if isinstance(kernel, Delta) else 1)
+    return Work(
+        programs=(load.decodes or 1) * blocks,
+        turns=turns,
+        warps=config.warps,
+        stages=3,
+        registers=48 + 2 * held // (32 * config.warps),
+        memory_bytes=moved,
+        loaded_bytes=moved + read,
+        instructions=overhead + 5 * held / (32 * config.warps),
     )
 
 

@@ -51,6 +51,48 @@ FAMILIES = {
     "longrope": ("phi3", GROUPED | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 80}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+LOCAL_EXPERTS = GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 3}
+HYBRID = GROUPED | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+MROPE = {"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 96}
+WINDOWED = GROUPED | {
+    "head_dim": 16,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+GEMMA4 = WINDOWED | {"global_head_dim": 32, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+DENSE = list(FAMILIES)
+FAMILIES |= {
+    "qwen3_5": ("qwen3_5_text", HYBRID | MROPE),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | MROPE | SHARED_EXPERT),
+    "qwen3_next": ("qwen3_next", HYBRID | SHARED_EXPERT),
+    "qwen3_moe": ("qwen3_moe", GROUPED | EXPERTS | {"norm_topk_prob": True}),
+    "mixtral": ("mixtral", LOCAL_EXPERTS),
+    "gpt_oss": (
+        "gpt_oss",
+        WINDOWED | LOCAL_EXPERTS | {"swiglu_limit": 1.5, "rope_parameters": SCALED | {"rope_type": "yarn"}},
+    ),
+    "gemma2": ("gemma2", WINDOWED | {"attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 16}),
+    "gemma3": ("gemma3_text", WINDOWED | {"query_pre_attn_scalar": 16}),
+    "gemma4": ("gemma4_text", GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4_moe": ("gemma4_text", GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2}),
+    # As the small ones are: later layers share keys and values, and every layer has an embedding of its own.
+    "gemma4_shared": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"layer_types": ["sliding_attention"] + WINDOWED["layer_types"] * 2}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY},
+    ),
+}
 
 
 def random_model(model_type, settings):
@@ -62,9 +104,12 @@ def random_model(model_type, settings):
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         # Norms start at one and biases at zero, where leaving them out would go unseen.
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.state_dict().items():
+            if (parameter.ndim == 1 or name.endswith("bias")) and parameter.is_floating_point():
                 parameter += 0.3 * torch.randn_like(parameter)
+            if name.endswith("A_log"):
+                # States that last.
+                parameter -= 3
     return model
 
 
@@ -125,7 +170,7 @@ def ragged_steps(prompts, chunk):
             live,
             Step(
                 tuple(
-                    Chunk(prompts[index][first : first + chunk], first, pages[index], Sampling())
+                    Chunk(prompts[index][first : first + chunk], first, pages[index], Sampling(), state=index)
                     for index in live
                 )
             ),

@@ -14,14 +14,19 @@ import numpy as np
 from infc.compiler.frontend.builder import (
     MIXES_TOKENS,
     Builder,
+    Halves,
     Operand,
+    Overhanging,
     Parameter,
+    Positions,
+    RepeatedHeads,
     TokenIds,
     Traced,
     Unsupported,
 )
 
 Shape = tuple[int, ...]
+MOST_TAPS = 8
 RULES: dict[str, Callable[..., Any]] = {}
 
 
@@ -37,14 +42,23 @@ def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 def view(build: Builder, shape: Shape, operand: Operand, *unused: object, **options: object) -> Operand:
     if isinstance(operand, Parameter) and operand.shape == shape:
         return operand
+    if isinstance(operand, Positions) or getattr(operand, "value", None) is build.positions:
+        return _positions(build, shape)
     viewed = operand if isinstance(operand, TokenIds) else build.traced(operand)
     build.check_view(viewed.shape, shape)
     return replace(viewed, shape=shape)
 
 
+def _positions(build: Builder, shape: Shape) -> Operand:
+    if build.tokens not in shape:
+        raise Unsupported(MIXES_TOKENS)
+    return Positions(shape) if build.inner(shape) else Traced(build.positions, shape)
+
+
 @rule("_to_copy")
 def convert(build: Builder, shape: Shape, operand: Operand, dtype: Any = None, **options: object) -> Operand:
-    whole = isinstance(operand, TokenIds) or getattr(operand, "value", None) is build.positions
+    indices = build.choices | {build.positions}
+    whole = isinstance(operand, TokenIds | Positions) or getattr(operand, "value", None) in indices
     if dtype is not None and not dtype.is_floating_point and not whole:
         raise Unsupported("rounds to integers")
     return operand
@@ -80,17 +94,46 @@ def cut(
 ) -> Operand:
     if operand.shape == shape:
         return operand
-    traced, axis = build.traced(operand), axis % len(shape)
+    axis %= len(shape)
+    taken = range(operand.shape[axis])[start:stop:step]
+    match operand:
+        case Positions():
+            return _positions(build, shape)
+        case Overhanging() if shape == operand.whole.shape and taken == range(build.tokens):
+            return operand.whole
+        case Halves() if axis == len(shape) - 1 and taken in dict(operand.parts):
+            return dict(operand.parts)[taken]
+    traced = build.traced(operand)
     if traced.shape[axis] == build.tokens:
         raise Unsupported(MIXES_TOKENS)
     if step != 1:
         raise Unsupported("takes a strided slice")
     if not shape[axis]:
         return np.empty(shape)
-    start, stop, _ = slice(start, stop).indices(traced.shape[axis])
     whole = build.shaped(traced, build.inner(traced.shape))
     inner_axis = len(build.inner(traced.shape[:axis]))
-    return Traced(build.emit("slice", whole, axis=inner_axis, start=start, stop=stop), shape)
+    return Traced(build.emit("slice", whole, axis=inner_axis, start=taken.start, stop=taken.stop), shape)
+
+
+@rule("select")
+def select(build: Builder, shape: Shape, operand: Any, axis: int, index: int) -> Operand:
+    axis %= len(operand.shape)
+    index, kept = index % operand.shape[axis], (*shape[:axis], 1, *shape[axis:])
+    return view(build, shape, cut(build, kept, operand, axis, index, index + 1))
+
+
+@rule("repeat_interleave")
+def repeat(
+    build: Builder, shape: Shape, x: Any, times: object = None, dim: int | None = None, **unused: object
+) -> Operand:
+    if (
+        not isinstance(times, int)
+        or dim is None
+        or dim % len(shape) != len(shape) - 2
+        or shape[-2] == build.tokens
+    ):
+        raise Unsupported("repeats something other than heads")
+    return RepeatedHeads(shape, build.traced(x))
 
 
 @rule("split", "split_with_sizes")
@@ -146,6 +189,35 @@ def addmm(build: Builder, shape: Shape, bias: Operand, left: Operand, right: Ope
     return build.apply("add", matmul(build, shape, left, right), bias)
 
 
+@rule("conv1d")
+def convolution(
+    build: Builder,
+    shape: Shape,
+    x: Any,
+    weights: Any,
+    bias: Operand | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    groups: int = 1,
+) -> Operand:
+    channels, _, taps = weights.shape
+    if x.shape != (1, groups, build.tokens) or (channels, *stride, *padding, *dilation) != (
+        groups,
+        1,
+        taps - 1,
+        1,
+    ):
+        raise Unsupported(f"{MIXES_TOKENS} in a way other than a causal convolution of each channel")
+    if not 2 <= taps <= MOST_TAPS:
+        raise Unsupported(f"has {taps} taps, not 2 to {MOST_TAPS}")
+    inputs, weights = build.shaped(build.traced(x), (channels,)), build.traced(weights).value
+    whole = Traced(build.emit("convolve", inputs, weights, build.state(taps - 1, channels)), x.shape)
+    if bias is not None:
+        whole = build.apply("add", whole, replace(build.traced(bias), shape=(channels, 1)))
+    return Overhanging(shape, whole)
+
+
 def elementwise(kind: str, build: Builder, shape: Shape, *operands: Operand, alpha: float = 1) -> Operand:
     if alpha != 1:
         operands = operands[0], build.apply("mul", operands[1], alpha)
@@ -166,6 +238,54 @@ RULES["tanh"] = lambda build, shape, x: build.apply("sub", _logistic(build, 2.0,
 
 def _logistic(build: Builder, top: Operand, x: Operand, slope: float = 1.0) -> Operand:
     return build.apply("div", top, build.apply("add", build.apply("exp", build.apply("mul", x, -slope)), 1.0))
+
+
+@rule("softplus")
+def softplus(build: Builder, shape: Shape, x: Operand, beta: float = 1, threshold: float = 20) -> Operand:
+    """In a form that cannot overflow, and so needs no threshold."""
+    x = build.apply("mul", x, beta)
+    small = build.apply("exp", build.apply("minimum", x, build.apply("mul", x, -1.0)))
+    whole = build.apply(
+        "add", build.apply("maximum", x, 0.0), build.apply("log", build.apply("add", small, 1.0))
+    )
+    return build.apply("mul", whole, 1 / beta)
+
+
+@rule("softmax", "_softmax")
+def softmax(build: Builder, shape: Shape, x: Operand, dim: int, dtype: object = None) -> Operand:
+    shares = build.apply("exp", build.apply("sub", x, build.total(x, dim, "max")))
+    return build.apply("div", shares, build.total(shares, dim))
+
+
+@rule("topk")
+def top(
+    build: Builder,
+    shapes: list[Shape],
+    x: Operand,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+) -> list[Operand]:
+    scores = build.rows(x, dim)
+    if not largest or len(scores.type.shape) != 1 or not scores.type.axis:
+        raise Unsupported("picks something other than the largest of each token's row")
+    build.choices.add(choices := build.emit("top", scores, count=k))
+    return [Traced(build.emit("take", scores, choices), shapes[0]), Traced(choices, shapes[1])]
+
+
+@rule("gather")
+def take_along(build: Builder, shape: Shape, x: Operand, dim: int, index: Any, **unused: object) -> Operand:
+    if getattr(index, "value", None) not in build.choices or len((row := build.rows(x, dim)).type.shape) != 1:
+        raise Unsupported("picks by something other than the results of topk")
+    return Traced(build.emit("take", row, index.value), shape)
+
+
+@rule("index")
+def look_up(build: Builder, shape: Shape, table: Any, indices: Sequence[Any]) -> Operand:
+    if len(indices) != 1 or len(table.shape) != 1:
+        raise Unsupported("picks from something other than a list")
+    return take_along(build, shape, table, 0, indices[0])
 
 
 @rule("pow")

@@ -6,12 +6,13 @@ order, so a view that only moves the token axis or dimensions of size 1 costs no
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from infc.ir.graph import Op, Value
+from infc.ir.graph import STATES, Op, Value
 from infc.ir.ops import make
 
 
@@ -42,7 +43,44 @@ class TokenIds:
     shape: tuple[int, ...]
 
 
-Operand = Traced | Parameter | TokenIds | np.ndarray | float
+@dataclass(frozen=True)
+class Unfinished:
+    """A tensor that only certain ops can go on with. Any other gives the `problem`."""
+
+    shape: tuple[int, ...]
+    problem: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Positions(Unfinished):
+    """Copies of the positions, as models that also take images have one for each axis."""
+
+    problem = "computes with several kinds of position"
+
+
+@dataclass(frozen=True)
+class Overhanging(Unfinished):
+    """A causal convolution, before the outputs past the last token are cut off."""
+
+    whole: Traced
+    problem = MIXES_TOKENS
+
+
+@dataclass(frozen=True)
+class RepeatedHeads(Unfinished):
+    once: Traced
+    problem = "uses repeated heads"
+
+
+@dataclass(frozen=True)
+class Halves(Unfinished):
+    """The products with an expert's gate and up matrices, which its code takes for one."""
+
+    parts: tuple[tuple[range, Traced], ...]
+    problem = "does not take the experts' gate and up products apart"
+
+
+Operand = Traced | Parameter | TokenIds | Unfinished | np.ndarray | float
 
 
 class Builder:
@@ -51,10 +89,25 @@ class Builder:
         self.ops: list[Op] = []
         self.constants: dict[str, np.ndarray] = {}
         self.positions = self.emit("positions")
+        self.choices: set[Value] = set()
+        """The values that hold indices."""
+        self._states = 0
 
     def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
         self.ops.append(make(kind, *operands, **attributes))
         return self.ops[-1].result
+
+    def state(self, *shape: int) -> Value:
+        self._states += 1
+        return self.emit("cache", cache=f"state.{self._states - 1}", format="f32", shape=shape, axis=STATES)
+
+    def unmerged(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """A dimension that holds some rows of every token counts as two."""
+        tokens = self.tokens
+        parts = (
+            (tokens, size // tokens) if size > tokens and size % tokens == 0 else (size,) for size in shape
+        )
+        return tuple(size for part in parts for size in part)
 
     def inner(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(size for size in shape if size not in (1, self.tokens))
@@ -78,16 +131,20 @@ class Builder:
                 return Traced(self.weight(operand), operand.shape)
             case TokenIds():
                 raise Unsupported("computes with token ids")
+            case Unfinished():
+                raise Unsupported(operand.problem)
         data = np.asarray(operand, np.float32)
         if self.tokens in data.shape:
             raise Unsupported("depends on a token's place in the batch")
         if data.size == 1:
             return Traced(self.emit("constant", value=float(data.item())), data.shape)
-        flat = data.reshape(self.inner(data.shape))
-        same = (name for name, known in self.constants.items() if np.array_equal(known, flat))
+        return Traced(self.table(data.reshape(self.inner(data.shape))), data.shape)
+
+    def table(self, data: np.ndarray) -> Value:
+        same = (name for name, known in self.constants.items() if np.array_equal(known, data))
         name = next(same, f"constant.{len(self.constants)}")
-        self.constants[name] = flat
-        return Traced(self.emit("weight", name=name, dtype="f32", shape=flat.shape), data.shape)
+        self.constants[name] = data.copy()
+        return self.emit("weight", name=name, dtype="f32", shape=data.shape)
 
     def shaped(self, operand: Traced, shape: tuple[int, ...]) -> Value:
         if operand.value.type.shape == shape:
@@ -118,11 +175,11 @@ class Builder:
             values.append(part.value if scalar else self.shaped(part, tuple(aligned[axis] for axis in kept)))
         return Traced(self.emit(kind, *values), shape)
 
-    def total(self, operand: Operand, axis: int) -> Traced:
+    def total(self, operand: Operand, axis: int, kind: str = "sum") -> Traced:
         traced = self.traced(operand)
         shape = list(traced.shape)
         shape[axis] = 1
-        return Traced(self.emit("sum", self.rows(traced, axis)), tuple(shape))
+        return Traced(self.emit(kind, self.rows(traced, axis)), tuple(shape))
 
     def check_view(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
         """A reshape must leave the token axis whole, with the same elements before it."""

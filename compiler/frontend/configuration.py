@@ -1,5 +1,6 @@
 """Reads config.json, applies the user's overrides, and builds the model with no weights."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from infc.errors import InfcError
 _CONTEXT_WHEN_UNSTATED = 4096
 
 
-def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None) -> Any:
+def load_config(folder: Path) -> Any:
     settings = read_json(folder / "config.json")
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
@@ -24,7 +25,24 @@ def load_config(folder: Path, rope_scaling: Mapping[str, Any] | None) -> Any:
         )
     # The model that is traced is the plain one, however its weights are stored.
     settings.pop("quantization_config", None)
-    return scale_rope(construct_config(kind, settings, "config.json"), rope_scaling)
+    return construct_config(kind, settings, "config.json")
+
+
+def text_config(config: Any) -> Any:
+    """That of the language model inside a multimodal one."""
+    inner = getattr(config, "text_config", None)
+    if inner is None or type(inner) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return config
+    logging.getLogger("infc").warning(
+        "This %s checkpoint is multimodal. Its text model is compiled, so it takes no images or sound.",
+        config.model_type,
+    )
+    inner.tie_word_embeddings = getattr(
+        config, "tie_word_embeddings", getattr(inner, "tie_word_embeddings", False)
+    )
+    inner.dtype = inner.dtype or config.dtype
+    config.eos_token_id = getattr(config, "eos_token_id", None) or getattr(inner, "eos_token_id", None)
+    return inner
 
 
 def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
@@ -33,7 +51,10 @@ def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
     kind, old = config.model_type, getattr(config, "rope_parameters", None)
     if not old:
         raise InfcError(f"A {kind} model has no rotary embedding to scale. Leave out --rope-scaling.")
-    new = {name: old[name] for name in ("rope_theta", "partial_rotary_factor") if name in old}
+    # Where kinds of layer differ, those with a window never see far.
+    by_layer, old = old if "full_attention" in old else None, old.get("full_attention", old)
+    kept = "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"
+    new = {name: old[name] for name in kept if name in old}
     new |= rope_scaling
     new["rope_type"] = new.pop("type", new.get("rope_type"))
     if new["rope_type"] not in (known := ["default", *ROPE_INIT_FUNCTIONS]):
@@ -43,7 +64,11 @@ def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
     trained = old.get("original_max_position_embeddings", config.max_position_embeddings)
     if new["rope_type"] in ("yarn", "llama3", "longrope"):
         trained = new.setdefault("original_max_position_embeddings", trained)
-    settings = config.to_dict() | {"rope_parameters": new}
+    if old.get("rope_type") == "proportional":
+        raise InfcError(
+            f"A {kind} model's proportional rotary embedding cannot be scaled. Leave out --rope-scaling."
+        )
+    settings = config.to_dict() | {"rope_parameters": by_layer | {"full_attention": new} if by_layer else new}
     # Dynamic scaling reads the trained length from this field.
     if new["rope_type"] != "dynamic":
         settings["max_position_embeddings"] = int(trained * factor)
@@ -73,7 +98,7 @@ def choose_context(config: Any, wanted: int | None) -> int:
 
 
 def hollow_model(config: Any, attention: str) -> Any:
-    """The model with meta parameters. Buffers stay real, since the model's code computes them."""
+    """The model with meta tensors for all that a checkpoint holds. Other buffers stay real: its code computes them."""
 
     def to_meta(module: object, name: str, parameter: Any) -> Any:
         return (
@@ -91,7 +116,12 @@ def hollow_model(config: Any, attention: str) -> Any:
             )
         except Exception as error:
             raise InfcError(f"transformers cannot build this model: {error}. Check config.json.") from None
-    model.config._attn_implementation = attention
+    stored = model.state_dict().keys()
+    for name, buffer in list(model.named_buffers()):
+        if name in stored and buffer.is_floating_point():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer.to("meta"))
+    model.config._attn_implementation = model.config._experts_implementation = attention
     # Nothing is ever padded, and some models would search the token ids for padding.
     model.config.pad_token_id = None
     return model.eval()

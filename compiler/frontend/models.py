@@ -29,6 +29,10 @@ def read_model(checkpoint: Checkpoint, reading: Reading) -> Source:
     if checkpoint.kind == "onnx":
         from infc.compiler.frontend.onnx.reader import read_onnx
 
+        if reading.draft_head:
+            raise InfcError(
+                "An ONNX file has no built-in draft. Leave out --draft, or give it a smaller model."
+            )
         return read_onnx(checkpoint, reading)
     from infc.compiler.frontend.pretrained import read_pretrained
 

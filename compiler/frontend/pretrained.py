@@ -11,25 +11,26 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from infc.artifact.manifest import Recipe
 from infc.artifact.tensor_files import StoredTensor
 from infc.compiler.frontend.checkpoint import Checkpoint, find_tensor, list_tensors
-from infc.compiler.frontend.configuration import hollow_model, load_config
+from infc.compiler.frontend.configuration import hollow_model, load_config, scale_rope, text_config
+from infc.compiler.frontend.draft_head import as_draft_head
 from infc.compiler.frontend.quantization_config import read_quantization
 from infc.compiler.frontend.quantized_tensors import (
     ACTIVATION_SCALES,
     Layer,
     Repacked,
+    as_stored,
     is_quantized,
     repacked,
     unread,
 )
 from infc.compiler.frontend.schemes import Quantization, Role
 from infc.compiler.frontend.source import Reading, Source
+from infc.compiler.frontend.stacks import expert_layer, find_stack
 from infc.compiler.frontend.text_files import read_text_files
 from infc.compiler.frontend.trace import TracedModel, trace_config
 
-_STORED_FORMATS = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
 _DECLARED_FORMATS = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
 
 _Modules = Mapping[str, Mapping[str, StoredTensor]]
@@ -37,15 +38,24 @@ _Modules = Mapping[str, Mapping[str, StoredTensor]]
 
 
 def read_pretrained(checkpoint: Checkpoint, reading: Reading) -> Source:
-    config = load_config(checkpoint.folder, reading.rope_scaling)
+    whole = load_config(checkpoint.folder)
+    config = text_config(whole)
     quantization = read_quantization(checkpoint.folder)
     stored = list_tensors(checkpoint.folder, checkpoint.hub) if reading.with_weights else {}
+    if config is not whole:
+        stored = {name.replace("language_model.", "", 1): tensor for name, tensor in stored.items()}
+        config.tie_word_embeddings &= "lm_head.weight" not in stored
+    if reading.draft_head and reading.with_weights:
+        stored = as_draft_head(stored, checkpoint.name)
+    config = scale_rope(config, reading.rope_scaling)
     if quantization and getattr(config, "tie_word_embeddings", False):
         config.tie_word_embeddings = _stays_tied(hollow_model(config, "eager"), stored, quantization)
     traced = trace_config(config, reading)
 
     declared = _DECLARED_FORMATS.get(str(config.dtype), "f16")
-    formats = {names[0]: declared for names, _ in traced.parameters}
+    formats = dict.fromkeys(
+        [names[0] for names, _ in traced.parameters] + [each.name for each in traced.stacks], declared
+    )
     recipes, places = {}, {}
     if reading.with_weights:
         quantization = quantization or Quantization(checkpoint.folder / "config.json", ())
@@ -54,10 +64,11 @@ def read_pretrained(checkpoint: Checkpoint, reading: Reading) -> Source:
             if found.column_places is not None:
                 places[name] = found.column_places
     elif quantization:
-        for name, layer in _layers(traced.model).items():
+        stacks = {stack.name: expert_layer(stack, 0) for stack in traced.stacks if stack.columns}
+        for name, layer in (_layers(traced.model) | stacks).items():
             if name in formats and (scheme := quantization.declared(layer.name, layer.role)):
                 formats[name] = scheme.format(layer.inputs, "F16" if scheme.by_input else declared.upper())
-    text = read_text_files(checkpoint.folder, config, reading.chat_template)
+    text = read_text_files(checkpoint.folder, whole, reading.chat_template)
     return Source(config.model_type, traced.context, traced.module, text, formats, recipes, places)
 
 
@@ -76,9 +87,10 @@ def _find_weights(
             layer = replace(layers[name], role=layers.get(names[0], layers[name]).role)
             weights[names[0]] = repacked(layer, modules[name], quantization, sources)
         else:
-            tensor = find_tensor(stored, names, shape)
-            recipe = Recipe(file=tensor.path.name, tensor=tensor.name)
-            weights[names[0]] = Repacked(_STORED_FORMATS[tensor.dtype], recipe)
+            weights[names[0]] = as_stored(find_tensor(stored, names, shape))
+    for stack in traced.stacks:
+        shape = tuple(traced.model.get_parameter(stack.parameter).shape)
+        weights[stack.name] = find_stack(stack, shape, stored, modules, quantization, sources)
     for tensors in modules.values():
         # AutoAWQ divides some models' activations by a `scales` that is no parameter of theirs.
         for word in {"scales", "pre_quant_scale"} & tensors.keys():

@@ -246,12 +246,20 @@ class _ModelOpt(_Algorithm):
             yield Rule("", self.scheme(), _WITH_HEAD)
 
 
+class _Mxfp4(_Settings):
+    """gpt-oss's own, in which only the experts are quantised."""
+
+    def rules(self) -> Iterator[Rule]:
+        yield Rule(r".*\.experts\b", Scheme("mxfp4", 4, 32), _LINEAR)
+
+
 _METHODS: dict[str, type[_Settings]] = {
     "gptq": _Gptq,
     "awq": _Awq,
     "auto-round": _AutoRound,
     "intel/auto-round": _AutoRound,
     "fp8": _Fp8,
+    "mxfp4": _Mxfp4,
     "fbgemm_fp8": _Fp8,
     "compressed-tensors": _CompressedTensors,
     "modelopt": _ModelOpt,

@@ -43,6 +43,11 @@ class Repacked:
     column_places: np.ndarray | None = None
 
 
+def as_stored(floats: StoredTensor) -> Repacked:
+    format = "f32" if floats.dtype == "F64" else floats.dtype.lower()
+    return Repacked(format, Recipe(file=floats.path.name, tensor=floats.name))
+
+
 def is_quantized(tensors: Mapping[str, StoredTensor]) -> bool:
     """A module's tensors go by the last words of their names, here and below."""
     return any(sign in tensors for sign in _SIGNS)

@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from infc.compiler.frontend.aten import RULES
+from infc.compiler.frontend.aten import RULES, convert, view
 from infc.compiler.frontend.builder import Builder, Operand, Unsupported
+from infc.compiler.frontend.source import Stack
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Recorder(TorchDispatchMode):
         self.build = Builder(tokens)
         self.max_context = max_context
         self.last_op = ""
+        self.stacks: dict[str, Stack] = {}
         # Tensors hash by identity, and holding them stops an identity from being reused.
         self._meanings: dict[Any, tuple[Operand | Failure, int]] = {}
         self._writes: Counter[int] = Counter()
@@ -54,6 +56,11 @@ class Recorder(TorchDispatchMode):
     def bind(self, tensor: Any, meaning: Operand | Failure) -> Any:
         self._meanings[tensor] = meaning, self._writes[tensor.untyped_storage()._cdata]
         return tensor
+
+    def fresh(self, meaning: Operand | Failure, *shape: int) -> Any:
+        """A tensor for the result of an op that is not recorded from the inside."""
+        with _disable_current_modes():
+            return self.bind(torch.empty(shape, device="meta"), meaning)
 
     def meaning(self, argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
@@ -93,9 +100,14 @@ class Recorder(TorchDispatchMode):
             self._writes[args[0].untyped_storage()._cdata] += 1
         results = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
         meanings = self._translate(name, outputs, *operands)
+        if any(map(self._is_merged, tensors)) and not _works_along_rows(op, name, args):
+            meanings = blame(self.last_op, "works on tokens that are merged with another dimension")
         for index, tensor in enumerate(results):
             self.bind(tensor, meanings[index] if isinstance(meanings, list) else meanings)
         return outputs
+
+    def _is_merged(self, tensor: Any) -> bool:
+        return len(self.build.unmerged(tensor.shape)) > tensor.ndim
 
     def _run_constant(self, op: Any, args: tuple, kwargs: dict) -> Any:
         args, kwargs = tree_map(
@@ -110,13 +122,22 @@ class Recorder(TorchDispatchMode):
         if name not in RULES:
             return blame(self.last_op, "has no kernel")
         several = isinstance(outputs, list | tuple)
-        shape = [tuple(output.shape) for output in outputs] if several else tuple(outputs.shape)
+        unmerged = self.build.unmerged
+        shape = [unmerged(output.shape) for output in outputs] if several else unmerged(outputs.shape)
         try:
             return RULES[name](self.build, shape, *args, **kwargs)
         except Unsupported as problem:
             return blame(self.last_op, str(problem))
         except TypeError:
             return blame(self.last_op, "has arguments that no kernel takes")
+
+
+def _works_along_rows(op: Any, name: str, args: tuple) -> bool:
+    if name in ("sum", "mean"):
+        return list(args[1:2]) == [[-1]]
+    return (
+        torch.Tag.pointwise in op.tags or RULES.get(name) in (view, convert) or name in ("silu", "rms_norm")
+    )
 
 
 def _on_meta(leaf: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -21,6 +21,30 @@ class Reading:
     chat_template: Path | None = None
     context_cap: int | None = None
     """A draft needs no more context than its model has."""
+    draft_head: bool = False
+    """Whether to read the model's multi-token-prediction layer in place of the model."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """One matrix or bias of every expert in a layer. It stands for a tensor, though files store it in many ways."""
+
+    module: str
+    part: Literal["gate", "up", "down"]
+    parameter: str
+    """The one of the traced model that holds it."""
+    experts: int
+    rows: int
+    columns: int | None
+    """None for a bias."""
+    first_row: int = 0
+    row_step: int = 1
+    transposed: bool = False
+    """These three say where it lies in each expert's share of the parameter."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.module}.{self.part}_proj.{'weight' if self.columns else 'bias'}"
 
 
 @dataclass(frozen=True)

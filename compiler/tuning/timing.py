@@ -12,7 +12,7 @@ import numpy as np
 
 from infc.artifact.pages import pages_for
 from infc.artifact.step import MOST_SEQUENCES, Chunk, Sampling, Step
-from infc.ir.graph import SLOTS, Function
+from infc.ir.graph import PAGED, STATES, Function
 from infc.runtime.checks import Trial
 from infc.runtime.devices.base import BoundCall, Device, Segment
 from infc.templates.jobs import Load
@@ -40,9 +40,13 @@ def step_for(load: Load, max_context: int, vocabulary: int) -> Step:
     return Step(
         tuple(
             Chunk(
-                generator.integers(0, vocabulary, length, np.int32), end - length, own, Sampling(0.7, 0, 0.9)
+                generator.integers(0, vocabulary, length, np.int32),
+                end - length,
+                own,
+                Sampling(0.7, 0, 0.9),
+                state=index,
             )
-            for length, own in zip(lengths, pages, strict=True)
+            for index, (length, own) in enumerate(zip(lengths, pages, strict=True))
         )
     )
 
@@ -55,7 +59,11 @@ class Stopwatch(Trial):
 
     def __init__(self, function: Function, step: Step, device: Device, effort: Effort) -> None:
         super().__init__(function, step, device)
-        cold = [index for index, value in enumerate(function.parameters) if value.type.axis in (None, SLOTS)]
+        cold = [
+            index
+            for index, value in enumerate(function.parameters)
+            if value.type.axis in (None, STATES, *PAGED)
+        ]
         size = sum(self.data[index].nbytes for index in cold)
         copies = [
             tuple(

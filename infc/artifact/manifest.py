@@ -10,7 +10,7 @@ from infc.artifact.formats import FORMATS, packed_bytes
 from infc.artifact.pages import CACHE_FORMATS, PageLayout
 from infc.artifact.step import MOST_SEQUENCES
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 WEIGHT_LAYOUT: Final = "interleaved8"
 KERNEL_IR, MODEL_IR = "kernels/kernels.ir", "model.ir"
 TOKENIZER, CHAT_TEMPLATE = "tokenizer.json", "chat_template.jinja"
@@ -19,6 +19,8 @@ InnerPath = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$"
 FileName = Annotated[str, StringConstraints(pattern=r"^[^/]+$")]
 Axis = Literal["tokens", "samples"]
 Goal = Literal["speed", "context"]
+CacheKind = Literal["pages", "window", "state"]
+"""Each has a pool of its own: pages for every position, pages for the latest ones, or recurrent states."""
 
 
 class Record(BaseModel):
@@ -36,6 +38,8 @@ class Weight(Record):
     shape: tuple[int, ...]
     file: InnerPath | None
     """None for a weight that is filled with random numbers at load. A linked weight's file is made at load."""
+    share: float = 1.0
+    """What one token reads of it: less than all for a stack of experts."""
 
     @property
     def bytes(self) -> int:
@@ -74,10 +78,19 @@ class Recipe(Place):
     """The encoding's other tensors, such as scales. `g_idx` gives each column's group."""
     settings: dict[str, int] = {}
     """The encoding's own numbers."""
+    row_step: int = 1
+    expert_rows: int = 0
+    """For a stack of experts: the rows of each. The tensors' first axis is the expert, unless there are members."""
+    members: tuple["Recipe", ...] = ()
+    """Each expert's own recipe, in a checkpoint that keeps them apart."""
+
+    @property
+    def places(self) -> list[Place]:
+        return [self, *self.parts.values(), *(place for member in self.members for place in member.places)]
 
     @property
     def files(self) -> set[str]:
-        return {place.file for place in (self, *self.parts.values())}
+        return {place.file for place in self.places}
 
 
 class Link(Record):
@@ -97,13 +110,17 @@ class Buffer(Record):
 
 
 class Cache(Record):
-    kind: Literal["pages"] = "pages"
+    kind: CacheKind = "pages"
     format: str
     heads: int
     width: int
+    window: int = 0
 
     @property
     def page_bytes(self) -> int:
+        """Of a page, or of one state."""
+        if self.kind == "state":
+            return 4 * self.heads * self.width
         return PageLayout(CACHE_FORMATS[self.format], self.heads, self.width).page_bytes
 
 
@@ -121,11 +138,32 @@ class Value(Record):
     row_bytes: int
 
 
+class Experts(Record):
+    """The calls of a layer that may run on the CPU while the rest run on a card, and what then crosses the bus."""
+
+    calls: tuple[int, int]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+
 class Block(Record):
     """The embedding, one layer or the head: the unit that is placed on a device."""
 
     calls: tuple[Call, ...]
     outputs: tuple[Value, ...]
+    experts: tuple[Experts, ...] = ()
+
+    def parted(self) -> tuple["Block", "Block"]:
+        """Its calls but those of the experts, and those."""
+        theirs = {index for run in self.experts for index in range(*run.calls)}
+        rest, experts = (
+            Block(
+                calls=tuple(call for index, call in enumerate(self.calls) if (index in theirs) == wanted),
+                outputs=(),
+            )
+            for wanted in (False, True)
+        )
+        return rest, experts
 
 
 def names_in(blocks: tuple[Block, ...], kind: str) -> list[str]:
@@ -143,6 +181,8 @@ class Stage(Record):
     layers: tuple[int, int]
     kv_tokens: int | None
     """An estimate of the tokens that fit beside the weights; None where the memory is unknown."""
+    experts_in_ram: tuple[int, ...] = ()
+    """The layers whose experts the CPU computes."""
 
 
 class Program(Record):
@@ -154,6 +194,8 @@ class Program(Record):
     buffers: dict[str, Buffer]
     caches: dict[str, Cache]
     stages: tuple[Stage, ...]
+    borrowed: tuple[str, ...] = ()
+    """The arguments that a built-in draft shares with the model's last stage, beside which it runs."""
 
     def blocks(self, first: int, end: int) -> tuple[Block, ...]:
         """What a stage with these layers runs."""
@@ -163,8 +205,22 @@ class Program(Record):
     def weight_bytes(self, first: int, end: int) -> int:
         return sum(self.weights[name].bytes for name in names_in(self.blocks(first, end), "weight"))
 
-    def page_bytes(self, first: int, end: int) -> int:
-        return sum(self.caches[name].page_bytes for name in names_in(self.blocks(first, end), "cache"))
+    def page_bytes(self, first: int, end: int, kind: CacheKind = "pages") -> int:
+        names = (
+            name
+            for name in names_in(self.blocks(first, end), "cache")
+            if f"cache:{name}" not in self.borrowed
+        )
+        return sum(cache.page_bytes for name in names if (cache := self.caches[name]).kind == kind)
+
+    @property
+    def window(self) -> int:
+        """The longest of the windows whose old pages are freed."""
+        return max((cache.window for cache in self.caches.values()), default=0)
+
+    @property
+    def has_states(self) -> bool:
+        return any(cache.kind == "state" for cache in self.caches.values())
 
 
 class Grid(Record):
@@ -175,10 +231,17 @@ class Grid(Record):
     program_per_sequence: bool = False
     second: int = 1
     third: int = 1
+    choices: int = 1
+    """Each row counts this often: once for each of its experts."""
+    experts: int = 0
+    """One more program for each of them that the rows can reach."""
 
     def at(self, rows: int) -> tuple[int, int, int]:
-        first = -(-rows // self.rows_per_program) if self.rows_per_program else 0
-        return first + self.program_per_sequence * min(rows, MOST_SEQUENCES), self.second, self.third
+        first = -(-rows * self.choices // self.rows_per_program) if self.rows_per_program else 0
+        first += self.program_per_sequence * min(rows, MOST_SEQUENCES) + min(
+            rows * self.choices, self.experts
+        )
+        return first, self.second, self.third
 
 
 class Launch(Record):
@@ -249,6 +312,8 @@ class Model(Record):
     """Variables for the chat template, such as `bos_token`."""
     sampling: dict[str, float] = {}
     """What the model's makers advise, by the names of a request's fields."""
+    adapters: tuple[str, ...] = ()
+    """Their names. In a step, the first has the number 1."""
 
 
 class Planning(Record):
@@ -260,6 +325,9 @@ class Planning(Record):
     """What the split had to hold, if it could."""
     cards: tuple[dict[str, Any] | None, ...]
     """For each stage, the contents of its target's file."""
+    hosts_experts: bool = False
+    """Whether a CPU among the targets takes the experts that do not fit, in place of layers."""
+    host_memory: int | None = None
 
 
 class Manifest(Record):
@@ -272,7 +340,7 @@ class Manifest(Record):
     cpu: CpuKernels
     files: dict[InnerPath, StoredFile]
     draft: Model | None = None
-    """Describes `programs["draft"]`, which runs whole on the first stage's device."""
+    """Describes `programs["draft"]`, which runs whole on one stage's device."""
     deterministic: bool = False
     """Whether the cards' kernels have one arithmetic at every token count."""
     activation_bits: int = 16

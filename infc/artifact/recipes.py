@@ -56,7 +56,7 @@ def pack_weights(
 
     def tasks(name: str) -> list[Callable[[], np.ndarray]]:
         # Files are found here, so that no two threads fetch one.
-        for place in link.recipes[name], *link.recipes[name].parts.values():
+        for place in link.recipes[name].places:
             sources.tensor(place)
         task = partial(piece, name)
         if weights[name].format == "table":
@@ -69,7 +69,7 @@ def pack_weights(
         work = [task for name in names for task in tasks(name)]
         progress("Packing weights", done, len(files))
         write_tensors(
-            folder / _PACKED, {name: _stored_as(weights[name]) for name in names}, _in_order(pool, work)
+            folder / _PACKED, {name: stored_as(weights[name]) for name in names}, _in_order(pool, work)
         )
         progress("Packing weights", done + 1, len(files))
 
@@ -95,7 +95,7 @@ def pack_weights(
             yield file, folder / _PACKED
 
 
-def _stored_as(weight: Weight) -> tuple[str, tuple[int, ...]]:
+def stored_as(weight: Weight) -> tuple[str, tuple[int, ...]]:
     if weight.format == "table":
         return "F32", weight.shape
     return "U32", packed_shape(FORMATS[weight.format], *weight.shape)

@@ -1,6 +1,6 @@
 """Carries out a recipe: reads some rows of a weight from a checkpoint's files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -10,7 +10,7 @@ import numpy as np
 from infc.artifact.encodings import ENCODINGS
 from infc.artifact.encodings.base import Encoded
 from infc.artifact.encodings.safetensors import FLOAT_ENCODINGS
-from infc.artifact.formats import FORMATS, Quantized
+from infc.artifact.formats import FORMATS, ROW_MULTIPLE, Quantized, round_up
 from infc.artifact.manifest import Place, Recipe
 from infc.artifact.packing import Fields, dequantize
 from infc.artifact.tensor_files import StoredTensor, read_header
@@ -40,26 +40,51 @@ class Sources:
         self, recipe: Recipe, shape: tuple[int, ...], first: int = 0, end: int | None = None
     ) -> np.ndarray:
         """Rows of a weight of this shape, as floats of any width."""
-        if widen := FLOAT_ENCODINGS.get(str(recipe.encoding)):
-            parts = {name: self.tensor(place).map() for name, place in recipe.parts.items()}
-            return widen(self.tensor(recipe).map(), parts, recipe.settings, *_span(recipe, shape, first, end))
-        if recipe.encoding:
-            values = dequantize(_format(recipe), self.fields(recipe, shape, first, end))
-            groups = recipe.parts.get("g_idx")
-            return values[:, column_places(self.tensor(groups).map())] if groups else values
-        data = self.tensor(recipe).map()
-        if len(shape) != 2:
-            return data.reshape(-1)[_rows(recipe, data.size, 0, data.size)].reshape(shape or (1,))
-        data = (data.T if recipe.transposed else data).reshape(-1, shape[1])
-        return data[_rows(recipe, len(data), *_span(recipe, shape, first, end))]
+        if not recipe.expert_rows:
+            return self._values(recipe, shape, first, end)
+        if not recipe.members and len(self.tensor(recipe).shape) == 2:
+            # A bias for each expert.
+            return self.tensor(recipe).map()[:, recipe.first_row :: recipe.row_step][:, : shape[1]]
+        return np.concatenate(
+            [self._values(*read)[rows] for read, rows in _experts(recipe, shape, first, end)]
+        )
 
     def fields(
         self, recipe: Recipe, shape: tuple[int, ...], first: int = 0, end: int | None = None
     ) -> Fields:
         """Rows of an encoded matrix, with the columns of each group together."""
+        if not recipe.expert_rows:
+            return self._fields(recipe, shape, first, end)
+        pieces = [(vars(self._fields(*read)), rows) for read, rows in _experts(recipe, shape, first, end)]
+        present = [name for name, array in pieces[0][0].items() if array.size]
+        return Fields(**{name: np.concatenate([own[name][rows] for own, rows in pieces]) for name in present})
+
+    def _mapped(self, recipe: Recipe, expert: int | None) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        def mapped(place: Place) -> np.ndarray:
+            data = self.tensor(place).map()
+            return data if expert is None else data[expert]
+
+        return mapped(recipe), {name: mapped(place) for name, place in recipe.parts.items()}
+
+    def _values(
+        self, recipe: Recipe, shape: tuple[int, ...], first: int, end: int | None, expert: int | None = None
+    ) -> np.ndarray:
+        data, parts = self._mapped(recipe, expert)
+        if widen := FLOAT_ENCODINGS.get(str(recipe.encoding)):
+            return widen(data, parts, recipe.settings, *_span(recipe, shape, first, end))
+        if recipe.encoding:
+            values = dequantize(_format(recipe), self._fields(recipe, shape, first, end, expert))
+            return values[:, column_places(parts["g_idx"])] if "g_idx" in parts else values
+        if len(shape) != 2:
+            return data.reshape(-1)[_rows(recipe, data.size, 0, data.size)].reshape(shape or (1,))
+        data = (data.T if recipe.transposed else data).reshape(-1, shape[1])
+        return data[_rows(recipe, len(data), *_span(recipe, shape, first, end))]
+
+    def _fields(
+        self, recipe: Recipe, shape: tuple[int, ...], first: int, end: int | None, expert: int | None = None
+    ) -> Fields:
         assert recipe.encoding and not recipe.transposed
-        parts = {name: self.tensor(place).map() for name, place in recipe.parts.items()}
-        data, (first, end) = self.tensor(recipe).map(), _span(recipe, shape, first, end)
+        (data, parts), (first, end) = self._mapped(recipe, expert), _span(recipe, shape, first, end)
         if recipe.rotary_heads:
             data, first, end = data[_rows(recipe, len(data), first, end)], 0, end - first
         matrix = Encoded(_format(recipe), shape[1], data, parts, recipe.settings)
@@ -67,6 +92,22 @@ class Sources:
         if "g_idx" in parts:
             return replace(fields, codes=fields.codes.take(np.argsort(parts["g_idx"], kind="stable"), axis=1))
         return fields
+
+
+_Read = tuple[Recipe, tuple[int, int], int, int, int | None]
+
+
+def _experts(
+    stack: Recipe, shape: tuple[int, ...], first: int, end: int | None
+) -> Iterator[tuple[_Read, np.ndarray]]:
+    """For each expert among some rows of a stack: what to read, and the rows of that. Padding repeats the last."""
+    padded, end = round_up(stack.expert_rows, ROW_MULTIPLE), min(shape[0], end or shape[0])
+    for expert in range(first // padded, -(-end // padded)):
+        own = np.arange(max(first - expert * padded, 0), min(end - expert * padded, padded))
+        rows = np.minimum(own, stack.expert_rows - 1) * stack.row_step
+        low, high = int(rows[0]), int(rows[-1]) + 1
+        recipe, index = (stack.members[expert], None) if stack.members else (stack, expert)
+        yield (recipe, (high, shape[1]), low, high, index), rows - low
 
 
 def _format(recipe: Recipe) -> Quantized:

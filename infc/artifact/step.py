@@ -43,13 +43,21 @@ class Table(IntEnum):
     """For each sample: temperature, top-k, top-p, min-p, two key words, and where and how many
     adjustments it has. Adjustments are that many token ids, then penalties, then biases. If their
     count has the bit MASKED, a mask follows them."""
-    HEAP = SAMPLING + SAMPLING_WORDS * MOST_SEQUENCES
+    ADAPTERS = SAMPLING + SAMPLING_WORDS * MOST_SEQUENCES
+    """Each token's adapter, counted from 1."""
+    WINDOW_SLOTS = ADAPTERS + MOST_TOKENS
+    WINDOW_LISTS = WINDOW_SLOTS + MOST_TOKENS
+    """As SLOTS and PAGE_LISTS, for the layers with a window. A list is there only from the first page still held."""
+    STATES = WINDOW_LISTS + MOST_SEQUENCES
+    """The slot of each sequence's recurrent state. At position 0 it is not read."""
+    SAVES = STATES + MOST_SEQUENCES
+    """The slot that gets the state after each token, or -1."""
+    HEAP = SAVES + MOST_TOKENS
 
 
 # An enum's members are slow to look up.
-_TOKENS, _POSITIONS, _SLOTS, _OWNERS, _STARTS, _PAGE_LISTS, _SAMPLED, _SAMPLING, _HEAP = map(
-    int, list(Table)[4:]
-)
+_TOKENS, _POSITIONS, _SLOTS, _OWNERS, _STARTS, _PAGE_LISTS, _SAMPLED, _SAMPLING = map(int, list(Table)[4:12])
+_ADAPTERS, _WINDOW_SLOTS, _WINDOW_LISTS, _STATES, _SAVES, _HEAP = map(int, list(Table)[12:])
 _USUAL_HEAP = 2 << 20
 _RECORD = struct.Struct("fiffIIii")
 _NO_TOKENS, _NO_NUMBERS = np.empty(0, np.int32), np.empty(0, np.float32)
@@ -83,6 +91,13 @@ class Chunk(NamedTuple):
     sampling: Sampling | None = None
     earlier: Sequence[Sampling] = ()
     """The samplings of the tokens just before the last one, which check drafts."""
+    adapter: int = 0
+    window: "tuple[int, np.ndarray | array[int]] | None" = None
+    """The first page that the window layers still hold, and their pages from there on. None means `pages`."""
+    state: int = 0
+    """The slot of the recurrent state before these tokens."""
+    saves: Sequence[tuple[int, int]] = ()
+    """Each is a count of tokens, and the slot for the state after them. With none, `state` is brought up to date."""
 
     @property
     def end(self) -> int:
@@ -92,10 +107,17 @@ class Chunk(NamedTuple):
     def samplings(self) -> tuple[Sampling, ...]:
         return (*self.earlier, self.sampling) if self.sampling else ()
 
-    def slots(self, first: int) -> np.ndarray:
+    @property
+    def saved_states(self) -> Sequence[tuple[int, int]]:
+        return self.saves or [(self.end, self.state)]
+
+    def slots(self, first: int, in_window: bool = False) -> np.ndarray:
         """The cache slots of the positions from `first` to the chunk's end."""
-        positions = np.arange(first, self.end)
-        return np.take(self.pages, positions // PAGE_TOKENS) * PAGE_TOKENS + positions % PAGE_TOKENS
+        positions, (skipped, pages) = (
+            np.arange(first, self.end),
+            (in_window and self.window) or (0, self.pages),
+        )
+        return np.take(pages, positions // PAGE_TOKENS - skipped) * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -111,8 +133,11 @@ class Step:
         return np.concatenate([np.arange(chunk.first_position, chunk.end) for chunk in self.chunks])
 
     @cached_property
-    def slots(self) -> np.ndarray:
-        return np.concatenate([chunk.slots(chunk.first_position) for chunk in self.chunks])
+    def adapters(self) -> np.ndarray:
+        return np.repeat([chunk.adapter for chunk in self.chunks], np.diff(self.starts))
+
+    def slots(self, in_window: bool = False) -> np.ndarray:
+        return np.concatenate([chunk.slots(chunk.first_position, in_window) for chunk in self.chunks])
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -127,23 +152,32 @@ class Step:
     def samplings(self) -> list[Sampling]:
         return [how for chunk in self.chunks for how in chunk.samplings]
 
-    def encode(self, table: np.ndarray) -> int:
-        """Fill an int32 table, and return the number of words that a device needs."""
+    def encode(self, table: np.ndarray, windows: bool = False, states: bool = False) -> int:
+        """Fill an int32 table, for a model that may have those. Returns the number of words that a device needs."""
         words: Any = table.data
         row, sample, end, pack = 0, 0, _HEAP, _RECORD.pack_into
         for index, chunk in enumerate(self.chunks):
-            tokens, position, pages, sampling, earlier = chunk
+            tokens, position, pages, sampling, earlier, adapter = chunk[:6]
             words[_STARTS + index], words[_PAGE_LISTS + index] = row, end
             words[end : (end := end + len(pages))] = pages
+            if windows:
+                end = _encode_window(chunk, table, index, row, end)
+            if states:
+                words[_STATES + index] = chunk.state
+                table[_SAVES + row : _SAVES + row + len(tokens)] = -1
+                for count, slot in chunk.saved_states:
+                    words[_SAVES + row + count - 1 - position] = slot
             if len(tokens) < _NUMPY_FROM:
                 for token in tokens:
                     page, place = divmod(position, PAGE_TOKENS)
                     words[_TOKENS + row], words[_POSITIONS + row] = token, position
                     words[_SLOTS + row], words[_OWNERS + row] = pages[page] * PAGE_TOKENS + place, index
+                    words[_ADAPTERS + row] = adapter
                     row, position = row + 1, position + 1
             else:
-                columns = tokens, np.arange(position, chunk.end), chunk.slots(position), index
-                for start, values in zip((_TOKENS, _POSITIONS, _SLOTS, _OWNERS), columns, strict=True):
+                columns = tokens, np.arange(position, chunk.end), chunk.slots(position), index, adapter
+                starts = _TOKENS, _POSITIONS, _SLOTS, _OWNERS, _ADAPTERS
+                for start, values in zip(starts, columns, strict=True):
                     table[start + row : start + row + len(tokens)] = values
                 row += len(tokens)
             if sampling is None:
@@ -166,6 +200,19 @@ class Step:
         return end
 
 
+def _encode_window(chunk: Chunk, table: np.ndarray, index: int, row: int, end: int) -> int:
+    words: Any = table.data
+    (skipped, pages), position = chunk.window or (0, chunk.pages), chunk.first_position
+    words[_WINDOW_LISTS + index] = end - skipped
+    words[end : end + len(pages)] = pages
+    if (count := len(chunk.tokens)) == 1:
+        page, place = divmod(position, PAGE_TOKENS)
+        words[_WINDOW_SLOTS + row] = pages[page - skipped] * PAGE_TOKENS + place
+    else:
+        table[_WINDOW_SLOTS + row : _WINDOW_SLOTS + row + count] = chunk.slots(position, in_window=True)
+    return end + len(pages)
+
+
 def mask_words(vocabulary: int) -> int:
     return -(-vocabulary // 32)
 
@@ -175,8 +222,11 @@ def heap_words(pages: int, samples: int, adjusted: int, mask: int = 0) -> int:
     return pages + samples * (3 * adjusted + mask)
 
 
-def table_words(context: int, vocabulary: int) -> int:
-    """A table in which the largest chunk fits alone, and a full batch of usual ones together."""
+def table_words(context: int, vocabulary: int, windows: bool = False) -> int:
+    """A table in which the largest chunk fits alone, and a full batch of usual ones together.
+
+    The lists of a model with windows take at most as much again.
+    """
     pages = pages_for(context)
     largest = heap_words(pages, 1, min(vocabulary, context + MOST_BIASES), mask_words(vocabulary))
-    return Table.HEAP + max(largest, min(MOST_SEQUENCES * largest, _USUAL_HEAP))
+    return Table.HEAP + (1 + windows) * max(largest, min(MOST_SEQUENCES * largest, _USUAL_HEAP))

@@ -14,7 +14,8 @@ from infc.artifact.reader import Artifact
 from infc.artifact.step import Step
 from infc.bench.peaks import Peaks, card_peaks, cpu_peaks, seconds_of
 from infc.bench.steps import fill_caches
-from infc.ir.graph import SAMPLES, SLOTS, Function, Type, walk
+from infc.ir.graph import PAGED, STATES, Function, Op, Type, is_by_sample, walk
+from infc.ir.ops import PRODUCTS, matrix_of
 from infc.runtime.checks import kernel_functions
 from infc.runtime.devices.cuda import CudaDevice
 from infc.runtime.devices.discovery import describe_card
@@ -40,25 +41,39 @@ class KernelTime:
     """"bytes", or the number type whose operations set the floor."""
 
 
+def _products(function: Function) -> list[Op]:
+    return [op for op in walk(function.ops) if op.kind in PRODUCTS]
+
+
 def _matrices(function: Function) -> list[Type]:
-    return [op.operands[1].type for op in walk(function.ops) if op.kind == "quantized_matmul"]
+    return [matrix_of(op).type for op in _products(function)]
 
 
-def _rows(type: Type, step: Step) -> int:
-    return len(step.samplings if type.axis == SAMPLES else step.tokens)
+def _rows(function: Function, step: Step) -> int:
+    return len(step.samplings if is_by_sample(function) else step.tokens)
 
 
 def work_of(function: Function, step: Step) -> tuple[int, int]:
-    """The bytes that one call must move, and its multiply-adds. Small tables are left out."""
-    [op], rows = function.ops, _rows(function.results[0].type, step)
-    size = sum(packed_bytes(FORMATS[each.weight_format], *each.shape) for each in _matrices(function))
-    products, cached = rows * sum(each.size for each in _matrices(function)), rows
+    """The bytes that one call must move, and its multiply-adds. Small tables are left out.
+
+    Experts are taken to be chosen evenly.
+    """
+    [op], rows = function.ops, _rows(function, step)
+    size, products, cached = 0, 0, rows
+    for product, matrix in zip(_products(function), _matrices(function), strict=True):
+        share = product.operands[1].type.size / product["experts"] if "experts" in product.attributes else 1
+        size += int(packed_bytes(FORMATS[matrix.weight_format], *matrix.shape) * (1 - (1 - share) ** rows))
+        products += rows * product.result.type.size * matrix.shape[1]
+    if op.kind == "delta_rule":
+        products = 3 * rows * op.operands[-1].type.size
     if op.kind == "paged_attention":
         window = op["window"] or max(chunk.end for chunk in step.chunks)
         cached = sum(min(chunk.end, window + len(chunk.tokens) - 1) for chunk in step.chunks)
         products = 2 * op.operands[0].type.size * int(np.minimum(step.positions + 1, window).sum())
     for type in (value.type for value in (*function.parameters, *function.results)):
-        if type.axis == SLOTS:
+        if type.axis == STATES:
+            size += 8 * len(step.chunks) * type.size
+        elif type.axis in PAGED:
             size += (
                 cached
                 * PageLayout(CACHE_FORMATS[type.dtype], type.shape[0], type.shape[1]).page_bytes
@@ -99,17 +114,18 @@ def profile(
     functions = {function.name: function for function in kernel_functions(artifact)}
     peaks = [_peaks(artifact, stage) for stage in pipeline.stages]
     for stage in pipeline.stages:
-        fill_caches(stage, max(sum(len(chunk.pages) for chunk in step.chunks) for step in steps.values()))
+        pages = max(sum(len(chunk.pages) for chunk in step.chunks) for step in steps.values())
+        fill_caches(stage, pages, max(len(step.chunks) for step in steps.values()))
     for title, step in steps.items():
         pipeline.run(step)
         for index, (stage, peak) in enumerate(zip(pipeline.stages, peaks, strict=True)):
             by_kernel: dict[str, list[Call]] = {}
-            for block in stage.placement.program.blocks(*stage.placement.layers):
+            for block in stage.placement.own_blocks():
                 for call in block.calls:
                     by_kernel.setdefault(call.kernel, []).append(call)
             for name, calls in by_kernel.items():
                 function = functions[name]
-                rows = _rows(function.results[0].type, step)
+                rows = _rows(function, step)
                 with closing(stage.segment(calls)) as segment:
                     seconds = median(seconds_of(stage.device, segment, rows, rounds))
                 size, products = (len(calls) * each for each in work_of(function, step))

@@ -18,16 +18,23 @@ def step_of(streams: int, tokens: int, context: int, vocabulary: int, temperatur
                 context - tokens,
                 own,
                 Sampling(temperature),
+                state=index,
             )
-            for own in pages
+            for index, own in enumerate(pages)
         )
     )
 
 
-def fill_caches(stage: Stage, pages: int) -> None:
+def fill_caches(stage: Stage, pages: int, states: int = 1) -> None:
     """With plausible numbers. Pages that were never written would cost no reading on the CPU."""
     for name in stage.placement.names("cache"):
         cache = stage.placement.program.caches[name]
+        if cache.kind == "state":
+            stage.device.write(
+                stage.addresses["cache:" + name], np.zeros(states * cache.page_bytes, np.uint8)
+            )
+            stage.device.synchronize()
+            continue
         values = np.random.default_rng(0).standard_normal(
             (4 * PAGE_TOKENS, cache.heads, cache.width), np.float32
         )

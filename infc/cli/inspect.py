@@ -66,12 +66,15 @@ def _verify(artifact: "Artifact") -> None:
 
 def _summarize(manifest: "Manifest") -> dict[str, Any]:
     from infc.artifact.manifest import names_in
+    from infc.artifact.pages import pages_for
     from infc.targets.catalog import slots_of
+    from infc.targets.pools import Pools
     from infc.targets.speed import Speeds, tokens_per_second
 
     program, planning, slots = manifest.program, manifest.planning, slots_of(manifest)
+    draft = manifest.programs.get("draft")
     speeds = [
-        Speeds(program, slot.card).of(*stage.layers)
+        Speeds(program, slot.card, stage.experts_in_ram).of(*stage.layers)
         for stage, slot in zip(program.stages, slots, strict=True)
     ]
     stages = [_stage(manifest, *each) for each in zip(program.stages, slots, speeds, strict=True)]
@@ -79,9 +82,11 @@ def _summarize(manifest: "Manifest") -> dict[str, Any]:
     for weight in program.weights.values():
         formats[weight.format] += weight.bytes
     used = names_in(program.blocks(0, len(program.layers)), "weight")
+    paged = {name: cache.format for name, cache in program.caches.items() if cache.kind != "state"}
+    tokens = min(stage["kv_tokens"] for stage in stages)
     kv_layers: dict[str, list[int]] = {}
     for index, layer in enumerate(program.layers):
-        for format in sorted({program.caches[name].format for name in names_in((layer,), "cache")}):
+        for format in sorted({paged[name] for name in names_in((layer,), "cache") if name in paged}):
             kv_layers.setdefault(format, []).append(index)
     return {
         "format_version": manifest.format_version,
@@ -96,11 +101,14 @@ def _summarize(manifest: "Manifest") -> dict[str, Any]:
             if (weight := program.weights[name]).format != "table"
         ],
         "random_weights": any(weight.file is None for weight in program.weights.values()),
-        "kv_formats": sorted({cache.format for cache in program.caches.values()}),
+        "kv_formats": sorted(set(paged.values())),
         "kv_layers": kv_layers,
         "links": {role: link.model_dump(exclude={"recipes"}) for role, link in manifest.links.items()},
         "split": planning and ("hand" if planning.by_hand else planning.goal),
-        "kv_tokens": min(stage["kv_tokens"] for stage in stages),
+        "kv_tokens": tokens,
+        "window": program.window,
+        "pools": Pools(program, draft).counts(pages_for(tokens)),
+        "builtin_draft": bool(draft and draft.borrowed),
         "estimated_tokens_per_second": dict(
             zip(("decode", "prefill"), tokens_per_second(speeds), strict=True)
         ),
@@ -113,6 +121,7 @@ def _stage(manifest: "Manifest", stage: "Stage", slot: "Slot", speed: "Speed") -
     from infc.artifact.step import table_words
     from infc.runtime.loading import default_cpu_pool
     from infc.targets.memory import Ledger
+    from infc.targets.offload import ram_bytes
 
     program, card = manifest.program, manifest.cards.get(stage.target)
     if card:
@@ -123,9 +132,12 @@ def _stage(manifest: "Manifest", stage: "Stage", slot: "Slot", speed: "Speed") -
             {"name": name, **kernel.model_dump(include={"config", "tuned"})}
             for name, kernel in manifest.cpu.kernels.items()
         ]
-    words = table_words(manifest.model.max_context, manifest.model.vocabulary)
-    memory = Ledger(program, manifest.programs.get("draft"), words, bool(card)).of(*stage.layers)
-    here = default_cpu_pool(len(program.stages)) // sum(memory.page_groups) * PAGE_TOKENS
+    words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
+    memory = Ledger(program, manifest.programs.get("draft"), words, bool(card)).of(
+        *stage.layers, stage.experts_in_ram
+    )
+    here = int(memory.tokens_in(memory.total(0) + default_cpu_pool(len(program.stages))))
+    in_ram = ram_bytes(program, stage.experts_in_ram)
     return {
         "target": stage.target,
         "architecture": f"sm_{card.capability}"
@@ -133,10 +145,14 @@ def _stage(manifest: "Manifest", stage: "Stage", slot: "Slot", speed: "Speed") -
         else "/".join(build.name for build in manifest.cpu.libraries),
         "layers": stage.layers,
         "memory_bytes": slot.memory,
-        "weight_bytes": program.weight_bytes(*stage.layers),
+        "weight_bytes": program.weight_bytes(*stage.layers) - in_ram,
+        "experts_in_ram": stage.experts_in_ram,
+        "expert_bytes_in_ram": in_ram,
         "fixed_bytes": memory.total(0)
         + (max(launch.scratch_bytes for launch in card.launches) if card else 0),
-        "kv_bytes_per_token": sum(memory.page_groups) // PAGE_TOKENS,
+        "kv_bytes_per_token": memory.unit_bytes("pages") // PAGE_TOKENS,
+        "window_bytes_per_token": memory.unit_bytes("window") // PAGE_TOKENS,
+        "state_bytes": memory.unit_bytes("state"),
         "kv_tokens": here if stage.kv_tokens is None else stage.kv_tokens,
         "estimated_decode_seconds": speed.decode_seconds,
         "kernels": kernels,
@@ -148,7 +164,14 @@ def _print(summary: dict[str, Any], with_kernels: bool) -> None:
     formats = ", ".join(f"{name} {format_size(size)}" for name, size in summary["weight_formats"].items())
     click.echo(f"{model['name']} ({model['architecture']}), context of {model['max_context']:,} tokens")
     if summary["draft"]:
-        click.echo(f"Draft: {summary['draft']['name']}, on the first device.")
+        where = (
+            "built in, on the last"
+            if summary["builtin_draft"]
+            else f"{summary['draft']['name']}, on the first"
+        )
+        click.echo(f"Draft: {where} device.")
+    if model["adapters"]:
+        click.echo(f"Adapters: {', '.join(model['adapters'])}.")
     if summary["deterministic"]:
         click.echo("Deterministic kernels.")
     origin = " (random)" * summary["random_weights"]
@@ -175,12 +198,24 @@ def _print(summary: dict[str, Any], with_kernels: bool) -> None:
         "Kernels",
     ]
     print_table(header, list(map(_row, stages)))
+    for stage in (stage for stage in stages if stage["experts_in_ram"]):
+        first, *_, last = stage["experts_in_ram"] * 2
+        size = format_size(stage["expert_bytes_in_ram"])
+        click.echo(f"The experts of layers {first}-{last} stay in RAM ({size}), and the CPU computes them.")
+    pools = "".join(
+        f", {summary['pools'][kind]:,} {what}"
+        for kind, what in (
+            ("window", f"pages for windows of {summary['window']:,}"),
+            ("state", "recurrent states"),
+        )
+        if kind in summary["pools"]
+    )
     plan = {None: "", "hand": "Split by hand. "}.get(how := summary["split"], f"Split for {how}. ") * (
         len(stages) > 1
     )
     basis = " A cpu is taken to be two Zen 3 cores." * any(stage["target"] == "cpu" for stage in stages)
     click.echo(
-        f"\n{plan}Estimates: room for {summary['kv_tokens']:,} tokens; {speed['decode']:,.0f} tokens/s for one "
+        f"\n{plan}Estimates: room for {summary['kv_tokens']:,} tokens{pools}; {speed['decode']:,.0f} tokens/s for one "
         f"stream, {speed['prefill']:,.0f} for a prompt.{basis}"
     )
     for target, listed in {stage["target"]: stage["kernels"] for stage in stages if with_kernels}.items():

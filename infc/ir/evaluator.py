@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from infc.artifact.formats import Quantized
+from infc.artifact.formats import ROW_MULTIPLE, Quantized, round_up
 from infc.artifact.packing import Matrix
 from infc.artifact.pages import CACHE_FORMATS
 from infc.artifact.step import Step
 from infc.ir.activations import Rounding, as_on_cpu
-from infc.ir.graph import Function, Module, Op, Value, walk
+from infc.ir.graph import SAMPLES, STATES, WINDOW, Function, Module, Op, Value, walk
+from infc.ir.mixers import attend, contexts, convolve, delta_rule, recall
 from infc.ir.ops import ELEMENTWISE, IRError
 from infc.ir.sampling import sample
 
@@ -35,7 +36,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 
 
 class Evaluator:
-    """Keeps the KV caches between steps, as the values that read back from them."""
+    """Keeps the caches between steps, as the values that read back from them."""
 
     def __init__(
         self,
@@ -43,9 +44,10 @@ class Evaluator:
         slots: int = 0,
         int8_activations: bool = False,
         rounding: Rounding | None = None,
+        states: int = 8,
     ) -> None:
         """`rounding` applies to what multiplies quantised weights. `int8_activations` is short for the CPU's."""
-        self.weights, self.slots = weights, slots
+        self.weights, self.slots, self.states = weights, slots, states
         self.rounding = as_on_cpu() if int8_activations else rounding
         self.caches: dict[str, np.ndarray] = {}
 
@@ -77,6 +79,8 @@ class Evaluator:
         match op.kind, operands:
             case "weight", []:
                 return self.weights(op)
+            case "cache", []:
+                return self._cache(op)
             case "constant", []:
                 return np.float32(op["value"])
             case "positions", []:
@@ -89,15 +93,23 @@ class Evaluator:
                 return inputs @ weights.T
             case "quantized_matmul", [inputs, matrix, *places]:
                 inputs = inputs[:, np.argsort(places[0])] if places else inputs
-                if self.rounding and isinstance(matrix.format, Quantized):
-                    inputs = self.rounding(inputs, matrix.format)
-                return matrix.multiply(inputs)
+                return matrix.multiply(self._rounded(inputs, matrix))
+            case (("expert_matmul" | "quantized_expert_matmul"), [inputs, choices, stack]):
+                return self._by_experts(op["rows"], inputs, choices.astype(int), stack)
+            case "top", [scores]:
+                return np.argsort(-scores, kind="stable")[:, : op["count"]].astype(np.float32)
+            case "take", [table, choices] if op.operands[0].type.axis:
+                return table[np.arange(len(table))[:, None], choices.astype(int)]
+            case "take", [table, choices]:
+                return table[choices.astype(int)]
             case "dequantize", [matrix, places]:
                 return matrix.dense()[:, places.astype(int)]
             case "dequantize", [packed]:
                 return packed.dense() if isinstance(packed, Matrix) else packed
             case "sum", [values]:
                 return values.sum(-1, keepdims=True)
+            case "max", [values]:
+                return values.max(-1, keepdims=True)
             case "reshape", [values]:
                 return values.reshape(values.shape[:leading] + result.shape)
             case "slice", [values]:
@@ -105,40 +117,51 @@ class Evaluator:
             case "concat", parts:
                 return np.concatenate(parts, -1)
             case "kv_write", [values]:
-                if op["cache"] not in self.caches:
-                    self.caches[op["cache"]] = np.full((self.slots, *result.shape), np.nan, np.float32)
-                self.caches[op["cache"]][step.slots] = CACHE_FORMATS[result.dtype].rounded(values)
-                return self.caches[op["cache"]]
+                cache, slots = self._cache(op), step.slots(result.axis == WINDOW)
+                slots = slots[step.sampled] if op.operands[0].type.axis == SAMPLES else slots
+                cache[slots] = CACHE_FORMATS[result.dtype].rounded(values)
+                return cache
             case "kv_gather", [cache]:
-                return _contexts(cache, step)
-            case "attention", [query, keys, values]:
+                return contexts(cache, step, op.operands[0].type.axis == WINDOW)
+            case "attention", _:
                 if any(chunk.first_position for chunk in step.chunks):
                     raise IRError("attention without a cache needs whole sequences")
-                return _attend(op, query, keys, values, step)
-            case "attend", [query, keys, values]:
-                return _attend(op, query, keys, values, step)
-            case "paged_attention", [query, keys, values]:
-                return _attend(op, query, _contexts(keys, step), _contexts(values, step), step)
+                return attend(op, step, *operands)
+            case "attend", _:
+                return attend(op, step, *operands)
+            case "paged_attention", [query, keys, values, *sinks]:
+                read = (contexts(cache, step, op.operands[1].type.axis == WINDOW) for cache in (keys, values))
+                return attend(op, step, query, *read, *sinks)
+            case "convolve", _:
+                return convolve(step, *operands)
+            case "delta_rule", _:
+                return delta_rule(step, *operands)
+            case "recall", [cache]:
+                return recall(step, cache)
             case "sample", [logits]:
                 return np.array(list(map(sample, logits, step.samplings)), np.int32)
         raise IRError(f"cannot evaluate {op.kind}")
 
+    def _cache(self, op: Op) -> np.ndarray:
+        if op["cache"] not in self.caches:
+            slots = self.states if op.result.type.axis == STATES else self.slots
+            self.caches[op["cache"]] = np.full((slots, *op.result.type.shape), np.nan, np.float32)
+        return self.caches[op["cache"]]
 
-def _contexts(cache: np.ndarray, step: Step) -> np.ndarray:
-    return np.concatenate([cache[chunk.slots(0)] for chunk in step.chunks])
+    def _rounded(self, inputs: np.ndarray, matrix: Matrix | np.ndarray) -> np.ndarray:
+        if self.rounding and isinstance(matrix, Matrix) and isinstance(matrix.format, Quantized):
+            return self.rounding(inputs, matrix.format)
+        return inputs
 
-
-def _attend(op: Op, query: np.ndarray, keys: np.ndarray, values: np.ndarray, step: Step) -> np.ndarray:
-    """Causal attention, where keys and values hold each chunk's whole context in turn."""
-    heads, width = keys.shape[1:]
-    outputs, start = [], 0
-    for chunk, rows in zip(step.chunks, np.split(query, step.starts[1:-1]), strict=True):
-        context, start = slice(start, start + chunk.end), start + chunk.end
-        grouped = rows.reshape(len(rows), heads, -1, width).transpose(1, 2, 0, 3)
-        scores = grouped @ keys[context].transpose(1, 2, 0)[:, None] * np.float32(op["scale"])
-        distance = np.arange(chunk.first_position, chunk.end)[:, None] - np.arange(chunk.end)
-        scores[..., (distance < 0) | (distance >= (op["window"] or chunk.end))] = -np.inf
-        shares = np.exp(scores - scores.max(-1, keepdims=True))
-        mixed = shares / shares.sum(-1, keepdims=True) @ values[context].swapaxes(0, 1)[:, None]
-        outputs.append(mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1, width))
-    return np.concatenate(outputs)
+    def _by_experts(
+        self, rows: int, inputs: np.ndarray, choices: np.ndarray, stack: Matrix | np.ndarray
+    ) -> np.ndarray:
+        inputs = np.broadcast_to(
+            inputs.reshape(len(inputs), -1, inputs.shape[-1]), (*choices.shape, inputs.shape[-1])
+        )
+        products = np.empty((*choices.shape, rows), np.float32)
+        for expert in np.unique(choices):
+            own = expert * round_up(rows, ROW_MULTIPLE) + np.arange(rows)
+            weights = stack.take(own) if isinstance(stack, Matrix) else stack[own]
+            products[choices == expert] = self._rounded(inputs[choices == expert], stack) @ weights.T
+        return products

@@ -10,6 +10,11 @@ import numpy as np
 TOKENS, SAMPLES, CONTEXT, SLOTS = "T", "S", "C", "P"
 """The leading axes whose length is known only at run time: the step's tokens, the tokens that are
 sampled from, every token of the step's sequences, and the slots of the page pool."""
+WINDOW, STATES = "W", "Q"
+"""And those of the other pools: the slots of the window layers' pages, and the recurrent states."""
+PAGED = SLOTS, WINDOW
+HIDDEN = "hidden"
+"""The name and the role of the cache through which a model feeds its built-in draft head."""
 
 
 @dataclass(frozen=True)
@@ -101,3 +106,8 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
     """Every primitive, including those inside fused groups."""
     for op in ops:
         yield from op.body or (op,)
+
+
+def is_by_sample(kernel: Function) -> bool:
+    """Whether a kernel's rows are the sampled tokens."""
+    return any(value.type.axis == SAMPLES for op in walk(kernel.ops) for value in op.results)

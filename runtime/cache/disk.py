@@ -19,8 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from infc.artifact.formats import round_up
+from infc.artifact.manifest import CacheKind
 from infc.errors import InfcError
-from infc.runtime.cache.keys import KEY_BYTES
+from infc.runtime.cache.keys import KEY_BYTES, digest
 from infc.runtime.cache.mover import PageMover
 from infc.runtime.cache.page_files import VERSION, Seal
 from infc.sizes import format_size
@@ -69,13 +70,14 @@ class DiskFolder:
 
 
 class DiskTier:
+    """All pools share the cap, each through a `DiskShare`."""
+
     def __init__(
-        self, folder: DiskFolder, cap: int, seal: Seal, ram: PageMover, wake: Callable[[], None]
+        self, folder: DiskFolder, cap: int, seal: Seal, largest: int, wake: Callable[[], None]
     ) -> None:
         """`wake` is called, on any thread, when a read or a write ends."""
-        self._folder, self._cap, self._seal, self._ram, self._wake = folder, cap, seal, ram, wake
-        self._file_bytes = ram.slot_bytes + seal.overhead
-        if cap < (least := round_up(self._file_bytes, _BLOCK)):
+        self._folder, self._cap, self._seal, self._wake = folder, cap, seal, wake
+        if cap < (least := round_up(largest + seal.overhead, _BLOCK)):
             raise InfcError(
                 f"--disk-cache-size is less than one page, which takes {format_size(least)}. Raise it."
             )
@@ -90,15 +92,15 @@ class DiskTier:
     def __contains__(self, key: bytes) -> bool:
         return key in self._sizes
 
-    def read(self, key: bytes, slot: int) -> "Future[bool]":
-        return self._waking(self._readers.submit(self._read, key, self._ram.memory(slot)))
+    def read(self, key: bytes, into: np.ndarray) -> "Future[bool]":
+        return self._waking(self._readers.submit(self._read, key, into))
 
-    def write(self, key: bytes, slot: int) -> "Future[bool]":
+    def write(self, key: bytes, page: np.ndarray) -> "Future[bool]":
         self.remove(key)
-        self._make_room(size := round_up(self._file_bytes, _BLOCK))
+        self._make_room(size := round_up(len(page) + self._seal.overhead, _BLOCK))
         self._sizes[key] = size
         self.used += size
-        return self._waking(self._writer.submit(self._write, key, self._ram.memory(slot)))
+        return self._waking(self._writer.submit(self._write, key, page))
 
     def touch(self, key: bytes) -> None:
         self._sizes.move_to_end(key)
@@ -123,12 +125,13 @@ class DiskTier:
             self.evictions += 1
 
     def _read(self, key: bytes, into: np.ndarray) -> bool:
+        size = len(into) + self._seal.overhead
         try:
             with self._folder.file(key).open("rb") as file:
-                data = file.read(self._file_bytes + 1)
+                data = file.read(size + 1)
         except OSError:
             return False
-        page = self._seal.open(key, memoryview(data)) if len(data) == self._file_bytes else None
+        page = self._seal.open(key, memoryview(data)) if len(data) == size else None
         if page is None:
             self._notice("A file of the disk cache was damaged, so its tokens are computed again.")
             return False
@@ -154,6 +157,39 @@ class DiskTier:
         if time.monotonic() - self._noticed > _SECONDS_BETWEEN_NOTICES:
             self._noticed = time.monotonic()
             logging.getLogger("infc").warning("%s", text)
+
+
+class DiskShare:
+    """The disk tier as one pool sees it. Pools have the same keys, so all but the pages' are hashed again."""
+
+    def __init__(self, disk: DiskTier, ram: PageMover, kind: CacheKind) -> None:
+        self._disk, self._ram, self._kind = disk, ram, kind
+
+    def _name(self, key: bytes) -> bytes:
+        return key if self._kind == "pages" else digest(self._kind.encode() + key)
+
+    @property
+    def used(self) -> int:
+        return self._disk.used
+
+    @property
+    def evictions(self) -> int:
+        return self._disk.evictions
+
+    def __contains__(self, key: bytes) -> bool:
+        return self._name(key) in self._disk
+
+    def read(self, key: bytes, slot: int) -> "Future[bool]":
+        return self._disk.read(self._name(key), self._ram.memory(slot))
+
+    def write(self, key: bytes, slot: int) -> "Future[bool]":
+        return self._disk.write(self._name(key), self._ram.memory(slot))
+
+    def touch(self, key: bytes) -> None:
+        self._disk.touch(self._name(key))
+
+    def remove(self, key: bytes) -> None:
+        self._disk.remove(self._name(key))
 
 
 def _stamp(file: Path) -> None:

@@ -1,6 +1,6 @@
 """The RAM tier's memory, and the copies between it and the devices.
 
-A slot holds one page: stage after stage, and in each its caches in groups of equal size. The draft's caches
+A slot holds one page or state: stage after stage, and in each its caches in groups of equal size. The draft's caches
 stay behind, as they are cheap to compute again.
 """
 
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from infc.artifact.manifest import CacheKind
 from infc.errors import DeviceError
 from infc.runtime.cache.tiers import Copy
 from infc.runtime.devices.base import Event
@@ -20,8 +21,9 @@ _BLOCK_BYTES = 32 << 20
 """Pinning is slow, so RAM is taken a block at a time, as it fills."""
 
 
-def slot_bytes(pipeline: Pipeline) -> int:
-    return sum(group.caches * group.page_bytes for stage in pipeline.stages for group in stage.cache_groups)
+def slot_bytes(pipeline: Pipeline, kind: CacheKind = "pages") -> int:
+    groups = (group for stage in pipeline.stages for group in stage.cache_groups if group.kind == kind)
+    return sum(group.caches * group.page_bytes for group in groups)
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,15 @@ class _Batch:
 
 
 class PageMover:
-    def __init__(self, pipeline: Pipeline, slots: int) -> None:
-        self.slots, self.slot_bytes, self._pipeline = slots, slot_bytes(pipeline), pipeline
-        self._block_slots = max(1, _BLOCK_BYTES // self.slot_bytes)
+    def __init__(self, pipeline: Pipeline, slots: int, kind: CacheKind = "pages") -> None:
+        self.slots, self.slot_bytes, self._pipeline, self._kind = (
+            slots,
+            slot_bytes(pipeline, kind),
+            pipeline,
+            kind,
+        )
+        # The pages of a model that has only windows are empty.
+        self._block_slots = max(1, _BLOCK_BYTES // max(1, self.slot_bytes))
         self._blocks: list[np.ndarray] = []
         self._queues = [stage.device.side_queue() for stage in pipeline.stages] if slots else []
         self._spare_events: list[list[Event]] = []
@@ -50,7 +58,10 @@ class PageMover:
         if slot // self._block_slots == len(self._blocks):
             count = min(self._block_slots, self.slots - slot)
             try:
-                self._blocks.append(self._pipeline.host_array(count * self.slot_bytes).reshape(count, -1))
+                size = count * self.slot_bytes
+                self._blocks.append(
+                    self._pipeline.host_array(size or 1)[:size].reshape(count, self.slot_bytes)
+                )
             except (DeviceError, OSError):
                 logging.getLogger("infc").warning(
                     "No more RAM can be pinned, so the RAM cache stays at %s.",
@@ -66,7 +77,7 @@ class PageMover:
         events = self._spare_events.pop() if self._spare_events else [queue.event() for queue in self._queues]
         start = 0
         for stage, queue, event in zip(self._pipeline.stages, self._queues, events, strict=True):
-            for group in stage.cache_groups:
+            for group in (group for group in stage.cache_groups if group.kind == self._kind):
                 end = start + group.caches * group.page_bytes
                 for page, slot, to_device in copies:
                     rows = self.memory(slot)[start:end].reshape(group.caches, group.page_bytes)

@@ -44,8 +44,11 @@ class Mover(Protocol):
 
 
 class Disk(Protocol):
-    used: int
-    evictions: int
+    @property
+    def used(self) -> int: ...
+
+    @property
+    def evictions(self) -> int: ...
 
     def __contains__(self, key: bytes) -> bool: ...
 
@@ -105,6 +108,14 @@ class Tiers:
             elif key not in self.pool.by_key and not (self.disk and key in self.disk):
                 return
             self._wanted.add(key)
+
+    def holds(self, key: bytes) -> bool:
+        return (
+            key in self.pool.by_key
+            or key in self.in_ram
+            or key in self.arriving
+            or bool(self.disk and key in self.disk)
+        )
 
     def share(self, key: bytes) -> int:
         self._wanted.discard(key)
@@ -325,3 +336,24 @@ class Tiers:
             self.disk.remove(key)
         if self.in_ram.get(key) != slot:
             self._free_slots.append(slot)
+
+
+class TierSet:
+    """The moves of several pools, for the engine's loop."""
+
+    def __init__(self, members: Sequence[Tiers]) -> None:
+        self._members = members
+
+    @property
+    def is_moving(self) -> bool:
+        return any(tiers.is_moving for tiers in self._members)
+
+    def flush(self) -> None:
+        for tiers in self._members:
+            tiers.flush()
+
+    def poll(self) -> bool:
+        return sum(tiers.poll() for tiers in self._members) > 0
+
+    def finish_batch(self) -> bool:
+        return any(tiers.finish_batch() for tiers in self._members)

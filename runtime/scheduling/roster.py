@@ -3,9 +3,10 @@
 from collections import Counter
 from itertools import count, takewhile
 
+from infc.artifact.manifest import CacheKind
 from infc.artifact.pages import PAGE_TOKENS, pages_for
 from infc.runtime.cache.keys import extend_keys
-from infc.runtime.cache.tiers import WINDOW, Tiers
+from infc.runtime.cache.tiers import WINDOW, Tiers, TierSet
 from infc.runtime.scheduling.sequence import Sequence, Work
 from infc.runtime.scheduling.turns import lines_of, note_turn, take_next
 
@@ -15,6 +16,9 @@ class Roster:
 
     def __init__(self, tiers: Tiers, max_batch: int) -> None:
         self.tiers, self.pool, self.max_batch = tiers, tiers.pool, max_batch
+        self.other_pools: dict[CacheKind, Tiers] = {}
+        self.moves: Tiers | TierSet = tiers
+        """Of all its pools."""
         self.waiting: dict[Sequence, None] = {}
         self.running: list[Sequence] = []
         self.leaving: set[Sequence] = set()
@@ -50,11 +54,12 @@ class Roster:
             line = lines_of(self.waiting, tenants.__getitem__)[0]
             if (newcomer := take_next(line)) in self.leaving:
                 return
-            hits = takewhile(self.pool.by_key.__contains__, newcomer.keys[: _reusable(newcomer)])
+            hits = takewhile(self.pool.by_key.__contains__, newcomer.keys[: reusable_pages(newcomer)])
             needed = pages_for(len(newcomer.tokens)) - sum(
                 self.pool.by_key[key] in self.pool.holders for key in hits
             )
-            if len(self.running) == self.max_batch or promised + needed > self.pool.available:
+            fits = promised + needed <= self.pool.available and self._has_room(newcomer)
+            if len(self.running) == self.max_batch or not fits:
                 if not self.leaving and (victim := self._victim_for(newcomer)):
                     self._preempt(victim)
                     self.admit()
@@ -63,10 +68,17 @@ class Roster:
             del self.waiting[newcomer]
             self.running.append(newcomer)
             newcomer.running, newcomer.passed = True, 0
-            self.tiers.pin(newcomer.keys[: _reusable(newcomer)])
-            self._attach(newcomer)
+            self.tiers.pin(newcomer.keys[: reusable_pages(newcomer)])
+            self._begin(newcomer)
             tenants[newcomer.tenant] += 1
             promised += 1 + pages_for(len(newcomer.tokens)) - len(newcomer.pages)
+
+    def _has_room(self, newcomer: Sequence) -> bool:
+        """In any other pools."""
+        return True
+
+    def _begin(self, sequence: Sequence) -> None:
+        self._attach(sequence)
 
     def _victim_for(self, newcomer: Sequence) -> Sequence | None:
         worst = max(self.running, key=lambda sequence: sequence.rank, default=None)
@@ -83,44 +95,60 @@ class Roster:
     def needs_computing(self, sequence: Sequence) -> bool:
         """Whether its next page is neither on the devices nor about to be completed by another sequence."""
         index = sequence.scheduled // PAGE_TOKENS
-        if index >= _reusable(sequence):
+        if index >= reusable_pages(sequence):
             return True
         return sequence.keys[index] not in self._computing and sequence.keys[index] not in self.pool.by_key
 
     def _attach(self, sequence: Sequence) -> None:
-        first = index = sequence.scheduled // PAGE_TOKENS
-        while index < _reusable(sequence) and sequence.keys[index] in self.pool.by_key:
-            if index == first:
-                while len(sequence.pages) > index:
-                    self.pool.release(sequence.pages.pop())
-            sequence.pages.append(self.tiers.share(sequence.keys[index]))
-            index += 1
-        if index > first:
-            sequence.scheduled = sequence.computed = index * PAGE_TOKENS
-            sequence.drafted = min(sequence.drafted, first * PAGE_TOKENS)
-            sequence.cached += max(0, min(sequence.computed, sequence.prompt_length) - sequence.reached)
-            sequence.reached = max(sequence.reached, sequence.computed)
-            self.may_admit = True
+        keys = map(
+            sequence.keys.__getitem__, range(sequence.scheduled // PAGE_TOKENS, reusable_pages(sequence))
+        )
+        if found := list(map(self.tiers.share, takewhile(self.pool.by_key.__contains__, keys))):
+            self._skip(sequence, found)
+
+    def _skip(self, sequence: Sequence, found: list[int]) -> None:
+        """Past cached pages, of which the first replaces the one that it was filling."""
+        first = sequence.scheduled // PAGE_TOKENS
+        while len(sequence.pages) > first:
+            self.pool.release(sequence.pages.pop())
+        sequence.pages.extend(found)
+        sequence.scheduled = sequence.computed = len(sequence.pages) * PAGE_TOKENS
+        sequence.drafted = min(sequence.drafted, first * PAGE_TOKENS)
+        sequence.cached += max(0, min(sequence.computed, sequence.prompt_length) - sequence.reached)
+        sequence.reached = max(sequence.reached, sequence.computed)
+        self.may_admit = True
 
     def _fetch(self, sequence: Sequence) -> bool:
         index = sequence.scheduled // PAGE_TOKENS
-        keys = sequence.keys[index : min(index + 2 * WINDOW, _reusable(sequence))]
+        keys = sequence.keys[index : min(index + 2 * WINDOW, reusable_pages(sequence))]
         return bool(keys) and self.tiers.fetch(keys)
+
+    def lacking(self, decoders: list[Sequence]) -> list[Sequence]:
+        """Those that have no room for their next token."""
+        return [each for each in decoders if each.scheduled == len(each.pages) * PAGE_TOKENS]
 
     def grow(self, sequence: Sequence, tokens: int, preempting: bool = True) -> int:
         """Take pages for that many tokens, and return how many there are now pages for."""
         while len(sequence.pages) * PAGE_TOKENS < tokens:
             if self.pool.available:
                 sequence.pages.append(self.tiers.take())
-                continue
-            victim = max(self.running, key=lambda other: other.rank)
-            if not preempting or victim is sequence or self.leaving or self.tiers.arriving:
+            elif not (preempting and self._preempt_for(sequence, self.tiers)):
                 return len(sequence.pages) * PAGE_TOKENS
-            self._preempt(victim)
         return tokens
 
+    def grow_drafts(self, sequence: Sequence, count: int) -> int:
+        """Returns how many there is room for. A guess is not worth another sequence's pages."""
+        return self.grow(sequence, len(sequence.tokens) + count, preempting=False) - len(sequence.tokens)
+
+    def _preempt_for(self, sequence: Sequence, tiers: Tiers) -> bool:
+        victim = max(self.running, key=lambda other: other.rank)
+        if victim is sequence or self.leaving or tiers.arriving:
+            return False
+        self._preempt(victim)
+        return True
+
     def start(self, work: Work) -> Work:
-        sequence, first, end, _, draft = work
+        sequence, first, end, _, draft, _ = work
         sequence.scheduled = end + len(draft.tokens)
         sequence.flights += 1
         if end - first > 1:
@@ -129,7 +157,7 @@ class Roster:
 
     def land(self, work: Work, accepted: int) -> None:
         """Every stage has run the work, and its tokens are known. It sampled finite logits, unless it was spoiled."""
-        sequence, first, end, _, draft = work
+        sequence, first, end, _, draft, tail = work
         sequence.computed = computed = end + accepted
         if draft.tokens:
             sequence.scheduled = computed
@@ -142,7 +170,12 @@ class Roster:
                 if not sequence.spoiled:
                     self.pool.publish(sequence.pages[index], sequence.keys[index])
             self.may_admit |= end - first > 1
+        if tail:
+            self._landed(work)
         self.end_flight(sequence)
+
+    def _landed(self, work: Work) -> None:
+        """For a roster that gives work a tail."""
 
     def end_flight(self, sequence: Sequence) -> None:
         """Also for the work of a finished sequence that was planned ahead, and is never run."""
@@ -175,6 +208,6 @@ def _priority(sequence: Sequence) -> int:
     return sequence.priority
 
 
-def _reusable(sequence: Sequence) -> int:
+def reusable_pages(sequence: Sequence) -> int:
     """The pages that may come from the cache. The last token is always computed, for its logits."""
     return 0 if sequence.scoring else (len(sequence.tokens) - 1) // PAGE_TOKENS

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Protocol
 
-from infc.artifact.pages import PAGE_TOKENS, pages_for
+from infc.artifact.pages import pages_for
 from infc.artifact.step import MOST_SEQUENCES, heap_words
 from infc.runtime.scheduling.costs import CostModel, Load
 from infc.runtime.scheduling.roster import Roster
@@ -96,13 +96,12 @@ class Scheduler:
 
     def _that_fit(self, decoders: list[Sequence], most: int, plan: Plan) -> list[Sequence]:
         # Pages come first, or a stream that can get none would take the place of one that can go on.
-        if full := [each for each in decoders if each.scheduled == len(each.pages) * PAGE_TOKENS]:
+        if full := self.roster.lacking(decoders):
             for sequence in sorted(full, key=lambda each: each.rank):
                 if sequence.running:
                     self.roster.grow(sequence, sequence.scheduled + 1)
-            decoders = [
-                each for each in decoders if each.running and each.scheduled < len(each.pages) * PAGE_TOKENS
-            ]
+            stuck = self.roster.lacking([each for each in full if each.running])
+            decoders = [each for each in decoders if each.running and each not in stuck]
         words = heap_words(
             sum([len(each.pages) + 1 + each.mask_words for each in decoders]),
             1,
@@ -141,11 +140,9 @@ class Scheduler:
             plan.work.append(start(Work(sequence, first, first + 1, True, draft)))
 
     def _trimmed(self, sequence: Sequence, draft: Draft, plan: Plan) -> Draft:
-        """A guess is not worth another sequence's pages."""
-        count, known = len(draft.tokens), len(sequence.tokens)
+        count = len(draft.tokens)
         row_words = sequence.heap_words(1, count * sequence.penalised)
-        count = min(count, plan.words_left // row_words)
-        count = self.roster.grow(sequence, known + count, preempting=False) - known
+        count = self.roster.grow_drafts(sequence, min(count, plan.words_left // row_words))
         plan.words_left -= count * row_words
         return draft._replace(tokens=draft.tokens[:count])
 

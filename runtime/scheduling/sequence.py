@@ -26,6 +26,9 @@ class Sequence:
     scoring: bool = False
     """Whether logits are still wanted for the prompt's own tokens, so that no cached page can stand in."""
     keys: list[bytes] = field(default_factory=list)
+    adapter: int = 0
+    landmarks: tuple[int, ...] = ()
+    """The counts of tokens after which another prompt is likely to part from this one."""
     prompt_length: int = field(init=False)
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
@@ -76,6 +79,14 @@ class Draft(NamedTuple):
 NO_DRAFT = Draft([])
 
 
+class Tail(NamedTuple):
+    """The last fields of a step's chunk."""
+
+    window: "tuple[int, array[int]]"
+    state: int
+    saves: list[tuple[int, int]]
+
+
 class Work(NamedTuple):
     """One sequence's part of a step: positions from `first` to `end`, then its draft."""
 
@@ -85,3 +96,4 @@ class Work(NamedTuple):
     answers: bool
     """Whether it reaches the last token, so that what is sampled belongs to the answer."""
     draft: Draft = NO_DRAFT
+    tail: Tail | None = None

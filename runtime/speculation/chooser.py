@@ -38,6 +38,8 @@ class DraftModel:
     max_context: int
     step_tokens: int
     pool: PagePool
+    is_builtin: bool = False
+    """Then it reads the model's hidden states, so it goes over accepted drafts again with the true ones."""
 
 
 @dataclass(slots=True)
@@ -94,7 +96,8 @@ class Chooser:
     def learn(self, work: Work, accepted: int) -> None:
         """From a draft that has been checked. N-grams need no word, as the tokens themselves tell."""
         if work.draft.model_until and work.draft.tokens and (stream := self._streams.get(work.sequence)):
-            work.sequence.drafted += min(accepted, len(work.draft.tokens) - 1)
+            if self._model and not self._model.is_builtin:
+                work.sequence.drafted += min(accepted, len(work.draft.tokens) - 1)
             for index in range(min(accepted + 1, len(work.draft.tokens))):
                 stream.odds.note(_MODEL, index < accepted)
 

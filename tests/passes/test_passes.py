@@ -48,8 +48,8 @@ def finished(module, context):
     return result
 
 
-@pytest.mark.parametrize("family", support.FAMILIES)
-def test_a_layer_of_any_family_fuses_into_six_ops(checkpoint, family):
+@pytest.mark.parametrize("family", support.DENSE)
+def test_a_layer_of_any_dense_family_fuses_into_six_ops(checkpoint, family):
     source = support.read_source(checkpoint(family))
     _, *layers, head = finished(source.module, source.max_context).functions
     assert len(layers) == 2

@@ -109,7 +109,10 @@ def _fp8(matrix: Encoded, first: int, end: int) -> Fields:
 
 
 def _fp4(matrix: Encoded, first: int, end: int) -> Fields:
-    codes, groups = unpack_bits(matrix.data[first:end], 4), matrix.parts["scales"][first:end].view("u1")
+    codes, groups = (
+        unpack_bits(matrix.data[first:end].reshape(end - first, -1), 4),
+        matrix.parts["scales"][first:end].view("u1"),
+    )
     whole = matrix.parts.get("global")
     # Packing looks for NaN in the scales alone, so one among the group scales is passed on to them.
     one = np.float32(np.nan if (groups == 255 if whole is None else groups & 127 == 127).any() else 1)

@@ -1,0 +1,25 @@
+"""Chooses the layers whose experts stay in RAM, when compiling and again at load."""
+
+from collections.abc import Sequence
+
+from infc.artifact.manifest import Program, names_in
+from infc.targets.memory import Ledger
+
+
+def layers_with_experts(program: Program) -> tuple[int, ...]:
+    return tuple(index for index, layer in enumerate(program.layers) if layer.experts)
+
+
+def experts_in_ram(
+    program: Program, ledger: Ledger, layers: tuple[int, int], room: float, tokens: int
+) -> tuple[int, ...]:
+    """The fewest that leave a card room for these tokens, or else all. The first layers go first."""
+    movable = [index for index in layers_with_experts(program) if index in range(*layers)]
+    counts = range(len(movable))
+    fitting = (count for count in counts if ledger.of(*layers, tuple(movable[:count])).total(tokens) <= room)
+    return tuple(movable[: next(fitting, len(movable))])
+
+
+def ram_bytes(program: Program, layers: Sequence[int]) -> int:
+    blocks = tuple(program.layers[index].parted()[1] for index in layers)
+    return sum(program.weights[name].bytes for name in names_in(blocks, "weight"))

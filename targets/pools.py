@@ -1,0 +1,78 @@
+"""How the memory for caches is shared between pages, window pages and recurrent states."""
+
+import math
+from dataclasses import dataclass
+
+from infc.artifact.manifest import CacheKind, Program
+from infc.artifact.pages import pages_for
+from infc.artifact.step import MOST_SEQUENCES, MOST_TOKENS
+
+_LEAST_STATES = 4
+_WINDOW_SHARE = 1 / 4
+"""Of the pages, in a model that has only windows, whose pages so take no memory."""
+
+
+def reach_of(window: int) -> int:
+    """The pages that a token at the start of a page looks back over."""
+    return pages_for(window - 1) if window else 0
+
+
+@dataclass(frozen=True)
+class _Share:
+    ratio: float
+    least: int
+    most: int
+
+
+class Pools:
+    """The other pools follow the number of pages: together they take as much memory, until a full batch has enough.
+
+    With `frees=False`, for callers with no scheduler, window pages are as many as pages and each sequence has a state.
+    """
+
+    def __init__(
+        self,
+        model: Program,
+        draft: Program | None = None,
+        max_batch: int = MOST_SEQUENCES,
+        frees: bool = True,
+    ) -> None:
+        kinds: tuple[CacheKind, ...] = "pages", "window", "state"
+        sizes = {
+            kind: sum(each.page_bytes(0, len(each.layers), kind) for each in (model, draft) if each)
+            for kind in kinds
+        }
+        self.unit_bytes = {kind: size for kind, size in sizes.items() if size or kind == "pages"}
+        self._shares: dict[CacheKind, _Share] = {}
+        self._frees, others, held = frees, len(self.unit_bytes) - 1, reach_of(model.window) + 2
+
+        def ratio(kind: CacheKind) -> float:
+            return sizes["pages"] / sizes[kind] / others or _WINDOW_SHARE
+
+        # Beside each sequence's own, there is room for its resume points, and for a step's prompt or drafts.
+        if sizes["window"]:
+            most = (2 * max_batch + 8) * held + pages_for(MOST_TOKENS)
+            self._shares["window"] = (
+                _Share(ratio("window"), 2 * held, most) if frees else _Share(1, 0, 1 << 62)
+            )
+        if sizes["state"]:
+            most = 4 * max_batch + 16
+            self._shares["state"] = _Share(
+                ratio("state"), *((_LEAST_STATES, most) if frees else (max_batch,) * 2)
+            )
+
+    def counts(self, pages: int) -> dict[CacheKind, int]:
+        counts: dict[CacheKind, int] = {"pages": pages}
+        for kind, share in self._shares.items():
+            count = min(max(int(pages * share.ratio), share.least), share.most)
+            counts[kind] = min(count, pages) if kind == "window" else count * bool(pages)
+        return counts
+
+    def bytes(self, pages: int) -> int:
+        return sum(count * self.unit_bytes[kind] for kind, count in self.counts(pages).items())
+
+    def enough(self, pages: int) -> int:
+        """Those pages, or as many as bring the other pools to their full size."""
+        return max(
+            [pages, *(math.ceil(share.most / share.ratio) for share in self._shares.values() if self._frees)]
+        )
