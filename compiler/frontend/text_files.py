@@ -1,7 +1,7 @@
 """A checkpoint's tokenizer, chat template, end-of-turn tokens and advised sampling."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,11 @@ from infc.compiler.frontend.source import TextFiles
 from infc.errors import InfcError, RequestError
 
 _ANSWER = "0123456789"
+_FORMS_OF_ENDING = (
+    (("<|return|>", "<|call|>"), ("<|end|>",)),
+    (("<turn|>", "<|tool_response>"), ()),
+)
+"""A tokenizer with all of the first ends an answer at each, and never at the second: gpt-oss's and Gemma 4's."""
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_k": (0, 1 << 30),
@@ -26,7 +31,8 @@ _SAMPLING_RANGES = {
 def read_text_files(folder: Path, config: Any, template_file: Path | None) -> TextFiles:
     file = folder / "generation_config.json"
     generation = read_json(file) if file.is_file() else {}
-    declared = getattr(config, "eos_token_id", None), generation.get("eos_token_id")
+    configs = config, getattr(config, "text_config", None)
+    declared = *(getattr(each, "eos_token_id", None) for each in configs), generation.get("eos_token_id")
     sampling = advised_sampling(generation)
     stops = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
     if (loaded := load_tokenizer(folder, config)) is None:
@@ -43,7 +49,18 @@ def read_text_files(folder: Path, config: Any, template_file: Path | None) -> Te
     stops.append(loaded.eos_token_id)
     if source is not None:
         stops.append(end_of_turn(ChatTemplate(source, special), tokenizer))
-    return TextFiles(_distinct(stops), tokenizer.to_str(), source, special, sampling)
+    return TextFiles(stop_tokens(stops, tokenizer), tokenizer.to_str(), source, special, sampling)
+
+
+def stop_tokens(declared: Iterable[Any], tokenizer: Tokenizer) -> tuple[int, ...]:
+    """Files often leave out the token that ends a call, or name one that only ends a part of an answer."""
+    added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
+    stops = list(declared)
+    for endings, others in _FORMS_OF_ENDING:
+        if all(text in added for text in endings):
+            stops = [token for token in stops if token not in map(added.get, others)]
+            stops += [added[text] for text in endings]
+    return _distinct(stops)
 
 
 def advised_sampling(settings: Mapping[str, Any]) -> dict[str, float]:

@@ -65,6 +65,12 @@ class TextCodec:
         """Those that are found in a text before it is split: control tokens, and markers such as `<think>`."""
         return {token.content: id for id, token in self.tokenizer.get_added_tokens_decoder().items()}
 
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """The added tokens that are no part of any text."""
+        added = self.tokenizer.get_added_tokens_decoder()
+        return {token.content: id for id, token in added.items() if token.special}
+
     def encode(
         self, text: str, add_special_tokens: bool = True, tokenizer: Tokenizer | None = None
     ) -> list[int]:
@@ -84,9 +90,11 @@ class TextCodec:
     def token_bytes(self, token: int) -> bytes:
         """Unlike its text, these are exact for a part of a character."""
         spelling = (self._tokenizer and self._tokenizer.id_to_token(token)) or ""
-        if not spelling or spelling in self.added_tokens:
+        is_byte_level = self._byte_level_texts is not None
+        # Gemma's runs of spaces are added tokens, in SentencePiece's spelling.
+        if not spelling or spelling in (self.added_tokens if is_byte_level else self.control_tokens):
             return spelling.encode()
-        if self._byte_level_texts is not None:
+        if is_byte_level:
             return spelling.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
         is_byte = re.fullmatch("<0x[0-9A-F]{2}>", spelling)
         return bytes.fromhex(spelling[3:5]) if is_byte else spelling.replace("\u2581", " ").encode()

@@ -12,6 +12,7 @@ from infc.runtime.chat.conversation import CallDelta, Json
 from infc.runtime.chat.scanner import Scanner
 
 VALUE_END = "\n</parameter>\n"
+QUOTE = '<|"|>'
 _PARAMETER = re.compile(r"<parameter=([^>\n]+)>(?=\n)|</function>")
 _KINDS = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -105,6 +106,35 @@ class XmlCallParser(CallParser):
         return json.dumps(_typed(self._so_far[1:], self._kinds), ensure_ascii=False) if ended else ""
 
 
+class GemmaCallParser(CallParser):
+    """Gemma 4's keys are bare, and its strings lie between two `QUOTE` tokens with nothing escaped."""
+
+    _word = ""
+
+    def _arguments(self) -> str:
+        text, self._text = self._text, ""
+        # The token comes as a piece of its own, and its spelling in a string does not.
+        if text == QUOTE:
+            self._quoted = not self._quoted
+            return '"'
+        if self._quoted:
+            return json.dumps(text, ensure_ascii=False)[1:-1]
+        written = ""
+        for place, letter in enumerate(text):
+            if letter not in "{}[]:,":
+                self._word += letter
+                continue
+            word, self._word = self._word.strip(), ""
+            is_key = bool(word) and letter == ":"
+            written += json.dumps(word, ensure_ascii=False) if is_key else _PYTHON_WORDS.get(word, word)
+            written += letter + " " * (letter in ":,")
+            self._depth += (letter == "{") - (letter == "}")
+            if not self._depth:
+                self._text, self._inside = text[place + 1 :], False
+                break
+        return written
+
+
 def properties_of(schema: Json) -> Json:
     properties = schema.get("properties")
     return properties if isinstance(properties, dict) else {}
@@ -118,7 +148,7 @@ def kinds_of(schema: Any, root: Json) -> set[str]:
         if not isinstance(each := waiting.pop(), dict):
             continue
         kinds.update(map(str, _listed(each.get("type"))))
-        kinds.update(map(_kind, _listed(each.get("enum")) + [each.get("const")] * ("const" in each)))
+        kinds.update(map(kind_of, _listed(each.get("enum")) + [each.get("const")] * ("const" in each)))
         waiting += [inner for key in ("anyOf", "oneOf", "allOf") for inner in _listed(each.get(key))]
         if isinstance(reference := each.get("$ref"), str) and reference not in followed:
             followed.add(reference)
@@ -137,7 +167,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def _kind(value: Any) -> str:
+def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), "null")
 
 
@@ -147,6 +177,6 @@ def _typed(text: str, kinds: set[str]) -> Any:
         json.dumps(value, allow_nan=False)
     except ValueError:
         return text
-    kind = _kind(value)
+    kind = kind_of(value)
     fits = "string" not in kinds or kind in kinds or (kind == "integer" and "number" in kinds)
     return value if fits and kind != "string" else text

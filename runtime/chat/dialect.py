@@ -7,9 +7,8 @@ from typing import Any
 from infc.artifact.text import TextCodec
 from infc.errors import RequestError
 from infc.runtime.chat.conversation import Json, Tool
-from infc.runtime.chat.forms import Form, Hermes, Llama, MistralList, MistralNamed, QwenXml
+from infc.runtime.chat.forms import Form, Gemma, Harmony, Hermes, Llama, MistralList, MistralNamed, QwenXml
 
-_REASONING_TAGS = ("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")
 _FORMS: tuple[tuple[str, Form], ...] = (
     (r"<tool_call>\s*<function=probe>", QwenXml()),
     (r'<tool_call>\s*\[?\{"name": "probe"', Hermes()),
@@ -17,14 +16,34 @@ _FORMS: tuple[tuple[str, Form], ...] = (
     (r'\[TOOL_CALLS\] ?\[\{"name": "probe"', MistralList()),
     (r'\n\{"name": "probe", "parameters"|<\|python_tag\|>\{"name": "probe"', Llama()),
 )
+_FORMS_OF_TOKENS: tuple[tuple[str, Form], ...] = (
+    (r"<\|tool_call>call:probe\{", Gemma()),
+    (r" to=functions\.probe", Harmony()),
+)
+"""These cannot be read unless their markers are control tokens."""
+_EFFORTS = (
+    dict.fromkeys(("none", "minimal", "low"), "low")
+    | {"medium": "medium"}
+    | dict.fromkeys(("high", "xhigh", "max"), "high")
+)
 
 
 @dataclass(frozen=True)
 class Reasoning:
     opener: str
     closer: str
-    gap: str
+    gap: str = ""
     """What comes between the closer and the answer."""
+    label: str = ""
+    """What follows the opener, if that begins a channel. A channel can open again in mid-answer."""
+
+
+_REASONINGS = (
+    Reasoning("<think>", "</think>", gap="\n\n"),
+    Reasoning("[THINK]", "[/THINK]"),
+    Reasoning("<seed:think>", "</seed:think>"),
+)
+_THOUGHT_CHANNEL = Reasoning("<|channel>", "<channel|>", label="thought\n")
 
 
 @dataclass(frozen=True)
@@ -40,7 +59,22 @@ class Dialect:
     takes_greeting: bool
     takes_user_after_tool: bool
     takes_repeated_roles: bool
+    takes_no_user: bool
+    takes_results: bool
+    """If not, a tool's results go inside the message that has the calls."""
+    joins_answers: bool
+    """Whether an assistant's words, and its calls in the next message, are written as one turn."""
     reasoning: Reasoning | None
+
+    @property
+    def has_channels(self) -> bool:
+        """Whether an answer's parts lie between control tokens, so that it makes no sense as one text."""
+        return isinstance(self.form, Gemma | Harmony)
+
+    def effort(self, asked: str | None) -> Json:
+        """The template's variables for the nearest reasoning effort that the model knows."""
+        level = _EFFORTS.get(asked or "") if isinstance(self.form, Harmony) else None
+        return {"reasoning_effort": level} if level else {}
 
 
 def _say(role: str, mark: str) -> Json:
@@ -49,10 +83,28 @@ def _say(role: str, mark: str) -> Json:
 
 def _tool_turns(count: int) -> list[Json]:
     ids = [f"abcdefgh{index}" for index in range(count)]
-    function = {"name": "probe", "arguments": {"key": "value"}}
-    calls = [{"id": id, "type": "function", "function": function} for id in ids]
+    calls = [
+        {"id": id, "type": "function", "function": {"name": "probe", "arguments": {"key": f"value-{index}"}}}
+        for index, id in enumerate(ids)
+    ]
     results = [_say("tool", id) | {"tool_call_id": id, "name": "probe"} for id in ids]
     return [_say("user", "a"), {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def _form_in(with_call: str, codec: TextCodec) -> Form | None:
+    if "mark-tool" not in with_call:
+        return None
+    readable = [each for each in _FORMS_OF_TOKENS if codec.control_tokens.keys() >= set(each[1].markers)]
+    return next((form for sign, form in (*_FORMS, *readable) if re.search(sign, with_call)), None)
+
+
+def _reasoning_in(form: Form | None, codec: TextCodec) -> Reasoning | None:
+    if isinstance(form, Gemma | Harmony):
+        return _THOUGHT_CHANNEL if isinstance(form, Gemma) else None
+    source = codec.template_source or ""
+    return next(
+        (tags for tags in _REASONINGS if tags.closer in source or tags.closer in codec.added_tokens), None
+    )
 
 
 def find_dialect(codec: TextCodec) -> Dialect:
@@ -69,20 +121,12 @@ def find_dialect(codec: TextCodec) -> Dialect:
     schema = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
     tools = [Tool(name="probe", description="mark-tool", parameters=schema).plain()]
     with_call = rendered(_tool_turns(1), tools=tools)
-    form = next(
-        (form for sign, form in _FORMS if re.search(sign, with_call) and "mark-tool" in with_call), None
-    )
+    form = _form_in(with_call, codec)
     first, answer, second = _say("user", "a"), _say("assistant", "b"), _say("user", "d")
-    reasoning = None
-    for opener, closer in _REASONING_TAGS:
-        if closer in (codec.template_source or "") or closer in codec.added_tokens:
-            reasoning = Reasoning(opener, closer, "\n\n" if opener == "<think>" else "")
-            break
     return Dialect(
         form=form or Hermes(),
         knows_tools=form is not None,
-        takes_parallel_calls=len(re.findall("probe", rendered(_tool_turns(2), tools=tools)))
-        > with_call.count("probe"),
+        takes_parallel_calls="value-1" in rendered(_tool_turns(2), tools=tools),
         takes_first_system=bool(rendered([_say("system", "c"), second])),
         keeps_system=bool(rendered([_say("system", "c"), first, answer])),
         takes_greeting=bool(rendered([answer, second])),
@@ -91,5 +135,9 @@ def find_dialect(codec: TextCodec) -> Dialect:
         takes_repeated_roles=bool(
             rendered([first, second, answer, _say("assistant", "e"), _say("user", "f")])
         ),
-        reasoning=reasoning,
+        takes_no_user=bool(rendered([_say("system", "c")])),
+        takes_results=not isinstance(form, Gemma) or "<|tool_response>" in with_call,
+        joins_answers=form is not None
+        and "mark-b" + form.markers[0] in rendered([first, answer, *_tool_turns(1)[1:]], tools=tools),
+        reasoning=_reasoning_in(form, codec),
     )

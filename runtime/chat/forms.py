@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 
-from infc.runtime.chat.calls import CallParser, XmlCallParser, properties_of
+from infc.runtime.chat.calls import QUOTE, CallParser, GemmaCallParser, XmlCallParser, properties_of
 from infc.runtime.chat.conversation import Json, Tool
+from infc.runtime.chat.gemma_values import GemmaValues, any_value_rules
 from infc.runtime.chat.values import BareValues, json_rule
 
 Spell = Callable[[str], str]
@@ -30,6 +31,8 @@ class Form:
     """Texts that may be control tokens, which are otherwise left out of an answer."""
     only_first = False
     """Whether calls can only be the start of an answer."""
+    ends_reasoning_after = "\n"
+    """What must come before an opener in the reasoning, for it to begin a call."""
     _header = re.compile(r'"name": "([^"]+)", "(?:arguments|parameters)":')
     _parser = CallParser
 
@@ -45,6 +48,10 @@ class Form:
         call = " | ".join(f"tool_{index}" for index in range(len(tools)))
         calls = self._calls(spell, lambda rule: rule if parallel else "")
         return "\n".join([f"calls: {calls}", f"call: {call}", *rules])
+
+    def headed(self, start: str, spell: Spell) -> str:
+        """The rule `calls` or `text` with what leads to it, for a grammar that makes the choice."""
+        return start
 
     def _calls(self, spell: Spell, more: Spell) -> str:
         """`more` keeps a part of the rule only if there may be several calls."""
@@ -149,3 +156,48 @@ class MistralNamed(Form):
     def _tool(self, tool: Tool, forced: bool, spell: Spell) -> str:
         opener, id, arguments = map(spell, self.markers)
         return f"{opener} {spell(tool.name)} ({id} {_MISTRAL_ID})? {arguments} {_arguments(tool, forced)}"
+
+
+class Gemma(Form):
+    """`<|tool_call>call:NAME{key:<|"|>text<|"|>,…}<tool_call|>` for each call."""
+
+    name, markers, ends_reasoning_after = "Gemma 4", ("<|tool_call>", "<tool_call|>", QUOTE), ""
+    _header, _parser = re.compile(r"call:([^{]+)(?=\{)"), GemmaCallParser
+
+    def _calls(self, spell: Spell, more: Spell) -> str:
+        opener, closer, quote = map(spell, self.markers)
+        return f"tagged {more('tagged*')}\ntagged: {opener} call {closer}\n{any_value_rules(quote)}"
+
+    def _tool(self, tool: Tool, forced: bool, spell: Spell) -> str:
+        head = spell(f"call:{tool.name}")
+        if not (forced or tool.strict):
+            return f"{head} any_object"
+        values = GemmaValues(tool.schema_of_arguments, bool(tool.strict), f"of_{tool.name.encode().hex()}")
+        return "\n".join([f"{head} {values.arguments()}", *values.rules])
+
+
+class Harmony(Form):
+    """`<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{…}`, or with the channel after the name.
+
+    An answer has one call at most, as its `<|call|>` is a stop token.
+    """
+
+    name, markers = "Harmony", ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+    RECIPIENT = " to=functions"
+    _header = re.compile(r" to=functions\.([^ <]+)[^{]*<\|message\|>")
+
+    def openers(self, tools: Sequence[Tool]) -> list[str]:
+        return [self.RECIPIENT]
+
+    def headed(self, start: str, spell: Spell) -> str:
+        return '"commentary" calls' if start == "calls" else f'"final" {self._end_of_header(spell)} text'
+
+    def _calls(self, spell: Spell, more: Spell) -> str:
+        channel = f'{spell("<|channel|>")} ("commentary" | "analysis")'
+        return f"call\nafter_name: ({channel})? {self._end_of_header(spell)}"
+
+    def _tool(self, tool: Tool, forced: bool, spell: Spell) -> str:
+        return f"{spell(f'{self.RECIPIENT}.{tool.name}')} after_name {_arguments(tool, forced)}"
+
+    def _end_of_header(self, spell: Spell) -> str:
+        return f'(" json" | " "? {spell("<|constrain|>json")})? {spell("<|message|>")}'

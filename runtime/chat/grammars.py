@@ -71,7 +71,7 @@ class Grammars:
 
         codec, stops = self._codec, list(self._model.stop_tokens)
         size = max(self._model.vocabulary, codec.tokenizer.get_vocab_size())
-        controls = {id for id, token in codec.tokenizer.get_added_tokens_decoder().items() if token.special}
+        controls = codec.control_tokens.values()
         try:
             if not stops:
                 raise ValueError("it has no token that ends an answer")
@@ -117,7 +117,10 @@ class Grammars:
                 self._matcher(["text"], rules[-1:])
             else:
                 starts.append("text")
-        return Grammar(self._matcher(starts, rules), starts == ["calls"] and choice.mode == "auto")
+        is_lazy = starts == ["calls"] and choice.mode == "auto"
+        if form and not is_lazy:
+            starts = [form.headed(start, self._spell) for start in starts]
+        return Grammar(self._matcher(starts, rules), is_lazy)
 
     def _matcher(self, starts: list[str], rules: list[str]) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Guide:
-    """Forced tokens come first. After them the answer follows the matcher, may not end, or is free."""
+    """Forced tokens come first, then any offer. After them the answer follows the matcher, may not end, or is free."""
 
     def __init__(self, matcher: "LLMatcher | None", vocabulary: int, stop_tokens: frozenset[int]) -> None:
         self._matcher, self._words, self._stop_tokens = matcher, mask_words(vocabulary), stop_tokens
@@ -23,14 +23,14 @@ class Guide:
         self.forced: list[int] = []
         self._following = False
         self._steady: np.ndarray | None = None
-        self._also: int | None = None
+        self._offered: dict[int, Sequence[int]] = {}
         self._ahead: list[int] = []
         """Drafts that the matcher has taken, and must give back."""
 
     @property
     def is_steady(self) -> bool:
         """Whether the next mask is the same whatever token comes."""
-        return not (self.forced or self._following)
+        return not (self.forced or self._offered or self._following)
 
     @property
     def is_complete(self) -> bool:
@@ -39,29 +39,37 @@ class Guide:
     def force(self, tokens: Sequence[int]) -> None:
         self.forced, self.turns = list(tokens), self.turns + 1
 
+    def offer(self, *runs: Sequence[int]) -> None:
+        """One of these comes next, or else what a followed matcher allows. Their first tokens tell them apart."""
+        self._offered, self.turns = {run[0]: run[1:] for run in runs}, self.turns + 1
+
     def forbid_ending(self) -> None:
         self._following, self._steady, self.turns = False, ~self._only(self._stop_tokens), self.turns + 1
 
-    def follow(self, begun: Sequence[int] = (), or_else: int | None = None) -> bool:
-        """Say whether the tokens so far fit. `or_else` may take the first token's place, and is not followed."""
+    def follow(self, begun: Sequence[int] = ()) -> bool:
+        """Say whether the tokens so far fit."""
         assert self._matcher
         if self._matcher.validate_tokens(list(begun)) < len(begun):
             return False
         if begun:
             self._matcher.consume_tokens(list(begun))
-        self._following, self._also, self.turns = True, or_else, self.turns + 1
+        self._following, self.turns = True, self.turns + 1
         return True
 
     def note(self, token: int) -> None:
-        also, self._also = self._also, None
         if self.forced:
             del self.forced[0]
             self.turns += not self.forced
+            return
+        offered, self._offered = self._offered, {}
+        if self._following:
+            self._look_ahead(())
+        if token in offered:
+            self._following = False
+            self.force(offered[token])
         elif self._following:
             assert self._matcher
-            self._look_ahead(())
-            if token != also:
-                self._matcher.consume_token(token)
+            self._matcher.consume_token(token)
 
     def check(self) -> None:
         """A matcher that has failed allows only a stop token, which would pass for a proper end."""
@@ -73,12 +81,12 @@ class Guide:
         if self.forced:
             return self._only(self.forced[len(drafts) :][:1] or [0])
         if not self._following:
-            return self._steady
+            return self._only(self._offered) if self._offered else self._steady
         assert self._matcher
         if not self._look_ahead(drafts):
             return None
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.int32, self._words)
-        return mask if drafts or self._also is None else mask | self._only([self._also])
+        return mask if drafts or not self._offered else mask | self._only(self._offered)
 
     def _look_ahead(self, drafts: Sequence[int]) -> bool:
         assert self._matcher

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from itertools import takewhile
+from typing import Any
 
+from infc.runtime.chat.calls import properties_of
 from infc.runtime.chat.conversation import Json
 from infc.runtime.chat.dialect import Dialect
-from infc.runtime.chat.forms import MistralList, MistralNamed
+from infc.runtime.chat.forms import Gemma, Harmony, MistralList, MistralNamed
 
 _TOOL_MANUAL = """You can call these functions, which are described in JSON:
 <tools>
@@ -36,7 +38,70 @@ def fitted(messages: list[Json], tools: list[Json], dialect: Dialect) -> list[Js
         messages = _merged(messages[:opening]) + later
     if not dialect.takes_user_after_tool:
         messages = _remarks_in_results(messages)
-    return messages if dialect.takes_repeated_roles else _merged(messages)
+    if not dialect.takes_no_user and all(each["role"] == "system" for each in messages):
+        messages = [*messages, {"role": "user", "content": ""}]
+    if not dialect.takes_repeated_roles:
+        messages = _merged(messages)
+    if isinstance(dialect.form, Gemma):
+        messages = _words_before_calls(messages, dialect.joins_answers)
+        return messages if dialect.takes_results else _results_beside_calls(messages)
+    return list(map(_with_thinking, messages)) if isinstance(dialect.form, Harmony) else messages
+
+
+def fitted_tools(tools: list[Json], dialect: Dialect) -> list[Json]:
+    """Harmony's template fails on a choice whose default is not a string."""
+
+    def fit(schema: Any) -> Any:
+        is_choice = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        is_unfit = is_choice and not isinstance(schema.get("default", ""), str)
+        return schema | {"default": json.dumps(schema["default"])} if is_unfit else schema
+
+    def fit_all(function: Json) -> Json:
+        properties = {name: fit(each) for name, each in properties_of(function["parameters"]).items()}
+        return function | {"parameters": function["parameters"] | {"properties": properties}}
+
+    if not isinstance(dialect.form, Harmony):
+        return tools
+    return [tool | {"function": fit_all(tool["function"])} for tool in tools]
+
+
+def _with_thinking(message: Json) -> Json:
+    """Harmony's template has one place for all that comes before a call."""
+    thinking = str(message.get("reasoning") or message.get("thinking") or "")
+    if "tool_calls" in message:
+        return message | {"thinking": _paragraphs(thinking, message["content"]), "content": ""}
+    return message | {"thinking": thinking} if thinking else message
+
+
+def _words_before_calls(messages: list[Json], joins_answers: bool) -> list[Json]:
+    """Gemma 4's template takes the words beside a call for the answer to its result, and ends the turn there."""
+    rewritten: list[Json] = []
+    for message in messages:
+        if not (message["content"] and "tool_calls" in message):
+            rewritten.append(message)
+        elif joins_answers:
+            words = {name: value for name, value in message.items() if name != "tool_calls"}
+            rewritten += [words, {"role": "assistant", "content": "", "tool_calls": message["tool_calls"]}]
+        else:
+            thought = _paragraphs(message.get("reasoning", ""), message["content"])
+            rewritten.append(message | {"content": "", "reasoning": thought, "reasoning_content": thought})
+    return rewritten
+
+
+def _results_beside_calls(messages: list[Json]) -> list[Json]:
+    """Gemma 4's first template has the calls, their results and the answer in one message."""
+    rewritten: list[Json] = []
+    for message in messages:
+        before = rewritten[-1] if rewritten else {}
+        is_open = "tool_calls" in before and not before["content"]
+        if is_open and message["role"] == "tool":
+            result = {"name": message["name"], "response": message["content"]}
+            rewritten[-1] = before | {"tool_responses": [*before.get("tool_responses", ()), result]}
+        elif is_open and message["role"] == "assistant" and "tool_calls" not in message:
+            rewritten[-1] = before | {"content": message["content"]}
+        else:
+            rewritten.append(message)
+    return rewritten
 
 
 def _remarks_in_results(messages: list[Json]) -> list[Json]:

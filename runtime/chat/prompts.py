@@ -3,7 +3,7 @@
 import logging
 import secrets
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from infc.artifact.text import TextCodec
@@ -11,7 +11,8 @@ from infc.errors import PromptTooLong, RequestError
 from infc.runtime.chat.conversation import Json
 from infc.runtime.chat.dialect import Dialect, find_dialect
 from infc.runtime.chat.escaping import Escaper
-from infc.runtime.chat.history import fitted
+from infc.runtime.chat.history import fitted, fitted_tools
+from infc.runtime.chat.landmarks import Landmarks
 
 if TYPE_CHECKING:
     from infc.runtime.requests import Request
@@ -52,6 +53,8 @@ class Prompt:
     """Whether the answer starts inside the reasoning."""
     may_reason: bool = False
     """Whether it may start with the opener."""
+    landmarks: tuple[int, ...] = ()
+    """Counts of tokens that later prompts are likely to share: the system prompt, and all before the last header."""
 
 
 def reasoning_budget(request: "Request") -> int | None:
@@ -59,8 +62,8 @@ def reasoning_budget(request: "Request") -> int | None:
 
 
 class Prompter:
-    def __init__(self, codec: TextCodec) -> None:
-        self._codec, self._has_said_hermes = codec, False
+    def __init__(self, codec: TextCodec, finds_landmarks: bool = False) -> None:
+        self._codec, self._finds_landmarks, self._has_said_hermes = codec, finds_landmarks, False
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -109,44 +112,58 @@ class Prompter:
 
     def _chat(self, request: "Request", most: int) -> Prompt:
         dialect, messages = self.dialect, [message.plain() for message in request.messages or ()]
-        contents = [message["content"] for message in messages]
+        contents, tools = (
+            [message["content"] for message in messages],
+            [tool.plain() for tool in request.tools],
+        )
         self._check_length(contents, most)
-        text = self._render(request, messages)
-        if len(text) > sum(map(len, contents)) + 2 * _SLICE:
-            self._check_length([text], most)
-        is_constrained = request.json_schema is not None or request.regex is not None
-        if not (
-            request.tools or is_constrained or (request.reasoning, request.reasoning_budget) != (None, None)
-        ):
-            return Prompt(self._escaper.encode(text))
-        in_reasoning = may_reason = False
-        if tags := dialect.reasoning:
-            begun = contents[-1] if request.continue_final_message else ""
-            in_reasoning = text.rstrip().endswith(tags.opener) or begun.rfind(tags.opener) > begun.rfind(
-                tags.closer
-            )
-            may_reason = not (
-                in_reasoning or request.continue_final_message or text.rstrip().endswith(tags.closer)
-            )
-            if in_reasoning and reasoning_budget(request) == 0:
-                text, in_reasoning = text + "\n" * text.endswith("\n") + tags.closer + tags.gap, False
-        return Prompt(self._escaper.encode(text), (), dialect, in_reasoning, may_reason)
-
-    def _render(self, request: "Request", messages: list[Json]) -> str:
-        dialect, hide = self.dialect, self._escaper.hide
-        tools = [tool.plain() for tool in request.tools]
         if tools and not dialect.knows_tools and not self._has_said_hermes:
             self._has_said_hermes = True
             logging.getLogger("infc").warning(
                 "The chat template has no tool form that infc knows, so tools are given in the Hermes form."
             )
-        variables: Json = {"tools": tools} if tools and dialect.knows_tools else {}
-        if (budget := reasoning_budget(request)) == 0 or request.reasoning is True:
-            variables["enable_thinking"] = variables["thinking"] = budget != 0
-        messages, variables = hide(
-            [fitted(messages, tools, dialect), request.chat_template_kwargs | variables]
+        text = self._render(request, messages, tools, request.continue_final_message)
+        if len(text) > sum(map(len, contents)) + 2 * _SLICE:
+            self._check_length([text], most)
+        is_constrained = request.json_schema is not None or request.regex is not None
+        asks_for_reasoning = (request.reasoning, request.reasoning_budget) != (None, None)
+        is_read = bool(tools) or is_constrained or asks_for_reasoning or dialect.has_channels
+        closing, in_reasoning, may_reason = (
+            self._reasoning_after(text, request) if is_read else ("", False, False)
         )
-        if not request.continue_final_message:
+        tokens = self._escaper.encode(text + closing)
+        landmarks: tuple[int, ...] = ()
+        if self._finds_landmarks:
+            finder = Landmarks(text, closing, tokens, partial(self._render, request), self._escaper.encode)
+            landmarks = finder.find(messages, tools, request.continue_final_message)
+        return Prompt(tokens, (), dialect if is_read else None, in_reasoning, may_reason, landmarks)
+
+    def _reasoning_after(self, text: str, request: "Request") -> tuple[str, bool, bool]:
+        """What closes reasoning that is open and unwanted, then `in_reasoning` and `may_reason`."""
+        is_continued, end = request.continue_final_message, text.rstrip()
+        if not (tags := self.dialect.reasoning):
+            return "", False, self.dialect.has_channels and not is_continued
+        # The spelling of a channel's tag in a message is only text.
+        begun = request.messages[-1].content if request.messages and is_continued and not tags.label else ""
+        if end.endswith(tags.opener + tags.label.rstrip()) or begun.rfind(tags.opener) > begun.rfind(
+            tags.closer
+        ):
+            if reasoning_budget(request) == 0:
+                return "\n" * text.endswith("\n") + tags.closer + tags.gap, False, False
+            return "", True, False
+        return "", False, not (is_continued or end.endswith(tags.closer))
+
+    def _render(
+        self, request: "Request", messages: list[Json], tools: list[Json], is_continued: bool = False
+    ) -> str:
+        dialect, budget = self.dialect, reasoning_budget(request)
+        variables = dialect.effort("none" if budget == 0 else None) | request.chat_template_kwargs
+        if tools and dialect.knows_tools:
+            variables["tools"] = fitted_tools(tools, dialect)
+        if budget == 0 or request.reasoning is True:
+            variables["enable_thinking"] = variables["thinking"] = budget != 0
+        messages, variables = self._escaper.hide([fitted(messages, tools, dialect), variables])
+        if not is_continued:
             return self._codec.template.render(messages, variables=variables)
         messages[-1]["content"] += (cut := secrets.token_hex(16))
         text, found, _ = self._codec.template.render(messages, False, variables).partition(cut)

@@ -3,7 +3,8 @@
     opening ──► reasoning ──► answer ──► calls
        └─────────────────────────▲
 
-Stop strings count only in the answer. Once calls begin, the grammar allows nothing else.
+Stop strings count only in the answer. Once calls begin, the grammar allows nothing else. In the Harmony form,
+`Channels` takes the place of the first three.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,9 @@ from typing import TYPE_CHECKING
 
 from infc.artifact.text import TextCodec
 from infc.runtime.chat.calls import CallParser
+from infc.runtime.chat.channels import Channels
 from infc.runtime.chat.conversation import CallDelta
+from infc.runtime.chat.forms import Harmony
 from infc.runtime.chat.grammars import Grammar, Grammars
 from infc.runtime.chat.guide import Guide
 from infc.runtime.chat.prompts import Prompt, reasoning_budget
@@ -52,6 +55,7 @@ class Reader:
         self.reasoning_tokens = 0
 
         markers = [self._tags.opener, self._tags.closer] if self._tags else []
+        self._channel_tags = tuple(markers) if self._tags and self._tags.label else ()
         self._openers: Scanner | None = None
         self._parser: CallParser | None = None
         if prompt.dialect and (tools := request.tool_choice.allowed(request.tools)):
@@ -60,8 +64,12 @@ class Reader:
             self._calls_come_first = form.only_first or self._is_eager
             markers += form.markers
             self._hasty_calls = (
-                [] if self._calls_come_first else ["\n" + each for each in form.openers(tools)]
+                []
+                if self._calls_come_first
+                else [form.ends_reasoning_after + each for each in form.openers(tools)]
             )
+        if is_harmony := bool(prompt.dialect and isinstance(prompt.dialect.form, Harmony)):
+            markers += Harmony.markers
         added = codec.added_tokens if markers else {}
         self._marker_texts = {added[marker]: marker for marker in markers if marker in added}
 
@@ -70,12 +78,17 @@ class Reader:
         self._scanner = self._openers
         """The one that looks for the end of the phase."""
         self._opening, self._trims = "", False
-        if prompt.in_reasoning:
+        if is_harmony:
+            self._phase, self._scanner = Reader._read_channels, None
+            self._channels = Channels(request, codec, guide, grammar, grammars)
+        elif prompt.in_reasoning:
             self._begin_reasoning()
         elif self._tags and prompt.may_reason and not (self._is_eager and self._budget == 0):
             self._phase = Reader._read_opening
             if guide and self._is_eager:
-                guide.follow(or_else=added.get(self._tags.opener))
+                guide.follow()
+                if (opener := added.get(self._tags.opener)) is not None:
+                    guide.offer([opener, *codec.encode(self._tags.label, False)])
         elif guide and self._is_eager:
             guide.follow()
 
@@ -101,7 +114,9 @@ class Reader:
 
     def may_turn(self, token: int) -> bool:
         """Whether a token could change the guide's rule. It errs towards yes."""
-        if self._phase == Reader._read_opening:
+        if self._phase == Reader._read_channels:
+            return self._channels.may_turn(self._marker_texts.get(token))
+        if self._phase in (Reader._read_opening, Reader._read_label):
             return True
         if self._phase == Reader._read_reasoning and self.reasoning_tokens + 1 == self._budget:
             return True
@@ -110,22 +125,41 @@ class Reader:
         text = self._codec.token_text(token)
         return bool(scanner.held.strip()) or "\ufffd" in text or not scanner.first_letters.isdisjoint(text)
 
+    def _read_channels(self, piece: str, last: bool) -> None:
+        part, text = self._channels.feed(piece)
+        self.reasoning_tokens = self._channels.reasoning_tokens
+        self.reasoning, self.text = text * (part == "reasoning"), text * (part == "text")
+        if self._stops:
+            self.text, self.stop_string, _ = self._stops.feed(self.text, last or part != "text")
+        if part == "call":
+            self._phase = Reader._read_calls
+            self._read_calls(text, last)
+
     def _read_opening(self, piece: str, last: bool) -> None:
         assert self._tags
         text, opener = self._opening + piece, self._tags.opener
         bare = text.lstrip(_SPACES)
         if piece == opener if self._is_eager else bare.startswith(opener):
-            self._begin_reasoning()
-            self._think(bare[len(opener) :], last)
+            self._opening = ""
+            self._read_label(bare[len(opener) :], last)
         elif opener.startswith(bare) and not (last or self._is_eager):
             self._opening = text
         else:
             self._phase = Reader._read_answer
             self._read_answer(text, last)
 
+    def _read_label(self, piece: str, last: bool) -> None:
+        assert self._tags
+        text, label = self._opening + piece, self._tags.label
+        if label.startswith(text) and text != label:
+            self._phase, self._opening = Reader._read_label, text
+        else:
+            self._begin_reasoning()
+            self._think(text.removeprefix(label.rstrip()), last)
+
     def _begin_reasoning(self) -> None:
         assert self._tags
-        self._phase, self._trims = Reader._read_reasoning, True
+        self._phase, self._trims, self._is_closing = Reader._read_reasoning, True, False
         self._scanner = Scanner([self._tags.closer, *self._hasty_calls], _SPACES)
         self._scanner.held = "\n"
         if self._guide and self._is_eager:
@@ -133,7 +167,9 @@ class Reader:
         self._keep_to_budget()
 
     def _keep_to_budget(self) -> None:
-        if self._guide and self._tags and self.reasoning_tokens == self._budget:
+        is_spent = self._budget is not None and self.reasoning_tokens >= self._budget
+        if self._guide and self._tags and is_spent and not self._is_closing:
+            self._is_closing = True
             self._guide.force(self._codec.encode(self._tags.gap[:1] + self._tags.closer, False))
 
     def _read_reasoning(self, piece: str, last: bool) -> None:
@@ -165,6 +201,9 @@ class Reader:
         return piece
 
     def _read_answer(self, piece: str, last: bool) -> None:
+        if piece in self._channel_tags:
+            self._read_stray_tag(piece, last)
+            return
         text, calls = self._trimmed(piece), ""
         if self._scanner:
             text, calls = self._until_calls(self._scanner, text, last)
@@ -174,6 +213,14 @@ class Reader:
         if calls and self.stop_string is None:
             self._phase, self._scanner = Reader._read_calls, None
             self._read_calls(calls, last)
+
+    def _read_stray_tag(self, tag: str, last: bool) -> None:
+        """Gemma 4 may open its thought channel in mid-answer, or close one that is not open."""
+        assert self._tags
+        opens = tag == self._tags.opener
+        self._read_answer("", last or opens)
+        if opens:
+            self._phase, self._opening = Reader._read_label, ""
 
     def _until_calls(self, scanner: Scanner, piece: str, last: bool) -> tuple[str, str]:
         assert self._guide

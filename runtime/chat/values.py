@@ -70,8 +70,6 @@ class BareValues:
 
     def _text(self, schema: Any, depth: int) -> str:
         """What a value that may be a string can be."""
-        from llguidance import regex_to_lark
-
         if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
             return "/(?s:.*)/"
         self._count(schema)
@@ -94,11 +92,19 @@ class BareValues:
             )
         if not is_text:
             return "/(?s:.*)/"
-        least, most = (schema.get(name) for name in ("minLength", "maxLength"))
-        rule = f"/(?s:.{{{least if isinstance(least, int) else 0},{most if isinstance(most, int) else ''}}})/"
-        if isinstance(pattern := schema.get("pattern"), str):
-            rule += f" & /{regex_to_lark(_unanchored(pattern), 'dw')}/"
+        rule = text_terminal(schema)
         return f'({rule}) | "null"' if "null" in kinds_of(schema, self._root) else rule
+
+
+def text_terminal(schema: Json) -> str:
+    """For a string with nothing escaped, of the schema's length and pattern."""
+    from llguidance import regex_to_lark
+
+    least, most = (schema.get(name) for name in ("minLength", "maxLength"))
+    rule = f"/(?s:.{{{least if isinstance(least, int) else 0},{most if isinstance(most, int) else ''}}})/"
+    if isinstance(pattern := schema.get("pattern"), str):
+        rule += f" & /{regex_to_lark(_unanchored(pattern), 'dw')}/"
+    return rule
 
 
 def _unanchored(pattern: str) -> str:

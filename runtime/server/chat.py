@@ -20,6 +20,12 @@ class Effort(Body):
     def is_on(self) -> bool | None:
         return None if self.effort is None else self.effort != "none"
 
+    def applied(self, request: Request, desk: Desk) -> Request:
+        """With the level as a variable of the template, if the model has levels."""
+        if not (variables := desk.setting.prompter.dialect.effort(self.effort)):
+            return request
+        return request.model_copy(update={"chat_template_kwargs": variables | request.chat_template_kwargs})
+
 
 class _Asked(Body):
     messages: list[Any]
@@ -36,14 +42,16 @@ def chat_request(body: Json, desk: Desk) -> Request:
         raise RequestError("Audio and image output are not supported, only text.")
     if body.get("functions"):
         raise RequestError("functions is not supported. Give them as tools.")
-    return desk.request(
+    effort = Effort(effort=asked.reasoning_effort or asked.reasoning.effort)
+    request = desk.request(
         body,
         messages=asked.messages,
         tools=desk.functions(asked.tools),
         max_tokens=asked.max_completion_tokens,
-        reasoning=Effort(effort=asked.reasoning_effort or asked.reasoning.effort).is_on,
+        reasoning=effort.is_on,
         **{name: body.get(name) for name in ("tool_choice", "parallel_tool_calls", "continue_final_message")},
     )
+    return effort.applied(request, desk)
 
 
 class Chat(ChoicesReply):

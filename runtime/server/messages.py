@@ -11,6 +11,7 @@ from infc.runtime.chat.conversation import MOST_MESSAGES, MOST_TOOLS, Json, Text
 from infc.runtime.requests import Delta, Request, TokenLogprob
 from infc.runtime.server.blocks import Block, BlocksReply
 from infc.runtime.server.bodies import Body
+from infc.runtime.server.chat import Effort
 from infc.runtime.server.desk import Desk, Format
 from infc.runtime.server.failures import Failure
 
@@ -91,7 +92,7 @@ class _Thinking(Body):
     budget_tokens: int | None = None
 
 
-class _Output(Body):
+class _Output(Effort):
     format: Format | None = None
 
 
@@ -145,7 +146,7 @@ def messages_request(body: Json, desk: Desk) -> Request:
         del messages[-1]
         is_begun = False
     format = asked.output_config.format or asked.output_format
-    return desk.request(
+    request = desk.request(
         body,
         messages=messages,
         tools=desk.functions(asked.tools, ("custom",)),
@@ -157,6 +158,7 @@ def messages_request(body: Json, desk: Desk) -> Request:
         stop=asked.stop_sequences,
         continue_final_message=is_begun,
     )
+    return asked.output_config.applied(request, desk)
 
 
 class Messages(BlocksReply):

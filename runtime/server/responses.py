@@ -118,7 +118,7 @@ class Responses(BlocksReply):
             "store": False,
             "truncation": "disabled",
         } | given({name: body.get(name) for name in _ECHOED})
-        return [request]
+        return [asked.reasoning.applied(request, self.desk)]
 
     def frame(self, event: Json) -> bytes:
         return super().frame(event | {"sequence_number": next(self._numbers)})

@@ -10,7 +10,7 @@ from infc.compiler.frontend.gguf.header import REMEDY
 from infc.compiler.frontend.gguf.tokenizer import build_tokenizer
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
 from infc.compiler.frontend.source import TextFiles
-from infc.compiler.frontend.text_files import advised_sampling, end_of_turn, read_template
+from infc.compiler.frontend.text_files import advised_sampling, end_of_turn, read_template, stop_tokens
 from infc.errors import InfcError
 
 _WRITE_BOS = "{{ bos_token }}{# The model's file asks for a BOS, which its template leaves out. #}\n"
@@ -44,11 +44,11 @@ def _read(contents: Contents, rows: int, template_file: Path | None) -> TextFile
         read_template(template_file) if template_file else contents.metadata.get("tokenizer.chat_template")
     )
     if not source or not isinstance(source, str):
-        return TextFiles(tuple(sorted(stops)), tokenizer.to_str(), None, special)
+        return TextFiles(stop_tokens(stops, tokenizer), tokenizer.to_str(), None, special)
     template = ChatTemplate(source, special)
     if (ending := end_of_turn(template, tokenizer)) is not None:
         stops = stops | {ending}
     opening = template.render([{"role": "user", "content": "Count."}]).lstrip()
     if vocabulary.adds_bos and not opening.startswith(special["bos_token"]):
         source = _WRITE_BOS + source
-    return TextFiles(tuple(sorted(stops)), tokenizer.to_str(), source, special)
+    return TextFiles(stop_tokens(stops, tokenizer), tokenizer.to_str(), source, special)

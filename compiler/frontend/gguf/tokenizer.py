@@ -16,7 +16,8 @@ _NEVER_STRIP = "<unk>", "<s>", "<|endoftext|>"
 def build_tokenizer(vocabulary: Vocabulary) -> Tokenizer:
     texts = _spellings(vocabulary)
     ids = {text: token for token, text in enumerate(texts)}
-    tokenizer = (_byte_level if vocabulary.is_byte_level else _sentencepiece)(vocabulary, ids)
+    build = {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _by_lines}[vocabulary.model]
+    tokenizer = build(vocabulary, ids)
     tokenizer.add_tokens(
         [
             AddedToken(
@@ -58,20 +59,19 @@ def _spellings(vocabulary: Vocabulary) -> list[str]:
     ]
 
 
+def _merges(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in dict.fromkeys(vocabulary.merges or ()))
+    return [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
+
+
 def _byte_level(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
     if not vocabulary.pre:
         logging.getLogger("infc").warning(
             "The GGUF file names no pre-tokenizer, so it gets llama.cpp's default, which may not be the one that the "
             "model was trained with. A newer conversion of the model would name it."
         )
-    split, pairs = (
-        SPLITS[vocabulary.pre],
-        (merge.partition(" ") for merge in dict.fromkeys(vocabulary.merges or ())),
-    )
-    merges = [
-        (left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids
-    ]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=split.whole_words))
+    split = SPLITS[vocabulary.pre]
+    tokenizer = Tokenizer(models.BPE(ids, _merges(vocabulary, ids), ignore_merges=split.whole_words))
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
@@ -92,14 +92,22 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
         for cut in range(1, min(len(text), _LONGEST_PIECE))
         if text[:cut] in ids and text[cut:] in ids
     )
-    unknown = vocabulary.special_tokens["unk_token"]
-    model = models.BPE(
-        ids,
-        [merge[3:] for merge in ranked],
-        unk_token=unknown if unknown in ids else None,
-        byte_fallback=True,
-    )
-    tokenizer, prefixed = Tokenizer(model), vocabulary.add_space_prefix
+    return _by_characters(vocabulary, ids, [merge[3:] for merge in ranked], vocabulary.add_space_prefix)
+
+
+def _by_lines(vocabulary: Vocabulary, ids: dict[str, int]) -> Tokenizer:
+    """Gemma 4 has SentencePiece's spellings and a list of merges, and its only words are lines."""
+    tokenizer = _by_characters(vocabulary, ids, _merges(vocabulary, ids), prefixed=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    return tokenizer
+
+
+def _by_characters(
+    vocabulary: Vocabulary, ids: dict[str, int], merges: list[tuple[str, str]], prefixed: bool
+) -> Tokenizer:
+    unknown = vocabulary.special_tokens.get("unk_token")
+    model = models.BPE(ids, merges, unk_token=unknown if unknown in ids else None, byte_fallback=True)
+    tokenizer = Tokenizer(model)
     # Normalisers see each stretch between special tokens, and llama.cpp too puts a space before each.
     tokenizer.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend(_SPACE)] * prefixed, normalizers.Replace(" ", _SPACE)]

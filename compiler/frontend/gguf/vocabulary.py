@@ -19,17 +19,27 @@ _ENDINGS = frozenset(
         "<|end|>",
         "<end_of_turn>",
         "<EOT>",
+        "<eos>",
+        "<turn|>",
+        "<|tool_response>",
+        "<|return|>",
+        "<|call|>",
     }
     | {"<\uff5cend\u2581of\u2581sentence\uff5c>"}
 )
 """A file has room for few of a model's EOS tokens, so these are known by their text."""
+_FRAMES = frozenset(
+    {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
+    | {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"}
+)
+"""Gemma 4's and gpt-oss's. Files mark them as text for llama.cpp's parsers, which would let a user write them."""
 
 
 class Vocabulary(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     model: str
-    """"gpt2" for byte-level BPE, and "llama" for SentencePiece."""
+    """"gpt2" for byte-level BPE, "llama" for SentencePiece, and "gemma4" for BPE over characters."""
     pre: str = ""
     tokens: list[str]
     token_type: list[int] = []
@@ -51,7 +61,7 @@ class Vocabulary(BaseModel):
         for name, values in ("token_type", self.token_type), ("scores", self.scores):
             if values and len(values) < len(self.tokens):
                 raise ValueError(f"{name} has {len(values):,} entries for {len(self.tokens):,} tokens")
-        if not self.tokens or (self.is_byte_level and self.merges is None):
+        if not self.tokens or (self.model != "llama" and self.merges is None):
             raise ValueError("the tokens or the merges are missing")
         return self
 
@@ -62,7 +72,7 @@ class Vocabulary(BaseModel):
     @cached_property
     def roles(self) -> dict[str, int]:
         """An id beyond the vocabulary is how some converters say that there is no such token."""
-        usual = {} if self.is_byte_level else {"unk": 0, "bos": 1, "eos": 2}
+        usual = {"unk": 0, "bos": 1, "eos": 2} if self.model == "llama" else {}
         declared = {
             "bos": self.bos_token_id,
             "eos": self.eos_token_id,
@@ -84,7 +94,9 @@ class Vocabulary(BaseModel):
     @property
     def adds_bos(self) -> bool:
         usual = not self.is_byte_level or SPLITS[self.pre].adds_bos
-        return "bos" in self.roles and (usual if self.add_bos_token is None else self.add_bos_token)
+        # Early Gemma 4 files wrongly ask for none.
+        is_told = self.add_bos_token is not None and self.model != "gemma4"
+        return "bos" in self.roles and bool(self.add_bos_token if is_told else usual)
 
     @cached_property
     def stops(self) -> set[int]:
@@ -98,7 +110,10 @@ class Vocabulary(BaseModel):
         for token in self.stops | {self.roles.get("bos", -1)} - {-1}:
             if self.tokens[token].startswith("<") and len(self.tokens[token]) > 2:
                 kinds[token] = CONTROL
-        return kinds
+        return [
+            CONTROL if kind == USER_DEFINED and text in _FRAMES else kind
+            for text, kind in zip(self.tokens, kinds, strict=True)
+        ]
 
 
 def read_vocabulary(contents: Contents) -> Vocabulary | None:
@@ -106,10 +121,10 @@ def read_vocabulary(contents: Contents) -> Vocabulary | None:
     if model in ("none", "no_vocab"):
         return None
     otherwise = "Compile the model's safetensors checkpoint, which has its own tokenizer."
-    if model not in ("gpt2", "llama"):
+    if model not in ("gpt2", "llama", "gemma4"):
         raise InfcError(
-            f"{contents.label} has a {model[:80]!r} tokenizer, and infc reads byte-level BPE (gpt2) and SentencePiece "
-            f"(llama). {otherwise}"
+            f"{contents.label} has a {model[:80]!r} tokenizer, and infc reads byte-level BPE (gpt2), SentencePiece "
+            f"(llama) and Gemma 4's (gemma4). {otherwise}"
         )
     vocabulary = contents.section("tokenizer.ggml", Vocabulary)
     if vocabulary.is_byte_level and vocabulary.pre not in SPLITS:
