@@ -1,9 +1,9 @@
 """Tokenizers, templates and stop tokens from GGUF, and `infc tokenize`."""
 
 import json
-import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from click.testing import CliRunner
@@ -22,6 +22,7 @@ from infc.compiler.frontend.tokenizers import open_tokenizer
 from support import BEGIN, END_OF_TEXT, END_OF_TURN
 
 VECTORS = support.ROOT.parent / "shared" / "data" / "vocab"
+HAS_LLAMA_CPP = find_spec("llama_cpp") is not None
 AWKWARD = (
     "I'LL don't camelCase ÉTÉé 12345 ٣½\n\n1. b  \r\n\t~#`$x ./\n/a e\u0301 कि 中文。ア\u3000한\xa0ა😀 <=>  "
 )
@@ -34,13 +35,13 @@ WORDS = {
     "starcoder": "11242a811111112221124141311122437333323442",
     "deepseek-llm": "112411a31415141111221151311123616333323442",
     "deepseek-coder": "112411a811111112211112211212131112213316333323a",
-    "deepseek-v3": "1342a8132142112411314247163365442",
+    "deepseek-v3": "1342a813214211241414247163365442",
     "falcon": "112411a813251111254112111224373333234132",
-    "tekken": "1342648111111122211241415122437665442",
-    "gpt-4o": "4664813214211241415122437665442",
+    "tekken": "13426481111111222112414151477665442",
+    "gpt-4o": "46648132142112414151477665442",
     "default": "112411a813214111125211112111224373333234132",
 }
-"""The bytes in each word of AWKWARD, in base 36, by llama-tokenize of llama.cpp b9222."""
+"""The bytes in each word of AWKWARD, in base 36, by llama-cpp-python 0.3.38."""
 
 
 def vocabulary(folder, others=(), **keys):
@@ -65,8 +66,9 @@ def lengths(tokenizer, ids):
 
 
 def llama_cpp_ids(path, text):
-    command = ["llama-tokenize", "-m", path, "--stdin", "--ids", "--log-disable", "--no-escape"]
-    return json.loads(subprocess.run(command, input=text.encode(), capture_output=True, check=True).stdout)
+    from llama_cpp import Llama
+
+    return Llama(path, vocab_only=True, verbose=False).tokenize(text.encode(), special=True)
 
 
 @pytest.mark.parametrize("pre", WORDS)
@@ -74,7 +76,7 @@ def test_a_pre_tokenizer_cuts_words_where_llama_cpp_does(tmp_path, pre):
     tokenizer = Tokenizer.from_str(open_tokenizer(path := whole_words(tmp_path, pre)).to_str())
     ids = tokenizer.encode(AWKWARD).ids
     assert (lengths(tokenizer, ids), tokenizer.decode(ids)) == (WORDS[pre], AWKWARD)
-    if shutil.which("llama-tokenize"):
+    if HAS_LLAMA_CPP:
         assert llama_cpp_ids(path, AWKWARD) == ids
 
 
@@ -117,7 +119,7 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path, keys, te
     bare = dict.fromkeys(["bos_token_id", "eos_token_id", "add_bos_token", "merges", "pre"])
     path = vocabulary(tmp_path, model="llama", tokens=tokens, token_type=kinds, scores=scores, **bare | keys)
     assert [tokens[token] for token in tokenize(path, [text])[0]] == pieces
-    if shutil.which("llama-tokenize"):
+    if HAS_LLAMA_CPP:
         assert [tokens[token] for token in llama_cpp_ids(path, text)] == pieces
 
 
@@ -156,6 +158,63 @@ def test_declared_and_well_known_endings_stop_an_answer_even_if_marked_as_text(t
     )
     assert (text.stop_tokens, text.chat_template) == ((END_OF_TEXT, 259, 261), None)
     assert Tokenizer.from_str(text.tokenizer).encode("<|im_end|>").ids == [BEGIN, 261]
+
+
+BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+HARMONY = ["<|endoftext|>", "<|return|>", "<|call|>", "<|end|>", "<|channel|>"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "kinds", "text", "pieces", "stops"),
+    [
+        (
+            {"model": "llama", "add_space_prefix": False},
+            {"<end_of_turn>": 3, "  ": 4, "\n\n": 4},
+            "ab   a\n\n<end_of_turn>",
+            ["ab", "  ", "▁a", "\n\n", "<end_of_turn>"],
+            ["<eos>", "<end_of_turn>"],
+        ),
+        (
+            {"model": "gemma4", "add_bos_token": False, "merges": ["b \n", "a b", "▁ a", "\n \n"]},
+            {"<turn|>": 3, "<|tool_response>": 4, '<|"|>': 4, "\n\n": 1, "b\n": 1},
+            'a ab\n\n<|"|>é',
+            ["a", "▁", "ab", "\n\n", '<|"|>', "<0xC3>", "<0xA9>"],
+            ["<eos>", "<turn|>", "<|tool_response>"],
+        ),
+    ],
+    ids=["gemma-3", "gemma-4"],
+)
+def test_gemmas_tokens_and_endings_are_llama_cpps(tmp_path, keys, kinds, text, pieces, stops):
+    kinds = {"<unk>": 2, "<bos>": 3, "<eos>": 3} | dict.fromkeys(BYTES, 6) | kinds
+    kinds |= dict.fromkeys(["ab", "▁a", "▁", "a", "b", "\n"], 1)
+    tokens, scores = list(kinds), [-float(rank) for rank in range(len(kinds))]
+    common = {"bos_token_id": 1, "eos_token_id": 2, "pre": None, "merges": None, "scores": scores}
+    others = {"tokenizer.chat_template": None}
+    path = vocabulary(tmp_path, others, tokens=tokens, token_type=list(kinds.values()), **common | keys)
+    read = text_of(path)
+    tokenizer = Tokenizer.from_str(read.tokenizer)
+    ids = tokenizer.encode(text).ids
+    assert [tokens[token] for token in ids] == ["<bos>", *pieces]
+    assert [tokens[token] for token in read.stop_tokens] == stops
+    assert tokenizer.decode(ids) == text.replace("<end_of_turn>", "").replace('<|"|>', "")
+    if HAS_LLAMA_CPP:
+        assert llama_cpp_ids(path, text) == ids
+
+
+@pytest.mark.parametrize(("markers", "stops"), [(HARMONY, HARMONY[:3]), (["<|end|>"], ["<|end|>"])])
+def test_the_end_of_a_message_ends_an_answer_except_in_harmony(tmp_path, markers, stops):
+    source = "{% for message in messages %}{{ message.content }}<|end|>{% endfor %}"
+    tokens, kinds = ALPHABET + markers, [1] * 256 + [3] * len(markers)
+    keys = {
+        "pre": "gpt-4o",
+        "eos_token_id": 256,
+        "eot_token_id": tokens.index("<|end|>"),
+        "add_bos_token": None,
+    }
+    text = text_of(
+        vocabulary(tmp_path, {"tokenizer.chat_template": source}, tokens=tokens, token_type=kinds, **keys)
+    )
+    assert [tokens[token] for token in text.stop_tokens] == stops
 
 
 def test_a_template_that_iterates_tool_arguments_renders_as_in_transformers(tmp_path):

@@ -18,7 +18,7 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _ASIAN = r"[[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]&&\S]+"
-_SIGN = r"[\p{P}\p{S}&&[^~]]"
+_SIGN = r"[\p{P}\p{S}]"
 _DEEPSEEK_LETTERS = (
     r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8F}\x{2D00}-\x{2D2D}\x{A790}-\x{AB6F}"
     r"\x{10500}-\x{105FF}\x{10D00}-\x{10DFF}\x{16E00}-\x{1DFFF}]]"
@@ -30,8 +30,8 @@ def _by_letters(numbers: str, letters: str = r"\p{L}") -> str:
 
 
 def _by_case(numbers: str, suffix: str = "") -> str:
-    """llama.cpp tells the cases apart only in ASCII, and takes no combining mark for a letter."""
-    upper, lower = r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]"
+    """llama.cpp tells the cases apart only in ASCII."""
+    upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     words = f"{_LEAD}{upper}*{lower}+{suffix}|{_LEAD}{upper}+{lower}*{suffix}"
     return rf"{words}|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
