@@ -27,6 +27,12 @@ CONTROLS = [
     *("<s>", "</s>", "<end>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]"),
     *("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
 ]
+FRAMES = [
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+    *("<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    *("<|tool_response>", "<tool_response|>"),
+]
+"""gpt-oss's and Gemma 4's control tokens."""
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 END = "<end>"
 
@@ -105,26 +111,33 @@ TEMPLATES = {
 }
 
 
-def save_checkpoint(folder):
+def make_tokenizer(scripts, controls):
     """A token for each byte, and for every short run of bytes in the scripts. A prompt is only single bytes."""
     import tokenizers
-    import transformers
 
     splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     pieces = dict.fromkeys(sorted(splitter.alphabet()))
-    for script in REASONED + ANSWER, *(f"{ANSWER}\n{calls}" for calls in WRITTEN_CALLS.values()):
+    for script in scripts:
         [(text, _)] = splitter.pre_tokenize_str(script)
         pieces |= dict.fromkeys(text[at : at + size] for at in range(len(text)) for size in range(2, 6))
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({piece: id for id, piece in enumerate(pieces)}, [])
     )
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(CONTROLS)
+    tokenizer.add_special_tokens(controls)
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in MARKERS])
-    ids = {"bos_token_id": len(pieces), "eos_token_id": len(pieces) + 1}
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", len(pieces))]
     )
+    return tokenizer
+
+
+def save_checkpoint(folder, tokenizer=None):
+    import transformers
+
+    scripts = REASONED + ANSWER, *(f"{ANSWER}\n{calls}" for calls in WRITTEN_CALLS.values())
+    tokenizer = tokenizer or make_tokenizer(scripts, CONTROLS)
+    ids = {"bos_token_id": tokenizer.token_to_id("<s>"), "eos_token_id": tokenizer.token_to_id("</s>")}
     sizes = {
         "vocab_size": tokenizer.get_vocab_size() + 3,
         "num_hidden_layers": 1,
@@ -183,9 +196,10 @@ class Script:
         if not self._vocabulary:
             self._vocabulary = {codec.token_bytes(id): id for id in range(codec.tokenizer.get_vocab_size())}
         rest = generation.script.encode()[sum(len(codec.token_bytes(token)) for token in said) :]
-        whole = [self._vocabulary[text.encode()] for text in CONTROLS if rest.startswith(text.encode())]
+        controls = codec.control_tokens
+        whole = [id for text, id in controls.items() if rest.startswith(text.encode())]
         runs = (rest[:size] for size in range(1, min(len(rest), 12) + 1))
-        before_control = min(rest.find(text.encode()) % (len(rest) + 1) for text in CONTROLS)
+        before_control = min(rest.find(text.encode()) % (len(rest) + 1) for text in controls)
         return whole or [
             self._vocabulary[run] for run in runs if run in self._vocabulary and len(run) <= before_control
         ]

@@ -107,7 +107,8 @@ class Channels:
         guide.force(self._tokens(lead))
         if self._is_eager:
             guide.follow()
-            names = [] if self._is_spent else ["analysis" + _MESSAGE]
+            # A model that is kept from the channel it wants would think again and again.
+            names = [] if self._is_spent or self.reasoning_tokens else ["analysis" + _MESSAGE]
         else:
             names = ["final" + _MESSAGE, *["commentary"] * self._may_call]
         guide.offer(*map(self._tokens, names))

@@ -20,6 +20,11 @@ def codec():
     return TextCodec(SimpleNamespace(text={"tokenizer.json": tokenizer.to_str()}.get, manifest=manifest))
 
 
+def test_an_added_run_of_spaces_has_the_bytes_that_it_decodes_to(codec):
+    codec.tokenizer.add_tokens(["▁▁"])
+    assert codec.token_bytes(len(WORDS)) == b"  " and codec.decode([0, len(WORDS)]) == "the  "
+
+
 @pytest.mark.parametrize(
     ("context", "tokens", "pieces"),
     [
