@@ -4,6 +4,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Listed
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,7 +32,8 @@ class Setting:
     def __init__(self, codec: TextCodec, manifest: Manifest, max_context: int, identity: bytes) -> None:
         self.codec, self.model, self.max_context, self.identity = codec, manifest.model, max_context, identity
         self.takes_masks = manifest.takes_masks
-        self.prompter, self.grammars = Prompter(codec), Grammars(codec, manifest.model)
+        resumes_at_points = bool(manifest.program.window) or manifest.program.has_states
+        self.prompter, self.grammars = Prompter(codec, resumes_at_points), Grammars(codec, manifest.model)
 
     def prompt(self, request: Request) -> Prompt:
         prompt, limit = self.prompter.prompt(request, self.max_context), self.max_context
@@ -84,9 +86,9 @@ class Job:
         seed = tenant_seed(setting.identity, request.tenant, request.cache_group)
         room = setting.max_context if request.max_tokens is None else max(1, request.max_tokens)
         end = min(setting.max_context, len(tokens) + room)
-        first = Sequence(tokens, end, seed, request.tenant, request.priority)
+        first = Sequence(tokens, end, seed, request.tenant, request.priority, landmarks=prompt.landmarks)
         others = [
-            Sequence(tokens[:], end, seed, request.tenant, request.priority, keys=first.keys.copy())
+            replace(first, tokens=tokens[:], keys=first.keys.copy(), pages=array("i"))
             for _ in range(request.n - 1)
         ]
         self.generations = [

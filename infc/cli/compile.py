@@ -71,7 +71,11 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
     metavar="copy|link|random",
     help="link leaves the weights in the checkpoint until the first load. random needs only config.json.",
 )
-@click.option("--draft", metavar="MODEL", help="A small model with the same tokenizer, for speculation.")
+@click.option(
+    "--draft",
+    metavar="MODEL",
+    help="For speculation: a small model with the same tokenizer, or `builtin` for the model's own draft head.",
+)
 @click.option(
     "--deterministic", is_flag=True, help="Equal tokens on cards whatever the batch or cache, at some speed."
 )

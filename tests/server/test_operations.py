@@ -104,7 +104,7 @@ def test_a_client_that_leaves_stops_its_work(chat_artifact, tmp_path, monkeypatc
             server.post("/v1/messages", body | {"max_tokens": 1})
     with serving(chat_artifact(), max_batch=1, disk_cache=tmp_path, speculate="off") as server:
         engine, stepper = server.engine, server.engine._stepper
-        disk, land = stepper.scheduler.roster.tiers.disk, stepper._land
+        disk, land = stepper.scheduler.roster.tiers.disk._disk, stepper._land
         monkeypatch.setattr(
             disk, "_read", lambda *arguments, read=disk._read: free.wait(60) and read(*arguments)
         )
