@@ -31,6 +31,7 @@ test-thorough: $(READY)
 audit: $(READY)
 	$(BIN)/python benchmarks/targets.py
 	$(BIN)/python benchmarks/targets.py rtx3090 rtx4090 h100 rtx5090 --quant q5_k --quant q6_k --kv fp8
+	$(BIN)/python benchmarks/shapes.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

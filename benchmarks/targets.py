@@ -15,7 +15,7 @@ from infc.artifact.cubin import read_cubin
 from infc.artifact.reader import Artifact
 from infc.compiler.lowering import lower
 from infc.runtime.checks import kernel_functions
-from infc.selftest.audit import audit
+from infc.selftest.audit import audit_card
 from infc.selftest.cases import Case
 from infc.targets import costs
 from infc.targets.catalog import cards
@@ -27,12 +27,7 @@ COMPARED = "rtx3090", "rtx4090", "rtx5090"
 
 def passes(artifact: Artifact, name: str, quant: str) -> bool:
     manifest, card = artifact.manifest, cards()[name]
-    own, context = manifest.cards[name], manifest.model.max_context
-    reports = [
-        audit(lower(function, context), launch, artifact.file(launch.cubin).read_bytes(), card)
-        for function in kernel_functions(artifact)
-        for launch in own.kernels[function.name]
-    ]
+    own, reports = manifest.cards[name], audit_card(artifact, name)
     faults = [fault for report in reports for fault in report.faults]
     counts = [report.instructions_per_weight for report in reports if report.instructions_per_weight]
     in_layer = [launch for call in manifest.program.layers[0].calls for launch in own.kernels[call.kernel]]

@@ -95,6 +95,33 @@ def whole_artifact(once, deep_checkpoint, checkpoint):
 
 
 @pytest.fixture(scope="session")
+def hybrid_artifact(once, shared):
+    """Qwen3.5 with experts and its draft head, on two CPU stages."""
+
+    def build(folder):
+        support.save_with_draft_head(
+            support.random_model(*support.LONG_HYBRID), model := shared / "hybrid-model"
+        )
+        support.save_tokenizer(model)
+        (model / "chat_template.jinja").write_text(support.STRIPPING_TEMPLATE)
+        infc.compile(model, "cpu,cpu", folder, draft="builtin", split=[1, 2])
+
+    return once("hybrid", build)
+
+
+@pytest.fixture(scope="session")
+def window_artifact(once, shared):
+    """gpt-oss with a window of 32, on two CPU stages."""
+
+    def build(folder):
+        support.random_model(*support.LONG_WINDOWED).save_pretrained(model := shared / "window-model")
+        support.save_tokenizer(model)
+        infc.compile(model, "cpu,cpu", folder)
+
+    return once("window", build)
+
+
+@pytest.fixture(scope="session")
 def cards_artifact(once, shared):
     """A toy for rtx3090,rtx5090, with q5_k weights and fp8 KV."""
 

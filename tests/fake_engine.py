@@ -1,7 +1,7 @@
 """The scheduler and the cache on a fake clock, with no tensors.
 
-A slot of a page holds the hash of the tenant and all tokens up to it. Steps, copies and disk work run at random
-moments, in only the order that real queues promise, and each step checks every slot that it reads.
+A slot of a page, like a recurrent state, holds the hash of the tenant and all tokens up to it. Steps, copies and
+disk work run at random moments, in only the order that real queues promise, and each step checks all that it reads.
 """
 
 import random
@@ -15,9 +15,11 @@ from infc.artifact.step import MOST_SEQUENCES, heap_words
 from infc.runtime.cache.keys import tenant_seed
 from infc.runtime.cache.tiers import Tiers
 from infc.runtime.scheduling.costs import CostModel
+from infc.runtime.scheduling.resuming import ResumingRoster
 from infc.runtime.scheduling.roster import Roster
 from infc.runtime.scheduling.scheduler import Limits, Scheduler
 from infc.runtime.scheduling.sequence import Draft, Sequence
+from infc.targets.pools import reach_of
 
 
 def true_seconds(load):
@@ -57,33 +59,13 @@ class Task:
         return self.ran
 
 
-class FakeEngine:
-    def __init__(self, pages, slots=0, files=0, max_batch=256, seed=0, drafts=False, checked=True, **limits):
-        self.random, self.checked, self.slots, self.most_files = random.Random(seed), checked, slots, files
-        self.device, self.ram, self.files = {}, {}, {}
-        self.loose, self.last_copy, self.last_step, self.fence = [], [], [], []
-        self.tiers = Tiers(pages, self, self if files else None)
-        self.roster = Roster(self.tiers, max_batch)
-        self.limits = Limits(**{"step_tokens": 2048, "heap_words": 1 << 20, **limits})
-        self.costs = CostModel(0.005, 0.1, 1e-6, 8)
-        self.scheduler = Scheduler(self.roster, self.costs, self.limits, self if drafts else None)
-        self.flights, self.clock, self.steps = deque(), 0.0, 0
-        self.open, self.token_times, self.ended_at, self.doomed = set(), {}, {}, set()
+class FakePool:
+    """A pool's memory in every tier. It is the mover and the disk of its `tiers`."""
 
-    def add(self, prompt, new, tenant=None, priority=0):
-        end = min(len(prompt) + new, self.tiers.pool.size * PAGE_TOKENS)
-        sequence = Sequence(array("i", prompt), end, tenant_seed(b"", tenant), tenant, priority)
-        self.open.add(sequence)
-        self.token_times[sequence] = []
-        self.roster.add(sequence)
-        return sequence
-
-    def leave(self, sequence, spoiled=False):
-        self.open.discard(sequence)
-        self.ended_at[sequence] = self.steps
-        self.roster.remove(sequence, spoiled)
-
-    # As the mover, the disk and the speculator.
+    def __init__(self, engine, size, slots, files):
+        self.engine, self.slots, self.most_files = engine, slots, files
+        self.device, self.ram, self.files, self.last_copy = {}, {}, {}, []
+        self.tiers = Tiers(size, self, self if files else None)
 
     def __bool__(self):
         return True
@@ -100,8 +82,8 @@ class FakeEngine:
                 else:
                     self.ram[slot] = self.device.get(page, [None] * PAGE_TOKENS).copy()
 
-        self.last_copy = [task := self.queue(run, self.last_copy)]
-        self.fence += [task] * before_next_step
+        self.last_copy = [task := self.engine.queue(run, self.last_copy)]
+        self.engine.fence += [task] * before_next_step
         return task
 
     def __contains__(self, key):
@@ -133,8 +115,82 @@ class FakeEngine:
 
     def on_disk(self, action):
         future = Future()
-        self.queue(lambda: future.set_result(self.random.random() > 0.05 and action()), [])
+        self.engine.queue(lambda: future.set_result(self.engine.random.random() > 0.05 and action()), [])
         return future
+
+    def write_and_check(self, pages, skipped, first, expected, oldest=0):
+        for position in range(oldest, len(expected)):
+            assert position // PAGE_TOKENS >= skipped
+            page = self.device.setdefault(pages[position // PAGE_TOKENS - skipped], [None] * PAGE_TOKENS)
+            if position >= first:
+                page[position % PAGE_TOKENS] = expected[position]
+            assert page[position % PAGE_TOKENS] == expected[position], "a page holds another's tokens"
+
+    def assert_private(self, pages):
+        pool = self.tiers.pool
+        assert all(pool.holders[page] == 1 and page not in pool.key_of for page in pages), "a second writer"
+
+    def audit(self, held):
+        pool, tiers = self.tiers.pool, self.tiers
+        assert all(pool.holders[page] == held.count(page) for page in held)
+        assert tiers.is_moving or set(pool.holders) == set(held), "a page leaked"
+        assert sorted([*pool.holders, *pool.idle, *pool._freed]) == list(range(pool._touched))
+        slots = [*tiers.in_ram.values(), *tiers._free_slots, *(slot for slot, _ in tiers._reading.values())]
+        assert len(slots) == len(set(slots)) and set(slots) | set(tiers._writing) == set(range(tiers._backed))
+        assert pool._touched <= pool.size
+
+
+class FakeEngine:
+    def __init__(
+        self,
+        pages,
+        slots=0,
+        files=0,
+        max_batch=256,
+        seed=0,
+        drafts=False,
+        checked=True,
+        window=0,
+        window_pages=0,
+        states=0,
+        **limits,
+    ):
+        """`window_pages` are those beyond the fewest that a pool has."""
+        self.random, self.checked, self.window = random.Random(seed), checked, window
+        self.loose, self.last_step, self.fence = [], [], []
+        window_pages = window and min(pages, 2 * (reach_of(window) + 2) + window_pages)
+        sizes = {"pages": pages, "window": window_pages, "state": states}
+        self.pools = {kind: FakePool(self, size, slots, files) for kind, size in sizes.items() if size}
+        others = {kind: pool.tiers for kind, pool in self.pools.items()}
+        self.tiers = others.pop("pages")
+        self.roster = (
+            ResumingRoster(self.tiers, max_batch, others, reach_of(window))
+            if others
+            else Roster(self.tiers, max_batch)
+        )
+        self.moves = self.roster.moves
+        self.limits = Limits(**{"step_tokens": 2048, "heap_words": 1 << 20, **limits})
+        self.costs = CostModel(0.005, 0.1, 1e-6, 8)
+        self.scheduler = Scheduler(self.roster, self.costs, self.limits, self if drafts else None)
+        self.flights, self.clock, self.steps = deque(), 0.0, 0
+        self.open, self.token_times, self.ended_at, self.doomed = set(), {}, {}, set()
+
+    def add(self, prompt, new, tenant=None, priority=0, landmarks=()):
+        end = min(len(prompt) + new, self.tiers.pool.size * PAGE_TOKENS)
+        sequence = Sequence(
+            array("i", prompt), end, tenant_seed(b"", tenant), tenant, priority, landmarks=landmarks
+        )
+        self.open.add(sequence)
+        self.token_times[sequence] = []
+        self.roster.add(sequence)
+        return sequence
+
+    def leave(self, sequence, spoiled=False):
+        self.open.discard(sequence)
+        self.ended_at[sequence] = self.steps
+        self.roster.remove(sequence, spoiled)
+
+    # As the speculator.
 
     def propose(self, decoders, load, rows, budget, growing):
         drafts = {}
@@ -159,17 +215,17 @@ class FakeEngine:
             if self.random.random() < 0.3:
                 task.finish()
         self.loose = [task for task in self.loose if not task.ran]
-        self.roster.may_admit |= self.tiers.poll()
+        self.roster.may_admit |= self.moves.poll()
         while len(self.flights) < self.limits.stages and (plan := self.scheduler.plan()):
             self.submit(plan)
-        self.tiers.flush()
+        self.moves.flush()
         if self.checked:
             self.audit()
         if not self.flights:
-            if self.tiers.finish_batch():
+            if self.moves.finish_batch():
                 self.roster.may_admit = True
                 return True
-            return self.tiers.is_moving
+            return self.moves.is_moving
         plan, task = self.flights.popleft()
         following = self.scheduler.plan(after=plan)
         task.finish()
@@ -180,7 +236,7 @@ class FakeEngine:
         return True
 
     def submit(self, plan, awaited=None):
-        self.tiers.flush()
+        self.moves.flush()
         chunks = []
         for work in plan.work if self.checked else ():
             known = list(work.sequence.tokens[: work.end])
@@ -188,14 +244,17 @@ class FakeEngine:
             chunks.append(
                 (
                     work.first,
+                    work.tail,
                     list(work.sequence.pages),
                     marks(work.sequence.tenant, known + work.draft.tokens),
                 )
             )
-            for page in work.sequence.pages[work.first // PAGE_TOKENS :]:
-                assert self.tiers.pool.holders[page] == 1 and page not in self.tiers.pool.key_of, (
-                    "a second writer"
-                )
+            self.pools["pages"].assert_private(work.sequence.pages[work.first // PAGE_TOKENS :])
+            if self.window:
+                skipped, pages = work.tail.window
+                self.pools["window"].assert_private(pages[work.first // PAGE_TOKENS - skipped :])
+            if "state" in self.pools:
+                self.pools["state"].assert_private(slot for _, slot in work.tail.saves)
         rows = [work.end - work.first + len(work.draft.tokens) for work in plan.work]
         samples = [1 + len(work.draft.tokens) for work in plan.work]
         assert min(rows) > 0 and sum(rows) == plan.load.rows <= self.limits.step_tokens
@@ -206,12 +265,15 @@ class FakeEngine:
         )
 
         def run():
-            for first, pages, expected in chunks:
-                for position, mark in enumerate(expected):
-                    page = self.device.setdefault(pages[position // PAGE_TOKENS], [None] * PAGE_TOKENS)
-                    if position >= first:
-                        page[position % PAGE_TOKENS] = mark
-                    assert page[position % PAGE_TOKENS] == mark, "a page holds another's tokens"
+            for first, tail, pages, expected in chunks:
+                self.pools["pages"].write_and_check(pages, 0, first, expected)
+                if self.window:
+                    (skipped, pages), oldest = tail.window, max(0, first + 1 - self.window)
+                    self.pools["window"].write_and_check(pages, skipped, first, expected, oldest)
+                if "state" in self.pools:
+                    states = self.pools["state"].device
+                    assert not first or states[tail.state] == [expected[first - 1]], "a state is another's"
+                    states.update((slot, [expected[count - 1]]) for count, slot in tail.saves)
 
         self.last_step = [self.queue(run, self.last_step + self.fence)]
         self.fence = []
@@ -237,20 +299,24 @@ class FakeEngine:
             self.roster.land(work, accepted)
 
     def audit(self):
-        pool, tiers = self.tiers.pool, self.tiers
-        held = [page for sequence in self.token_times for page in sequence.pages]
-        assert all(pool.holders[page] == held.count(page) for page in held)
-        assert tiers.is_moving or set(pool.holders) == set(held), "a page leaked"
-        assert sorted([*pool.holders, *pool.idle, *pool._freed]) == list(range(pool._touched))
-        slots = [*tiers.in_ram.values(), *tiers._free_slots, *(slot for slot, _ in tiers._reading.values())]
-        assert len(slots) == len(set(slots)) and set(slots) | set(tiers._writing) == set(range(tiers._backed))
-        assert len(self.roster.running) <= self.roster.max_batch and pool._touched <= pool.size
+        tails = getattr(self.roster, "held", {}).values()
+        held = {
+            "pages": [page for sequence in self.token_times for page in sequence.pages],
+            "window": [page for tail in tails for page in tail.window],
+            "state": [slot for tail in tails for slot in (*tail.states.values(), *tail.spare)],
+        }
+        for kind, pool in self.pools.items():
+            claimed = [
+                page for tail in tails for (tiers, _), page in tail.claimed.items() if tiers is pool.tiers
+            ]
+            pool.audit(held[kind] + claimed)
+        assert len(self.roster.running) <= self.roster.max_batch
 
     def run_out(self):
         for _ in range(50_000):
             if not self.turn():
                 break
         assert not self.open, "a request never ended"
-        assert not (
-            self.tiers.pool.holders or self.tiers._wanted or self.tiers._unsaved or self.roster._computing
-        )
+        assert not self.roster._computing
+        for tiers in (pool.tiers for pool in self.pools.values()):
+            assert not (tiers.pool.holders or tiers._wanted or tiers._unsaved)

@@ -5,15 +5,20 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import infc
 from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, Sampling, Step
+from infc.runtime.loading import load_pipeline
+from infc.runtime.scheduling.sequence import Draft
+from infc.runtime.speculation.chooser import Chooser
+from infc.targets.pools import Pools
 from infc.targets.records import Measurement
 from infc.templates.jobs import templates_digest
 
@@ -75,7 +80,7 @@ FAMILIES |= {
     "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | MROPE | SHARED_EXPERT),
     "qwen3_next": ("qwen3_next", HYBRID | SHARED_EXPERT),
     "qwen3_moe": ("qwen3_moe", GROUPED | EXPERTS | {"norm_topk_prob": True}),
-    "mixtral": ("mixtral", LOCAL_EXPERTS),
+    "mixtral": ("mixtral", LOCAL_EXPERTS | {"num_experts_per_tok": 2}),
     "gpt_oss": (
         "gpt_oss",
         WINDOWED | LOCAL_EXPERTS | {"swiglu_limit": 1.5, "rope_parameters": SCALED | {"rope_type": "yarn"}},
@@ -88,11 +93,30 @@ FAMILIES |= {
     "gemma4_shared": (
         "gemma4_text",
         GEMMA4
-        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {
+            "num_hidden_layers": 5,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "initializer_range": 0.07,
+        }
         | {"layer_types": ["sliding_attention"] + WINDOWED["layer_types"] * 2}
         | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY},
     ),
 }
+
+
+_LONG = {"max_position_embeddings": 1024}
+LONG_HYBRID = (
+    "qwen3_5_moe_text",
+    FAMILIES["qwen3_5_moe"][1]
+    | _LONG
+    | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "linear_attention", "full_attention"]},
+)
+LONG_WINDOWED = "gpt_oss", FAMILIES["gpt_oss"][1] | _LONG | {"sliding_window": 32}
+STRIPPING_TEMPLATE = (
+    "{% for message in messages %}<s>{{ message.role }}\n{{ message.content.split('</think>')[-1] }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant\n<think>{% endif %}"
+)
 
 
 def random_model(model_type, settings):
@@ -131,6 +155,30 @@ def save_tokenizer(folder):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     ).save_pretrained(folder)
+
+
+def save_with_draft_head(model, folder):
+    """Adds a random multi-token-prediction layer under Qwen's names, and returns it as transformers' own module."""
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers.modeling_layers import MtpModel
+
+    model.save_pretrained(folder)
+    model.config.num_mtp_layers, model.config.mtp_layer_types = 1, ["full_attention"]
+    head, tensors = MtpModel(model, 1).eval(), load_file(folder / "model.safetensors")
+    names = {
+        "eh_proj": "fc",
+        "enorm": "pre_fc_norm_embedding",
+        "hnorm": "pre_fc_norm_hidden",
+        "post_norm": "norm",
+        "mtp_block": "layers.0",
+    }
+    for name, tensor in head.layers[0].state_dict().items():
+        tensor.copy_(torch.randn_like(tensor) * (0.3 if tensor.ndim == 1 else 0.15))
+        part, _, rest = name.partition(".")
+        tensors[f"mtp.{names[part]}.{rest}"] = tensor
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return head
 
 
 def read_source(model, **reading):
@@ -177,6 +225,17 @@ def ragged_steps(prompts, chunk):
         )
 
 
+def assert_matches(artifact, model, lengths=(70, 1, 34), **placement):
+    """Ragged chunks of prompts give transformers' logits."""
+    prompts = sequences(*lengths)
+    expected = [reference_logits(model, prompt) for prompt in prompts]
+    with closing(load_pipeline(Artifact(artifact), max_batch=3, **placement)) as pipeline:
+        for live, step in ragged_steps(prompts, 23):
+            pipeline.run(step)
+            for sample, (index, chunk) in enumerate(zip(live, step.chunks, strict=True)):
+                np.testing.assert_allclose(pipeline.logits(sample), expected[index][chunk.end - 1], atol=2e-2)
+
+
 def _mixed():
     """Greedy and seeded requests. Some share a prefix, some repeat themselves, and some are penalised."""
     shared, *prompts = (prompt.tolist() for prompt in sequences(40, 70, 1, 17, 33, 5, 60))
@@ -218,8 +277,8 @@ def answers(completions):
 
 
 def kv_memory(artifact, pages, programs=("model",)):
-    chosen = [Artifact(artifact).manifest.programs[name] for name in programs]
-    return pages * sum(program.page_bytes(0, len(program.layers)) for program in chosen)
+    """With the window pages and states that go with that many pages."""
+    return Pools(*(Artifact(artifact).manifest.programs[name] for name in programs)).bytes(pages)
 
 
 @contextmanager
@@ -232,6 +291,31 @@ def paused(engine):
         yield
     finally:
         resumed.set()
+
+
+def alone(artifact, requests, **options):
+    """One at a time and each in one piece, with nothing cached or drafted."""
+    with infc.Engine(artifact, speculate="off", max_batch=1, step_budget=1e6, **options) as engine:
+        return [engine.generate(tenant=str(number), **fields) for number, fields in enumerate(requests)]
+
+
+def total(completions, count):
+    return sum(getattr(completion.usage, count) for completion in completions)
+
+
+@contextmanager
+def scripted_drafts(answer, wrong_at=None):
+    """Drafts of five tokens from the true answer, with a wrong one at some index."""
+
+    def propose(self, decoders, load, rows, budget, growing):
+        [sequence] = decoders
+        tokens = answer[len(sequence.tokens) - sequence.prompt_length :][:5]
+        tokens = [(token + (index == wrong_at)) % VOCABULARY for index, token in enumerate(tokens)]
+        return {sequence: Draft(tokens)}
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Chooser, "propose", propose)
+        yield
 
 
 def together(engine, requests):

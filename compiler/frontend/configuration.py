@@ -25,6 +25,8 @@ def load_config(folder: Path) -> Any:
         )
     # The model that is traced is the plain one, however its weights are stored.
     settings.pop("quantization_config", None)
+    # JSON has no infinity, so transformers writes it as an object.
+    settings = transformers.PreTrainedConfig._decode_special_floats(settings)
     return construct_config(kind, settings, "config.json")
 
 

@@ -1,6 +1,7 @@
 """The parts of a model that are recorded as whole ops: attention, experts, the delta rule and position tables."""
 
 import inspect
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -32,6 +33,10 @@ def opaque_ops(model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         # The search for packed sequences reads data, and the attention op does that job anyway.
         undo.enter_context(patch.object(masking_utils, "find_packed_sequence_indices", return_value=None))
+        # Its advice to install faster kernels is not for infc's users.
+        undo.enter_context(
+            patch.object(logging.getLogger("transformers.integrations.hub_kernels"), "disabled", True)
+        )
         modules = list(model.modules())
         # The delta rule has no interface. It is a function of the model's file, which older layers keep a copy of.
         files = {sys.modules[type(module).__module__] for module in modules}
@@ -49,18 +54,18 @@ def opaque_ops(model: Any) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _CausalMask:
+class CausalMask:
     """What a layer gets in place of a mask tensor. A window of 0 means no limit."""
 
     window: int
 
-    def __getitem__(self, index: tuple[slice, ...]) -> "_CausalMask":
+    def __getitem__(self, index: tuple[slice, ...]) -> "CausalMask":
         if any(part.start or part.stop for part in index):
             raise Unsupported("takes a part of the attention mask")
         return self
 
 
-def _mask(mask_function: Any, local_size: int | None = None, **unused: object) -> _CausalMask | Failure:
+def _mask(mask_function: Any, local_size: int | None = None, **unused: object) -> CausalMask | Failure:
     """Some models tell their window to nothing but the mask, so probe it."""
     window = local_size or 0
     query = (window or 4096) + 1
@@ -69,10 +74,12 @@ def _mask(mask_function: Any, local_size: int | None = None, **unused: object) -
         visible = mask_function(torch.tensor(0), torch.tensor(0), torch.tensor(query), keys)
         if not torch.equal(visible, (keys <= query) & (query - keys < (window or query + 1))):
             return blame("the attention mask", "is neither causal nor a sliding window")
-    return _CausalMask(window)
+    return CausalMask(window)
 
 
-def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **options: Any) -> tuple[Any, None]:
+def _attention(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> tuple[Any, None]:
     """Takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
     recorder = _get_current_dispatch_mode()
     build, (_, heads, tokens, width) = recorder.build, query.shape
@@ -87,18 +94,18 @@ def _attention(module: Any, query: Any, key: Any, value: Any, mask: Any, **optio
         for name, option in options.items()
         if name not in ("position_ids", "cache_position") and isinstance(option, torch.Tensor)
     ]
-    if failures := [operand for operand in (*operands, mask) if isinstance(operand, Failure)]:
+    if failures := [operand for operand in (*operands, attention_mask) if isinstance(operand, Failure)]:
         meaning: Traced | Failure = failures[0]
     elif extras:
         meaning = blame("attention", f"with {extras[0]} has no kernel")
-    elif not isinstance(mask, _CausalMask):
+    elif not isinstance(attention_mask, CausalMask):
         meaning = blame("attention", "is not causal")
     elif value.shape[-1] != width or width % 8 or width > 512:
         meaning = blame("attention", "needs heads of one width, a multiple of 8 up to 512")
     else:
         values = [build.shaped(build.traced(part), (part.shape[1], width)) for part in operands[:3]]
         values += [build.shaped(build.traced(part), (heads,)) for part in operands[3:]]
-        settings = {"scale": float(options.get("scaling") or width**-0.5), "window": mask.window}
+        settings = {"scale": float(options.get("scaling") or width**-0.5), "window": attention_mask.window}
         meaning = Traced(
             build.emit("attention", *values, **settings, **({"cap": float(cap)} if cap else {})), shape
         )

@@ -8,7 +8,7 @@ import torch
 from infc.compiler.frontend.builder import Parameter, TokenIds, Traced, Unsupported
 from infc.compiler.frontend.configuration import choose_context, hollow_model
 from infc.compiler.frontend.draft_head import hollow_draft_head, skipping_first
-from infc.compiler.frontend.opaque import IMPLEMENTATION, opaque_ops
+from infc.compiler.frontend.opaque import IMPLEMENTATION, CausalMask, opaque_ops
 from infc.compiler.frontend.recorder import Failure, RealLiterals, Recorder
 from infc.compiler.frontend.source import Reading, Stack
 from infc.errors import InfcError
@@ -73,6 +73,10 @@ def _trace_once(model: Any, tokens: int, max_context: int) -> tuple[Module, list
         raise _refusal(model, f"{recorder.last_op} {problem}") from None
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
+        if CausalMask.__name__ in cause:
+            raise _refusal(
+                model, f"attention is its own code, which uses the mask after {recorder.last_op}"
+            ) from error
         raise _refusal(model, f"its code failed at {recorder.last_op} without real data ({cause})") from error
     result = recorder.meaning(logits)
     if isinstance(result, Failure):

@@ -9,7 +9,11 @@ from dataclasses import dataclass
 from infc.artifact.arithmetic import BITS
 from infc.artifact.cubin import read_cubin
 from infc.artifact.manifest import Launch
+from infc.artifact.reader import Artifact
+from infc.compiler.lowering import lower
+from infc.runtime.checks import kernel_functions
 from infc.targets.card import Card
+from infc.targets.catalog import cards
 from infc.templates.kernels import Attention, Kernel, Linear
 
 MOST_INSTRUCTIONS = 6
@@ -104,3 +108,13 @@ def audit(kernel: Kernel, launch: Launch, cubin: bytes, card: Card) -> Report:
         if per_weight > MOST_INSTRUCTIONS and _LEAN_FORMATS.issuperset(each.name for each in kernel.formats):
             faults.append(f"it takes {per_weight:.1f} instructions for each weight")
     return Report([f"{launch.name} for {card.name}: {fault}" for fault in faults], per_weight)
+
+
+def audit_card(artifact: Artifact, target: str) -> list[Report]:
+    """Of every launch that an artifact has for one of the shipped cards."""
+    own, context = artifact.manifest.cards[target], artifact.manifest.model.max_context
+    return [
+        audit(lower(function, context), launch, artifact.file(launch.cubin).read_bytes(), cards()[target])
+        for function in kernel_functions(artifact)
+        for launch in own.kernels[function.name]
+    ]

@@ -38,6 +38,9 @@ class Case:
     full_size: bool = False
     """Large matrices get the large tiles that real models run on."""
     overrides: Mapping[str, str] = field(default_factory=dict)
+    draft: str | None = None
+    end_to_end: bool = True
+    """Where a router leaves experts out, rounding may choose others than the evaluator does."""
 
     def __str__(self) -> str:
         formats = " ".join([self.quant or "AWQ", *self.overrides.values()])
@@ -55,6 +58,18 @@ class Case:
         return folder
 
 
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+    "num_experts": 3,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 64,
+}
+_WINDOWED = {"head_dim": 64, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 # Rows of 320 take each K-quant's 32-wide format.
 CASES = (
     Case("llama", "q5_k", "fp8"),
@@ -65,6 +80,9 @@ CASES = (
     Case("phi3", "f32", "int8", {"hidden_size": 192, "num_attention_heads": 2}),
     Case("llama", "iq4_xs", "f16", overrides={"q_proj": "q2_k", "k_proj": "q3_k", "gate_proj": "nvfp4"}),
     Case("llama", None, "f16", _AWQ, overrides={"embed_tokens": "fp8", "o_proj": "fp8", "lm_head": "mxfp4"}),
+    Case("qwen3_5_moe_text", "q4_k", "f16", _HYBRID, draft="builtin"),
+    Case("gpt_oss", "mxfp4", "fp8", _WINDOWED | {"num_local_experts": 12}, end_to_end=False),
+    Case("gemma2", "q8_0", "f16", _WINDOWED | {"attn_logit_softcapping": 2.0}),
     Case("llama", "q4_k", "f16", full_size=True),
     Case("llama", "f16", "fp8", full_size=True),
 )

@@ -61,6 +61,8 @@ def check_cases(
                 driver = drivers(artifact) if drivers else None
                 for result in check_artifact(artifact, driver):
                     yield Result(f"{case}: kernels on {result.subject}", result.findings)
+                if not case.end_to_end:
+                    continue
                 with closing(load_pipeline(artifact, driver=driver, max_batch=3, check=False)) as pipeline:
                     yield Result(f"{case}: end to end on {target}", [check_model(artifact, pipeline)])
 
@@ -103,6 +105,7 @@ def _built(case: Case, slots: Sequence[Slot], keep_ptx: bool = False) -> Iterato
                 "quant": case.quant,
                 "quant_override": as_rules(case.overrides),
                 "kv": case.kv,
+                "draft": case.draft,
             }
             Build(model, slots, weights="random", candidates=1, keep_ptx=keep_ptx, **formats).write(output)
         finally:

@@ -17,6 +17,7 @@ from infc.runtime.scheduling.roster import Roster, reusable_pages
 from infc.runtime.scheduling.sequence import Sequence, Tail, Work
 
 _LEAST_INTERVAL, _MOST_INTERVALS = 2048 // PAGE_TOKENS, 8
+_PATIENCE = 16
 _Need = tuple[Tiers, int]
 """A pool, and the number of the page whose key is wanted there."""
 
@@ -38,6 +39,11 @@ class _Held:
     """What has been found so far of the point that it is going to."""
     leader: tuple[Sequence, int] | None = None
     """Another sequence that is on its way to a point of this one's."""
+    refusals: int = 0
+
+    def marks_inside(self, first: int, end: int) -> list[int]:
+        counts = (mark * PAGE_TOKENS for mark in self.marks) if end - first > 1 else ()
+        return sorted(count for count in counts if first < count < end)
 
 
 class ResumingRoster(Roster):
@@ -92,6 +98,10 @@ class ResumingRoster(Roster):
         for sequence in looking:
             held = self.held[sequence]
             if held.is_looking and not held.leader and not self._fetch(sequence):
+                # Steps that are on their way give back what they have borrowed.
+                held.refusals += 1
+                if held.refusals < _PATIENCE and any(each.flights for each in self.running):
+                    continue
                 self._claim(sequence, lambda tiers, key: key in tiers.pool.by_key)
         return list(filter(self.needs_computing, prompts))
 
@@ -183,15 +193,21 @@ class ResumingRoster(Roster):
                 tokens = room
                 break
             held.window.append(self.window.take())
-        if (
-            self.states
-            and tokens > sequence.scheduled
-            and sequence.scheduled % PAGE_TOKENS == 0
-            and not held.spare
-        ):
-            if not self._make_room(self.states, sequence, preempting):
-                return sequence.scheduled
-            held.spare.append(self.states.take())
+        return self._grow_states(self.states, sequence, tokens, preempting) if self.states else tokens
+
+    def _grow_states(self, states: Tiers, sequence: Sequence, tokens: int, preempting: bool) -> int:
+        """A chunk that starts at a page's end needs a slot, and so does each mark inside it, or it ends there."""
+        held, first = self.held[sequence], sequence.scheduled
+        own = first % PAGE_TOKENS == 0
+        if own and tokens > first and not held.spare:
+            if not self._make_room(states, sequence, preempting):
+                return first
+            held.spare.append(states.take())
+        for needed, count in enumerate(held.marks_inside(first, min(tokens, len(sequence.tokens))), own + 1):
+            if len(held.spare) < needed:
+                if not states.pool.available:
+                    return count
+                held.spare.append(states.take())
         return tokens
 
     def grow_drafts(self, sequence: Sequence, count: int) -> int:
@@ -205,7 +221,6 @@ class ResumingRoster(Roster):
         return min(count, len(spare) - own)
 
     def _make_room(self, tiers: Tiers, sequence: Sequence, preempting: bool) -> bool:
-        # Steps that are on their way give back what they have borrowed.
         while not tiers.pool.available:
             if (
                 not preempting
@@ -222,9 +237,7 @@ class ResumingRoster(Roster):
         held = self.held[sequence]
         source, saves = held.states.get(first, 0), []
         if self.states:
-            for count in (mark * PAGE_TOKENS for mark in held.marks) if end - first > 1 else ():
-                if first < count < end and self.states.pool.available:
-                    saves.append((count, self.states.take()))
+            saves = [(count, held.spare.pop()) for count in held.marks_inside(first, end)]
             saves.append((end, held.states.pop(first) if first % PAGE_TOKENS else held.spare.pop()))
             saves += [(end + count, held.spare.pop()) for count in range(1, len(draft.tokens) + 1)]
             held.states.update(saves)

@@ -116,9 +116,8 @@ def test_a_quantised_source_keeps_its_formats_or_gets_a_notice(checkpoint, caplo
     source = replace(source, formats=dict.fromkeys(source.formats, "q5_0"))
 
     def formats(**options):
-        program = _part(
-            "model", source, Build(checkpoint("llama"), "cpu", **options).inputs, None
-        ).plan.program
+        inputs = Build(checkpoint("llama"), "cpu", **options).inputs
+        program = _part("model", inputs.checkpoints["model"], source, inputs.options, None).plan.program
         return {weight.format for weight in program.weights.values()} - {"table"}
 
     assert formats(quant_override=["lm_head=f16"]) == {"q5_0", "f16"} and not caplog.text

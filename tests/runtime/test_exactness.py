@@ -1,30 +1,16 @@
 """Nothing that makes the engine quicker changes an answer."""
 
-from contextlib import contextmanager
-
 import pytest
 
 import infc
 import support
 from infc.artifact.reader import Artifact
-from infc.runtime.scheduling.sequence import Draft
-from infc.runtime.speculation.chooser import Chooser
 from infc.selftest.cases import Case
 from infc.simulator.driver import SimulatedDriver
-from support import MIXED, answers, kv_memory, together
+from support import MIXED, alone, answers, kv_memory, scripted_drafts, together, total
 
 BOTH = "model", "draft"
 CACHEABLE = sum((len(fields["prompt"]) - 1) // 16 * 16 for fields in MIXED)
-
-
-def total(completions, count):
-    return sum(getattr(completion.usage, count) for completion in completions)
-
-
-def alone(artifact, requests, **options):
-    """One at a time and each in one piece, with nothing cached or drafted."""
-    with infc.Engine(artifact, speculate="off", max_batch=1, step_budget=1e6, **options) as engine:
-        return [engine.generate(tenant=str(number), **fields) for number, fields in enumerate(requests)]
 
 
 @pytest.fixture(scope="module")
@@ -119,21 +105,6 @@ def test_a_tiny_ram_cache_filled_three_times_over_restores_what_was_cold(staged_
         assert engine.statistics().pages_in_ram == 7
     assert (restored.usage.cached_tokens, lost.usage.cached_tokens) == (48, 0)
     assert answers([restored, lost]) == answers([cold[-2], cold[0]])
-
-
-@contextmanager
-def scripted_drafts(answer, wrong_at=None):
-    """Drafts of five tokens from the true answer, with a wrong one at some index."""
-
-    def propose(self, decoders, load, rows, budget, growing):
-        [sequence] = decoders
-        tokens = answer[len(sequence.tokens) - sequence.prompt_length :][:5]
-        tokens = [(token + (index == wrong_at)) % support.VOCABULARY for index, token in enumerate(tokens)]
-        return {sequence: Draft(tokens)}
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chooser, "propose", propose)
-        yield
 
 
 @pytest.mark.parametrize("request_number", [0, 2, 3])

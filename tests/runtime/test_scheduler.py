@@ -35,11 +35,14 @@ ENGINE = st.fixed_dictionaries(
         "step_budget": st.sampled_from([None, 1e-9, 1]),
         "drafts": st.booleans(),
         "seed": st.integers(0, 1000),
+        "window": st.sampled_from([0, 0, 2, 17, 40]),
+        "window_pages": st.sampled_from([0, 3, 20]),
+        "states": st.sampled_from([0, 0, 4, 7, 30]),
     }
 )
 
 
-@settings(max_examples=100)
+@settings(max_examples=150)
 @given(ENGINE, st.lists(REQUEST, min_size=4, max_size=16))
 def test_every_request_ends_on_the_right_pages_with_no_leak_second_writer_or_passed_cap(options, requests):
     engine, sequences = FakeEngine(**options), {}
@@ -47,7 +50,9 @@ def test_every_request_ends_on_the_right_pages_with_no_leak_second_writer_or_pas
         for number, request in enumerate(requests):
             if request["arrival"] == turn:
                 prompt = [request["theme"]] * request["shared"] + [10 + number] * request["own"]
-                sequences[number] = engine.add(prompt, request["new"], request["tenant"], request["priority"])
+                sequences[number] = engine.add(
+                    prompt, request["new"], request["tenant"], request["priority"], (request["shared"],)
+                )
                 sequences[number].adjusted = request["adjusted"]
             if request["arrival"] + request["lifetime"] == turn and sequences[number] in engine.open:
                 if request["fate"] == "cancelled":
