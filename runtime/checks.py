@@ -221,7 +221,9 @@ class Trial(ExitStack):
     def _allowed(self, value: Value, arithmetic: Arithmetic) -> float:
         if value.type.axis in PAGED:
             return _ONE_CODE[value.type.dtype]
-        dots = [op for op in walk(self.function.ops) if op.kind in PRODUCTS | {"paged_attention"}]
+        dots = [
+            op for op in walk(self.function.ops) if op.kind in PRODUCTS | {"paged_attention", "delta_rule"}
+        ]
         if dots and self.device.is_card:
             return _INT8_WEIGHTS if arithmetic == "int8" else _FP16_DOT
         formats = [FORMATS[matrix_of(op).type.weight_format] for op in dots if op.kind in PRODUCTS]

@@ -29,6 +29,7 @@ from infc.templates.kernels import (
     Section,
 )
 from infc.templates.narrow import Narrow, narrow_form
+from infc.templates.recurrent_spaces import programs_of, recurrent_configs, recurrent_work
 from infc.templates.render import QUEUE_COUNTERS, power_of_two, render
 from infc.templates.triton_spaces import FEW, SOME, LaunchConfig, RowConfig
 
@@ -149,7 +150,9 @@ def jobs_for(
 
         def candidate(config: RowConfig) -> Candidate:
             turns = max(1, math.ceil(columns / config.tile_columns))
-            works = tuple(spaces.row_work(config, load.rows * grid.second, turns) for load in loads)
+            works = tuple(
+                spaces.row_work(config, load.rows * grid.second * grid.third, turns) for load in loads
+            )
             return Candidate(template, config, grid, works, scratch, 0, parameters)
 
         return _job(kernel, card, part, (least, most), loads, map(candidate, configs))
@@ -172,16 +175,17 @@ def jobs_for(
         case Attention():
             yield from _attention_jobs(kernel, card, deterministic)
         case Rows():
-            tiles = (
-                power_of_two(output.row.groups) * power_of_two(output.row.width) for output in kernel.outputs
+            shares = list(map(triton_rows.share_of, kernel.outputs))
+            grid = Grid(second=len(shares), third=max(share.parts for share in shares))
+            yield row_job(
+                "rows", "", spaces.row_configs(max(share.size for share in shares)), grid, shares=shares
             )
-            yield row_job("rows", "", spaces.row_configs(max(tiles)), Grid(second=len(kernel.outputs)))
         case Embedding():
             yield row_job("embedding", "", spaces.row_configs(512), Grid(second=-(-kernel.columns // 512)))
         case Recall():
             yield row_job("recall", "", spaces.row_configs(512), Grid(second=-(-kernel.width // 512)))
         case Convolution() | Delta():
-            yield _recurrent_job(kernel, card)
+            yield from _recurrent_jobs(kernel, card, deterministic)
         case Sample():
             widest = min(8192, max(128, power_of_two(kernel.vocabulary)))
             configs = [config for fewer in (1, 2, 4) for config in spaces.row_configs(widest // fewer)]
@@ -189,20 +193,24 @@ def jobs_for(
             yield row_job("sample", "", configs, Grid(), scratch, kernel.vocabulary)
 
 
-def _recurrent_job(kernel: Convolution | Delta, card: Card) -> CardJob:
-    """One cubin serves every step. A program's tokens come one after another, so its sums have one order."""
-    loads, template = (
-        (Load(decodes=1), Load(decodes=FEW), Load(prompt=512, context=512)),
-        type(kernel).__name__.lower(),
+def _recurrent_jobs(kernel: Convolution | Delta, card: Card, deterministic: bool) -> Iterator[CardJob]:
+    """A program's tokens come one after another. Only the delta rule's tiles of them change the order of its sums."""
+    decodes, prompt, every = (
+        (Load(decodes=1), Load(decodes=FEW)),
+        Load(prompt=512, context=512),
+        (1, MOST_TOKENS),
     )
-
-    def candidate(config: spaces.RecurrentConfig) -> Candidate:
-        columns = kernel.heads * kernel.width if isinstance(kernel, Delta) else kernel.channels
-        grid = Grid(rows_per_program=0, program_per_sequence=True, second=-(-columns // config.tile_columns))
-        works = tuple(spaces.recurrent_work(kernel, config, grid.second, load) for load in loads)
-        return Candidate(template, config, grid, works)
-
-    return _job(kernel, card, "", (1, MOST_TOKENS), loads, map(candidate, spaces.recurrent_configs(kernel)))
+    classes: dict[str, tuple[tuple[int, int], tuple[Load, ...]]] = {"": (every, (*decodes, prompt))}
+    if isinstance(kernel, Delta) and not deterministic:
+        classes = {"tokens": (every, decodes), "prompts": ((FEW + 1, MOST_TOKENS), (prompt,))}
+    for part, (rows, loads) in classes.items():
+        template = "delta_tiles" if part == "prompts" else type(kernel).__name__.lower()
+        candidates, parameters = [], {"longest": FEW if part else 0}
+        for config in recurrent_configs(kernel, tiled=part == "prompts"):
+            grid = Grid(rows_per_program=0, program_per_sequence=True, second=programs_of(kernel, config))
+            works = tuple(recurrent_work(kernel, config, load) for load in loads)
+            candidates.append(Candidate(template, config, grid, works, 0, 0, parameters))
+        yield _job(kernel, card, part, rows, loads, candidates)
 
 
 def _lists_at(kernel: Linear, rows: int) -> int:

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 
 from infc.artifact.step import Table
 from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Row, Sum, address, varies
+from infc.templates.kernels import Output
 from infc.templates.render import power_of_two
 
+_MOST_IN_A_PROGRAM = 2048
+"""A lone token waits for its slowest program, so longer rows are shared out."""
 _FORMS = {
     "exp": "tl.exp({})",
     "log": "tl.log({})",
@@ -40,16 +43,58 @@ class Printed:
     tiles: tuple[Tile, ...]
 
 
-def print_row(row: Row) -> Printed:
-    """A row as one [groups, width] tile for each span. `row` and `step` are in scope."""
-    printer = _Printer(row_mask=None)
-    printer.lines.append(f"group = tl.arange(0, {power_of_two(row.groups)})[:, None]")
+@dataclass(frozen=True)
+class Share:
+    """The part of a row that one of several programs computes: some of its groups, or of its only group's columns."""
+
+    groups: int
+    columns: int
+    parts: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.groups * self.columns
+
+
+def share_of(output: Output) -> Share:
+    row = output.row
+    groups, columns = power_of_two(row.groups), power_of_two(row.width)
+    if groups * columns > _MOST_IN_A_PROGRAM and row.groups > 1:
+        groups = max(1, _MOST_IN_A_PROGRAM // columns)
+        return Share(groups, columns, -(-row.groups // groups))
+    # A norm would have every program read the whole row.
+    is_plain = (
+        len(row.spans) == 1 and not (output.cache or output.top) and _widest_sum(row.spans[0].value) <= 64
+    )
+    if columns > _MOST_IN_A_PROGRAM and is_plain:
+        return Share(1, _MOST_IN_A_PROGRAM // 2, -(-row.width // (_MOST_IN_A_PROGRAM // 2)))
+    return Share(groups, columns)
+
+
+@cache
+def _widest_sum(expression: Expression) -> int:
+    match expression:
+        case Apply(_, operands):
+            return max(map(_widest_sum, operands))
+        case Sum(spans):
+            return max(sum(span.width for span in spans), *(_widest_sum(span.value) for span in spans))
+    return 0
+
+
+def print_row(row: Row, share: Share | None = None) -> Printed:
+    """A row, or a program's share of it, as one [groups, width] tile for each span. `row` and `step` are in scope."""
+    printer, share = (
+        _Printer(row_mask=None),
+        share or Share(power_of_two(row.groups), power_of_two(row.width)),
+    )
+    skipped = f"tl.program_id(2) * {share.groups} + " * (share.groups < row.groups)
+    printer.lines.append(f"group = {skipped}tl.arange(0, {share.groups})[:, None]")
     printer.lines.append(f"group_mask = group < {row.groups}")
     tiles = []
     for span in row.spans:
-        columns = printer.columns(span.width)
+        columns = printer.columns(span.width, share.columns)
         value = printer.name(span.value, columns)
-        shape = f"({power_of_two(row.groups)}, {power_of_two(span.width)})"
+        shape = f"({share.groups}, {min(share.columns, power_of_two(span.width))})"
         tile = printer.assign(
             f"tl.where(group_mask & {columns}_mask, {value}, tl.zeros({shape}, tl.float32))"
         )
@@ -75,11 +120,12 @@ class _Printer:
         self.lines.append(f"{name} = {text}")
         return name
 
-    def columns(self, width: int) -> str:
+    def columns(self, width: int, most: float = math.inf) -> str:
         if width not in self.known:
             name = self.known[width] = f"columns{width}"
+            skipped = f"tl.program_id(2) * {most} + " * (most < width)
             self.lines += [
-                f"{name} = tl.arange(0, {power_of_two(width)})[None, :]",
+                f"{name} = {skipped}tl.arange(0, {min(most, power_of_two(width))})[None, :]",
                 f"{name}_mask = {name} < {width}",
             ]
         return self.known[width]

@@ -14,7 +14,7 @@ from infc.artifact.formats import Dense
 from infc.targets.card import Card
 from infc.targets.costs import WARP_PRODUCT, Work
 from infc.templates.jobs import Config, Load
-from infc.templates.kernels import Attention, Convolution, Delta, Linear
+from infc.templates.kernels import Attention, Linear
 from infc.templates.narrow import Narrow
 from infc.templates.render import power_of_two
 
@@ -23,7 +23,7 @@ FEW, SOME = 16, 128
 LEAST_SHARE = 128
 """Attention never gives a program fewer cached tokens than this."""
 _LEAST_COLUMNS = 128
-"""Nor does a split matmul give one fewer columns than this."""
+"""Nor does a split matmul give one fewer columns than this, or a lone turn, which would hide no load."""
 _DEPTHS = 2, 3, 4
 _GATHER_DEPTHS = 3, 5
 """Triton gives half the stages to the page numbers, so these keep one tile of the cache in flight, or two."""
@@ -72,12 +72,6 @@ class AttentionConfig(LaunchConfig):
     splits: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class RecurrentConfig(LaunchConfig):
-    tile_columns: int
-    tile_tokens: int = 1
-
-
 def row_configs(elements: int) -> list[RowConfig]:
     """A whole tile sits in registers, with 4 to 32 of its values in each thread where that can be."""
     least, most = (min(32, max(1, elements // (32 * each))) for each in (32, 4))
@@ -114,7 +108,7 @@ def matmul_configs(kernel: Linear, rows: tuple[int, int]) -> Iterator[MatmulConf
     ):
         if (
             kernel.columns % (tile_columns * splits) == 0
-            and (splits == 1 or kernel.columns // splits >= _LEAST_COLUMNS)
+            and (splits == 1 or kernel.columns // splits >= max(_LEAST_COLUMNS, 2 * tile_columns))
             and (many or tile_tokens <= 64)
             and all(section.padded_rows % tile_rows == 0 for section in kernel.sections)
         ):
@@ -219,39 +213,6 @@ def matmul_work(kernel: Linear, card: Card, config: MatmulConfig, load: Load, ar
         common_bytes=size * own_rows * kernel.columns,
         closing_trips=split * (2 if tokens <= FEW else 1 + config.splits),
         closing_bytes=split * 8 * rows * min(tokens, own_rows) * len(formats),
-    )
-
-
-def recurrent_configs(kernel: Convolution | Delta) -> Iterator[RecurrentConfig]:
-    if isinstance(kernel, Convolution):
-        # The first tile of tokens must reach all that the state holds.
-        for columns, tokens, warps in (32, 16, 4), (64, 8, 4), (128, 8, 4), (32, 32, 4):
-            yield RecurrentConfig(warps=warps, tile_columns=columns, tile_tokens=tokens)
-        return
-    for columns, warps in product((8, 16, 32), (1, 2, 4)):
-        if kernel.width % columns == 0 and power_of_two(kernel.key_width) * columns <= 64 * 32 * warps:
-            yield RecurrentConfig(warps=warps, tile_columns=columns)
-
-
-def recurrent_work(kernel: Convolution | Delta, config: RecurrentConfig, blocks: int, load: Load) -> Work:
-    turns = -(-(load.prompt or 1) // config.tile_tokens)
-    if isinstance(kernel, Delta):
-        held, read = kernel.key_width * config.tile_columns, 8 * kernel.key_width
-        # Sums that cross warps go through shared memory.
-        overhead = 80 + 60 * (config.warps > 1)
-    else:
-        held, overhead = config.tile_tokens * config.tile_columns, 40
-        read = 4 * held * kernel.taps
-    moved = 8 * held / (turns if isinstance(kernel, Delta) else 1)
-    return Work(
-        programs=(load.decodes or 1) * blocks,
-        turns=turns,
-        warps=config.warps,
-        stages=3,
-        registers=48 + 2 * held // (32 * config.warps),
-        memory_bytes=moved,
-        loaded_bytes=moved + read,
-        instructions=overhead + 5 * held / (32 * config.warps),
     )
 
 
