@@ -70,8 +70,8 @@ def assemble(
     demand = Demand(
         model.plan.program, draft.plan.program if draft else None, context, vocabulary, scratch, choices
     )
-    stages, planning = plan_stages(demand, inputs.slots, options)
-    programs = {"model": model.plan.program.model_copy(update={"stages": stages})}
+    placed, planning = plan_stages(demand, inputs.slots, options)
+    programs, stages = {"model": placed}, placed.stages
     if draft:
         [beside] = (
             stage for stage in stages if has_draft(model.plan.program, draft.plan.program, stage.layers)

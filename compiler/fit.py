@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from infc.artifact.formats import format_for
@@ -23,6 +23,7 @@ from infc.targets.placement import USUAL_TOKENS, Planner, Room, Split, split_by_
 
 _LEAST_TOKENS = 1024
 """With no --max-context, a plan that holds less than this does not fit."""
+_POOL_SHARES = 1, 1 / 2, 1 / 4, 1 / 8
 _USUAL_FORMATS = "f16", "q8_0", "q6_k", "q5_k_m", "q5_k", "q4_k_m", "q4_k", "q4_0"
 _LAST_RESORTS = "q3_k", "q2_k"
 """They lose much, so they are offered only when nothing else fits."""
@@ -40,18 +41,20 @@ class Demand:
     """By role. A program with none has one format for all its weights, and one for its caches."""
 
 
-def plan_stages(
-    demand: Demand, slots: Sequence[Slot], options: Options
-) -> tuple[tuple[Stage, ...], Planning]:
+def plan_stages(demand: Demand, slots: Sequence[Slot], options: Options) -> tuple[Program, Planning]:
+    """The model with its stages."""
     wanted, host = (
         options.max_context or min(demand.context, USUAL_TOKENS),
         _host_of_experts(demand, slots, options),
     )
-    slots = [slot for slot in slots if slot is not host]
-    fit = _Fit(demand, slots, options)
+    slots, held_first = (
+        [slot for slot in slots if slot is not host],
+        demand.context if options.optimize == "context" else wanted,
+    )
+    fit = _Fit(demand, slots, options) if host else _with_room_for(held_first, demand, slots, options)
     planner, in_ram = fit.planner(), tuple[int, ...]()
-    if host and planner.most_tokens() < wanted:
-        split, in_ram = _offload(fit, host, wanted)
+    if host and planner.most_tokens() < held_first:
+        split, in_ram = _offload(fit, host, held_first)
         planner = fit.planner(experts_in_ram=in_ram)
     elif planner.most_tokens() < fit.needed:
         raise InfcError(f"{fit.shortfall(planner)}\n{fit.advice()}")
@@ -75,14 +78,24 @@ def plan_stages(
         for slot, layers, tokens in zip(slots, split, planner.stage_tokens(split), strict=True)
     )
     cards = tuple(slot.card.model_dump(mode="json") if slot.card else None for slot in slots)
-    return stages, Planning(
+    return fit.demand.model.model_copy(update={"stages": stages}), Planning(
         goal=options.optimize,
         by_hand=bool(options.split),
         tokens=wanted,
         cards=cards,
         hosts_experts=bool(host),
-        host_memory=host.cap if host else None,
     )
+
+
+def _with_room_for(tokens: int, demand: Demand, slots: Sequence[Slot], options: Options) -> "_Fit":
+    """Window pages and states give up memory, and so streams, for as long as the context does not fit."""
+    for share in _POOL_SHARES if demand.model.window or demand.model.has_states else (1,):
+        fit = _Fit(
+            replace(demand, model=demand.model.model_copy(update={"pool_share": share})), slots, options
+        )
+        if fit.planner().most_tokens() >= tokens:
+            break
+    return fit
 
 
 def _host_of_experts(demand: Demand, slots: Sequence[Slot], options: Options) -> Slot | None:

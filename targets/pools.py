@@ -25,7 +25,7 @@ class _Share:
 
 
 class Pools:
-    """The other pools follow the number of pages: together they take as much memory, until a full batch has enough.
+    """The other pools follow the number of pages, by their share of memory, until a full batch has enough.
 
     With `frees=False`, for callers with no scheduler, window pages are as many as pages and each sequence has a state.
     """
@@ -47,7 +47,7 @@ class Pools:
         self._frees, others, held = frees, len(self.unit_bytes) - 1, reach_of(model.window) + 2
 
         def ratio(kind: CacheKind) -> float:
-            return sizes["pages"] / sizes[kind] / others or _WINDOW_SHARE
+            return model.pool_share * (sizes["pages"] / sizes[kind] / others or _WINDOW_SHARE)
 
         # Beside each sequence's own, there is room for its resume points, and for a step's prompt or drafts.
         if sizes["window"]:

@@ -196,6 +196,8 @@ class Program(Record):
     stages: tuple[Stage, ...]
     borrowed: tuple[str, ...] = ()
     """The arguments that a built-in draft shares with the model's last stage, beside which it runs."""
+    pool_share: float = 1
+    """The memory of the window pages and states, over that of the pages."""
 
     def blocks(self, first: int, end: int) -> tuple[Block, ...]:
         """What a stage with these layers runs."""
@@ -327,7 +329,6 @@ class Planning(Record):
     """For each stage, the contents of its target's file."""
     hosts_experts: bool = False
     """Whether a CPU among the targets takes the experts that do not fit, in place of layers."""
-    host_memory: int | None = None
 
 
 class Manifest(Record):

@@ -213,7 +213,9 @@ def _print(summary: dict[str, Any], with_kernels: bool) -> None:
     plan = {None: "", "hand": "Split by hand. "}.get(how := summary["split"], f"Split for {how}. ") * (
         len(stages) > 1
     )
-    basis = " A cpu is taken to be two Zen 3 cores." * any(stage["target"] == "cpu" for stage in stages)
+    basis = " A cpu is taken to be two Zen 3 cores." * any(
+        stage["target"] == "cpu" or stage["experts_in_ram"] for stage in stages
+    )
     click.echo(
         f"\n{plan}Estimates: room for {summary['kv_tokens']:,} tokens{pools}; {speed['decode']:,.0f} tokens/s for one "
         f"stream, {speed['prefill']:,.0f} for a prompt.{basis}"

@@ -32,7 +32,7 @@ def plan(tmp_path_factory):
     def stages(target, **options):
         slots = parse_targets(target)
         demand = Demand(program, None, 40960, 151936, {slot.name: 0 for slot in slots})
-        return plan_stages(demand, slots, Options(**options))[0]
+        return plan_stages(demand, slots, Options(**options))[0].stages
 
     return stages
 

@@ -12,6 +12,7 @@ from infc.compiler.options import Options
 from infc.errors import InfcError
 from infc.sizes import GB
 from infc.targets.catalog import parse_targets
+from infc.targets.pools import Pools
 
 
 def program(layers, quant="f16", kv="f16", vocabulary=4096):
@@ -42,7 +43,7 @@ def plan(model, target, context=4096, draft=None, scratch=0, **options):
     demand = Demand(
         model, draft, options.get("max_context", context), 4096, {slot.name: scratch for slot in slots}
     )
-    return plan_stages(demand, slots, Options(**options))[0]
+    return plan_stages(demand, slots, Options(**options))[0].stages
 
 
 def counts(stages):
@@ -181,3 +182,27 @@ def test_context_cannot_be_optimised_beside_a_cpu_of_unknown_size():
 def test_a_context_that_was_not_asked_for_gets_a_notice_in_place_of_a_refusal(caplog):
     assert 1024 < tokens(plan(program([(4, 8)] * 40), "rtx4090", context=131072)) < 131072
     assert "of the model's context of 131,072" in caplog.text
+
+
+def test_states_take_half_of_the_caches_memory_unless_the_context_needs_it():
+    # 4 GB of weights, 32 KB a token and 64 MB a state, on a card that has 24 - 1.23 - 4.125 - 0.125 = 18.5 GB left.
+    dense = program([(8, 16)] * 4)
+    layers = [
+        layer.model_copy(
+            update={"calls": (*layer.calls, Call(kernel="kernel", arguments=(f"cache:s{index}",)))}
+        )
+        for index, layer in enumerate(dense.layers)
+    ]
+    states = {f"s{index}": Cache(kind="state", format="f32", heads=256, width=16384) for index in range(4)}
+    hybrid = dense.model_copy(update={"layers": tuple(layers), "caches": dense.caches | states})
+
+    def pools(**options):
+        demand = Demand(hybrid, None, 1 << 20, 4096, {"rtx4090": 0})
+        placed, _ = plan_stages(demand, parse_targets("rtx4090"), Options(**options))
+        counts = Pools(placed).counts(placed.stages[0].kv_tokens // 16)
+        return counts["pages"] * 512 / 2**20, counts["state"] * 64 / 2**10
+
+    assert pools() == pytest.approx((9.25, 9.25), abs=0.1)
+    assert pools(max_context=450_000) == pytest.approx((14.8, 3.7), abs=0.1)
+    with pytest.raises(InfcError, match="does not fit"):
+        pools(max_context=600_000)

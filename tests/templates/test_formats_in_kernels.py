@@ -167,3 +167,45 @@ def test_fp16_is_the_only_choice_where_narrow_numbers_are_barred_or_useless(name
         replace(kernel, sections=(replace(section, matrices=matrices),)), cards()[target], **options
     )
     assert {each.arithmetic for job in jobs for each in job.candidates.values()} == {"f16"}
+
+
+WIDE_ROWS = """func wide(%0: f32[T,2,2500], %1: f32[T,2], %2: f32[T,20,200]) {
+  %7, %10 = rows {
+    %3 = slice(%0) <axis=0, start=1, stop=2> : f32[T,1,2500]
+    %4 = max(%1) : f32[T,1]
+    %5 = reshape(%4) <shape=[1,1]> : f32[T,1,1]
+    %7 = mul(%3, %5) : f32[T,1,2500]
+    %8 = max(%2) : f32[T,20,1]
+    %10 = sub(%2, %8) : f32[T,20,200]
+  }
+  return %7, %10
+}"""
+MANY_EXPERTS = """func routed(%0: f32[T,3,512], %1: f32[T,3], %2: packed.q4_k[2560,512], %3: f32[40,50]) {
+  %6 = linear {
+    %4 = quantized_expert_matmul(%0, %1, %2) <experts=40, rows=50> : f32[T,3,50]
+    %5 = take(%3, %1) : f32[T,3,50]
+    %6 = add(%4, %5) : f32[T,3,50]
+  }
+  return %6
+}"""
+
+
+@pytest.mark.slow
+def test_rows_that_programs_share_and_a_split_product_with_a_few_of_many_experts(cpu_artifact, tmp_path):
+    wide, routed = (parse_module(text).functions[0] for text in (WIDE_ROWS, MANY_EXPERTS))
+    [rows], [prologue, few, some, _] = (
+        jobs_for(lower(each, 320), cards()["h100"]) for each in (wide, routed)
+    )
+    split = next(config for config in few.configs if config.splits > 1)
+    with closing(TritonPool(Store())) as triton:
+        for function, count, chosen in (
+            (wide, 3, [(rows, rows.configs[0])]),
+            (routed, 3, [(few, split)]),
+            (routed, 19, [(prologue, prologue.configs[0]), (some, some.configs[0])]),
+        ):
+            assert_right_on_card(
+                cpu_artifact, tmp_path, function, [build(*each, triton) for each in chosen], count
+            )
+    assert rows.candidates[rows.configs[0]].grid.third == 3
+    results = cpu_results(cpu_artifact, tmp_path, [wide, routed], instruction_sets(wide=True), (1, 7, 300))
+    assert "avx512" not in results or results["avx512"] == results["avx2"]
