@@ -13,6 +13,7 @@ from infc.artifact.arithmetic import DEFAULT_ACTIVATION_BITS
 from infc.artifact.manifest import Goal
 from infc.artifact.store import Store, digest, pinned, size_limit
 from infc.artifact.writer import staged
+from infc.compiler.adapters.files import Lora, named_paths, open_adapter, refuse_adapter_as_model
 from infc.compiler.c_compiler import CCompiler
 from infc.compiler.frontend.models import open_model
 from infc.compiler.inputs import Inputs
@@ -45,6 +46,7 @@ def compile(
     chat_template: PathLike | None = None,
     weights: str = "copy",
     draft: PathLike | None = None,
+    lora: Lora | None = None,
     deterministic: bool = False,
     activation_bits: int = DEFAULT_ACTIVATION_BITS,
     candidates: int = DEFAULT_CANDIDATES,
@@ -58,6 +60,7 @@ def compile(
 
     The arguments are the flags of `infc compile`. `keep_ptx` also stores each GPU kernel's PTX.
     `quant_override` is a list of "PATTERN=FORMAT", or a dictionary from patterns to formats.
+    `lora` is a dictionary from adapters' names to their paths, or a list of "NAME=PATH".
     """
     build = Build(
         model,
@@ -73,6 +76,7 @@ def compile(
         chat_template=chat_template,
         weights=weights,
         draft=draft,
+        lora=lora,
         deterministic=deterministic,
         activation_bits=activation_bits,
         candidates=candidates,
@@ -93,6 +97,7 @@ class Build:
         target: str | Sequence[str | Slot] = "auto",
         *,
         draft: PathLike | None = None,
+        lora: Lora | None = None,
         chat_template: PathLike | None = None,
         tuning: PathLike | Sequence[PathLike] | None = None,
         cache_dir: PathLike | None = None,
@@ -102,6 +107,7 @@ class Build:
         self._options, self._progress = Options(**options, builtin_draft=draft == "builtin"), progress
         draft = None if self._options.builtin_draft else draft
         self._models = {"model": os.fspath(model)} | ({"draft": os.fspath(draft)} if draft else {})
+        self._adapters = named_paths(lora)
         self._slots, self._compiler, self._store = resolve_targets(target), CCompiler(), Store(cache_dir)
         if self._options.optimize == "context" and len({slot.memory is None for slot in self._slots}) > 1:
             raise InfcError(
@@ -119,12 +125,23 @@ class Build:
     @cached_property
     def inputs(self) -> Inputs:
         with_weights = self._options.weights != "random"
+        refuse_adapter_as_model(self._models["model"])
         checkpoints = {
             role: open_model(name, with_weights, self._store, self._progress)
             for role, name in self._models.items()
         }
+        adapters = tuple(
+            open_adapter(name, path, checkpoints["model"], self._store)
+            for name, path in self._adapters.items()
+        )
         return Inputs(
-            checkpoints, self._slots, self._options, self._chat_template, self._records, self._compiler
+            checkpoints,
+            self._slots,
+            self._options,
+            self._chat_template,
+            self._records,
+            self._compiler,
+            adapters,
         )
 
     @cached_property

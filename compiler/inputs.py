@@ -8,6 +8,7 @@ import infc
 from infc.artifact.folders import file_hash
 from infc.artifact.formats import FORMATS
 from infc.artifact.store import Store, digest
+from infc.compiler.adapters.files import Adapter
 from infc.compiler.backends.triton_pool import triton_identity
 from infc.compiler.c_compiler import CCompiler
 from infc.compiler.frontend.checkpoint import Checkpoint
@@ -35,6 +36,7 @@ class Inputs:
     records: Records | None
     """The user's own."""
     compiler: CCompiler
+    adapters: tuple[Adapter, ...] = ()
 
     def toolchain(self) -> dict[str, str]:
         return {"infc": infc.__version__, "cc": self.compiler.version} | {
@@ -45,6 +47,7 @@ class Inputs:
         """A bound on the weights that the build will write, whatever formats the files hold."""
         options = self.options
         stored = sum(file.bytes for each in self.checkpoints.values() for file in each.weight_files.values())
+        stored += sum(file.bytes for adapter in self.adapters for file in adapter.files)
         quant = MIXES.get(options.quant or "", [options.quant or _WIDENED])
         named = map(FORMATS.__getitem__, (*quant, *(parse_rule(rule)[1] for rule in options.quant_override)))
         bits = max(32 * format.words / format.span for format in named)
@@ -69,6 +72,7 @@ class Inputs:
         ]
         return digest(
             models,
+            [(each.name, [file.sha256 for file in each.files]) for each in self.adapters],
             [(slot.card and slot.card.model_dump_json(), slot.cap) for slot in self.slots],
             asdict(self.options),
             self.chat_template and file_hash(self.chat_template),

@@ -1,12 +1,15 @@
 """Takes the model, and its draft, from their checkpoints to finished IR and a plan."""
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from infc.artifact.manifest import Model, names_in
+from infc.compiler.adapters.files import Adapter
+from infc.compiler.adapters.pipeline import run_passes_with
+from infc.compiler.adapters.updates import updates_for
 from infc.compiler.draft import check_keeps_no_state, check_same_tokens
 from infc.compiler.frontend.checkpoint import Checkpoint
 from infc.compiler.frontend.models import read_model
@@ -47,7 +50,9 @@ def trace_parts(inputs: Inputs, dump: Path | None) -> dict[str, Part]:
     options, real = inputs.options, inputs.options.weights != "random"
     reading = Reading(real, options.max_context, options.rope_scaling, inputs.chat_template)
     model = read_model(inputs.checkpoints["model"], reading)
-    parts = {"model": _part("model", inputs.checkpoints["model"], model, options, dump)}
+    parts = {
+        "model": _part("model", inputs.checkpoints["model"], model, options, dump, adapters=inputs.adapters)
+    }
     if options.builtin_draft:
         parts["draft"] = _draft_head(parts["model"], replace(reading, draft_head=True), options)
     elif small := inputs.checkpoints.get("draft"):
@@ -62,7 +67,8 @@ def _draft_head(model: Part, reading: Reading, options: Options) -> Part:
     """It has the model's own embedding and head, whatever formats they have."""
     theirs = model.plan.program
     ends = names_in((theirs.embedding, theirs.head), "weight")
-    shared = {name: weight for name in ends if (weight := theirs.weights[name]).format != "table"}
+    stored = (name for name in ends if "tensor" in model.plan.weight_ops[name].attributes)
+    shared = {name: weight for name in stored if (weight := theirs.weights[name]).format != "table"}
     formats = {model.plan.weight_ops[name]["tensor"]: weight.format for name, weight in shared.items()}
     # The model's notices have been given.
     with without_notices():
@@ -83,10 +89,15 @@ def _part(
     options: Options,
     dump: Path | None,
     formats: Mapping[str, str] | None = None,
+    adapters: Sequence[Adapter] = (),
 ) -> Part:
     settings = settings_for(role, checkpoint, source, options)
     settings = replace(settings, overrides=formats or settings.overrides)
-    for number, (name, module) in enumerate(run_passes(source.module, settings)):
+    passes = run_passes(source.module, settings)
+    if updates := [updates_for(adapter, checkpoint, source) for adapter in adapters]:
+        narrow = options.activation_bits < 16 and not options.deterministic
+        passes = run_passes_with(updates, narrow, source.module, settings)
+    for number, (name, module) in enumerate(passes):
         if name == LAST_SIMPLIFICATION:
             choices = Choices(module, settings)
         if dump:
@@ -100,6 +111,7 @@ def _part(
         stop_tokens=source.text.stop_tokens,
         special_tokens=source.text.special_tokens,
         sampling=source.text.sampling,
+        adapters=tuple(adapter.name for adapter in adapters),
     )
     plan = make_plan(module, options.weights == "random", "weights" if role == "model" else f"weights/{role}")
     report(role, plan, settings)

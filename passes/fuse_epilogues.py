@@ -16,36 +16,36 @@ def fuse_epilogues(module: Module, settings: Settings) -> Module:
         %4 = mul(%3, %2)                        %4 = mul(%3, %2)
                                               }
 
-    The matrices may differ in format. Those of adapters stay apart, where they hold back no narrow arithmetic.
+    The matrices may differ in format. One that is marked `apart` would hold back the others' narrow arithmetic.
     """
     return each_function(module, _fuse)
 
 
 def _fuse(function: Function) -> Function:
-    constants = {op.result for op in function.ops if op.kind == "weight" and "tensor" not in op.attributes}
+    apart = {op.result for op in function.ops if op.attributes.get("apart")}
     while first := next((op for op in function.ops if op.kind in PRODUCTS), None):
-        group = _group(function, first, constants)
+        group = _group(function, first, apart)
         ops = [group if op is first else op for op in function.ops if op is first or op not in group.body]
         function = replace(function, ops=in_order(ops))
     return function
 
 
-def _operand(product: Op, constants: set[Value]) -> tuple[object, ...]:
+def _operand(product: Op, apart: set[Value]) -> tuple[object, ...]:
     """What decides the form in which a kernel reads the input: its padding, and the order of its columns or rows."""
     matrix = matrix_of(product)
     padded = round_up(matrix.type.shape[1], FORMATS[matrix.type.weight_format].span)
     return (
         product.kind,
         padded,
-        matrix in constants,
+        matrix in apart,
         *(value for value in product.operands if value is not matrix),
     )
 
 
-def _group(function: Function, first: Op, constants: set[Value]) -> Op:
+def _group(function: Function, first: Op, apart: set[Value]) -> Op:
     """The longest run of ops after which every value is used either inside the group or outside it."""
-    form = _operand(first, constants)
-    products = [op for op in function.ops if op.kind in PRODUCTS and _operand(op, constants) == form]
+    form = _operand(first, apart)
+    products = [op for op in function.ops if op.kind in PRODUCTS and _operand(op, apart) == form]
     body = products + _elementwise_after(products, function.ops)
     while True:
         inside = users(body)
@@ -60,12 +60,15 @@ def _elementwise_after(products: list[Op], ops: tuple[Op, ...]) -> list[Op]:
     """The ops that a tile of the products is enough for."""
     inside = {product.result for product in products}
     later = descendants(ops, inside)
+    # An epilogue would need these in memory, and the next product's prologue looks them up itself.
+    gains = {op.result for op in ops if op.attributes.get("by") in ("adapters", "sampled")}
     found = []
     for op in ops:
         tiles = inside.intersection(op.operands)
         if (
             op.kind in ELEMENTWISE
             and tiles
+            and gains.isdisjoint(op.operands)
             and later.intersection(op.operands) == tiles
             and all(value.type == op.result.type for value in tiles)
         ):

@@ -51,6 +51,17 @@ class Setting:
         self.check_tokens(list(request.logit_bias))
         return prompt
 
+    def adapter(self, name: str | None) -> int:
+        """Its number in a step. The base has 0."""
+        if name is None or name == self.model.name:
+            return 0
+        if name not in self.model.adapters:
+            raise RequestError(
+                f"This artifact has no model or adapter named {name[:128]!r}. Choose from "
+                f"{', '.join((self.model.name, *self.model.adapters))}, or compile it with --lora NAME=PATH."
+            )
+        return 1 + self.model.adapters.index(name)
+
     def check_tokens(self, tokens: list[int]) -> None:
         for token in min(tokens, default=0), max(tokens, default=0):
             if not 0 <= token < self.model.vocabulary:
@@ -81,12 +92,15 @@ class Job:
 
     def __init__(self, request: Request, setting: Setting, streamed: bool) -> None:
         self.request, self.streamed = request, streamed
+        adapter = setting.adapter(request.model)
         self.prompt = prompt = setting.prompt(request)
         grammar, tokens = setting.grammar(request, prompt), array("i", prompt.tokens)
-        seed = tenant_seed(setting.identity, request.tenant, request.cache_group)
+        seed = tenant_seed(setting.identity, request.tenant, request.cache_group, adapter)
         room = setting.max_context if request.max_tokens is None else max(1, request.max_tokens)
         end = min(setting.max_context, len(tokens) + room)
-        first = Sequence(tokens, end, seed, request.tenant, request.priority, landmarks=prompt.landmarks)
+        first = Sequence(
+            tokens, end, seed, request.tenant, request.priority, adapter=adapter, landmarks=prompt.landmarks
+        )
         others = [
             replace(first, tokens=tokens[:], keys=first.keys.copy(), pages=array("i"))
             for _ in range(request.n - 1)

@@ -42,6 +42,8 @@ class Request(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
     id: str | StrictInt | None = None
+    model: str | None = None
+    """An adapter's name, or the base's."""
     prompt: str | TokenIds | None = None
     messages: list[Message] | None = Field(None, min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(

@@ -271,6 +271,11 @@ def read_quantization(folder: Path) -> Quantization | None:
     if not (found := _find(folder)):
         return None
     file, method, settings = found
+    if method == "bitsandbytes":
+        raise InfcError(
+            f"{file} describes bitsandbytes weights, which infc does not read. {ROUTE} For a QLoRA adapter that was "
+            "trained on these, give the original or a GGUF copy as the model, and add --lora NAME=PATH."
+        )
     if method not in _METHODS:
         raise InfcError(
             f"{file} describes {_TITLES.get(method, method)} weights, which infc does not read. {ROUTE}"

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from infc.errors import RequestError
-from infc.runtime.requests import Completion
+from infc.runtime.requests import Completion, Delta
 
 if TYPE_CHECKING:
     from infc.runtime.engine import Engine
@@ -48,21 +48,28 @@ def _print_json(completion: Completion) -> None:
     click.echo(json.dumps(line))
 
 
+def _shown(deltas: Iterable[Delta]) -> Iterator[Delta]:
+    """Prints text as it comes. Reasoning that comes apart from it goes to standard error, dimmed."""
+    on_terminal, is_reasoning = sys.stdout.isatty(), False
+    for delta in deltas:
+        if delta.reasoning:
+            click.secho(delta.reasoning.translate(_CONTROLS), nl=False, err=True, dim=True)
+            is_reasoning = True
+        if is_reasoning and (delta.text or delta.finish_reason):
+            click.echo(err=True)
+            is_reasoning = False
+        click.echo(delta.text.translate(_CONTROLS) if on_terminal else delta.text, nl=False, color=True)
+        yield delta
+
+
 def answer(
     engine: "Engine", prompt: str, history: History | None, fields: dict[str, Any], as_json: bool
 ) -> None:
     """With a history, the prompt is the next turn, and both it and the answer are added."""
     turn = {"role": "user", "content": prompt}
     request: dict[str, Any] = {"prompt": prompt} if history is None else {"messages": [*history, turn]}
-    deltas, on_terminal = [], sys.stdout.isatty()
     with closing(engine.stream(**request, **fields)) as stream:
-        for delta in stream:
-            deltas.append(delta)
-            if not as_json:
-                click.echo(
-                    delta.text.translate(_CONTROLS) if on_terminal else delta.text, nl=False, color=True
-                )
-    completion = Completion.fold(None, deltas)
+        completion = Completion.fold(None, list(stream if as_json else _shown(stream)))
     if as_json:
         _print_json(completion)
     else:

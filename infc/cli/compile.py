@@ -77,6 +77,12 @@ def _json_object(context: click.Context, option: click.Parameter, text: str | No
     help="For speculation: a small model with the same tokenizer, or `builtin` for the model's own draft head.",
 )
 @click.option(
+    "--lora",
+    multiple=True,
+    metavar="NAME=PATH",
+    help="A LoRA adapter's folder, safetensors file or hub name, for requests that name it. May be repeated.",
+)
+@click.option(
     "--deterministic", is_flag=True, help="Equal tokens on cards whatever the batch or cache, at some speed."
 )
 @click.option(

@@ -11,8 +11,15 @@ from infc.cli.options import tuning_option
 from infc.errors import InfcError
 from infc.progress import Progress
 
+
+def _not_for_eval(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+    if given and context.command.name == "eval":
+        raise click.BadParameter("`infc eval` measures only the base. Merge the adapter into it first.")
+    return given
+
+
 BUILD_OPTIONS = (
-    click.option("--target", help="With a MODEL: as for `infc compile`, and so are the next eight."),
+    click.option("--target", help="With a MODEL: as for `infc compile`, and so are the next nine."),
     click.option("--quant", metavar="FORMAT"),
     click.option("--quant-override", multiple=True, metavar="PATTERN=FORMAT"),
     click.option("--kv", metavar="FORMAT"),
@@ -20,6 +27,7 @@ BUILD_OPTIONS = (
     click.option("--activation-bits", type=int, metavar="16|8|4"),
     click.option("--max-context", type=int),
     click.option("--draft", metavar="MODEL"),
+    click.option("--lora", multiple=True, metavar="NAME=PATH", callback=_not_for_eval),
     tuning_option,
 )
 BUILD_NAMES = (
@@ -31,6 +39,7 @@ BUILD_NAMES = (
     "activation_bits",
     "max_context",
     "draft",
+    "lora",
     "tuning",
 )
 _SUFFIXES = ".gguf", ".onnx"

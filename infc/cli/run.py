@@ -17,6 +17,9 @@ from infc.cli.engines import engine_options, open_engine
     metavar="FILE.jsonl",
     help="One request on each line; - is standard input.",
 )
+@click.option(
+    "--adapter", "model", metavar="NAME", help="One of the artifact's adapters.  [default: the base]"
+)
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
 @click.option("--system", help="A system message.")
 @click.option(
@@ -68,6 +71,10 @@ def command(
         prompt = answers.decode(sys.stdin.buffer.read(), "Standard input")
 
     with open_engine(artifact, **placement) as engine:
+        engine.setting.adapter(fields.get("model"))
+        if engine.model.adapters and not batch and "model" not in fields:
+            names = ", ".join(engine.model.adapters)
+            click.echo(f"note: the base answers. --adapter chooses one of {names}.", err=True)
         history = [] if system is None else [{"role": "system", "content": system}]
         raw = raw or not (engine.has_chat_template or history)
         as_json = as_json or "logprobs" in fields

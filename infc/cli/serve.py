@@ -99,6 +99,8 @@ def command(
             def ready() -> None:
                 name = settings.alias or engine.model.name
                 click.echo(f"Serving {name}, with a context of {engine.max_context:,} tokens.", err=True)
+                if engine.model.adapters:
+                    click.echo(f"Adapters: {', '.join(engine.model.adapters)}.", err=True)
                 click.echo(url)
 
             try:

@@ -1,4 +1,4 @@
-"""A page's key is a hash of all that its bytes depend on: the model, the tenant and every token up to its end."""
+"""A page's key is a hash of all that its bytes depend on: the model, adapter, tenant and tokens up to its end."""
 
 from array import array
 from hashlib import blake2b
@@ -12,9 +12,10 @@ def digest(data: bytes) -> bytes:
     return blake2b(data, digest_size=KEY_BYTES).digest()
 
 
-def tenant_seed(identity: bytes, tenant: str | None, group: str | None = None) -> bytes:
+def tenant_seed(identity: bytes, tenant: str | None, group: str | None = None, adapter: int = 0) -> bytes:
     """Where the chains of a tenant, or of its cache group, start. `identity` stands for the artifact and devices."""
     name = "@" + group if group is not None else "" if tenant is None else ":" + tenant
+    name = f"#{adapter}{name}" if adapter else name
     return digest(digest(identity) + name.encode(errors="surrogatepass"))
 
 

@@ -47,6 +47,8 @@ class Server:
         self._gate, self._intake = Gate(settings), Intake()
         self._health = Health(self._engine, settings.step_timeout / 4)
         self._name, self._started = settings.alias or engine.model.name, int(time.time())
+        if self._name in engine.model.adapters:
+            raise InfcError(f"An adapter is named {self._name} too. Give the base another --alias.")
         self._page_source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
         self.exchanges: set[Exchange] = set()
         self.open_requests = 0
@@ -134,22 +136,27 @@ class Server:
         )
 
     async def _models(self, request: web.Request) -> web.Response:
-        page = {"has_more": False, "first_id": self._name, "last_id": self._name}
-        return web.json_response({"object": "list", "data": [self._description()], **page})
+        names = self._name, *self._engine.model.adapters
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return web.json_response({"object": "list", "data": list(map(self._description, names)), **page})
 
     async def _model(self, request: web.Request) -> web.Response:
-        return web.json_response(self._description())
+        name = request.match_info["name"]
+        return web.json_response(
+            self._description(name if name in self._engine.model.adapters else self._name)
+        )
 
-    def _description(self) -> Json:
+    def _description(self, name: str) -> Json:
         """OpenAI's fields, then Anthropic's, then the context under each name that clients look for."""
         created_at = datetime.fromtimestamp(self._started, UTC).isoformat()
         return {
-            "id": self._name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "infc",
+            **({} if name == self._name else {"parent": self._name}),
             "type": "model",
-            "display_name": self._name,
+            "display_name": name,
             "created_at": created_at,
             "lifecycle": "active",
             **dict.fromkeys(

@@ -80,6 +80,7 @@ class Desk:
     """One for each HTTP request."""
 
     model: str
+    """The name of the model that answers: the base's, until a request asks for an adapter."""
     setting: Setting
     account: Account | None
     reasoning_budget: int | None
@@ -98,6 +99,9 @@ class Desk:
             (name for name in ("grammar", "guided_grammar", "guided_choice") if body.get(name)), None
         ):
             raise RequestError(f"{refused} is not supported. Give a JSON schema or a regex.")
+        # Many clients send a name of their own, so all others reach the base.
+        if body.get("model") in self.setting.model.adapters:
+            self.model = own["model"] = body["model"]
         shared = {name: body.get(name) for name in _PASSED_ON}
         fields = (
             {"temperature": 1.0, **self.setting.model.sampling} | given(shared) | _extras(body) | given(own)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 
 import pytest
+from adapter_support import write_adapter
 
 import infc
 import support
@@ -34,6 +35,7 @@ def flip_the_last_byte(path):
 def test_every_option_changes_the_key(checkpoint, tmp_path):
     (template := tmp_path / "chat.jinja").write_text("{{ messages[0].content }}")
     (tuning := tmp_path / "tuning.jsonl").write_text(support.measurement().model_dump_json())
+    adapter = write_adapter(tmp_path / "adapter")
     changes = {
         "target": ["rtx4090,cpu", "cpu,cpu:4GB", "cpu"],
         "quant": ["q4_k", "q5_k", "q4_k_m"],
@@ -46,7 +48,13 @@ def test_every_option_changes_the_key(checkpoint, tmp_path):
         "rope_scaling": [{"rope_type": "linear", "factor": 2}],
         "chat_template": [template],
         "weights": ["link", "random"],
-        "draft": [checkpoint("llama"), checkpoint("gpt2")],
+        "draft": [checkpoint("llama"), checkpoint("gpt2"), "builtin"],
+        "lora": [
+            {"one": adapter},
+            {"two": adapter},
+            {"one": adapter, "two": adapter},
+            {"two": adapter, "one": adapter},
+        ],
         "deterministic": [True],
         "activation_bits": [16, 4],
         "candidates": [3],
@@ -60,7 +68,7 @@ def test_every_option_changes_the_key(checkpoint, tmp_path):
         "dump",
         "progress",
     }
-    assert {field.name for field in dataclasses.fields(Options)} <= set(changes)
+    assert {field.name for field in dataclasses.fields(Options)} - set(changes) == {"builtin_draft"}
     variants = [{}, *({name: value} for name, values in changes.items() for value in values)]
     keys = [Build(checkpoint("llama"), **{"target": "cpu,cpu", **variant}).key for variant in variants]
     assert len(set(keys)) == len(variants)

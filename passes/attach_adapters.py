@@ -1,0 +1,154 @@
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from infc.artifact.formats import FORMATS, ROW_MULTIPLE, Quantized, round_up
+from infc.ir.graph import Function, Module, Op, Value, producers
+from infc.passes.rewrite import Rewriter, needed
+
+
+@dataclass(frozen=True)
+class Target:
+    tensor: str
+    is_lookup: bool
+    """A tied embedding and head are one tensor, and each has updates of its own."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """It adds `b @ diag(gains) @ a` to a matrix, or the transpose of that to a table of tokens."""
+
+    a: np.ndarray
+    b: np.ndarray
+    gains: np.ndarray
+
+
+Updates = Mapping[Target, Update]
+"""One adapter's."""
+
+
+def attach_adapters(module: Module, adapters: Sequence[Updates], narrow: bool) -> Module:
+    """Add to each product and token lookup the low-rank update of each token's own adapter.
+
+        %1 = matmul(%0, %q)                   %1 = matmul(%0, %a)
+        %2 = matmul(%0, %v)              =>   %2 = gather(%gains) <by="adapters">
+                                              %3 = mul(%1, %2)
+                                              %4 = matmul(%3, %b.q)
+                                              %5 = matmul(%0, %q)
+                                              %6 = add(%5, %4)
+                                              ... and the same for %v
+
+    The products of one input share %a, which stacks the ranks of every adapter. A token's gains are zero but for
+    its own adapter's ranks, so the base's sums gain an exact zero. `narrow` says that cards may multiply quantised
+    weights in fewer than 16 bits.
+
+    It follows the passes that read the graph's structure, so formats and cuts are those of the base alone.
+    """
+    constants = dict(module.constants)
+    *earlier, last, head = (_adapted(each, adapters, constants, narrow) for each in module.functions)
+    return Module((*earlier, *_with_gains_handed_on(last, head)), constants)
+
+
+def _with_gains_handed_on(last: Function, head: Function) -> tuple[Function, Function]:
+    """The head's rows are not the step's tokens, so the last layer looks up its gains for it."""
+    if not (gains := [op.result for op in head.ops if op.attributes.get("by") == "adapters"]):
+        return last, head
+    # A result's place is its buffer, so what the embedding made for all layers has to keep its own.
+    lookups, carried = needed(head.ops, gains), last.parameters[1:]
+    parameters = (*head.parameters, *(Value(value.type) for value in carried), *gains)
+    return (
+        replace(last, ops=(*lookups, *last.ops), results=(*last.results, *carried, *gains)),
+        replace(head, parameters=parameters, ops=tuple(op for op in head.ops if op not in lookups)),
+    )
+
+
+def targets(function: Function) -> dict[Op, tuple[Target, Op]]:
+    """The products and token lookups, each with what it reads of the checkpoint and the weight op for that."""
+    made, found = producers(function.ops), {}
+    for op in function.ops:
+        if op.kind == "matmul" or op.attributes.get("by") == "tokens":
+            weight = made[op.operands[-1]]
+            weight = made[weight.operands[0]] if weight.kind == "dequantize" else weight
+            if "tensor" in weight.attributes:
+                found[op] = Target(weight["tensor"], op.kind != "matmul"), weight
+    return found
+
+
+def _adapted(
+    function: Function, adapters: Sequence[Updates], constants: dict[str, np.ndarray], narrow: bool
+) -> Function:
+    reads, rewriter, renamed = targets(function), Rewriter(), dict[Value, Value]()
+    sharers: dict[Value, list[tuple[Target, Op]]] = {}
+    for op, read in reads.items():
+        sharers.setdefault(op.operands[0], []).append(read)
+    stacks: dict[Value, tuple[_Stack, Value]] = {}
+
+    for old in function.ops:
+        op = replace(old, operands=tuple(renamed.get(value, value) for value in old.operands))
+        if old not in reads or not any(reads[old][0] in adapter for adapter in adapters):
+            rewriter.add(op)
+            continue
+        if (shared := old.operands[0]) not in stacks:
+            name = f"adapters.{function.name}.{len(stacks)}"
+            stack = _Stack(name, adapters, [target for target, _ in sharers[shared]], rewriter, constants)
+            formats = (FORMATS[weight.result.type.weight_format] for _, weight in sharers[shared])
+            apart = narrow and any(isinstance(format, Quantized) for format in formats)
+            stacks[shared] = stack, stack.ranks_of(op, apart)
+        stack, ranks = stacks[shared]
+        update = stack.update(ranks, *reads[old], rows=op.result.type.size)
+        renamed[op.result] = rewriter.emit("add", rewriter.add(op), update)
+    results = tuple(renamed.get(value, value) for value in function.results)
+    return replace(function, ops=tuple(rewriter.ops), results=results)
+
+
+class _Stack:
+    """Every adapter's ranks for the matrices that share an input."""
+
+    def __init__(
+        self,
+        name: str,
+        adapters: Sequence[Updates],
+        shared: Sequence[Target],
+        rewriter: Rewriter,
+        constants: dict[str, np.ndarray],
+    ) -> None:
+        self._name, self._rewriter, self._constants = name, rewriter, constants
+        self._adapters, self._products = len(adapters), 0
+        self._members: list[tuple[int, Target, Update, slice]] = []
+        end = 0
+        for number, adapter in enumerate(adapters, 1):
+            for target in filter(adapter.__contains__, dict.fromkeys(shared)):
+                first, end = end, end + len(adapter[target].gains)
+                self._members.append((number, target, adapter[target], slice(first, end)))
+        # Kernels pad to this anyway, and layers whose ranks differ a little then share them.
+        self._width = round_up(end, ROW_MULTIPLE)
+
+    def ranks_of(self, op: Op, apart: bool) -> Value:
+        """The input of a product, or a lookup's token, in its adapter's ranks."""
+        a = np.zeros((self._width, self._members[0][2].a.shape[1]), np.float16)
+        gains = np.zeros((1 + self._adapters, self._width), np.float32)
+        for number, _, update, place in self._members:
+            a[place], gains[number, place] = update.a, update.gains
+        emit = self._rewriter.emit
+        if op.kind == "matmul":
+            ranks = emit("matmul", op.operands[0], self._matrix("a", a, apart=apart))
+        else:
+            ranks = emit("gather", self._matrix("a", a.T), by="tokens")
+        return emit("mul", ranks, emit("gather", self._weight("gains", gains, "f32"), by="adapters"))
+
+    def update(self, ranks: Value, target: Target, weight: Op, rows: int) -> Value:
+        """For the rows of its tensor that a weight op has."""
+        b, first = np.zeros((rows, self._width), np.float16), weight["first_row"]
+        for _, updated, update, place in self._members:
+            if updated == target:
+                b[:, place] = update.b[first : first + rows]
+        self._products += 1
+        return self._rewriter.emit("matmul", ranks, self._matrix(f"b{self._products}", b))
+
+    def _matrix(self, part: str, values: np.ndarray, **attributes: object) -> Value:
+        return self._rewriter.emit("dequantize", self._weight(part, values, "packed.f16", **attributes))
+
+    def _weight(self, part: str, values: np.ndarray, dtype: str, **attributes: object) -> Value:
+        self._constants[name := f"{self._name}.{part}"] = values
+        return self._rewriter.emit("weight", name=name, dtype=dtype, shape=values.shape, **attributes)
