@@ -71,6 +71,7 @@ def assert_matches(pipeline, models, lengths, chunk, atol=2e-2):
         pipeline.run(step)
         for sample, (index, own) in enumerate(zip(live, step.chunks, strict=True)):
             errors.append(np.abs(pipeline.logits(sample) - expected[index][own.end - 1]).max())
+    print(errors)
     assert np.max(errors) < atol
     return np.max(errors)
 

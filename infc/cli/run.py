@@ -71,7 +71,7 @@ def command(
         prompt = answers.decode(sys.stdin.buffer.read(), "Standard input")
 
     with open_engine(artifact, **placement) as engine:
-        engine.setting.adapter(fields.get("model"))
+        engine.setting.adapter(options["model"])
         if engine.model.adapters and not batch and "model" not in fields:
             names = ", ".join(engine.model.adapters)
             click.echo(f"note: the base answers. --adapter chooses one of {names}.", err=True)

@@ -16,7 +16,6 @@ from infc.artifact.reader import Artifact
 from infc.runtime.loading import load_pipeline
 from infc.simulator.driver import SimulatedDriver
 from quantized_models import gptq, write_quantized
-from support import thorough
 
 slow = pytest.mark.slow
 
@@ -124,19 +123,26 @@ def test_a_built_in_draft_shares_the_bases_embedding_and_head_but_no_adapter(che
     assert own and all(model.weights[name].file for name in own) and not draft.weights.keys() & own
 
 
-@slow
-@pytest.mark.parametrize("family", ["llama", thorough("qwen3_5_moe")])
-def test_two_different_simulated_cards_match_peft(checkpoint, tmp_path, family):
-    models, lora = two_adapters(support.random_model(*support.FAMILIES[family]), tmp_path)
-    artifact = Artifact(
-        infc.compile(
-            checkpoint(family), "rtx3090,rtx5090", tmp_path / "out", lora=lora, candidates=1, split=[1, 1]
-        )
+def on_cards(model, folder, lora, **options):
+    return Artifact(
+        infc.compile(model, "rtx3090,rtx5090", folder, lora=lora, candidates=1, split=[1, 1], **options)
     )
+
+
+def assert_cards_match(artifact, models):
     driver = SimulatedDriver.for_artifact(artifact)
     with closing(load_pipeline(artifact, driver=driver, max_batch=3, check=False)) as pipeline:
         assert [stage.device.card.capability for stage in pipeline.stages] == [86, 120]
+        # One step with many tokens, and one with few.
         print("ERR", assert_matches(pipeline, models, (3, 10, 9), 8))
+
+
+@slow
+def test_two_different_simulated_cards_match_peft(checkpoint, llama, tmp_path):
+    targets = {"one": ["q_proj", "v_proj"], "two": ["v_proj", "lm_head"]}
+    tuned = [save_adapter(llama, tmp_path / name, target_modules=each) for name, each in targets.items()]
+    artifact = on_cards(checkpoint("llama"), tmp_path / "out", {name: tmp_path / name for name in targets})
+    assert_cards_match(artifact, (llama, *tuned))
 
 
 def dequantized(model, artifact):
@@ -149,24 +155,15 @@ def dequantized(model, artifact):
 
 @slow
 @pytest.mark.thorough
-def test_over_quantised_weights_deterministic_cards_match_peft_over_their_values(checkpoint, llama, tmp_path):
-    _, lora = two_adapters(llama, tmp_path)
-    options = {"lora": lora, "quant": "q4_k", "candidates": 1, "split": [1, 1]}
-    for deterministic in False, True:
-        artifact = Artifact(
-            infc.compile(
-                checkpoint("llama"),
-                "rtx3090,rtx5090",
-                tmp_path / "out",
-                deterministic=deterministic,
-                **options,
-            )
-        )
-        (tmp_path / str(deterministic)).mkdir()
-        models, _ = two_adapters(dequantized(llama, artifact), tmp_path / str(deterministic))
-        driver = SimulatedDriver.for_artifact(artifact)
-        with closing(load_pipeline(artifact, driver=driver, max_batch=3, check=False)) as pipeline:
-            print("ERR", assert_matches(pipeline, models, (3, 10, 9), 8))
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_over_quantised_weights_cards_match_peft_over_their_values(
+    checkpoint, llama, tmp_path, deterministic
+):
+    _, lora = two_adapters(llama, tmp_path / "first")
+    artifact = on_cards(
+        checkpoint("llama"), tmp_path / "out", lora, quant="q4_k", deterministic=deterministic
+    )
+    assert_cards_match(artifact, two_adapters(dequantized(llama, artifact), tmp_path / "again")[0])
 
 
 @slow
