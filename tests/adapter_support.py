@@ -63,17 +63,15 @@ def mixed_steps(prompts, chunk):
         yield live, Step(tuple(chunks))
 
 
-def assert_matches(pipeline, models, lengths, chunk, atol=2e-2):
-    """The tolerance is that of the base alone, whose cache is f16. Returns the largest error."""
+def assert_matches(pipeline, models, lengths, chunk):
+    """The tolerance is that of the base alone, whose cache is f16."""
     prompts, errors = support.sequences(*lengths), []
     expected = [support.reference_logits(*each) for each in zip(models, prompts, strict=True)]
     for live, step in mixed_steps(prompts, chunk):
         pipeline.run(step)
         for sample, (index, own) in enumerate(zip(live, step.chunks, strict=True)):
             errors.append(np.abs(pipeline.logits(sample) - expected[index][own.end - 1]).max())
-    print(errors)
-    assert np.max(errors) < atol
-    return np.max(errors)
+    assert np.max(errors) < 2e-2
 
 
 def finished(model, lora, **options):

@@ -72,11 +72,10 @@ def named_paths(lora: Lora | None) -> dict[str, str]:
 
 def refuse_adapter_as_model(model: str) -> None:
     folder = Path(model).expanduser()
-    if (
-        (folder / _CONFIG).is_file()
-        and not (folder / "config.json").is_file()
-        and not any(folder.glob("*.gguf"))
-    ):
+    weights = (
+        file for pattern in ("model*.safetensors", "*.gguf", "*.onnx") for file in folder.glob(pattern)
+    )
+    if (folder / _CONFIG).is_file() and not any(weights):
         base = read_config(folder / _CONFIG, model).original_base or "BASE"
         raise InfcError(
             f"{model} is an adapter. Compile it with its base: `infc compile {base} --lora NAME={model}`."

@@ -32,7 +32,7 @@ def updates_for(adapter: Adapter, checkpoint: Checkpoint, source: Source) -> dic
             # Older releases of some models have projections that nothing reads, so training leaves them at zero.
             unused.append(pair.module)
         elif target is None:
-            raise base.misfit(f"adapts {pair.module}, and the model has no such matrix that infc can adapt")
+            raise base.no_place_for(pair)
         elif target in updates:
             raise InfcError(f"{adapter.label} adapts {target.tensor} twice. Save one adapter in each folder.")
         else:
@@ -60,7 +60,7 @@ class _Base:
             return None
         shape = self._matrices[target].result.type.shape[:: -1 if pair.is_lookup else 1]
         if (own := (pair.b.shape[0], pair.a.shape[1])) != shape:
-            raise self.misfit(f"is for a {pair.module} of {list(own)}, and the model's is {list(shape)}")
+            raise self._misfit(f"is for a {pair.module} of {list(own)}, and the model's is {list(shape)}")
         return target
 
     def check_unchanged(self, name: str, copy: StoredTensor) -> None:
@@ -95,7 +95,14 @@ class _Base:
                     "adapter with merge_and_unload(), and compile the merged model."
                 )
 
-    def misfit(self, problem: str) -> InfcError:
+    def no_place_for(self, pair: Pair) -> InfcError:
+        if not self._tensor(f"{pair.module}.weight"):
+            return self._misfit(f"adapts {pair.module}, and the model has no such matrix")
+        return InfcError(
+            f"{self._adapter.label} adapts {pair.module}, which is neither a projection nor a table of tokens. {MERGE}"
+        )
+
+    def _misfit(self, problem: str) -> InfcError:
         base = self._adapter.config.original_base
         return InfcError(
             f"{self._adapter.label} {problem}. Compile the base that it was trained on{f', {base}' * bool(base)}."

@@ -151,6 +151,7 @@ def test_only_another_chat_template_gets_a_notice(read, tmp_path, caplog):
         ({A.replace(".weight", ".default.weight"): ones(2, 64)}, {}, "has both"),
         (pair("model.language_model.layers.0.self_attn.q_proj"), {}, "twice"),
         (pair(QUERY.replace("0", "7")), {}, "layers.7.*no such matrix"),
+        (pair("model.norm"), {}, "neither a projection.*merge_and_unload"),
         (only("model.vision_tower.layers.0.q_proj"), {}, "no LoRA matrices"),
         ({"base_model.model.score.weight": ones(2, 64)}, {}, "score.weight.*no place"),
         ({TABLE: ones(302, 64)}, {}, "tokens were added"),

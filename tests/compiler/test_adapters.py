@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from adapter_support import SPARSE, WIDE, assert_matches, evaluated, finished, save_adapter
+from adapter_support import SPARSE, WIDE, assert_matches, evaluated, finished, mixed_steps, save_adapter
 
 import infc
 import support
@@ -134,7 +134,7 @@ def assert_cards_match(artifact, models):
     with closing(load_pipeline(artifact, driver=driver, max_batch=3, check=False)) as pipeline:
         assert [stage.device.card.capability for stage in pipeline.stages] == [86, 120]
         # One step with many tokens, and one with few.
-        print("ERR", assert_matches(pipeline, models, (3, 10, 9), 8))
+        assert_matches(pipeline, models, (3, 10, 9), 8)
 
 
 @slow
@@ -176,10 +176,26 @@ def test_a_family_compiled_for_the_cpu_matches_peft_and_keeps_the_bases_bits(che
         for name, given in (("adapted", lora), ("plain", None))
     )
     with closing(load_pipeline(Artifact(adapted), max_batch=3)) as pipeline:
-        print("ERR", assert_matches(pipeline, models, (9, 20, 13), 11))
+        assert_matches(pipeline, models, (9, 20, 13), 11)
     with infc.Engine(adapted) as one, infc.Engine(plain) as other:
         ours, theirs = (support.answers(support.together(each, support.MIXED)) for each in (one, other))
     assert ours == theirs
+
+
+@slow
+@pytest.mark.thorough
+def test_over_quantised_weights_the_cpu_matches_peft_over_their_values(checkpoint, llama, tmp_path):
+    _, lora = two_adapters(llama, tmp_path / "first")
+    artifact = Artifact(infc.compile(checkpoint("llama"), "cpu", tmp_path / "out", quant="q4_k_m", lora=lora))
+    models, _ = two_adapters(dequantized(llama, artifact), tmp_path / "again")
+    prompts = support.sequences(9, 20, 13)
+    [(_, step)] = mixed_steps(prompts, 20)
+    with closing(load_pipeline(artifact, max_batch=3)) as pipeline:
+        pipeline.run(step)
+        for index, (model, prompt) in enumerate(zip(models, prompts, strict=True)):
+            expected = support.reference_logits(model, prompt)[-1]
+            # The CPU rounds activations to bytes, and this is the bound that `check_model` has for that.
+            assert np.linalg.norm(pipeline.logits(index) - expected) < 5e-2 * np.linalg.norm(expected)
 
 
 @slow
