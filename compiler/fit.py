@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 
 from infc.artifact.formats import format_for
-from infc.artifact.manifest import Planning, Program, Stage
+from infc.artifact.manifest import Planning, Program, Stage, Weight
 from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.step import table_words
 from infc.compiler.options import Options
@@ -212,7 +212,7 @@ class _Fit:
         weights, caches = dict(program.weights), dict(program.caches)
         chosen = choices.weights(quant) if choices and quant else {}
         for name, weight in weights.items():
-            if quant and weight.format != "table":
+            if quant and weight.format != "table" and not _is_constant(weight):
                 format = chosen.get(name) or format_for(MIXES.get(quant, [quant])[0], weight.shape[1]).name
                 weights[name] = weight.model_copy(update={"format": format})
         for name, pages in caches.items() if kv else ():
@@ -255,11 +255,15 @@ class _Fit:
                     return
 
 
+def _is_constant(weight: Weight) -> bool:
+    return str(weight.file).endswith(f"/{CONSTANTS}.safetensors")
+
+
 def _with_context(program: Program, context: int, shorter: int) -> Program:
     """The tables that were computed for each position have fewer rows."""
     tables = {
         name: weight.model_copy(update={"shape": (shorter, *weight.shape[1:])})
         for name, weight in program.weights.items()
-        if str(weight.file).endswith(f"/{CONSTANTS}.safetensors") and weight.shape[:1] == (context,)
+        if _is_constant(weight) and weight.format == "table" and weight.shape[:1] == (context,)
     }
     return program.model_copy(update={"weights": program.weights | tables})

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from infc.artifact.manifest import Model, names_in
 from infc.compiler.adapters.files import Adapter
-from infc.compiler.adapters.pipeline import run_passes_with
 from infc.compiler.adapters.updates import updates_for
 from infc.compiler.draft import check_keeps_no_state, check_same_tokens
 from infc.compiler.frontend.checkpoint import Checkpoint
@@ -92,12 +91,9 @@ def _part(
     adapters: Sequence[Adapter] = (),
 ) -> Part:
     settings = settings_for(role, checkpoint, source, options)
-    settings = replace(settings, overrides=formats or settings.overrides)
-    passes = run_passes(source.module, settings)
-    if updates := [updates_for(adapter, checkpoint, source) for adapter in adapters]:
-        narrow = options.activation_bits < 16 and not options.deterministic
-        passes = run_passes_with(updates, narrow, source.module, settings)
-    for number, (name, module) in enumerate(passes):
+    updates = [updates_for(adapter, checkpoint, source) for adapter in adapters]
+    settings = replace(settings, overrides=formats or settings.overrides, adapters=updates)
+    for number, (name, module) in enumerate(run_passes(source.module, settings)):
         if name == LAST_SIMPLIFICATION:
             choices = Choices(module, settings)
         if dump:

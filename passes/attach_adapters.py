@@ -1,34 +1,15 @@
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from infc.artifact.formats import FORMATS, ROW_MULTIPLE, Quantized, round_up
 from infc.ir.graph import Function, Module, Op, Value, producers
 from infc.passes.rewrite import Rewriter, needed
+from infc.passes.settings import Settings, Target, Update, Updates
 
 
-@dataclass(frozen=True)
-class Target:
-    tensor: str
-    is_lookup: bool
-    """A tied embedding and head are one tensor, and each has updates of its own."""
-
-
-@dataclass(frozen=True)
-class Update:
-    """It adds `b @ diag(gains) @ a` to a matrix, or the transpose of that to a table of tokens."""
-
-    a: np.ndarray
-    b: np.ndarray
-    gains: np.ndarray
-
-
-Updates = Mapping[Target, Update]
-"""One adapter's."""
-
-
-def attach_adapters(module: Module, adapters: Sequence[Updates], narrow: bool) -> Module:
+def attach_adapters(module: Module, settings: Settings) -> Module:
     """Add to each product and token lookup the low-rank update of each token's own adapter.
 
         %1 = matmul(%0, %q)                   %1 = matmul(%0, %a)
@@ -40,13 +21,16 @@ def attach_adapters(module: Module, adapters: Sequence[Updates], narrow: bool) -
                                               ... and the same for %v
 
     The products of one input share %a, which stacks the ranks of every adapter. A token's gains are zero but for
-    its own adapter's ranks, so the base's sums gain an exact zero. `narrow` says that cards may multiply quantised
-    weights in fewer than 16 bits.
+    its own adapter's ranks, so the base's sums gain an exact zero.
 
     It follows the passes that read the graph's structure, so formats and cuts are those of the base alone.
     """
+    if not settings.adapters:
+        return module
     constants = dict(module.constants)
-    *earlier, last, head = (_adapted(each, adapters, constants, narrow) for each in module.functions)
+    *earlier, last, head = (
+        _adapted(each, settings.adapters, constants, settings.narrow) for each in module.functions
+    )
     return Module((*earlier, *_with_gains_handed_on(last, head)), constants)
 
 

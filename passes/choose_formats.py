@@ -17,8 +17,6 @@ def choose_formats(module: Module, settings: Settings) -> Module:
     %w = weight() : f32[64,256]           %w = weight() : packed.q5_k[64,256]
     %1 = matmul(%0, %w)              =>   %d = dequantize(%w)
                                           %1 = matmul(%0, %d)
-
-    A matrix among the module's constants is stored as f16.
     """
     constants, formats = dict(module.constants), weight_formats(module, settings)
 
@@ -33,10 +31,9 @@ def choose_formats(module: Module, settings: Settings) -> Module:
     def rule(rewriter: Rewriter, op: Op) -> Value | None:
         if (weight := _matrix(op, rewriter.made)) is None:
             return None
-        tensor = weight.attributes.get("tensor", "")
-        stored, chosen = settings.source_formats.get(tensor, "f32"), formats.get(weight["name"], "f16")
+        stored, chosen = settings.source_formats.get(weight["tensor"], "f32"), formats[weight["name"]]
         packed = rewriter.emit("weight", **weight.having(dtype=f"packed.{chosen}").attributes)
-        places = settings.column_places.get(tensor) if chosen == stored else None
+        places = settings.column_places.get(weight["tensor"]) if chosen == stored else None
         matrix = rewriter.emit("dequantize", packed, *([] if places is None else [table(rewriter, places)]))
         return rewriter.emit(op.kind, *op.operands[:-1], matrix, **op.attributes)
 
@@ -45,10 +42,10 @@ def choose_formats(module: Module, settings: Settings) -> Module:
 
 
 def matrices(module: Module) -> list[Op]:
-    """The checkpoint's weights that are stored packed."""
+    """The weights that are stored packed."""
     [model] = module.functions
     made = producers(model.ops)
-    return [weight for op in model.ops if (weight := _matrix(op, made)) and "tensor" in weight.attributes]
+    return [weight for op in model.ops if (weight := _matrix(op, made))]
 
 
 def weight_formats(module: Module, settings: Settings) -> dict[str, str]:
@@ -77,8 +74,8 @@ def _matrix(op: Op, made: Mapping[Value, Op]) -> Op | None:
     if op.kind not in ("matmul", "expert_matmul") and op.attributes.get("by") != "tokens":
         return None
     weight = made.get(op.operands[-1])
-    return weight if weight and weight.kind == "weight" else None
+    return weight if weight and weight.kind == "weight" and "tensor" in weight.attributes else None
 
 
 def _part(weight: Op) -> tuple[str, int]:
-    return weight.attributes.get("tensor", ""), weight.attributes.get("first_row", 0)
+    return weight["tensor"], weight.attributes.get("first_row", 0)

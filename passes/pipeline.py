@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from infc.ir.graph import Module
 from infc.ir.verifier import verify
+from infc.passes.attach_adapters import attach_adapters
 from infc.passes.attach_sampling import attach_sampling
 from infc.passes.canonicalize import canonicalize
 from infc.passes.choose_formats import choose_formats
@@ -30,6 +31,7 @@ PASSES: tuple[Callable[[Module, Settings], Module], ...] = (
     # Cut into units.
     split_layers,
     keep_hidden,
+    attach_adapters,
     attach_sampling,
     # Fuse.
     fuse_attention,

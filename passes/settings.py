@@ -1,6 +1,6 @@
 """What the passes are told about a build."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +9,26 @@ from infc.ir.graph import Op
 
 MIXES = {"q5_k_m": ("q5_k", "q6_k"), "q4_k_m": ("q4_k", "q6_k")}
 """The format of most matrices, and that of the sensitive ones."""
+
+
+@dataclass(frozen=True)
+class Target:
+    tensor: str
+    is_lookup: bool
+    """A tied embedding and head are one tensor, and each has updates of its own."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """It adds `b @ diag(gains) @ a` to a matrix, or the transpose of that to a table of tokens."""
+
+    a: np.ndarray
+    b: np.ndarray
+    gains: np.ndarray
+
+
+Updates = Mapping[Target, Update]
+"""One adapter's."""
 
 
 @dataclass(frozen=True)
@@ -27,3 +47,6 @@ class Settings:
     """A draft has no pool of its own, and so keeps every page."""
     keeps_hidden: bool = False
     """For a model with a built-in draft, and for that draft."""
+    adapters: Sequence[Updates] = ()
+    narrow: bool = False
+    """Whether cards may multiply quantised weights in fewer than 16 bits."""

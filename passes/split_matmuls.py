@@ -17,7 +17,7 @@ def split_matmuls(module: Module, settings: Settings) -> Module:
         """A product, or a product with its bias."""
         op = rewriter.made[value]
         if op.kind != "add":
-            return op.kind == "matmul" and "tensor" in rewriter.made[op.operands[1]].attributes
+            return op.kind == "matmul"
         product, bias = op.operands
         alone = len(used_by.get(product, ())) == 1
         return alone and bias.type == Type("f32", value.type.shape) and divisible(rewriter, product)

@@ -13,7 +13,8 @@ from infc.compiler.frontend.checkpoint import Checkpoint
 from infc.compiler.frontend.small_files import read_json
 from infc.compiler.frontend.source import Source
 from infc.errors import InfcError
-from infc.passes.attach_adapters import Target, Update, targets
+from infc.passes.attach_adapters import targets
+from infc.passes.settings import Target, Update
 
 _ROWS_AT_ONCE = 4096
 _ROUNDED, _QUANTIZED = 0.02, 0.5

@@ -55,6 +55,19 @@ class _Snapshot(Collector):
             ("ram", "cached"): now.pages_in_ram
         }
         yield _labelled(GaugeMetricFamily, "kv_pages", f"Pages of {PAGE_TOKENS} tokens.", "tier state", held)
+        others = {
+            (kind, tier, state): count
+            for kind, pool in now.other_pools.items()
+            for tier, state, count in (
+                ("device", "in_use", pool.in_use),
+                ("device", "cached", pool.cached),
+                ("device", "free", pool.size - pool.in_use - pool.cached),
+                ("ram", "cached", pool.in_ram),
+            )
+        }
+        yield _labelled(
+            GaugeMetricFamily, "pool_slots", "Window pages and recurrent states.", "pool tier state", others
+        )
         for name, meaning, counts in (
             ("kv_hits", "Pages that a prompt found.", now.page_hits),
             ("kv_evictions", "Cached pages that made room for others.", now.page_evictions),

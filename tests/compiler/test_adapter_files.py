@@ -7,17 +7,17 @@ import shutil
 import huggingface_hub
 import numpy as np
 import pytest
-from adapter_support import QUERY, write_adapter
 from safetensors.numpy import load_file
 
 import support
+from adapter_support import QUERY, write_adapter
 from infc.artifact.store import Store
 from infc.compiler.adapters.files import named_paths, open_adapter
 from infc.compiler.adapters.updates import updates_for
 from infc.compiler.build import Build
 from infc.compiler.frontend.models import open_model
 from infc.errors import InfcError
-from infc.passes.attach_adapters import Target
+from infc.passes.settings import Target
 
 A, B = (f"{QUERY}.lora_{side}.weight" for side in "AB")
 TABLE = "base_model.model.model.embed_tokens.base_layer.weight"

@@ -6,10 +6,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from adapter_support import SPARSE, WIDE, assert_matches, evaluated, finished, mixed_steps, save_adapter
 
 import infc
 import support
+from adapter_support import SPARSE, WIDE, assert_matches, evaluated, finished, mixed_steps, save_adapter
 from gguf_writer import metadata_of, tensors_of, write
 from infc.artifact.manifest import names_in
 from infc.artifact.reader import Artifact

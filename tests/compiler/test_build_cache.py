@@ -10,10 +10,10 @@ import subprocess
 import sys
 
 import pytest
-from adapter_support import write_adapter
 
 import infc
 import support
+from adapter_support import write_adapter
 from infc.artifact import recipes
 from infc.artifact.folders import list_files
 from infc.artifact.reader import Artifact

@@ -5,12 +5,12 @@ from contextlib import closing
 from hashlib import blake2b
 
 import pytest
-from adapter_support import SPARSE, WIDE, assert_matches, save_adapter
 from click.testing import CliRunner
 
 import infc
 import scripted
 import support
+from adapter_support import SPARSE, WIDE, assert_matches, save_adapter
 from infc.artifact.reader import Artifact
 from infc.cli import answers, run
 from infc.runtime.cache.keys import tenant_seed

@@ -100,7 +100,8 @@ def setting(form):
         tokenizer().token_to_id(text) for text in ("<|return|>", "<|call|>", "<turn|>", "<|tool_response>")
     ]
     model = SimpleNamespace(special_tokens={}, stop_tokens=stops, vocabulary=tokenizer().get_vocab_size())
-    manifest, source = SimpleNamespace(model=model, takes_masks=True), tokenizer().to_str()
+    program = SimpleNamespace(window=16, has_states=False)
+    manifest, source = SimpleNamespace(model=model, program=program, takes_masks=True), tokenizer().to_str()
     texts = {"tokenizer.json": source, "chat_template.jinja": TEMPLATES[form]}
     return Setting(TextCodec(SimpleNamespace(text=texts.get, manifest=manifest)), manifest, 4096, b"")
 
