@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -131,6 +132,9 @@ def random_model(model_type, settings):
         for name, parameter in model.state_dict().items():
             if (parameter.ndim == 1 or name.endswith("bias")) and parameter.is_floating_point():
                 parameter += 0.3 * torch.randn_like(parameter)
+            if name.endswith("q_norm.weight") and model_type == "gemma4_text":
+                # Its scores have no other scale.
+                parameter *= 0.3
             if name.endswith("A_log"):
                 # States that last.
                 parameter -= 3
@@ -225,9 +229,27 @@ def ragged_steps(prompts, chunk):
         )
 
 
+def without_ties(model, prompt):
+    """The prompt, with other tokens wherever a router nearly ties, since rounding may break that either way."""
+    import torch
+
+    topk, prompt, tied = torch.topk, prompt.copy(), []
+
+    def watched(scores, k, **options):
+        last, following = topk(scores, k + 1).values[..., -2:].reshape(-1, 2).T
+        tied.extend(torch.nonzero(last - following < 0.02 * scores.std(-1).reshape(-1))[:, 0].tolist())
+        return topk(scores, k, **options)
+
+    with patch.object(torch, "topk", watched):
+        while reference_logits(model, prompt) is not None and tied:
+            prompt[min(tied)] = (prompt[min(tied)] + 1) % 256
+            tied.clear()
+    return prompt
+
+
 def assert_matches(artifact, model, lengths=(70, 1, 34), **placement):
     """Ragged chunks of prompts give transformers' logits."""
-    prompts = sequences(*lengths)
+    prompts = [without_ties(model, prompt) for prompt in sequences(*lengths)]
     expected = [reference_logits(model, prompt) for prompt in prompts]
     with closing(load_pipeline(Artifact(artifact), max_batch=3, **placement)) as pipeline:
         for live, step in ragged_steps(prompts, 23):

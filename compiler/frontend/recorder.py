@@ -23,8 +23,12 @@ class Failure:
 
 
 def blame(what: str, problem: str) -> Failure:
+    def is_layer(owner: object) -> bool:
+        """transformers also wraps plain functions in modules, which it defines on the spot."""
+        return isinstance(owner, torch.nn.Module) and "<locals>" not in type(owner).__qualname__
+
     frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), torch.nn.Module):
+    while frame and not is_layer(frame.f_locals.get("self")):
         frame = frame.f_back
     place = f" in {type(frame.f_locals['self']).__name__}" if frame else ""
     return Failure(f"{what}{place} {problem}")

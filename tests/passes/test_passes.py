@@ -23,7 +23,7 @@ from infc.passes.settings import Settings
 @pytest.mark.parametrize("family", support.FAMILIES)
 def test_after_every_pass_the_parsed_ir_matches_transformers(checkpoint, family):
     source, model = support.read_source(checkpoint(family)), support.random_model(*support.FAMILIES[family])
-    prompts = support.sequences(50, 1, 13)
+    prompts = [support.without_ties(model, prompt) for prompt in support.sequences(50, 1, 13)]
     expected = [support.reference_logits(model, prompt) for prompt in prompts]
     [(_, step)] = support.ragged_steps(prompts, 50)
     for name, module in run_passes(source.module, Settings(source.max_context)):
