@@ -20,7 +20,8 @@ class SmallTensors:
         self._extents = cache(self._read_extents)
 
     def values(self, recipe: Recipe, shape: tuple[int, ...]) -> np.ndarray:
-        if recipe.encoding or recipe.expert_rows or not self._files.is_remote(recipe.file):
+        is_plain = not (recipe.encoding or recipe.expert_rows or recipe.continued)
+        if not is_plain or not self._files.is_remote(recipe.file):
             return self._whole.values(recipe, shape).astype(np.float32, copy=False)
         extent = recipe.extent or self._extents(recipe.file)[recipe.tensor]
         size = math.prod(extent.shape) * numpy_type(extent.dtype.lower()).itemsize

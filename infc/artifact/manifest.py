@@ -83,10 +83,19 @@ class Recipe(Place):
     """For a stack of experts: the rows of each. The tensors' first axis is the expert, unless there are members."""
     members: tuple["Recipe", ...] = ()
     """Each expert's own recipe, in a checkpoint that keeps them apart."""
+    row_runs: tuple[tuple[int, int], ...] = ()
+    """For rows that are stored in another order: the first and the end of each run of them, in the weight's order."""
+    column_runs: tuple[tuple[int, int], ...] = ()
+    """The same for columns. Quantised blocks cannot follow them, and stay in the file's order."""
+    continued: Place | None = None
+    """A tensor of the same type, whose rows `row_runs` counts after this one's."""
+    stored_as: Literal["plus_one", "minus_exp"] | None = None
+    """What the file holds in place of each number of a vector."""
 
     @property
     def places(self) -> list[Place]:
-        return [self, *self.parts.values(), *(place for member in self.members for place in member.places)]
+        members = (place for member in self.members for place in member.places)
+        return [self, *self.parts.values(), *members, *filter(None, [self.continued])]
 
     @property
     def files(self) -> set[str]:

@@ -1,6 +1,7 @@
 """Carries out a recipe: reads some rows of a weight from a checkpoint's files."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,11 +15,21 @@ from infc.artifact.formats import FORMATS, ROW_MULTIPLE, Quantized, round_up
 from infc.artifact.manifest import Place, Recipe
 from infc.artifact.packing import Fields, dequantize
 from infc.artifact.tensor_files import StoredTensor, read_header
+from infc.errors import InfcError
 
 
 def column_places(groups: np.ndarray) -> np.ndarray:
     """Where each column goes when the columns of each group are put together."""
     return np.argsort(np.argsort(groups, kind="stable"), kind="stable")
+
+
+def as_runs(order: np.ndarray) -> tuple[tuple[int, int], ...]:
+    runs = np.split(order, np.flatnonzero(np.diff(order) != 1) + 1)
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in runs)
+
+
+def from_runs(runs: Iterable[tuple[int, int]]) -> np.ndarray:
+    return np.concatenate([np.arange(*run) for run in runs])
 
 
 class Sources:
@@ -74,24 +85,38 @@ class Sources:
             return widen(data, parts, recipe.settings, *_span(recipe, shape, first, end))
         if recipe.encoding:
             values = dequantize(_format(recipe), self._fields(recipe, shape, first, end, expert))
-            return values[:, column_places(parts["g_idx"])] if "g_idx" in parts else values
+            return values[:, column_places(parts["g_idx"]) if "g_idx" in parts else _columns(recipe)]
         if len(shape) != 2:
-            return data.reshape(-1)[_rows(recipe, data.size, 0, data.size)].reshape(shape or (1,))
+            numbers = self._rows(recipe, data.reshape(-1), *_span(recipe, (math.prod(shape),), 0, None))
+            return _restored(recipe, numbers).reshape(shape or (1,))
         data = (data.T if recipe.transposed else data).reshape(-1, shape[1])
-        return data[_rows(recipe, len(data), *_span(recipe, shape, first, end))]
+        return self._rows(recipe, data, *_span(recipe, shape, first, end))[:, _columns(recipe)]
 
     def _fields(
         self, recipe: Recipe, shape: tuple[int, ...], first: int, end: int | None, expert: int | None = None
     ) -> Fields:
         assert recipe.encoding and not recipe.transposed
         (data, parts), (first, end) = self._mapped(recipe, expert), _span(recipe, shape, first, end)
-        if recipe.rotary_heads:
-            data, first, end = data[_rows(recipe, len(data), first, end)], 0, end - first
+        if recipe.rotary_heads or recipe.row_runs:
+            data, first, end = self._rows(recipe, data, first, end), 0, end - first
         matrix = Encoded(_format(recipe), shape[1], data, parts, recipe.settings)
         fields = ENCODINGS[recipe.encoding](matrix, first, end)
         if "g_idx" in parts:
             return replace(fields, codes=fields.codes.take(np.argsort(parts["g_idx"], kind="stable"), axis=1))
         return fields
+
+    def _rows(self, recipe: Recipe, data: np.ndarray, first: int, end: int) -> np.ndarray:
+        if recipe.rotary_heads:
+            order = np.arange(len(data)).reshape(recipe.rotary_heads, -1, 2).swapaxes(1, 2).ravel()
+            return data[order[first:end]]
+        if not recipe.row_runs:
+            return data[first:end]
+        rows = from_runs(recipe.row_runs)[first:end]
+        taken = data[np.minimum(rows, len(data) - 1)]
+        if recipe.continued:
+            beyond = rows >= len(data)
+            taken[beyond] = self.tensor(recipe.continued).map()[rows[beyond] - len(data)]
+        return taken
 
 
 _Read = tuple[Recipe, tuple[int, int], int, int, int | None]
@@ -120,7 +145,18 @@ def _span(recipe: Recipe, shape: tuple[int, ...], first: int, end: int | None) -
     return recipe.first_row + first, recipe.first_row + min(shape[0], end or shape[0])
 
 
-def _rows(recipe: Recipe, count: int, first: int, end: int) -> slice | np.ndarray:
-    if not recipe.rotary_heads:
-        return slice(first, end)
-    return np.arange(count).reshape(recipe.rotary_heads, -1, 2).swapaxes(1, 2).ravel()[first:end]
+def _columns(recipe: Recipe) -> slice | np.ndarray:
+    return from_runs(recipe.column_runs) if recipe.column_runs else slice(None)
+
+
+def _restored(recipe: Recipe, stored: np.ndarray) -> np.ndarray:
+    if not recipe.stored_as:
+        return stored
+    stored = stored.astype(np.float32)
+    if recipe.stored_as == "plus_one":
+        return stored - 1
+    if not (stored <= 0).all():
+        raise InfcError(
+            f"In {recipe.file}, {recipe.tensor} should hold only negative numbers. Download the file again."
+        )
+    return np.log(np.maximum(-stored, np.finfo(np.float32).tiny))

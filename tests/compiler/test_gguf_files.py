@@ -174,7 +174,7 @@ def test_a_damaged_file_exits_2_with_its_name_and_the_cause(whole, tmp_path, unh
     ("changes", "cause"),
     [
         ({"general.architecture": "mamba"}, "has the architecture 'mamba'"),
-        ({"llama.expert_count": 8}, "llama model with 8 experts"),
+        ({"llama.expert_count": 8}, "chooses 0 of its 8 experts"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"llama.block_count": 10**6}, "declares 1000000 layers, and has tensors for 2"),
         ({"llama.attention.head_count": None}, "attention.head_count: Field required"),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-import huggingface_hub
+import huggingface_hub.constants
 
 from infc.artifact.links import hub_errors, is_hub_name, split_tag
 from infc.compiler.frontend.folder import Folder

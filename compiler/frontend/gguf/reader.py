@@ -1,116 +1,98 @@
 """Reads a GGUF model: traces the transformers model that its metadata describes, and pairs the tensors."""
 
 import logging
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any
-
-import gguf
+import math
+from collections.abc import Iterable
 
 from infc.artifact.encodings.gguf_blocks import BLOCK_TYPES
 from infc.artifact.formats import FORMATS, packed_bytes
-from infc.artifact.manifest import Extent, Place, Recipe
+from infc.artifact.manifest import Recipe
+from infc.artifact.sources import from_runs
 from infc.compiler.frontend.checkpoint import Checkpoint
 from infc.compiler.frontend.configuration import construct_config, scale_rope
-from infc.compiler.frontend.gguf.architectures import ROPE_TENSORS, describe_model
+from infc.compiler.frontend.draft_head import no_draft_head
+from infc.compiler.frontend.gguf.architectures import Description, describe_model
 from infc.compiler.frontend.gguf.contents import Contents, read_contents, some
-from infc.compiler.frontend.gguf.header import FLOAT_TYPES, REMEDY, Tensor
+from infc.compiler.frontend.gguf.header import Tensor
+from infc.compiler.frontend.gguf.layouts import find_experts, find_parameter, is_transposed
+from infc.compiler.frontend.gguf.names import DRAFT_NORM, JOINER, Names
+from infc.compiler.frontend.gguf.rope import ROPE_TENSORS
+from infc.compiler.frontend.gguf.tensors import Tensors
 from infc.compiler.frontend.gguf.text import read_text
 from infc.compiler.frontend.source import Reading, Source
-from infc.compiler.frontend.trace import trace_config
+from infc.compiler.frontend.trace import TracedModel, trace_config
 from infc.errors import InfcError
-
-_ROTATED = re.compile(r"blk\.\d+\.attn_[qk]\.")
 
 
 def read_gguf(checkpoint: Checkpoint, reading: Reading) -> Source:
-    place = checkpoint.files
-    contents = read_contents(place, checkpoint.main)
+    contents = read_contents(checkpoint.files, checkpoint.main)
     described = describe_model(contents)
     architecture, settings = described.architecture, described.settings
+    draft = f"blk.{settings['num_hidden_layers']}."
+    if reading.draft_head and draft + JOINER not in contents.tensors:
+        raise no_draft_head(contents.label)
     text = read_text(contents, settings["vocab_size"], reading.chat_template)
-    config = construct_config(settings["model_type"], settings, f"the metadata of {contents.label}")
-    scaling = reading.rope_scaling
-    if scaling and ROPE_TENSORS[0] in contents.tensors and "original_max_position_embeddings" not in scaling:
-        raise InfcError(
-            f"{contents.label} is scaled already, and does not say from what context. Add that to --rope-scaling, "
-            'as in "original_max_position_embeddings": 8192.'
-        )
-    traced = trace_config(scale_rope(config, reading.rope_scaling), reading)
+    traced = _trace(contents, described, reading)
 
-    theirs = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], settings["num_hidden_layers"])
-    unused = {name: tensor for name, tensor in contents.tensors.items() if name not in ROPE_TENSORS}
-    formats, recipes, aliases = {}, {}, {}
-    for names, shape in traced.parameters:
-        aliases[name := names[0]] = [
-            theirs.get_name(each, (".weight", ".bias")) or each for each in names[::-1]
-        ]
-        stored = aliases[name][-1]
-        # GPT-2's layers keep [inputs, outputs] in transformers, and GGUF has every matrix the other way.
-        transposed = architecture == "gpt2" and stored.startswith("blk.") and len(shape) == 2
-        tensor = _take(contents, unused, stored, shape[::-1] if transposed else shape)
-        recipes[name] = _recipe(tensor, transposed, _rotary_heads(architecture, settings, tensor))
-        if tensor.kind == "NVFP4":
-            recipes[name] = _with_global_scale(recipes[name], unused)
-        formats[name] = recipes[name].format or FLOAT_TYPES[tensor.kind]
+    names = Names(architecture, settings["num_hidden_layers"], reading.draft_head)
+    aliases = {own[0]: [names.of_parameter(each) for each in own[::-1]] for own, _ in traced.parameters}
+    aliases |= {stack.name: [names.of_stack(stack)] for stack in traced.stacks}
+    if reading.draft_head and draft + DRAFT_NORM not in contents.tensors:
+        aliases["model.norm.weight"] = ["output_norm.weight"]
+    tensors, recipes = _pair(contents, described, traced, {name: own[-1] for name, own in aliases.items()})
+    if reading.draft_head:
+        # A layer may carry copies of the embedding and the head, and the draft uses the model's.
+        copies = draft + "nextn.embed_tokens.", draft + "nextn.shared_head_head."
+        unused = [name for name in tensors.unused if name.startswith(draft) and not name.startswith(copies)]
+    else:
+        unused = [name for name in tensors.unused if not name.startswith(described.spare)]
     if unused:
         raise InfcError(
             f"{contents.label} has tensors that a {architecture} model does not use: {some(unused)}. Leaving them "
             "out would change its answers, so compile the model's safetensors checkpoint instead."
         )
-    _report_widening(contents.tensors.values())
-    recipes = recipes if reading.with_weights else {}
-    return Source(architecture, traced.context, traced.module, text, formats, recipes, aliases=aliases)
-
-
-def _with_global_scale(recipe: Recipe, unused: dict[str, Tensor]) -> Recipe:
-    """The scale for quantised inputs has no use here."""
-    stem = recipe.tensor.removesuffix("weight")
-    unused.pop(f"{stem}input_scale", None)
-    if (scale := unused.get(f"{stem}scale")) is None or scale.shape != (1,) or scale.kind not in FLOAT_TYPES:
-        return recipe
-    del unused[scale.name]
-    place = Place(file=scale.file.name, tensor=scale.name, extent=_recipe(scale, False, 0).extent)
-    return recipe.model_copy(update={"parts": {"global": place}})
-
-
-def _take(contents: Contents, unused: dict[str, Tensor], name: str, shape: tuple[int, ...]) -> Tensor:
-    if (tensor := unused.pop(name, None)) is None:
-        raise InfcError(f"{contents.label} lacks the tensor {name}. {REMEDY}")
-    if tensor.shape != shape:
-        raise InfcError(
-            f"In {tensor.file.label}, {name} has shape {list(tensor.shape)}, but the metadata implies {list(shape)}. "
-            f"{REMEDY}"
-        )
-    if len(shape) == 1 and tensor.kind not in FLOAT_TYPES:
-        raise InfcError(
-            f"In {tensor.file.label}, {name} is {tensor.kind}, and only matrices may be quantised. Quantise the model "
-            "with llama-quantize."
-        )
-    return tensor
-
-
-def _rotary_heads(architecture: str, settings: Mapping[str, Any], tensor: Tensor) -> int:
-    """In a Llama, llama.cpp rotates neighbouring pairs where transformers rotates a head's halves."""
-    return (
-        tensor.shape[0] // settings["head_dim"]
-        if architecture == "llama" and _ROTATED.match(tensor.name)
-        else 0
+    _report_widening(tensor for name, tensor in tensors.stored.items() if name not in tensors.unused)
+    return Source(
+        architecture,
+        traced.context,
+        traced.module,
+        text,
+        {name: tensors.format(recipe) for name, recipe in recipes.items()},
+        recipes if reading.with_weights else {},
+        {
+            name: from_runs(each.column_runs)
+            for name, each in recipes.items()
+            if each.column_runs and each.format
+        },
+        {name: [*dict.fromkeys([*own, recipes[name].tensor])] for name, own in aliases.items()},
     )
 
 
-def _recipe(tensor: Tensor, transposed: bool, rotary_heads: int) -> Recipe:
-    blocks, rows = BLOCK_TYPES.get(tensor.kind), tensor.shape[0]
-    dtype, shape = ("U8", (rows, tensor.bytes // rows)) if blocks else (tensor.kind, tensor.shape)
-    return Recipe(
-        file=tensor.file.name,
-        tensor=tensor.name,
-        extent=Extent(offset=tensor.offset, dtype=dtype, shape=shape),
-        transposed=transposed,
-        rotary_heads=rotary_heads,
-        encoding=f"gguf.{tensor.kind}" if blocks else None,
-        format=blocks.format if blocks else None,
-    )
+def _trace(contents: Contents, described: Description, reading: Reading) -> TracedModel:
+    settings, scaling = described.settings, reading.rope_scaling
+    config = construct_config(settings["model_type"], settings, f"the metadata of {contents.label}")
+    is_scaled = ROPE_TENSORS[0] in contents.tensors and described.architecture != "gemma4"
+    if scaling and is_scaled and "original_max_position_embeddings" not in scaling:
+        raise InfcError(
+            f"{contents.label} is scaled already, and does not say from what context. Add that to --rope-scaling, "
+            'as in "original_max_position_embeddings": 8192.'
+        )
+    return trace_config(scale_rope(config, scaling), reading)
+
+
+def _pair(
+    contents: Contents, described: Description, traced: TracedModel, theirs: dict[str, str]
+) -> tuple[Tensors, dict[str, Recipe]]:
+    """`theirs` has GGUF's name for each parameter and stack."""
+    wanted = {}
+    for (name, *_), shape in traced.parameters:
+        wanted[theirs[name]] = shape[::-1] if is_transposed(described.architecture, theirs[name]) else shape
+    for stack in traced.stacks:
+        wanted[theirs[stack.name]] = stack.experts, stack.rows, *filter(None, [stack.columns])
+    tensors = Tensors(contents, wanted)
+    recipes = {name: find_parameter(tensors, described, theirs[name]) for (name, *_), _ in traced.parameters}
+    recipes |= {stack.name: find_experts(tensors, theirs[stack.name], stack) for stack in traced.stacks}
+    return tensors, recipes
 
 
 def _report_widening(tensors: Iterable[Tensor]) -> None:
@@ -120,7 +102,10 @@ def _report_widening(tensors: Iterable[Tensor]) -> None:
             widened.setdefault(tensor.kind, []).append(tensor)
     for kind, group in widened.items():
         format, stored = FORMATS[BLOCK_TYPES[kind].format], sum(tensor.bytes for tensor in group)
-        cost = sum(packed_bytes(format, *tensor.shape) for tensor in group) - stored
+        cost = (
+            sum(packed_bytes(format, math.prod(tensor.shape[:-1]), tensor.shape[-1]) for tensor in group)
+            - stored
+        )
         logging.getLogger("infc").warning(
             f"{kind} has no kernel, so it is widened to {format.name}, which holds the same values in {cost:,} bytes "
             f"more than the file's {stored:,}: {some((tensor.name for tensor in group), 6)}."

@@ -1,0 +1,39 @@
+"""The families with experts, recurrent layers or Gemma's norms, within what a GGUF file can say of them."""
+
+import torch
+
+import support
+
+# llama.cpp's recurrent heads are square.
+_SQUARE = {"linear_key_head_dim": 32, "linear_num_value_heads": 6}
+_GEMMA3_ROPE = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    "full_attention": {"rope_type": "linear", "rope_theta": 500.0, "factor": 8.0},
+}
+_CHANGES = {
+    "qwen3_5": _SQUARE,
+    "qwen3_5_moe": _SQUARE,
+    "qwen3_next": _SQUARE,
+    "gpt_oss": {"swiglu_limit": 7.0},
+    # Five layers with a window come before each without.
+    "gemma3": {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": _GEMMA3_ROPE},
+}
+FAMILIES = [family for family in support.FAMILIES if family not in support.DENSE]
+LAYOUTS = [
+    ("qwen3_5", ("attn_qkv_gate", "ssm_beta_alpha", "attn_qkv")),
+    ("qwen3_next", ("ssm_in", "ffn_gate_up_exps")),
+    ("mixtral", ("attn_qkv",)),
+    ("gpt_oss", ("attn_qkv",)),
+    ("gemma4_moe", ("ffn_gate_up_exps",)),
+]
+"""The other ways in which converters have stored a family."""
+
+
+def model_of(family, **changes):
+    model_type, settings = support.FAMILIES[family]
+    model = support.random_model(model_type, settings | _CHANGES.get(family, {}) | changes)
+    if family == "gpt_oss":
+        with torch.no_grad():
+            # Some activations reach the limit.
+            model.model.layers[0].mlp.experts.gate_up_proj_bias[:, :8] += 7
+    return model
