@@ -118,6 +118,32 @@ async def compare(file: Path, artifact: Path, works: tuple[Work, ...], rounds: i
         return {"rates": found, "spare_mb": await spare_megabytes(session, process, artifact)}
 
 
+def print_heading(rounds: int, threads: int) -> None:
+    print(f"{processor_name()}, {threads} threads. Tokens per second: medians of {rounds} rounds.")
+    print(
+        "| Model | File | Work | infc | llama.cpp | Ratio (least to most) | Other MB |\n" + "|---" * 7 + "|"
+    )
+
+
+def print_rows(
+    model: str, quant: str, file: Path, works: tuple[Work, ...], rounds: int, threads: int
+) -> float:
+    """Returns the lowest of the median ratios."""
+    with tempfile.TemporaryDirectory() as scratch:
+        artifact = infc.compile(file, "cpu", Path(scratch, "artifact"))
+        result = asyncio.run(compare(file, artifact, works, rounds, threads))
+    middles = []
+    for work, sides in result["rates"].items():
+        ours, theirs = sides["infc"], sides["llama.cpp"]
+        ratios = [left / right for left, right in zip(ours, theirs, strict=True)]
+        middles.append(statistics.median(ratios))
+        medians = " | ".join(f"{statistics.median(each):.1f}" for each in (ours, theirs))
+        ratio = f"{middles[-1]:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        cells = model, quant.upper(), work, medians, ratio, f"{result['spare_mb']:.0f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
+    return min(middles)
+
+
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--rounds", default=5, show_default=True)
@@ -126,30 +152,12 @@ async def compare(file: Path, artifact: Path, works: tuple[Work, ...], rounds: i
     "--keep", type=click.Path(path_type=Path), help="A folder that keeps the GGUF files for the next run."
 )
 def main(names: tuple[str, ...], rounds: int, threads: int, keep: Path | None) -> None:
-    print(f"{processor_name()}, {threads} threads. Tokens per second: medians of {rounds} rounds.")
-    print(
-        "| Model | File | Work | infc | llama.cpp | Ratio (least to most) | Other MB |\n" + "|---" * 7 + "|"
-    )
+    print_heading(rounds, threads)
     for model, quant, works in map(CASES.__getitem__, names or CASES):
         with tempfile.TemporaryDirectory() as scratch:
             (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
             file = gguf_file(model, quant, folder, threads)
-            artifact = infc.compile(file, "cpu", Path(scratch, "artifact"))
-            result = asyncio.run(compare(file, artifact, works, rounds, threads))
-        for work, sides in result["rates"].items():
-            ours, theirs = sides["infc"], sides["llama.cpp"]
-            ratios = [left / right for left, right in zip(ours, theirs, strict=True)]
-            medians = " | ".join(f"{statistics.median(each):.1f}" for each in (ours, theirs))
-            ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-            cells = (
-                Path(model).name.split("-")[1],
-                quant.upper(),
-                work,
-                medians,
-                ratio,
-                f"{result['spare_mb']:.0f}",
-            )
-            print(f"| {' | '.join(cells)} |", flush=True)
+            print_rows(Path(model).name.split("-")[1], quant, file, works, rounds, threads)
 
 
 if __name__ == "__main__":

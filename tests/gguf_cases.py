@@ -1,8 +1,13 @@
 """The families with experts, recurrent layers or Gemma's norms, within what a GGUF file can say of them."""
 
+from contextlib import closing
+
+import numpy as np
 import torch
 
 import support
+from infc.ir.evaluator import Evaluator
+from infc.runtime.loading import load_pipeline
 
 # llama.cpp's recurrent heads are square.
 _SQUARE = {"linear_key_head_dim": 32, "linear_num_value_heads": 6}
@@ -37,3 +42,32 @@ def model_of(family, **changes):
             # Some activations reach the limit.
             model.model.layers[0].mlp.experts.gate_up_proj_bias[:, :8] += 7
     return model
+
+
+def evaluated(path, tokens, **reading):
+    """The logits of a file's traced module."""
+    source = support.read_source(path, **reading)
+    constants = source.module.constants
+
+    def weight(op):
+        known = constants.get(op["name"])
+        return support.source_values(path.parent, source, op).astype("f4") if known is None else known
+
+    [(_, step)] = support.ragged_steps([np.int32(tokens)], len(tokens))
+    return Evaluator(weight, 128).run(source.module, step)[-1]
+
+
+def compiled(artifact, tokens, chunk):
+    """The logits at the end of each chunk."""
+    with closing(load_pipeline(artifact, max_batch=1)) as pipeline:
+        rows = []
+        for _, step in support.ragged_steps([tokens], chunk):
+            pipeline.run(step)
+            rows.append(pipeline.logits(0).copy())
+    return np.stack(rows)
+
+
+def assert_within_rounding(found, expected):
+    """With quantised weights, the inputs of products are rounded to 8 bits."""
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    np.testing.assert_array_less(errors, 0.05)

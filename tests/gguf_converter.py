@@ -215,3 +215,14 @@ def _gemma4_keys(settings):
     if settings["use_double_wide_mlp"]:
         keys["feed_forward_length"] = [inner] * (len(sliding) - shared) + [2 * inner] * shared
     return keys
+
+
+def with_draft_layer(metadata, tensors, layer, joiner):
+    """`layer` has the tensors of a model of one layer, and `joiner` those named nextn.*, as a file holds them."""
+    architecture = metadata["general.architecture"]
+    count = metadata[f"{architecture}.block_count"]
+    own = {name.removeprefix("blk.0."): data for name, data in layer.items() if name.startswith("blk.0.")}
+    own |= {f"nextn.{name}.weight": data for name, data in joiner.items()}
+    own["nextn.shared_head_norm.weight"] = layer["output_norm.weight"]
+    keys = {f"{architecture}.block_count": count + 1, f"{architecture}.nextn_predict_layers": 1}
+    return metadata | keys, tensors | {f"blk.{count}.{name}": data for name, data in own.items()}

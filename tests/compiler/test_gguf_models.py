@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import infc
 import support
+from gguf_cases import evaluated
 from gguf_writer import ALPHABET, Type, metadata_of, plain_llama, random_blocks, tensors_of, write
 from infc.artifact.reader import Artifact
 from infc.artifact.store import Store
@@ -20,7 +21,6 @@ from infc.cli import infc as cli
 from infc.compiler.frontend.models import open_model
 from infc.compiler.options import Options
 from infc.compiler.precision import settings_for
-from infc.ir.evaluator import Evaluator
 
 GROUPED, FAMILIES = support.GROUPED, support.FAMILIES
 SCALED = {"rope__freq_base": 500.0, "rope__scaling__factor": 4.0}
@@ -94,31 +94,19 @@ def convert(case, folder):
     return model, write(folder / "model.gguf", metadata_of(architecture, **keys), tensors)
 
 
-def logits(path, tokens, **reading):
-    source = support.read_source(path, **reading)
-    constants = source.module.constants
-
-    def weight(op):
-        known = constants.get(op["name"])
-        return support.source_values(path.parent, source, op).astype("f4") if known is None else known
-
-    [(_, step)] = support.ragged_steps([np.int32(tokens)], len(tokens))
-    return Evaluator(weight, 128).run(source.module, step)[-1]
-
-
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.slow] * (case in RARE)) for case in CASES]
 )
 def test_an_architecture_matches_transformers(tmp_path, case):
     (model, path), [tokens] = convert(case, tmp_path), support.sequences(50)
-    np.testing.assert_allclose(logits(path, tokens), support.reference_logits(model, tokens), atol=1e-4)
+    np.testing.assert_allclose(evaluated(path, tokens), support.reference_logits(model, tokens), atol=1e-4)
 
 
 @pytest.mark.slow
 def test_a_long_context_takes_the_long_factors(tmp_path):
     (model, path), [tokens] = convert("longrope", tmp_path), support.sequences(100)
     expected = support.reference_logits(model, tokens)
-    np.testing.assert_allclose(logits(path, tokens, max_context=160), expected, atol=1e-4)
+    np.testing.assert_allclose(evaluated(path, tokens, max_context=160), expected, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -126,7 +114,7 @@ def test_rope_scaling_replaces_the_files_own(tmp_path):
     (_, path), [tokens] = convert("linear", tmp_path), support.sequences(200)
     rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 2.0, "original_max_position_embeddings": 160}
     model = support.random_model("llama", GROUPED | {"rope_parameters": rope, "max_position_embeddings": 320})
-    actual = logits(path, tokens, rope_scaling={"rope_type": "yarn", "factor": 2})
+    actual = evaluated(path, tokens, rope_scaling={"rope_type": "yarn", "factor": 2})
     np.testing.assert_allclose(actual, support.reference_logits(model, tokens), atol=1e-4)
 
 
@@ -152,7 +140,7 @@ def test_an_architecture_matches_llama_cpp(tmp_path, case):
     expected = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
     # Its GELU is a table of fp16.
     np.testing.assert_allclose(
-        logits(path, tokens, max_context=160)[-1], expected, atol=5e-3 if case == "gpt2" else 1e-4
+        evaluated(path, tokens, max_context=160)[-1], expected, atol=5e-3 if case == "gpt2" else 1e-4
     )
 
 
@@ -294,5 +282,5 @@ def test_smollm2_as_gguf_has_the_tokens_template_and_logits_of_its_checkpoint(tm
     tokens = Tokenizer.from_str(text.tokenizer).encode(prompt).ids
     assert tokens == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(prompt).ids
     expected = support.reference_logits(AutoModelForCausalLM.from_pretrained(folder, dtype="float32"), tokens)
-    np.testing.assert_allclose(logits(path, tokens, max_context=64), expected, atol=2e-3)
+    np.testing.assert_allclose(evaluated(path, tokens, max_context=64), expected, atol=2e-3)
     path.unlink()
