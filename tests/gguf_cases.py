@@ -37,10 +37,13 @@ LAYOUTS = [
 def model_of(family, **changes):
     model_type, settings = support.FAMILIES[family]
     model = support.random_model(model_type, settings | _CHANGES.get(family, {}) | changes)
-    if family == "gpt_oss":
-        with torch.no_grad():
+    with torch.no_grad():
+        if family == "gpt_oss":
             # Some activations reach the limit.
             model.model.layers[0].mlp.experts.gate_up_proj_bias[:, :8] += 7
+        for layer in model.model.layers if family.startswith("gemma4") else ():
+            # Gemma 4 does not scale its scores, and leaves that to its norms.
+            layer.self_attn.q_norm.weight /= 4
     return model
 
 

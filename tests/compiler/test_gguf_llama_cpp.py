@@ -71,7 +71,10 @@ def test_a_file_that_llama_cpp_quantised_has_its_logits(tmp_path, monkeypatch, f
     monkeypatch.syspath_prepend(support.ROOT / "benchmarks")
     import llama_peer
 
-    wide = write(tmp_path / "wide.gguf", *convert(model_of(family, **changes)))
+    metadata, tensors = convert(model_of(family, **changes))
+    # Random layers that drown the embedding amplify each other's rounding.
+    tensors["token_embd.weight"] *= 2 if family.startswith("gemma") else 10
+    wide = write(tmp_path / "wide.gguf", metadata, tensors)
     llama_peer.quantize(wide, path := tmp_path / "model.gguf", quant, threads=1, pure=False)
     formats, ours, theirs = both(path, seed)
     stored = {tensor.tensor_type.name.lower() for tensor in gguf.GGUFReader(path).tensors}
