@@ -31,15 +31,7 @@ def both(path, seed):
         theirs = peer.scores[CHUNK - 1 : LENGTH : CHUNK].copy()
     artifact = Artifact(infc.compile(path, "cpu", path.parent / "out"))
     formats = {weight.format for weight in artifact.manifest.program.weights.values()}
-    ours = compiled(artifact, tokens, CHUNK)
-    print(
-        "MEASURED",
-        path.parent.name,
-        abs(ours - theirs).max(),
-        np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1),
-        formats,
-    )
-    return formats, ours, theirs
+    return formats, compiled(artifact, tokens, CHUNK), theirs
 
 
 @pytest.mark.parametrize(
