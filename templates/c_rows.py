@@ -76,7 +76,7 @@ class _Printer:
                 text = _FORMS[kind].format(*(self.name(operand, body, local) for operand in operands))
             case Sum(spans, largest):
                 terms, width = f"terms{next(self.numbers)}", sum(span.width for span in spans)
-                self.lines.append(f"float {terms}[{width}];")
+                self.lines.append(f"_Alignas(64) float {terms}[{width}];")
                 self.fill(terms, spans)
                 text = f"{'largest' if largest else 'sum'}_of({terms}, {width})"
         known[expression] = f"v{next(self.numbers)}"

@@ -98,8 +98,9 @@ def audit(kernel: Kernel, launch: Launch, cubin: bytes, card: Card) -> Report:
         ):
             faults.append("it may use memory before the launch that it overlaps has ended")
     if isinstance(kernel, Linear | Attention) and "splits" in launch.config:
-        if not loops:
-            faults.append("no loop of it uses tensor cores")
+        # A loop of a few turns may be unrolled whole.
+        if not any(re.match(_PRODUCTS[launch.arithmetic], name) for name in names):
+            faults.append(f"it does not multiply in {launch.arithmetic} on tensor cores")
         faults += [fault for loop in loops for fault in _loop_faults(loop, kernel, launch)]
     if isinstance(kernel, Linear) and launch.name.endswith("_few") and loops:
         matrices = max(len(section.matrices) for section in kernel.sections)

@@ -6,12 +6,12 @@ import gguf
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from gguf_cases import FAMILIES, LAYOUTS, assert_within_rounding, compiled, evaluated, model_of
-from gguf_converter import convert, with_draft_layer
 from safetensors.numpy import load_file, save_file
 
 import infc
 import support
+from gguf_cases import FAMILIES, LAYOUTS, assert_within_rounding, compiled, evaluated, model_of
+from gguf_converter import convert, with_draft_layer
 from gguf_writer import Type, metadata_of, random_blocks, write
 from infc.artifact.reader import Artifact
 from infc.artifact.sources import Sources

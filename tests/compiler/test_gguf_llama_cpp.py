@@ -5,11 +5,11 @@ from contextlib import closing
 import gguf
 import numpy as np
 import pytest
-from gguf_cases import FAMILIES, LAYOUTS, assert_within_rounding, compiled, model_of
-from gguf_converter import convert
 
 import infc
 import support
+from gguf_cases import FAMILIES, LAYOUTS, assert_within_rounding, compiled, model_of
+from gguf_converter import convert
 from gguf_writer import Type, write
 from infc.artifact.reader import Artifact
 

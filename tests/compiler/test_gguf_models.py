@@ -10,10 +10,10 @@ import gguf
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from gguf_cases import evaluated
 
 import infc
 import support
+from gguf_cases import evaluated
 from gguf_writer import ALPHABET, Type, metadata_of, plain_llama, random_blocks, tensors_of, write
 from infc.artifact.reader import Artifact
 from infc.artifact.store import Store
