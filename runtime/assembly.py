@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from infc.artifact.manifest import CacheKind, names_in
@@ -13,16 +14,14 @@ from infc.errors import InfcError
 from infc.processor import physical_memory
 from infc.progress import Progress
 from infc.runtime.cache.disk import DiskFolder, DiskShare, DiskTier
+from infc.runtime.cache.inbox import Inbox, InboxShare
 from infc.runtime.cache.keys import digest
-from infc.runtime.cache.mover import PageMover, slot_bytes
 from infc.runtime.cache.page_files import Checksummed, Encrypted, Seal
 from infc.runtime.cache.tiers import WINDOW, Tiers
-from infc.runtime.devices.driver import Driver
 from infc.runtime.generation import Setting
-from infc.runtime.loading import load_pipeline
 from infc.runtime.mail import Mail
 from infc.runtime.options import DEFAULT_DISK_BYTES, Options, size_in_bytes
-from infc.runtime.pipeline import Pipeline
+from infc.runtime.protocols import AnyPipeline, StageFacts, slot_bytes
 from infc.runtime.scheduling.costs import CostModel
 from infc.runtime.scheduling.resuming import ResumingRoster
 from infc.runtime.scheduling.roster import Roster
@@ -30,44 +29,48 @@ from infc.runtime.scheduling.scheduler import Limits, Scheduler
 from infc.runtime.speculation.chooser import Chooser, DraftModel
 from infc.runtime.speculation.corpus import list_corpus, open_corpus
 from infc.runtime.speculation.drafter import Drafter
-from infc.runtime.stage import Stage
+from infc.runtime.speculation.ngrams import NgramIndex
 from infc.runtime.stepper import Stepper
 from infc.sizes import format_size
 from infc.targets.pools import reach_of
 
 
+def corpus_for(artifact: Artifact, options: Options, progress: Progress) -> NgramIndex | None:
+    if not options.ngram_corpus:
+        return None
+    files = list_corpus(options.ngram_corpus)
+    return open_corpus(files, TextCodec(artifact), artifact.manifest.model.vocabulary, progress)
+
+
 def assemble(
-    artifact: Artifact, options: Options, driver: Driver | None, cpu_fallback: bool, progress: Progress
+    artifact: Artifact,
+    options: Options,
+    load: Callable[..., AnyPipeline],
+    corpus: NgramIndex | None,
+    sharers: int = 1,
+    inbox: Inbox | None = None,
 ) -> tuple[Stepper, Setting]:
-    manifest, codec = artifact.manifest, TextCodec(artifact)
-    max_batch = options.max_batch or MOST_SEQUENCES
+    """`load` takes what `Sizing` needs. `sharers` engines divide the machine's RAM."""
+    manifest, max_batch = artifact.manifest, options.max_batch or MOST_SEQUENCES
     if options.speculate == "draft" and not manifest.draft:
         raise InfcError("--speculate draft needs a draft model. Compile the artifact with --draft MODEL.")
-    mail, corpus = Mail(max_batch + options.max_queue), None
+    mail, codec = Mail(max_batch + options.max_queue), TextCodec(artifact)
     with ExitStack() as undo:
         folder = undo.enter_context(closing(DiskFolder(options.disk_cache))) if options.disk_cache else None
-        if options.ngram_corpus:
-            corpus = open_corpus(
-                list_corpus(options.ngram_corpus), codec, manifest.model.vocabulary, progress
-            )
-        pipeline = load_pipeline(
-            artifact,
-            on_cpu=options.device == "cpu",
-            driver=driver,
-            threads=options.threads,
+        pipeline = load(
             max_batch=max_batch,
             kv_memory=size_in_bytes(options.kv_memory),
             with_draft=options.speculate in ("auto", "draft"),
-            cpu_fallback=cpu_fallback,
             scheduled=True,
-            progress=progress,
         )
         undo.callback(pipeline.close)
 
         identity, disk = _identity(artifact, pipeline), None
-        movers = {
-            kind: PageMover(pipeline, slots, kind) for kind, slots in _ram_slots(options, pipeline).items()
-        }
+        slots = _ram_slots(options, pipeline, sharers, is_staging=bool(folder or inbox))
+        movers = {kind: pipeline.mover(count, kind) for kind, count in slots.items()}
+        if inbox:
+            undo.callback(inbox.close)
+            identity += inbox.sender.encode()
         if folder:
             key = options.disk_cache_key
             seal: Seal = Encrypted(os.fsencode(key), digest(identity)) if key else Checksummed()
@@ -77,7 +80,12 @@ def assemble(
             undo.callback(disk.close)
             identity += seal.secret
         pools = {
-            kind: Tiers(pipeline.pools[kind], mover, DiskShare(disk, mover, kind) if disk else None)
+            kind: Tiers(
+                pipeline.pools[kind],
+                mover,
+                DiskShare(disk, mover, kind) if disk else None,
+                InboxShare(inbox, mover, kind, mail.wake) if inbox else None,
+            )
             for kind, mover in movers.items()
         }
         tiers, window = pools.pop("pages"), manifest.program.window
@@ -100,21 +108,23 @@ def assemble(
         )
         budget = options.step_budget and options.step_budget / 1000
         heap = (pipeline.table_words - Table.HEAP) // (2 if window else 1)
-        limits = Limits(pipeline.step_tokens, heap, len(pipeline.stages), budget)
+        limits = Limits(pipeline.step_tokens, heap, len(pipeline.facts), budget)
         scheduler = Scheduler(roster, costs, limits, chooser)
-        max_context = min(manifest.model.max_context, pipeline.pages * PAGE_TOKENS)
+        max_context = min(manifest.model.max_context, pipeline.pools["pages"] * PAGE_TOKENS)
         stepper = Stepper(pipeline, scheduler, chooser, drafter, mail, undo.pop_all())
     return stepper, Setting(codec, manifest, max_context, identity)
 
 
-def _identity(artifact: Artifact, pipeline: Pipeline) -> bytes:
+def _identity(artifact: Artifact, pipeline: AnyPipeline) -> bytes:
     """All that a page's bytes depend on, beside its tokens. The checksum covers weights, kernels and settings."""
-    stages = [[stage.device.is_card, *stage.placement.layers] for stage in pipeline.stages]
-    in_ram = [layer for stage in pipeline.stages for layer in stage.placement.experts_in_ram]
+    stages = [[stage.is_card, *stage.layers] for stage in pipeline.facts]
+    in_ram = [layer for stage in pipeline.facts for layer in stage.experts_in_ram]
     return json.dumps([artifact.checksum, stages, *in_ram]).encode()
 
 
-def _ram_slots(options: Options, pipeline: Pipeline) -> dict[CacheKind, int]:
+def _ram_slots(
+    options: Options, pipeline: AnyPipeline, sharers: int, is_staging: bool
+) -> dict[CacheKind, int]:
     """Each pool has one slot, and of the rest the share that it has of the devices' memory."""
     size, units = (
         size_in_bytes(options.ram_cache),
@@ -123,29 +133,31 @@ def _ram_slots(options: Options, pipeline: Pipeline) -> dict[CacheKind, int]:
     page, on_devices = sum(units.values()), sum(count * units[kind] for kind, count in pipeline.pools.items())
     if size is None:
         # The CPU's own pool is RAM already.
-        size = physical_memory() // 8 if any(stage.device.is_card for stage in pipeline.stages) else 0
+        size = physical_memory() // 8 // sharers if any(stage.is_card for stage in pipeline.facts) else 0
     elif 0 < size < page:
         raise InfcError(
             f"--ram-cache is less than one page, which takes {format_size(page)}. Raise it, or give 0."
         )
     if size >= page:
         return {kind: 1 + (size - page) * count // on_devices for kind, count in pipeline.pools.items()}
-    # Pages reach the disk only through RAM.
-    return {kind: (2 if kind == "state" else WINDOW) * bool(options.disk_cache) for kind in units}
+    # Pages reach the disk, and come from a prefill worker, only through RAM.
+    return {kind: (2 if kind == "state" else WINDOW) * is_staging for kind in units}
 
 
-def _guess_costs(pipeline: Pipeline) -> CostModel:
-    def weight_bytes(stage: Stage, with_layers: bool = True) -> float:
-        program, (first, end) = stage.placement.program, stage.placement.layers
-        blocks = program.layers[first:end] * with_layers + (program.head,) * (stage.head is not None)
+def _guess_costs(pipeline: AnyPipeline) -> CostModel:
+    program = pipeline.program
+
+    def weight_bytes(stage: StageFacts, with_layers: bool = True) -> float:
+        first, end = stage.layers
+        blocks = program.layers[first:end] * with_layers + (program.head,) * (end == len(program.layers))
         weights = (program.weights[name] for name in names_in(blocks, "weight"))
         return sum(weight.bytes * weight.share for weight in weights)
 
-    slowest = max(pipeline.stages, key=lambda stage: weight_bytes(stage) / stage.device.pace.bytes_per_second)
-    placed, pace = slowest.placement, slowest.device.pace
+    slowest = max(pipeline.facts, key=lambda stage: weight_bytes(stage) / stage.pace.bytes_per_second)
+    pace = slowest.pace
     return CostModel(
         weight_bytes(slowest) / pace.bytes_per_second,
         weight_bytes(slowest, with_layers=False) / weight_bytes(slowest),
-        max(1, placed.program.page_bytes(*placed.layers)) / PAGE_TOKENS / pace.bytes_per_second,
+        max(1, program.page_bytes(*slowest.layers)) / PAGE_TOKENS / pace.bytes_per_second,
         pace.free_rows,
     )

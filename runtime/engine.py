@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from itertools import islice
 from queue import SimpleQueue
 from typing import Any, Literal, Self
@@ -14,9 +15,10 @@ from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_SEQUENCES
 from infc.errors import InfcError, RequestError
 from infc.progress import Progress, silent
-from infc.runtime.assembly import assemble
+from infc.runtime.assembly import assemble, corpus_for
 from infc.runtime.devices.driver import Driver
 from infc.runtime.generation import Item, Job
+from infc.runtime.loading import load_pipeline
 from infc.runtime.mail import Letter
 from infc.runtime.options import DEFAULT_QUEUE, Options, PathLike, Size
 from infc.runtime.requests import Completion, Delta, Request
@@ -73,11 +75,21 @@ class Engine:
             ngram_corpus=_paths(ngram_corpus),
         )
         opened = Artifact(os.fspath(artifact), _paths(weights_from))
-        self._stepper, self.setting = assemble(opened, options, driver, cpu_fallback, progress)
+        corpus = corpus_for(opened, options, progress)
+        load = partial(
+            load_pipeline,
+            opened,
+            on_cpu=device == "cpu",
+            driver=driver,
+            threads=threads,
+            cpu_fallback=cpu_fallback,
+            progress=progress,
+        )
+        self._stepper, self.setting = assemble(opened, options, load, corpus)
         self._mail = self._stepper.mail
         self._closer = weakref.finalize(self, _close, self._stepper, os.getpid())
         self._window = 4 * (max_batch or MOST_SEQUENCES)
-        self.uses_cards = any(stage.device.is_card for stage in self._stepper.pipeline.stages)
+        self.uses_cards = self._stepper.uses_cards
         self.model, self.max_context = self.setting.model, self.setting.max_context
 
     @property
@@ -123,18 +135,7 @@ class Engine:
 
     def statistics_soon(self) -> Future[Statistics]:
         """They are taken between two steps."""
-        future: Future[Statistics] = Future()
-
-        def take() -> None:
-            if not future.set_running_or_notify_cancel():
-                return
-            try:
-                future.set_result(self._stepper.statistics())
-            except Exception as error:
-                future.set_exception(error)
-
-        self._mail.send(take)
-        return future
+        return self._stepper.statistics_soon()
 
     @property
     def last_step_time(self) -> float:

@@ -3,14 +3,16 @@
 import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Literal
+from typing import Literal, TypeVar
 
 from infc.errors import InfcError, QueueFull
 from infc.runtime.generation import Item, Job
 
 Letter = tuple[Literal["start", "cancel"], Job] | Callable[[], object]
+_Answer = TypeVar("_Answer")
 
 
 class Mail:
@@ -42,6 +44,21 @@ class Mail:
             self._open += choices
             for letter in letters:
                 self.inbox.put(letter)
+
+    def ask(self, question: Callable[[], _Answer]) -> Future[_Answer]:
+        """It is answered on the engine's thread, between two steps."""
+        future: Future[_Answer] = Future()
+
+        def answer() -> None:
+            if not future.set_running_or_notify_cancel():
+                return
+            try:
+                future.set_result(question())
+            except Exception as error:
+                future.set_exception(error)
+
+        self.send(answer)
+        return future
 
     def cancel(self, job: Job) -> None:
         """It takes no lock, as the garbage collector may call it from anywhere."""

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from infc.artifact.manifest import CacheKind
-from infc.artifact.step import MOST_SEQUENCES, Step, Table
+from infc.artifact.step import MOST_SEQUENCES, Step, Table, unpack_table
+from infc.runtime.cache.mover import PageMover
 from infc.runtime.stage import Stage
 
 
 class Flight:
-    """The host memory and the events of one step on its way. It is used again once the step has landed."""
+    """The host memory and the events of one step on its way."""
 
     def __init__(self, pipeline: "Pipeline") -> None:
         self._stages, self._host_array = pipeline.stages, pipeline.host_array
@@ -21,23 +22,37 @@ class Flight:
         # Single words are far quicker through these than through NumPy.
         self._counts, self._inputs = self._table.data, self._table[Table.TOKENS :].data
         self._outputs = self._tokens.data
+        last = self._stages[-1]
         self._boundaries = [
-            [self._host_array(pipeline.step_tokens * value.row_bytes) for value in stage.outputs]
-            for stage in self._stages[:-1]
+            [self._host_array(pipeline.step_tokens * value.row_bytes) for value in values]
+            for values in (*(stage.inputs for stage in self._stages), () if last.head else last.outputs)
         ]
+        """Before each stage, and after the last."""
         self._events = [(stage.device.event(), stage.device.event()) for stage in self._stages]
         self._logits = np.empty((0, 0), np.float32)
 
     def prepare(self, step: Step, logit_rows: Sequence[int] = ()) -> None:
-        """Host work only. Logits leave the device just for the sampled rows named here."""
-        self._words, self._logit_rows = step.encode(self._table, *self._kinds), logit_rows
+        self._expect(step.encode(self._table, *self._kinds), logit_rows)
+
+    def take_over(self, table: np.ndarray, inputs: Sequence[np.ndarray], logit_rows: Sequence[int]) -> None:
+        """Prepare a step that another machine has planned, from its packed table and what the stage before gave."""
+        self._expect(unpack_table(table, self._table), logit_rows)
+        for array, given in zip(self._boundaries[0], inputs, strict=True):
+            array[: len(given)] = given
+
+    def outputs(self) -> list[np.ndarray]:
+        """What a stage on another machine goes on with."""
+        pairs = zip(self._boundaries[-1], self._stages[-1].outputs, strict=False)
+        return [array[: self._rows * value.row_bytes] for array, value in pairs]
+
+    def _expect(self, words: int, logit_rows: Sequence[int]) -> None:
+        self._words, self._logit_rows = words, logit_rows
         self._rows, _, self._samples = self._counts[:3]
         if len(logit_rows) > len(self._logits):
             rows, size = 1 << (len(logit_rows) - 1).bit_length(), self._stages[-1].outputs[1].row_bytes
             self._logits = self._host_array(rows * size).view(np.float32).reshape(rows, -1)
 
     def fill(self, row: int, token: int) -> None:
-        """Give a token that was not known when the step was prepared."""
         self._inputs[row] = token
 
     def submit(self) -> None:
@@ -48,14 +63,11 @@ class Flight:
                 device.wait(self._events[index - 1][1])
             begin.record()
             stage.write_table(table)
-            if index:
-                for value, array in zip(
-                    self._stages[index - 1].outputs, self._boundaries[index - 1], strict=True
-                ):
-                    device.write(stage.address(value), array[: self._rows * value.row_bytes])
+            for value, array in zip(stage.inputs, self._boundaries[index], strict=True):
+                device.write(stage.address(value), array[: self._rows * value.row_bytes])
             stage.body.run(self._rows)
             if not stage.head:
-                for value, array in zip(stage.outputs, self._boundaries[index], strict=True):
+                for value, array in zip(stage.outputs, self._boundaries[index + 1], strict=True):
                     device.read(stage.address(value), array[: self._rows * value.row_bytes])
             elif self._samples:
                 stage.head.run(self._samples)
@@ -66,17 +78,12 @@ class Flight:
             end.record()
 
     def wait(self) -> list[int]:
-        """The token chosen for each sampled row."""
         # The last stage has waited for all the others.
         self._events[-1][1].synchronize()
         return self._outputs[: self._samples].tolist()
 
     def logits(self) -> dict[int, np.ndarray]:
         return dict(zip(self._logit_rows, self._logits, strict=False)) if self._logit_rows else {}
-
-    def seconds(self) -> float:
-        """The time of the slowest stage, which sets the pace of a full pipeline."""
-        return max(self.stage_seconds())
 
     def stage_seconds(self) -> list[float]:
         return [end.seconds_since(begin) for begin, end in self._events]
@@ -90,9 +97,9 @@ class Pipeline:
         table_words: int,
         draft: "Pipeline | None" = None,
     ) -> None:
-        """The draft shares a stage's device, and the page numbers."""
         self.stages, self.pools, self.table_words, self.draft = list(stages), pools, table_words, draft
         self.pages, self.step_tokens = pools["pages"], min(stage.step_tokens for stage in stages)
+        self.program, self.facts = stages[0].placement.program, [stage.facts for stage in stages]
         self.host_array = max(
             (stage.device for stage in stages), key=lambda device: device.is_card
         ).host_array
@@ -100,6 +107,9 @@ class Pipeline:
 
     def flight(self) -> Flight:
         return self.spare_flights.pop() if self.spare_flights else Flight(self)
+
+    def mover(self, slots: int, kind: CacheKind) -> PageMover:
+        return PageMover(self, slots, kind)
 
     def run(self, step: Step) -> list[int]:
         """One step from start to end."""

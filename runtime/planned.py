@@ -7,7 +7,7 @@ from typing import Literal
 
 from infc.artifact.step import Chunk, Sampling, Step
 from infc.runtime.generation import Generation
-from infc.runtime.pipeline import Flight
+from infc.runtime.protocols import AnyFlight
 from infc.runtime.scheduling.scheduler import Plan
 from infc.runtime.scheduling.sequence import Sequence
 
@@ -17,7 +17,7 @@ _AWAITED = array("i", [0])
 
 
 class Planned:
-    def __init__(self, plan: Plan, flight: Flight, generations: Mapping[Sequence, Generation]) -> None:
+    def __init__(self, plan: Plan, flight: AnyFlight, generations: Mapping[Sequence, Generation]) -> None:
         """A sequence with no generation has ended since it was planned."""
         self.plan, self.flight = plan, flight
         self.samples: dict[Sequence, int] = {}

@@ -12,6 +12,7 @@ from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_SEQUENCES
 from infc.runtime.devices.base import BoundCall, Device, Segment, StoredWeight
 from infc.runtime.offload import OffloadedBody
+from infc.runtime.protocols import StageFacts
 from infc.targets.memory import LARGE_PAGE, buffer_bytes
 
 
@@ -37,15 +38,6 @@ class Placement:
 
     def names(self, kind: str) -> list[str]:
         return names_in(self.own_blocks(), kind)
-
-    def caches_by_size(self) -> dict[tuple[CacheKind, int], list[str]]:
-        """Caches with pages of one size share an allocation, so that one strided copy moves a page of each."""
-        groups: dict[tuple[CacheKind, int], list[str]] = {}
-        for name in self.names("cache"):
-            if "cache:" + name not in self.program.borrowed:
-                cache = self.program.caches[name]
-                groups.setdefault((cache.kind, cache.page_bytes), []).append(name)
-        return groups
 
 
 @dataclass(frozen=True)
@@ -78,6 +70,12 @@ class Stage:
         program, device = placed.program, placed.device
         self.placement, self.device, self.table = placed, device, device.allocate(4 * table_words)
         self.step_tokens = (placed.host or device).step_tokens
+        self.facts = StageFacts(
+            device.name, device.is_card, device.pace, self.step_tokens, placed.layers, placed.experts_in_ram
+        )
+        self.inputs: tuple[Value, ...] = (
+            program.layers[placed.layers[0] - 1].outputs if placed.layers[0] else ()
+        )
         self.addresses: dict[str, int] = {
             name: lender.addresses[name] for name in program.borrowed if lender and name in lender.addresses
         }
@@ -126,7 +124,7 @@ class Stage:
                 buffer_bytes(program.buffers[name], device.is_card)
             )
         self.cache_groups: list[CacheGroup] = []
-        for (kind, page_bytes), names in placed.caches_by_size().items():
+        for (kind, page_bytes), names in program.cache_groups(*placed.layers).items():
             pitch = pools[kind] * page_bytes
             if not device.is_card and pitch > 8 * LARGE_PAGE:
                 # The CPU's memory is taken in large pages as it is used, so each cache starts on one.

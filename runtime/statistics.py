@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from operator import add
 
 from infc.artifact.pages import PAGE_TOKENS
-from infc.runtime.cache.mover import slot_bytes
 from infc.runtime.generation import Generation
-from infc.runtime.pipeline import Pipeline
+from infc.runtime.protocols import AnyPipeline, slot_bytes
 from infc.runtime.scheduling.roster import Roster
 
 BOUNDS = tuple(round(scale * 10**power, 3) for power in range(-3, 2) for scale in (1, 2, 3, 5, 7))
@@ -75,29 +74,41 @@ class Statistics:
     accepted_tokens: int
     page_hits: dict[str, int]
     page_evictions: dict[str, int]
-    """By tier, as are the hits: "device", "ram" and "disk"."""
+    """By tier, as are the hits: "device", "ram" and "disk". Pages from a prefill worker are "prefill" hits."""
     disk_bytes: int
     stages: list[StageStatistics]
     first_token: Histogram
     token_gaps: Histogram
     other_pools: dict[str, PoolStatistics] = field(default_factory=dict)
     """The "window" pages and the "state" slots, in a model that has them."""
+    workers: list["WorkerStatistics"] = field(default_factory=list)
+    """With a cluster, replicas or a prefill artifact. The counts above are then the sums of the replicas'."""
+
+
+@dataclass(frozen=True)
+class WorkerStatistics:
+    name: str
+    restarts: int
+    resumed: int
+    """The requests that went on elsewhere when it stopped."""
+    statistics: Statistics | None
+    """Since its last start. None while it is down."""
 
 
 class Tally:
     """It belongs to the engine's thread."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: AnyPipeline) -> None:
         self.steps = self.steps_ahead = self.most_in_flight = 0
         self.waited = 0.0
         self._prompt = self._cached = self._answered = self._drafted = self._accepted = 0
         self._first_token, self._gaps = (Histogram([0] * (len(BOUNDS) + 1)) for _ in range(2))
-        self._seconds = [0.0] * len(pipeline.stages)
+        self._seconds = [0.0] * len(pipeline.facts)
         self._unit_bytes = {kind: slot_bytes(pipeline, kind) for kind in pipeline.pools}
-        placements = [stage.placement for stage in pipeline.stages]
+        program = pipeline.program
         self._stages = [
-            (each.device.name, each.program.weight_bytes(*each.layers), each.program.page_bytes(*each.layers))
-            for each in placements
+            (stage.device, program.weight_bytes(*stage.layers), program.page_bytes(*stage.layers))
+            for stage in pipeline.facts
         ]
 
     def landed(self, seconds: list[float]) -> None:
@@ -144,7 +155,7 @@ class Tally:
             answered_tokens=self._answered,
             drafted_tokens=self._drafted,
             accepted_tokens=self._accepted,
-            page_hits={tier: tiers.hits[tier] for tier in ("device", "ram", "disk")},
+            page_hits={tier: tiers.hits[tier] for tier in ("device", "ram", "disk", *tiers.hits)},
             page_evictions={tier: tiers.evictions[tier] for tier in ("device", "ram")}
             | {"disk": tiers.disk.evictions if tiers.disk else 0},
             disk_bytes=tiers.disk.used if tiers.disk else 0,

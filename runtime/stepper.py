@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections import deque
+from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,8 +13,8 @@ import numpy as np
 from infc.errors import DeviceError, InfcError, RequestError
 from infc.runtime.generation import Generation, Job
 from infc.runtime.mail import Letter, Mail
-from infc.runtime.pipeline import Flight, Pipeline
 from infc.runtime.planned import Planned
+from infc.runtime.protocols import AnyFlight, AnyPipeline
 from infc.runtime.scheduling.scheduler import Plan, Scheduler
 from infc.runtime.scheduling.sequence import Sequence, Work
 from infc.runtime.speculation.chooser import Chooser
@@ -26,7 +27,7 @@ _NOT_FINITE = "The model's logits are not finite. Try a wider --quant or --kv, o
 class Stepper:
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: AnyPipeline,
         scheduler: Scheduler,
         chooser: Chooser | None,
         drafter: Drafter | None,
@@ -39,6 +40,7 @@ class Stepper:
         self._open: dict[Sequence, Generation] = {}
         self._in_flight: deque[Planned] = deque()
         self.tally, self.last_landing = Tally(pipeline), 0.0
+        self.uses_cards = any(stage.is_card for stage in pipeline.facts)
         self.busy_since: float | None = None
         """When the thread began what it is doing, unless it is waiting for requests. Any thread may look."""
         self.thread = threading.Thread(target=self._serve, name="infc-engine", daemon=True)
@@ -70,7 +72,7 @@ class Stepper:
             self._read(self.mail.inbox.get())
         if self._tiers.is_moving:
             self._roster.may_admit |= self._tiers.poll()
-        while len(self._in_flight) < len(self.pipeline.stages) and (plan := self.scheduler.plan()):
+        while len(self._in_flight) < len(self.pipeline.facts) and (plan := self.scheduler.plan()):
             self._submit(self._prepare(plan))
         self._tiers.flush()
         self.mail.deliver()
@@ -106,7 +108,7 @@ class Stepper:
             for work in following.plan.work:
                 self._roster.end_flight(work.sequence)
 
-    def _wait(self, flight: Flight) -> list[int]:
+    def _wait(self, flight: AnyFlight) -> list[int]:
         # A wait for a card spins.
         began = time.thread_time()
         tokens = flight.wait()
@@ -240,6 +242,5 @@ class Stepper:
                 self.mail.post(job)
         self._open.clear()
 
-    def statistics(self) -> Statistics:
-        """Only on the engine's thread."""
-        return self.tally.statistics(self._roster)
+    def statistics_soon(self) -> Future[Statistics]:
+        return self.mail.ask(partial(self.tally.statistics, self._roster))

@@ -216,13 +216,18 @@ class Program(Record):
     def weight_bytes(self, first: int, end: int) -> int:
         return sum(self.weights[name].bytes for name in names_in(self.blocks(first, end), "weight"))
 
+    def cache_groups(self, first: int, end: int) -> dict[tuple[CacheKind, int], list[str]]:
+        """Caches with pages of one size share an allocation, so that one strided copy moves a page of each."""
+        groups: dict[tuple[CacheKind, int], list[str]] = {}
+        for name in names_in(self.blocks(first, end), "cache"):
+            if "cache:" + name not in self.borrowed:
+                cache = self.caches[name]
+                groups.setdefault((cache.kind, cache.page_bytes), []).append(name)
+        return groups
+
     def page_bytes(self, first: int, end: int, kind: CacheKind = "pages") -> int:
-        names = (
-            name
-            for name in names_in(self.blocks(first, end), "cache")
-            if f"cache:{name}" not in self.borrowed
-        )
-        return sum(cache.page_bytes for name in names if (cache := self.caches[name]).kind == kind)
+        groups = self.cache_groups(first, end).items()
+        return sum(size * len(names) for (own, size), names in groups if own == kind)
 
     @property
     def window(self) -> int:

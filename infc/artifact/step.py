@@ -213,6 +213,36 @@ def _encode_window(chunk: Chunk, table: np.ndarray, index: int, row: int, end: i
     return end + len(pages)
 
 
+def _spans(rows: int, sequences: int, samples: int) -> list[tuple[int, int]]:
+    """Where each field starts, and how much of it a step fills."""
+    return [
+        (0, _TOKENS),
+        *(
+            (start, rows)
+            for start in (_TOKENS, _POSITIONS, _SLOTS, _OWNERS, _ADAPTERS, _WINDOW_SLOTS, _SAVES)
+        ),
+        *((start, sequences) for start in (_PAGE_LISTS, _WINDOW_LISTS, _STATES)),
+        (_STARTS, sequences + 1),
+        (_SAMPLED, samples),
+        (_SAMPLING, SAMPLING_WORDS * samples),
+    ]
+
+
+def pack_table(table: np.ndarray) -> np.ndarray:
+    """For the network: only the words that the step fills, which for decodes are a hundredth of them."""
+    fields = (table[start : start + size] for start, size in _spans(*table[:3].tolist()))
+    return np.concatenate([*fields, table[_HEAP:]])
+
+
+def unpack_table(packed: np.ndarray, table: np.ndarray) -> int:
+    """Returns the number of words that a device needs."""
+    at = 0
+    for start, size in _spans(*packed[:3].tolist()):
+        table[start : start + size] = packed[at : (at := at + size)]
+    table[_HEAP : (end := _HEAP + len(packed) - at)] = packed[at:]
+    return end
+
+
 def mask_words(vocabulary: int) -> int:
     return -(-vocabulary // 32)
 

@@ -119,7 +119,7 @@ def _summarize(manifest: "Manifest") -> dict[str, Any]:
 def _stage(manifest: "Manifest", stage: "Stage", slot: "Slot", speed: "Speed") -> dict[str, Any]:
     from infc.artifact.pages import PAGE_TOKENS
     from infc.artifact.step import table_words
-    from infc.runtime.loading import default_cpu_pool
+    from infc.runtime.sizing import default_cpu_pool
     from infc.targets.memory import Ledger
     from infc.targets.offload import ram_bytes
 

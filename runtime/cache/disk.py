@@ -22,8 +22,8 @@ from infc.artifact.formats import round_up
 from infc.artifact.manifest import CacheKind
 from infc.errors import InfcError
 from infc.runtime.cache.keys import KEY_BYTES, digest
-from infc.runtime.cache.mover import PageMover
 from infc.runtime.cache.page_files import VERSION, Seal
+from infc.runtime.protocols import Slots
 from infc.sizes import format_size
 
 _BLOCK = 4096
@@ -92,15 +92,15 @@ class DiskTier:
     def __contains__(self, key: bytes) -> bool:
         return key in self._sizes
 
-    def read(self, key: bytes, into: np.ndarray) -> "Future[bool]":
-        return self._waking(self._readers.submit(self._read, key, into))
+    def read(self, key: bytes, ram: Slots, slot: int) -> "Future[bool]":
+        return self._waking(self._readers.submit(self._read, key, ram, slot))
 
-    def write(self, key: bytes, page: np.ndarray) -> "Future[bool]":
+    def write(self, key: bytes, ram: Slots, slot: int) -> "Future[bool]":
         self.remove(key)
-        self._make_room(size := round_up(len(page) + self._seal.overhead, _BLOCK))
+        self._make_room(size := round_up(ram.slot_bytes + self._seal.overhead, _BLOCK))
         self._sizes[key] = size
         self.used += size
-        return self._waking(self._writer.submit(self._write, key, page))
+        return self._waking(self._writer.submit(self._write, key, ram, slot))
 
     def touch(self, key: bytes) -> None:
         self._sizes.move_to_end(key)
@@ -124,8 +124,8 @@ class DiskTier:
             self.remove(next(iter(self._sizes)))
             self.evictions += 1
 
-    def _read(self, key: bytes, into: np.ndarray) -> bool:
-        size = len(into) + self._seal.overhead
+    def _read(self, key: bytes, ram: Slots, slot: int) -> bool:
+        size = ram.slot_bytes + self._seal.overhead
         try:
             with self._folder.file(key).open("rb") as file:
                 data = file.read(size + 1)
@@ -135,14 +135,14 @@ class DiskTier:
         if page is None:
             self._notice("A file of the disk cache was damaged, so its tokens are computed again.")
             return False
-        into[:] = np.frombuffer(page, np.uint8)
+        ram.store(slot, np.frombuffer(page, np.uint8))
         return True
 
-    def _write(self, key: bytes, page: np.ndarray) -> bool:
+    def _write(self, key: bytes, ram: Slots, slot: int) -> bool:
         partial = self._folder.path / _PARTIAL
         try:
             with partial.open("wb") as file:
-                file.writelines(self._seal.close(key, page))
+                file.writelines(self._seal.close(key, ram.load(slot)))
             _stamp(partial)
             partial.replace(self._folder.file(key))
         except OSError as error:
@@ -162,7 +162,7 @@ class DiskTier:
 class DiskShare:
     """The disk tier as one pool sees it. Pools have the same keys, so all but the pages' are hashed again."""
 
-    def __init__(self, disk: DiskTier, ram: PageMover, kind: CacheKind) -> None:
+    def __init__(self, disk: DiskTier, ram: Slots, kind: CacheKind) -> None:
         self._disk, self._ram, self._kind = disk, ram, kind
 
     def _name(self, key: bytes) -> bytes:
@@ -180,10 +180,10 @@ class DiskShare:
         return self._name(key) in self._disk
 
     def read(self, key: bytes, slot: int) -> "Future[bool]":
-        return self._disk.read(self._name(key), self._ram.memory(slot))
+        return self._disk.read(self._name(key), self._ram, slot)
 
     def write(self, key: bytes, slot: int) -> "Future[bool]":
-        return self._disk.write(self._name(key), self._ram.memory(slot))
+        return self._disk.write(self._name(key), self._ram, slot)
 
     def touch(self, key: bytes) -> None:
         self._disk.touch(self._name(key))

@@ -7,6 +7,7 @@ stay behind, as they are cheap to compute again.
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,16 +15,14 @@ from infc.artifact.manifest import CacheKind
 from infc.errors import DeviceError
 from infc.runtime.cache.tiers import Copy
 from infc.runtime.devices.base import Event
-from infc.runtime.pipeline import Pipeline
+from infc.runtime.protocols import slot_bytes
 from infc.sizes import format_size
+
+if TYPE_CHECKING:
+    from infc.runtime.pipeline import Pipeline
 
 _BLOCK_BYTES = 32 << 20
 """Pinning is slow, so RAM is taken a block at a time, as it fills."""
-
-
-def slot_bytes(pipeline: Pipeline, kind: CacheKind = "pages") -> int:
-    groups = (group for stage in pipeline.stages for group in stage.cache_groups if group.kind == kind)
-    return sum(group.caches * group.page_bytes for group in groups)
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class _Batch:
 
 
 class PageMover:
-    def __init__(self, pipeline: Pipeline, slots: int, kind: CacheKind = "pages") -> None:
+    def __init__(self, pipeline: "Pipeline", slots: int, kind: CacheKind) -> None:
         self.slots, self.slot_bytes, self._pipeline, self._kind = (
             slots,
             slot_bytes(pipeline, kind),
@@ -70,8 +69,11 @@ class PageMover:
                 return False
         return True
 
-    def memory(self, slot: int) -> np.ndarray:
+    def load(self, slot: int) -> np.ndarray:
         return self._blocks[slot // self._block_slots][slot % self._block_slots]
+
+    def store(self, slot: int, data: np.ndarray) -> None:
+        self.load(slot)[:] = data
 
     def move(self, copies: Sequence[Copy], before_next_step: bool) -> _Batch:
         events = self._spare_events.pop() if self._spare_events else [queue.event() for queue in self._queues]
@@ -80,7 +82,7 @@ class PageMover:
             for group in (group for group in stage.cache_groups if group.kind == self._kind):
                 end = start + group.caches * group.page_bytes
                 for page, slot, to_device in copies:
-                    rows = self.memory(slot)[start:end].reshape(group.caches, group.page_bytes)
+                    rows = self.load(slot)[start:end].reshape(group.caches, group.page_bytes)
                     (queue.write if to_device else queue.read)(
                         group.address + page * group.page_bytes, rows, group.pitch
                     )

@@ -43,27 +43,35 @@ class Mover(Protocol):
     def move(self, copies: Sequence[Copy], before_next_step: bool) -> Batch: ...
 
 
-class Disk(Protocol):
+class Source(Protocol):
+    """A tier behind RAM."""
+
+    def __contains__(self, key: bytes) -> bool: ...
+
+    def read(self, key: bytes, slot: int) -> "Future[bool]": ...
+
+    def remove(self, key: bytes) -> None: ...
+
+
+class Disk(Source, Protocol):
     @property
     def used(self) -> int: ...
 
     @property
     def evictions(self) -> int: ...
 
-    def __contains__(self, key: bytes) -> bool: ...
-
-    def read(self, key: bytes, slot: int) -> "Future[bool]": ...
-
     def write(self, key: bytes, slot: int) -> "Future[bool]": ...
 
     def touch(self, key: bytes) -> None: ...
 
-    def remove(self, key: bytes) -> None: ...
-
 
 class Tiers:
-    def __init__(self, pages: int, mover: Mover, disk: Disk | None = None) -> None:
+    def __init__(
+        self, pages: int, mover: Mover, disk: Disk | None = None, inbox: Source | None = None
+    ) -> None:
+        """The inbox holds what a prefill worker has computed."""
         self.pool, self._mover, self.disk = PagePool(pages), mover, disk
+        self._sources = [source for source in (inbox, disk) if source]
         self.in_ram: OrderedDict[bytes, int] = OrderedDict()
         """Slots by key, the longest unused first."""
         self.counts: Counter[str] = Counter()
@@ -88,7 +96,7 @@ class Tiers:
         """The number of the last batch that copies out of a page."""
         self._step_must_wait = self._has_evicted = False
 
-        self._reading: dict[bytes, tuple[int, Future[bool]]] = {}
+        self._reading: dict[bytes, tuple[int, Future[bool], Source]] = {}
         self._writing: dict[int, tuple[bytes, Future[bool] | None]] = {}
         """By slot. There is no future until the page has reached the slot."""
 
@@ -105,7 +113,7 @@ class Tiers:
         for key in keys:
             if key in self.in_ram:
                 self.in_ram.move_to_end(key)
-            elif key not in self.pool.by_key and not (self.disk and key in self.disk):
+            elif key not in self.pool.by_key and not self._source_of(key):
                 return
             self._wanted.add(key)
 
@@ -114,8 +122,14 @@ class Tiers:
             key in self.pool.by_key
             or key in self.in_ram
             or key in self.arriving
-            or bool(self.disk and key in self.disk)
+            or bool(self._source_of(key))
         )
+
+    def _source_of(self, key: bytes) -> Source | None:
+        for source in self._sources:
+            if key in source:
+                return source
+        return None
 
     def share(self, key: bytes) -> int:
         self._wanted.discard(key)
@@ -129,8 +143,8 @@ class Tiers:
                 continue
             if key in self.in_ram:
                 started = len(self.arriving) < WINDOW and self.pool.available and self._restore(key)
-            elif self.disk and key in self.disk:
-                started = len(self._reading) < WINDOW and self._read(key, urgent=key is keys[0])
+            elif source := self._source_of(key):
+                started = len(self._reading) < WINDOW and self._read(source, key, urgent=key is keys[0])
             else:
                 return key is not keys[0]
             if not started:
@@ -156,8 +170,8 @@ class Tiers:
             self._unsaved.pop(key, None)
             if (slot := self.in_ram.pop(key, None)) is not None and slot not in self._writing:
                 self._free_slots.append(slot)
-            if self.disk:
-                self.disk.remove(key)
+            for source in self._sources:
+                source.remove(key)
 
     # What the engine's loop calls.
 
@@ -180,7 +194,7 @@ class Tiers:
         changed = False
         while self._batches and self._batches[0][0].done():
             changed = self.finish_batch()
-        for key in [key for key, (_, future) in self._reading.items() if future.done()]:
+        for key in [key for key, (_, future, _) in self._reading.items() if future.done()]:
             changed = True
             self._was_read(key)
         for slot in [slot for slot, (_, future) in self._writing.items() if future and future.done()]:
@@ -277,24 +291,24 @@ class Tiers:
 
     # RAM and disk.
 
-    def _read(self, key: bytes, urgent: bool) -> bool:
-        assert self.disk
+    def _read(self, source: Source, key: bytes, urgent: bool) -> bool:
         if (slot := self._take_slot(for_disk=True, urgent=urgent)) is None:
             return False
         self._wanted.add(key)
-        self._reading[key] = slot, self.disk.read(key, slot)
+        self._reading[key] = slot, source.read(key, slot), source
         return True
 
     def _was_read(self, key: bytes) -> None:
-        assert self.disk
-        slot, future = self._reading.pop(key)
-        if future.result() and key in self.disk:
-            self.in_ram[key] = slot
-            self.counts["read"] += 1
-            self._came_from[key] = "disk"
-        else:
-            self.disk.remove(key)
+        slot, future, source = self._reading.pop(key)
+        if not (future.result() and key in source):
+            source.remove(key)
             self._free_slots.append(slot)
+        elif source is self.disk:
+            self.in_ram[key], self._came_from[key] = slot, "disk"
+            self.counts["read"] += 1
+        else:
+            self.in_ram[key], self._came_from[key] = slot, "prefill"
+            source.remove(key)
 
     def _write_behind(self) -> None:
         assert self.disk

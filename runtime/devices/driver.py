@@ -38,6 +38,8 @@ class FoundCard:
     clock_khz: int = 0
     bytes_per_second: int = 0
     """These three are 0 where the driver does not tell."""
+    machine: str = ""
+    """In a cluster, its node's id."""
 
     def __str__(self) -> str:
         return f"{self.title} (sm_{self.capability}, {format_size(self.memory)})"

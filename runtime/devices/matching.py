@@ -1,7 +1,7 @@
 """Finds a card for each stage, by its properties and never by its name or place in the list."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from infc.artifact.cubin import runs_on
 from infc.artifact.manifest import CardKernels, Manifest, Stage
@@ -18,7 +18,7 @@ def _cuda(version: int) -> str:
     return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
 
-def _free_memory(driver: Driver, card: FoundCard) -> int:
+def free_memory(driver: Driver, card: FoundCard) -> int:
     try:
         context = driver.retain_context(card.ordinal)
     except CudaError:
@@ -39,12 +39,55 @@ def _difference(planned: Card | None, found: FoundCard) -> float:
     return abs(math.log(found.multiprocessors / planned.multiprocessors)) + abs(math.log(bandwidth))
 
 
-def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
-    program = manifest.program
-    stages = [stage for stage in program.stages if stage.target != "cpu"]
-    cards, planned = driver.cards(), dict(zip(program.stages, slots_of(manifest), strict=True))
+def match_cards(
+    manifest: Manifest, driver: Driver, ordinals: Collection[int] | None = None
+) -> dict[Stage, FoundCard]:
+    cards = [card for card in driver.cards() if ordinals is None or card.ordinal in ordinals]
     # Asking for free memory opens a context, which is worth it only where some card will stay unused.
-    room = {card: _free_memory(driver, card) if len(cards) > len(stages) else card.memory for card in cards}
+    has_spare = len(cards) > sum(stage.target != "cpu" for stage in manifest.program.stages)
+    best = choose_cards(
+        manifest, {card: free_memory(driver, card) if has_spare else card.memory for card in cards}
+    )
+    if best is None:
+        raise DeviceError(
+            f"The artifact needs {needs(manifest)}, and this machine has {' and '.join(map(str, cards)) or 'none'}. "
+            "Compile it for these cards with `infc compile --target auto`, or run it with --device cpu."
+        )
+    for stage in best:
+        check_driver(manifest, stage, driver.version())
+    return best
+
+
+def needs(manifest: Manifest) -> str:
+    targets = [stage.target for stage in manifest.program.stages if stage.target != "cpu"]
+    listed = " and ".join(f"{target} (sm_{manifest.cards[target].capability})" for target in targets)
+    return f"a card for {'each of ' * (len(targets) > 1)}{listed}"
+
+
+def check_driver(manifest: Manifest, stage: Stage, version: int, machine: str = "this machine") -> None:
+    if (needed := manifest.cards[stage.target].least_driver) > version:
+        release = (
+            f", which is release {_DRIVER_RELEASES[needed]} or later" if needed in _DRIVER_RELEASES else ""
+        )
+        raise DeviceError(
+            f"The kernels for {stage.target} need a driver for {_cuda(needed)}{release}, and {machine}'s "
+            f"is for {_cuda(version)}. Upgrade the NVIDIA driver."
+        )
+
+
+def choose_cards(manifest: Manifest, room: Mapping[FoundCard, int]) -> dict[Stage, FoundCard] | None:
+    """Of cards that are as good, those on the fewest machines."""
+    program, cards = manifest.program, list(room)
+    stages = [stage for stage in program.stages if stage.target != "cpu"]
+    planned = dict(zip(program.stages, slots_of(manifest), strict=True))
+    figures = {
+        card: (card.capability, card.multiprocessors, card.bytes_per_second, room[card] // GB)
+        for card in cards
+    }
+    outfits = {
+        machine: tuple(sorted(figures[card] for card in cards if card.machine == machine))
+        for machine in {card.machine for card in cards}
+    }
 
     def suits(kernels: CardKernels, card: FoundCard) -> bool:
         shared = max(launch.shared_bytes for launch in kernels.launches)
@@ -59,8 +102,8 @@ def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
             sharers = [stage, *(other for other, its in chosen.items() if its is card)]
             alone = len(sharers) == 1
             # Free cards that are alike are interchangeable, which keeps a rack of them quick to search.
-            figures = card.capability, card.multiprocessors, card.bytes_per_second, room[card] // GB
-            kind = figures if alone else card.ordinal
+            is_near = any(its.machine == card.machine for its in chosen.values())
+            kind = (figures[card], card.machine if is_near else outfits[card.machine]) if alone else card
             capped = all(other.memory for other in sharers)
             if kind not in tried and (alone or capped) and suits(manifest.cards[stage.target], card):
                 tried.add(kind)
@@ -72,27 +115,7 @@ def match_cards(manifest: Manifest, driver: Driver) -> dict[Stage, FoundCard]:
             manifest.cards[stage.target].capability == card.capability for stage, card in chosen.items()
         )
         unlike = sum(_difference(planned[stage].card, card) for stage, card in chosen.items())
-        return min(spare) > 0, len(set(chosen.values())), exact, -round(unlike, 2), min(spare)
+        machines = len({card.machine for card in chosen.values()})
+        return min(spare) > 0, len(set(chosen.values())), exact, -machines, -round(unlike, 2), min(spare)
 
-    best = max(assignments({}), key=merit, default=None)
-    if best is None:
-        needs = " and ".join(
-            f"{stage.target} (sm_{manifest.cards[stage.target].capability})" for stage in stages
-        )
-        raise DeviceError(
-            f"The artifact needs a card for {'each of ' * (len(stages) > 1)}{needs}, and this machine has "
-            f"{' and '.join(map(str, cards)) or 'none'}. "
-            "Compile it for these cards with `infc compile --target auto`, or run it with --device cpu."
-        )
-    for stage in stages:
-        if (needed := manifest.cards[stage.target].least_driver) > driver.version():
-            release = (
-                f", which is release {_DRIVER_RELEASES[needed]} or later"
-                if needed in _DRIVER_RELEASES
-                else ""
-            )
-            raise DeviceError(
-                f"The kernels for {stage.target} need a driver for {_cuda(needed)}{release}, and this machine's "
-                f"is for {_cuda(driver.version())}. Upgrade the NVIDIA driver."
-            )
-    return best
+    return max(assignments({}), key=merit, default=None)

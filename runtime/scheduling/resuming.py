@@ -112,7 +112,7 @@ class ResumingRoster(Roster):
         held.leader = None
         self._claim(sequence, Tiers.holds)
 
-    def _tail(self, point: int) -> Iterator[_Need]:
+    def tail(self, point: int) -> Iterator[_Need]:
         if self.states:
             yield self.states, point - 1
         if self.window:
@@ -120,7 +120,7 @@ class ResumingRoster(Roster):
 
     def _needs(self, sequence: Sequence, point: int) -> list[_Need]:
         pages = range(sequence.scheduled // PAGE_TOKENS, point)
-        return [*((self.tiers, index) for index in pages), *self._tail(point)] if pages else []
+        return [*((self.tiers, index) for index in pages), *self.tail(point)] if pages else []
 
     def _claim(self, sequence: Sequence, has: Callable[[Tiers, bytes], bool]) -> None:
         """Hold what the devices have of the furthest point, and move there if that is all of it."""
@@ -131,7 +131,7 @@ class ResumingRoster(Roster):
         points = (
             point
             for point in range(end, first, -1)
-            if all(has(tiers, keys[at]) for tiers, at in self._tail(point))
+            if all(has(tiers, keys[at]) for tiers, at in self.tail(point))
         )
         held.goal = next(points, 0)
         needs = self._needs(sequence, held.goal)
@@ -269,7 +269,7 @@ class ResumingRoster(Roster):
     def _publish(self, sequence: Sequence, point: int) -> None:
         held = self.held[sequence]
         for tiers, index in (
-            self._tail(point) if 0 < point <= len(sequence.keys) and not sequence.spoiled else ()
+            self.tail(point) if 0 < point <= len(sequence.keys) and not sequence.spoiled else ()
         ):
             if tiers is self.window and index >= held.skipped:
                 tiers.pool.publish(held.window[index - held.skipped], sequence.keys[index])

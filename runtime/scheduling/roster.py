@@ -1,6 +1,7 @@
 """Which sequences run, and which pages each of them holds."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import count, takewhile
 
 from infc.artifact.manifest import CacheKind
@@ -72,6 +73,10 @@ class Roster:
             self._begin(newcomer)
             tenants[newcomer.tenant] += 1
             promised += 1 + pages_for(len(newcomer.tokens)) - len(newcomer.pages)
+
+    def tail(self, point: int) -> Iterator[tuple[Tiers, int]]:
+        """What else it takes to resume after that many pages: other pools, and the pages whose keys they need."""
+        return iter(())
 
     def _has_room(self, newcomer: Sequence) -> bool:
         """In any other pools."""

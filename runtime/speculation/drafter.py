@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.step import Chunk, Sampling, Step
 from infc.runtime.generation import Generation
-from infc.runtime.pipeline import Pipeline
+from infc.runtime.protocols import AnyPipeline
 from infc.runtime.scheduling.costs import Load
 from infc.runtime.scheduling.sequence import Sequence, Work
 from infc.runtime.speculation.chooser import DraftModel
@@ -18,7 +18,9 @@ class Drafter:
     Its vocabulary may be padded to another size than the model's, so ids are checked in both directions.
     """
 
-    def __init__(self, pipeline: Pipeline, model: DraftModel, own_vocabulary: int, vocabulary: int) -> None:
+    def __init__(
+        self, pipeline: AnyPipeline, model: DraftModel, own_vocabulary: int, vocabulary: int
+    ) -> None:
         self._pipeline, self._model = pipeline, model
         self._own_vocabulary, self._vocabulary = own_vocabulary, vocabulary
 
@@ -75,6 +77,6 @@ class Drafter:
         flight.prepare(Step(tuple(chunks)))
         flight.submit()
         tokens = wait(flight)
-        self._model.costs.observe(load, flight.seconds())
+        self._model.costs.observe(load, max(flight.stage_seconds()))
         self._pipeline.spare_flights.append(flight)
         return tokens

@@ -39,6 +39,9 @@ class NgramIndex:
         self.text, self._indexed = text, 0 if table is None else len(text)
         self._use(np.zeros(table_size(0), np.int32) if table is None else table)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NgramIndex, (array("i", bytes(self.text)), np.array(self.table))
+
     def _use(self, table: np.ndarray) -> None:
         self.table, self._places, self._shift = table, table.data, 33 - len(table).bit_length()
 

@@ -174,7 +174,7 @@ def test_auto_takes_the_nearest_targets_and_leaves_out_a_display_card(monkeypatc
 def test_a_cubin_on_the_wrong_card_fails(artifact, monkeypatch):
     match_cards = loading.match_cards
 
-    def swapped(manifest, driver):
+    def swapped(manifest, driver, ordinals):
         matched = match_cards(manifest, driver)
         return dict(zip(matched, reversed(matched.values()), strict=True))
 

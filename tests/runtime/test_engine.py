@@ -148,7 +148,10 @@ def test_statistics_count_a_shared_page_once(cpu_artifact):
         engine.generate([1] * 33, max_tokens=1)
         seen, stepper = [], engine._stepper
         land = stepper._land
-        stepper._land = lambda *arguments: (seen.append(stepper.statistics()), land(*arguments))
+        stepper._land = lambda *arguments: (
+            seen.append(stepper.tally.statistics(stepper.scheduler.roster)),
+            land(*arguments),
+        )
         support.together(engine, [{"prompt": [1] * length, "max_tokens": 1} for length in (34, 35)])
     assert (seen[0].pages_in_use, seen[0].tokens_in_use) == (4, 32 + 2 + 3)
 

@@ -1,0 +1,104 @@
+"""Decides at load which layers each device takes, and how large the pools are. It reads no weight."""
+
+import logging
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from infc.artifact.manifest import CacheKind, Manifest, Stage
+from infc.artifact.pages import PAGE_TOKENS, pages_for
+from infc.artifact.step import table_words
+from infc.errors import DeviceError, InfcError
+from infc.processor import physical_memory
+from infc.runtime.resplit import experts_for, split_for
+from infc.sizes import format_size
+from infc.targets.memory import Ledger, has_draft
+from infc.targets.pools import Pools
+
+
+class Room(NamedTuple):
+    device: str
+    is_card: bool
+    bytes: int
+
+
+def default_cpu_pool(stages: int) -> int:
+    """What a CPU stage with no stated size may take beside its weights, which are only mapped."""
+    return physical_memory() // 2 // stages
+
+
+def stages_of(manifest: Manifest, on_cpu: bool) -> tuple[Stage, ...]:
+    """An artifact for cards is one stage on the CPU."""
+    if on_cpu and manifest.cards:
+        return (Stage(target="cpu", memory=None, layers=(0, len(manifest.program.layers)), kv_tokens=None),)
+    return manifest.program.stages
+
+
+class Sizing:
+    def __init__(
+        self,
+        manifest: Manifest,
+        max_batch: int,
+        kv_memory: int | None,
+        context: int | None,
+        with_draft: bool,
+        scheduled: bool,
+    ) -> None:
+        model, program = manifest.model, manifest.program
+        self.manifest, self._context = manifest, context or model.max_context
+        self.draft = manifest.programs.get("draft") if with_draft else None
+        self.words = table_words(model.max_context, model.vocabulary, bool(program.window))
+        self._pools = Pools(program, self.draft, max_batch, frees=scheduled)
+        self._pages = _wanted_pages(self._pools, max_batch * pages_for(self._context), kv_memory)
+
+    def split(self, stages: Sequence[Stage], free: Sequence[int | None]) -> list[Stage]:
+        """The stages, with the layers that each gets. `free` is each card's room, and None for a CPU."""
+        if all(room is None for room in free):
+            return list(stages)
+        layers = split_for(self.manifest, self.draft, self.words, free, self._pages * PAGE_TOKENS)
+        return [stage.model_copy(update={"layers": own}) for stage, own in zip(stages, layers, strict=True)]
+
+    def fit(self, stages: Sequence[Stage], rooms: Sequence[Room]) -> tuple[list[Stage], dict[CacheKind, int]]:
+        """The stages, with the experts that each leaves in RAM, and the size of each pool."""
+        manifest, fitted, pages, wanted = self.manifest, [], self._pages, self._pages * PAGE_TOKENS
+        for stage, room in zip(stages, rooms, strict=True):
+            ledger = Ledger(manifest.program, self.draft, self.words, room.is_card, self._pools)
+            in_ram = experts_for(manifest, stage, ledger, room.bytes, wanted) if room.is_card else ()
+            fitted.append(stage.model_copy(update={"experts_in_ram": in_ram}))
+            pages = min(pages, self._pages_that_fit(fitted[-1], room, ledger))
+        if pages * PAGE_TOKENS < self._context:
+            logging.getLogger("infc").warning(
+                "The KV memory holds %d tokens, so requests are limited to that, not %d.",
+                pages * PAGE_TOKENS,
+                self._context,
+            )
+        return fitted, self._pools.counts(pages)
+
+    def has_draft(self, stage: Stage) -> bool:
+        return has_draft(self.manifest.program, self.draft, stage.layers)
+
+    def _pages_that_fit(self, stage: Stage, room: Room, ledger: Ledger) -> int:
+        manifest, (first, end) = self.manifest, stage.layers
+        memory = ledger.of(first, end, stage.experts_in_ram)
+        if tokens := memory.tokens_in(room.bytes):
+            return int(tokens) // PAGE_TOKENS
+        frozen = " A deterministic artifact keeps its split." * (
+            manifest.deterministic and len(manifest.program.stages) > 1
+        )
+        raise DeviceError(
+            f"Layers {first} to {end - 1}{' and the draft' * self.has_draft(stage)} need more than "
+            f"{format_size(memory.total(0))}, and {room.device} has {format_size(max(0, room.bytes))} free.{frozen} "
+            "Stop other programs on it, or compile with a smaller --quant or another --split."
+        )
+
+
+def _wanted_pages(pools: Pools, usual: int, kv_memory: int | None) -> int:
+    if kv_memory is None:
+        return pools.enough(usual)
+    if kv_memory < pools.bytes(1):
+        states = " with the fewest states" * ("state" in pools.unit_bytes)
+        raise InfcError(
+            f"--kv-memory is less than one page, which takes {format_size(pools.bytes(1))}{states}. Raise it."
+        )
+    most = kv_memory // pools.unit_bytes["pages"] if pools.unit_bytes["pages"] else pools.enough(usual)
+    return bisect_right(range(1, most + 1), kv_memory, key=pools.bytes)
