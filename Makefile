@@ -4,8 +4,9 @@ TARGET ?= rtx4090,rtx5090
 BIN := .venv/bin
 READY := .venv/ready
 FREEZER := build/freezer
+CONFINED := $(BIN)/python benchmarks/local_cluster.py
 
-.PHONY: setup demo test test-slow test-thorough lint lint-workflow audit binary
+.PHONY: setup demo test test-slow test-cluster test-thorough lint lint-workflow audit binary
 
 setup: $(READY)
 
@@ -25,8 +26,13 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not thorough"
 
+# Ray runs only in a network namespace that has nothing but loopback.
+test-cluster: $(READY)
+	$(CONFINED) $(BIN)/pytest -q tests/cluster -m "not thorough"
+
 test-thorough: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m thorough
+	$(CONFINED) $(BIN)/pytest -q tests/cluster -m thorough
 
 audit: $(READY)
 	$(BIN)/python benchmarks/targets.py

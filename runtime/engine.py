@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from functools import partial
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MOST_SEQUENCES
@@ -17,14 +17,26 @@ from infc.errors import InfcError, RequestError
 from infc.progress import Progress, silent
 from infc.runtime.assembly import assemble, corpus_for
 from infc.runtime.devices.driver import Driver
-from infc.runtime.generation import Item, Job
+from infc.runtime.generation import Item, Job, Setting
 from infc.runtime.loading import load_pipeline
 from infc.runtime.mail import Letter
-from infc.runtime.options import DEFAULT_QUEUE, Options, PathLike, Size
+from infc.runtime.options import (
+    DEFAULT_PREFILL_FROM,
+    DEFAULT_QUEUE,
+    DEFAULT_STEP_TIMEOUT,
+    Options,
+    PathLike,
+    Size,
+    Spread,
+)
 from infc.runtime.requests import Completion, Delta, Request
 from infc.runtime.speculation.chooser import Mode
 from infc.runtime.statistics import Statistics
 from infc.runtime.stepper import Stepper
+
+if TYPE_CHECKING:
+    from infc.runtime.fleet.dispatcher import Dispatcher
+    from infc.runtime.fleet.sites import DriverMaker
 
 Prompt = str | list[int] | Request | None
 
@@ -50,13 +62,20 @@ class Engine:
         ngram_corpus: PathLike | Sequence[PathLike] | None = None,
         weights_from: PathLike | Sequence[PathLike] | None = None,
         cpu_fallback: bool = True,
-        driver: Driver | None = None,
+        driver: "Driver | DriverMaker | None" = None,
         progress: Progress = silent,
+        cluster: str | None = None,
+        replicas: int = 1,
+        prefill: PathLike | None = None,
+        prefill_workers: int = 1,
+        prefill_from: int = DEFAULT_PREFILL_FROM,
+        step_timeout: float = DEFAULT_STEP_TIMEOUT,
     ) -> None:
         """The arguments are the options of `infc run`: sizes are bytes or like "4GB", and `step_budget` is in ms.
 
         `disk_cache_key` is the passphrase itself. Without `cpu_fallback`, an artifact for cards needs its cards.
-        `driver` stands in for the machine's CUDA driver.
+        `driver` stands in for the machine's CUDA driver. On a `cluster` it is a function of the workers' artifacts
+        that makes one. Of several workers, one whose step takes over `step_timeout` seconds is started again.
         """
         if disk_cache and disk_cache_key is None and "INFC_DISK_CACHE_KEY" in os.environ:
             disk_cache_key = os.environ["INFC_DISK_CACHE_KEY"].strip()
@@ -74,21 +93,12 @@ class Engine:
             speculate=speculate,
             ngram_corpus=_paths(ngram_corpus),
         )
+        spread = Spread(cluster, replicas, prefill, prefill_workers, prefill_from, step_timeout)
         opened = Artifact(os.fspath(artifact), _paths(weights_from))
-        corpus = corpus_for(opened, options, progress)
-        load = partial(
-            load_pipeline,
-            opened,
-            on_cpu=device == "cpu",
-            driver=driver,
-            threads=threads,
-            cpu_fallback=cpu_fallback,
-            progress=progress,
-        )
-        self._stepper, self.setting = assemble(opened, options, load, corpus)
+        self._stepper, self.setting = _open(opened, options, spread, driver, cpu_fallback, progress)
         self._mail = self._stepper.mail
         self._closer = weakref.finalize(self, _close, self._stepper, os.getpid())
-        self._window = 4 * (max_batch or MOST_SEQUENCES)
+        self._window = 4 * (max_batch or MOST_SEQUENCES) * replicas
         self.uses_cards = self._stepper.uses_cards
         self.model, self.max_context = self.setting.model, self.setting.max_context
 
@@ -211,6 +221,30 @@ class Engine:
             self.cancel(job)
 
 
+def _open(
+    artifact: Artifact,
+    options: Options,
+    spread: Spread,
+    driver: "Driver | DriverMaker | None",
+    cpu_fallback: bool,
+    progress: Progress,
+) -> "tuple[Stepper | Dispatcher, Setting]":
+    if spread.is_fleet:
+        from infc.runtime.fleet.launch import launch
+
+        return launch(artifact, options, spread, driver, cpu_fallback, progress)
+    load = partial(
+        load_pipeline,
+        artifact,
+        on_cpu=options.device == "cpu",
+        driver=driver([artifact]) if callable(driver) else driver,
+        threads=options.threads,
+        cpu_fallback=cpu_fallback,
+        progress=progress,
+    )
+    return assemble(artifact, options, load, corpus_for(artifact, options, progress))
+
+
 def _paths(given: PathLike | Sequence[PathLike] | None) -> Sequence[PathLike]:
     return [given] if isinstance(given, str | os.PathLike) else given or ()
 
@@ -232,6 +266,6 @@ def _result(job: Job, parcels: SimpleQueue[list[Item]]) -> Completion | RequestE
         return error
 
 
-def _close(stepper: Stepper, owner: int) -> None:
+def _close(stepper: "Stepper | Dispatcher", owner: int) -> None:
     if os.getpid() == owner:
         stepper.stop()

@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Listed
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from infc.artifact.manifest import Manifest
 from infc.artifact.step import Sampling, mask_words
 from infc.artifact.text import TextCodec
 from infc.errors import InfcError, PromptTooLong, RequestError
-from infc.runtime.cache.keys import tenant_seed
+from infc.runtime.cache.keys import extend_keys, tenant_seed
 from infc.runtime.chat.grammars import Grammar, Grammars
 from infc.runtime.chat.guide import Guide
 from infc.runtime.chat.prompts import Prompt, Prompter, reasoning_budget
@@ -26,6 +27,14 @@ Item = Delta | InfcError
 """What a request's reader gets."""
 
 
+class Answered(NamedTuple):
+    """How far a choice has come on another engine."""
+
+    tokens: Listed[int]
+    usage: Usage
+    is_finished: bool
+
+
 class Setting:
     """What every request of one engine shares."""
 
@@ -35,8 +44,8 @@ class Setting:
         resumes_at_points = bool(manifest.program.window) or manifest.program.has_states
         self.prompter, self.grammars = Prompter(codec, resumes_at_points), Grammars(codec, manifest.model)
 
-    def prompt(self, request: Request) -> Prompt:
-        prompt, limit = self.prompter.prompt(request, self.max_context), self.max_context
+    def prompt(self, request: Request, made: Prompt | None = None) -> Prompt:
+        prompt, limit = made or self.prompter.prompt(request, self.max_context), self.max_context
         if not prompt.tokens:
             raise RequestError("The prompt is empty. Give at least one token.")
         if (count := len(prompt.tokens)) >= limit:
@@ -90,10 +99,12 @@ class Job:
     call_soon: Callable[..., object] | None = None
     """How to reach the reader's event loop, if it has one."""
 
-    def __init__(self, request: Request, setting: Setting, streamed: bool) -> None:
+    def __init__(
+        self, request: Request, setting: Setting, streamed: bool, prompt: Prompt | None = None
+    ) -> None:
         self.request, self.streamed = request, streamed
         adapter = setting.adapter(request.model)
-        self.prompt = prompt = setting.prompt(request)
+        self.prompt = prompt = setting.prompt(request, prompt)
         grammar, tokens = setting.grammar(request, prompt), array("i", prompt.tokens)
         seed = tenant_seed(setting.identity, request.tenant, request.cache_group, adapter)
         room = setting.max_context if request.max_tokens is None else max(1, request.max_tokens)
@@ -114,6 +125,25 @@ class Job:
         self.made = time.monotonic()
         self.first_step = self.first_token = 0.0
         """By the same clock."""
+
+    @property
+    def has_answered(self) -> bool:
+        return any(generation.last_token_time for generation in self.generations)
+
+    def resume(self, answered: Listed[Answered]) -> None:
+        """Go through what another engine has answered, which its reader has had already."""
+        self.bind()
+        for generation, (tokens, usage, is_finished) in zip(self.generations, answered, strict=False):
+            sequence = generation.sequence
+            for token in tokens:
+                generation.accept(token, None)
+                sequence.scoring, sequence.most_cached = False, usage.cached_tokens
+            extend_keys(sequence.keys, sequence.seed, sequence.tokens)
+            generation.mirror(usage)
+            generation.is_finished = is_finished
+            self.open -= is_finished
+        self.unsent = []
+        self.release()
 
     def bind(self) -> None:
         for generation in self.generations:
@@ -153,6 +183,8 @@ class Generation:
         sequence.scoring = request.prompt_logprobs and sequence.prompt_length > 1
         self.drafted = self.accepted = 0
         self.last_token_time = 0.0
+        self.is_finished = False
+        """Before this engine had it."""
         self.turned = False
         """Whether the last token changed what may follow it, so that rows sampled after it are void."""
         self._describe_sampling()
@@ -214,6 +246,11 @@ class Generation:
         sequence = self.sequence
         answered, reasoned = len(sequence.tokens) - sequence.prompt_length, self.reader.reasoning_tokens
         return Usage(sequence.prompt_length, sequence.cached, answered, self.drafted, self.accepted, reasoned)
+
+    def mirror(self, usage: Usage) -> None:
+        """Take the counts of this choice on another engine."""
+        self.sequence.cached, self.reader.reasoning_tokens = usage.cached_tokens, usage.reasoning_tokens
+        self.drafted, self.accepted = usage.drafted_tokens, usage.accepted_tokens
 
     def _logprob(self, token: int, logits: np.ndarray) -> TokenLogprob:
         return logprob_of(token, logits, self.request.alternatives or 0, self._codec)

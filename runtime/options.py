@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.step import MOST_SEQUENCES
 from infc.errors import InfcError
 from infc.runtime.speculation.chooser import Mode
@@ -15,7 +16,9 @@ PathLike = str | os.PathLike[str]
 Size = float | str
 """Bytes, or a size like "4GB"."""
 MOST_THREADS = 1024
+MOST_WORKERS = 256
 DEFAULT_QUEUE, DEFAULT_DISK_BYTES = 1024, 16 * GB
+DEFAULT_PREFILL_FROM, DEFAULT_STEP_TIMEOUT = 512, 120
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,9 @@ class Options:
             raise InfcError(
                 f"Unknown --speculate {self.speculate!r}. Choose from {', '.join(get_args(Mode))}."
             )
-        for flag, value, least, most in (
-            ("--max-batch", self.max_batch, 1, MOST_SEQUENCES),
-            ("--max-queue", self.max_queue, 0, 1 << 16),
-            ("--threads", self.threads, 1, MOST_THREADS),
-        ):
-            if value is not None and not (isinstance(value, int) and least <= value <= most):
-                raise InfcError(f"{flag} must be between {least} and {most}, not {value}.")
+        _check_count("--max-batch", self.max_batch, 1, MOST_SEQUENCES)
+        _check_count("--max-queue", self.max_queue, 0, 1 << 16)
+        _check_count("--threads", self.threads, 1, MOST_THREADS)
         if self.step_budget is not None and not 0 < self.step_budget < math.inf:
             raise InfcError(
                 f"--step-budget must be a number of milliseconds above 0, not {self.step_budget}."
@@ -61,6 +60,38 @@ class Options:
             raise InfcError("The disk cache's key is empty. Give a passphrase, or leave the key out.")
         if self.ngram_corpus and self.speculate in ("off", "draft"):
             raise InfcError(f"--speculate {self.speculate} uses no n-grams, so leave out --ngram-corpus.")
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The options that make a fleet of one engine."""
+
+    cluster: str | None
+    replicas: int
+    prefill: PathLike | None
+    prefill_workers: int
+    prefill_from: int
+    step_timeout: float
+
+    def __post_init__(self) -> None:
+        _check_count("--replicas", self.replicas, 1, MOST_WORKERS)
+        _check_count("--prefill-workers", self.prefill_workers, 1, MOST_WORKERS)
+        _check_count("--prefill-from", self.prefill_from, PAGE_TOKENS, 1 << 24)
+        if self.prefill is None and (self.prefill_workers, self.prefill_from) != (1, DEFAULT_PREFILL_FROM):
+            raise InfcError(
+                "--prefill-workers and --prefill-from describe split prefill. Add --prefill ARTIFACT."
+            )
+        if not self.step_timeout > 0:
+            raise InfcError(f"--step-timeout must be a number of seconds above 0, not {self.step_timeout}.")
+
+    @property
+    def is_fleet(self) -> bool:
+        return self.cluster is not None or self.replicas > 1 or self.prefill is not None
+
+
+def _check_count(flag: str, value: int | None, least: int, most: int) -> None:
+    if value is not None and not (isinstance(value, int) and least <= value <= most):
+        raise InfcError(f"{flag} must be between {least} and {most}, not {value}.")
 
 
 def size_in_bytes(size: Size | None) -> int | None:

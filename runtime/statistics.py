@@ -88,6 +88,8 @@ class Statistics:
 @dataclass(frozen=True)
 class WorkerStatistics:
     name: str
+    processes: tuple[tuple[str, int], ...]
+    """On a cluster, the machine and process id of its engine, then of each stage that runs apart from it."""
     restarts: int
     resumed: int
     """The requests that went on elsewhere when it stopped."""

@@ -46,8 +46,11 @@ class Stepper:
         self.thread = threading.Thread(target=self._serve, name="infc-engine", daemon=True)
         self.thread.start()
 
-    def stop(self) -> None:
+    def stop_soon(self) -> None:
         self.mail.inbox.put(partial(self._end, InfcError("The engine is closed. Make a new Engine.")))
+
+    def stop(self) -> None:
+        self.stop_soon()
         if threading.current_thread() is not self.thread:
             self.thread.join()
 
@@ -202,7 +205,7 @@ class Stepper:
         order, job = letter
         if order == "start":
             job.bind()
-            for generation in job.generations:
+            for generation in (each for each in job.generations if not each.is_finished):
                 self._open[generation.sequence] = generation
                 self._roster.add(generation.sequence)
             if self.mail.ended:

@@ -17,6 +17,7 @@ from infc.errors import InfcError
 if TYPE_CHECKING:
     from infc.runtime.devices.driver import Driver
     from infc.runtime.engine import Engine
+    from infc.runtime.fleet.sites import DriverMaker
 
 _SIMULATED_KV_MEMORY = "256MB"
 """A simulated card's memory is this process's, so its pool does not fill the card."""
@@ -64,6 +65,26 @@ _OPTIONS = (
         multiple=True,
         help="A text file or source tree to draft from. May be repeated.",
     ),
+    click.option(
+        "--cluster", metavar="ADDRESS", help="Use the machines of this Ray cluster: HOST:PORT, or auto."
+    ),
+    click.option(
+        "--replicas", type=int, default=1, show_default=True, help="Copies, each on its own devices."
+    ),
+    click.option(
+        "--prefill", metavar="ARTIFACT", help="Read long prompts with this artifact, on other devices."
+    ),
+    click.option(
+        "--prefill-workers", type=int, default=1, show_default=True, help="Copies of that artifact."
+    ),
+    click.option(
+        "--prefill-from",
+        type=int,
+        default=512,
+        show_default=True,
+        metavar="TOKENS",
+        help="The fewest uncached tokens that make a prompt long.",
+    ),
     weights_option,
     cache_option,
     *BUILD_OPTIONS,
@@ -100,7 +121,10 @@ def _load(
         # Editors add a byte order mark or a line end, which must not make it another key.
         options["disk_cache_key"] = disk_cache_key.read(1 << 16).removeprefix(codecs.BOM_UTF8).strip()
     if device == "simulated":
-        options["driver"], kv_memory = simulated_driver(artifact), kv_memory or _SIMULATED_KV_MEMORY
+        options["driver"], kv_memory = (
+            _simulator(artifact, options.get("prefill")),
+            kv_memory or _SIMULATED_KV_MEMORY,
+        )
     with progress_bars() as progress:
         return Engine(
             artifact,
@@ -114,11 +138,17 @@ def _load(
 def simulated_driver(artifact: Path) -> "Driver":
     from infc.artifact.reader import Artifact
 
-    if not (opened := Artifact(artifact)).manifest.cards:
+    return _simulator(artifact)([Artifact(artifact)])
+
+
+def _simulator(*artifacts: Path | str | None) -> "DriverMaker":
+    from infc.artifact.reader import Artifact
+
+    if not any(Artifact(artifact).manifest.cards for artifact in artifacts if artifact):
         raise InfcError("This artifact has no GPU kernels to simulate. Compile it with a card as --target.")
     from infc.simulator.driver import SimulatedDriver
 
     logging.getLogger("infc").warning(
         "The cards are simulated: kernels run in Triton's interpreter, on the CPU."
     )
-    return SimulatedDriver.for_artifact(opened)
+    return SimulatedDriver.for_artifacts

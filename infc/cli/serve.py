@@ -54,7 +54,7 @@ from infc.errors import InfcError, StuckError
     default=120,
     show_default=True,
     metavar="SECONDS",
-    help="A step that takes longer ends the server.",
+    help="A step that takes longer ends the server, or restarts one of several workers.",
 )
 @engine_options
 def command(
@@ -94,13 +94,20 @@ def command(
             click.echo("note: the server has no API keys, so anyone who can reach it can use it.", err=True)
         # The engine's thread must not wait the usual 5 ms for the GIL while the event loop is busy.
         sys.setswitchinterval(0.0005)
-        with open_engine(artifact, max_queue=max_queue, cpu_fallback=False, **placement) as engine:
+        placement |= {"max_queue": max_queue, "step_timeout": settings.step_timeout}
+        with open_engine(artifact, cpu_fallback=False, **placement) as engine:
+            workers = engine.statistics().workers
 
             def ready() -> None:
                 name = settings.alias or engine.model.name
                 click.echo(f"Serving {name}, with a context of {engine.max_context:,} tokens.", err=True)
                 if engine.model.adapters:
                     click.echo(f"Adapters: {', '.join(engine.model.adapters)}.", err=True)
+                for worker in workers:
+                    devices = (
+                        (stage.device for stage in worker.statistics.stages) if worker.statistics else ()
+                    )
+                    click.echo(f"{worker.name}: {', '.join(devices)}.", err=True)
                 click.echo(url)
 
             try:

@@ -74,9 +74,13 @@ class SimulatedDriver:
     @classmethod
     def for_artifact(cls, artifact: Artifact) -> Self:
         """With the cards that it was compiled for."""
-        return cls(
-            [simulated_card(slot.card) for slot in slots_of(artifact.manifest) if slot.card], [artifact]
-        )
+        return cls.for_artifacts([artifact])
+
+    @classmethod
+    def for_artifacts(cls, artifacts: Sequence[Artifact]) -> Self:
+        """With cards for all of them at once."""
+        slots = (slot for artifact in artifacts for slot in slots_of(artifact.manifest))
+        return cls([simulated_card(slot.card) for slot in slots if slot.card], artifacts)
 
     def __getattribute__(self, name: str) -> Any:
         """Any thread may call the driver, and one at a time does."""

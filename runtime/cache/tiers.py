@@ -100,6 +100,10 @@ class Tiers:
         self._writing: dict[int, tuple[bytes, Future[bool] | None]] = {}
         """By slot. There is no future until the page has reached the slot."""
 
+    @property
+    def capacity(self) -> int:
+        return self.pool.size + self._slots
+
     # What the scheduler asks for.
 
     def take(self) -> int:

@@ -23,7 +23,10 @@ def host_bytes(address: int, size: int) -> np.ndarray:
 class CudaError(DeviceError):
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(f"The NVIDIA driver reported {code}: {detail}")
-        self.code = code
+        self.code, self._detail = code, detail
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CudaError, (self.code, self._detail)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,10 @@ class Roster:
         """The pages that steps on their way will complete."""
         self._arrivals = count()
 
+    @property
+    def pools(self) -> dict[CacheKind, Tiers]:
+        return {"pages": self.tiers, **self.other_pools}
+
     def add(self, sequence: Sequence) -> None:
         sequence.arrival, self.waiting[sequence], self.may_admit = next(self._arrivals), None, True
 
@@ -119,7 +123,8 @@ class Roster:
         sequence.pages.extend(found)
         sequence.scheduled = sequence.computed = len(sequence.pages) * PAGE_TOKENS
         sequence.drafted = min(sequence.drafted, first * PAGE_TOKENS)
-        sequence.cached += max(0, min(sequence.computed, sequence.prompt_length) - sequence.reached)
+        skipped = max(0, min(sequence.computed, sequence.prompt_length) - sequence.reached)
+        sequence.cached = min(sequence.cached + skipped, sequence.most_cached)
         sequence.reached = max(sequence.reached, sequence.computed)
         self.may_admit = True
 

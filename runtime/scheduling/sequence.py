@@ -1,5 +1,6 @@
 """What the scheduler knows of a request, and what it answers with."""
 
+import sys
 from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -50,6 +51,8 @@ class Sequence:
     """The most positions that it has ever had."""
     cached: int = 0
     """The prompt tokens that it never had to compute."""
+    most_cached: int = sys.maxsize
+    """What a prefill worker has just computed for it does not count as cached."""
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

@@ -1,7 +1,7 @@
 """An engine's statistics, in Prometheus's terms."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from infc.artifact.pages import PAGE_TOKENS
-from infc.runtime.statistics import BOUNDS, Histogram, Statistics
+from infc.runtime.statistics import BOUNDS, Histogram, Statistics, WorkerStatistics
 
 _Family = type[CounterMetricFamily] | type[GaugeMetricFamily]
 _PLAIN: tuple[tuple[_Family, str, str, str], ...] = (
@@ -26,6 +26,22 @@ _PLAIN: tuple[tuple[_Family, str, str, str], ...] = (
     (CounterMetricFamily, "drafted_tokens", "drafted_tokens", "Tokens that were guessed."),
     (CounterMetricFamily, "accepted_tokens", "accepted_tokens", "Guesses that were right."),
     (CounterMetricFamily, "host_seconds", "host_seconds", "Processor time of the engine's thread."),
+)
+_OF_WORKERS: tuple[tuple[_Family, str, str, Callable[[WorkerStatistics], int]], ...] = (
+    (GaugeMetricFamily, "up", "Whether it is running.", lambda each: int(each.statistics is not None)),
+    (CounterMetricFamily, "restarts", "Times that it was started again.", lambda each: each.restarts),
+    (
+        CounterMetricFamily,
+        "resumed_requests",
+        "Its requests that went on elsewhere.",
+        lambda each: each.resumed,
+    ),
+    (
+        GaugeMetricFamily,
+        "requests",
+        "Choices that it runs or queues.",
+        lambda each: each.statistics.running + each.statistics.waiting if each.statistics else 0,
+    ),
 )
 
 
@@ -46,12 +62,7 @@ class _Snapshot(Collector):
         for family, name, source, meaning in _PLAIN:
             yield family(f"infc_{name}", meaning, value=getattr(now, source))
         yield _labelled(CounterMetricFamily, "responses", "HTTP responses.", "route status", self.responses)
-        pages = {
-            "in_use": now.pages_in_use,
-            "cached": now.pages_cached,
-            "free": now.pages - now.pages_in_use - now.pages_cached,
-        }
-        held = {("device", state): count for state, count in pages.items()} | {
+        held = {("device", state): count for state, count in _pages(now).items()} | {
             ("ram", "cached"): now.pages_in_ram
         }
         yield _labelled(GaugeMetricFamily, "kv_pages", f"Pages of {PAGE_TOKENS} tokens.", "tier state", held)
@@ -75,19 +86,36 @@ class _Snapshot(Collector):
             yield _labelled(
                 CounterMetricFamily, name, meaning, "tier", {(tier,): n for tier, n in counts.items()}
             )
-        stages = {(str(index), stage.device): stage for index, stage in enumerate(now.stages)}
-        seconds = {labels: stage.seconds for labels, stage in stages.items()}
-        yield _labelled(CounterMetricFamily, "stage_seconds", "Time in steps.", "stage device", seconds)
-        memory = {(*labels, "weights"): stage.weight_bytes for labels, stage in stages.items()}
-        for state, count in pages.items():
-            memory |= {(*labels, f"kv_{state}"): count * stage.page_bytes for labels, stage in stages.items()}
-        yield _labelled(
-            GaugeMetricFamily, "stage_memory_bytes", "A stage's memory.", "stage device use", memory
-        )
+        yield from _stages(now)
+        yield from _workers(now.workers) if now.workers else ()
         yield _histogram(
             "first_token_seconds", "From a tokenised request to its first token.", now.first_token
         )
         yield _histogram("token_gap_seconds", "Between the tokens of an answer.", now.token_gaps)
+
+
+def _pages(now: Statistics) -> dict[str, int]:
+    free = now.pages - now.pages_in_use - now.pages_cached
+    return {"in_use": now.pages_in_use, "cached": now.pages_cached, "free": free}
+
+
+def _stages(now: Statistics) -> Iterator[Metric]:
+    engines = {f"{worker.name}/": worker.statistics for worker in now.workers} or {"": now}
+    seconds, memory = {}, {}
+    for prefix, own in engines.items():
+        for index, stage in enumerate(own.stages if own else ()):
+            labels = f"{prefix}{index}", stage.device
+            seconds[labels], memory[*labels, "weights"] = stage.seconds, stage.weight_bytes
+            for state, count in _pages(own).items() if own else ():
+                memory[*labels, f"kv_{state}"] = count * stage.page_bytes
+    yield _labelled(CounterMetricFamily, "stage_seconds", "Time in steps.", "stage device", seconds)
+    yield _labelled(GaugeMetricFamily, "stage_memory_bytes", "A stage's memory.", "stage device use", memory)
+
+
+def _workers(workers: list[WorkerStatistics]) -> Iterator[Metric]:
+    for family, name, meaning, read in _OF_WORKERS:
+        values = {(worker.name,): read(worker) for worker in workers}
+        yield _labelled(family, f"worker_{name}", meaning, "worker", values)
 
 
 def _labelled(family: _Family, name: str, meaning: str, labels: str, values: Mapping) -> Metric:

@@ -1,0 +1,64 @@
+"""Workers and stages on the machines of a Ray cluster. Nothing else imports Ray."""
+
+import os
+import socket
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from infc.artifact.reader import Artifact
+from infc.errors import InfcError
+from infc.progress import Progress
+
+if TYPE_CHECKING:
+    from infc.runtime.fleet.sites import DriverMaker, Site
+
+_KNOCK_SECONDS = 5
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # A late call must not start a cluster of its own.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    # When one stage fails, the steps behind it fail too, and nobody asks for those.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+}
+"""Ray reads them as it is imported."""
+
+
+def join(
+    address: str,
+    artifacts: Sequence[Artifact],
+    on_cpu: bool,
+    driver: "DriverMaker | None",
+    progress: Progress,
+) -> "Site":
+    if not find_spec("ray"):
+        raise InfcError('--cluster needs Ray. Run `pip install "infc[cluster]"` on every machine.')
+    if address != "auto":
+        _knock(address)
+    for name, value in _SETTINGS.items():
+        os.environ.setdefault(name, value)
+    from infc.runtime.cluster.site import Cluster
+
+    return Cluster(address, artifacts, on_cpu, driver, progress)
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try for minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not (host and port) or parts.netloc != address:
+        raise InfcError(
+            f"--cluster {address[:80]!r} is not an address. Give the HOST:PORT that `ray start --head` printed, "
+            "or `auto`, and run infc on one of the cluster's machines."
+        )
+    try:
+        socket.create_connection((host, port), _KNOCK_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise InfcError(
+            f"No cluster answers at {address}: {getattr(error, 'strerror', None) or error}. "
+            "Start one with `ray start --head`, and check the address and the firewall."
+        ) from None

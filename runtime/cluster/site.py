@@ -1,0 +1,107 @@
+"""A Ray cluster, as a place for a fleet's workers."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import ClassVar
+
+import ray
+
+from infc.artifact.reader import Artifact
+from infc.errors import InfcError
+from infc.progress import Progress
+from infc.runtime.cluster.actors import SIDE, Actor, on_machine
+from infc.runtime.cluster.files import Consignment, Depot, files_of
+from infc.runtime.cluster.machines import Outfit, survey_nodes
+from infc.runtime.cluster.stages import StageHost
+from infc.runtime.cluster.workers import READS, RemoteWorker, WorkerHost
+from infc.runtime.fleet.letters import AnyWorker, Charter
+from infc.runtime.fleet.placement import Machine, Seat
+from infc.runtime.fleet.sites import DriverMaker
+
+_Depot = ray.remote(max_concurrency=4, max_restarts=-1, max_task_retries=2)(Depot)
+_Stage = ray.remote(concurrency_groups={SIDE: 4})(StageHost)
+_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE: 1, READS: 32})(WorkerHost)
+
+
+class _Connection:
+    """Ray has one for each process. One that the program made itself is left alone."""
+
+    _lock: ClassVar = threading.Lock()
+    _users: ClassVar = 0
+
+    @classmethod
+    @contextmanager
+    def to(cls, address: str) -> Iterator[None]:
+        with cls._lock:
+            if is_ours := bool(cls._users) or not ray.is_initialized():
+                if not cls._users:
+                    _connect(address)
+                cls._users += 1
+        try:
+            yield
+        finally:
+            with cls._lock:
+                cls._users -= is_ours
+                if is_ours and not cls._users:
+                    ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise InfcError(
+            f"Cannot join the cluster at {address}: {cause}. This machine must have joined with `ray start` too."
+        ) from None
+
+
+class Cluster:
+    def __init__(
+        self,
+        address: str,
+        artifacts: Sequence[Artifact],
+        on_cpu: bool,
+        driver: DriverMaker | None,
+        progress: Progress,
+    ) -> None:
+        self._on_cpu, files = on_cpu, {each: files_of(each, progress) for each in dict.fromkeys(artifacts)}
+        paths = {stored.sha256: path for own in files.values() for path, stored in own.values()}
+        with ExitStack() as undo:
+            undo.enter_context(_Connection.to(address))
+            here = on_machine(ray.get_runtime_context().get_node_id())
+            depot = Actor(_Depot.options(**here).remote(paths), "The sender of files", "the serving machine")
+            undo.callback(depot.kill)
+            self._sent = {
+                each: Consignment(each.path, each.checksum, each.manifest, own, depot)
+                for each, own in files.items()
+            }
+            uses_cards = not all(map(self.runs_on_cpu, artifacts))
+            self._outfit = Outfit(uses_cards, driver, [self._sent[each] for each in artifacts if driver])
+            self.close = undo.pop_all().close
+
+    def runs_on_cpu(self, artifact: Artifact) -> bool:
+        return self._on_cpu or not artifact.manifest.cards
+
+    def machines(self, taken: Sequence[Seat]) -> list[Machine]:
+        return survey_nodes(self._outfit, taken)
+
+    def start(self, artifact: Artifact, charter: Charter, progress: Progress) -> AnyWorker:
+        seats, sent = charter.seats, self._sent[artifact]
+        is_spread = len({seat.machine for seat in seats}) > 1
+        stages = [
+            self._actor(_Stage, f"Stage {index + 1}", seat, sent, self._outfit, seat)
+            for index, seat in enumerate(seats if is_spread else ())
+        ]
+        worker = RemoteWorker(self._actor(_Worker, "The engine", seats[0]), stages)
+        with ExitStack() as undo:
+            undo.callback(worker.kill)
+            worker.start(sent, self._outfit, charter, progress)
+            undo.pop_all()
+        return worker
+
+    def _actor(self, kind: "ray.actor.ActorClass", role: str, seat: Seat, *arguments: object) -> Actor:
+        chosen = kind.options(**on_machine(seat.machine), runtime_env=self._outfit.environment)
+        return Actor(chosen.remote(*arguments), role, seat.machine_name)

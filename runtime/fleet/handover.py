@@ -1,0 +1,135 @@
+"""A prompt's pages and states on their way from a prefill worker to the replica that will answer."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+
+from infc.artifact.manifest import CacheKind, names_in
+from infc.artifact.pages import PAGE_TOKENS
+from infc.artifact.reader import Artifact
+from infc.artifact.text import TextCodec
+from infc.errors import InfcError
+from infc.runtime.cache.inbox import Inbox, Name
+from infc.runtime.cache.tiers import WINDOW, Copy, Tiers
+from infc.runtime.cache.transfer import Transfer
+from infc.runtime.chat.prompts import Prompt
+from infc.runtime.fleet.letters import Reader
+from infc.runtime.generation import Job
+from infc.runtime.requests import Request
+from infc.runtime.stepper import Stepper
+
+_PIECE_BYTES = 64 << 20
+"""The most that one export carries. The prefill worker's steps wait while it is copied."""
+
+
+def check_match(artifact: Artifact, prefill: Artifact) -> None:
+    """Devices, splits and weight formats may differ. What a page means may not."""
+    ours, theirs = artifact.manifest, prefill.manifest
+    if prefill.checksum == artifact.checksum:
+        return
+    differences = {
+        "is another model": lambda: (
+            ours.model.vocabulary != theirs.model.vocabulary
+            or len(ours.program.layers) != len(theirs.program.layers)
+            or TextCodec(artifact).fingerprint != TextCodec(prefill).fingerprint
+        ),
+        "has other adapters": lambda: ours.model.adapters != theirs.model.adapters,
+        "has other caches": lambda: ours.program.caches != theirs.program.caches,
+        "has other weights": lambda: not _same_tables(artifact, prefill),
+    }
+    for problem, differs in differences.items():
+        if differs():
+            raise InfcError(
+                f"--prefill {prefill.path} {problem} than {artifact.path}. Compile both from one model, with the "
+                "same --kv and --lora, and with --draft builtin for both or for neither."
+            )
+
+
+def _same_tables(artifact: Artifact, prefill: Artifact) -> bool:
+    """Norms and biases are never quantised, so those of one layer tell two models apart."""
+    ours, theirs = artifact.manifest.program, prefill.manifest.program
+    for name in names_in(ours.layers[-1:], "weight"):
+        if ours.weights[name].format == "table" and ours.weights[name].shape == getattr(
+            theirs.weights.get(name), "shape", None
+        ):
+            one, other = (np.asarray(each.weight(name)) for each in (artifact, prefill))
+            if not np.allclose(one, other, rtol=2**-7, atol=1e-6):
+                return False
+    return True
+
+
+class Exporter:
+    """The prefill worker's side. It copies through RAM slots of its own, which no tier knows."""
+
+    def __init__(self, stepper: Stepper, kind: CacheKind) -> None:
+        self._mail, self._pool = stepper.mail, stepper.scheduler.roster.pools[kind].pool
+        self._transfer = Transfer(stepper.pipeline, kind)
+        self._slots = stepper.pipeline.mover(_piece(self._transfer), kind)
+
+    def export(self, keys: Sequence[bytes]) -> list[bytes]:
+        slots = self._mail.ask(partial(self._copy, keys)).result()
+        return list(map(self._transfer.pack, keys, slots))
+
+    def _copy(self, keys: Sequence[bytes]) -> list[np.ndarray]:
+        found = takewhile(self._pool.by_key.__contains__, keys[: self._slots.slots])
+        copies = (Copy(self._pool.by_key[key], slot, to_device=False) for slot, key in enumerate(found))
+        backed = list(takewhile(lambda copy: self._slots.back(copy.slot), copies))
+        self._slots.move(backed, before_next_step=False).finish()
+        return [self._slots.load(copy.slot).copy() for copy in backed]
+
+
+class Importer:
+    """The replica's side. Whatever does not arrive is a miss, which the replica computes."""
+
+    def __init__(self, stepper: Stepper, inbox: Inbox) -> None:
+        self._mail, self._roster, self._inbox = stepper.mail, stepper.scheduler.roster, inbox
+        self._transfers = {kind: Transfer(stepper.pipeline, kind) for kind in self._roster.pools}
+
+    def fetch(self, job: Job, reader: Reader, received: list[Name]) -> None:
+        """It blocks until the pages are in the inbox, and lists them in `received`."""
+        request, keys = job.request, job.generations[0].sequence.keys
+        point = (min(len(job.prompt.tokens), reader.max_context - 1) - 1) // PAGE_TOKENS
+        held, lacking = self._mail.ask(partial(self._lacking, keys, point)).result()
+        if (point - held) * PAGE_TOKENS < reader.least_tokens:
+            return
+        # A token past the last page makes that page's end a point to resume at.
+        tokens = job.prompt.tokens[: point * PAGE_TOKENS + 1]
+        whose = {name: getattr(request, name) for name in ("model", "tenant", "cache_group", "priority")}
+        reading = reader.worker.read(
+            Request(prompt=[0], max_tokens=1, **whose), Prompt(tokens, landmarks=job.prompt.landmarks)
+        )
+        for sequence in (generation.sequence for generation in job.generations):
+            sequence.most_cached = min(sequence.most_cached, max(held * PAGE_TOKENS, reading.cached_tokens))
+        for kind, indexes in lacking.items():
+            pages = self._pages(reader, kind, [reading.keys[index] for index in indexes])
+            for index, page in zip(indexes, pages, strict=False):
+                if page is None or not job.open or not self._inbox.put(name := (kind, keys[index]), page):
+                    break
+                received.append(name)
+
+    def _pages(self, reader: Reader, kind: CacheKind, keys: list[bytes]) -> Iterator[np.ndarray | None]:
+        transfer = self._transfers[kind]
+        while keys and (files := reader.worker.export(kind, keys[: _piece(transfer)])):
+            yield from map(transfer.unpack, keys, files)
+            keys = keys[len(files) :]
+
+    def _lacking(self, keys: list[bytes], point: int) -> tuple[int, dict[CacheKind, list[int]]]:
+        """The furthest point that the replica has, and the pages that each pool lacks for that one."""
+        roster = self._roster
+
+        def has(tiers: Tiers, index: int) -> bool:
+            return tiers.holds(keys[index])
+
+        run = len(list(takewhile(partial(has, roster.tiers), range(point))))
+        points = (each for each in range(run, 0, -1) if all(has(*need) for need in roster.tail(each)))
+        needs = [*((roster.tiers, index) for index in range(run, point)), *roster.tail(point)]
+        return next(points, 0), {
+            kind: [index for own, index in needs if own is tiers and not has(own, index)]
+            for kind, tiers in roster.pools.items()
+        }
+
+
+def _piece(transfer: Transfer) -> int:
+    return max(1, min(4 * WINDOW, _PIECE_BYTES // max(1, transfer.bytes)))

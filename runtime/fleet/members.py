@@ -1,0 +1,109 @@
+"""Keeps one worker running, and carries its letters and parcels."""
+
+import logging
+import threading
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Protocol
+
+from infc.errors import InfcError
+from infc.progress import Progress
+from infc.runtime.fleet.letters import AnyWorker, Letter, Parcel
+from infc.runtime.fleet.routing import Load
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
+_log = logging.getLogger("infc")
+
+
+class Link:
+    """One life of a worker. Letters leave in order, on a thread that may wait for the network."""
+
+    def __init__(self, member: "Member", worker: AnyWorker) -> None:
+        self.member, self.worker, self.capacity = member, worker, worker.capacity()
+        self.load = Load(self.capacity.cached_pages)
+        self.fault: Exception | None = None
+        self._letters: SimpleQueue[Letter | None] = SimpleQueue()
+        self.send = self._letters.put
+        self._sender = threading.Thread(target=self._send_all, name="infc-sender", daemon=True)
+        self._sender.start()
+
+    def _send_all(self) -> None:
+        try:
+            while (first := self._letters.get()) is not None:
+                letters = [first, *(self._letters.get() for _ in range(self._letters.qsize()))]
+                self.worker.post([letter for letter in letters if letter is not None])
+                if None in letters:
+                    return
+        except Exception as fault:
+            self.fault = fault
+
+    def close(self) -> None:
+        self.send(None)
+        self.worker.close()
+        self._sender.join()
+
+
+class Listener(Protocol):
+    """It is called on the member's thread."""
+
+    def joined(self, link: Link) -> None: ...
+
+    def heard(self, link: Link, parcels: list[Parcel]) -> None: ...
+
+    def lost(self, link: Link, reason: str) -> None: ...
+
+
+class Member:
+    def __init__(
+        self, name: str, is_replica: bool, worker: AnyWorker, restart: Callable[[Progress], AnyWorker]
+    ) -> None:
+        self.name, self.is_replica, self._restart = name, is_replica, restart
+        self.link, self.restarts = Link(self, worker), 0
+        self._stopping = threading.Event()
+
+    def start(self, listener: Listener) -> None:
+        self._thread = threading.Thread(target=self._keep, args=(listener,), name="infc-member", daemon=True)
+        self._thread.start()
+
+    def stop_soon(self) -> None:
+        self._stopping.set()
+        self._closer = threading.Thread(target=self.link.close, name="infc-closer", daemon=True)
+        self._closer.start()
+
+    def join(self) -> None:
+        self._closer.join()
+        self._thread.join()
+
+    def _keep(self, listener: Listener) -> None:
+        while True:
+            try:
+                while not (self.link.fault or self._stopping.is_set()):
+                    if parcels := self.link.worker.collect():
+                        listener.heard(self.link, parcels)
+            except Exception as fault:
+                self.link.fault = fault
+            if not self._stopping.is_set():
+                _log.warning("%s has stopped, and will be started again. %s", self.name, self.link.fault)
+                listener.lost(self.link, str(self.link.fault))
+            self.link.close()
+            if not (link := self._start_again()):
+                return
+            self.link, self.restarts = link, self.restarts + 1
+            _log.warning("%s is running again.", self.name)
+            listener.joined(link)
+
+    def _start_again(self) -> Link | None:
+        """It tries until the fleet is closed, as a machine may come back after hours."""
+        pause, said = _FIRST_PAUSE_SECONDS, ""
+        while not self._stopping.wait(pause):
+            try:
+                return Link(self, self._restart(self._go_on))
+            except Exception as fault:
+                if str(fault) != said and not self._stopping.is_set():
+                    _log.warning("%s cannot start yet. %s", self.name, said := str(fault))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        return None
+
+    def _go_on(self, task: str, done: int, total: int) -> None:
+        if self._stopping.is_set():
+            raise InfcError("The engine is closed.")

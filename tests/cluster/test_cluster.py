@@ -1,0 +1,244 @@
+"""On a real Ray cluster of local nodes. `make test-cluster` gives them the network namespace that they need."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+
+import openai
+import psutil
+import pytest
+
+import infc
+import local_cluster
+import support
+from fleet_support import INTERRUPTED, LONG, streams_through, wait_for_restart, workers
+from infc.artifact.reader import Artifact
+from infc.errors import DeviceError, InfcError
+from infc.runtime.requests import Completion
+from support import MIXED, alone, answers, kv_memory, sequences, wait_until
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not local_cluster.is_confined(), reason="run by `make test-cluster`"),
+]
+
+
+@pytest.fixture(scope="module")
+def hidden(tmp_path_factory):
+    """A folder that only the first node sees."""
+    return tmp_path_factory.mktemp("hidden")
+
+
+@pytest.fixture(scope="module")
+def cluster(hidden):
+    with local_cluster.LocalCluster() as nodes:
+        nodes.add("first", environment={"TEST_CARD": "rtx5090"})
+        nodes.add("second", hidden=hidden, environment={"TEST_CARD": "rtx3090"})
+        yield nodes
+
+
+def on(cluster, artifact, **options):
+    return infc.Engine(artifact, cluster=cluster.address, **options)
+
+
+def processes(engine, name):
+    return [psutil.Process(number) for _, number in workers(engine)[name].processes]
+
+
+def name_on(engine, machine):
+    return next(name for name, worker in workers(engine).items() if worker.processes[0][0] == machine)
+
+
+def sent_files(cluster, name):
+    return {path: path.stat() for path in cluster.cache(name).glob("builds-v1/weights/*/files/file")}
+
+
+def test_two_stages_give_the_tokens_of_one_process_and_each_gets_only_its_layers(
+    cluster, hidden, staged_artifact, tmp_path
+):
+    artifact, expected = (
+        shutil.copytree(staged_artifact, hidden / "staged"),
+        answers(alone(staged_artifact, MIXED)),
+    )
+    tight = {
+        "kv_memory": kv_memory(artifact, 12, ("model", "draft")),
+        "ram_cache": "1MB",
+        "disk_cache": tmp_path,
+    }
+    with on(cluster, artifact, speculate="draft", **tight) as engine:
+        for _ in range(2):
+            assert answers(engine.generate_batch(MIXED)) == expected
+        counts, started = engine.statistics(), processes(engine, "replica-1")
+    assert [stage.device.split(" on ")[1] for stage in counts.stages] == ["first", "second"]
+    assert min(counts.pages_restored, counts.accepted_tokens, counts.most_steps_in_flight - 1) > 0
+    assert not psutil.wait_procs(started, timeout=10)[1] or all(each.status() == "zombie" for each in started)
+
+    program, sent = Artifact(artifact).manifest.program, sent_files(cluster, "second")
+    contents = {path.read_bytes() for path in sent}
+    files = {
+        name: (artifact / weight.file).read_bytes() in contents for name, weight in program.weights.items()
+    }
+    own = infc.artifact.manifest.names_in(program.blocks(*program.stages[1].layers), "weight")
+    assert files == {name: name in own for name in files}
+    assert not sent_files(cluster, "first")
+
+    with on(cluster, artifact, **tight) as engine:
+        assert answers(engine.generate_batch(MIXED)) == expected
+        assert engine.statistics().pages_read_from_disk > 0
+    assert {path: each.st_ino for path, each in sent_files(cluster, "second").items()} == {
+        path: each.st_ino for path, each in sent.items()
+    }
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", ["hybrid_artifact", "window_artifact"])
+def test_states_and_windows_cross_machines_in_stages_and_from_a_prefill_worker(cluster, model, request):
+    artifact = request.getfixturevalue(model)
+    with on(cluster, artifact, prefill=artifact, prefill_from=64) as engine:
+        assert answers(engine.generate_batch(MIXED + LONG)) == answers(alone(artifact, MIXED + LONG))
+        assert engine.statistics().page_hits["prefill"] >= 24
+
+
+def test_two_replicas_give_the_tokens_of_one_process_and_survive_a_kill(cluster, whole_artifact):
+    with on(cluster, whole_artifact, replicas=2, speculate="off") as engine:
+        assert {worker.processes[0][0] for worker in workers(engine).values()} == {"first", "second"}
+        assert answers(engine.generate_batch(MIXED)) == answers(alone(whole_artifact, MIXED))
+        assert all(worker.statistics.answered_tokens for worker in workers(engine).values())
+
+        requests = [fields | {"max_tokens": 900} for fields in INTERRUPTED]
+        streams = streams_through(engine, requests, processes(engine, "replica-2")[0].kill, after=1)
+        assert answers(Completion.fold(None, each) for each in streams) == answers(
+            alone(whole_artifact, requests)
+        )
+        assert workers(engine)["replica-2"].resumed > 0
+        wait_for_restart(engine, "replica-2")
+
+
+def test_split_prefill_gives_the_tokens_of_one_process_and_survives_a_kill(cluster, whole_artifact):
+    with on(cluster, whole_artifact, prefill=whole_artifact, prefill_from=64) as engine:
+        assert name_on(engine, "second") == "prefill-1"
+        assert answers(engine.generate_batch(LONG)) == answers(alone(whole_artifact, LONG))
+        assert engine.statistics().page_hits["prefill"] == 24
+
+        [reader], fields = processes(engine, "prefill-1"), LONG[0] | {"prompt": sequences(1, 500)[1].tolist()}
+        reader.suspend()
+        streams = streams_through(engine, [LONG[2]], lambda: None)
+        engine.start(job := engine.prepare(None, fields, streamed=False), (deltas := []).extend)
+        engine.generate(**LONG[2])
+        reader.kill()
+        wait_until(lambda: deltas and not job.open)
+        completions = [Completion.fold(None, each) for each in (*streams, deltas)]
+        assert answers(completions) == answers(alone(whole_artifact, [LONG[2], fields]))
+        wait_for_restart(engine, "prefill-1")
+
+
+@contextmanager
+def served(*arguments):
+    command = [sys.executable, "-m", "infc", "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=support.ROOT) as server:
+        try:
+            yield server.stdout.readline().strip()
+        finally:
+            server.send_signal(signal.SIGTERM)
+            assert server.wait(60) == 0
+
+
+def get(url):
+    try:
+        with urllib.request.urlopen(url, timeout=30) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, json.load(error)["error"]["message"]
+
+
+def test_the_server_fails_clearly_without_its_only_stage_and_then_recovers(cluster, staged_artifact):
+    fields = {"model": "any", "prompt": [1, 2, 3], "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
+    with served(staged_artifact, "--cluster", cluster.address, "--speculate", "off") as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+        [stage] = (each for each in cluster.processes("second") if "StageHost" in " ".join(each.cmdline()))
+        next(stream := client.completions.create(**fields, stream=True))
+        stage.kill()
+        began = time.monotonic()
+        with pytest.raises(openai.APIError, match=r"replica-1 has stopped.*Stage 2 on second has ended"):
+            list(stream)
+        assert time.monotonic() - began < 10
+        assert get(f"{url}/health")[0] == 503
+        wait_until(lambda: get(f"{url}/health")[0] == 200)
+        assert client.completions.create(**fields | {"max_tokens": 5}).usage.completion_tokens == 5
+        metrics = get(f"{url}/metrics")[1]
+        assert 'infc_worker_restarts_total{worker="replica-1"} 1.0' in metrics
+        assert 'stage="replica-1/1"' in metrics
+
+
+def test_a_machine_that_goes_silent_fails_its_requests_within_ten_seconds(cluster, staged_artifact):
+    with on(cluster, staged_artifact, speculate="off") as engine:
+        next(stream := engine.stream([1], max_tokens=1000, ignore_eos=True))
+        frozen, began = cluster.processes("second"), time.monotonic()
+        try:
+            for process in frozen:
+                process.suspend()
+            with pytest.raises(DeviceError, match="Stage 2 on second does not answer"):
+                list(stream)
+            assert time.monotonic() - began < 10
+        finally:
+            for process in frozen:
+                process.resume()
+
+
+@pytest.mark.thorough
+def test_each_stage_finds_the_machine_with_its_card(cluster, cards_artifact):
+    def driver(artifacts):
+        from infc.simulator.driver import SimulatedDriver, simulated_card
+        from infc.targets.catalog import cards
+
+        return SimulatedDriver([simulated_card(cards()[os.environ["TEST_CARD"]])], artifacts)
+
+    fields = {"prompt": [1, 2, 3], "max_tokens": 2, "logprobs": True}
+    with on(cluster, cards_artifact, driver=driver, kv_memory="1MB", ram_cache=0) as engine:
+        found, stages = engine.generate(**fields), engine.statistics().stages
+    assert ["3090" in stages[0].device, *(stage.device.split(" on ")[1] for stage in stages)] == [
+        True,
+        "second",
+        "first",
+    ]
+    local = infc.simulator.driver.SimulatedDriver.for_artifacts
+    assert answers([found]) == answers(
+        alone(cards_artifact, [fields], driver=local, kv_memory="1MB", ram_cache=0)
+    )
+
+
+def test_mistakes_are_named(cluster, hidden, whole_artifact, cards_artifact):
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+    with pytest.raises(InfcError, match="No cluster answers at"):
+        infc.Engine(whole_artifact, cluster=address)
+    with pytest.raises(DeviceError, match=r"needs a card for each of rtx3090.*free cards are: none"):
+        on(cluster, cards_artifact)
+    damaged = shutil.copytree(whole_artifact, hidden / "damaged")
+    file = next(damaged.rglob("*.safetensors"))
+    for path in damaged.rglob("*.safetensors"):
+        path.write_bytes(path.read_bytes()[:-1] + b"\xff")
+    with pytest.raises(InfcError, match=rf"damaged: the hash of {damaged}.*{file.suffix} does not match"):
+        on(cluster, damaged)
+
+
+def test_a_replica_whose_machine_dies_starts_on_another(cluster, whole_artifact):
+    """It comes last, since it takes a node away."""
+    with on(cluster, whole_artifact, replicas=2, speculate="off") as engine:
+        name, requests = name_on(engine, "second"), [fields | {"max_tokens": 900} for fields in INTERRUPTED]
+        victims = cluster.processes("second")
+        streams = streams_through(engine, requests, lambda: [each.kill() for each in victims[::-1]], after=1)
+        assert answers(Completion.fold(None, each) for each in streams) == answers(
+            alone(whole_artifact, requests)
+        )
+        assert workers(engine)[name].resumed > 0
+        wait_for_restart(engine, name)
+        assert workers(engine)[name].processes[0][0] == "first"
