@@ -6,6 +6,7 @@ loopback. `python benchmarks/local_cluster.py COMMAND...` runs a command in one.
 
 import fcntl
 import os
+import secrets
 import shutil
 import socket
 import struct
@@ -42,7 +43,11 @@ def confine(command: Sequence[str]) -> NoReturn:
 def _enter(command: Sequence[str]) -> NoReturn:
     with socket.socket() as probe:
         fcntl.ioctl(probe, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    os.execvpe(command[0], command, os.environ | _QUIET | {"INFC_CONFINED": "1"})
+    os.execvpe(
+        command[0],
+        command,
+        os.environ | _QUIET | {"INFC_CONFINED": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)},
+    )
 
 
 class LocalCluster:

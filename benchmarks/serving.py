@@ -282,14 +282,14 @@ def host_time(artifact: Callable[[str], Path], rounds: int) -> None:
                     report(what, times, "{:.2f}", goal)
 
 
-def toy_checkpoint(folder: Path) -> Path:
-    """The 135M's vocabulary on one narrow layer. Like a card's, its steps leave the host's caches warm."""
+def toy_checkpoint(folder: Path, layers: int = 1) -> Path:
+    """The 135M's vocabulary on narrow layers. Like a card's, its steps leave the host's caches warm."""
     source = locate(SMALL, with_weights=False)
     folder.mkdir()
     for file in source.glob("token*.json"):
         shutil.copy(file, folder)
     config = json.loads((source / "config.json").read_text())
-    config |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": layers}
     (folder / "config.json").write_text(
         json.dumps(config | {"num_attention_heads": 1, "num_key_value_heads": 1})
     )

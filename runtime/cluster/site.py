@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import ClassVar
 
 import ray
+from ray.exceptions import AuthenticationError
 
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
@@ -51,6 +52,11 @@ class _Connection:
 def _connect(address: str) -> None:
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except AuthenticationError:
+        raise InfcError(
+            f"This machine lacks the token of the cluster at {address}. Copy ~/.ray/auth_token from its head, or "
+            "set RAY_AUTH_TOKEN."
+        ) from None
     except (ConnectionError, RuntimeError, ValueError) as error:
         cause = " ".join(str(error).split()).rstrip(".")
         raise InfcError(

@@ -20,9 +20,12 @@ import infc
 import local_cluster
 import support
 from fleet_support import INTERRUPTED, LONG, streams_through, wait_for_restart, workers
+from infc.artifact.manifest import names_in
 from infc.artifact.reader import Artifact
 from infc.errors import DeviceError, InfcError
 from infc.runtime.requests import Completion
+from infc.simulator.driver import SimulatedDriver, simulated_card
+from infc.targets.catalog import cards
 from support import MIXED, alone, answers, kv_memory, sequences, wait_until
 
 pytestmark = [
@@ -86,7 +89,7 @@ def test_two_stages_give_the_tokens_of_one_process_and_each_gets_only_its_layers
     files = {
         name: (artifact / weight.file).read_bytes() in contents for name, weight in program.weights.items()
     }
-    own = infc.artifact.manifest.names_in(program.blocks(*program.stages[1].layers), "weight")
+    own = names_in(program.blocks(*program.stages[1].layers), "weight")
     assert files == {name: name in own for name in files}
     assert not sent_files(cluster, "first")
 
@@ -196,9 +199,6 @@ def test_a_machine_that_goes_silent_fails_its_requests_within_ten_seconds(cluste
 @pytest.mark.thorough
 def test_each_stage_finds_the_machine_with_its_card(cluster, cards_artifact):
     def driver(artifacts):
-        from infc.simulator.driver import SimulatedDriver, simulated_card
-        from infc.targets.catalog import cards
-
         return SimulatedDriver([simulated_card(cards()[os.environ["TEST_CARD"]])], artifacts)
 
     fields = {"prompt": [1, 2, 3], "max_tokens": 2, "logprobs": True}
@@ -209,7 +209,7 @@ def test_each_stage_finds_the_machine_with_its_card(cluster, cards_artifact):
         "second",
         "first",
     ]
-    local = infc.simulator.driver.SimulatedDriver.for_artifacts
+    local = SimulatedDriver.for_artifacts
     assert answers([found]) == answers(
         alone(cards_artifact, [fields], driver=local, kv_memory="1MB", ram_cache=0)
     )
@@ -223,10 +223,9 @@ def test_mistakes_are_named(cluster, hidden, whole_artifact, cards_artifact):
     with pytest.raises(DeviceError, match=r"needs a card for each of rtx3090.*free cards are: none"):
         on(cluster, cards_artifact)
     damaged = shutil.copytree(whole_artifact, hidden / "damaged")
-    file = next(damaged.rglob("*.safetensors"))
     for path in damaged.rglob("*.safetensors"):
         path.write_bytes(path.read_bytes()[:-1] + b"\xff")
-    with pytest.raises(InfcError, match=rf"damaged: the hash of {damaged}.*{file.suffix} does not match"):
+    with pytest.raises(InfcError, match=rf"damaged: the hash of {damaged}.*safetensors does not match"):
         on(cluster, damaged)
 
 

@@ -1,0 +1,186 @@
+"""Stages, replicas and split prefill on a local Ray cluster of two nodes, each bound to one core with one thread.
+
+Every ratio is between runs that take turns. It starts itself again in a network namespace that has only loopback.
+"""
+
+import os
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+from serving import LARGE, LONG, SMALL, Streams, report, seconds, tokens, toy_checkpoint
+
+import infc
+import local_cluster
+
+BUILDS: dict[str, dict[str, Any]] = {
+    "whole": {"model": LARGE},
+    "staged": {"model": LARGE, "target": "cpu,cpu"},
+    "small": {"model": SMALL},
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    address: str
+    rounds: int
+
+    def lone(self, name: str) -> infc.Engine:
+        """One node's worth, with no Ray."""
+        return infc.Engine(self.folder / name, threads=1, speculate="off")
+
+    def spread(self, name: str, **options: Any) -> infc.Engine:
+        return infc.Engine(self.folder / name, cluster=self.address, threads=1, speculate="off", **options)
+
+
+def streams(count: int, length: int) -> list[dict[str, Any]]:
+    return [{"prompt": tokens(4), "max_tokens": length, "ignore_eos": True} for _ in range(count)]
+
+
+def against_one_node(bench: Bench, what: str, engine: infc.Engine, goal: str) -> None:
+    loads: dict[str, Callable[[], list[dict[str, Any]]]] = {
+        "16 streams": lambda: streams(16, 48),
+        "1 stream": lambda: streams(1, 32),
+        "two prompts of 500 tokens": lambda: [{"prompt": tokens(500), "max_tokens": 1} for _ in range(2)],
+    }
+    with bench.lone("whole") as one, engine:
+        for each in one, engine:
+            list(each.generate_batch(streams(16, 2)))
+        for name, load in loads.items():
+            ratios = [
+                seconds(list, one.generate_batch(load())) / seconds(list, engine.generate_batch(load()))
+                for _ in range(bench.rounds)
+            ]
+            report(f"{what}, times one node: {name}", ratios, "{:.2f}", goal * (name == "16 streams"))
+
+
+def stages(bench: Bench) -> None:
+    against_one_node(bench, "Two stages", bench.spread("staged"), "1.5")
+
+
+def replicas(bench: Bench) -> None:
+    against_one_node(bench, "Two replicas", bench.spread("whole", replicas=2), "1.7")
+
+
+def prefill(bench: Bench) -> None:
+    rates = []
+    with bench.spread("whole", prefill=bench.folder / "whole") as engine, Streams(engine, 4) as talk:
+        time.sleep(5)
+        for done in range(1, bench.rounds + 1):
+            before, _ = talk.rate_during(lambda: time.sleep(15))
+            during, _ = talk.rate_during(lambda: engine.generate(tokens(LONG), max_tokens=1))
+            after, _ = talk.rate_during(lambda: time.sleep(15))
+            assert engine.statistics().page_hits["prefill"] == done * ((LONG - 1) // 16)
+            rates.append(during / ((before + after) / 2))
+    report("Four streams' rate during a 4,000-token prompt, of their own", rates, "{:.2f}", "0.85")
+
+
+def hit_rate(engine: infc.Engine, seed: int) -> float:
+    """Twelve users with two system prompts take five turns each, and six of them talk at once."""
+    draw = random.Random(seed)
+    systems = [draw.choices(range(1000, 40_000), k=160) for _ in range(2)]
+    histories = [systems[user % 2] + draw.choices(range(1000, 40_000), k=200) for user in range(12)]
+    cached = prompted = 0
+
+    def turn(history: list[int]) -> infc.Completion:
+        history += random.Random(len(history) + history[-1]).choices(range(1000, 40_000), k=24)
+        answer = engine.generate(history, max_tokens=8 + history[-1] % 24, ignore_eos=True)
+        history += answer.token_ids
+        return answer
+
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(5):
+            for answer in pool.map(turn, draw.sample(histories, len(histories))):
+                cached, prompted = cached + answer.usage.cached_tokens, prompted + answer.usage.prompt_tokens
+    return 100 * cached / prompted
+
+
+def routing(bench: Bench) -> None:
+    with bench.lone("small") as one, bench.spread("small", replicas=2) as two:
+        rates = [(hit_rate(one, seed), hit_rate(two, seed)) for seed in range(bench.rounds)]
+        answered = [
+            worker.statistics.answered_tokens for worker in two.statistics().workers if worker.statistics
+        ]
+    report("Prompt tokens from the cache, one replica", [lone for lone, _ in rates], "{:.1f}%")
+    report("Points lost by two replicas", [lone - both for lone, both in rates], "{:.1f}", "5 at most")
+    report("The busier replica's share of the answers", [100 * max(answered) / sum(answered)], "{:.0f}%")
+
+
+def overheads(bench: Bench) -> None:
+    """What sizing.py builds on. The toy's steps take next to no time, so what is left is the cluster's."""
+    with bench.lone("toy") as one, bench.spread("toy-staged") as two:
+        hops, calls = [], []
+        for _ in range(bench.rounds):
+            before = two.statistics().host_seconds
+            taken = [seconds(list, each.generate_batch(streams(1, 500))) for each in (one, two)]
+            hops.append(1000 * (taken[1] - taken[0]) / 500 / 2)
+            calls.append(1000 * (two.statistics().host_seconds - before) / 500 / 2)
+    report("Milliseconds that each stage on its own machine adds to a token", hops, "{:.2f}")
+    report("Milliseconds of the engine's thread for each stage and step", calls, "{:.2f}")
+    with bench.spread("toy", replicas=2) as engine:
+        costs = []
+        for _ in range(bench.rounds):
+            began = time.process_time()
+            list(engine.generate_batch(streams(64, 200)))
+            costs.append(1e6 * (time.process_time() - began) / 64 / 200)
+    report("Microseconds of the serving process for each token, at 32 streams a replica", costs, "{:.0f}")
+    with bench.spread("small", prefill=bench.folder / "small") as engine:
+        prompt, speeds = tokens(LONG), []
+        engine.generate(prompt, max_tokens=1)
+        size = (LONG - 1) // 16 * engine.statistics().stages[0].page_bytes
+        _, reader = (member.link.worker for member in engine._stepper.members)
+        for _ in range(bench.rounds):
+            job = engine.prepare(prompt, {"max_tokens": 1}, streamed=False)
+            keys = reader.read(job.request, job.prompt).keys[: (LONG - 1) // 16]
+            began = time.perf_counter()
+            while keys:
+                keys = keys[len(reader.export("pages", keys)) :]
+            speeds.append(size / 1e6 / (time.perf_counter() - began))
+    report("MB a second that a prefill worker hands over", speeds, "{:.0f}")
+
+
+PARTS = {part.__name__: part for part in (stages, replicas, prefill, routing, overheads)}
+
+
+def build(folder: Path) -> None:
+    """Before the namespace, in which nothing can be downloaded."""
+    with tempfile.TemporaryDirectory() as scratch:
+        toy = {"model": toy_checkpoint(Path(scratch, "toy"), layers=2), "weights": "random"}
+        for name, options in (BUILDS | {"toy": toy, "toy-staged": toy | {"target": "cpu,cpu"}}).items():
+            if not (folder / name).exists():
+                infc.compile(**{"target": "cpu", **options}, output=folder / name, quant="q5_k")
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
+@click.option("--rounds", default=3, show_default=True)
+@click.option(
+    "--keep",
+    type=click.Path(path_type=Path),
+    default="build/cluster",
+    show_default=True,
+    help="For the artifacts.",
+)
+def main(parts: tuple[str, ...], rounds: int, keep: Path) -> None:
+    if not local_cluster.is_confined():
+        keep.mkdir(parents=True, exist_ok=True)
+        build(keep)
+        local_cluster.confine([sys.executable, *sys.argv])
+    with local_cluster.LocalCluster() as nodes:
+        for name, core in zip(("first", "second"), sorted(os.sched_getaffinity(0)), strict=False):
+            nodes.add(name, core)
+        print("| Figure | Median | Range | Goal |\n|---|---|---|---|")
+        for part in parts or PARTS:
+            PARTS[part](Bench(keep, nodes.address, rounds))
+
+
+if __name__ == "__main__":
+    main()
