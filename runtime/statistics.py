@@ -96,6 +96,12 @@ class WorkerStatistics:
     statistics: Statistics | None
     """Since its last start. None while it is down."""
 
+    def __str__(self) -> str:
+        devices = ", ".join(stage.device for stage in self.statistics.stages) if self.statistics else "down"
+        # Stages that run apart name their own machines.
+        machine = f" on {self.processes[0][0]}" if len(self.processes) == 1 else ""
+        return f"{self.name}: {devices}{machine}."
+
 
 class Tally:
     """It belongs to the engine's thread."""

@@ -11,7 +11,7 @@ from infc.artifact.pages import pages_for
 from infc.targets.card import Card
 
 TYPICAL_CONTEXT = 1024
-_SHARE_OF_BANDWIDTH, _SHARE_OF_ARITHMETIC, _CALL_SECONDS = 0.75, 0.5, 5e-6
+SHARE_OF_BANDWIDTH, SHARE_OF_ARITHMETIC, _CALL_SECONDS = 0.75, 0.5, 5e-6
 _CPU_BYTES_PER_SECOND, _CPU_OPERATIONS_PER_SECOND = 16e9, 0.28e12
 """What two Zen 3 cores reach in q5_k. A build does not know the processor that will run it."""
 
@@ -27,8 +27,8 @@ class Speed:
 def _speed(program: Program, block: Block, card: Card | None) -> Speed:
     bandwidth, rate, call_seconds = _CPU_BYTES_PER_SECOND, _CPU_OPERATIONS_PER_SECOND, 0.0
     if card:
-        bandwidth = _SHARE_OF_BANDWIDTH * card.bandwidth_gb_per_second * 1e9
-        rate, call_seconds = _SHARE_OF_ARITHMETIC * card.fp16_tflops * 1e12, _CALL_SECONDS
+        bandwidth = SHARE_OF_BANDWIDTH * card.bandwidth_gb_per_second * 1e9
+        rate, call_seconds = SHARE_OF_ARITHMETIC * card.fp16_tflops * 1e12, _CALL_SECONDS
     weights = (program.weights[name] for name in names_in((block,), "weight"))
     matrices = [weight for weight in weights if weight.format != "table"]
     read = sum(matrix.bytes * matrix.share for matrix in matrices)

@@ -104,10 +104,7 @@ def command(
                 if engine.model.adapters:
                     click.echo(f"Adapters: {', '.join(engine.model.adapters)}.", err=True)
                 for worker in workers:
-                    devices = (
-                        (stage.device for stage in worker.statistics.stages) if worker.statistics else ()
-                    )
-                    click.echo(f"{worker.name}: {', '.join(devices)}.", err=True)
+                    click.echo(worker, err=True)
                 click.echo(url)
 
             try:

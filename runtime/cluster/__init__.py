@@ -21,6 +21,9 @@ _SETTINGS = {
     "RAY_ENABLE_AUTO_CONNECT": "0",
     # When one stage fails, the steps behind it fail too, and nobody asks for those.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    # Something else may be listening at the address.
+    "RAY_NUM_REDIS_GET_RETRIES": "1",
+    "RAY_py_gcs_connect_timeout_s": "5",
 }
 """Ray reads them as it is imported."""
 

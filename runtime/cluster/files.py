@@ -67,6 +67,7 @@ class SentArtifact(Artifact):
         self.path, self.checksum, self.manifest = sent.path, sent.checksum, sent.manifest
         self._headers = {}
         self._sent, self._store = sent, Store()
+        self._found: dict[str, Path] = {}
         self._pins = ExitStack()
         """What is in use is not pruned. They last as long as the process."""
 
@@ -77,6 +78,11 @@ class SentArtifact(Artifact):
         return self.file(name)
 
     def file(self, name: str, afresh: bool = False) -> Path:
+        if name not in self._found:
+            self._found[name] = self._find(name)
+        return self._found[name]
+
+    def _find(self, name: str) -> Path:
         path, stored = self._sent.files[name]
         with suppress(OSError):
             if path.stat().st_size == stored.bytes and self._store.describe(path) == stored:
@@ -88,6 +94,8 @@ class SentArtifact(Artifact):
 
     def _fetch(self, name: str, folder: Path) -> None:
         (source, stored), depot, path = self._sent.files[name], self._sent.depot, folder / _NAME
+        if stored.bytes > _PIECE_BYTES:
+            self._store.trim()
         offsets = deque(range(0, stored.bytes, _PIECE_BYTES))
         pieces: deque[object] = deque()
         try:

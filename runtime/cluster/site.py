@@ -58,9 +58,10 @@ def _connect(address: str) -> None:
             "set RAY_AUTH_TOKEN."
         ) from None
     except (ConnectionError, RuntimeError, ValueError) as error:
-        cause = " ".join(str(error).split()).rstrip(".")
+        cause = " ".join(str(error).split()).rstrip(".") or "Ray does not answer"
         raise InfcError(
-            f"Cannot join the cluster at {address}: {cause}. This machine must have joined with `ray start` too."
+            f"Cannot join the cluster at {address}: {cause}. Check that Ray's head is there, and that "
+            "this machine has joined it with `ray start`."
         ) from None
 
 

@@ -1,8 +1,9 @@
 """A prompt's pages and states on their way from a prefill worker to the replica that will answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,16 @@ from infc.runtime.stepper import Stepper
 
 _PIECE_BYTES = 64 << 20
 """The most that one export carries. The prefill worker's steps wait while it is copied."""
+Ask = Callable[[Callable[[], Any]], Any]
+"""Gets an answer from the engine's thread."""
+
+
+class _Gap(NamedTuple):
+    """Between the furthest point that a replica has of a prompt, and its last page's end. Both count pages."""
+
+    held: int
+    point: int
+    lacking: dict[CacheKind, list[int]]
 
 
 def check_match(artifact: Artifact, prefill: Artifact) -> None:
@@ -63,13 +74,13 @@ def _same_tables(artifact: Artifact, prefill: Artifact) -> bool:
 class Exporter:
     """The prefill worker's side. It copies through RAM slots of its own, which no tier knows."""
 
-    def __init__(self, stepper: Stepper, kind: CacheKind) -> None:
-        self._mail, self._pool = stepper.mail, stepper.scheduler.roster.pools[kind].pool
+    def __init__(self, stepper: Stepper, ask: Ask, kind: CacheKind) -> None:
+        self._ask, self._pool = ask, stepper.scheduler.roster.pools[kind].pool
         self._transfer = Transfer(stepper.pipeline, kind)
         self._slots = stepper.pipeline.mover(_piece(self._transfer), kind)
 
     def export(self, keys: Sequence[bytes]) -> list[bytes]:
-        slots = self._mail.ask(partial(self._copy, keys)).result()
+        slots = self._ask(partial(self._copy, keys))
         return list(map(self._transfer.pack, keys, slots))
 
     def _copy(self, keys: Sequence[bytes]) -> list[np.ndarray]:
@@ -83,17 +94,16 @@ class Exporter:
 class Importer:
     """The replica's side. Whatever does not arrive is a miss, which the replica computes."""
 
-    def __init__(self, stepper: Stepper, inbox: Inbox) -> None:
-        self._mail, self._roster, self._inbox = stepper.mail, stepper.scheduler.roster, inbox
+    def __init__(self, stepper: Stepper, ask: Ask, inbox: Inbox) -> None:
+        self._ask, self._roster, self._inbox = ask, stepper.scheduler.roster, inbox
         self._transfers = {kind: Transfer(stepper.pipeline, kind) for kind in self._roster.pools}
 
     def fetch(self, job: Job, reader: Reader, received: list[Name]) -> None:
         """It blocks until the pages are in the inbox, and lists them in `received`."""
         request, keys = job.request, job.generations[0].sequence.keys
-        point = (min(len(job.prompt.tokens), reader.max_context - 1) - 1) // PAGE_TOKENS
-        held, lacking = self._mail.ask(partial(self._lacking, keys, point)).result()
-        if (point - held) * PAGE_TOKENS < reader.least_tokens:
+        if not (gap := self._ask(partial(self.gap, job, reader))):
             return
+        held, point, lacking = gap
         # A token past the last page makes that page's end a point to resume at.
         tokens = job.prompt.tokens[: point * PAGE_TOKENS + 1]
         whose = {name: getattr(request, name) for name in ("model", "tenant", "cache_group", "priority")}
@@ -115,20 +125,24 @@ class Importer:
             yield from map(transfer.unpack, keys, files)
             keys = keys[len(files) :]
 
-    def _lacking(self, keys: list[bytes], point: int) -> tuple[int, dict[CacheKind, list[int]]]:
-        """The furthest point that the replica has, and the pages that each pool lacks for that one."""
-        roster = self._roster
+    def gap(self, job: Job, reader: Reader) -> _Gap | None:
+        """None if it is too small for a prefill worker. For the engine's thread."""
+        roster, keys = self._roster, job.generations[0].sequence.keys
+        point = (min(len(job.prompt.tokens), reader.max_context - 1) - 1) // PAGE_TOKENS
 
         def has(tiers: Tiers, index: int) -> bool:
             return tiers.holds(keys[index])
 
         run = len(list(takewhile(partial(has, roster.tiers), range(point))))
         points = (each for each in range(run, 0, -1) if all(has(*need) for need in roster.tail(each)))
+        if (point - (held := next(points, 0))) * PAGE_TOKENS < reader.least_tokens:
+            return None
         needs = [*((roster.tiers, index) for index in range(run, point)), *roster.tail(point)]
-        return next(points, 0), {
+        lacking = {
             kind: [index for own, index in needs if own is tiers and not has(own, index)]
             for kind, tiers in roster.pools.items()
         }
+        return _Gap(held, point, lacking)
 
 
 def _piece(transfer: Transfer) -> int:

@@ -11,8 +11,8 @@ from typing import Generic, TypeVar
 
 from infc.artifact.pages import PAGE_TOKENS
 
-_CHOICE_TOKENS = 256
-"""What sharing a worker with one more open answer costs."""
+_CHOICE_TOKENS = 64
+"""What sharing a worker with one more open answer costs. Its rows mostly hide behind reading the weights."""
 _Worker = TypeVar("_Worker")
 
 

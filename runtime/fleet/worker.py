@@ -5,10 +5,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from queue import Empty, SimpleQueue
+from typing import TypeVar
 
 from infc.artifact.manifest import CacheKind
 from infc.artifact.reader import Artifact
@@ -25,7 +25,8 @@ from infc.runtime.requests import Request
 from infc.runtime.statistics import Statistics
 
 _BEAT_SECONDS = 1
-MOST_FETCHES = 4
+_Answer = TypeVar("_Answer")
+_MOST_FETCHES = 4
 """The prompts of one replica that are with a prefill worker at once. Others wait for their turn."""
 
 
@@ -36,9 +37,12 @@ class Worker:
         self._stepper, self._setting = assemble(
             artifact, charter.options, load, charter.corpus, sharers, self._inbox
         )
-        self._mail, self._importer = self._stepper.mail, self._inbox and Importer(self._stepper, self._inbox)
+        self._mail, self._importer = (
+            self._stepper.mail,
+            self._inbox and Importer(self._stepper, self._ask, self._inbox),
+        )
         self._exporters: dict[CacheKind, Exporter] = {}
-        self._fetchers = ThreadPoolExecutor(MOST_FETCHES, "infc-fetcher")
+        self._fetchers = ThreadPoolExecutor(_MOST_FETCHES, "infc-fetcher")
         self._lock = threading.Lock()
         self._jobs: dict[int, Job] = {}
         self._fetching: set[int] = set()
@@ -51,17 +55,23 @@ class Worker:
         return Capacity(self._setting.max_context, tiers.capacity, self._stepper.uses_cards)
 
     def statistics(self) -> Statistics:
-        future = self._stepper.statistics_soon()
+        return self._result(self._stepper.statistics_soon())
+
+    def _ask(self, question: Callable[[], _Answer]) -> _Answer:
+        return self._result(self._mail.ask(question))
+
+    def _result(self, future: Future[_Answer]) -> _Answer:
+        """It never outwaits the engine."""
         while True:
             with suppress(TimeoutError):
                 return future.result(_BEAT_SECONDS)
             self._check()
 
     def close(self) -> None:
-        self._fetchers.shutdown(wait=False, cancel_futures=True)
         self._stepper.stop_soon()
         while self._stepper.thread.is_alive() and not self._is_stuck():
             self._stepper.thread.join(_BEAT_SECONDS)
+        self._fetchers.shutdown(wait=False, cancel_futures=True)
         self._news.set()
 
     def _is_stuck(self) -> bool:
@@ -104,12 +114,19 @@ class Worker:
         job.put, job.call_soon = partial(self._pack, ticket.number), self._deliver
         if ticket.reader:
             self._fetching.add(ticket.number)
-            self._fetchers.submit(self._fetch, ticket.number, job, ticket.reader)
+            self._mail.send(partial(self._sort, ticket.number, job, ticket.reader))
         else:
             self._start(job)
 
     def _start(self, job: Job) -> None:
         self._mail.send(("start", job), choices=job.open, bounded=False)
+
+    def _sort(self, number: int, job: Job, reader: Reader) -> None:
+        """A prompt that is mostly cached must not queue behind those that are not."""
+        if self._importer and not self._mail.ended and self._importer.gap(job, reader):
+            self._fetchers.submit(self._fetch, number, job, reader)
+        else:
+            self._end_fetch(number, job)
 
     def _fetch(self, number: int, job: Job, reader: Reader) -> None:
         assert self._importer
@@ -118,17 +135,20 @@ class Worker:
         try:
             if job.open:
                 self._importer.fetch(job, reader, received)
-        except InfcError as error:
+        except Exception as error:
             if not self._mail.ended:
                 logging.getLogger("infc").warning("A replica reads a prompt by itself. %s", error)
         finally:
             job.first_step = began if received else 0.0
-            with self._lock, suppress(InfcError):
-                self._fetching.remove(number)
-                if job.open:
-                    self._start(job)
-                else:
-                    self._drop_received(number)
+            self._end_fetch(number, job)
+
+    def _end_fetch(self, number: int, job: Job) -> None:
+        with self._lock, suppress(InfcError):
+            self._fetching.remove(number)
+            if job.open:
+                self._start(job)
+            else:
+                self._drop_received(number)
 
     def _cancel(self, number: int) -> None:
         with self._lock:
@@ -164,19 +184,16 @@ class Worker:
 
     def read(self, request: Request, prompt: Prompt) -> Reading:
         job = Job(request, self._setting, False, prompt)
-        parcels: SimpleQueue[list[Item]] = SimpleQueue()
-        job.put = parcels.put
+        items: Future[list[Item]] = Future()
+        job.put = items.set_result
         self._start(job)
-        while True:
-            with suppress(Empty):
-                if isinstance(error := parcels.get(timeout=_BEAT_SECONDS)[-1], InfcError):
-                    raise error
-                sequence = job.generations[0].sequence
-                return Reading(sequence.keys, sequence.cached)
-            self._check()
+        if isinstance(error := self._result(items)[-1], InfcError):
+            raise error
+        sequence = job.generations[0].sequence
+        return Reading(sequence.keys, sequence.cached)
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
         with self._lock:
             if kind not in self._exporters:
-                self._exporters[kind] = Exporter(self._stepper, kind)
+                self._exporters[kind] = Exporter(self._stepper, self._ask, kind)
         return self._exporters[kind].export(keys)

@@ -90,18 +90,22 @@ def test_what_does_not_arrive_is_computed_by_the_replica(whole_artifact, acciden
             assert engine.statistics().page_hits["prefill"] == 6
 
 
-def test_streams_go_on_while_a_prompt_is_read_and_a_cancelled_one_leaves_nothing(whole_artifact):
+def test_short_and_cached_prompts_pass_long_ones_and_cancelled_ones_leave_nothing(whole_artifact):
     with split(whole_artifact) as engine:
+        engine.generate(**LONG[1])
         worker(engine, 1)._stepper.pipeline.stages[0].device.put((freed := threading.Event()).wait)
         try:
-            engine.start(job := engine.prepare(None, LONG[0], streamed=True), print)
-            assert engine.generate(**LONG[2]).token_ids
-            engine.cancel(job)
+            jobs = [engine.prepare(None, LONG[0] | {"tenant": str(n)}, streamed=True) for n in range(6)]
+            for job in jobs:
+                engine.start(job, print)
+            assert [engine.generate(**fields).usage.cached_tokens for fields in LONG[1:]] == [96, 0]
+            for job in jobs:
+                engine.cancel(job)
             wait_until(lambda: not worker(engine, 0)._jobs)
         finally:
             freed.set()
         wait_until(lambda: not worker(engine, 0)._fetching)
-        assert (worker(engine, 0)._inbox.held, engine.statistics().prompt_tokens) == ({}, 20)
+        assert (worker(engine, 0)._inbox.held, engine.statistics().prompt_tokens) == ({}, 2 * 97 + 20)
 
 
 def test_a_prefill_worker_with_less_memory_reads_what_it_can(once, deep_checkpoint, whole_artifact):
