@@ -14,7 +14,8 @@ from infc.compiler.backends.measured import is_current
 from infc.compiler.backends.nvidia import build_cards
 from infc.compiler.backends.triton_pool import TritonPool
 from infc.compiler.c_compiler import instruction_sets
-from infc.compiler.fit import Demand, plan_stages
+from infc.compiler.demand import Demand
+from infc.compiler.fit import plan_stages
 from infc.compiler.inputs import Inputs
 from infc.compiler.lowering import lower
 from infc.compiler.parts import trace_parts
