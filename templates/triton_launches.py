@@ -1,21 +1,17 @@
-"""For each kernel, the launches that carry it out on a card, and each launch's candidates, best first."""
+"""For each kernel, the launches that carry it out on a card, with their grids, scratch and candidates."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import geometric_mean
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from infc.artifact.arithmetic import BITS, DEFAULT_ACTIVATION_BITS, Arithmetic
-from infc.artifact.cubin import Cubin
+from infc.artifact.arithmetic import DEFAULT_ACTIVATION_BITS
 from infc.artifact.formats import Format, packed_bytes, round_up
 from infc.artifact.manifest import Grid
 from infc.artifact.step import MOST_SEQUENCES, MOST_TOKENS
-from infc.targets import costs
 from infc.targets.card import Card
 from infc.templates import triton_rows
 from infc.templates import triton_spaces as spaces
-from infc.templates.jobs import Config, Job, Load, load_of
+from infc.templates.card_jobs import Candidate, CardJob, ranked_job
+from infc.templates.jobs import Load, load_of
 from infc.templates.kernels import (
     Attention,
     Convolution,
@@ -30,100 +26,13 @@ from infc.templates.kernels import (
 )
 from infc.templates.narrow import Narrow, narrow_form
 from infc.templates.recurrent_spaces import programs_of, recurrent_configs, recurrent_work
-from infc.templates.render import QUEUE_COUNTERS, power_of_two, render
-from infc.templates.triton_spaces import FEW, SOME, LaunchConfig, RowConfig
+from infc.templates.render import QUEUE_COUNTERS, power_of_two
+from infc.templates.triton_spaces import FEW, SOME, RowConfig
 
-_MOST_SCRATCH_BYTES = 256 << 20
-"""What split programs may take for their parts."""
 _WIDEST_INNER_PROLOGUE = 8192
 """A matmul's few warps hold a token's whole row in registers. A wider one has a launch of its own."""
 _EARLY_SECONDS = 4e-6
 """About how long a matmul's programs wait for their operand. They prefetch what memory delivers in that time."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    template: str
-    config: LaunchConfig
-    grid: Grid
-    works: tuple[costs.Work, ...]
-    """One for each of the job's loads."""
-    scratch_bytes: int = 0
-    counters: int = 0
-    parameters: Mapping[str, object] = field(default_factory=dict)
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return self.works[0].arithmetic
-
-    def seconds(self, card: Card) -> float:
-        return geometric_mean(costs.seconds(work, card) for work in self.works)
-
-    def as_compiled(self, cubin: Cubin, shared_bytes: int) -> "Candidate":
-        """With a cubin's own figures in place of the predicted ones."""
-        known: dict[str, Any] = {"registers": cubin.registers, "shared_bytes": shared_bytes}
-        if loop := cubin.main_loop:
-            known["instructions"] = loop.instructions
-            if loop.warp_products:
-                known["multiply_adds"] = (
-                    loop.warp_products * costs.WARP_PRODUCT * 16 // BITS[self.arithmetic] * self.config.warps
-                )
-        return replace(self, works=tuple(replace(work, **known) for work in self.works))
-
-
-@dataclass(frozen=True)
-class CardJob(Job):
-    """One launch."""
-
-    card: Card
-    candidates: Mapping[Config, Candidate]
-
-    def source(self, candidate: Candidate) -> str:
-        return render(
-            f"triton/{candidate.template}.py.j2",
-            name=self.name,
-            kernel=self.kernel,
-            config=candidate.config,
-            overlaps=self.card.overlaps_launches,
-            print_row=triton_rows.print_row,
-            print_epilogue=triton_rows.print_epilogue,
-            **candidate.parameters,
-        )
-
-
-def distinct_shapes(configs: Sequence[Config]) -> list[Config]:
-    """The order to compile in: the best of each arithmetic and tile, then other depths. Splits hardly matter."""
-
-    def firsts(*ignored: str) -> Iterable[Config]:
-        first: dict[object, Config] = {}
-        for config in configs:
-            first.setdefault(
-                tuple(value for name, value in vars(config).items() if name not in ignored), config
-            )
-        return first.values()
-
-    others = [name for name in vars(configs[0]) if name != "activation_bits"] if configs else []
-    return list(dict.fromkeys([*firsts(*others), *firsts("splits", "stages"), *firsts("splits")]))
-
-
-def _job(
-    kernel: Kernel,
-    card: Card,
-    part: str,
-    rows: tuple[int, int],
-    loads: tuple[Load, ...],
-    found: Iterable[Candidate],
-) -> CardJob:
-    def rank(candidate: Candidate) -> tuple[bool, float]:
-        """What is expected to spill or overflow goes last, since only a cubin can tell."""
-        work = candidate.works[0]
-        if work.registers > costs.MOST_REGISTERS or not costs.occupancy(work, card):
-            return True, work.shared_bytes
-        return False, candidate.seconds(card)
-
-    small = (each for each in found if each.grid.third == 1 or each.scratch_bytes <= _MOST_SCRATCH_BYTES)
-    ranked: dict[Config, Candidate] = {candidate.config: candidate for candidate in sorted(small, key=rank)}
-    return CardJob(kernel, part, rows, loads, tuple(ranked), card, ranked)
 
 
 def jobs_for(
@@ -155,7 +64,7 @@ def jobs_for(
             )
             return Candidate(template, config, grid, works, scratch, 0, parameters)
 
-        return _job(kernel, card, part, (least, most), loads, map(candidate, configs))
+        return ranked_job(kernel, card, part, (least, most), loads, map(candidate, configs))
 
     match kernel:
         case Linear():
@@ -210,7 +119,7 @@ def _recurrent_jobs(kernel: Convolution | Delta, card: Card, deterministic: bool
             grid = Grid(rows_per_program=0, program_per_sequence=True, second=programs_of(kernel, config))
             works = tuple(recurrent_work(kernel, config, load) for load in loads)
             candidates.append(Candidate(template, config, grid, works, 0, 0, parameters))
-        yield _job(kernel, card, part, rows, loads, candidates)
+        yield ranked_job(kernel, card, part, rows, loads, candidates)
 
 
 def _lists_at(kernel: Linear, rows: int) -> int:
@@ -291,7 +200,7 @@ def _matmul_jobs(
             candidates.append(
                 Candidate("matmul", config, grid, works, scratch, QUEUE_COUNTERS + tiles, parameters)
             )
-        yield _job(kernel, card, part, rows, loads, candidates)
+        yield ranked_job(kernel, card, part, rows, loads, candidates)
 
 
 def _attention_jobs(kernel: Attention, card: Card, deterministic: bool) -> Iterator[CardJob]:
@@ -320,4 +229,4 @@ def _attention_jobs(kernel: Attention, card: Card, deterministic: bool) -> Itera
             scratch = 4 * units * kernel.group * config.splits * (kernel.cache.width + 4)
             works = tuple(spaces.attention_work(kernel, card, takes, config, each) for each in loads)
             candidates.append(Candidate("attention", config, grid, works, scratch, units, parameters))
-        yield _job(kernel, card, takes, rows, loads, candidates)
+        yield ranked_job(kernel, card, takes, rows, loads, candidates)

@@ -14,8 +14,8 @@ from infc.progress import Progress
 from infc.targets.card import Card
 from infc.targets.costs import occupancy
 from infc.targets.records import Measurement
+from infc.templates.card_jobs import Candidate, CardJob, distinct_shapes
 from infc.templates.jobs import Config
-from infc.templates.triton_launches import Candidate, CardJob, distinct_shapes
 
 _MOST_FAILURES = 8
 

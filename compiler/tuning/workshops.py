@@ -28,9 +28,10 @@ from infc.targets.card import Card
 from infc.targets.records import Measurement, TunedDevice
 from infc.templates.c_library import Configured
 from infc.templates.c_spaces import cpu_jobs_for
+from infc.templates.card_jobs import CardJob, distinct_shapes
 from infc.templates.jobs import Config, Job, templates_digest
 from infc.templates.kernels import Kernel
-from infc.templates.triton_launches import CardJob, distinct_shapes, jobs_for
+from infc.templates.triton_launches import jobs_for
 
 
 @dataclass(frozen=True)

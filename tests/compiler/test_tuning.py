@@ -29,8 +29,9 @@ from infc.targets import catalog
 from infc.targets.catalog import cards
 from infc.targets.records import Records, TunedDevice, append_record, read_records
 from infc.templates.c_spaces import cpu_jobs_for
+from infc.templates.card_jobs import distinct_shapes
 from infc.templates.jobs import Load, templates_digest
-from infc.templates.triton_launches import distinct_shapes, jobs_for
+from infc.templates.triton_launches import jobs_for
 from support import measurement
 
 RTX3090 = TunedDevice(title="any name", capability=86, units=82, bandwidth_gb_per_second=936)

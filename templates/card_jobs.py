@@ -1,0 +1,107 @@
+"""One launch on a card, with its candidates in the order of their estimated times."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import geometric_mean
+from typing import Any
+
+from infc.artifact.arithmetic import BITS, Arithmetic
+from infc.artifact.cubin import Cubin
+from infc.artifact.manifest import Grid
+from infc.targets import costs
+from infc.targets.card import Card
+from infc.templates import triton_rows
+from infc.templates.jobs import Config, Job, Load
+from infc.templates.kernels import (
+    Kernel,
+)
+from infc.templates.render import render
+from infc.templates.triton_spaces import LaunchConfig
+
+_MOST_SCRATCH_BYTES = 256 << 20
+"""What split programs may take for their parts."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    template: str
+    config: LaunchConfig
+    grid: Grid
+    works: tuple[costs.Work, ...]
+    """One for each of the job's loads."""
+    scratch_bytes: int = 0
+    counters: int = 0
+    parameters: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.works[0].arithmetic
+
+    def seconds(self, card: Card) -> float:
+        return geometric_mean(costs.seconds(work, card) for work in self.works)
+
+    def as_compiled(self, cubin: Cubin, shared_bytes: int) -> "Candidate":
+        """With a cubin's own figures in place of the predicted ones."""
+        known: dict[str, Any] = {"registers": cubin.registers, "shared_bytes": shared_bytes}
+        if loop := cubin.main_loop:
+            known["instructions"] = loop.instructions
+            if loop.warp_products:
+                known["multiply_adds"] = (
+                    loop.warp_products * costs.WARP_PRODUCT * 16 // BITS[self.arithmetic] * self.config.warps
+                )
+        return replace(self, works=tuple(replace(work, **known) for work in self.works))
+
+
+@dataclass(frozen=True)
+class CardJob(Job):
+    """One launch."""
+
+    card: Card
+    candidates: Mapping[Config, Candidate]
+
+    def source(self, candidate: Candidate) -> str:
+        return render(
+            f"triton/{candidate.template}.py.j2",
+            name=self.name,
+            kernel=self.kernel,
+            config=candidate.config,
+            overlaps=self.card.overlaps_launches,
+            print_row=triton_rows.print_row,
+            print_epilogue=triton_rows.print_epilogue,
+            **candidate.parameters,
+        )
+
+
+def distinct_shapes(configs: Sequence[Config]) -> list[Config]:
+    """The order to compile in: the best of each arithmetic and tile, then other depths. Splits hardly matter."""
+
+    def firsts(*ignored: str) -> Iterable[Config]:
+        first: dict[object, Config] = {}
+        for config in configs:
+            first.setdefault(
+                tuple(value for name, value in vars(config).items() if name not in ignored), config
+            )
+        return first.values()
+
+    others = [name for name in vars(configs[0]) if name != "activation_bits"] if configs else []
+    return list(dict.fromkeys([*firsts(*others), *firsts("splits", "stages"), *firsts("splits")]))
+
+
+def ranked_job(
+    kernel: Kernel,
+    card: Card,
+    part: str,
+    rows: tuple[int, int],
+    loads: tuple[Load, ...],
+    found: Iterable[Candidate],
+) -> CardJob:
+    def rank(candidate: Candidate) -> tuple[bool, float]:
+        """What is expected to spill or overflow goes last, since only a cubin can tell."""
+        work = candidate.works[0]
+        if work.registers > costs.MOST_REGISTERS or not costs.occupancy(work, card):
+            return True, work.shared_bytes
+        return False, candidate.seconds(card)
+
+    small = (each for each in found if each.grid.third == 1 or each.scratch_bytes <= _MOST_SCRATCH_BYTES)
+    ranked: dict[Config, Candidate] = {candidate.config: candidate for candidate in sorted(small, key=rank)}
+    return CardJob(kernel, part, rows, loads, tuple(ranked), card, ranked)
