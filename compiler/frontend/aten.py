@@ -4,7 +4,7 @@ Each rule takes the builder, the shape of the op's result and the op's own argum
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -24,18 +24,12 @@ from infc.compiler.frontend.builder import (
     Traced,
     Unsupported,
 )
+from infc.compiler.frontend.rules import Rules
 
 Shape = tuple[int, ...]
 MOST_TAPS = 8
-RULES: dict[str, Callable[..., Any]] = {}
-
-
-def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+RULES = Rules()
+rule = RULES.register
 
 
 @rule("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "alias", "detach", "clone")

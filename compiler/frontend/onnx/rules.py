@@ -17,16 +17,10 @@ from infc.compiler.frontend.builder import MIXES_TOKENS, Parameter, TokenIds, Tr
 from infc.compiler.frontend.onnx.folding import VIEWS, integers, ranges, stand_in
 from infc.compiler.frontend.onnx.graph import FLOATS, type_name
 from infc.compiler.frontend.onnx.meanings import Context, Merged, Past, Shape, Trace
+from infc.compiler.frontend.rules import Rules
 
-RULES: dict[str, Callable[..., Any]] = {}
-
-
-def rule(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        RULES.update(dict.fromkeys(names, function))
-        return function
-
-    return register
+RULES = Rules()
+rule = RULES.register
 
 
 def scalar(operand: object) -> float | None:
