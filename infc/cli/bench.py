@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from contextlib import AsyncExitStack
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -91,53 +91,26 @@ def command(
     from infc.bench.load import Load
 
     load, is_url = Load(requests=0, **shape), bool(re.match(r"https?://", subject, re.IGNORECASE))
-    if load.shared_prefix > load.prompt_tokens[0]:
-        raise click.UsageError(
-            "--shared-prefix is part of the prompt, so it cannot be longer than --prompt-tokens."
-        )
-    source = click.get_current_context().get_parameter_source
-    if is_url and (given := [name for name in placement if source(name) != ParameterSource.DEFAULT]):
-        raise click.UsageError(f"--{given[0].replace('_', '-')} is the server's to choose, so leave it out.")
-    if not is_url and re.match(r"[\w.-]+:\d+", subject) and not Path(subject).exists():
-        raise InfcError(f"{subject} is not a folder. For a server, write http://{subject}.")
+    _check_options(subject, is_url, load, list(placement))
     if profile:
         from infc.cli.profile import OPTIONS, run_profile
 
         if is_url:
             raise click.UsageError("--profile times an artifact's kernels, so it cannot take a URL.")
         others = "requests", "shared_prefix", "seed", "sweep", "plot", "model", *placement
-        if given := [
-            name for name in others if name not in OPTIONS and source(name) == ParameterSource.COMMANDLINE
-        ]:
-            raise click.UsageError(
-                f"--profile runs no requests, so leave out --{given[0].replace('_', '-')}."
-            )
+        if flag := _first_given(name for name in others if name not in OPTIONS):
+            raise click.UsageError(f"--profile runs no requests, so leave out {flag}.")
         run_profile(subject, load, placement, as_json)
         return
     plot = _check_plot(plot, sweep)
     most = load.concurrency
     levels = [1 << power for power in range((most - 1).bit_length())] * (sweep or bool(plot)) + [most]
     loads = [replace(load, concurrency=level, requests=requests or max(4, 2 * level)) for level in levels]
-
-    async def main() -> list["Figures"]:
-        from infc.bench.clients import EngineClient, HttpClient
-        from infc.runtime.async_engine import AsyncEngine
-
-        async with AsyncExitStack() as stack:
-            if is_url:
-                server = await stack.enter_async_context(HttpClient.connect(subject, model, api_key))
-                is_here = bool(re.match(r"\w+://(localhost|127\.0\.0\.1|\[::1])([:/]|$)", subject))
-                return await _measure(server, loads, seed, with_power=is_here)
-            engine = stack.enter_context(open_engine(subject, **placement))
-            if (longest := load.prompt_tokens[1] + load.output_tokens[1]) > engine.max_context:
-                raise InfcError(
-                    f"A request may take {longest:,} tokens, and the context holds {engine.max_context:,}. "
-                    "Lower --prompt-tokens or --output-tokens."
-                )
-            on_cards = engine.uses_cards and placement["device"] != "simulated"
-            return await _measure(EngineClient(AsyncEngine(engine)), loads, seed, with_power=on_cards)
-
-    results = asyncio.run(main())
+    results = asyncio.run(
+        _measure_server(subject, model, api_key, loads, seed)
+        if is_url
+        else _measure_artifact(subject, placement, loads, seed)
+    )
     if as_json:
         click.echo("\n".join(json.dumps(asdict(figures)) for figures in results))
     else:
@@ -150,6 +123,24 @@ def command(
         plot_sweep(results, subject, plot)
         click.echo(f"Wrote {plot}.", err=True)
     raise SystemExit(1 if any(figures.failed for figures in results) else 0)
+
+
+def _first_given(names: Iterable[str]) -> str | None:
+    """The first of these options that is on the command line, as a flag."""
+    source = click.get_current_context().get_parameter_source
+    given = (name for name in names if source(name) == ParameterSource.COMMANDLINE)
+    return next((f"--{name.replace('_', '-')}" for name in given), None)
+
+
+def _check_options(subject: str, is_url: bool, load: "Load", of_engines: list[str]) -> None:
+    if load.shared_prefix > load.prompt_tokens[0]:
+        raise click.UsageError(
+            "--shared-prefix is part of the prompt, so it cannot be longer than --prompt-tokens."
+        )
+    if is_url and (flag := _first_given(of_engines)):
+        raise click.UsageError(f"{flag} is the server's to choose, so leave it out.")
+    if not is_url and re.match(r"[\w.-]+:\d+", subject) and not Path(subject).exists():
+        raise InfcError(f"{subject} is not a folder. For a server, write http://{subject}.")
 
 
 def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
@@ -168,6 +159,32 @@ def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
             f"The plot cannot be {plot}. Give --plot a .png, .svg or .pdf in a folder that you can write."
         )
     return plot
+
+
+async def _measure_server(
+    url: str, model: str | None, api_key: str | None, loads: list["Load"], seed: int
+) -> list["Figures"]:
+    from infc.bench.clients import HttpClient
+
+    is_here = bool(re.match(r"\w+://(localhost|127\.0\.0\.1|\[::1])([:/]|$)", url))
+    async with HttpClient.connect(url, model, api_key) as server:
+        return await _measure(server, loads, seed, with_power=is_here)
+
+
+async def _measure_artifact(
+    name: str, placement: dict[str, Any], loads: list["Load"], seed: int
+) -> list["Figures"]:
+    from infc.bench.clients import EngineClient
+    from infc.runtime.async_engine import AsyncEngine
+
+    with open_engine(name, **placement) as engine:
+        if (longest := loads[0].prompt_tokens[1] + loads[0].output_tokens[1]) > engine.max_context:
+            raise InfcError(
+                f"A request may take {longest:,} tokens, and the context holds {engine.max_context:,}. "
+                "Lower --prompt-tokens or --output-tokens."
+            )
+        on_cards = engine.uses_cards and placement["device"] != "simulated"
+        return await _measure(EngineClient(AsyncEngine(engine)), loads, seed, with_power=on_cards)
 
 
 async def _measure(client: "Client", loads: list["Load"], seed: int, with_power: bool) -> list["Figures"]:

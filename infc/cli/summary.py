@@ -1,0 +1,97 @@
+"""What `infc inspect` knows of an artifact, in the shape of its `--json`."""
+
+from collections import Counter
+from typing import Any
+
+from infc.artifact.manifest import Manifest, Stage, names_in
+from infc.artifact.pages import PAGE_TOKENS, pages_for
+from infc.artifact.step import table_words
+from infc.runtime.sizing import default_cpu_pool
+from infc.targets.catalog import Slot, slots_of
+from infc.targets.memory import Ledger
+from infc.targets.offload import ram_bytes
+from infc.targets.pools import Pools
+from infc.targets.speed import Speed, Speeds, tokens_per_second
+
+
+def summarize(manifest: Manifest) -> dict[str, Any]:
+    program, planning, slots = manifest.program, manifest.planning, slots_of(manifest)
+    draft = manifest.programs.get("draft")
+    speeds = [
+        Speeds(program, slot.card, stage.experts_in_ram).of(*stage.layers)
+        for stage, slot in zip(program.stages, slots, strict=True)
+    ]
+    stages = [_stage(manifest, *each) for each in zip(program.stages, slots, speeds, strict=True)]
+    formats: Counter[str] = Counter()
+    for weight in program.weights.values():
+        formats[weight.format] += weight.bytes
+    used = names_in(program.blocks(0, len(program.layers)), "weight")
+    paged = {name: cache.format for name, cache in program.caches.items() if cache.kind != "state"}
+    tokens = min(stage["kv_tokens"] for stage in stages)
+    kv_layers: dict[str, list[int]] = {}
+    for index, layer in enumerate(program.layers):
+        for format in sorted({paged[name] for name in names_in((layer,), "cache") if name in paged}):
+            kv_layers.setdefault(format, []).append(index)
+    return {
+        "format_version": manifest.format_version,
+        "model": manifest.model.model_dump(exclude={"special_tokens"}),
+        "draft": manifest.draft and manifest.draft.model_dump(exclude={"special_tokens"}),
+        "deterministic": manifest.deterministic,
+        "toolchain": manifest.toolchain,
+        "weight_formats": dict(formats.most_common()),
+        "matrices": [
+            {"name": name, "format": weight.format, "shape": weight.shape, "bytes": weight.bytes}
+            for name in used
+            if (weight := program.weights[name]).format != "table"
+        ],
+        "random_weights": any(weight.file is None for weight in program.weights.values()),
+        "kv_formats": sorted(set(paged.values())),
+        "kv_layers": kv_layers,
+        "links": {role: link.model_dump(exclude={"recipes"}) for role, link in manifest.links.items()},
+        "split": planning and ("hand" if planning.by_hand else planning.goal),
+        "kv_tokens": tokens,
+        "window": program.window,
+        "pools": Pools(program, draft).counts(pages_for(tokens)),
+        "builtin_draft": bool(draft and draft.borrowed),
+        "estimated_tokens_per_second": dict(
+            zip(("decode", "prefill"), tokens_per_second(speeds), strict=True)
+        ),
+        "stages": stages,
+    }
+
+
+def _stage(manifest: Manifest, stage: Stage, slot: Slot, speed: Speed) -> dict[str, Any]:
+    program, card = manifest.program, manifest.cards.get(stage.target)
+    if card:
+        shown = {"name", "config", "tuned", "rows", "registers", "shared_bytes", "cubin", "source"}
+        kernels = [launch.model_dump(include=shown) for launch in card.launches]
+    else:
+        kernels = [
+            {"name": name, **kernel.model_dump(include={"config", "tuned"})}
+            for name, kernel in manifest.cpu.kernels.items()
+        ]
+    words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
+    memory = Ledger(program, manifest.programs.get("draft"), words, bool(card)).of(
+        *stage.layers, stage.experts_in_ram
+    )
+    here = int(memory.tokens_in(memory.total(0) + default_cpu_pool(len(program.stages))))
+    in_ram = ram_bytes(program, stage.experts_in_ram)
+    return {
+        "target": stage.target,
+        "architecture": f"sm_{card.capability}"
+        if card
+        else "/".join(build.name for build in manifest.cpu.libraries),
+        "layers": stage.layers,
+        "memory_bytes": slot.memory,
+        "weight_bytes": program.weight_bytes(*stage.layers) - in_ram,
+        "experts_in_ram": stage.experts_in_ram,
+        "expert_bytes_in_ram": in_ram,
+        "fixed_bytes": memory.total(0)
+        + (max(launch.scratch_bytes for launch in card.launches) if card else 0),
+        "kv_bytes_per_token": memory.unit_bytes("pages") // PAGE_TOKENS,
+        "window_bytes_per_token": memory.unit_bytes("window") // PAGE_TOKENS,
+        "state_bytes": memory.unit_bytes("state"),
+        "kv_tokens": here if stage.kv_tokens is None else stage.kv_tokens,
+        "estimated_decode_seconds": speed.decode_seconds,
+        "kernels": kernels,
+    }
