@@ -14,9 +14,13 @@ on:
 permissions: {}
 
 env:
+  # A hub name, OWNER/NAME-GGUF:Q5_K_M for a GGUF file on the hub, or a path in this repository.
   MODEL: HuggingFaceTB/SmolLM2-135M-Instruct
   TARGET: rtx4090,rtx5090
+  # "" keeps the model's own formats, as a GGUF file or a quantised checkpoint should.
   QUANT: q5_k
+  # link keeps the artifact small: it fetches and packs the weights at its first load. With copy it stands alone.
+  WEIGHTS: link
   # The records of `infc tune`, used if the repository has this file.
   TUNING: tuning.jsonl
   NAME: model.infc
@@ -62,8 +66,8 @@ jobs:
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}
         run: |
-          # Linked weights keep the artifact small: it fetches and packs them at its first load.
-          options=("$MODEL" --target "$TARGET" --quant "$QUANT" --weights link)
+          options=("$MODEL" --target "$TARGET" --weights "$WEIGHTS")
+          if [[ -n "$QUANT" ]]; then options+=(--quant "$QUANT"); fi
           if [[ -f "$TUNING" ]]; then options+=(--tuning "$TUNING"); fi
           printf '%s\n' "${options[@]}" > "$RUNNER_TEMP/options"
           key=$(infc compile "${options[@]}" --print-key)
@@ -128,6 +132,6 @@ jobs:
           GH_REPO: ${{ github.repository }}
         run: |
           if ! gh release view -- "$GITHUB_REF_NAME" > /dev/null 2>&1; then
-            gh release create --verify-tag --notes "$MODEL in $QUANT for $TARGET." -- "$GITHUB_REF_NAME"
+            gh release create --verify-tag --notes "$MODEL${QUANT:+ in $QUANT} for $TARGET." -- "$GITHUB_REF_NAME"
           fi
           gh release upload --clobber -- "$GITHUB_REF_NAME" "$NAME.tar.gz"
