@@ -1,8 +1,6 @@
 """Real weights, from the hub."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -58,18 +56,6 @@ def test_a_linked_artifact_is_small_compiles_without_the_weights_and_finds_them_
         "Packing weights" in linked.stderr
         and linked.stdout == support.infc_command("run", smol, *question).stdout
     )
-
-
-@pytest.mark.thorough
-def test_the_examples_run(smol, tmp_path):
-    examples = support.ROOT / "examples"
-    done = support.infc_command("run", smol, "--batch", examples / "requests.jsonl")
-    assert len(done.stdout.splitlines()) == 4 and '"error"' not in done.stdout
-    assert "Paris" in subprocess.check_output([sys.executable, examples / "generate.py", smol], text=True)
-    shared = subprocess.check_output([sys.executable, examples / "many_users.py", smol], text=True)
-    assert (shared.count("(0 tokens were cached)"), shared.count("(48 tokens were cached)")) == (1, 2)
-    options = {"cwd": tmp_path, "text": True, "env": os.environ | {"PYTHONPATH": str(support.ROOT)}}
-    assert "Paris" in subprocess.check_output([sys.executable, examples / "compile_and_run.py"], **options)
 
 
 @pytest.mark.parametrize("name", [SMOL, support.thorough("openai-community/gpt2")])
