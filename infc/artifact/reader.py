@@ -15,7 +15,7 @@ from infc.artifact.formats import FORMATS
 from infc.artifact.manifest import FORMAT_VERSION, Manifest
 from infc.artifact.marks import has_passed, mark_passed
 from infc.artifact.packing import Matrix
-from infc.artifact.tensor_files import StoredTensor, read_header
+from infc.artifact.tensor_files import TensorFile
 from infc.errors import InfcError, explain
 from infc.progress import Progress, silent
 
@@ -30,7 +30,7 @@ def checksum(document: dict[str, Any]) -> str:
 class Artifact:
     def __init__(self, path: str | Path, weights_from: Iterable[str | os.PathLike[str]] = ()) -> None:
         self.path, self.weights_from = Path(path), [Path(place).expanduser() for place in weights_from]
-        self._headers: dict[str, dict[str, StoredTensor]] = {}
+        self._headers: dict[str, TensorFile] = {}
         self._linked: dict[str, dict[str, Path]] = {}
         file = self.path / "manifest.json"
         if not file.is_file():
@@ -116,8 +116,8 @@ class Artifact:
             return random_weight(name, weight.format, weight.shape)
         if weight.file not in self._headers:
             path = self.make_linked_weights(program).get(weight.file) or self.file(weight.file)
-            self._headers[weight.file] = read_header(path, REMEDY)
-        data = self._headers[weight.file][name].map()
+            self._headers[weight.file] = TensorFile(path, REMEDY)
+        data = self._headers[weight.file].map(name)
         if weight.format == "table":
             return data
         return Matrix(FORMATS[weight.format], weight.shape[0], weight.shape[1], data)

@@ -6,7 +6,8 @@ The safetensors library gives no offsets, copies what it reads and wants a whole
 import json
 import math
 import mmap
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -45,15 +46,36 @@ class StoredTensor:
 
     def map(self) -> np.ndarray:
         """A read-only view. Its pages count as this process's memory only while the view lives."""
-        dtype, count = (
-            numpy_type("u8" if self.dtype in _AS_BYTES else self.dtype.lower()),
-            math.prod(self.shape),
-        )
         skipped = self.offset % mmap.ALLOCATIONGRANULARITY
-        with self.path.open("rb") as file:
-            length = skipped + count * dtype.itemsize
-            mapping = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=self.offset - skipped)
-        return np.frombuffer(mapping, dtype, count, skipped).reshape(self.shape)
+        length = skipped + math.prod(self.shape) * self._number_type.itemsize
+        return self._view(_map(self.path, self.offset - skipped, length), skipped)
+
+    @property
+    def _number_type(self) -> np.dtype:
+        return numpy_type("u8" if self.dtype in _AS_BYTES else self.dtype.lower())
+
+    def _view(self, mapping: mmap.mmap, offset: int) -> np.ndarray:
+        return np.frombuffer(mapping, self._number_type, math.prod(self.shape), offset).reshape(self.shape)
+
+
+class TensorFile:
+    """Its views share one mapping for as long as any of them lives, since every mapping holds a file descriptor."""
+
+    def __init__(self, path: Path, remedy: str) -> None:
+        self._path, self._tensors = path, read_header(path, remedy)
+        self._mapping: Callable[[], mmap.mmap | None] = lambda: None
+
+    def map(self, name: str) -> np.ndarray:
+        if (mapping := self._mapping()) is None:
+            self._mapping = weakref.ref(mapping := _map(self._path))
+        tensor = self._tensors[name]
+        return tensor._view(mapping, tensor.offset)
+
+
+def _map(path: Path, offset: int = 0, length: int = 0) -> mmap.mmap:
+    """With no length, the whole file."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=offset)
 
 
 def refuse_pointer(path: Path) -> None:
