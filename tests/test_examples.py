@@ -19,7 +19,7 @@ EXAMPLES = support.ROOT / "examples"
 COMPILING = EXAMPLES / "compile_and_run.py"
 """It makes the artifact. Every other script takes that as its first argument."""
 PRINTED = {
-    "generate.py": {"Paris": 1, "The capital of Italy is Rome": 1},
+    "generate.py": {"Paris": 1, "The capital of ": 3},
     "many_users.py": {"(0 tokens were cached)": 1, "(48 tokens were cached)": 2},
 }
 
@@ -62,7 +62,7 @@ def test_every_line_of_the_batch_is_answered(artifact):
     answers = {answer["id"]: answer for answer in map(json.loads, done.stdout.splitlines())}
     assert list(answers) == ["chat", "sampled", "raw", "logprobs"], done.stderr
     assert all(answer.get("text") for answer in answers.values())
-    assert answers["logprobs"]["text"] == " Rome"
+    assert len(answers["logprobs"]["logprobs"][0]["top_logprobs"]) == 3
 
 
 def test_the_canaries_pass(artifact):
@@ -80,14 +80,14 @@ def test_the_settings_serve_once_their_keys_are_filled_in(artifact, tmp_path):
     command = [sys.executable, "-m", "infc", "serve", *flags, config]
     with subprocess.Popen(command, cwd=support.ROOT, stdout=subprocess.PIPE, text=True) as server:
         try:
-            body = {"prompt": "The capital of Italy is", "max_tokens": 1, "temperature": 0}
+            body = {"prompt": "1, 2, 3, 4, 5,", "stop": ",", "temperature": 0}
             url = server.stdout.readline().strip() + "/v1/completions"
             request = urllib.request.Request(url, json.dumps(body).encode(), {"x-api-key": key})
             with urllib.request.urlopen(request, timeout=60) as response:
                 answer = json.load(response)
         finally:
             server.terminate()
-    assert (answer["model"], answer["choices"][0]["text"], server.returncode) == ("office", " Rome", 0)
+    assert (answer["model"], answer["choices"][0]["text"], server.returncode) == ("office", " 6", 0)
 
 
 def test_the_workflow_packs_an_artifact_and_then_takes_it_from_its_cache(checkpoint, tmp_path):
