@@ -25,12 +25,19 @@ _NO_ROUTE = (
 )
 
 
+def _no_route(request: web.Request) -> str:
+    """OpenAI's clients want /v1 in their base URL, and Anthropic's add it themselves."""
+    if request.path.startswith("/v1/v1/"):
+        return "There is no such route. This client adds /v1 itself, so leave that out of its base URL."
+    if request.path in ("/chat/completions", "/completions", "/responses", "/messages", "/models"):
+        return f"There is no such route. For /v1{request.path}, end the client's base URL with /v1."
+    return _NO_ROUTE
+
+
 class Gate:
     def __init__(self, settings: Settings) -> None:
-        self._keyring, self._origins = (
-            settings.keyring,
-            {each.rstrip("/").lower() for each in settings.cors_origins},
-        )
+        self._keyring = settings.keyring
+        self._origins = {each.rstrip("/").lower() for each in settings.cors_origins}
         self.responses: Counter[tuple[str, ...]] = Counter()
         """By route and status."""
 
@@ -74,7 +81,7 @@ class Gate:
             return await handler(request)
         except web.HTTPError as error:
             visit.error = f"no_route:{printable(request.method)}:{printable(request.path)}"
-            refusal = Refusal(error.status, _NO_ROUTE if error.status == 404 else f"{error.reason}.")
+            refusal = Refusal(error.status, _no_route(request) if error.status == 404 else f"{error.reason}.")
             response = Failure.of(refusal).response(request)
             if allow := error.headers.get("Allow"):
                 response.headers["Allow"] = allow
