@@ -9,8 +9,9 @@ from typing import Literal
 import huggingface_hub
 from pydantic import BaseModel, ValidationError
 
+from infc.artifact.folders import refuse_archive
 from infc.artifact.links import hub_errors, is_hub_name
-from infc.artifact.manifest import StoredFile
+from infc.artifact.manifest import MODEL_IR, StoredFile
 from infc.artifact.sources import Sources
 from infc.artifact.store import Store
 from infc.artifact.tensor_files import StoredTensor, read_header
@@ -84,6 +85,7 @@ def locate(model: str, with_weights: bool) -> Path:
     """A checkpoint folder, or the local copy of a hub `name[@revision]`."""
     path = Path(model).expanduser()
     if path.is_file():
+        refuse_archive(path)
         if path.name != "config.json":
             raise InfcError(
                 f"{model} is a file. Give a .gguf or .onnx file, a hub name, or a folder with config.json."
@@ -105,6 +107,8 @@ def locate(model: str, with_weights: bool) -> Path:
                 )
             )
     if not (path / "config.json").is_file():
+        if (path / MODEL_IR).is_file():
+            raise InfcError(f"{model} is an artifact. Give the model that it was compiled from.")
         raise InfcError(f"{model} has no config.json. Give a checkpoint in the transformers layout.")
     return path
 

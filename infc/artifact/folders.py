@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from infc.artifact.manifest import StoredFile
+from infc.errors import InfcError
 
 
 def file_hash(path: Path) -> str:
@@ -33,3 +34,9 @@ def opened(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def refuse_archive(path: Path) -> None:
+    """Artifacts travel as tar files, as the example workflow publishes them."""
+    if path.name.endswith((".tar", ".tar.gz", ".tgz")) and path.is_file():
+        raise InfcError(f"{path} is an archive. Unpack it with `tar -xf`, and give the folder.")

@@ -77,8 +77,8 @@ def find_source(link: Link, name: str, places: Sequence[Path], store: Store, pro
             ]
     else:
         raise InfcError(
-            "The artifact links to the weights of a checkpoint that has no hub name. Give that folder with "
-            "--weights-from PATH."
+            f"The artifact links to {name} of a checkpoint that has no hub name. Give that folder with "
+            "--weights-from PATH, or the file itself."
         )
     for path in paths:
         if path.stat().st_size == wanted.bytes and store.describe(path, progress=progress) == wanted:

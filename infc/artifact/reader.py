@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from pydantic import ValidationError
 
-from infc.artifact.folders import file_hash
+from infc.artifact.folders import file_hash, refuse_archive
 from infc.artifact.formats import FORMATS
 from infc.artifact.manifest import FORMAT_VERSION, Manifest
 from infc.artifact.marks import has_passed, mark_passed
@@ -34,7 +34,9 @@ class Artifact:
         self._linked: dict[str, dict[str, Path]] = {}
         file = self.path / "manifest.json"
         if not file.is_file():
-            problem = "it has no manifest.json" if self.path.exists() else "there is no such folder"
+            refuse_archive(self.path)
+            problem = "it has no manifest.json" if self.path.is_dir() else "it is a file, not a folder"
+            problem = problem if self.path.exists() else "there is no such folder"
             raise InfcError(
                 f"{path} is not an artifact: {problem}. Build one with `infc compile MODEL -o FOLDER`."
             )

@@ -2,8 +2,10 @@
 
 import io
 import os
+import resource
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -13,19 +15,20 @@ from infc import __version__
 from infc.cli.terminal import show_notices
 from infc.errors import InfcError
 
-_COMMANDS = (
-    "compile",
-    "run",
-    "serve",
-    "bench",
-    "eval",
-    "inspect",
-    "tokenize",
-    "tune",
-    "cache",
-    "targets",
-    "selftest",
-)
+_COMMANDS = {
+    "compile": "Build an artifact from a model. No GPU is needed.",
+    "run": "Answer a prompt, a file of requests or a chat.",
+    "serve": "Serve OpenAI's and Anthropic's APIs, and a chat page.",
+    "bench": "Measure an artifact or a server under load.",
+    "eval": "Measure an artifact's quality.",
+    "inspect": "Show an artifact's stages, memory and kernels.",
+    "tokenize": "Print the token ids of some texts.",
+    "tune": "Time an artifact's kernels, for the next build.",
+    "cache": "Show or shrink the build cache.",
+    "targets": "List the devices that infc compiles for.",
+    "selftest": "Check the kernels on this machine's devices.",
+}
+_OPEN_FILES = 65536
 
 
 class _Commands(click.Group):
@@ -35,13 +38,20 @@ class _Commands(click.Group):
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
         return import_module(f"infc.cli.{name}").command if name in _COMMANDS else None
 
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except InfcError as error:
             message = str(error)
         except ModuleNotFoundError as error:
-            message = f"This needs {error.name}, which is not installed. Install infc with its dependencies."
+            message = (
+                f"This needs {error.name}, which is not installed. Running artifacts takes runtime/requirements.txt, "
+                "and compiling also takes compiler/requirements.txt. `pip install .` in a clone installs both."
+            )
             if getattr(sys, "frozen", False):
                 message = (
                     f"This executable only runs artifacts, and has no {error.name}. "
@@ -66,6 +76,13 @@ def infc() -> None:
     show_notices()
 
 
+def _allow_more_open_files() -> None:
+    """A shell's usual 1,024 are fewer than the connections that a server queues."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
 def main() -> None:
     # Libraries' notices and idle threads would only get in the way.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
@@ -76,4 +93,5 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     # Leaving by an exception tidies up a build that is under way.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    _allow_more_open_files()
     infc(prog_name="infc")

@@ -1,4 +1,4 @@
-"""Lets `run`, `serve` and `bench` take a model in place of an artifact."""
+"""Lets `run`, `serve`, `bench` and `eval` take a model in place of an artifact."""
 
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
@@ -47,9 +47,10 @@ _SUFFIXES = ".gguf", ".onnx"
 
 def is_model(name: str) -> bool:
     """As opposed to an artifact."""
+    from infc.artifact.folders import refuse_archive
     from infc.artifact.links import is_hub_name, split_tag
 
-    path = Path(name).expanduser()
+    refuse_archive(path := Path(name).expanduser())
     if not path.exists():
         is_file = path.suffix.lower() in _SUFFIXES
         return not name.endswith(".infc") and (is_file or is_hub_name(name) or split_tag(name) is not None)

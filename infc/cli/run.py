@@ -52,7 +52,7 @@ def command(
 ) -> None:
     """Answer a prompt, a file of requests or a chat. In a batch, the sampling options are each line's defaults.
 
-    ARTIFACT may also be a hub name or a checkpoint folder, which is compiled through the build cache.
+    ARTIFACT may also be a model, which is compiled through the build cache.
     """
     from infc.cli import answers
     from infc.runtime.requests import Request

@@ -28,7 +28,7 @@ def command(name: str | None) -> None:
         ]
         for card in sorted(cards().values(), key=lambda card: card.bandwidth_gb_per_second)
     ]
-    rows.append(["cpu", "AVX2, or portable C", "", "", "", "", "in software"])
+    rows.append(["cpu", "AVX-512, AVX2 or portable C", "", "", "", "", "in software"])
     print_table(["Target", "Device", "Code", "SMs", "Memory", "Bandwidth", "FP8 KV"], rows)
 
 
