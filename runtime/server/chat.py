@@ -9,22 +9,8 @@ from infc.errors import RequestError
 from infc.runtime.chat.conversation import MOST_TOOLS, CallDelta, Json
 from infc.runtime.requests import Completion, Delta, Request
 from infc.runtime.server.bodies import Body
-from infc.runtime.server.desk import Desk
+from infc.runtime.server.desk import Desk, Effort
 from infc.runtime.server.reply import ChoicesReply
-
-
-class Effort(Body):
-    effort: str | None = None
-
-    @property
-    def is_on(self) -> bool | None:
-        return None if self.effort is None else self.effort != "none"
-
-    def applied(self, request: Request, desk: Desk) -> Request:
-        """With the level as a variable of the template, if the model has levels."""
-        if not (variables := desk.setting.prompter.dialect.effort(self.effort)):
-            return request
-        return request.model_copy(update={"chat_template_kwargs": variables | request.chat_template_kwargs})
 
 
 class _Asked(Body):

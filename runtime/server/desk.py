@@ -52,6 +52,20 @@ class Format(_Schema):
         return {"text": None, "json_object": schema or {"type": "object"}, "json_schema": schema}[self.type]
 
 
+class Effort(Body):
+    effort: str | None = None
+
+    @property
+    def is_on(self) -> bool | None:
+        return None if self.effort is None else self.effort != "none"
+
+    def applied(self, request: Request, desk: "Desk") -> Request:
+        """With the level as a variable of the template, if the model has levels."""
+        if not (variables := desk.setting.prompter.dialect.effort(self.effort)):
+            return request
+        return request.model_copy(update={"chat_template_kwargs": variables | request.chat_template_kwargs})
+
+
 class _Structure(Body):
     json_: Json | None = Field(default=None, alias="json")
     regex: str | None = None

@@ -11,8 +11,7 @@ from infc.runtime.chat.conversation import MOST_MESSAGES, MOST_TOOLS, Json, Text
 from infc.runtime.requests import Request, TokenLogprob
 from infc.runtime.server.blocks import Block, BlocksReply
 from infc.runtime.server.bodies import Body, given
-from infc.runtime.server.chat import Effort
-from infc.runtime.server.desk import Format
+from infc.runtime.server.desk import Effort, Format
 from infc.runtime.server.failures import Failure
 
 _NEEDS = {
