@@ -21,6 +21,7 @@ COMPILING = EXAMPLES / "compile_and_run.py"
 PRINTED = {
     "generate.py": {"Paris": 1, "The capital of ": 3},
     "many_users.py": {"(0 tokens were cached)": 1, "(48 tokens were cached)": 2},
+    "replicas.py": {"calm": 1, "replica-": 2, "7 pages from the prefill worker": 1},
 }
 
 

@@ -71,7 +71,7 @@ def command(
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page. It prints its address once it is ready.
 
-    ARTIFACT may also be a hub name or a checkpoint folder, which is compiled through the build cache.
+    ARTIFACT may also be a model, which is compiled through the build cache.
     """
     import asyncio
 
