@@ -139,7 +139,7 @@ def overheads(bench: Bench) -> None:
         _, reader = (member.link.worker for member in engine._stepper.members)
         for _ in range(bench.rounds):
             job = engine.prepare(prompt, {"max_tokens": 1}, streamed=False)
-            keys = reader.read(job.request, job.prompt).keys[: (LONG - 1) // 16]
+            keys = reader.read(-1, job.request, job.prompt).keys[: (LONG - 1) // 16]
             began = time.perf_counter()
             while keys:
                 keys = keys[len(reader.export("pages", keys)) :]

@@ -88,7 +88,9 @@ class Stepper:
         elif self._tiers.is_moving or not self.mail.ended:
             if not (self._open or self.mail.ended):
                 self.busy_since = None
-            self._read(self.mail.inbox.get())
+            letter = self.mail.inbox.get()
+            self.busy_since = time.monotonic()
+            self._read(letter)
         else:
             return False
         return True

@@ -15,8 +15,6 @@ from infc.runtime.devices.driver import Driver
 from infc.runtime.fleet.placement import Machine, Seat, survey
 from infc.runtime.fleet.sites import DriverMaker
 
-_SURVEY_SECONDS = 60
-
 
 @dataclass(frozen=True)
 class Outfit:
@@ -43,7 +41,7 @@ def _look(version: str, outfit: Outfit, taken: Sequence[Seat], id: str, name: st
     return survey(outfit.driver(), taken, id, name)
 
 
-def survey_nodes(outfit: Outfit, taken: Sequence[Seat]) -> list[Machine]:
+def survey_nodes(outfit: Outfit, taken: Sequence[Seat], seconds: float) -> list[Machine]:
     # A process that has opened a driver holds memory on the cards until it ends.
     look = ray.remote(max_calls=int(outfit.uses_cards), max_retries=0, runtime_env=outfit.environment)(_look)
     nodes, machines = [node for node in ray.nodes() if node["Alive"]], []
@@ -53,7 +51,7 @@ def survey_nodes(outfit: Outfit, taken: Sequence[Seat]) -> list[Machine]:
         )
         for node in nodes
     ]
-    ray.wait(results, num_returns=len(results), timeout=_SURVEY_SECONDS)
+    ray.wait(results, num_returns=len(results), timeout=seconds)
     for node, result in zip(nodes, results, strict=True):
         try:
             found = Actor(None, "infc", node["NodeName"]).get(result, timeout=0)

@@ -16,14 +16,16 @@ from infc.runtime.cluster.actors import SIDE, Actor, on_machine
 from infc.runtime.cluster.files import Consignment, Depot, files_of
 from infc.runtime.cluster.machines import Outfit, survey_nodes
 from infc.runtime.cluster.stages import StageHost
-from infc.runtime.cluster.workers import READS, RemoteWorker, WorkerHost
+from infc.runtime.cluster.workers import EXPORTS, READS, RemoteWorker, WorkerHost
 from infc.runtime.fleet.letters import AnyWorker, Charter
 from infc.runtime.fleet.placement import Machine, Seat
 from infc.runtime.fleet.sites import DriverMaker
 
+_FIRST_SURVEY_SECONDS, _LATER_SURVEY_SECONDS = 60, 10
+"""Ray takes longer than infc to give up a machine that is silent, and a restart should not wait for that."""
 _Depot = ray.remote(max_concurrency=4, max_restarts=-1, max_task_retries=2)(Depot)
 _Stage = ray.remote(concurrency_groups={SIDE: 4})(StageHost)
-_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE: 1, READS: 32})(WorkerHost)
+_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE: 1, READS: 32, EXPORTS: 8})(WorkerHost)
 
 
 class _Connection:
@@ -75,6 +77,7 @@ class Cluster:
         progress: Progress,
     ) -> None:
         self._on_cpu, files = on_cpu, {each: files_of(each, progress) for each in dict.fromkeys(artifacts)}
+        self._patience = _FIRST_SURVEY_SECONDS
         paths = {stored.sha256: path for own in files.values() for path, stored in own.values()}
         with ExitStack() as undo:
             undo.enter_context(_Connection.to(address))
@@ -93,7 +96,8 @@ class Cluster:
         return self._on_cpu or not artifact.manifest.cards
 
     def machines(self, taken: Sequence[Seat]) -> list[Machine]:
-        return survey_nodes(self._outfit, taken)
+        patience, self._patience = self._patience, _LATER_SURVEY_SECONDS
+        return survey_nodes(self._outfit, taken, patience)
 
     def start(self, artifact: Artifact, charter: Charter, progress: Progress) -> AnyWorker:
         seats, sent = charter.seats, self._sent[artifact]

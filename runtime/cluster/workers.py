@@ -22,8 +22,8 @@ from infc.runtime.fleet.worker import Worker
 from infc.runtime.requests import Request
 from infc.runtime.statistics import Statistics
 
-READS = "reads"
-"""The threads that wait for prompts to be read."""
+READS, EXPORTS = "reads", "exports"
+"""Both wait for steps, so they have threads of their own."""
 _PULSE_SECONDS, _SILENCE_SECONDS = 1, 6
 """A machine that loses its power says nothing, so a process that is silent for this long has ended."""
 _LOADING_PULSE_SECONDS = 0.2
@@ -47,8 +47,12 @@ class WorkerHost(Host):
         return getattr(self._worker, method)(*arguments)
 
     @ray.method(concurrency_group=READS)
-    def read(self, request: Request, prompt: Prompt) -> Reading:
-        return self._worker.read(request, prompt)
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
+        return self._worker.read(number, request, prompt)
+
+    @ray.method(concurrency_group=EXPORTS)
+    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
+        return self._worker.export(kind, keys)
 
 
 class RemoteWorker:
@@ -103,11 +107,11 @@ class RemoteWorker:
     def statistics(self) -> Statistics:
         return self._host.call("call", "statistics")
 
-    def read(self, request: Request, prompt: Prompt) -> Reading:
-        return self._host.call("read", request, prompt)
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
+        return self._host.call("read", number, request, prompt)
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
-        return self._host.call("call", "export", kind, keys)
+        return self._host.call("export", kind, keys)
 
     def close(self) -> None:
         if not self._is_lost:

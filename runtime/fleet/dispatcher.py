@@ -18,15 +18,18 @@ from itertools import count
 
 from infc.errors import DeviceError, InfcError
 from infc.runtime.cache.keys import extend_keys
+from infc.runtime.chat.conversation import Message
 from infc.runtime.fleet.letters import Parcel, Reader, Ticket
 from infc.runtime.fleet.members import Link, Member
 from infc.runtime.fleet.routing import Route, Router
 from infc.runtime.fleet.totals import Totals
 from infc.runtime.generation import Answered, Job
 from infc.runtime.mail import Letter, Mail
-from infc.runtime.requests import Delta
+from infc.runtime.requests import Delta, Request
 from infc.runtime.statistics import Statistics
 
+_LEAST_SHARE_OF_CONTEXT = 0.95
+"""For a request that sets no length. A card's free memory differs a little from start to start."""
 _MOST_RESUMES = 2
 """A request that brings its replica down must not take all the others with it."""
 
@@ -41,6 +44,27 @@ class _Errand:
     """While a prefill worker may have it."""
     finished: set[int] = field(default_factory=set)
     resumes: int = 0
+
+
+def _settled(errand: _Errand) -> Request:
+    """The prompt travels as tokens, so the request keeps only its kind."""
+    request, first = errand.job.request, errand.job.generations[0].sequence
+    length = 0 if request.max_tokens == 0 else first.end - first.prompt_length
+    messages = request.messages and [Message.model_construct(role=request.messages[-1].role)]
+    bare: dict[str, object] = {
+        "prompt": None if messages else "",
+        "suffix": None,
+        "messages": messages,
+        "chat_template_kwargs": {},
+    }
+    return request.model_copy(update={"seed": errand.seed, "max_tokens": length, **bare})
+
+
+def _has_room(link: Link, job: Job) -> bool:
+    """A replica that was started again may have found less memory than the first."""
+    end, known = job.generations[0].sequence.end, max(len(each.sequence.tokens) for each in job.generations)
+    wanted = end if job.request.max_tokens else _LEAST_SHARE_OF_CONTEXT * end
+    return link.capacity.max_context >= max(wanted, min(end, known + 1))
 
 
 class Dispatcher:
@@ -120,20 +144,26 @@ class Dispatcher:
 
     def _send(self, errand: _Errand) -> None:
         job, first = errand.job, errand.job.generations[0].sequence
-        replicas = {link: link.load for member, link in self._links.items() if member.is_replica}
+        running = [link for member, link in self._links.items() if member.is_replica]
+        replicas = {link: link.load for link in running if _has_room(link, job)}
         if self.mail.ended or not replicas:
-            self._fail(errand, self.mail.ended or DeviceError(f"{self._last_loss} Try again soon."))
+            problem = (
+                "No replica that is running has the memory for this request." if running else self._last_loss
+            )
+            self._fail(errand, self.mail.ended or DeviceError(f"{problem} Try again soon."))
             return
+        # A key pays for a request that has begun, and nothing comes back before its first token.
+        job.first_step = job.first_step or time.monotonic()
         errand.number, errand.route = next(self._numbers), self._replicas.open(replicas, first.keys, job.open)
         self._by_number[errand.number] = errand
-        length = job.request.max_tokens != 0 and first.end - first.prompt_length
-        request = job.request.model_copy(update={"seed": errand.seed, "max_tokens": int(length)})
         answered = [
             Answered(each.sequence.tokens[first.prompt_length :], each.usage(), choice in errand.finished)
             for choice, each in enumerate(job.generations if job.has_answered else ())
         ]
         age, reader = time.monotonic() - job.made, self._reader_for(errand)
-        ticket = Ticket(errand.number, request, job.prompt, answered, age, bool(job.first_token), reader)
+        ticket = Ticket(
+            errand.number, _settled(errand), job.prompt, answered, age, bool(job.first_token), reader
+        )
         errand.route.worker.send(ticket)
 
     def _reader_for(self, errand: _Errand) -> Reader | None:
@@ -153,7 +183,8 @@ class Dispatcher:
                 continue
             job = errand.job
             self._was_read(errand)
-            job.first_step, job.first_token = job.first_step or now - steps_age, job.first_token or now
+            if not job.first_token:
+                job.first_step, job.first_token = now - steps_age, now
             for generation, usage in zip(job.generations, usages, strict=False):
                 generation.mirror(usage)
             for item in items:
@@ -179,13 +210,12 @@ class Dispatcher:
         del self._links[link.member]
         if link.member.is_replica:
             # With no step on record, the next health check tries one.
-            self.last_landing, self._last_loss = (
-                0.0,
-                f"{name} has stopped, and is being started again. {reason}",
-            )
+            self.last_landing = 0.0
+            self._last_loss = f"{name} has stopped, and is being started again. {reason}"
         for errand in [each for each in self._errands.values() if each.route and each.route.worker is link]:
             self._close_route(errand)
-            errand.resumes += 1
+            # Replicas of one machine die together, and are found dead one by one.
+            errand.resumes += errand.number <= link.taken
             if errand.resumes > _MOST_RESUMES:
                 self._fail(
                     errand, DeviceError(f"{errand.resumes} replicas stopped under this request. {reason}")
@@ -202,6 +232,8 @@ class Dispatcher:
             errand.reading = None
 
     def _close_route(self, errand: _Errand) -> None:
+        if errand.reading:
+            errand.reading.worker.send(errand.number)
         self._was_read(errand)
         if errand.route:
             sequence = errand.job.generations[0].sequence

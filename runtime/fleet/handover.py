@@ -98,7 +98,7 @@ class Importer:
         self._ask, self._roster, self._inbox = ask, stepper.scheduler.roster, inbox
         self._transfers = {kind: Transfer(stepper.pipeline, kind) for kind in self._roster.pools}
 
-    def fetch(self, job: Job, reader: Reader, received: list[Name]) -> None:
+    def fetch(self, number: int, job: Job, reader: Reader, received: list[Name]) -> None:
         """It blocks until the pages are in the inbox, and lists them in `received`."""
         request, keys = job.request, job.generations[0].sequence.keys
         if not (gap := self._ask(partial(self.gap, job, reader))):
@@ -108,7 +108,7 @@ class Importer:
         tokens = job.prompt.tokens[: point * PAGE_TOKENS + 1]
         whose = {name: getattr(request, name) for name in ("model", "tenant", "cache_group", "priority")}
         reading = reader.worker.read(
-            Request(prompt=[0], max_tokens=1, **whose), Prompt(tokens, landmarks=job.prompt.landmarks)
+            number, Request(prompt=[0], max_tokens=1, **whose), Prompt(tokens, landmarks=job.prompt.landmarks)
         )
         for sequence in (generation.sequence for generation in job.generations):
             sequence.most_cached = min(sequence.most_cached, max(held * PAGE_TOKENS, reading.cached_tokens))

@@ -87,7 +87,8 @@ class AnyWorker(Protocol):
 
     def statistics(self) -> Statistics: ...
 
-    def read(self, request: Request, prompt: Prompt) -> Reading: ...
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
+        """For the ticket with that number, which cancels it too."""
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
         """The files of those pages, up to the first that it no longer has."""

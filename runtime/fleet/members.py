@@ -8,7 +8,7 @@ from typing import Protocol
 
 from infc.errors import InfcError
 from infc.progress import Progress
-from infc.runtime.fleet.letters import AnyWorker, Letter, Parcel
+from infc.runtime.fleet.letters import AnyWorker, Letter, Parcel, Ticket
 from infc.runtime.fleet.routing import Load
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
@@ -22,6 +22,8 @@ class Link:
         self.member, self.worker, self.capacity = member, worker, worker.capacity()
         self.load = Load(self.capacity.cached_pages)
         self.fault: Exception | None = None
+        self.taken = -1
+        """The number of the last ticket that reached the worker while it ran."""
         self._letters: SimpleQueue[Letter | None] = SimpleQueue()
         self.send = self._letters.put
         self._sender = threading.Thread(target=self._send_all, name="infc-sender", daemon=True)
@@ -32,6 +34,7 @@ class Link:
             while (first := self._letters.get()) is not None:
                 letters = [first, *(self._letters.get() for _ in range(self._letters.qsize()))]
                 self.worker.post([letter for letter in letters if letter is not None])
+                self.taken = max([self.taken, *(each.number for each in letters if isinstance(each, Ticket))])
                 if None in letters:
                     return
         except Exception as fault:

@@ -43,9 +43,12 @@ class Worker:
         )
         self._exporters: dict[CacheKind, Exporter] = {}
         self._fetchers = ThreadPoolExecutor(_MOST_FETCHES, "infc-fetcher")
+        self._builders = ThreadPoolExecutor(2, "infc-builder")
         self._lock = threading.Lock()
         self._jobs: dict[int, Job] = {}
+        self._building: set[int] = set()
         self._fetching: set[int] = set()
+        self._readings: dict[int, Future[list[Item]]] = {}
         self._received: dict[int, list[Name]] = {}
         self._parcels: deque[Parcel] = deque()
         self._news = threading.Event()
@@ -71,7 +74,8 @@ class Worker:
         self._stepper.stop_soon()
         while self._stepper.thread.is_alive() and not self._is_stuck():
             self._stepper.thread.join(_BEAT_SECONDS)
-        self._fetchers.shutdown(wait=False, cancel_futures=True)
+        for pool in self._fetchers, self._builders:
+            pool.shutdown(wait=False, cancel_futures=True)
         self._news.set()
 
     def _is_stuck(self) -> bool:
@@ -87,15 +91,23 @@ class Worker:
     # As a replica.
 
     def post(self, letters: Sequence[Letter]) -> None:
+        self._check()
         for letter in letters:
             if isinstance(letter, int):
                 self._cancel(letter)
                 continue
-            try:
+            self._building.add(letter.number)
+            request = letter.request
+            if (
+                letter.answered
+                or request.tools
+                or request.json_schema is not None
+                or request.regex is not None
+            ):
+                # Grammars and replays take long, and others must not wait for them.
+                self._builders.submit(self._take, letter)
+            else:
                 self._take(letter)
-            except RequestError as error:
-                self._parcels.append(Parcel(letter.number, [error], [], 0))
-                self._news.set()
 
     def collect(self) -> list[Parcel]:
         self._news.wait(_BEAT_SECONDS)
@@ -107,16 +119,28 @@ class Worker:
         return [self._parcels.popleft() for _ in range(len(self._parcels))]
 
     def _take(self, ticket: Ticket) -> None:
-        job = self._jobs[ticket.number] = Job(ticket.request, self._setting, True, ticket.prompt)
+        try:
+            job = Job(ticket.request, self._setting, True, ticket.prompt)
+            job.resume(ticket.answered)
+        except Exception as error:
+            self._building.discard(ticket.number)
+            refusal = error if isinstance(error, RequestError) else InfcError(f"A replica failed: {error!r}")
+            self._parcels.append(Parcel(ticket.number, [refusal], [], 0))
+            self._news.set()
+            return
         job.made -= ticket.age
         job.first_token = job.made if ticket.is_counted else 0.0
-        job.resume(ticket.answered)
         job.put, job.call_soon = partial(self._pack, ticket.number), self._deliver
-        if ticket.reader:
-            self._fetching.add(ticket.number)
-            self._mail.send(partial(self._sort, ticket.number, job, ticket.reader))
-        else:
-            self._start(job)
+        with self._lock, suppress(InfcError):
+            if ticket.number not in self._building:
+                return
+            self._building.remove(ticket.number)
+            self._jobs[ticket.number] = job
+            if ticket.reader:
+                self._fetching.add(ticket.number)
+                self._mail.send(partial(self._sort, ticket.number, job, ticket.reader))
+            else:
+                self._start(job)
 
     def _start(self, job: Job) -> None:
         self._mail.send(("start", job), choices=job.open, bounded=False)
@@ -134,9 +158,9 @@ class Worker:
         began = time.monotonic()
         try:
             if job.open:
-                self._importer.fetch(job, reader, received)
+                self._importer.fetch(number, job, reader, received)
         except Exception as error:
-            if not self._mail.ended:
+            if job.open and not self._mail.ended:
                 logging.getLogger("infc").warning("A replica reads a prompt by itself. %s", error)
         finally:
             job.first_step = began if received else 0.0
@@ -152,6 +176,8 @@ class Worker:
 
     def _cancel(self, number: int) -> None:
         with self._lock:
+            self._building.discard(number)
+            self._end_reading(number, [RequestError("The request was cancelled.")])
             if not (job := self._jobs.pop(number, None)):
                 return
             if number in self._fetching:
@@ -178,19 +204,29 @@ class Worker:
         # The engine's own end is no fault of the request, which goes on elsewhere.
         items = [item for item in items if isinstance(item, RequestError) or not isinstance(item, InfcError)]
         usages = [generation.usage() for generation in job.generations]
-        self._parcels.append(Parcel(number, items, usages, time.monotonic() - job.first_step))
+        if items:
+            self._parcels.append(Parcel(number, items, usages, time.monotonic() - job.first_step))
 
     # As a prefill worker.
 
-    def read(self, request: Request, prompt: Prompt) -> Reading:
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
         job = Job(request, self._setting, False, prompt)
-        items: Future[list[Item]] = Future()
-        job.put = items.set_result
-        self._start(job)
-        if isinstance(error := self._result(items)[-1], InfcError):
-            raise error
+        job.put = partial(self._end_reading, number)
+        with self._lock:
+            self._jobs[number] = job
+            items = self._readings[number] = Future()
+            self._start(job)
+        try:
+            if isinstance(error := self._result(items)[-1], InfcError):
+                raise error
+        finally:
+            self._jobs.pop(number, None)
         sequence = job.generations[0].sequence
         return Reading(sequence.keys, sequence.cached)
+
+    def _end_reading(self, number: int, items: list[Item]) -> None:
+        if reading := self._readings.pop(number, None):
+            reading.set_result(items)
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
         with self._lock:

@@ -13,6 +13,7 @@ from infc.artifact.manifest import Cache
 from infc.artifact.pages import CACHE_FORMATS, PageLayout
 from infc.errors import DeviceError, InfcError
 from infc.runtime.cache.transfer import Transfer
+from infc.runtime.fleet.handover import Exporter
 from infc.simulator.driver import SimulatedDriver
 from support import alone, answers, wait_until
 
@@ -101,11 +102,24 @@ def test_short_and_cached_prompts_pass_long_ones_and_cancelled_ones_leave_nothin
             assert [engine.generate(**fields).usage.cached_tokens for fields in LONG[1:]] == [96, 0]
             for job in jobs:
                 engine.cancel(job)
-            wait_until(lambda: not worker(engine, 0)._jobs)
+            wait_until(lambda: not (worker(engine, 0)._jobs or worker(engine, 0)._fetching))
         finally:
             freed.set()
-        wait_until(lambda: not worker(engine, 0)._fetching)
+        wait_until(lambda: not workers(engine)["prefill-1"].statistics.running)
+        assert workers(engine)["prefill-1"].statistics.prompt_tokens == 97
+        assert all(job.first_step for job in jobs)
         assert (worker(engine, 0)._inbox.held, engine.statistics().prompt_tokens) == ({}, 2 * 97 + 20)
+
+
+def test_a_prefill_worker_whose_copy_sticks_is_replaced(whole_artifact, monkeypatch):
+    freed = threading.Event()
+    monkeypatch.setattr(Exporter, "_copy", lambda *arguments: freed.wait())
+    with split(whole_artifact, step_timeout=2) as engine:
+        try:
+            assert answers([engine.generate(**LONG[0])]) == answers(alone(whole_artifact, LONG[:1]))
+            wait_for_restart(engine, "prefill-1")
+        finally:
+            freed.set()
 
 
 def test_a_prefill_worker_with_less_memory_reads_what_it_can(once, deep_checkpoint, whole_artifact):

@@ -1,7 +1,9 @@
 """Replicas in one process. tests/cluster has them on Ray."""
 
+import asyncio
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +12,7 @@ from fleet_support import INTERRUPTED, streams_through, wait_for_restart, worker
 from infc.errors import DeviceError, InfcError, QueueFull, RequestError
 from infc.runtime.fleet.sites import ThisProcess
 from infc.runtime.requests import Completion
-from support import MIXED, alone, answers, sequences, wait_until
+from support import MIXED, alone, answers, kv_memory, sequences, together, wait_until
 
 
 def stepper(engine, index):
@@ -92,6 +94,48 @@ def test_a_request_without_a_seed_keeps_one_and_its_finished_choices(pair):
     assert answers([resumed]) == answers([pair.generate(**fields, seed=first.request.seed)])
 
 
+def test_an_asyncio_stream_outlives_its_replica(pair, whole_artifact):
+    async def deltas():
+        stream = infc.AsyncEngine(pair).stream(**INTERRUPTED[0])
+        first = await anext(stream)
+        break_device(pair, 0)
+        return [first] + [delta async for delta in stream]
+
+    slow_down(pair, 0)
+    assert answers([Completion.fold(None, asyncio.run(deltas()))]) == answers(
+        alone(whole_artifact, INTERRUPTED[:1])
+    )
+    assert workers(pair)["replica-1"].resumed == 1
+
+
+def test_a_replica_that_comes_back_smaller_gets_only_what_fits(pair, whole_artifact, monkeypatch):
+    def start(self, artifact, charter, progress, start=ThisProcess.start):
+        options = replace(charter.options, kv_memory=kv_memory(whole_artifact, 2, ("model", "draft")))
+        return start(self, artifact, replace(charter, options=options), progress)
+
+    monkeypatch.setattr(ThisProcess, "start", start)
+    break_device(pair, 0)
+    pair.generate([1], max_tokens=1)
+    wait_for_restart(pair, "replica-1")
+    requests = [
+        {"prompt": [index], "max_tokens": length, "ignore_eos": True}
+        for index, length in enumerate((99, 99, 9))
+    ]
+    assert [len(each.token_ids) for each in together(pair, requests)] == [99, 99, 9]
+    assert workers(pair)["replica-1"].statistics.answered_tokens == 9
+
+
+def test_replicas_that_were_dead_already_do_not_count_against_a_request(whole_artifact):
+    def unreachable(letters):
+        raise DeviceError("The machine is gone.")
+
+    with infc.Engine(whole_artifact, replicas=4, threads=1) as engine:
+        for member in engine._stepper.members[:3]:
+            member.link.worker.post = unreachable
+        assert engine.generate([1, 2], max_tokens=3).token_ids
+        assert sum(worker.resumed for worker in workers(engine).values()) == 3
+
+
 def test_counts_never_fall_when_a_replica_starts_again(pair):
     pair.generate([1, 2], max_tokens=9, ignore_eos=True)
     assert pair.statistics().answered_tokens == 9
@@ -130,6 +174,7 @@ def test_with_no_replica_left_requests_fail_until_one_is_back(pair, monkeypatch,
 
 def test_a_request_that_brings_replicas_down_is_given_up(whole_artifact):
     with infc.Engine(whole_artifact, replicas=4, threads=1) as engine:
+        slow_down(engine, 0, 1, 2)
         for index in range(3):
             break_device(engine, index)
         with pytest.raises(DeviceError, match="3 replicas stopped under this request"):
