@@ -135,7 +135,7 @@ class FakePool:
         assert all(pool.holders[page] == held.count(page) for page in held)
         assert tiers.is_moving or set(pool.holders) == set(held), "a page leaked"
         assert sorted([*pool.holders, *pool.idle, *pool._freed]) == list(range(pool._touched))
-        slots = [*tiers.in_ram.values(), *tiers._free_slots, *(slot for slot, _ in tiers._reading.values())]
+        slots = [*tiers.in_ram.values(), *tiers._free_slots, *(slot for slot, *_ in tiers._reading.values())]
         assert len(slots) == len(set(slots)) and set(slots) | set(tiers._writing) == set(range(tiers._backed))
         assert pool._touched <= pool.size
 
