@@ -1,109 +1,35 @@
-"""Gemma's forms and gpt-oss's, and the landmarks of a prompt.
-
-The templates are short ones in the real forms. What a model writes follows Google's and OpenAI's descriptions of them.
-"""
+"""How answers in Gemma's forms and gpt-oss's are read and steered, alone and through each API."""
 
 import json
 import random
 from contextlib import ExitStack
 from functools import cache
-from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
 import pytest
+from channel_forms import (
+    ARGUMENTS,
+    CALLING,
+    MADE,
+    NEXT,
+    SAYS,
+    TEMPLATES,
+    THINKS,
+    Q,
+    setting,
+    tokenizer,
+    tool_turns,
+)
 
 import infc
 import scripted
-from infc.artifact.text import TextCodec
 from infc.errors import RequestError
-from infc.runtime.chat.prompts import Prompter
-from infc.runtime.generation import Job, Setting
+from infc.runtime.generation import Job
 from infc.runtime.requests import Completion, Request
 from scripted import ANSWER, CALLS, CHAT_TOOLS, THOUGHT, user
 
-Q = '<|"|>'
-HARMONY = (
-    "<|start|>system<|message|>effort {{ reasoning_effort or 'medium' }}<|end|>"
-    "{% if tools %}<|start|>developer<|message|>{{ tools | tojson }}<|end|>{% endif %}"
-    "{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
-    "{% if m.content and m.thinking %}{{ raise_exception('One or the other.') }}{% endif %}"
-    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
-    "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
-    "{{ f.arguments | tojson }}<|call|>"
-    "{% elif m.role == 'tool' %}<|start|>functions.{{ m.name }}<|message|>{{ m.content }}<|end|>"
-    "{% elif m.role == 'assistant' %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}<|end|>"
-    "{% else %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
-)
-
-
-def gemma_4(results, stays_open):
-    """Its words come after a message's calls and their results, and the turn goes on after results."""
-    return (
-        "{% if tools %}<|turn>system\n{{ tools | tojson }}<turn|>{% endif %}{% set turn = namespace(open=false) %}"
-        "{% for m in messages if m.role != 'tool' %}"
-        "{% if not turn.open %}<|turn>{{ m.role | replace('assistant', 'model') }}\n{% endif %}"
-        "{% if m.reasoning %}<|channel>thought\n{{ m.reasoning }}\n<channel|>{% endif %}"
-        "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}{{ '{' }}"
-        "{% for key, value in c.function.arguments | dictsort %}{{ key }}:{% if value is string %}"
-        + f"{Q}{{{{ value }}}}{Q}"
-        + "{% else %}{{ value }}{% endif %}{{ '' if loop.last else ',' }}{% endfor %}}<tool_call|>{% endfor %}"
-        + f"{{% for r in {results} %}}<|tool_response>{{{{ r.content or r.response }}}}<tool_response|>{{% endfor %}}"
-        + f"{{{{ m.content }}}}{{% set turn.open = m.tool_calls and not m.content or {stays_open} %}}"
-        + "{% if not turn.open %}<turn|>{% endif %}{% endfor %}"
-        "{% if add_generation_prompt %}{% if not turn.open %}<|turn>model\n"
-        "{% elif enable_thinking %}<|channel>thought\n{% endif %}{% endif %}"
-    )
-
-
-_RESULTS = "messages if r.role == 'tool' and r.tool_call_id in m.tool_calls | map(attribute='id') | list"
-TEMPLATES = scripted.TEMPLATES | {
-    "harmony": HARMONY,
-    "gemma-4": gemma_4(_RESULTS, "loop.nextitem and m.role == loop.nextitem.role == 'assistant'"),
-    "early gemma-4": gemma_4("m.tool_responses", "false").replace(" if m.role != 'tool'", ""),
-    "gemma-3": (
-        "{% set system = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}"
-        "{% for m in messages[1 if system else 0:] %}"
-        "{% if (m.role == 'user') == (loop.index is even) %}{{ raise_exception('Alternate.') }}{% endif %}"
-        "{{ m.role }}:{{ system if loop.first }}{{ m.content }}<end>{% endfor %}"
-        "{% if add_generation_prompt %}assistant:{% endif %}"
-    ),
-}
-
-NEXT = "<|end|><|start|>assistant"
-ARGUMENTS = json.dumps(CALLS[0][1], ensure_ascii=False)
-THINKS = {
-    "harmony": f"<|channel|>analysis<|message|>{THOUGHT}{NEXT}",
-    "gemma-4": f"<|channel>thought\n{THOUGHT}\n<channel|>",
-}
-SAYS = {"harmony": "<|channel|>final<|message|>{}<|return|>", "gemma-4": "{}<turn|>"}
-CALLING = {
-    "harmony": f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}<|call|>",
-    "gemma-4": f"<|tool_call>call:weather{{city:{Q}{CALLS[0][1]['city']}{Q},code:{Q}007{Q},days:30}}<tool_call|>"
-    "<|tool_call>call:clock{}<tool_call|><|tool_response>",
-}
-MADE = {"harmony": CALLS[:1], "gemma-4": CALLS}
 both_forms = pytest.mark.parametrize("form", THINKS)
-
-
-@cache
-def tokenizer():
-    scripts = *THINKS.values(), *CALLING.values(), ANSWER
-    return scripted.make_tokenizer(scripts, scripted.CONTROLS + scripted.FRAMES)
-
-
-@cache
-def setting(form):
-    """All that an engine has for reading answers, with no model."""
-    stops = [
-        tokenizer().token_to_id(text) for text in ("<|return|>", "<|call|>", "<turn|>", "<|tool_response>")
-    ]
-    model = SimpleNamespace(special_tokens={}, stop_tokens=stops, vocabulary=tokenizer().get_vocab_size())
-    program = SimpleNamespace(window=16, has_states=False)
-    manifest, source = SimpleNamespace(model=model, program=program, takes_masks=True), tokenizer().to_str()
-    texts = {"tokenizer.json": source, "chat_template.jinja": TEMPLATES[form]}
-    return Setting(TextCodec(SimpleNamespace(text=texts.get, manifest=manifest)), manifest, 4096, b"")
 
 
 @cache
@@ -149,11 +75,6 @@ def answer(form, wanted="", seed=0, **fields):
 def gist(whole):
     calls = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls or ()]
     return whole.reasoning, whole.text, calls, whole.finish_reason
-
-
-def prompt_of(form, messages, **fields):
-    tokens = setting(form).prompt(Request.parse({"messages": messages, **fields})).tokens
-    return setting(form).codec.decode(tokens)
 
 
 PREAMBLE = f"<|channel|>commentary<|message|>{ANSWER}{NEXT}"
@@ -284,60 +205,9 @@ def test_the_spelling_of_a_marker_stays_text():
     }
 
 
-def tool_turns():
-    calls = [
-        {"id": name, "name": name, "arguments": own} for name, own in (("weather", {"days": 1}), CALLS[1])
-    ]
-    return [
-        *user("Q"),
-        {"role": "assistant", "content": "Wait.", "reasoning": "Hm.", "tool_calls": calls},
-        *({"role": "tool", "tool_call_id": call["id"], "content": f"R{n}"} for n, call in enumerate(calls)),
-    ]
-
-
-GEMMA_CALLS = (
-    "<|tool_call>call:weather{days:1}<tool_call|><|tool_call>call:clock{}<tool_call|>"
-    "<|tool_response>R0<tool_response|><|tool_response>R1<tool_response|>"
-)
-
-
-@pytest.mark.parametrize(
-    ("form", "ending"),
-    [
-        (
-            "harmony",
-            f"Q{NEXT}<|channel|>analysis<|message|>Hm.\n\nWait.{NEXT} to=functions.weather<|channel|>commentary json"
-            f'<|message|>{{"days": 1}}<|call|><|start|>functions.weather<|message|>R0{NEXT} to=functions.clock'
-            f"<|channel|>commentary json<|message|>{{}}<|call|><|start|>functions.clock<|message|>R1{NEXT}",
-        ),
-        ("gemma-4", f"Q<turn|><|turn>model\n<|channel>thought\nHm.\n<channel|>Wait.{GEMMA_CALLS}"),
-        ("early gemma-4", f"Q<turn|><|turn>model\n<|channel>thought\nHm.\n\nWait.\n<channel|>{GEMMA_CALLS}"),
-        (
-            "gemma-3",
-            "</tool_call><end>user:<tool_response>\nR0\n</tool_response>\n"
-            "<tool_response>\nR1\n</tool_response><end>assistant:",
-        ),
-    ],
-    ids=["harmony", "gemma-4", "early gemma-4", "gemma-3"],
-)
-def test_earlier_reasoning_words_calls_and_results_keep_their_order(form, ending):
-    assert prompt_of(form, tool_turns(), tools=CHAT_TOOLS).endswith(ending)
-
-
 def test_gemma_4_goes_on_in_the_thought_that_its_template_opens_after_a_result():
     whole, _ = answer("gemma-4", "So.<channel|>Yes", messages=tool_turns(), tools=CHAT_TOOLS, reasoning=True)
     assert gist(whole) == ("So.", "Yes", [], "stop")
-
-
-def test_harmonys_template_gets_the_default_of_a_choice_as_a_string():
-    tools = [
-        {"name": "f", "parameters": {"properties": {"a": {"enum": [1], "default": 1}, "b": {"default": 2}}}}
-    ]
-    assert '"default": "1"}, "b": {"default": 2}' in prompt_of("harmony", user(), tools=tools)
-
-
-def test_a_system_message_alone_reaches_a_template_that_needs_a_user():
-    assert prompt_of("gemma-3", [{"role": "system", "content": "Rhyme."}]) == "user:Rhyme.\n\n<end>assistant:"
 
 
 @pytest.fixture(scope="module")
@@ -424,46 +294,3 @@ def test_each_apis_effort_reaches_harmonys_template(served, monkeypatch, route, 
     )
     server.post(f"/v1/{route}", {"messages": user(), "max_tokens": 1, **fields}).raise_for_status()
     assert f"effort {level}<|end|>" in server.engine.setting.codec.decode(prompts[0].tokens)
-
-
-SYSTEM = [{"role": "developer", "content": "Q is<end> a letter."}]
-BEGUN = {"role": "assistant", "content": "Yes,"}
-
-
-@pytest.mark.parametrize(
-    ("form", "messages", "fields", "system_ends", "rest"),
-    [
-        ("hermes", SYSTEM + user("Q"), {}, "letter.", "<end>assistant:\n"),
-        ("hermes", user(), {}, None, "<end>assistant:\n"),
-        (
-            "hermes",
-            [*SYSTEM, *user(), BEGUN],
-            {"continue_final_message": True},
-            "letter.",
-            "<end>assistant:\nYes,",
-        ),
-        ("xml", tool_turns(), {"tools": CHAT_TOOLS}, "}}}}]", "<end>assistant:\n<think>\n"),
-        ("xml", user(), {"reasoning": False}, None, "<end>assistant:\n<think>\n\n</think>\n\n"),
-        ("harmony", SYSTEM + tool_turns(), {"tools": CHAT_TOOLS}, "letter.", NEXT),
-        ("gemma-4", tool_turns(), {"reasoning": True}, None, "<tool_response|><|channel>thought\n"),
-        ("gemma-3", SYSTEM + user(), {}, "letter.", "<end>assistant:"),
-    ],
-)
-def test_landmarks_follow_the_system_prompt_and_precede_the_last_header(
-    form, messages, fields, system_ends, rest
-):
-    codec, request = setting(form).codec, Request.parse({"messages": messages, **fields})
-    prompt, plain = Prompter(codec, True).prompt(request, 4096), Prompter(codec).prompt(request, 4096)
-    *first, last = prompt.landmarks
-    assert (plain.tokens, plain.landmarks) == (prompt.tokens, ())
-    assert codec.decode(prompt.tokens[last:]) == rest
-    assert [codec.decode(prompt.tokens[:count]).endswith(system_ends) for count in first] == [True] * bool(
-        system_ends
-    )
-
-
-def test_a_template_that_refuses_the_trials_only_loses_its_landmarks(monkeypatch):
-    picky = "{% if messages[-1].content != 'Hello' %}{{ raise_exception('No.') }}{% endif %}{{ messages | length }}"
-    monkeypatch.setitem(TEMPLATES, "picky", picky)
-    prompt = Prompter(setting("picky").codec, True).prompt(Request(messages=[*SYSTEM, BEGUN, *user()]), 4096)
-    assert prompt.tokens and prompt.landmarks == ()
