@@ -42,6 +42,18 @@ def test_both_cpu_builds_match_the_evaluator(cards_artifact):
     assert_all_pass(results)
 
 
+@pytest.mark.parametrize("name", ["cards_artifact", "hybrid_artifact", "window_artifact"])
+def test_every_array_of_numbers_on_the_stack_states_its_alignment(request, name):
+    """Where one does not, GCC 12 may use aligned moves on it that fault, on processors with AVX-512."""
+    source = (request.getfixturevalue(name) / "kernels/cpu/kernels.c").read_text()
+    functions = re.sub(r"typedef struct \{.*?\}", "", source, flags=re.DOTALL)
+    arrays = re.findall(
+        r"^ +((?:_Alignas\(64\) )?(?:float|long|char|u?int\w*(?<!s)) [^;=(]*\[.*)", functions, re.M
+    )
+    assert len(arrays) > 10
+    assert [line for line in arrays if not line.startswith("_Alignas")] == []
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "target"),
