@@ -114,3 +114,30 @@ def test_a_spoiled_kernel_fails(layer, triton, tmp_path, old, new, fault):
         Order(built.source.replace(old, new), job.name, 120, config.warps, config.stages)
     )
     assert any(fault in each for each in report(replace(built, compiled=spoiled), tmp_path).faults)
+
+
+UNROLLED = """import triton
+import triton.language as tl
+
+
+@triton.jit
+def unrolled(data: "*fp16"):
+    places = data + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    a, b = tl.load(places), tl.load(places + 1024)
+    tl.store(places, {})
+"""
+
+
+@pytest.mark.parametrize(
+    ("product", "arithmetic", "passes"),
+    [("tl.dot(a, b)", "f16", True), ("tl.dot(a, b)", "int8", False), ("a * b", "f16", False)],
+)
+def test_a_product_with_no_loop_needs_the_tensor_cores_of_its_arithmetic(
+    layer, triton, tmp_path, product, arithmetic, passes
+):
+    job = job_of(layer()[5], "rtx4090", "few")
+    built, _ = nvidia.choose(job, triton, 1)
+    launch = built.write(tmp_path, "launch").model_copy(update={"arithmetic": arithmetic})
+    cubin = triton.compile(Order(UNROLLED.format(product), "unrolled", 89, 4, 1)).cubin
+    fault = f"{launch.name} for rtx4090: it does not multiply in {arithmetic} on tensor cores"
+    assert audit(job.kernel, launch, cubin, job.card).faults == ([] if passes else [fault])
