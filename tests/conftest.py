@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import shutil
 from contextlib import suppress
@@ -15,6 +16,14 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# The models are too small to share out, and idle threads spin on the other worker's core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Importing torch and the SDKs makes millions of lasting objects, which the collector would scan again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -83,14 +92,18 @@ def deep_checkpoint(once):
 def staged_artifact(once, deep_checkpoint):
     """Two CPU stages of one and three layers, with a context of 1,024. The model is its own draft."""
     options = {"split": [1, 3], "draft": deep_checkpoint}
-    return once("staged", lambda folder: infc.compile(deep_checkpoint, "cpu,cpu", folder, **options))
+    return once(
+        "staged",
+        lambda folder: support.compile_for_here(deep_checkpoint, "cpu,cpu", folder, **options),
+    )
 
 
 @pytest.fixture(scope="session")
 def whole_artifact(once, deep_checkpoint, checkpoint):
     """The same model on one stage. Its draft is another model, with a shorter context."""
     return once(
-        "whole", lambda folder: infc.compile(deep_checkpoint, "cpu", folder, draft=checkpoint("llama"))
+        "whole",
+        lambda folder: support.compile_for_here(deep_checkpoint, "cpu", folder, draft=checkpoint("llama")),
     )
 
 
@@ -104,7 +117,7 @@ def hybrid_artifact(once, shared):
         )
         support.save_tokenizer(model)
         (model / "chat_template.jinja").write_text(support.STRIPPING_TEMPLATE)
-        infc.compile(model, "cpu,cpu", folder, draft="builtin", split=[1, 2])
+        support.compile_for_here(model, "cpu,cpu", folder, draft="builtin", split=[1, 2])
 
     return once("hybrid", build)
 
@@ -116,7 +129,7 @@ def window_artifact(once, shared):
     def build(folder):
         support.random_model(*support.LONG_WINDOWED).save_pretrained(model := shared / "window-model")
         support.save_tokenizer(model)
-        infc.compile(model, "cpu,cpu", folder)
+        support.compile_for_here(model, "cpu,cpu", folder)
 
     return once("window", build)
 

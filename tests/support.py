@@ -16,6 +16,7 @@ import infc
 from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, Sampling, Step
+from infc.compiler.c_compiler import best_instruction_set
 from infc.runtime.loading import load_pipeline
 from infc.runtime.scheduling.sequence import Draft
 from infc.runtime.speculation.chooser import Chooser
@@ -183,6 +184,12 @@ def save_with_draft_head(model, folder):
         tensors[f"mtp.{names[part]}.{rest}"] = tensor
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return head
+
+
+def compile_for_here(*arguments, **options):
+    """`infc.compile` with only the C library that would be loaded here. The portable one takes twice as long."""
+    with patch("infc.compiler.assembly.instruction_sets", lambda wide: [best_instruction_set(wide)]):
+        return infc.compile(*arguments, **options)
 
 
 def read_source(model, **reading):

@@ -172,7 +172,7 @@ def test_over_quantised_weights_cards_match_peft_over_their_values(
 def test_a_family_compiled_for_the_cpu_matches_peft_and_keeps_the_bases_bits(checkpoint, tmp_path, family):
     models, lora = two_adapters(support.random_model(*support.FAMILIES[family]), tmp_path)
     adapted, plain = (
-        infc.compile(checkpoint(family), "cpu,cpu", tmp_path / name, lora=given)
+        support.compile_for_here(checkpoint(family), "cpu,cpu", tmp_path / name, lora=given)
         for name, given in (("adapted", lora), ("plain", None))
     )
     with closing(load_pipeline(Artifact(adapted), max_batch=3)) as pipeline:
@@ -186,7 +186,9 @@ def test_a_family_compiled_for_the_cpu_matches_peft_and_keeps_the_bases_bits(che
 @pytest.mark.thorough
 def test_over_quantised_weights_the_cpu_matches_peft_over_their_values(checkpoint, llama, tmp_path):
     _, lora = two_adapters(llama, tmp_path / "first")
-    artifact = Artifact(infc.compile(checkpoint("llama"), "cpu", tmp_path / "out", quant="q4_k_m", lora=lora))
+    artifact = Artifact(
+        support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", quant="q4_k_m", lora=lora)
+    )
     models, _ = two_adapters(dequantized(llama, artifact), tmp_path / "again")
     prompts = support.sequences(9, 20, 13)
     [(_, step)] = mixed_steps(prompts, 20)
@@ -206,7 +208,7 @@ def test_linked_quantised_weights_and_a_draft_leave_every_answer_as_it_is(checkp
     requests = [request | {"model": name} for request, name in zip(support.MIXED, names, strict=True)]
 
     def answers(requests, speculate="off", **options):
-        artifact = infc.compile(base, "cpu", tmp_path / "out", quant="q4_k_m", **options)
+        artifact = support.compile_for_here(base, "cpu", tmp_path / "out", quant="q4_k_m", **options)
         with infc.Engine(
             artifact, weights_from=base if "weights" in options else None, speculate=speculate
         ) as engine:

@@ -117,7 +117,7 @@ def own_cache(once, checkpoint):
 
     def build(folder):
         for weights in "copy", "link":
-            infc.compile(
+            support.compile_for_here(
                 checkpoint("llama"),
                 "cpu",
                 folder / weights,
@@ -152,7 +152,7 @@ def test_truncated_entries_of_every_kind_are_rebuilt(checkpoint, own_cache, copy
         files = sorted(cache.glob(f"*/{kind}/*/files/{pattern}"), key=lambda path: path.stat().st_size)
         for file in files[: 1 if kind == "kernels" else None]:
             os.truncate(file, 100)
-    infc.compile(checkpoint("llama"), "cpu", tmp_path / "out", quant="q8_0", cache_dir=cache)
+    support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", quant="q8_0", cache_dir=cache)
     assert list_files(tmp_path / "out") == list_files(own_cache / "copy")
 
 
@@ -163,7 +163,7 @@ def test_another_option_packs_no_weight_again(checkpoint, own_cache, copy_of, tm
         "_run",
         lambda self, arguments, folder, run=CCompiler._run: run(self, ["--version"], folder),
     )
-    infc.compile(
+    support.compile_for_here(
         checkpoint("llama"), "cpu,cpu", tmp_path / "out", quant="q8_0", cache_dir=copy_of(own_cache / "cache")
     )
 
@@ -176,7 +176,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_notice(
         "assemble",
         lambda inputs, folder, *_: shutil.copytree(own_cache / "copy", folder, dirs_exist_ok=True),
     )
-    infc.compile(checkpoint("llama"), "cpu", tmp_path / "out", cache_dir="/proc/cache")
+    support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", cache_dir="/proc/cache")
     assert "not writable" in caplog.text and list_files(tmp_path / "out") == list_files(own_cache / "copy")
 
 
@@ -184,7 +184,7 @@ def test_an_artifact_shares_no_file_with_the_cache_and_is_copied_only_if_it_diff
     checkpoint, own_cache, copy_of, tmp_path
 ):
     def build():
-        infc.compile(checkpoint("llama"), "cpu", tmp_path / "out", quant="q8_0", cache_dir=cache)
+        support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", quant="q8_0", cache_dir=cache)
         assert list_files(tmp_path / "out") == list_files(own_cache / "copy")
         return (tmp_path / "out").stat().st_ino
 
@@ -203,7 +203,7 @@ def test_weights_beyond_the_caches_limit_go_straight_to_the_artifact(
     for kind in "artifacts", "weights":
         shutil.rmtree(cache / "builds-v1" / kind)
     monkeypatch.setenv("INFC_CACHE_SIZE", "1KB")
-    infc.compile(checkpoint("llama"), "cpu", tmp_path / "out", quant="q8_0", cache_dir=cache)
+    support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", quant="q8_0", cache_dir=cache)
     assert list_files(tmp_path / "out") == list_files(own_cache / "copy")
     assert "keeps only the kernels" in caplog.text
     assert {entry.kind for entry in Store(cache).usage()} == {"kernels"}
@@ -213,7 +213,7 @@ def test_a_builds_notices_come_again_with_its_cache_entry(checkpoint, own_cache,
     (tuning := tmp_path / "tuning.jsonl").write_text(support.measurement().model_dump_json())
     options = {"quant": "q8_0", "tuning": tuning, "cache_dir": copy_of(own_cache / "cache")}
     for _ in range(2):
-        infc.compile(checkpoint("llama"), "cpu", tmp_path / "out", **options)
+        support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", **options)
         with Build(checkpoint("llama"), "cpu", **options).in_cache():
             pass
     assert caplog.text.count("No record in --tuning") == 4

@@ -12,7 +12,7 @@ from support import assert_matches
 
 @pytest.mark.parametrize("family", ["llama3", "yarn", "mistral", "qwen2", "qwen3", "phi3", "gpt2"])
 def test_a_family_matches_on_ragged_chunks_over_two_stages(checkpoint, tmp_path, family):
-    artifact = infc.compile(checkpoint(family), "cpu,cpu", tmp_path / "out")
+    artifact = support.compile_for_here(checkpoint(family), "cpu,cpu", tmp_path / "out")
     assert_matches(artifact, support.random_model(*support.FAMILIES[family]))
 
 
@@ -68,7 +68,7 @@ OTHERS = {
 def test_other_decoders_need_no_code_either(tmp_path, model_type):
     model = support.random_model(model_type, OTHERS[model_type])
     model.save_pretrained(tmp_path / "model")
-    assert_matches(infc.compile(tmp_path / "model", "cpu,cpu", tmp_path / "out"), model)
+    assert_matches(support.compile_for_here(tmp_path / "model", "cpu,cpu", tmp_path / "out"), model)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_the_rest_are_refused_with_the_op_named(tmp_path, model_type, settings, 
 
 
 def test_rope_scaling_extends_the_context_as_the_same_config_would(checkpoint, llama, tmp_path):
-    artifact = infc.compile(
+    artifact = support.compile_for_here(
         checkpoint("llama"), "cpu", tmp_path / "out", rope_scaling={"type": "yarn", "factor": 2}
     )
     assert Artifact(artifact).manifest.model.max_context == 2 * support.CONTEXT
@@ -108,6 +108,6 @@ def test_rope_scaling_extends_the_context_as_the_same_config_would(checkpoint, l
 
 @pytest.mark.slow
 def test_a_long_context_chooses_the_long_rope_table(checkpoint, tmp_path):
-    artifact = infc.compile(checkpoint("longrope"), "cpu", tmp_path / "out", max_context=160)
+    artifact = support.compile_for_here(checkpoint("longrope"), "cpu", tmp_path / "out", max_context=160)
     # transformers uses that table for every position of a sequence that is longer than the trained 80.
     assert_matches(artifact, support.random_model(*support.FAMILIES["longrope"]), lengths=(120, 90))

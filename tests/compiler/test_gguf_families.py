@@ -173,7 +173,7 @@ def test_blocks_that_span_two_reordered_heads_give_the_logits_of_their_values(tm
     stored, values = quantised(tensors, kinds)
     path = write(tmp_path / "blocks.gguf", metadata, stored)
     artifact = Artifact(
-        infc.compile(path, "cpu", tmp_path / "out", **options), [path] * ("weights" in options)
+        support.compile_for_here(path, "cpu", tmp_path / "out", **options), [path] * ("weights" in options)
     )
     output = artifact.manifest.program.weights["model.layers.0.linear_attn.out_proj.weight"]
     assert output.format == options.get("quant", "q4_k")

@@ -230,10 +230,14 @@ def test_one_file_three_shards_and_links_to_them_hold_exactly_the_values_that_gg
     (tmp_path / "split").mkdir()
     write(tmp_path / "split" / "model.gguf", metadata, tensors, split_max_tensors=4)
     first, second, _ = sorted((tmp_path / "split").iterdir())
-    whole, split = (Artifact(infc.compile(path, "cpu", tmp_path / path.stem)) for path in (single, second))
+    whole, split = (
+        Artifact(support.compile_for_here(path, "cpu", tmp_path / path.stem)) for path in (single, second)
+    )
     assert whole.manifest.files == split.manifest.files
     assert split.manifest.model.name == "model"
-    linked = Artifact(infc.compile(tmp_path / "split", "cpu", tmp_path / "linked", weights="link"), [first])
+    linked = Artifact(
+        support.compile_for_here(tmp_path / "split", "cpu", tmp_path / "linked", weights="link"), [first]
+    )
     for ours, theirs, heads in ("q_proj", "attn_q", 4), ("k_proj", "attn_k", 2), ("v_proj", "attn_v", 0):
         values = gguf.quants.dequantize(*tensors[f"blk.0.{theirs}.weight"])
         expected = values.reshape(heads, -1, 2, 256).swapaxes(1, 2).reshape(-1, 256) if heads else values

@@ -128,7 +128,7 @@ def test_torchs_graphs_match_onnx_runtime_and_fuse_as_their_checkpoints(tmp_path
 
 def test_a_compiled_int4_graph_with_linked_weights_answers_as_onnx_runtime_does(tmp_path, checkpoint):
     path = export_with_genai(checkpoint("llama3"), tmp_path, "int4", "cpu")
-    artifact = infc.compile(path.parent, "cpu", tmp_path / "artifact", weights="link")
+    artifact = support.compile_for_here(path.parent, "cpu", tmp_path / "artifact", weights="link")
     with infc.Engine(artifact, weights_from=[path]) as engine:
         answer = engine.generate(
             TOKENS.tolist(), max_tokens=12, temperature=0, ignore_eos=True, logprobs=True

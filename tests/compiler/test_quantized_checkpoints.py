@@ -264,7 +264,7 @@ def gptq_embedding(name, shape):
 @pytest.mark.parametrize("options", [{}, {"weights": "link"}, {"quant": "f32"}], ids=str)
 def test_an_act_order_model_compiles_and_answers_like_transformers(tmp_path, options):
     model = write_quantized(folder := tmp_path / "model", "llama3", ACT_ORDER, gptq_embedding, shards=2)
-    artifact = infc.compile(folder, "cpu", tmp_path / "artifact", **options)
+    artifact = support.compile_for_here(folder, "cpu", tmp_path / "artifact", **options)
     formats = {weight.format for weight in Artifact(artifact).manifest.program.weights.values()} - {"table"}
     assert formats == ({options["quant"]} if "quant" in options else {"f16", "q4_0", "int8_g64", "int4_g32z"})
     [prompt] = support.sequences(30)

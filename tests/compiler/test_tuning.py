@@ -176,11 +176,11 @@ def test_no_cpu_configuration_changes_a_bit(deep_checkpoint, tmp_path):
     """The builds differ in every setting of every job, on dense and quantised weights."""
     answers = []
     for quant in "f16", "q8_0":
-        usual = infc.compile(deep_checkpoint, "cpu", tmp_path / "usual", quant=quant)
+        usual = support.compile_for_here(deep_checkpoint, "cpu", tmp_path / "usual", quant=quant)
         for job in (job for kernel in kernels_of(usual) for job in cpu_jobs_for(kernel)):
             timings = [{"config": job.configs[-1].settings, "seconds": 1}]
             append_record(tmp_path / "tuning.jsonl", measurement(job=job.name, timings=timings))
-        tuned = infc.compile(
+        tuned = support.compile_for_here(
             deep_checkpoint, "cpu", tmp_path / "tuned", quant=quant, tuning=tmp_path / "tuning.jsonl"
         )
         before, after = (Artifact(each).manifest.cpu.kernels for each in (usual, tuned))

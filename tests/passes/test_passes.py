@@ -7,6 +7,7 @@ import pytest
 import support
 from infc.artifact.formats import FORMATS
 from infc.artifact.packing import pack_dense
+from infc.artifact.sources import Sources
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import walk
 from infc.ir.parser import parse_module
@@ -26,13 +27,14 @@ def test_after_every_pass_the_parsed_ir_matches_transformers(checkpoint, family)
     prompts = [support.without_ties(model, prompt) for prompt in support.sequences(50, 1, 13)]
     expected = [support.reference_logits(model, prompt) for prompt in prompts]
     [(_, step)] = support.ragged_steps(prompts, 50)
+    stored = Sources(checkpoint(family).joinpath)
     for name, module in run_passes(source.module, Settings(source.max_context)):
 
         def weight(op, constants=module.constants):
             data = (
                 constants[op["name"]]
                 if op["name"] in constants
-                else support.source_values(checkpoint(family), source, op)
+                else stored.values(source.recipe(op), op.result.type.shape)
             )
             return data if op["dtype"] == "f32" else pack_dense(FORMATS["f32"], data)
 

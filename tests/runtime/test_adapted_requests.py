@@ -37,7 +37,10 @@ def tuned(llama, tmp_path_factory):
 @pytest.fixture(scope="module")
 def artifact(once, checkpoint, tuned):
     lora = dict(zip(NAMES, tuned, strict=True))
-    return once("adapted", lambda folder: infc.compile(checkpoint("llama"), "cpu,cpu", folder, lora=lora))
+    return once(
+        "adapted",
+        lambda folder: support.compile_for_here(checkpoint("llama"), "cpu,cpu", folder, lora=lora),
+    )
 
 
 def test_two_adapters_and_the_base_match_peft_in_one_ragged_batch(artifact, llama, tuned):

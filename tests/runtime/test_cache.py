@@ -189,7 +189,7 @@ def test_other_weights_kv_format_or_rope_scaling_find_no_hits(checkpoint, hits, 
             {"rope_scaling": {"rope_type": "linear", "factor": 2}, "max_context": support.CONTEXT},
         ),
     ):
-        artifact = infc.compile(model, "cpu", tmp_path / "other", **options)
+        artifact = support.compile_for_here(model, "cpu", tmp_path / "other", **options)
         assert ask(artifact, disk_cache=tmp_path).usage.cached_tokens == 0
     assert hits() == 128
 

@@ -163,7 +163,9 @@ def test_deterministic_kernels_on_two_different_cards(tmp_path):
     }
     model = Case("llama", "", "", settings | {"vocab_size": 64}).write_config(tmp_path / "model")
     options = {"quant": "q5_k", "kv": "fp8", "weights": "random", "draft": model, "deterministic": True}
-    artifact = Artifact(infc.compile(model, "rtx3090,rtx5090", tmp_path / "out", candidates=1, **options))
+    artifact = Artifact(
+        support.compile_for_here(model, "rtx3090,rtx5090", tmp_path / "out", candidates=1, **options)
+    )
     assert artifact.manifest.deterministic
     assert any(launch.config.get("splits", 1) > 1 for launch in artifact.manifest.cards["rtx5090"].launches)
     prompt = [number * 7 % 9 for number in range(34)]

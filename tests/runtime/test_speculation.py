@@ -139,7 +139,7 @@ def test_auto_picks_the_source_for_each_stream():
 def test_a_draft_whose_vocabulary_is_padded_otherwise_changes_nothing(tmp_path, sizes):
     for name, size in zip(("model", "draft"), sizes, strict=True):
         support.random_model("llama", support.GROUPED | {"vocab_size": size}).save_pretrained(tmp_path / name)
-    artifact = infc.compile(tmp_path / "model", "cpu", tmp_path / "out", draft=tmp_path / "draft")
+    artifact = support.compile_for_here(tmp_path / "model", "cpu", tmp_path / "out", draft=tmp_path / "draft")
     last = sizes[0] - 1
     fields = {"prompt": [last] * 5, "max_tokens": 60, "temperature": 2, "seed": 0, "logit_bias": {last: 3}}
     with (

@@ -3,8 +3,8 @@ from functools import cache
 
 import pytest
 
-import infc
 import scripted
+import support
 
 
 @pytest.fixture(scope="session")
@@ -13,7 +13,9 @@ def chat_artifact(once):
 
     def build(form, folder):
         (template := folder.with_suffix(".jinja")).write_text(scripted.TEMPLATES[form])
-        infc.compile(once("checkpoint-chat", scripted.save_checkpoint), "cpu", folder, chat_template=template)
+        support.compile_for_here(
+            once("checkpoint-chat", scripted.save_checkpoint), "cpu", folder, chat_template=template
+        )
 
     return lambda form="hermes": once(f"chat-{form}", lambda folder: build(form, folder))
 

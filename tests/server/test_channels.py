@@ -24,6 +24,7 @@ from channel_forms import (
 
 import infc
 import scripted
+import support
 from infc.errors import RequestError
 from infc.runtime.generation import Job
 from infc.runtime.requests import Completion, Request
@@ -215,7 +216,7 @@ def served(once):
     def build(form, folder):
         (template := folder.with_suffix(".jinja")).write_text(TEMPLATES[form])
         checkpoint = once("checkpoint-channels", lambda place: scripted.save_checkpoint(place, tokenizer()))
-        infc.compile(checkpoint, "cpu", folder, chat_template=template)
+        support.compile_for_here(checkpoint, "cpu", folder, chat_template=template)
 
     with ExitStack() as running:
         yield cache(

@@ -131,9 +131,9 @@ def test_a_client_that_leaves_stops_its_work(chat_artifact, tmp_path, monkeypatc
 def test_a_request_is_freed_without_the_cycle_collector(chat_artifact, monkeypatch):
     alive, prompt = weakref.WeakValueDictionary(), Setting.prompt
 
-    def watched(setting, request, known):
+    def watched(setting, request, made):
         alive[id(request)] = request
-        return prompt(setting, request, known)
+        return prompt(setting, request, made)
 
     monkeypatch.setattr(Setting, "prompt", watched)
     keys, headers = Keyring(lambda: [Key(key="a", max_requests=1)]), {"x-api-key": "a"}

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import infc
 import scripted
+import support
 from infc.runtime.chat.scanner import Scanner
 from scripted import CHAT_TOOLS, REASONED, THOUGHT, WRITTEN_CALLS, every_form, user
 
@@ -165,7 +165,7 @@ def test_a_strict_template_takes_an_agents_turns_and_loses_none(once, tmp_path):
     (tmp_path / "strict.jinja").write_text(STRICT)
     model = once("checkpoint-chat", scripted.save_checkpoint)
     with scripted.serving(
-        infc.compile(model, "cpu", tmp_path / "out", chat_template=tmp_path / "strict.jinja")
+        support.compile_for_here(model, "cpu", tmp_path / "out", chat_template=tmp_path / "strict.jinja")
     ) as server:
         greeted = [conversation(str)[0], {"role": "assistant", "content": "Welcome."}, *user()]
         for messages in conversation(str), [*conversation(str), *user("A reminder.")], greeted:

@@ -199,11 +199,11 @@ def test_with_no_keys_another_sites_page_cannot_start_work(server_for):
 def test_one_keys_slow_requests_leave_threads_for_the_others(server, monkeypatch):
     free, entered, prompt = threading.Event(), [], server.engine.setting.prompt
 
-    def slow(request, known):
+    def slow(request, made):
         if request.seed:
             entered.append(request)
             free.wait(60)
-        return prompt(request, known)
+        return prompt(request, made)
 
     monkeypatch.setattr(server.engine.setting, "prompt", slow)
     with ThreadPoolExecutor(20) as pool:

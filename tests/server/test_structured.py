@@ -90,7 +90,7 @@ def test_drafts_cross_from_reasoning_into_calls(chat_artifact, script):
 
 @pytest.mark.slow
 def test_the_cards_sampling_kernel_follows_a_mask(tmp_path, checkpoint):
-    folder = infc.compile(checkpoint("llama"), "rtx4090", tmp_path / "card", candidates=1)
+    folder = support.compile_for_here(checkpoint("llama"), "rtx4090", tmp_path / "card", candidates=1)
     driver = SimulatedDriver.for_artifact(Artifact(folder))
     with infc.Engine(folder, driver=driver, kv_memory="1MB") as engine:
         answer = engine.generate("a", regex="[x-z][0-4]é", temperature=1, seed=1)
@@ -179,6 +179,6 @@ def test_sentencepiece_keeps_its_spaces(tmp_path):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=support.CHAT_TEMPLATE
     ).save_pretrained(tmp_path)
-    with infc.Engine(infc.compile(tmp_path, "cpu", tmp_path / "out")) as engine:
+    with infc.Engine(support.compile_for_here(tmp_path, "cpu", tmp_path / "out")) as engine:
         answer = engine.generate(messages=user(), regex="( a){2}é", logit_bias={259: 100}, logprobs=True)
     assert answer.text == " a aé" and [entry.token for entry in answer.logprobs[:2]] == [" a", " a"]
