@@ -90,6 +90,10 @@ def _title(function: Function) -> str:
             kind := function.ops[0].kind, kind
         )
     formats = " ".join(dict.fromkeys(each.weight_format for each in matrices))
+    first, *_ = products = _products(function)
+    if "experts" in first.attributes:
+        chosen, rows = first.operands[1].type.size, sum(product["rows"] for product in products)
+        return f"{chosen} of {first['experts']} experts, {rows} x {matrices[0].shape[1]} {formats}"
     return f"{sum(each.shape[0] for each in matrices)} x {matrices[0].shape[1]} {formats}"
 
 

@@ -102,6 +102,18 @@ def test_a_profile_counts_the_work_that_the_model_has(staged_artifact, deep_chec
         assert all(each["seconds"] > 0 and each["floor_seconds"] > 0 for each in own)
 
 
+def test_a_profile_counts_only_the_chosen_experts_and_the_window(window_artifact):
+    times = profile_of(window_artifact, "-c", 2, "--prompt-tokens", 90, "--output-tokens", 20)
+    work = {
+        (each["stage"], each["what"]): each["multiply_adds"]
+        for each in times
+        if each["step"] == "Decode of 2 at a context of 100"
+    }
+    assert work[0, "3 of 5 experts, 192 x 64 f32"] == 2 * 3 * 192 * 64
+    assert work[1, "3 of 5 experts, 64 x 96 f32"] == 2 * 3 * 64 * 96
+    assert [work[stage, "attention"] for stage in (0, 1)] == [2 * 2 * 64 * seen for seen in (32, 100)]
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_a_card_s_floor_comes_from_its_datasheet(cards_artifact):
