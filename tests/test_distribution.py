@@ -33,8 +33,10 @@ def checkout(tmp_path_factory):
 
 
 @pytest.fixture
-def python(tmp_path):
+def python(tmp_path, monkeypatch):
     """An interpreter that has infc's dependencies, but not infc."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     [packages] = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
@@ -88,9 +90,6 @@ def test_an_installed_copy_compiles_and_runs(
     )
 
 
-OFFLINE = os.environ | {"HF_HUB_OFFLINE": "1"}
-
-
 def test_selftest_rehearses_offline_from_a_bare_checkout(checkout, python):
     output = run(
         python,
@@ -103,7 +102,6 @@ def test_selftest_rehearses_offline_from_a_bare_checkout(checkout, python):
         "rtx4090",
         "--quick",
         cwd=checkout,
-        env=OFFLINE,
     )
     for phrase in (
         "end to end on rtx4090:3GB,rtx4090:3GB",
@@ -124,7 +122,6 @@ def test_the_gpu_benchmark_rehearses_offline_from_a_bare_checkout(checkout, pyth
         "--json",
         tmp_path / "figures.json",
         cwd=checkout,
-        env=OFFLINE,
     )
     assert output.startswith("SIMULATED")
     rows = {row["work"]: row for row in json.loads((tmp_path / "figures.json").read_text())["rows"]}
