@@ -186,9 +186,13 @@ def save_with_draft_head(model, folder):
     return head
 
 
+def one_c_library():
+    """Builds make only the library that would be loaded here. The portable one takes twice as long."""
+    return patch("infc.compiler.assembly.instruction_sets", lambda wide: [best_instruction_set(wide)])
+
+
 def compile_for_here(*arguments, **options):
-    """`infc.compile` with only the C library that would be loaded here. The portable one takes twice as long."""
-    with patch("infc.compiler.assembly.instruction_sets", lambda wide: [best_instruction_set(wide)]):
+    with one_c_library():
         return infc.compile(*arguments, **options)
 
 

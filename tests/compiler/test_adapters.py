@@ -125,7 +125,9 @@ def test_a_built_in_draft_shares_the_bases_embedding_and_head_but_no_adapter(che
 
 def on_cards(model, folder, lora, **options):
     return Artifact(
-        infc.compile(model, "rtx3090,rtx5090", folder, lora=lora, candidates=1, split=[1, 1], **options)
+        support.compile_for_here(
+            model, "rtx3090,rtx5090", folder, lora=lora, candidates=1, split=[1, 1], **options
+        )
     )
 
 

@@ -223,7 +223,8 @@ def test_the_built_in_draft_of_a_file_drafts_and_changes_no_token(tmp_path):
     request = {"prompt": prompt, "max_tokens": 8, "temperature": 0, "ignore_eos": True}
     (batch := tmp_path / "batch.jsonl").write_text(json.dumps(request))
     flags = "--draft", "builtin", "--speculate", "draft", "--batch", batch, "--device", "cpu"
-    done = CliRunner().invoke(cli, ["run", *map(str, (path, *flags))])
+    with support.one_c_library():
+        done = CliRunner().invoke(cli, ["run", *map(str, (path, *flags))])
     assert done.exit_code == 0, done.stderr
     answer = json.loads(done.stdout)
     expected = support.reference_logits(model, prompt + answer["token_ids"])[8:-1].argmax(1)

@@ -231,7 +231,8 @@ def mixed_artifact(once, biased):
     flags = "--target", "cpu", "--kv", "fp8", "--quant", "q4_k_m", "--quant-override", "*.0.*up_proj=f16"
 
     def build(folder):
-        result = CliRunner().invoke(command_line, ["compile", str(biased), *flags, "-o", str(folder)])
+        with support.one_c_library():
+            result = CliRunner().invoke(command_line, ["compile", str(biased), *flags, "-o", str(folder)])
         assert result.exit_code == 0 and result.stderr.count("stays f16 in layer 1 of the model") == 1
 
     return once("mixed", build)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-import infc
+import support
 from infc.artifact.manifest import KERNEL_IR
 from infc.artifact.reader import Artifact
 from infc.artifact.store import Store
@@ -29,7 +29,7 @@ def layer(once, shared):
 
     def build(folder):
         model = Case("llama", "q4_k", "fp8", {"num_hidden_layers": 1}, full_size=True)
-        infc.compile(
+        support.compile_for_here(
             model.write_config(shared / "8b-model"), "cpu", folder, quant="q4_k", kv="fp8", weights="random"
         )
 
@@ -64,7 +64,10 @@ def test_a_layer_decodes_in_seven_launches(layer, target):
         assert sum(job.rows[0] <= tokens <= job.rows[1] for job in jobs) == 7
 
 
-@pytest.mark.parametrize(("turn", "target"), list(enumerate(TARGETS)))
+@pytest.mark.parametrize(
+    ("turn", "target"),
+    [support.thorough(0, "rtx3090"), (1, "rtx4090"), support.thorough(2, "h100"), (3, "rtx5090")],
+)
 def test_matmuls_pass(layer, triton, tmp_path, turn, target):
     """Between them, the targets take each format through each matrix."""
     for index, quant in enumerate(("q4_k", "q5_k", "q6_k")):

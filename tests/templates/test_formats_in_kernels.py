@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import support
 from infc.artifact.formats import FORMATS
 from infc.artifact.libraries import usable_libraries
 from infc.artifact.reader import Artifact
@@ -30,6 +31,8 @@ SAMPLE = (
     *("q2_k", "q3_k", "q4_0", "q4_1", "iq4_nl", "iq4_xs", "fp8", "nvfp4", "mxfp4", "iq1_wide", "iq2_wide"),
     *("iq3_xxs_wide", "iq3_s_wide", "int4_g128z", "int8_g256", "int3_g64zw", "int2_g32z"),
 )
+ALIKE = "iq4_nl", "iq2_wide", "iq3_xxs_wide", "int2_g32z"
+"""Each is close to another of the sample."""
 
 
 def functions(name):
@@ -93,7 +96,10 @@ def test_avx512_gives_the_bits_of_avx2(cpu_artifact, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("index", "name"), list(enumerate(SAMPLE)))
+@pytest.mark.parametrize(
+    ("index", "name"),
+    [support.thorough(*case) if case[1] in ALIKE else case for case in enumerate((*SAMPLE, "q6_k"))],
+)
 def test_on_a_simulated_card(cpu_artifact, tmp_path, index, name):
     """Each width of tile takes another path through a record."""
     card = cards()[("rtx3090", "rtx4090", "h100", "rtx5090")[index % 4]]
@@ -130,12 +136,12 @@ def assert_right_on_card(like, tmp_path, function, built, rows):
     [
         ("q2_k", "rtx3090", 8, "int8"),
         ("q4_1", "h100", 8, "int8"),
-        ("int3_g64zw", "rtx4090", 8, "int8"),
+        support.thorough("int3_g64zw", "rtx4090", 8, "int8"),
         ("nvfp4", "rtx4090", 4, "int8"),
         ("mxfp4", "rtx5090", 8, "int8"),
         ("fp8", "rtx4090", 8, "fp8"),
         ("nvfp4", "rtx5090", 4, "fp4"),
-        ("mxfp4", "rtx5090", 4, "fp4"),
+        support.thorough("mxfp4", "rtx5090", 4, "fp4"),
     ],
 )
 def test_a_prompt_in_narrow_numbers_is_within_their_bound(

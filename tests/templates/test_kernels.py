@@ -59,8 +59,8 @@ def test_every_array_of_numbers_on_the_stack_states_its_alignment(request, name)
     ("case", "target"),
     [
         (CASES[1], "rtx5090"),
-        (CASES[2], "h100"),
         (CASES[3], "rtx3090"),
+        support.thorough(CASES[2], "h100"),
         support.thorough(CASES[4], "rtx4090"),
         support.thorough(CASES[5], "h100"),
     ],
