@@ -85,7 +85,8 @@ def test_metrics_count_what_the_responses_say(staged_artifact):
 @pytest.mark.parametrize("route", BODIES)
 def test_a_silent_stream_gets_pings_and_its_connection_is_used_again(chat_artifact, route):
     with serving(chat_artifact(), Settings(ping_seconds=0.01)) as server:
-        body = BODIES[route] | {"stream": True, "max_tokens": 2}
+        # Two sampled tokens may spell nothing, and then make no events.
+        body = BODIES[route] | {"stream": True, "max_tokens": 2, "temperature": 0}
         device_of(server).put((free := threading.Event()).wait)
         with server.http.stream("POST", route, json=body) as response:
             connection, lines = response.extensions["network_stream"], response.iter_lines()
