@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-import infc
+import support
 from infc.artifact.manifest import KERNEL_IR
 from infc.artifact.reader import Artifact
 from infc.artifact.store import Store
@@ -29,7 +29,7 @@ def layer(once, shared):
 
     def build(folder):
         model = Case("llama", "q4_k", "fp8", {"num_hidden_layers": 1}, full_size=True)
-        infc.compile(
+        support.compile_for_here(
             model.write_config(shared / "8b-model"), "cpu", folder, quant="q4_k", kv="fp8", weights="random"
         )
 
@@ -64,7 +64,10 @@ def test_a_layer_decodes_in_seven_launches(layer, target):
         assert sum(job.rows[0] <= tokens <= job.rows[1] for job in jobs) == 7
 
 
-@pytest.mark.parametrize(("turn", "target"), list(enumerate(TARGETS)))
+@pytest.mark.parametrize(
+    ("turn", "target"),
+    [support.thorough(0, "rtx3090"), (1, "rtx4090"), support.thorough(2, "h100"), (3, "rtx5090")],
+)
 def test_matmuls_pass(layer, triton, tmp_path, turn, target):
     """Between them, the targets take each format through each matrix."""
     for index, quant in enumerate(("q4_k", "q5_k", "q6_k")):
@@ -114,3 +117,30 @@ def test_a_spoiled_kernel_fails(layer, triton, tmp_path, old, new, fault):
         Order(built.source.replace(old, new), job.name, 120, config.warps, config.stages)
     )
     assert any(fault in each for each in report(replace(built, compiled=spoiled), tmp_path).faults)
+
+
+UNROLLED = """import triton
+import triton.language as tl
+
+
+@triton.jit
+def unrolled(data: "*fp16"):
+    places = data + tl.arange(0, 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    a, b = tl.load(places), tl.load(places + 1024)
+    tl.store(places, {})
+"""
+
+
+@pytest.mark.parametrize(
+    ("product", "arithmetic", "passes"),
+    [("tl.dot(a, b)", "f16", True), ("tl.dot(a, b)", "int8", False), ("a * b", "f16", False)],
+)
+def test_a_product_with_no_loop_needs_the_tensor_cores_of_its_arithmetic(
+    layer, triton, tmp_path, product, arithmetic, passes
+):
+    job = job_of(layer()[5], "rtx4090", "few")
+    built, _ = nvidia.choose(job, triton, 1)
+    launch = built.write(tmp_path, "launch").model_copy(update={"arithmetic": arithmetic})
+    cubin = triton.compile(Order(UNROLLED.format(product), "unrolled", 89, 4, 1)).cubin
+    fault = f"{launch.name} for rtx4090: it does not multiply in {arithmetic} on tensor cores"
+    assert audit(job.kernel, launch, cubin, job.card).faults == ([] if passes else [fault])
