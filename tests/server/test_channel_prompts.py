@@ -1,8 +1,8 @@
 """How a conversation reaches Gemma's templates and gpt-oss's, and where its landmarks fall."""
 
 import pytest
-from channel_forms import NEXT, TEMPLATES, setting, tool_turns
 
+from channel_forms import NEXT, TEMPLATES, setting, tool_turns
 from infc.runtime.chat.prompts import Prompter
 from infc.runtime.requests import Request
 from scripted import CHAT_TOOLS, user

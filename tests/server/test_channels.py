@@ -8,6 +8,10 @@ from functools import cache
 import jsonschema
 import numpy as np
 import pytest
+
+import infc
+import scripted
+import support
 from channel_forms import (
     ARGUMENTS,
     CALLING,
@@ -21,10 +25,6 @@ from channel_forms import (
     tokenizer,
     tool_turns,
 )
-
-import infc
-import scripted
-import support
 from infc.errors import RequestError
 from infc.runtime.generation import Job
 from infc.runtime.requests import Completion, Request
