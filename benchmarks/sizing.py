@@ -10,7 +10,7 @@ from infc.targets.speed import SHARE_OF_ARITHMETIC, SHARE_OF_BANDWIDTH
 
 PARAMETERS, WEIGHT_BYTES, ROW_BYTES, KV_BYTES = 32e9, 18.4e9, 4 * 5120, 64 * 2 * 8 * (128 + 4)
 """The last two are for each token: what passes between two stages, and what the cache holds."""
-HOP_SECONDS, CALL_SECONDS, TOKEN_SECONDS, HANDOVER_BYTES_PER_SECOND = 1e-3, 0.27e-3, 35e-6, 400e6
+HOP_SECONDS, CALL_SECONDS, TOKEN_SECONDS, HANDOVER_BYTES_PER_SECOND = 1.37e-3, 0.25e-3, 31e-6, 414e6
 SHARE_OF_LINK, STREAMS, PROMPT = 0.9, 16, 4000
 
 CARD = cards()["rtx4090"]

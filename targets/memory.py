@@ -15,7 +15,7 @@ from infc.targets.pools import Pools
 
 CPU_STEP_TOKENS = 512
 LARGE_PAGE = 2 << 20
-_MOST_PAGES = 1 << 26
+MOST_KV_TOKENS = ((1 << 26) - 1) * PAGE_TOKENS
 """Slots are 32-bit numbers."""
 
 
@@ -57,7 +57,7 @@ class StageMemory:
     def tokens_in(self, room: float) -> float:
         if room == math.inf:
             return room
-        whole_pages = range(PAGE_TOKENS, _MOST_PAGES * PAGE_TOKENS, PAGE_TOKENS)
+        whole_pages = range(PAGE_TOKENS, MOST_KV_TOKENS + 1, PAGE_TOKENS)
         return PAGE_TOKENS * bisect_right(whole_pages, room, key=self.total)
 
 

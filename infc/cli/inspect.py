@@ -129,6 +129,8 @@ def _print_kernels(stages: list[dict[str, Any]]) -> None:
 
 
 def _row(stage: dict[str, Any]) -> list[str]:
+    from infc.targets.memory import MOST_KV_TOKENS
+
     (first, end), tuned = stage["layers"], Counter(kernel["tuned"] for kernel in stage["kernels"])
     return [
         stage["target"],
@@ -138,7 +140,7 @@ def _row(stage: dict[str, Any]) -> list[str]:
             format_size(size) if size else ""
             for size in map(stage.get, ("memory_bytes", "weight_bytes", "fixed_bytes"))
         ),
-        f"{stage['kv_tokens']:,}",
+        f"{stage['kv_tokens']:,}" if stage["kv_tokens"] < MOST_KV_TOKENS else "no limit",
         f"{stage['estimated_decode_seconds'] * 1000:.1f}",
         ", ".join(f"{count} {how}" for how, count in sorted(tuned.items(), reverse=True)),
     ]

@@ -3,6 +3,7 @@
 The caches follow each other by name, each as a card holds it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,18 +32,25 @@ class Transfer:
                     self.bytes += size
         self._spans, self._seal = [spans[name] for name in sorted(spans)], Checksummed()
 
-    def pack(self, key: bytes, slot: np.ndarray) -> bytes:
-        page, at = np.empty(self.bytes, np.uint8), 0
+    def pack(self, keys: Sequence[bytes], slots: Sequence[np.ndarray]) -> np.ndarray:
+        """A file in each row. One array crosses between processes with far fewer copies than many would."""
+        files = np.empty((len(slots), self._seal.overhead + self.bytes), np.uint8)
+        for key, slot, file in zip(keys, slots, files, strict=False):
+            self._order(slot, page := file[self._seal.overhead :])
+            file[: self._seal.overhead] = np.frombuffer(self._seal.close(key, page)[0], np.uint8)
+        return files
+
+    def _order(self, slot: np.ndarray, page: np.ndarray) -> None:
+        at = 0
         for cache, start, is_transposed in self._spans:
             own = page[at : (at := at + cache.page_bytes)]
             own[:] = slot[start : start + len(own)]
             if is_transposed:
                 _transpose(own, cache, cache.width)
-        return b"".join(self._seal.close(key, page))
 
-    def unpack(self, key: bytes, file: bytes) -> np.ndarray | None:
+    def unpack(self, key: bytes, file: np.ndarray) -> np.ndarray | None:
         """None if the file is not what was packed for this key."""
-        opened = self._seal.open(key, memoryview(file))
+        opened = self._seal.open(key, file.data)
         if opened is None or len(opened) != self.bytes:
             return None
         page, slot, at = np.frombuffer(opened, np.uint8), np.empty(self.bytes, np.uint8), 0

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
 import ray
 
 from infc.artifact.manifest import CacheKind
@@ -47,11 +48,11 @@ class WorkerHost(Host):
         return getattr(self._worker, method)(*arguments)
 
     @ray.method(concurrency_group=READS)
-    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading | None:
         return self._worker.read(number, request, prompt)
 
     @ray.method(concurrency_group=EXPORTS)
-    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
+    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
         return self._worker.export(kind, keys)
 
 
@@ -107,10 +108,10 @@ class RemoteWorker:
     def statistics(self) -> Statistics:
         return self._host.call("call", "statistics")
 
-    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading | None:
         return self._host.call("read", number, request, prompt)
 
-    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
+    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
         return self._host.call("export", kind, keys)
 
     def close(self) -> None:

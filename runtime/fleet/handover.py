@@ -1,5 +1,6 @@
 """A prompt's pages and states on their way from a prefill worker to the replica that will answer."""
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import takewhile
@@ -78,17 +79,19 @@ class Exporter:
         self._ask, self._pool = ask, stepper.scheduler.roster.pools[kind].pool
         self._transfer = Transfer(stepper.pipeline, kind)
         self._slots = stepper.pipeline.mover(_piece(self._transfer), kind)
+        self._lock = threading.Lock()
 
-    def export(self, keys: Sequence[bytes]) -> list[bytes]:
-        slots = self._ask(partial(self._copy, keys))
-        return list(map(self._transfer.pack, keys, slots))
+    def export(self, keys: Sequence[bytes]) -> np.ndarray:
+        with self._lock:
+            count = self._ask(partial(self._copy, keys))
+            return self._transfer.pack(keys, list(map(self._slots.load, range(count))))
 
-    def _copy(self, keys: Sequence[bytes]) -> list[np.ndarray]:
+    def _copy(self, keys: Sequence[bytes]) -> int:
         found = takewhile(self._pool.by_key.__contains__, keys[: self._slots.slots])
         copies = (Copy(self._pool.by_key[key], slot, to_device=False) for slot, key in enumerate(found))
         backed = list(takewhile(lambda copy: self._slots.back(copy.slot), copies))
         self._slots.move(backed, before_next_step=False).finish()
-        return [self._slots.load(copy.slot).copy() for copy in backed]
+        return len(backed)
 
 
 class Importer:
@@ -110,6 +113,8 @@ class Importer:
         reading = reader.worker.read(
             number, Request(prompt=[0], max_tokens=1, **whose), Prompt(tokens, landmarks=job.prompt.landmarks)
         )
+        if not reading:
+            return
         for sequence in (generation.sequence for generation in job.generations):
             sequence.most_cached = min(sequence.most_cached, max(held * PAGE_TOKENS, reading.cached_tokens))
         for kind, indexes in lacking.items():
@@ -121,7 +126,7 @@ class Importer:
 
     def _pages(self, reader: Reader, kind: CacheKind, keys: list[bytes]) -> Iterator[np.ndarray | None]:
         transfer = self._transfers[kind]
-        while keys and (files := reader.worker.export(kind, keys[: _piece(transfer)])):
+        while keys and len(files := reader.worker.export(kind, keys[: _piece(transfer)])):
             yield from map(transfer.unpack, keys, files)
             keys = keys[len(files) :]
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from infc.artifact.manifest import CacheKind
 from infc.runtime.chat.prompts import Prompt
 from infc.runtime.fleet.placement import Seat
@@ -87,10 +89,10 @@ class AnyWorker(Protocol):
 
     def statistics(self) -> Statistics: ...
 
-    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
-        """For the ticket with that number, which cancels it too."""
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading | None:
+        """None if the ticket with that number is cancelled."""
 
-    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
+    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
         """The files of those pages, up to the first that it no longer has."""
 
     def close(self) -> None:

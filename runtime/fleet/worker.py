@@ -10,6 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from infc.artifact.manifest import CacheKind
 from infc.artifact.reader import Artifact
 from infc.errors import DeviceError, InfcError, RequestError
@@ -48,6 +50,8 @@ class Worker:
         self._jobs: dict[int, Job] = {}
         self._building: set[int] = set()
         self._fetching: set[int] = set()
+        self._cancelled: deque[int] = deque(maxlen=4096)
+        """A reading comes from a replica, so the dispatcher's cancelling can overtake it."""
         self._readings: dict[int, Future[list[Item]]] = {}
         self._received: dict[int, list[Name]] = {}
         self._parcels: deque[Parcel] = deque()
@@ -177,7 +181,8 @@ class Worker:
     def _cancel(self, number: int) -> None:
         with self._lock:
             self._building.discard(number)
-            self._end_reading(number, [RequestError("The request was cancelled.")])
+            self._cancelled.append(number)
+            self._end_reading(number, [])
             if not (job := self._jobs.pop(number, None)):
                 return
             if number in self._fetching:
@@ -209,26 +214,29 @@ class Worker:
 
     # As a prefill worker.
 
-    def read(self, number: int, request: Request, prompt: Prompt) -> Reading:
+    def read(self, number: int, request: Request, prompt: Prompt) -> Reading | None:
         job = Job(request, self._setting, False, prompt)
         job.put = partial(self._end_reading, number)
         with self._lock:
+            if number in self._cancelled:
+                return None
             self._jobs[number] = job
-            items = self._readings[number] = Future()
+            future = self._readings[number] = Future()
             self._start(job)
         try:
-            if isinstance(error := self._result(items)[-1], InfcError):
-                raise error
+            items = self._result(future)
         finally:
             self._jobs.pop(number, None)
+        if items and isinstance(items[-1], InfcError):
+            raise items[-1]
         sequence = job.generations[0].sequence
-        return Reading(sequence.keys, sequence.cached)
+        return Reading(sequence.keys, sequence.cached) if items else None
 
     def _end_reading(self, number: int, items: list[Item]) -> None:
         if reading := self._readings.pop(number, None):
             reading.set_result(items)
 
-    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> list[bytes]:
+    def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
         with self._lock:
             if kind not in self._exporters:
                 self._exporters[kind] = Exporter(self._stepper, self._ask, kind)

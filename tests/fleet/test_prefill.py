@@ -78,9 +78,12 @@ def test_what_does_not_arrive_is_computed_by_the_replica(whole_artifact, acciden
         if accident == "fault":
             reader._stepper.pipeline.stages[0].device.fault = DeviceError("the card fell off the bus")
         elif accident == "damage":
-            reader.export = lambda *asked, export=reader.export: [
-                file[:-1] + bytes([file[-1] ^ (index == 5)]) for index, file in enumerate(export(*asked))
-            ]
+
+            def damaged(*asked, export=reader.export):
+                (files := export(*asked))[5, -1] ^= 1
+                return files
+
+            reader.export = damaged
         else:
             worker(engine, 0)._inbox.capacity = 5 * engine.statistics().stages[0].page_bytes
         assert answers([engine.generate(**LONG[0])]) == answers(alone(whole_artifact, LONG[:1]))
@@ -160,9 +163,9 @@ def test_a_page_means_the_same_on_a_card_and_on_the_cpu(format):
         return Transfer(SimpleNamespace(program=program, facts=[stage]), "pages"), slot
 
     (card, on_card), (cpu, on_cpu) = side(True, ["keys.0", "values.0"]), side(False, ["values.0", "keys.0"])
-    np.testing.assert_array_equal(cpu.unpack(b"key", card.pack(b"key", on_card)), on_cpu)
-    np.testing.assert_array_equal(card.unpack(b"key", cpu.pack(b"key", on_cpu)), on_card)
-    assert cpu.unpack(b"another key", card.pack(b"key", on_card)) is None
+    np.testing.assert_array_equal(cpu.unpack(b"key", card.pack([b"key"], [on_card])[0]), on_cpu)
+    np.testing.assert_array_equal(card.unpack(b"key", cpu.pack([b"key"], [on_cpu])[0]), on_card)
+    assert cpu.unpack(b"another key", card.pack([b"key"], [on_card])[0]) is None
 
 
 @pytest.mark.slow
