@@ -79,14 +79,13 @@ class Setting:
                 )
 
     def grammar(self, request: Request, prompt: Prompt) -> Grammar | None:
-        has_grammar = request.tools or request.json_schema is not None or request.regex is not None
         has_budget = request.reasoning_budget and (prompt.in_reasoning or prompt.may_reason)
-        if (has_grammar or has_budget) and not self.takes_masks:
+        if (request.has_grammar or has_budget) and not self.takes_masks:
             raise RequestError(
                 "Tools, structured output and reasoning budgets are not supported by this artifact, which an older "
                 "infc built. Compile it again."
             )
-        if not has_grammar:
+        if not request.has_grammar:
             return None
         return self.grammars.for_request(request, prompt.dialect.form if prompt.dialect else None)
 

@@ -114,7 +114,7 @@ class Request(BaseModel):
             raise ValueError("give either a JSON schema or a regex")
         if self.continue_final_message and not (self.messages and self.messages[-1].role == "assistant"):
             raise ValueError("continue_final_message needs a final message of the assistant")
-        if self.continue_final_message and (self.json_schema is not None or self.regex is not None):
+        if self.continue_final_message and self.is_constrained:
             raise ValueError("a final message of the assistant cannot be continued under a schema or a regex")
         self.tool_choice.check(self.tools)
         return self
@@ -125,6 +125,15 @@ class Request(BaseModel):
             return cls.model_validate(fields)
         except ValidationError as error:
             raise RequestError(f"Invalid request: {explain(error)}.") from None
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether a schema or a regex binds the answer's text."""
+        return self.json_schema is not None or self.regex is not None
+
+    @property
+    def has_grammar(self) -> bool:
+        return bool(self.tools) or self.is_constrained
 
     @property
     def alternatives(self) -> int | None:

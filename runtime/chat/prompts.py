@@ -125,9 +125,8 @@ class Prompter:
         text = self._render(request, messages, tools, request.continue_final_message)
         if len(text) > sum(map(len, contents)) + 2 * _SLICE:
             self._check_length([text], most)
-        is_constrained = request.json_schema is not None or request.regex is not None
         asks_for_reasoning = (request.reasoning, request.reasoning_budget) != (None, None)
-        is_read = bool(tools) or is_constrained or asks_for_reasoning or dialect.has_channels
+        is_read = bool(tools) or request.is_constrained or asks_for_reasoning or dialect.has_channels
         closing, in_reasoning, may_reason = (
             self._reasoning_after(text, request) if is_read else ("", False, False)
         )

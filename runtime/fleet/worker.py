@@ -101,13 +101,7 @@ class Worker:
                 self._cancel(letter)
                 continue
             self._building.add(letter.number)
-            request = letter.request
-            if (
-                letter.answered
-                or request.tools
-                or request.json_schema is not None
-                or request.regex is not None
-            ):
+            if letter.answered or letter.request.has_grammar:
                 # Grammars and replays take long, and others must not wait for them.
                 self._builders.submit(self._take, letter)
             else:
