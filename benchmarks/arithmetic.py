@@ -16,20 +16,20 @@ import numpy as np
 from prose import write_prose
 
 import infc
-from infc.artifact.arithmetic import BLOCK, Arithmetic
-from infc.artifact.formats import Quantized
-from infc.artifact.manifest import MODEL_IR
-from infc.artifact.packing import Matrix, dequantize, unpack
-from infc.artifact.pages import PAGE_TOKENS, pages_for
+from infc.artifact.layout import MODEL_IR
 from infc.artifact.reader import Artifact
-from infc.artifact.step import Chunk, Sampling, Step
-from infc.artifact.store import Store
-from infc.evaluation.figures import measure
+from infc.artifact.step import Chunk, SamplingMetadata, Step
+from infc.build_cache.store import BuildCache
+from infc.evaluation.metrics import measure
 from infc.evaluation.predictions import predictions
 from infc.evaluation.scoring import chunks_for
-from infc.ir.activations import as_on_card, as_on_cpu
+from infc.formats.arithmetic import SCALE_BLOCK, Arithmetic
+from infc.formats.kv_cache import PAGE_TOKENS, pages_for
+from infc.formats.packing import PackedMatrix, dequantize, unpack
+from infc.formats.weights import QuantizedFormat
 from infc.ir.evaluator import Evaluator
 from infc.ir.parser import parse_module
+from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 """Its widths are whole blocks, so every matmul of a layer can be narrow."""
@@ -44,13 +44,13 @@ ROWS: dict[str, tuple[Emulation, ...]] = {
 }
 
 
-class Int8Matrix(Matrix):
+class Int8Matrix(PackedMatrix):
     """As templates/triton/step_size.py.j2 rounds it: the largest weight that a block's scales allow becomes 127."""
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Whole tiles of neighbouring rows, which is how `multiply` asks."""
         format = self.format
-        assert isinstance(format, Quantized)
+        assert isinstance(format, QuantizedFormat)
         fields = unpack(format, self.words[rows[0] // 8 : rows[-1] // 8 + 1])
         widest = fields
         if format.has_integer_groups and not format.has_offset:
@@ -59,7 +59,7 @@ class Int8Matrix(Matrix):
             dequantize(format, replace(widest, codes=np.full_like(fields.codes, code)))
             for code in (0, 2**format.bits - 1)
         )
-        blocks = len(fields.codes), -1, BLOCK
+        blocks = len(fields.codes), -1, SCALE_BLOCK
         steps = (
             np.maximum(*(np.abs(end).reshape(blocks).max(-1, keepdims=True) for end in ends)) / 127 + 1e-32
         )
@@ -69,7 +69,7 @@ class Int8Matrix(Matrix):
 
 def emulated(artifact: Artifact, tokens: np.ndarray, arithmetic: Emulation) -> Iterator[np.ndarray]:
     """The logits of the scored tokens. The embedding and the head keep their own arithmetic, as on a card."""
-    (count, context), greedy = tokens.shape, Sampling()
+    (count, context), greedy = tokens.shape, SamplingMetadata()
     pages = np.arange(count * pages_for(context), dtype=np.int32).reshape(count, -1)
     earlier = [greedy] * (context - context // 2 - 2)
     step = Step(
@@ -77,14 +77,14 @@ def emulated(artifact: Artifact, tokens: np.ndarray, arithmetic: Emulation) -> I
     )
     evaluator = Evaluator(lambda op: weight(op["name"]), pages.size * PAGE_TOKENS)
 
-    def weight(name: str) -> Matrix | np.ndarray:
+    def weight(name: str) -> PackedMatrix | np.ndarray:
         found = artifact.weight(name)
-        is_rounded = evaluator.rounding and arithmetic == "int8" and isinstance(found, Matrix)
+        is_rounded = evaluator.rounding and arithmetic == "int8" and isinstance(found, PackedMatrix)
         return Int8Matrix(**vars(found)) if is_rounded else found
 
     embedding, *layers, head = parse_module(artifact.file(MODEL_IR).read_text("utf-8")).functions
     values = evaluator.call(embedding, [], step)
-    evaluator.rounding = as_on_cpu if arithmetic == "cpu" else as_on_card(arithmetic)
+    evaluator.rounding = round_to_int8_blocks if arithmetic == "cpu" else tensor_core_rounding(arithmetic)
     for layer in layers:
         values = evaluator.call(layer, values, step)
     evaluator.rounding = None
@@ -101,7 +101,7 @@ def main(names: tuple[str, ...], chunks: int) -> None:
 
         def build(quant: str | None) -> Artifact:
             folder = infc.compile(MODEL, "cpu", Path(scratch, "artifact"), quant=quant, max_context=1024)
-            Store().prune(0)
+            BuildCache().prune(0)
             return Artifact(folder)
 
         source = build(None)

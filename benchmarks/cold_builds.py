@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 
 from infc.artifact.reader import Artifact
-from infc.selftest.cases import Case
-from infc.sizes import format_size
+from infc.selftest.fixtures.model_cases import ModelCase
+from infc.utils.sizes import format_size
 
 LLAMA_70B = {
     "hidden_size": 8192,
@@ -86,7 +86,9 @@ def main(names: tuple[str, ...]) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             folder, flags = Path(scratch), ["--quant", "q4_k", "--weights", "random"] * (name == "70b")
             if name == "70b":
-                model = Case("llama", "q4_k", "f16", LLAMA_70B, full_size=True).write_config(folder / "model")
+                model = ModelCase("llama", "q4_k", "f16", LLAMA_70B, full_size=True).write_config(
+                    folder / "model"
+                )
             else:
                 model = write_mixed(folder / "model.gguf", name == "scrambled")
             command = [sys.executable, "-m", "infc", "compile", model, "--target", "rtx4090,rtx5090", *flags]

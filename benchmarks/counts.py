@@ -16,14 +16,14 @@ import click
 import numpy as np
 
 import infc
-from infc.artifact.manifest import Call
-from infc.artifact.pages import pages_for
 from infc.artifact.reader import Artifact
-from infc.artifact.step import Chunk, Sampling, Step
-from infc.ir.sampling import sample
-from infc.runtime.loading import load_pipeline
-from infc.runtime.pipeline import Pipeline
-from infc.selftest.cases import Case
+from infc.artifact.schema.program import KernelCall
+from infc.artifact.step import Chunk, SamplingMetadata, Step
+from infc.formats.kv_cache import pages_for
+from infc.ir.ops.sampling import sample
+from infc.runtime.executor.local import LocalExecutor
+from infc.runtime.loading.loader import load_executor
+from infc.selftest.fixtures.model_cases import ModelCase
 from infc.simulator.counters import Counters, KernelCounts
 from infc.simulator.driver import SimulatedDriver
 from infc.simulator.queues import Stream
@@ -35,11 +35,11 @@ STEPS = {
     "a prompt of 511 beside 1 stream": [1, 511],
 }
 SAMPLINGS = {
-    "greedy": Sampling(),
-    "temperature 0.7": Sampling(0.7),
-    "top-k 20, top-p 0.8": Sampling(0.7, 20, 0.8),
-    "top-p 0.9": Sampling(0.7, 0, 0.9),
-    "top-k 1,000, top-p 0.9": Sampling(0.7, 1000, 0.9),
+    "greedy": SamplingMetadata(),
+    "temperature 0.7": SamplingMetadata(0.7),
+    "top-k 20, top-p 0.8": SamplingMetadata(0.7, 20, 0.8),
+    "top-p 0.9": SamplingMetadata(0.7, 0, 0.9),
+    "top-k 1,000, top-p 0.9": SamplingMetadata(0.7, 1000, 0.9),
 }
 
 
@@ -61,14 +61,16 @@ class CountingDriver(SimulatedDriver):
         return taken
 
 
-def step_of(lengths: Sequence[int], how: Sampling) -> Step:
+def step_of(lengths: Sequence[int], how: SamplingMetadata) -> Step:
     """Every stream ends at the same context."""
     pages = np.arange(len(lengths) * pages_for(CONTEXT), dtype=np.int32).reshape(len(lengths), -1)
     pairs = zip(lengths, pages, strict=True)
     return Step([Chunk(np.ones(length, np.int32), CONTEXT - length, own, how) for length, own in pairs])
 
 
-def count_calls(pipeline: Pipeline, driver: CountingDriver, calls: Sequence[Call], rows: int) -> KernelCounts:
+def count_calls(
+    pipeline: LocalExecutor, driver: CountingDriver, calls: Sequence[KernelCall], rows: int
+) -> KernelCounts:
     """With the table of the step before."""
     [stage] = pipeline.stages
     driver.take()
@@ -78,7 +80,7 @@ def count_calls(pipeline: Pipeline, driver: CountingDriver, calls: Sequence[Call
     return driver.take().total
 
 
-def print_steps(pipeline: Pipeline, driver: CountingDriver) -> None:
+def print_steps(pipeline: LocalExecutor, driver: CountingDriver) -> None:
     print(
         f"| Step, at a context of {CONTEXT:,} | Launches a layer | Programs a layer | Launches in {LAYERS} layers "
         f"| Programs in {LAYERS} layers | Bytes to the card | Bytes from it |\n" + "|---" * 7 + "|"
@@ -94,7 +96,7 @@ def print_steps(pipeline: Pipeline, driver: CountingDriver) -> None:
         print(f"| {title} | {' | '.join(f'{cell:,}' for cell in cells)} |", flush=True)
 
 
-def print_sampler(pipeline: Pipeline, driver: CountingDriver) -> bool:
+def print_sampler(pipeline: LocalExecutor, driver: CountingDriver) -> bool:
     """A pass is as many bytes loaded from global memory as the row has.
 
     A word that all threads load, such as the temperature, counts for each. With many small programs, those
@@ -135,11 +137,11 @@ def print_sampler(pipeline: Pipeline, driver: CountingDriver) -> bool:
 def main(target: str, quant: str) -> None:
     logging.getLogger("infc").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as folder:
-        model = Case("llama", quant, "f16", full_size=True).write_config(Path(folder, "model"))
+        model = ModelCase("llama", quant, "f16", full_size=True).write_config(Path(folder, "model"))
         artifact = Artifact(infc.compile(model, target, Path(folder, "out"), quant=quant, weights="random"))
         driver = CountingDriver.for_artifact(artifact)
         options: dict[str, Any] = {"max_batch": 16, "context": pages_for(CONTEXT) * 16, "check": False}
-        with closing(load_pipeline(artifact, driver=driver, **options)) as pipeline:
+        with closing(load_executor(artifact, driver=driver, **options)) as pipeline:
             print_steps(pipeline, driver)
             is_right = print_sampler(pipeline, driver)
     raise SystemExit(not is_right)

@@ -22,9 +22,9 @@ from served import metrics, server_process
 
 import infc
 from infc.artifact.reader import Artifact
-from infc.artifact.text import TextCodec
-from infc.compiler.frontend.models import local_copy
-from infc.processor import processor_name, usable_cores
+from infc.compiler.frontend.registry import local_copy
+from infc.host.processor import processor_name, usable_cores
+from infc.tokenizer.codec import TextCodec
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

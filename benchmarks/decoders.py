@@ -7,15 +7,15 @@ from contextlib import closing
 
 import click
 
-from infc.artifact.formats import FORMATS
-from infc.artifact.store import Store
-from infc.compiler.backends.nvidia import choose
-from infc.compiler.backends.triton_pool import TritonPool
-from infc.compiler.lowering import lower
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cuda.cubins import choose_launch
+from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.lowering.kernels import lower
+from infc.formats.weights import FORMATS
+from infc.host.processor import worker_threads
 from infc.ir.parser import parse_module
-from infc.processor import worker_threads
 from infc.targets.catalog import cards
-from infc.templates.triton_launches import jobs_for
+from infc.templates.triton.launches import jobs_for
 
 TARGETS = "rtx3090", "rtx4090", "h100", "rtx5090"
 INTEGERS = "int2_g32z", "int3_g64zw", "int4_g128", "int4_g128z", "int8_g256"
@@ -37,13 +37,13 @@ def main(names: tuple[str, ...]) -> None:
     print("| Format | " + " | ".join(f"sm_{cards()[name].capability}" for name in TARGETS) + " |")
     print("|---" * (1 + len(TARGETS)) + "|")
     spills = 0
-    with worker_threads() as pool, closing(TritonPool(Store())) as triton:
+    with worker_threads() as pool, closing(TritonPool(BuildCache())) as triton:
         for name in names or [name for name in FORMATS if not name.startswith("int") or name in INTEGERS]:
             kernels = [lower(each, 4096) for each in parse_module(KERNELS.replace("FORMAT", name)).functions]
             cells = []
             for target in TARGETS:
                 jobs = [job for kernel in kernels for job in jobs_for(kernel, cards()[target])]
-                built = list(pool.map(lambda job: choose(job, triton, 1)[0], jobs))
+                built = list(pool.map(lambda job: choose_launch(job, triton, 1)[0], jobs))
                 [one] = [each for each in built if each.job.part == "one"]
                 config, own = one.candidate.config.settings, sum(not each.is_sound for each in built)
                 weights = (

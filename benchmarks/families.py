@@ -18,7 +18,7 @@ import numpy as np
 import tokenizers
 from prose import PROSE
 
-from infc.processor import usable_cores
+from infc.host.processor import usable_cores
 
 QUANT, END = "q4_k_m", "<|endoftext|>"
 Tensors = Iterator[tuple[str, np.ndarray]]

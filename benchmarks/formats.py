@@ -12,19 +12,19 @@ import numpy as np
 from prose import write_prose
 
 import infc
-from infc.artifact.formats import OFFERED
-from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
-from infc.evaluation.figures import measure
+from infc.build_cache.store import BuildCache
+from infc.evaluation.metrics import measure
 from infc.evaluation.predictions import predictions, scored_tokens
 from infc.evaluation.scoring import chunks_for
-from infc.passes.settings import MIXES
-from infc.processor import usable_cores
-from infc.sizes import format_size
+from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS
+from infc.formats.weights import QUANT_TARGETS
+from infc.host.processor import usable_cores
+from infc.passes.options import QUANT_MIXES
+from infc.utils.sizes import format_size
 
 ROWS = [
-    *((quant, "f16") for quant in (*OFFERED, *MIXES)),
+    *((quant, "f16") for quant in (*QUANT_TARGETS, *QUANT_MIXES)),
     *(("source", kv) for kv in CACHE_FORMATS if kv != "f16"),
 ]
 
@@ -90,7 +90,7 @@ def main(
             infc.compile(
                 model, "cpu", output, quant=None if quant == "source" else quant, kv=kv, max_context=1024
             )
-            Store().prune(0)
+            BuildCache().prune(0)
             return Artifact(output)
 
         origin = text.name if text else "Python's manual"

@@ -15,10 +15,10 @@ from prose import write_prose
 
 import infc
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
-from infc.compiler.frontend.models import local_copy
-from infc.processor import usable_cores
-from infc.sizes import format_size
+from infc.build_cache.store import BuildCache
+from infc.compiler.frontend.registry import local_copy
+from infc.host.processor import usable_cores
+from infc.utils.sizes import format_size
 
 TYPES = "Q2_K", "Q3_K_M", "Q4_0", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
 
@@ -55,7 +55,7 @@ def main(types: tuple[str, ...], model: str, chunks: int, threads: int, keep: Pa
             printed = tool("llama-perplexity", "-m", file, "-f", text, "--chunks", chunks, "-t", threads)
             theirs = float(re.findall(r"Final estimate: PPL = (\S+)", printed)[0])
             artifact = infc.compile(file, "cpu", Path(scratch, "artifact"), cache_dir=cache)
-            Store(cache).prune(0)
+            BuildCache(cache).prune(0)
             ours = infc.evaluate(artifact, text, chunks=chunks, threads=threads).perplexity
             program, size = Artifact(artifact).manifest.program, file.stat().st_size
             packed = program.weight_bytes(0, len(program.layers))

@@ -12,15 +12,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import click
 
-from infc.cli.selftest import run_options, run_plan
+from infc.cli.commands.selftest import run_options, run_plan
 from infc.errors import InfcError
-from infc.runtime.devices.discovery import cards_here
-from infc.selftest.plan import Choice, Plan
-from infc.selftest.report import figures_of, timed_figures
-from infc.selftest.results import Result
+from infc.runtime.devices.cuda.discovery import local_cards
+from infc.selftest.plan import SelftestOptions, SelftestPlan
+from infc.selftest.reporting.report import figures_of, timed_figures
+from infc.selftest.reporting.results import SelftestResult
 
 
-def document(title: str, results: list[Result]) -> dict[str, object]:
+def document(title: str, results: list[SelftestResult]) -> dict[str, object]:
     figures = figures_of(results)
     rows = [
         {
@@ -47,16 +47,18 @@ def main(
     **running: Any,
 ) -> None:
     try:
-        if not simulated and not cards_here():
+        if not simulated and not local_cards():
             raise InfcError("This needs an NVIDIA card. To rehearse, use --simulated rtx4090.")
         device = "simulated" if simulated else "auto"
-        plan = Plan(Choice(device=device, target=simulated, phases=["speed"], only=only, skip=skip))
+        plan = SelftestPlan(
+            SelftestOptions(device=device, target=simulated, phases=["speed"], only=only, skip=skip)
+        )
         title = f"SIMULATED {simulated}: these times say nothing about any GPU"
         if not simulated:
             title = f"{plan.timed_card}, driver for {plan.facts()['Driver']}"
         click.echo(f"{title}.")
 
-        def keep(results: list[Result]) -> None:
+        def keep(results: list[SelftestResult]) -> None:
             if json_file:
                 json_file.write_text(json.dumps(document(title, results), indent=1))
 

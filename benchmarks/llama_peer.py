@@ -15,9 +15,9 @@ import click
 import gguf
 import numpy as np
 
-from infc.compiler.frontend.folder import Folder
-from infc.compiler.frontend.models import local_copy
-from infc.compiler.frontend.weight_files import list_tensors
+from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
+from infc.compiler.frontend.registry import local_copy
+from infc.hub.folder import ModelFolder
 
 FILE_TYPES = {
     "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
@@ -72,7 +72,7 @@ def write_gguf(checkpoint: Path, path: Path, pre: str = "smollm", f16: bool = Fa
     writer.add_vocab_size(config["vocab_size"])
     writer.add_rope_dimension_count(config["hidden_size"] // heads)
     _add_vocabulary(writer, checkpoint, config["vocab_size"], pre)
-    for name, tensor in list_tensors(Folder(checkpoint)).items():
+    for name, tensor in list_tensors(ModelFolder(checkpoint)).items():
         data = tensor.map()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring pairs, where transformers rotates halves.

@@ -10,23 +10,23 @@ import llama_peer
 import numpy as np
 
 import infc
-from infc.artifact.packing import Matrix
 from infc.artifact.reader import Artifact
-from infc.compiler.frontend.folder import Folder
-from infc.compiler.frontend.models import local_copy
-from infc.compiler.frontend.weight_files import list_tensors
-from infc.processor import usable_cores
+from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
+from infc.compiler.frontend.registry import local_copy
+from infc.formats.packing import PackedMatrix
+from infc.host.processor import usable_cores
+from infc.hub.folder import ModelFolder
 
 
 def squared_errors(checkpoint: Path, artifact: Artifact, wide: Path, narrow: Path) -> np.ndarray:
     """infc's and llama.cpp's, for each matrix."""
-    sources = list_tensors(Folder(checkpoint))
+    sources = list_tensors(ModelFolder(checkpoint))
     before, after = (
         {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors} for path in (wide, narrow)
     )
     errors = []
     for name in artifact.manifest.program.weights:
-        if isinstance(matrix := artifact.weight(name), Matrix):
+        if isinstance(matrix := artifact.weight(name), PackedMatrix):
             theirs = llama_peer.gguf_name(name, len(artifact.manifest.program.layers))
             assert after[theirs].tensor_type.name.lower() == matrix.format.name, (
                 "the two chose different formats"

@@ -18,7 +18,7 @@ import click
 
 import infc
 from infc.artifact.reader import Artifact
-from infc.compiler.frontend.models import local_copy
+from infc.compiler.frontend.registry import local_copy
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LONG = 4000

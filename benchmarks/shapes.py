@@ -17,8 +17,8 @@ import infc
 from infc.artifact.reader import Artifact
 from infc.selftest.audit import audit_card
 from infc.selftest.shapes import SHAPES
-from infc.sizes import format_size
 from infc.targets.offload import ram_bytes
+from infc.utils.sizes import format_size
 
 BUILDS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3.5-27b": ("rtx4090,rtx5090", {"quant": "q5_k", "draft": "builtin"}),

@@ -4,7 +4,7 @@ Each machine has one RTX 4090, at the shares of its bandwidth and arithmetic tha
 dense 32B in q4_k with fp8 KV. The overheads are those that `cluster.py overheads` measured over loopback.
 """
 
-from infc.artifact.step import MOST_SEQUENCES
+from infc.artifact.step import MAX_SEQUENCES
 from infc.targets.catalog import cards
 from infc.targets.speed import SHARE_OF_ARITHMETIC, SHARE_OF_BANDWIDTH
 
@@ -24,7 +24,7 @@ def lap_seconds(machines: int, link: float, rows: int) -> float:
 
 def staged_rate(machines: int, link: float) -> float:
     """A step is in flight for each stage, and the engine's thread starts each on every stage."""
-    rows = min(STREAMS, MOST_SEQUENCES // machines)
+    rows = min(STREAMS, MAX_SEQUENCES // machines)
     return rows / max(lap_seconds(machines, link, rows) / machines, machines * CALL_SECONDS)
 
 

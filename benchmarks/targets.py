@@ -12,16 +12,16 @@ from pathlib import Path
 import click
 
 import infc
-from infc.artifact.cubin import read_cubin
 from infc.artifact.reader import Artifact
-from infc.compiler.lowering import lower
-from infc.runtime.checks import kernel_functions
+from infc.compiler.lowering.kernels import lower
+from infc.runtime.checks.kernels import kernel_functions
 from infc.selftest.audit import audit_card
-from infc.selftest.cases import Case
-from infc.targets import costs
+from infc.selftest.fixtures.model_cases import ModelCase
 from infc.targets.catalog import cards
+from infc.targets.cuda import costs
+from infc.targets.cuda.cubin import read_cubin
 from infc.templates.kernels import Kernel, Linear
-from infc.templates.triton_launches import jobs_for
+from infc.templates.triton.launches import jobs_for
 
 COMPARED = "rtx3090", "rtx4090", "rtx5090"
 
@@ -90,7 +90,7 @@ def main(names: tuple[str, ...], quants: tuple[str, ...], kv: str) -> None:
     print("|---" * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
         for quant, name in product(quants, names or cards()):
-            model = Case("llama", quant, kv, {"num_hidden_layers": 32}, full_size=True).write_config(
+            model = ModelCase("llama", quant, kv, {"num_hidden_layers": 32}, full_size=True).write_config(
                 Path(folder, "model")
             )
             # The size lets a format that is too large for the card be audited too.

@@ -15,17 +15,17 @@ from pathlib import Path
 import click
 
 import infc
-from infc.artifact.pages import pages_for
 from infc.artifact.reader import Artifact
 from infc.compiler.tuning.timing import step_for
-from infc.runtime.loading import load_pipeline
-from infc.templates.jobs import Load
+from infc.formats.kv_cache import pages_for
+from infc.runtime.loading.loader import load_executor
+from infc.templates.jobs import TuningShape
 
 LOADS = {
-    "decode, 1 stream": Load(decodes=1, context=256),
-    "decode, 16 streams": Load(decodes=16, context=256),
-    "prefill of 128 tokens": Load(prompt=128, context=128),
-    "128 tokens at a context of 2,048": Load(prompt=128, context=2048),
+    "decode, 1 stream": TuningShape(decodes=1, context=256),
+    "decode, 16 streams": TuningShape(decodes=16, context=256),
+    "prefill of 128 tokens": TuningShape(prompt=128, context=128),
+    "128 tokens at a context of 2,048": TuningShape(prompt=128, context=2048),
 }
 
 
@@ -48,7 +48,7 @@ def main(model: str, quant: str, target: str, rounds: int, records: Path | None)
         manifest = Artifact(default).manifest
         memory = 16 * pages_for(256) * manifest.program.page_bytes(0, len(manifest.program.layers))
         pipelines = {
-            name: held.enter_context(closing(load_pipeline(Artifact(path), kv_memory=memory)))
+            name: held.enter_context(closing(load_executor(Artifact(path), kv_memory=memory)))
             for name, path in (("default", default), ("tuned", tuned), ("control", default))
         }
         print("| Work | Default, ms | Tuned, times as fast | Control |\n|---|---|---|---|")
@@ -58,7 +58,7 @@ def main(model: str, quant: str, target: str, rounds: int, records: Path | None)
             for _ in range(1 + rounds):
                 for name in random.sample(list(pipelines), len(pipelines)):
                     # The first step wakes the threads, and lets the last pipeline's fall asleep.
-                    pipelines[name].run(step_for(Load(decodes=1), 1, 1))
+                    pipelines[name].run(step_for(TuningShape(decodes=1), 1, 1))
                     began = time.perf_counter()
                     pipelines[name].run(step)
                     times[name].append(time.perf_counter() - began)

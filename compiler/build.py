@@ -9,30 +9,25 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from infc.artifact.folders import is_artifact
-from infc.artifact.manifest import Goal
+from infc.artifact.layout import is_artifact
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store, digest, pinned, size_limit
-from infc.artifact.watched_store import WatchedStore
-from infc.artifact.writer import check_outside, staged
-from infc.compiler.adapters.files import Lora, named_paths, open_adapter, refuse_unused_adapter
-from infc.compiler.c_compiler import CCompiler
-from infc.compiler.frontend.models import open_model
-from infc.compiler.inputs import Inputs, rankings_in
-from infc.compiler.named import Named, again_if_damaged
-from infc.compiler.notices import entry_with_notices, without_notices
-from infc.compiler.options import (
-    Options,
-    PathLike,
-    check_memory_is_known,
-    resolve_targets,
-)
-from infc.compiler.overrides import Overrides, as_rules
+from infc.artifact.schema.stages import OptimizationGoal
+from infc.artifact.writer import atomic_folder, check_outside
+from infc.build_cache.store import BuildCache, digest, pinned, size_limit
+from infc.build_cache.watched import WatchedBuildCache
+from infc.compiler.backends.cpu.c_compiler import CCompiler
+from infc.compiler.caching.build_warnings import entry_with_warnings, suppress_warnings
+from infc.compiler.caching.cached_build import CachedBuild, retry_if_damaged
+from infc.compiler.caching.inputs import BuildInputs, rankings_in
+from infc.compiler.frontend.lora.files import Lora, named_paths, open_adapter, refuse_unused_adapter
+from infc.compiler.frontend.registry import open_model
+from infc.compiler.options import CompileOptions, PathLike, check_memory_is_known, resolve_targets
+from infc.compiler.quant_overrides import QuantOverrides, as_rules
 from infc.compiler.rebuild import Rebuild
-from infc.paths import user_path
-from infc.progress import Progress, silent
-from infc.sizes import format_size
-from infc.targets.catalog import Slot
+from infc.targets.catalog import TargetDevice
+from infc.utils.paths import user_path
+from infc.utils.progress import Progress, silent
+from infc.utils.sizes import format_size
 
 _log = logging.getLogger("infc")
 
@@ -43,12 +38,12 @@ def compile(
     output: PathLike | None = None,
     *,
     quant: str | None = None,
-    quant_override: Overrides | None = None,
+    quant_override: QuantOverrides | None = None,
     kv: str | None = None,
     force_kv: bool = False,
     max_context: int | None = None,
     split: Sequence[int] | None = None,
-    optimize: Goal | None = None,
+    optimize: OptimizationGoal | None = None,
     rope_scaling: Mapping[str, Any] | None = None,
     chat_template: PathLike | None = None,
     override_generation_config: Mapping[str, Any] | None = None,
@@ -69,7 +64,7 @@ def compile(
     `quant_override` is a list of "PATTERN=FORMAT", or a dictionary from patterns to formats.
     `lora` is a dictionary from adapters' names to their paths, or a list of "NAME=PATH".
     """
-    build = build_of(
+    build = create_build(
         model,
         target=target,
         quant=quant,
@@ -95,7 +90,7 @@ def compile(
     return build.write(output, dump)
 
 
-def build_of(model: PathLike, **arguments: Any) -> "Build | Rebuild":
+def create_build(model: PathLike, **arguments: Any) -> "Build | Rebuild":
     """An argument of None counts as not given."""
     given = {name: value for name, value in arguments.items() if value is not None}
     folder = user_path(model)
@@ -105,12 +100,12 @@ def build_of(model: PathLike, **arguments: Any) -> "Build | Rebuild":
 
 
 class Build:
-    """Making one checks all that needs no model. The other keywords are the fields of `Options`."""
+    """Making one checks all that needs no model. The other keywords are the fields of `CompileOptions`."""
 
     def __init__(
         self,
         model: PathLike,
-        target: str | Sequence[str | Slot] = "auto",
+        target: str | Sequence[str | TargetDevice] = "auto",
         *,
         draft: PathLike | None = None,
         lora: Lora | None = None,
@@ -120,20 +115,20 @@ class Build:
         progress: Progress = silent,
         **options: Any,
     ) -> None:
-        self._options, self._progress = Options(**options, builtin_draft=draft == "builtin"), progress
+        self._options, self._progress = CompileOptions(**options, builtin_draft=draft == "builtin"), progress
         draft = None if self._options.builtin_draft else draft
         self._models = {"model": os.fspath(model)} | ({"draft": os.fspath(draft)} if draft else {})
         self._adapters = named_paths(lora)
-        self._slots, self._compiler, self._store = resolve_targets(target), CCompiler(), Store(cache_dir)
+        self._slots, self._compiler, self._store = resolve_targets(target), CCompiler(), BuildCache(cache_dir)
         check_memory_is_known(self._slots, self._options)
         self._chat_template = Path(chat_template) if chat_template else None
         self._rankings = rankings_in(tuning, self._slots)
-        self._sources, self.was_cached = WatchedStore(cache_dir), True
+        self._sources, self.was_cached = WatchedBuildCache(cache_dir), True
         # A wrong $INFC_CACHE_SIZE should fail now, not after the work.
         size_limit()
 
     @cached_property
-    def inputs(self) -> Inputs:
+    def inputs(self) -> BuildInputs:
         with_weights = self._options.weights != "random"
         checkpoints = {
             role: open_model(name, with_weights, self._sources, self._progress)
@@ -144,7 +139,7 @@ class Build:
             for name, path in self._adapters.items()
         )
         refuse_unused_adapter(self._models["model"], checkpoints["model"], adapters)
-        return Inputs(
+        return BuildInputs(
             self._slots,
             self._options,
             self._rankings,
@@ -158,14 +153,14 @@ class Build:
     def key(self) -> str:
         return self.inputs.key(self._sources)
 
-    @again_if_damaged
+    @retry_if_damaged
     def write(self, output: PathLike | None, dump: PathLike | None = None) -> Path:
         destination = Path(output or f"{self.inputs.checkpoints['model'].name}.infc")
         check_outside(destination, {"--dump": dump, "The build cache": self._store.folder})
-        with staged(destination) as folder, tempfile.TemporaryDirectory(dir=folder) as aside:
-            store, bulk = self._stores(Store(aside), again=bool(dump))
+        with atomic_folder(destination) as folder, tempfile.TemporaryDirectory(dir=folder) as aside:
+            store, bulk = self._stores(BuildCache(aside), again=bool(dump))
             with self._unnamed(store, bulk, dump) as built:
-                named = Named(built, self._names)
+                named = CachedBuild(built, self._names)
                 if bulk is not self._store:
                     named.link_to(folder, bulk)
                 elif not named.is_at(destination, store):
@@ -178,10 +173,10 @@ class Build:
 
         def make(folder: Path) -> None:
             with self._unnamed(self._store, self._store, None) as built:
-                Named(built, self._names).link_to(folder, self._store)
+                CachedBuild(built, self._names).link_to(folder, self._store)
 
         with ExitStack() as pin:
-            with entry_with_notices(self._store, digest(self.key, self._names), make) as folder:
+            with entry_with_warnings(self._store, digest(self.key, self._names), make) as folder:
                 pin.enter_context(pinned(folder))
             yield folder
 
@@ -189,7 +184,7 @@ class Build:
     def _names(self) -> dict[str, str]:
         return {role: checkpoint.name for role, checkpoint in self.inputs.checkpoints.items()}
 
-    def _stores(self, aside: Store, again: bool) -> tuple[Store, Store]:
+    def _stores(self, aside: BuildCache, again: bool) -> tuple[BuildCache, BuildCache]:
         """For the kernels, and for the weights. `aside` lies beside the artifact, and goes with the build."""
         if not again and self._store.has("artifacts", self.key):
             return self._store, self._store
@@ -206,21 +201,23 @@ class Build:
 
     def _packed_bytes(self) -> int:
         """Only a trace tells how many weights the files hold, and in what formats. Most builds need just a bound."""
-        if not (bound := self.inputs.most_packed_bytes()) or self._store.has_room_for(bound):
+        if not (bound := self.inputs.max_packed_bytes()) or self._store.has_room_for(bound):
             return bound
-        from infc.compiler.parts import trace_parts
+        from infc.compiler.programs import trace_programs
 
-        with without_notices():
-            programs = [part.plan.program for part in trace_parts(self.inputs, None).values()]
+        with suppress_warnings():
+            programs = [part.plan.program for part in trace_programs(self.inputs, None).values()]
         return sum(weight.bytes for program in programs for weight in program.weights.values())
 
-    def _unnamed(self, store: Store, bulk: Store, dump: PathLike | None) -> AbstractContextManager[Path]:
+    def _unnamed(
+        self, store: BuildCache, bulk: BuildCache, dump: PathLike | None
+    ) -> AbstractContextManager[Path]:
         @self._sources.unchanged()
         def make(folder: Path) -> None:
-            from infc.compiler.assembly import assemble_model
+            from infc.compiler.driver import assemble_model
 
             self.was_cached = False
             assemble_model(self.inputs, folder, store, bulk, Path(dump) if dump else None, self._progress)
             store.trim()
 
-        return entry_with_notices(bulk, self.key, make, again=bool(dump))
+        return entry_with_warnings(bulk, self.key, make, again=bool(dump))

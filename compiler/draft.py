@@ -3,14 +3,14 @@
 import json
 from typing import TYPE_CHECKING
 
-from infc.artifact.manifest import Program
+from infc.artifact.schema.program import Program
 from infc.errors import InfcError
 
 if TYPE_CHECKING:
-    from infc.compiler.frontend.source import Source
+    from infc.compiler.frontend.common.imported_model import ImportedModel
 
 
-def check_same_tokens(model: "Source", draft: "Source") -> None:
+def check_same_tokens(model: "ImportedModel", draft: "ImportedModel") -> None:
     """Drafts are token ids, so both must spell them alike. Special tokens may differ."""
     if not (model.text.tokenizer and draft.text.tokenizer):
         return

@@ -5,24 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args
 
-from infc.artifact.arithmetic import ACTIVATION_BITS
-from infc.artifact.formats import OFFERED
-from infc.artifact.manifest import Goal
-from infc.artifact.pages import CACHE_FORMATS
-from infc.compiler.overrides import parse_rule
+from infc.artifact.schema.stages import OptimizationGoal
+from infc.compiler.quant_overrides import parse_rule
 from infc.errors import InfcError
-from infc.passes.settings import MIXES
-from infc.runtime.devices.discovery import cards_here, describe_cards
-from infc.targets.catalog import Slot, parse_targets
+from infc.formats.arithmetic import ACTIVATION_BITS
+from infc.formats.kv_cache import CACHE_FORMATS
+from infc.formats.weights import QUANT_TARGETS
+from infc.passes.options import QUANT_MIXES
+from infc.runtime.devices.cuda.discovery import describe_cards, local_cards
+from infc.targets.catalog import TargetDevice, parse_targets
 
 PathLike = str | os.PathLike[str]
-LONGEST_CONTEXT = 1 << 24
+MAX_CONTEXT = 1 << 24
 """Positions are computed in fp32, which is exact up to here."""
-DEFAULT_CANDIDATES, MOST_CANDIDATES = 2, 64
+DEFAULT_CANDIDATES, MAX_CANDIDATES = 2, 64
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class CompileOptions:
     """Those that name no file. Every one is part of the build's key."""
 
     quant: str | None = None
@@ -31,7 +31,7 @@ class Options:
     force_kv: bool = False
     max_context: int | None = None
     split: Sequence[int] | None = None
-    optimize: Goal = "speed"
+    optimize: OptimizationGoal = "speed"
     rope_scaling: Mapping[str, Any] | None = None
     override_generation_config: Mapping[str, Any] | None = None
     weights: str = "copy"
@@ -45,9 +45,9 @@ class Options:
 
     def __post_init__(self) -> None:
         for flag, value, known in (
-            ("--quant", self.quant, [None, *OFFERED, *MIXES]),
+            ("--quant", self.quant, [None, *QUANT_TARGETS, *QUANT_MIXES]),
             ("--kv", self.kv, CACHE_FORMATS),
-            ("--optimize", self.optimize, get_args(Goal)),
+            ("--optimize", self.optimize, get_args(OptimizationGoal)),
             ("--weights", self.weights, ["copy", "link", "random"]),
         ):
             if value not in known:
@@ -56,22 +56,20 @@ class Options:
             raise InfcError(f"--activation-bits must be 16, 8 or 4, not {self.activation_bits}.")
         for rule in self.quant_override:
             parse_rule(rule)
-        if self.max_context is not None and not 2 <= self.max_context <= LONGEST_CONTEXT:
-            raise InfcError(
-                f"--max-context must be between 2 and {LONGEST_CONTEXT:,}, not {self.max_context}."
-            )
-        if not 1 <= self.candidates <= MOST_CANDIDATES:
-            raise InfcError(f"--candidates must be between 1 and {MOST_CANDIDATES}, not {self.candidates}.")
+        if self.max_context is not None and not 2 <= self.max_context <= MAX_CONTEXT:
+            raise InfcError(f"--max-context must be between 2 and {MAX_CONTEXT:,}, not {self.max_context}.")
+        if not 1 <= self.candidates <= MAX_CANDIDATES:
+            raise InfcError(f"--candidates must be between 1 and {MAX_CANDIDATES}, not {self.candidates}.")
 
 
-def resolve_targets(target: str | Sequence[str | Slot]) -> tuple[Slot, ...]:
+def resolve_targets(target: str | Sequence[str | TargetDevice]) -> tuple[TargetDevice, ...]:
     """`auto` in a list stands for the cards here, as in `auto,cpu`."""
-    slots: list[Slot] = []
+    slots: list[TargetDevice] = []
     for entry in target.split(",") if isinstance(target, str) else target:
-        if isinstance(entry, Slot):
+        if isinstance(entry, TargetDevice):
             slots.append(entry)
         elif str(entry).strip().lower() == "auto":
-            slots += map(Slot, describe_cards(cards_here()).values())
+            slots += map(TargetDevice, describe_cards(local_cards()).values())
         else:
             slots += parse_targets(str(entry))
     # A name is a folder of kernels, which cards can share only if they differ in nothing but memory.
@@ -79,9 +77,9 @@ def resolve_targets(target: str | Sequence[str | Slot]) -> tuple[Slot, ...]:
     for card in filter(None, (slot.card for slot in slots)):
         if kinds.setdefault(card.name, card.kind) != card.kind:
             raise InfcError(f"Two different cards are named {card.name}. Give one a file with another name.")
-    return tuple(slots) or (Slot(),)
+    return tuple(slots) or (TargetDevice(),)
 
 
-def check_memory_is_known(slots: Sequence[Slot], options: Options) -> None:
+def check_memory_is_known(slots: Sequence[TargetDevice], options: CompileOptions) -> None:
     if options.optimize == "context" and len({slot.memory is None for slot in slots}) > 1:
         raise InfcError("--optimize context needs the memory of every stage. Give the CPU's, as in cpu:64GB.")

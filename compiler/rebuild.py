@@ -12,21 +12,24 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from infc.artifact.manifest import CHAT_TEMPLATES, RESPONSE_TEMPLATE, TOKENIZER, CpuLibrary, Link, Manifest
+from infc.artifact.layout import CHAT_TEMPLATES, RESPONSE_TEMPLATE, TOKENIZER
 from infc.artifact.reader import REMEDY, Artifact
-from infc.artifact.store import Store, digest, pinned, size_limit
-from infc.artifact.writer import check_outside, staged, write_manifest
-from infc.compiler.backends.cpu import CpuBuilder
-from infc.compiler.c_compiler import CCompiler
-from infc.compiler.inputs import Setup, rankings_in
-from infc.compiler.lineage import with_lineage
-from infc.compiler.named import Named, again_if_damaged
-from infc.compiler.notices import entry_with_notices
-from infc.compiler.options import Options, PathLike, check_memory_is_known, resolve_targets
-from infc.errors import InfcError, explain
-from infc.progress import Progress, silent
-from infc.targets.catalog import Slot, slots_of
-from infc.targets.placement import Earlier
+from infc.artifact.schema.kernels import CpuLibrary
+from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.sources import CheckpointRef
+from infc.artifact.writer import atomic_folder, check_outside, write_manifest
+from infc.build_cache.store import BuildCache, digest, pinned, size_limit
+from infc.compiler.backends.cpu.c_compiler import CCompiler
+from infc.compiler.backends.cpu.libraries import LibraryBuilder
+from infc.compiler.caching.build_warnings import entry_with_warnings
+from infc.compiler.caching.cached_build import CachedBuild, retry_if_damaged
+from infc.compiler.caching.inputs import BuildSettings, rankings_in
+from infc.compiler.caching.lineage import with_lineage
+from infc.compiler.options import CompileOptions, PathLike, check_memory_is_known, resolve_targets
+from infc.errors import InfcError, explain_validation_error
+from infc.targets.catalog import TargetDevice, targets_of
+from infc.targets.placement import PreviousPlan
+from infc.utils.progress import Progress, silent
 
 _CHANGEABLE = "split", "optimize", "deterministic", "activation_bits", "candidates"
 """The options that bear on nothing but the kernels and the plan."""
@@ -38,7 +41,7 @@ class Rebuild:
     def __init__(
         self,
         source: Artifact,
-        target: str | Sequence[str | Slot] | None = None,
+        target: str | Sequence[str | TargetDevice] | None = None,
         *,
         tuning: PathLike | Sequence[PathLike] | None = None,
         cache_dir: PathLike | None = None,
@@ -50,7 +53,7 @@ class Rebuild:
                 f"{source.path} is an artifact, which keeps its weights, caches, context and template. Leave out "
                 f"{', '.join(refused)}, or compile the source model."
             )
-        self._source, self._store, self._progress = source, Store(cache_dir), progress
+        self._source, self._store, self._progress = source, BuildCache(cache_dir), progress
         manifest, planning, own = source.manifest, source.manifest.planning, _own_slots(source)
         slots = own if target is None else resolve_targets(target)
         is_planned_anew = target is not None or "optimize" in given
@@ -64,15 +67,18 @@ class Rebuild:
             "activation_bits": None if has_old_default else manifest.activation_bits,
             "candidates": manifest.candidates,
         }
-        options = Options(**kept | given)
+        options = CompileOptions(**kept | given)
         if is_planned_anew:
             check_memory_is_known(slots, options)
-        rankings, same = rankings_in(tuning, slots), {slot.card and slot.card.kind for slot in (*own, Slot())}
-        for slot in (Slot(), *slots):
+        rankings, same = (
+            rankings_in(tuning, slots),
+            {slot.card and slot.card.kind for slot in (*own, TargetDevice())},
+        )
+        for slot in (TargetDevice(), *slots):
             if (slot.card and slot.card.kind) in same and (earlier := manifest.tuning.get(slot.name)):
                 rankings[slot.name] = earlier | rankings.get(slot.name, {})
-        self._setup = Setup(slots, options, rankings, CCompiler())
-        self._earlier, self.was_cached = Earlier(planning.tokens, split), True
+        self._setup = BuildSettings(slots, options, rankings, CCompiler())
+        self._earlier, self.was_cached = PreviousPlan(planning.tokens, split), True
         size_limit()
 
     @cached_property
@@ -80,7 +86,7 @@ class Rebuild:
         """The checksum stands for every file of the artifact."""
         return digest(self._source.checksum, self._earlier, self._setup.key(self._store))
 
-    @again_if_damaged
+    @retry_if_damaged
     def write(self, output: PathLike | None, dump: PathLike | None = None) -> Path:
         source = self._source
         name = re.sub(r"[/\0]", "-", source.manifest.model.name)
@@ -88,15 +94,15 @@ class Rebuild:
         check_outside(destination, {"--dump": dump, "The build cache": self._store.folder})
         if not (in_place := destination.resolve() == source.path.resolve()):
             check_outside(source.path, {"-o": destination, "--dump": dump})
-        with staged(destination) as folder, tempfile.TemporaryDirectory(dir=folder) as aside:
+        with atomic_folder(destination) as folder, tempfile.TemporaryDirectory(dir=folder) as aside:
             store = self._store
             if not store.is_writable() and (dump or not store.has("artifacts", self.key)):
                 logging.getLogger("infc").warning(
                     "The build cache %s is not writable, so it is not used.", store.folder
                 )
-                store = Store(aside)
+                store = BuildCache(aside)
             with self._entry(store, dump) as built:
-                if not (named := Named(built, {})).is_at(destination, store):
+                if not (named := CachedBuild(built, {})).is_at(destination, store):
                     named.copy_to(folder, store, self._checked_weights(), in_place)
         return destination
 
@@ -116,7 +122,7 @@ class Rebuild:
         return found
 
     def _entry(
-        self, store: Store, dump: PathLike | None, quiet: bool = False
+        self, store: BuildCache, dump: PathLike | None, quiet: bool = False
     ) -> AbstractContextManager[Path]:
         def make(folder: Path) -> None:
             self.was_cached = False
@@ -125,16 +131,16 @@ class Rebuild:
             )
             store.trim()
 
-        return entry_with_notices(store, self.key, make, again=bool(dump), quiet=quiet)
+        return entry_with_warnings(store, self.key, make, again=bool(dump), quiet=quiet)
 
-    def _make(self, folder: Path, store: Store, dump: Path | None) -> Manifest:
-        from infc.compiler.assembly import assemble
-        from infc.compiler.stored_ir import stored_parts
-        from infc.compiler.weights import build_quantizers
+    def _make(self, folder: Path, store: BuildCache, dump: Path | None) -> Manifest:
+        from infc.compiler.driver import assemble
+        from infc.compiler.stored_ir import stored_programs
+        from infc.compiler.write_weights import build_quantizers
 
         source, old = self._source, self._source.manifest
 
-        def weights(cpu: CpuBuilder) -> tuple[dict[str, Link], tuple[CpuLibrary, ...]]:
+        def weights(cpu: LibraryBuilder) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
             if any(library.machine != platform.machine() for library in old.quantizers):
                 return old.links, build_quantizers(old.programs, old.links, folder, cpu)
             # Weights that an earlier load has packed are cached under the hash of this very library.
@@ -147,7 +153,7 @@ class Rebuild:
                 (folder / name).write_bytes(source.read(name))
 
         copy([TOKENIZER, RESPONSE_TEMPLATE, *CHAT_TEMPLATES.values()])
-        parts = stored_parts(source)
+        parts = stored_programs(source)
         new = assemble(self._setup, parts, weights, folder, store, dump, self._progress, self._earlier)
         files = store.list_files(folder) | {name: old.files[name] for name in old.weight_files}
         # The packages that read the model are still those that did.
@@ -159,11 +165,18 @@ class Rebuild:
         return with_lineage(new.model_copy(update=made), source)
 
 
-def _own_slots(source: Artifact) -> tuple[Slot, ...]:
+def _own_slots(source: Artifact) -> tuple[TargetDevice, ...]:
     """A CPU that only takes experts has no stage."""
     planning = source.manifest.planning
     try:
-        return (*slots_of(source.manifest), *[Slot(None, planning.host_memory)] * planning.hosts_experts)
+        return (
+            *targets_of(source.manifest),
+            *[TargetDevice(None, planning.host_memory)] * planning.hosts_experts,
+        )
     except ValueError as error:
-        cause = explain(error) if isinstance(error, ValidationError) else "they are not one for each stage"
+        cause = (
+            explain_validation_error(error)
+            if isinstance(error, ValidationError)
+            else "they are not one for each stage"
+        )
         raise InfcError(f"{source.path} is damaged: its cards are not valid ({cause}). {REMEDY}") from None

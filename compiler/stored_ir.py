@@ -3,20 +3,21 @@
 from dataclasses import replace
 from typing import Any
 
-from infc.artifact.formats import FORMATS
-from infc.artifact.manifest import KERNEL_IR, PROGRAM_IR, Program
-from infc.artifact.pages import CACHE_FORMATS
+from infc.artifact.layout import KERNEL_IR, PROGRAM_IR
 from infc.artifact.reader import REMEDY, Artifact
-from infc.compiler.lowering import lower
-from infc.compiler.plan import Plan, Planned, make_plan
-from infc.compiler.relink import module_from_calls
+from infc.artifact.schema.program import Program
+from infc.compiler.format4_ir import module_from_calls
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.planning.program import CompiledProgram, ProgramPlan, plan_program
 from infc.errors import InfcError
+from infc.formats.kv_cache import CACHE_FORMATS
+from infc.formats.weights import FORMATS
 from infc.ir.graph import HIDDEN, PAGED, STATES, Module, Op
 from infc.ir.ops import DECLARATIONS, GROUPS, IRError
 from infc.ir.parser import parse_module
 from infc.ir.verifier import verify
+from infc.passes.options import PassOptions
 from infc.passes.pipeline import LATE_PASSES
-from infc.passes.settings import Settings
 
 _CHOICES = {
     "by": {"tokens", "positions", "adapters", "sampled"},
@@ -30,7 +31,7 @@ _NAMES = "name", "tensor", "cache"
 """They may be any text. They name memory in the manifest, and a kernel's pointers are only numbered."""
 
 
-def stored_parts(artifact: Artifact) -> dict[str, Planned]:
+def stored_programs(artifact: Artifact) -> dict[str, CompiledProgram]:
     """The model and any draft, as a build of this release would have planned them."""
     parts = {}
     for role, program in artifact.manifest.programs.items():
@@ -44,7 +45,7 @@ def stored_parts(artifact: Artifact) -> dict[str, Planned]:
     return parts
 
 
-def _part(artifact: Artifact, role: str, program: Program) -> Planned:
+def _part(artifact: Artifact, role: str, program: Program) -> CompiledProgram:
     manifest = artifact.manifest
     description = {"model": manifest.model, "draft": manifest.draft}[role]
     if description is None:
@@ -55,15 +56,15 @@ def _part(artifact: Artifact, role: str, program: Program) -> Planned:
         module = _read(artifact, PROGRAM_IR[role])
     verify(module)
     for transform in LATE_PASSES:
-        verify(module := transform(module, Settings(description.max_context)))
-    plan = _with_weights_of(program, make_plan(module, False, "weights"))
+        verify(module := transform(module, PassOptions(description.max_context)))
+    plan = _with_weights_of(program, plan_program(module, False, "weights"))
     logits = [value.type.size for value in module.functions[-1].results[1:]]
     found = len(plan.program.layers), plan.program.caches, logits
     if found != (len(program.layers), program.caches, [description.vocabulary]):
         raise IRError("its layers, caches or vocabulary are not the manifest's")
     for kernel in plan.kernels.functions:
         lower(kernel, description.max_context)
-    return Planned(module, plan, description)
+    return CompiledProgram(module, plan, description)
 
 
 def _read(artifact: Artifact, file: str) -> Module:
@@ -96,7 +97,7 @@ def _is_allowed(name: str, value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _with_weights_of(stored: Program, plan: Plan) -> Plan:
+def _with_weights_of(stored: Program, plan: ProgramPlan) -> ProgramPlan:
     """The weights stay in their files, so kernels have to read them as what they are."""
     for name, weight in plan.program.weights.items():
         own = stored.weights.get(name)

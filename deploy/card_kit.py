@@ -16,15 +16,15 @@ sys.path.insert(0, str(ROOT))
 
 import click  # noqa: E402
 
-from infc.artifact.folders import file_hash  # noqa: E402
 from infc.artifact.reader import Artifact  # noqa: E402
-from infc.artifact.store import digest  # noqa: E402
+from infc.build_cache.store import digest  # noqa: E402
 from infc.errors import InfcError  # noqa: E402
-from infc.selftest.kit import ARTIFACTS, DESCRIPTION, WHEELS, Contents, kit_suite  # noqa: E402
-from infc.selftest.models import Model  # noqa: E402
+from infc.files.folders import file_hash  # noqa: E402
+from infc.selftest.fixtures.artifacts import ArtifactSpec  # noqa: E402
+from infc.selftest.kit import ARTIFACTS, DESCRIPTION, WHEELS, KitManifest, kit_suite  # noqa: E402
 from infc.selftest.suite import matches  # noqa: E402
-from infc.targets.card import Card  # noqa: E402
 from infc.targets.catalog import find_card  # noqa: E402
+from infc.targets.cuda.card import Card  # noqa: E402
 
 NAME = "infc-card-kit"
 PACKAGES = "click", "cuda-bindings", "jinja2", "ml-dtypes", "numpy", "pydantic"
@@ -74,7 +74,9 @@ def write_archive(folder: Path, name: str, archive: Path, preset: int) -> None:
                 output.addfile(member, file)
 
 
-def chosen_models(cards: list[Card], real_model: str | None, only: tuple[str, ...]) -> dict[str, Model]:
+def chosen_models(
+    cards: list[Card], real_model: str | None, only: tuple[str, ...]
+) -> dict[str, ArtifactSpec]:
     """Those of the cases for a card, and for a rehearsal."""
     suites = [kit_suite(card, real, real_model) for card in cards for real in (False, True)]
     models = {
@@ -117,7 +119,7 @@ def build(
                 click.echo(f"error: {error}", err=True)
         if not artifacts:
             raise InfcError("No artifact could be compiled.")
-        contents = Contents(
+        contents = KitManifest(
             python=python,
             commit=commit(),
             toolchain=next(iter(artifacts.values())).manifest.toolchain,

@@ -62,7 +62,7 @@ if __name__ == "__main__":
     survive_reloads()
     restore_library_path()
     end_with_launcher()
-    if sys.argv[1:4] == ["-P", "-m", "infc.runtime.chat.pdf"]:
+    if sys.argv[1:4] == ["-P", "-m", "infc.runtime.chat.rendering.pdf"]:
         # The server starts its own program to read a PDF, and here that is this executable.
         runpy.run_module(sys.argv[3], run_name="__main__")
         sys.exit()

@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from infc.evaluation.scoring import evaluate
     from infc.runtime.async_engine import AsyncEngine
     from infc.runtime.engine import Engine
-    from infc.runtime.requests import Completion, Delta, Request
+    from infc.runtime.requests.outputs import Completion, Delta
+    from infc.runtime.requests.request import Request
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,9 +32,9 @@ _HOMES = {
     "evaluate": "infc.evaluation.scoring",
     "AsyncEngine": "infc.runtime.async_engine",
     "Engine": "infc.runtime.engine",
-    "Completion": "infc.runtime.requests",
-    "Delta": "infc.runtime.requests",
-    "Request": "infc.runtime.requests",
+    "Completion": "infc.runtime.requests.request",
+    "Delta": "infc.runtime.requests.request",
+    "Request": "infc.runtime.requests.request",
 }
 
 

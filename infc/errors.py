@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from pydantic import ValidationError
 
-NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+NO_SPACE_ERRNOS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _OS_ADVICE = {
     errno.ENOSPC: "Free some space on that disk, or choose another.",
     errno.EDQUOT: "Remove some of your files from that disk, or choose another.",
@@ -53,7 +53,7 @@ class DamagedArtifact(InfcError):
     """A file of an artifact is missing, or holds other bytes than its manifest names."""
 
 
-class WeightsTouched(InfcError):
+class WeightsChanged(InfcError):
     """A mapped weight file may have been written during a step, so that step's results must not be used."""
 
 
@@ -65,7 +65,7 @@ class StuckError(DeviceError):
     """A step or a kernel never ended. Nothing can wait for it, so the process must end without tidying up."""
 
 
-def explain(error: "ValidationError", spellings: Mapping[str, str] | None = None) -> str:
+def explain_validation_error(error: "ValidationError", spellings: Mapping[str, str] | None = None) -> str:
     """Put pydantic's findings on one line, each with the field that it concerns."""
     findings = []
     for finding in error.errors()[:4]:
@@ -75,7 +75,7 @@ def explain(error: "ValidationError", spellings: Mapping[str, str] | None = None
     return "; ".join(findings)
 
 
-def explain_failure(status: int, output: str) -> str | None:
+def explain_process_failure(status: int, output: str) -> str | None:
     """Why a compiler's process failed, if the cause was the machine and not the compiler."""
     if status == -signal.SIGKILL or "Killed" in output:
         return "It was killed, as Linux does when memory runs out; see `dmesg`."
@@ -87,6 +87,6 @@ def explain_failure(status: int, output: str) -> str | None:
 def explain_os_error(error: OSError, place: object = None) -> str:
     """The path, the system's own words, and advice only where it fits them. `place` replaces the error's path."""
     # A copy names its source first, and it is the destination that has no room.
-    place = place or (error.errno in NO_ROOM and error.filename2) or error.filename
+    place = place or (error.errno in NO_SPACE_ERRNOS and error.filename2) or error.filename
     cause = f"{error.strerror or error}".rstrip(".")
     return f"{f'{place}: ' if place else ''}{cause}. {_OS_ADVICE.get(error.errno or 0, '')}".rstrip()

@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from infc.artifact.formats import FORMATS, ROW_MULTIPLE, Quantized, round_up
+from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, round_up
 from infc.ir.graph import Function, Module, Op, Value, producers
-from infc.passes.rewrite import Rewriter, needed
-from infc.passes.settings import Settings, Target, Update, Updates
+from infc.passes.options import AdapterTarget, AdapterUpdates, LowRankUpdate, PassOptions
+from infc.passes.rewrite import Rewriter, backward_slice
 
 
-def attach_adapters(module: Module, settings: Settings) -> Module:
+def attach_adapters(module: Module, settings: PassOptions) -> Module:
     """Add to each product and token lookup the low-rank update of each token's own adapter.
 
         %1 = matmul(%0, %q)                   %1 = matmul(%0, %a)
@@ -39,7 +39,7 @@ def _with_gains_handed_on(last: Function, head: Function) -> tuple[Function, Fun
     if not (gains := [op.result for op in head.ops if op.attributes.get("by") == "adapters"]):
         return last, head
     # A result's place is its buffer, so what the embedding made for all layers has to keep its own.
-    lookups, carried = needed(head.ops, gains), last.parameters[1:]
+    lookups, carried = backward_slice(head.ops, gains), last.parameters[1:]
     parameters = (*head.parameters, *(Value(value.type) for value in carried), *gains)
     return (
         replace(last, ops=(*lookups, *last.ops), results=(*last.results, *carried, *gains)),
@@ -47,7 +47,7 @@ def _with_gains_handed_on(last: Function, head: Function) -> tuple[Function, Fun
     )
 
 
-def targets(function: Function) -> dict[Op, tuple[Target, Op]]:
+def adapter_targets(function: Function) -> dict[Op, tuple[AdapterTarget, Op]]:
     """The products and token lookups, each with what it reads of the checkpoint and the weight op for that."""
     made, found = producers(function.ops), {}
     for op in function.ops:
@@ -55,15 +55,15 @@ def targets(function: Function) -> dict[Op, tuple[Target, Op]]:
             weight = made[op.operands[-1]]
             weight = made[weight.operands[0]] if weight.kind == "dequantize" else weight
             if "tensor" in weight.attributes:
-                found[op] = Target(weight["tensor"], op.kind != "matmul"), weight
+                found[op] = AdapterTarget(weight["tensor"], op.kind != "matmul"), weight
     return found
 
 
 def _adapted(
-    function: Function, adapters: Sequence[Updates], constants: dict[str, np.ndarray], narrow: bool
+    function: Function, adapters: Sequence[AdapterUpdates], constants: dict[str, np.ndarray], narrow: bool
 ) -> Function:
-    reads, rewriter, renamed = targets(function), Rewriter(), dict[Value, Value]()
-    sharers: dict[Value, list[tuple[Target, Op]]] = {}
+    reads, rewriter, renamed = adapter_targets(function), Rewriter(), dict[Value, Value]()
+    sharers: dict[Value, list[tuple[AdapterTarget, Op]]] = {}
     for op, read in reads.items():
         sharers.setdefault(op.operands[0], []).append(read)
     stacks: dict[Value, tuple[_Stack, Value]] = {}
@@ -77,7 +77,7 @@ def _adapted(
             name = f"adapters.{function.name}.{len(stacks)}"
             stack = _Stack(name, adapters, [target for target, _ in sharers[shared]], rewriter, constants)
             formats = (FORMATS[weight.result.type.weight_format] for _, weight in sharers[shared])
-            apart = narrow and any(isinstance(format, Quantized) for format in formats)
+            apart = narrow and any(isinstance(format, QuantizedFormat) for format in formats)
             stacks[shared] = stack, stack.ranks_of(op, apart)
         stack, ranks = stacks[shared]
         update = stack.update(ranks, *reads[old], rows=op.result.type.size)
@@ -92,14 +92,14 @@ class _Stack:
     def __init__(
         self,
         name: str,
-        adapters: Sequence[Updates],
-        shared: Sequence[Target],
+        adapters: Sequence[AdapterUpdates],
+        shared: Sequence[AdapterTarget],
         rewriter: Rewriter,
         constants: dict[str, np.ndarray],
     ) -> None:
         self._name, self._rewriter, self._constants = name, rewriter, constants
         self._adapters, self._products = len(adapters), 0
-        self._members: list[tuple[int, Target, Update, slice]] = []
+        self._members: list[tuple[int, AdapterTarget, LowRankUpdate, slice]] = []
         end = 0
         for number, adapter in enumerate(adapters, 1):
             for target in filter(adapter.__contains__, dict.fromkeys(shared)):
@@ -121,7 +121,7 @@ class _Stack:
             ranks = emit("gather", self._matrix("a", a.T), by="tokens")
         return emit("mul", ranks, emit("gather", self._weight("gains", gains, "f32"), by="adapters"))
 
-    def update(self, ranks: Value, target: Target, weight: Op, rows: int) -> Value:
+    def update(self, ranks: Value, target: AdapterTarget, weight: Op, rows: int) -> Value:
         """For the rows of its tensor that a weight op has."""
         b, first = np.zeros((rows, self._width), np.float16), weight["first_row"]
         for _, updated, update, place in self._members:

@@ -1,11 +1,11 @@
 from dataclasses import replace
 
 from infc.ir.graph import TOKENS, Module, Value
+from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter
-from infc.passes.settings import Settings
 
 
-def attach_sampling(module: Module, settings: Settings) -> Module:
+def attach_sampling(module: Module, settings: PassOptions) -> Module:
     """Run the head only for the tokens that are sampled from, and choose the next token on the device.
 
     func head(%0: f32[T,576]) {           func head(%0: f32[T,576]) {

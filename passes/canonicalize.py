@@ -1,10 +1,10 @@
 from infc.ir.graph import Module, Op, Value
-from infc.ir.ops import make
+from infc.ir.ops import make_op
+from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter, rewrite
-from infc.passes.settings import Settings
 
 
-def canonicalize(module: Module, settings: Settings) -> Module:
+def canonicalize(module: Module, settings: PassOptions) -> Module:
     """Drop dead ops, repeated ops, chains of reshapes and multiplications by one.
 
     %1 = reshape(%0) <shape=[9,64]>       %1 = exp(%0)
@@ -21,7 +21,7 @@ def canonicalize(module: Module, settings: Settings) -> Module:
             origin = earlier.operands[0] if earlier else op.operands[0]
             if origin.type == op.result.type:
                 return origin
-            op = make("reshape", origin, **op.attributes)
+            op = make_op("reshape", origin, **op.attributes)
         if (
             op.kind == "mul"
             and (factor := rewriter.source(op.operands[1], "constant"))

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from infc.artifact.formats import format_for
+from infc.formats.weights import format_for
 from infc.ir.graph import Module, Op, Value, producers
+from infc.passes.options import QUANT_MIXES, PassOptions
 from infc.passes.rewrite import Rewriter, rewrite
 from infc.passes.sensitivity import routing_products, sensitive_products
-from infc.passes.settings import MIXES, Settings
 
 
-def choose_formats(module: Module, settings: Settings) -> Module:
+def choose_formats(module: Module, settings: PassOptions) -> Module:
     """Store the matrices of products and token lookups packed, and dequantise them before use.
 
     %w = weight() : f32[64,256]           %w = weight() : packed.q5_k[64,256]
@@ -32,7 +32,7 @@ def choose_formats(module: Module, settings: Settings) -> Module:
         if (weight := _matrix(op, rewriter.made)) is None:
             return None
         stored, chosen = settings.source_formats.get(weight["tensor"], "f32"), formats[weight["name"]]
-        packed = rewriter.emit("weight", **weight.having(dtype=f"packed.{chosen}").attributes)
+        packed = rewriter.emit("weight", **weight.with_attributes(dtype=f"packed.{chosen}").attributes)
         places = settings.column_places.get(weight["tensor"]) if chosen == stored else None
         matrix = rewriter.emit("dequantize", packed, *([] if places is None else [table(rewriter, places)]))
         return rewriter.emit(op.kind, *op.operands[:-1], matrix, **op.attributes)
@@ -41,19 +41,19 @@ def choose_formats(module: Module, settings: Settings) -> Module:
     return replace(rewrite(module, rule), constants=constants)
 
 
-def matrices(module: Module) -> list[Op]:
+def packed_weights(module: Module) -> list[Op]:
     """The weights that are stored packed."""
     [model] = module.functions
     made = producers(model.ops)
     return [weight for op in model.ops if (weight := _matrix(op, made))]
 
 
-def weight_formats(module: Module, settings: Settings) -> dict[str, str]:
+def weight_formats(module: Module, settings: PassOptions) -> dict[str, str]:
     """By name. Weights that are the same part of one tensor, as a tied embedding and head are, have one format.
 
     Routers keep their file's format: they are small, and a rounding there picks another expert.
     """
-    usual, wide = MIXES.get(settings.quant or "", (settings.quant, None))
+    usual, wide = QUANT_MIXES.get(settings.quant or "", (settings.quant, None))
     made = producers(module.functions[0].ops)
     products = sensitive_products(module) if wide else ()
     sensitive, routers = (
@@ -67,7 +67,7 @@ def weight_formats(module: Module, settings: Settings) -> dict[str, str]:
         wanted = settings.overrides.get(weight["tensor"]) or general
         return stored if wanted in (None, stored) else format_for(str(wanted), weight["shape"][1]).name
 
-    return {weight["name"]: chosen(weight) for weight in matrices(module)}
+    return {weight["name"]: chosen(weight) for weight in packed_weights(module)}
 
 
 def _matrix(op: Op, made: Mapping[Value, Op]) -> Op | None:

@@ -1,9 +1,9 @@
 from infc.ir.graph import Module, Op, Value
+from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter, rewrite
-from infc.passes.settings import Settings
 
 
-def fuse_attention(module: Module, settings: Settings) -> Module:
+def fuse_attention(module: Module, settings: PassOptions) -> Module:
     """Let attention read and decode the cache's pages itself.
 
     %1 = kv_gather(%keys)

@@ -1,12 +1,12 @@
 from dataclasses import replace
 
-from infc.ir.graph import TOKENS, Function, Module, Op, fused, producers
+from infc.ir.graph import TOKENS, Function, Module, Op, make_group, producers
 from infc.ir.ops import DECLARATIONS
-from infc.passes.rewrite import each_function
-from infc.passes.settings import Settings
+from infc.passes.options import PassOptions
+from infc.passes.rewrite import map_functions
 
 
-def fuse_attention_rows(module: Module, settings: Settings) -> Module:
+def fuse_attention_rows(module: Module, settings: PassOptions) -> Module:
     """Let attention do the row ops just before it: head norms, rotary embedding and the KV writes.
 
         %q, %keys, %values = rows { ... }             %q, %keys, %values, %5 = rows_attention {
@@ -17,7 +17,7 @@ def fuse_attention_rows(module: Module, settings: Settings) -> Module:
     The queries stay a result, since large steps and the CPU compute all rows before any attention.
     Buffers have to be planned afterwards, because attention may no longer write where the row ops read.
     """
-    return each_function(module, _fuse)
+    return map_functions(module, _fuse)
 
 
 def _fuse(function: Function) -> Function:
@@ -28,7 +28,7 @@ def _fuse(function: Function) -> Function:
             ops.remove(rows := kernels.pop())
             plain = {name: value for name, value in op.attributes.items() if name != "buffers"}
             body = *rows.body, replace(op, attributes=plain)
-            op = fused("rows_attention", body, (*rows.results, op.result))
+            op = make_group("rows_attention", body, (*rows.results, op.result))
         ops.append(op)
         kernels += [op] * (op.kind not in DECLARATIONS)
     return replace(function, ops=tuple(ops))

@@ -1,9 +1,9 @@
 from infc.ir.graph import Module, Op, Value
+from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter, rewrite
-from infc.passes.settings import Settings
 
 
-def fuse_dequantization(module: Module, settings: Settings) -> Module:
+def fuse_dequantization(module: Module, settings: PassOptions) -> Module:
     """Decode weights inside the kernel that uses them, so that they never exist as floats in memory.
 
     %d = dequantize(%w)              =>   %1 = quantized_matmul(%0, %w)

@@ -1,13 +1,13 @@
 from dataclasses import replace
 
-from infc.artifact.formats import FORMATS, round_up
-from infc.ir.graph import Function, Module, Op, Value, fused, users
+from infc.formats.weights import FORMATS, round_up
+from infc.ir.graph import Function, Module, Op, Value, make_group, users
 from infc.ir.ops import ELEMENTWISE, PRODUCTS, matrix_of
-from infc.passes.rewrite import descendants, each_function, in_order
-from infc.passes.settings import Settings
+from infc.passes.options import PassOptions
+from infc.passes.rewrite import forward_slice, map_functions, topological_sort
 
 
-def fuse_epilogues(module: Module, settings: Settings) -> Module:
+def fuse_epilogues(module: Module, settings: PassOptions) -> Module:
     """Group the products of one input, with the elementwise ops after them: biases, gates, residual adds.
 
         %1 = quantized_matmul(%0, %gate)      %4 = linear {
@@ -18,7 +18,7 @@ def fuse_epilogues(module: Module, settings: Settings) -> Module:
 
     The matrices may differ in format. One that is marked `apart` would hold back the others' narrow arithmetic.
     """
-    return each_function(module, _fuse)
+    return map_functions(module, _fuse)
 
 
 def _fuse(function: Function) -> Function:
@@ -26,7 +26,7 @@ def _fuse(function: Function) -> Function:
     while first := next((op for op in function.ops if op.kind in PRODUCTS), None):
         group = _group(function, first, apart)
         ops = [group if op is first else op for op in function.ops if op is first or op not in group.body]
-        function = replace(function, ops=in_order(ops))
+        function = replace(function, ops=topological_sort(ops))
     return function
 
 
@@ -52,14 +52,14 @@ def _group(function: Function, first: Op, apart: set[Value]) -> Op:
         outside = {*function.results, *users(op for op in function.ops if op not in body)}
         results = [op.result for op in body if op.result in outside]
         if not any(result in inside for result in results):
-            return fused("linear", body, results)
+            return make_group("linear", body, results)
         body.pop()
 
 
 def _elementwise_after(products: list[Op], ops: tuple[Op, ...]) -> list[Op]:
     """The ops that a tile of the products is enough for."""
     inside = {product.result for product in products}
-    later = descendants(ops, inside)
+    later = forward_slice(ops, inside)
     # An epilogue would need these in memory, and the next product's prologue looks them up itself.
     gains = {op.result for op in ops if op.attributes.get("by") in ("adapters", "sampled")}
     found = []

@@ -1,16 +1,16 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from infc.ir.graph import Function, Module, Op, Value, fused, producers, users
+from infc.ir.graph import Function, Module, Op, Value, make_group, producers, users
 from infc.ir.ops import DECLARATIONS, ELEMENTWISE, PRODUCTS, ROW_OPS
-from infc.passes.rewrite import clone, each_function
-from infc.passes.settings import Settings
+from infc.passes.options import PassOptions
+from infc.passes.rewrite import clone, map_functions
 
 _WRITES = frozenset({"kv_write", "top"})
 """They end a row's computation, and their results exist only in memory."""
 
 
-def fuse_rows(module: Module, settings: Settings) -> Module:
+def fuse_rows(module: Module, settings: PassOptions) -> Module:
     """Compute every remaining row op inside the kernel that needs it.
 
     Norms become the prologues of linear groups. Rotary embedding and the KV writes share one `rows`
@@ -22,7 +22,7 @@ def fuse_rows(module: Module, settings: Settings) -> Module:
           %4 = quantized_matmul(%2, %w)         %4 = quantized_matmul(%2, %w)
         }                                     }
     """
-    return each_function(module, _fuse)
+    return map_functions(module, _fuse)
 
 
 def _fuse(function: Function) -> Function:
@@ -42,7 +42,7 @@ def _fuse(function: Function) -> Function:
 
         for result in results:
             visit(result)
-        return fused(kind, clone(body, {value: value for value in results})[0], results)
+        return make_group(kind, clone(body, {value: value for value in results})[0], results)
 
     kernels: list[Op] = []
     waiting: list[Op] = []

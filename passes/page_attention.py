@@ -1,13 +1,13 @@
 from infc.ir.graph import Module, Op, Value
+from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter, rewrite
 from infc.passes.sensitivity import score_error
-from infc.passes.settings import Settings
 
 HARMFUL_ERROR = 0.15
 """In attention's scores, which are logarithms. Keys and queries of unit size have 0.03 in fp8."""
 
 
-def page_attention(module: Module, settings: Settings) -> Module:
+def page_attention(module: Module, settings: PassOptions) -> Module:
     """Keep keys and values in paged caches, so that a step holds only the new tokens.
 
         %3 = attention(%q, %k, %v)       =>   %0 = kv_write(%k) <cache="keys.0", format="fp8">

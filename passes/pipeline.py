@@ -14,16 +14,16 @@ from infc.passes.fuse_dequantization import fuse_dequantization
 from infc.passes.fuse_epilogues import fuse_epilogues
 from infc.passes.fuse_rows import fuse_rows
 from infc.passes.keep_hidden import keep_hidden
+from infc.passes.options import PassOptions
 from infc.passes.page_attention import page_attention
 from infc.passes.plan_buffers import plan_buffers
-from infc.passes.settings import Settings
 from infc.passes.split_layers import split_layers
 from infc.passes.split_matmuls import split_matmuls
 from infc.passes.tabulate_positions import tabulate_positions
 
 LATE_PASSES = fuse_attention_rows, plan_buffers
 """They also take finished IR, and so bring an older artifact's up to date."""
-PASSES: tuple[Callable[[Module, Settings], Module], ...] = (
+PASSES: tuple[Callable[[Module, PassOptions], Module], ...] = (
     # Simplify.
     canonicalize,
     tabulate_positions,
@@ -46,7 +46,7 @@ PASSES: tuple[Callable[[Module, Settings], Module], ...] = (
 LAST_SIMPLIFICATION = PASSES[PASSES.index(choose_formats) - 1].__name__
 
 
-def run_passes(module: Module, settings: Settings) -> Iterator[tuple[str, Module]]:
+def run_passes(module: Module, settings: PassOptions) -> Iterator[tuple[str, Module]]:
     """Yield the traced module, then the module after each pass, each one verified."""
     verify(module)
     yield "trace", module

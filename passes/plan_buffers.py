@@ -3,10 +3,10 @@ from itertools import count
 
 from infc.ir.graph import PAGED, Function, Module, Value, users
 from infc.ir.ops import DECLARATIONS
-from infc.passes.settings import Settings
+from infc.passes.options import PassOptions
 
 
-def plan_buffers(module: Module, settings: Settings) -> Module:
+def plan_buffers(module: Module, settings: PassOptions) -> Module:
     """Name the buffer of every kernel's results. A buffer is reused once its value is dead.
 
         %4 = linear { ... }              =>   %4 = linear <buffers=["T.0"]> { ... }
@@ -36,7 +36,9 @@ def _plan(function: Function, parity: int) -> Function:
 
     ops = []
     for op in function.ops:
-        ops.append(op if op.kind in DECLARATIONS else op.having(buffers=tuple(map(buffer_for, op.results))))
+        ops.append(
+            op if op.kind in DECLARATIONS else op.with_attributes(buffers=tuple(map(buffer_for, op.results)))
+        )
         for value in (*op.operands, *op.results):
             if last_user.get(value, op) is op:
                 live.pop(value, None)

@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 
 from infc.ir.graph import HIDDEN, Function, Module, Op, Value, producers
-from infc.ir.ops import make
+from infc.ir.ops import make_op
 
 
 class Rewriter:
@@ -22,7 +22,7 @@ class Rewriter:
         return op.result
 
     def emit(self, kind: str, *operands: Value, **attributes: object) -> Value:
-        return self.add(make(kind, *operands, **attributes))
+        return self.add(make_op(kind, *operands, **attributes))
 
     def source(self, value: Value, kind: str) -> Op | None:
         """The op that made a value, if it is of this kind."""
@@ -30,15 +30,15 @@ class Rewriter:
         return op if op and op.kind == kind else None
 
 
-Rule = Callable[[Rewriter, Op], Value | None]
+RewritePattern = Callable[[Rewriter, Op], Value | None]
 """Returns the value that replaces an op's result, or None to keep the op."""
 
 
-def each_function(module: Module, change: Callable[[Function], Function]) -> Module:
+def map_functions(module: Module, change: Callable[[Function], Function]) -> Module:
     return replace(module, functions=tuple(map(change, module.functions)))
 
 
-def rewrite(module: Module, rule: Rule) -> Module:
+def rewrite(module: Module, rule: RewritePattern) -> Module:
     def rewritten(function: Function) -> Function:
         rewriter, renamed = Rewriter(), dict[Value, Value]()
         for old in function.ops:
@@ -46,12 +46,12 @@ def rewrite(module: Module, rule: Rule) -> Module:
             renamed[op.result] = rule(rewriter, op) or rewriter.add(op)
         results = tuple(renamed.get(value, value) for value in function.results)
         kept = (op.result for op in rewriter.ops if op.attributes.get("role") == HIDDEN)
-        return replace(function, ops=tuple(needed(rewriter.ops, (*results, *kept))), results=results)
+        return replace(function, ops=tuple(backward_slice(rewriter.ops, (*results, *kept))), results=results)
 
-    return each_function(module, rewritten)
+    return map_functions(module, rewritten)
 
 
-def needed(ops: Sequence[Op], results: Iterable[Value], given: Container[Value] = ()) -> list[Op]:
+def backward_slice(ops: Sequence[Op], results: Iterable[Value], given: Container[Value] = ()) -> list[Op]:
     """The ops that compute some results, in their order, when the `given` values are already there."""
     wanted, kept = set(results), []
     for op in reversed(ops):
@@ -61,7 +61,7 @@ def needed(ops: Sequence[Op], results: Iterable[Value], given: Container[Value] 
     return kept[::-1]
 
 
-def descendants(ops: Iterable[Op], values: Iterable[Value]) -> set[Value]:
+def forward_slice(ops: Iterable[Op], values: Iterable[Value]) -> set[Value]:
     """Some values, and all that are computed from them."""
     found = set(values)
     for op in ops:
@@ -80,7 +80,7 @@ def clone(ops: Iterable[Op], keep: Mapping[Value, Value]) -> tuple[list[Op], dic
     return copies, renamed
 
 
-def in_order(ops: Sequence[Op]) -> tuple[Op, ...]:
+def topological_sort(ops: Sequence[Op]) -> tuple[Op, ...]:
     """Move as little as needed for every op to follow its operands."""
     index = {value: number for number, op in enumerate(ops) for value in op.results}
     sorter = TopologicalSorter(
@@ -100,4 +100,4 @@ def in_order(ops: Sequence[Op]) -> tuple[Op, ...]:
 def token_dependent(function: Function) -> set[Value]:
     """Values that depend on the text. The rest follow from weights and positions, and are cheap to redo."""
     lookups = [value for value, op in producers(function.ops).items() if op.attributes.get("by") == "tokens"]
-    return descendants(function.ops, [*function.parameters, *lookups])
+    return forward_slice(function.ops, [*function.parameters, *lookups])

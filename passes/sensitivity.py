@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from infc.artifact.pages import CACHE_FORMATS
 from infc.artifact.step import Chunk, Step
+from infc.formats.kv_cache import CACHE_FORMATS
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import Function, Module, Op, Value, producers
 from infc.ir.ops import ROW_OPS
-from infc.passes.rewrite import needed
+from infc.passes.rewrite import backward_slice
 
 _PROBES = 96
 
@@ -56,8 +56,8 @@ def score_error(
     [model] = module.functions
     made, (query, keys, *_) = producers(model.ops), attention.operands
     given = dict.fromkeys(op.result for value in (query, keys) for op in _origins(made, value))
-    ops = [op for op in needed(model.ops, [query, keys], given) if op.result not in given]
-    if not any("tensor" in op.attributes for op in needed(ops, [keys])):
+    ops = [op for op in backward_slice(model.ops, [query, keys], given) if op.result not in given]
+    if not any("tensor" in op.attributes for op in backward_slice(ops, [keys])):
         return 0.0
 
     def weight(op: Op) -> np.ndarray:

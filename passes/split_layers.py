@@ -4,11 +4,11 @@ from itertools import pairwise
 from infc.errors import InfcError
 from infc.ir.graph import TOKENS, Function, Module, Op, Value
 from infc.ir.ops import RECURRENT
-from infc.passes.rewrite import clone, needed, token_dependent
-from infc.passes.settings import Settings
+from infc.passes.options import PassOptions
+from infc.passes.rewrite import backward_slice, clone, token_dependent
 
 
-def split_layers(module: Module, settings: Settings) -> Module:
+def split_layers(module: Module, settings: PassOptions) -> Module:
     """Cut the model into the embedding, the layers and the head. Nothing fuses across a cut.
 
         func model() { ... }             =>   func embedding() { ... }
@@ -33,7 +33,7 @@ def split_layers(module: Module, settings: Settings) -> Module:
     functions = []
     for name, (starts, ends) in zip(names, pairwise([(), *cuts, model.results]), strict=True):
         given = {start: Value(start.type) for start in starts}
-        ops, renamed = clone(needed(model.ops, set(ends).difference(given), given), given)
+        ops, renamed = clone(backward_slice(model.ops, set(ends).difference(given), given), given)
         functions.append(
             Function(name, tuple(given.values()), tuple(ops), tuple(renamed[end] for end in ends))
         )

@@ -1,9 +1,9 @@
 from infc.ir.graph import Module, Op, Type, Value, users
+from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter, rewrite
-from infc.passes.settings import Settings
 
 
-def split_matmuls(module: Module, settings: Settings) -> Module:
+def split_matmuls(module: Module, settings: PassOptions) -> Module:
     """Turn slices of a product into products with slices of the matrix.
 
     Checkpoints that store Q, K and V, or gate and up, as one tensor then fuse like all the others.
@@ -30,7 +30,9 @@ def split_matmuls(module: Module, settings: Settings) -> Module:
         inputs, whole = op.operands[0], rewriter.made[op.operands[1]]
         first, end = whole["first_row"] + cut["start"], whole["first_row"] + cut["stop"]
         name, shape = f"{whole['name']}[{first}:{end}]", (end - first, *inputs.type.shape)
-        rows = rewriter.emit("weight", **whole.having(name=name, shape=shape, first_row=first).attributes)
+        rows = rewriter.emit(
+            "weight", **whole.with_attributes(name=name, shape=shape, first_row=first).attributes
+        )
         return rewriter.emit("matmul", inputs, rows)
 
     def rule(rewriter: Rewriter, op: Op) -> Value | None:

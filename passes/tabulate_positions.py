@@ -7,11 +7,11 @@ from infc.errors import InfcError
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import Function, Module, Op, Value, users
 from infc.ir.ops import ROW_OPS
-from infc.passes.rewrite import Rewriter, descendants, needed, rewrite
-from infc.passes.settings import Settings
+from infc.passes.options import PassOptions
+from infc.passes.rewrite import Rewriter, backward_slice, forward_slice, rewrite
 
 
-def tabulate_positions(module: Module, settings: Settings) -> Module:
+def tabulate_positions(module: Module, settings: PassOptions) -> Module:
     """Compute ahead of time whatever depends on the position alone, such as rotary angles.
 
     %0 = positions()                      %0 = weight() <name="positions.0">
@@ -26,7 +26,7 @@ def tabulate_positions(module: Module, settings: Settings) -> Module:
         foldable = op.kind in ROW_OPS | {"positions"} and op.attributes.get("by") in (None, "positions")
         if stored or (foldable and known.issuperset(op.operands)):
             known.add(op.result)
-    positional = known & descendants(
+    positional = known & forward_slice(
         function.ops, [op.result for op in function.ops if op.kind == "positions"]
     )
     used_by = users(function.ops)
@@ -44,7 +44,7 @@ def tabulate_positions(module: Module, settings: Settings) -> Module:
             )
         if op.result not in positional or all(user.result in known for user in used_by[op.result]):
             return None
-        part = Function("table", (), tuple(needed(function.ops, op.results)), op.results)
+        part = Function("table", (), tuple(backward_slice(function.ops, op.results)), op.results)
         table = evaluator.call(part, [], every_position)[0].reshape(settings.max_context, -1)
         halves = np.array_split(table, 2, axis=1)
         doubled = np.array_equal(halves[0], halves[1])

@@ -6,18 +6,18 @@ from contextlib import aclosing
 from typing import Any, Self
 
 from infc.errors import InfcError
+from infc.runtime.config import PathLike
 from infc.runtime.engine import Engine, Prompt
-from infc.runtime.generation import Item, Job
-from infc.runtime.options import PathLike
-from infc.runtime.requests import Completion, Delta
+from infc.runtime.generation.request_state import DeltaOrError, RequestState
+from infc.runtime.requests.outputs import Completion, Delta
 
 
-class Answer:
+class OutputStream:
     """A request that the engine has taken. Whoever starts one must close it."""
 
-    def __init__(self, engine: Engine, job: Job) -> None:
+    def __init__(self, engine: Engine, job: RequestState) -> None:
         self._engine, self._job = engine, job
-        self._parcels: asyncio.Queue[list[Item]] = asyncio.Queue()
+        self._parcels: asyncio.Queue[list[DeltaOrError]] = asyncio.Queue()
         self._unfinished = job.request.n
         job.call_soon = asyncio.get_running_loop().call_soon_threadsafe
         job.put = self._parcels.put_nowait
@@ -68,19 +68,19 @@ class AsyncEngine:
         finally:
             answer.close()
 
-    async def start(self, prompt: Prompt, fields: dict[str, Any], streamed: bool) -> Answer:
+    async def start(self, prompt: Prompt, fields: dict[str, Any], streamed: bool) -> OutputStream:
         """The request is checked and tokenised off the event loop."""
         [answer] = await self.start_all([prompt], fields, streamed)
         return answer
 
     async def start_all(
         self, prompts: Sequence[Prompt], fields: dict[str, Any], streamed: bool
-    ) -> list[Answer]:
+    ) -> list[OutputStream]:
         """All start, or none does."""
         jobs = await asyncio.to_thread(
             lambda: [self.engine.prepare(each, fields, streamed) for each in prompts]
         )
-        answers = [Answer(self.engine, job) for job in jobs]
+        answers = [OutputStream(self.engine, job) for job in jobs]
         self.engine.start_all(jobs)
         return answers
 

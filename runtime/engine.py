@@ -11,33 +11,34 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from infc.artifact.reader import Artifact
-from infc.artifact.step import MOST_SEQUENCES
+from infc.artifact.step import MAX_SEQUENCES
 from infc.errors import InfcError, RequestError
-from infc.progress import Progress, silent
-from infc.runtime.assembly import assemble, corpus_for
-from infc.runtime.devices.driver import Driver
-from infc.runtime.generation import Item, Job
-from infc.runtime.loading import load_pipeline
-from infc.runtime.mail import Letter
-from infc.runtime.migration import open_artifact
-from infc.runtime.options import (
+from infc.runtime.config import (
     DEFAULT_PREFILL_FROM,
     DEFAULT_QUEUE,
     DEFAULT_STEP_TIMEOUT,
-    Options,
+    EngineConfig,
     PathLike,
     Size,
     Spread,
 )
-from infc.runtime.requests import Completion, Delta, Request
-from infc.runtime.setting import Setting
-from infc.runtime.speculation.chooser import Mode
-from infc.runtime.statistics import Statistics
-from infc.runtime.stepper import Stepper
+from infc.runtime.core.builder import assemble, corpus_for
+from infc.runtime.core.client import Letter
+from infc.runtime.core.engine_core import EngineCore
+from infc.runtime.core.statistics import Statistics
+from infc.runtime.devices.cuda.driver import Driver
+from infc.runtime.generation.input_processor import InputProcessor
+from infc.runtime.generation.request_state import DeltaOrError, RequestState
+from infc.runtime.loading.loader import load_executor
+from infc.runtime.loading.migration import open_artifact
+from infc.runtime.requests.outputs import Completion, Delta
+from infc.runtime.requests.request import Request
+from infc.runtime.speculation.policy import Mode
+from infc.utils.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from infc.runtime.fleet.dispatcher import Dispatcher
-    from infc.runtime.fleet.sites import DriverMaker
+    from infc.runtime.fleet.cluster_backend import DriverMaker
+    from infc.runtime.fleet.replica_client import ReplicaClient
 
 Prompt = str | list[int] | Request | None
 
@@ -81,7 +82,7 @@ class Engine:
         """
         if disk_cache and disk_cache_key is None and "INFC_DISK_CACHE_KEY" in os.environ:
             disk_cache_key = os.environ["INFC_DISK_CACHE_KEY"].strip()
-        options = Options(
+        options = EngineConfig(
             device=device,
             threads=threads,
             max_batch=max_batch,
@@ -101,7 +102,7 @@ class Engine:
         self._stepper, self.setting = _open(opened, options, spread, driver, cpu_fallback, progress)
         self._mail = self._stepper.mail
         self._closer = weakref.finalize(self, _close, self._stepper, os.getpid())
-        self._window = 4 * (max_batch or MOST_SEQUENCES) * replicas
+        self._window = 4 * (max_batch or MAX_SEQUENCES) * replicas
         self.uses_cards, self.max_open = self._stepper.uses_cards, self._mail.most_open
         self.model, self.max_context = self.setting.model, self.setting.max_context
 
@@ -128,7 +129,7 @@ class Engine:
     ) -> Iterator[Completion | RequestError]:
         """Run requests together, and yield results in their order. A bad request yields its error."""
         pending = map(self._start_or_refuse, requests)
-        window: deque[tuple[Job, SimpleQueue[list[Item]]] | RequestError] = deque()
+        window: deque[tuple[RequestState, SimpleQueue[list[DeltaOrError]]] | RequestError] = deque()
         try:
             while True:
                 # Looking well past a full batch keeps it full behind one slow answer.
@@ -181,48 +182,50 @@ class Engine:
 
     # The three steps of a request, for readers of other kinds, such as `AsyncEngine`.
 
-    def prepare(self, prompt: Prompt, fields: dict[str, Any], streamed: bool) -> Job:
+    def prepare(self, prompt: Prompt, fields: dict[str, Any], streamed: bool) -> RequestState:
         if not isinstance(prompt, Request):
             prompt = Request.parse({"prompt": prompt, **fields})
         elif fields:
             prompt = Request.parse(prompt.model_dump() | fields)
-        return Job(prompt, self.setting, streamed)
+        return RequestState(prompt, self.setting, streamed)
 
-    def start(self, job: Job, put: Callable[[list[Item]], object], bounded: bool = True) -> None:
+    def start(
+        self, job: RequestState, put: Callable[[list[DeltaOrError]], object], bounded: bool = True
+    ) -> None:
         job.put = put
         self.start_all([job], bounded)
 
-    def start_all(self, jobs: Sequence[Job], bounded: bool = True) -> None:
+    def start_all(self, jobs: Sequence[RequestState], bounded: bool = True) -> None:
         """Each job has its `put` already. All start, or none does."""
         letters: list[Letter] = [("start", job) for job in jobs]
         self._mail.send(*letters, choices=sum(job.request.n for job in jobs), bounded=bounded)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: RequestState) -> None:
         self._mail.cancel(job)
 
-    def pause(self, job: Job) -> None:
+    def pause(self, job: RequestState) -> None:
         """For a reader that has fallen behind. Its pages go to the cache, and its place in the batch to others."""
         self._mail.inbox.put(("pause", job))
 
-    def resume(self, job: Job) -> None:
+    def resume(self, job: RequestState) -> None:
         self._mail.inbox.put(("resume", job))
 
     def _start_or_refuse(
         self, request: Request | Mapping[str, Any] | RequestError
-    ) -> tuple[Job, SimpleQueue[list[Item]]] | RequestError:
+    ) -> tuple[RequestState, SimpleQueue[list[DeltaOrError]]] | RequestError:
         if isinstance(request, RequestError):
             return request
         try:
-            job = Job(Request.parse(request), self.setting, streamed=False)
+            job = RequestState(Request.parse(request), self.setting, streamed=False)
         except RequestError as error:
             return error
-        parcels: SimpleQueue[list[Item]] = SimpleQueue()
+        parcels: SimpleQueue[list[DeltaOrError]] = SimpleQueue()
         # The window is the batch's own bound.
         self.start(job, parcels.put, bounded=False)
         return job, parcels
 
-    def _follow(self, job: Job) -> Generator[Delta, None, None]:
-        parcels: SimpleQueue[list[Item]] = SimpleQueue()
+    def _follow(self, job: RequestState) -> Generator[Delta, None, None]:
+        parcels: SimpleQueue[list[DeltaOrError]] = SimpleQueue()
         try:
             self.start(job, parcels.put)
             yield from _deltas(job, parcels)
@@ -232,18 +235,18 @@ class Engine:
 
 def _open(
     artifact: Artifact,
-    options: Options,
+    options: EngineConfig,
     spread: Spread,
     driver: "Driver | DriverMaker | None",
     cpu_fallback: bool,
     progress: Progress,
-) -> "tuple[Stepper | Dispatcher, Setting]":
+) -> "tuple[EngineCore | ReplicaClient, InputProcessor]":
     if spread.is_fleet:
-        from infc.runtime.fleet.launch import launch
+        from infc.runtime.fleet.launcher import launch
 
         return launch(artifact, options, spread, driver, cpu_fallback, progress)
     load = partial(
-        load_pipeline,
+        load_executor,
         artifact,
         on_cpu=options.device == "cpu",
         driver=driver([artifact]) if callable(driver) else driver,
@@ -258,7 +261,7 @@ def _paths(given: PathLike | Sequence[PathLike] | None) -> Sequence[PathLike]:
     return [given] if isinstance(given, str | os.PathLike) else given or ()
 
 
-def _deltas(job: Job, parcels: SimpleQueue[list[Item]]) -> Iterator[Delta]:
+def _deltas(job: RequestState, parcels: SimpleQueue[list[DeltaOrError]]) -> Iterator[Delta]:
     unfinished = job.request.n
     while unfinished:
         for item in parcels.get():
@@ -268,13 +271,13 @@ def _deltas(job: Job, parcels: SimpleQueue[list[Item]]) -> Iterator[Delta]:
             yield item
 
 
-def _result(job: Job, parcels: SimpleQueue[list[Item]]) -> Completion | RequestError:
+def _result(job: RequestState, parcels: SimpleQueue[list[DeltaOrError]]) -> Completion | RequestError:
     try:
         return Completion.fold(job.request.id, list(_deltas(job, parcels)))
     except RequestError as error:
         return error
 
 
-def _close(stepper: "Stepper | Dispatcher", owner: int) -> None:
+def _close(stepper: "EngineCore | ReplicaClient", owner: int) -> None:
     if os.getpid() == owner:
         stepper.stop()

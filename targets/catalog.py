@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from infc.artifact.manifest import Manifest
+from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError
-from infc.paths import user_path
-from infc.sizes import GB, parse_size
-from infc.targets.card import Card, plain_name, read_card
+from infc.targets.cuda.card import Card, plain_name, read_card
+from infc.utils.paths import user_path
+from infc.utils.sizes import GB, parse_size
 
 FOLDER = Path(__file__).parent
 _LARGEST_FILE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Slot:
+class TargetDevice:
     """One device of a pipeline: a card, or the CPU."""
 
     card: Card | None = None
@@ -74,17 +74,17 @@ def find_card(spelled: str) -> Card:
     )
 
 
-def parse_targets(text: str) -> tuple[Slot, ...]:
+def parse_targets(text: str) -> tuple[TargetDevice, ...]:
     slots = []
     for entry in text.split(","):
         spelled, colon, size = (part.strip() for part in entry.partition(":"))
         card = None if spelled.lower() == "cpu" else find_card(spelled)
-        slots.append(Slot(card, parse_size(size) if colon else None))
+        slots.append(TargetDevice(card, parse_size(size) if colon else None))
     return tuple(slots)
 
 
-def slots_of(manifest: Manifest) -> list[Slot]:
+def targets_of(manifest: Manifest) -> list[TargetDevice]:
     """What an artifact was compiled for."""
     stages = manifest.program.stages
     described = [Card.model_validate(card) if card else None for card in manifest.planning.cards]
-    return [Slot(card, stage.memory) for card, stage in zip(described, stages, strict=True)]
+    return [TargetDevice(card, stage.memory) for card, stage in zip(described, stages, strict=True)]

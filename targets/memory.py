@@ -6,23 +6,24 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from infc.artifact.formats import round_up
-from infc.artifact.manifest import Block, Buffer, CacheKind, Program, names_in
-from infc.artifact.pages import PAGE_TOKENS, pages_for
-from infc.artifact.step import MOST_SEQUENCES, MOST_TOKENS
-from infc.sizes import GB
-from infc.targets.pools import Pools
+from infc.artifact.schema.caches import CacheKind
+from infc.artifact.schema.program import Block, BufferSpec, Program, argument_names
+from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
+from infc.formats.kv_cache import PAGE_TOKENS, pages_for
+from infc.formats.weights import round_up
+from infc.targets.pools import PoolSizer
+from infc.utils.sizes import GB
 
 CPU_STEP_TOKENS = 512
 LARGE_PAGE = 2 << 20
-LEAST_HEADROOM = 256 << 20
-MOST_KV_TOKENS = ((1 << 26) - 1) * PAGE_TOKENS
+MIN_HEADROOM = 256 << 20
+MAX_KV_TOKENS = ((1 << 26) - 1) * PAGE_TOKENS
 """Slots are 32-bit numbers."""
 
 
 def headroom(memory: int) -> int:
     """What a load leaves free on any card, for graphs and the driver's later allocations."""
-    return max(LEAST_HEADROOM, min(GB // 2, memory // 16))
+    return max(MIN_HEADROOM, min(GB // 2, memory // 16))
 
 
 def desktop_headroom(memory: int, has_display: bool, in_wsl: bool) -> int:
@@ -43,9 +44,9 @@ def footprint(size: int, on_card: bool) -> int:
     return round_up(size, LARGE_PAGE if size > LARGE_PAGE // 2 else 512) if on_card else size
 
 
-def buffer_bytes(buffer: Buffer, on_card: bool) -> int:
-    tokens = MOST_TOKENS if on_card else CPU_STEP_TOKENS
-    return buffer.row_bytes * (tokens if buffer.axis == "tokens" else MOST_SEQUENCES)
+def buffer_bytes(buffer: BufferSpec, on_card: bool) -> int:
+    tokens = MAX_STEP_TOKENS if on_card else CPU_STEP_TOKENS
+    return buffer.row_bytes * (tokens if buffer.axis == "tokens" else MAX_SEQUENCES)
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class StageMemory:
     buffers: int
     groups: tuple[tuple[CacheKind, int], ...]
     """Each allocation of caches, with the bytes of one of its pages or states."""
-    pools: Pools
+    pools: PoolSizer
 
     def unit_bytes(self, kind: CacheKind) -> int:
         return sum(size for own, size in self.groups if own == kind)
@@ -71,7 +72,7 @@ class StageMemory:
     def tokens_in(self, room: float) -> float:
         if room == math.inf:
             return room
-        whole_pages = range(PAGE_TOKENS, MOST_KV_TOKENS + 1, PAGE_TOKENS)
+        whole_pages = range(PAGE_TOKENS, MAX_KV_TOKENS + 1, PAGE_TOKENS)
         return PAGE_TOKENS * bisect_right(whole_pages, room, key=self.total)
 
 
@@ -85,7 +86,7 @@ class _Holdings:
     without_experts: dict[str, int] = field(default_factory=dict)
 
 
-class Ledger:
+class MemoryModel:
     """The memory of any run of a model's layers, on one kind of device."""
 
     def __init__(
@@ -94,20 +95,21 @@ class Ledger:
         draft: Program | None,
         table_words: int,
         on_card: bool,
-        pools: Pools | None = None,
+        pools: PoolSizer | None = None,
     ) -> None:
         self._on_card, self._table = on_card, footprint(4 * table_words, on_card)
-        self._model, self._draft, self._pools = model, draft, pools or Pools(model, draft)
+        self._model, self._draft, self._pools = model, draft, pools or PoolSizer(model, draft)
         self._blocks, self._draft_blocks = self._list(model), self._list(draft) if draft else []
 
     def _list(self, program: Program) -> list[_Holdings]:
         def weights(block: Block) -> dict[str, int]:
             return {
-                name: footprint(program.weights[name].bytes, card) for name in names_in((block,), "weight")
+                name: footprint(program.weights[name].bytes, card)
+                for name in argument_names((block,), "weight")
             }
 
         def holdings(block: Block) -> _Holdings:
-            buffers, caches = (names_in((block,), kind) for kind in ("buffer", "cache"))
+            buffers, caches = (argument_names((block,), kind) for kind in ("buffer", "cache"))
             return _Holdings(
                 weights(block),
                 {name: footprint(buffer_bytes(program.buffers[name], card), card) for name in buffers},

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from infc.artifact.manifest import Program, names_in
-from infc.targets.memory import Ledger
+from infc.artifact.schema.program import Program, argument_names
+from infc.targets.memory import MemoryModel
 
 
 def layers_with_experts(program: Program) -> tuple[int, ...]:
@@ -11,7 +11,7 @@ def layers_with_experts(program: Program) -> tuple[int, ...]:
 
 
 def experts_in_ram(
-    program: Program, ledger: Ledger, layers: tuple[int, int], room: float, tokens: int
+    program: Program, ledger: MemoryModel, layers: tuple[int, int], room: float, tokens: int
 ) -> tuple[int, ...]:
     """The fewest that leave a card room for these tokens, or else all. The first layers go first."""
     movable = [index for index in layers_with_experts(program) if index in range(*layers)]
@@ -22,4 +22,4 @@ def experts_in_ram(
 
 def ram_bytes(program: Program, layers: Sequence[int]) -> int:
     blocks = tuple(program.layers[index].parted()[1] for index in layers)
-    return sum(program.weights[name].bytes for name in names_in(blocks, "weight"))
+    return sum(program.weights[name].bytes for name in argument_names(blocks, "weight"))

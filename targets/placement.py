@@ -7,30 +7,31 @@ from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from infc.artifact.manifest import Goal, Program
+from infc.artifact.schema.program import Program
+from infc.artifact.schema.stages import OptimizationGoal
 from infc.errors import InfcError
-from infc.targets.card import Card
-from infc.targets.memory import Ledger, StageMemory
-from infc.targets.speed import Speeds
+from infc.targets.cuda.card import Card
+from infc.targets.memory import MemoryModel, StageMemory
+from infc.targets.speed import SpeedModel
 
-USUAL_TOKENS = 32768
+DEFAULT_KV_TOKENS = 32768
 """With no --max-context, speed is not given up to hold more than this."""
-Layers = tuple[int, int]
-Split = tuple[Layers, ...]
+LayerRange = tuple[int, int]
+LayerSplit = tuple[LayerRange, ...]
 """Each stage's first layer, and the one after its last."""
 
 
-class Earlier(NamedTuple):
+class PreviousPlan(NamedTuple):
     """The plan of the artifact that a build starts from."""
 
     tokens: int
     """What it had to hold, if it could."""
-    split: Split | None
+    split: LayerSplit | None
     """None if the targets or the goal are new."""
 
 
 @dataclass(frozen=True)
-class Room:
+class DeviceBudget:
     """A device, and the bytes that it has for weights, buffers and KV. Infinite for a CPU of unstated size."""
 
     name: str
@@ -38,7 +39,7 @@ class Room:
     bytes: float
 
 
-def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> Split | None:
+def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> LayerSplit | None:
     if stages > layers:
         raise InfcError(
             f"{stages} stages need as many layers, and the model has {layers}. Use fewer targets."
@@ -53,7 +54,7 @@ def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> S
     return tuple(pairwise([0, *accumulate(counts)]))
 
 
-class Planner:
+class SplitPlanner:
     """With `fixed`, that is the only split that it considers. Cards need no room for the `experts_in_ram`."""
 
     def __init__(
@@ -61,36 +62,36 @@ class Planner:
         model: Program,
         draft: Program | None,
         table_words: int,
-        rooms: Sequence[Room],
-        fixed: Split | None = None,
+        rooms: Sequence[DeviceBudget],
+        fixed: LayerSplit | None = None,
         experts_in_ram: tuple[int, ...] = (),
     ) -> None:
         self.rooms, self._model, self._fixed = rooms, model, fixed
         kinds = {room.card is not None for room in rooms}
-        self.ledgers = {kind: Ledger(model, draft, table_words, kind) for kind in kinds}
+        self.ledgers = {kind: MemoryModel(model, draft, table_words, kind) for kind in kinds}
         self._memory = cache(lambda kind, layers: self.ledgers[kind].of(layers[0], layers[1], experts_in_ram))
         self._tokens = cache(lambda stage, layers: self.memory(stage, layers).tokens_in(rooms[stage].bytes))
 
-    def memory(self, stage: int, layers: Layers) -> StageMemory:
+    def memory(self, stage: int, layers: LayerRange) -> StageMemory:
         return self._memory(self.rooms[stage].card is not None, layers)
 
-    def stage_tokens(self, split: Split) -> list[float]:
+    def stage_tokens(self, split: LayerSplit) -> list[float]:
         return [self._tokens(stage, layers) for stage, layers in enumerate(split)]
 
-    def tokens(self, split: Split) -> float:
+    def tokens(self, split: LayerSplit) -> float:
         """Every stage keeps a share of every token, so the fullest one decides."""
         return min(self.stage_tokens(split))
 
     def most_tokens(self) -> float:
         return self.tokens(self._with_best_worst_stage(self._tokens))
 
-    def roomiest(self, tokens: int) -> Split:
+    def closest_split(self, tokens: int) -> LayerSplit:
         """The split that comes nearest to holding some tokens."""
         return self._with_best_worst_stage(
             lambda stage, layers: self.rooms[stage].bytes - self.memory(stage, layers).total(tokens)
         )
 
-    def choose(self, goal: Goal, tokens: int) -> Split:
+    def choose(self, goal: OptimizationGoal, tokens: int) -> LayerSplit:
         """The fastest split that holds these tokens, or for "context", or when none does, the most that any holds.
 
         Fastest means the least sum of two times for a token: alone, when it passes the stages in turn, and under
@@ -98,10 +99,10 @@ class Planner:
         with memory.
         """
         needed = min(self.most_tokens(), tokens if goal == "speed" else math.inf)
-        speeds, count = [Speeds(self._model, room.card) for room in self.rooms], len(self.rooms)
+        speeds, count = [SpeedModel(self._model, room.card) for room in self.rooms], len(self.rooms)
 
         @cache
-        def front(stage: int, first: int) -> list[tuple[float, float, Split]]:
+        def front(stage: int, first: int) -> list[tuple[float, float, LayerSplit]]:
             """The slowest and the total time of each way to place the rest that no other beats in both."""
             if stage == count:
                 return [(0.0, 0.0, ())]
@@ -112,7 +113,7 @@ class Planner:
                     own = round(speeds[stage].of(*layers).decode_seconds * 1e9)
                     rest = front(stage + 1, layers[1])
                     ways += [(max(own, worst), own + total, (layers, *split)) for worst, total, split in rest]
-            kept: list[tuple[float, float, Split]] = []
+            kept: list[tuple[float, float, LayerSplit]] = []
             for way in sorted(ways):
                 if not kept or way[1] < kept[-1][1]:
                     kept.append(way)
@@ -120,14 +121,14 @@ class Planner:
 
         return min(front(0, 0), key=lambda way: count * way[0] + way[1])[2]
 
-    def _choices(self, stage: int, first: int) -> Iterator[Layers]:
+    def _choices(self, stage: int, first: int) -> Iterator[LayerRange]:
         later, layers = len(self.rooms) - stage - 1, len(self._model.layers)
         ends = range(first + 1 if later else layers, layers - later + 1)
         return iter([self._fixed[stage]] if self._fixed else ((first, end) for end in ends))
 
-    def _with_best_worst_stage(self, merit: Callable[[int, Layers], float]) -> Split:
+    def _with_best_worst_stage(self, merit: Callable[[int, LayerRange], float]) -> LayerSplit:
         @cache
-        def best(stage: int, first: int) -> tuple[float, Split]:
+        def best(stage: int, first: int) -> tuple[float, LayerSplit]:
             if stage == len(self.rooms):
                 return math.inf, ()
             options = ((layers, *best(stage + 1, layers[1])) for layers in self._choices(stage, first))

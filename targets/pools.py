@@ -3,16 +3,17 @@
 import math
 from dataclasses import dataclass
 
-from infc.artifact.manifest import CacheKind, Program
-from infc.artifact.pages import pages_for
-from infc.artifact.step import MOST_SEQUENCES, MOST_TOKENS
+from infc.artifact.schema.caches import CacheKind
+from infc.artifact.schema.program import Program
+from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
+from infc.formats.kv_cache import pages_for
 
 _LEAST_STATES = 4
 _WINDOW_SHARE = 1 / 4
 """Of the pages, in a model that has only windows, whose pages so take no memory."""
 
 
-def reach_of(window: int) -> int:
+def lookback_pages(window: int) -> int:
     """The pages that a token at the start of a page looks back over."""
     return pages_for(window - 1) if window else 0
 
@@ -24,7 +25,7 @@ class _Share:
     most: int
 
 
-class Pools:
+class PoolSizer:
     """The other pools follow the number of pages, by their share of memory, until a full batch has enough.
 
     With `frees=False`, for callers with no scheduler, window pages are as many as pages and each sequence has a state.
@@ -34,7 +35,7 @@ class Pools:
         self,
         model: Program,
         draft: Program | None = None,
-        max_batch: int = MOST_SEQUENCES,
+        max_batch: int = MAX_SEQUENCES,
         frees: bool = True,
     ) -> None:
         kinds: tuple[CacheKind, ...] = "pages", "window", "state"
@@ -44,14 +45,14 @@ class Pools:
         }
         self.unit_bytes = {kind: size for kind, size in sizes.items() if size or kind == "pages"}
         self._shares: dict[CacheKind, _Share] = {}
-        self._frees, others, held = frees, len(self.unit_bytes) - 1, reach_of(model.window) + 2
+        self._frees, others, held = frees, len(self.unit_bytes) - 1, lookback_pages(model.window) + 2
 
         def ratio(kind: CacheKind) -> float:
             return model.pool_share * (sizes["pages"] / sizes[kind] / others or _WINDOW_SHARE)
 
         # Beside each sequence's own, there is room for its resume points, and for a step's prompt or drafts.
         if sizes["window"]:
-            most = (2 * max_batch + 8) * held + pages_for(MOST_TOKENS)
+            most = (2 * max_batch + 8) * held + pages_for(MAX_STEP_TOKENS)
             self._shares["window"] = (
                 _Share(ratio("window"), 2 * held, most) if frees else _Share(1, 0, 1 << 62)
             )

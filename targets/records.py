@@ -8,11 +8,12 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, Field, PositiveInt, ValidationError
 
-from infc.artifact.manifest import Ranking, Record
-from infc.artifact.tensor_files import refuse_pointer
-from infc.errors import InfcError, explain
+from infc.artifact.schema.kernels import TuningRanking
+from infc.errors import InfcError, explain_validation_error
+from infc.files.records import FrozenModel
+from infc.files.safetensors import refuse_lfs_pointer
 from infc.targets import catalog
-from infc.targets.card import Card
+from infc.targets.cuda.card import Card
 
 RECORD_VERSION = 1
 _LONGEST_LINE = 1 << 20
@@ -21,7 +22,7 @@ _LEAST_GAIN = 0.02
 Settings = dict[str, int]
 
 
-class TunedDevice(Record):
+class TunedDevice(FrozenModel):
     title: str
     capability: int | None
     """None for a processor."""
@@ -38,14 +39,14 @@ class TunedDevice(Record):
         return alike and abs(self.bandwidth_gb_per_second / card.bandwidth_gb_per_second - 1) < 0.15
 
 
-class Timing(Record):
+class ConfigTiming(FrozenModel):
     config: Settings
     seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     noise: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     """The standard error of its ratio to the estimate's time."""
 
 
-class Measurement(Record):
+class TuningRecord(FrozenModel):
     version: Literal[1] = 1
     job: str
     """A kernel's name, which is a hash of its ops, shapes and formats, and its token class."""
@@ -57,14 +58,14 @@ class Measurement(Record):
     estimate: Settings
     """What a build with no record chooses."""
     tried: int
-    timings: tuple[Timing, ...]
+    timings: tuple[ConfigTiming, ...]
     """The finalists. There are none if a fault of the device cut the job short, or if none was right."""
     wrong: tuple[Settings, ...] = ()
 
-    def ranked(self) -> list[Timing]:
+    def ranked(self) -> list[ConfigTiming]:
         """The fastest first. Another choice has to beat the estimate's by 2%, and by twice the noise."""
 
-        def doubted(timing: Timing) -> float:
+        def doubted(timing: ConfigTiming) -> float:
             return timing.seconds * (
                 1 + (timing.config != self.estimate) * max(_LEAST_GAIN, 2 * timing.noise)
             )
@@ -84,17 +85,17 @@ class Measurement(Record):
         return [f"{name}={value}" for name, value in best.items() if self.estimate.get(name) != value]
 
     @property
-    def ranking(self) -> Ranking:
+    def ranking(self) -> TuningRanking:
         fastest = tuple(timing.config for timing in self.ranked())
-        return Ranking(templates=self.templates, fastest=fastest, wrong=self.wrong)
+        return TuningRanking(templates=self.templates, fastest=fastest, wrong=self.wrong)
 
 
-class Records:
-    def __init__(self, measurements: Iterable[Measurement] = ()) -> None:
+class TuningRecords:
+    def __init__(self, measurements: Iterable[TuningRecord] = ()) -> None:
         """Whatever the order of files and lines, the newest measurement of a job wins."""
         self.measurements = sorted(measurements, key=lambda each: (each.time, each.model_dump_json()))
 
-    def for_device(self, card: Card | None) -> dict[str, Measurement]:
+    def for_device(self, card: Card | None) -> dict[str, TuningRecord]:
         """By job. A simulated device's times mean nothing."""
         return {
             each.job: each
@@ -103,12 +104,12 @@ class Records:
         }
 
 
-def shipped_records() -> Records:
-    return Records(each for path in catalog.FOLDER.glob("*.jsonl") for each in read_records(path))
+def shipped_records() -> TuningRecords:
+    return TuningRecords(each for path in catalog.FOLDER.glob("*.jsonl") for each in read_records(path))
 
 
-def read_records(path: Path) -> Iterator[Measurement]:
-    refuse_pointer(path)
+def read_records(path: Path) -> Iterator[TuningRecord]:
+    refuse_lfs_pointer(path)
     with path.open("rb") as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
             place = f"Line {number} of {path}"
@@ -125,10 +126,10 @@ def read_records(path: Path) -> Iterator[Measurement]:
                     raise InfcError(
                         f"{place} has version {version}, and this infc reads {RECORD_VERSION}. Upgrade infc."
                     )
-                yield Measurement.model_validate(document)
+                yield TuningRecord.model_validate(document)
             except (ValueError, RecursionError) as error:
                 cause = (
-                    explain(error)
+                    explain_validation_error(error)
                     if isinstance(error, ValidationError)
                     else "it is not one JSON object in UTF-8"
                 )
@@ -137,7 +138,7 @@ def read_records(path: Path) -> Iterator[Measurement]:
                 ) from None
 
 
-def append_record(path: Path, measurement: Measurement) -> None:
+def append_record(path: Path, measurement: TuningRecord) -> None:
     """In one write, so that an interruption leaves whole lines, and two tuners can share a file."""
     with path.open("a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)

@@ -9,17 +9,17 @@ from infc.templates.kernels import Kernel
 
 
 @dataclass(frozen=True)
-class Config:
+class KernelConfig:
     @property
     def settings(self) -> dict[str, int]:
         return {name: int(value) for name, value in asdict(self).items()}
 
-    def differences(self, other: "Config") -> int:
+    def differences(self, other: "KernelConfig") -> int:
         return sum(value != vars(other)[name] for name, value in vars(self).items())
 
 
 @dataclass(frozen=True)
-class Load:
+class TuningShape:
     """A typical step: some streams that decode and a piece of a prompt, which all end at one context."""
 
     decodes: int = 0
@@ -31,21 +31,21 @@ class Load:
         return self.decodes + self.prompt
 
 
-def load_of(kernel: Kernel, rows: int) -> Load:
+def shape_of(kernel: Kernel, rows: int) -> TuningShape:
     """For a kernel that treats every row alike."""
-    return Load(prompt=rows, context=rows) if kernel.axis == "tokens" else Load(decodes=rows)
+    return TuningShape(prompt=rows, context=rows) if kernel.axis == "tokens" else TuningShape(decodes=rows)
 
 
 @dataclass(frozen=True)
-class Job:
+class TuningJob:
     """A part of a kernel, for the steps with some range of rows, that needs one configuration."""
 
     kernel: Kernel
     part: str
     rows: tuple[int, int]
-    loads: tuple[Load, ...]
+    loads: tuple[TuningShape, ...]
     """A configuration's merit is the geometric mean of its times for these."""
-    configs: tuple[Config, ...]
+    configs: tuple[KernelConfig, ...]
     """The most promising first."""
 
     @property

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from infc.artifact.formats import ROW_MULTIPLE, Format, round_up
-from infc.artifact.manifest import Axis
-from infc.artifact.pages import PageLayout
+from infc.artifact.schema.program import RowAxis
+from infc.formats.kv_cache import PageLayout
+from infc.formats.weights import ROW_MULTIPLE, WeightFormat, round_up
 from infc.templates.expressions import Expression, Load, Row, Span
 
 
@@ -18,18 +18,18 @@ class Pointer:
 @dataclass(frozen=True)
 class Kernel:
     name: str
-    axis: Axis
+    axis: RowAxis
     pointers: tuple[Pointer, ...]
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
     pointer: str
-    format: Format
+    format: WeightFormat
 
 
 @dataclass(frozen=True)
-class Section:
+class LinearOutput:
     """One output of a linear kernel: an epilogue over the products with some matrices of equal shape."""
 
     pointer: str
@@ -61,7 +61,7 @@ class Routing:
 class Linear(Kernel):
     prologue: Row
     """Padded with zeros to whole records."""
-    sections: tuple[Section, ...]
+    sections: tuple[LinearOutput, ...]
     real_columns: int
     places: str | None
     """A table of where each column is in the matrices, if they are stored in another order."""
@@ -76,12 +76,12 @@ class Linear(Kernel):
         return self.prologue.width
 
     @property
-    def formats(self) -> tuple[Format, ...]:
+    def formats(self) -> tuple[WeightFormat, ...]:
         return tuple(dict.fromkeys(matrix.format for section in self.sections for matrix in section.matrices))
 
 
 @dataclass(frozen=True)
-class Output:
+class RowOutput:
     pointer: str
     row: Row
     cache: PageLayout | None = None
@@ -93,14 +93,14 @@ class Output:
 
 @dataclass(frozen=True)
 class Rows(Kernel):
-    outputs: tuple[Output, ...]
+    outputs: tuple[RowOutput, ...]
 
 
 @dataclass(frozen=True)
 class Embedding(Kernel):
     """Its pointers are the matrix and the output."""
 
-    format: Format
+    format: WeightFormat
     columns: int
 
 
@@ -112,7 +112,7 @@ class Attention(Kernel):
     keys: str
     values: str
     sinks: str | None
-    outputs: tuple[Output, ...]
+    outputs: tuple[RowOutput, ...]
     """Of the row ops that come first: any of the queries, keys and values, and others with a group for each query."""
     cache: PageLayout
     group: int

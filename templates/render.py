@@ -4,10 +4,10 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from infc.artifact.arithmetic import FP4_STEPS
-from infc.artifact.formats import ACTIVATION_SHIFT, Dense, round_up
-from infc.artifact.pages import LARGEST_VALUE, PAGE_TOKENS
-from infc.artifact.step import MASKED, MOST_SEQUENCES, MOST_TOKENS, RECORD_WORDS, Field, Table
+from infc.artifact.step import MASKED, MAX_SEQUENCES, MAX_STEP_TOKENS, RECORD_WORDS, RecordField, TableHeader
+from infc.formats.arithmetic import FP4_STEPS
+from infc.formats.kv_cache import LARGEST_VALUE, PAGE_TOKENS
+from infc.formats.weights import ACTIVATION_SHIFT, DenseFormat, round_up
 
 
 def power_of_two(count: int) -> int:
@@ -17,9 +17,7 @@ def power_of_two(count: int) -> int:
 
 def field_address(name: str, record: str) -> str:
     """Triton's pointer to a field of the step table, in the record that an expression gives."""
-    return (
-        f"step + {Field[name].at()} + {RECORD_WORDS} * {record if record.isidentifier() else f'({record})'}"
-    )
+    return f"step + {RecordField[name].at()} + {RECORD_WORDS} * {record if record.isidentifier() else f'({record})'}"
 
 
 @cache
@@ -32,15 +30,15 @@ def _environment() -> Environment:
         keep_trailing_newline=True,
     )
     environment.globals.update(
-        TABLE={name: int(offset) for name, offset in Table.__members__.items()},
-        FIELDS={field.name: int(field) for field in Field},
+        TABLE={name: int(offset) for name, offset in TableHeader.__members__.items()},
+        FIELDS={field.name: int(field) for field in RecordField},
         field=field_address,
         ACTIVATION_SHIFT=ACTIVATION_SHIFT,
         FP4_STEPS=FP4_STEPS,
         PAGE_TOKENS=PAGE_TOKENS,
         LARGEST_VALUE=LARGEST_VALUE,
-        MOST_TOKENS=MOST_TOKENS,
-        MOST_SEQUENCES=MOST_SEQUENCES,
+        MAX_STEP_TOKENS=MAX_STEP_TOKENS,
+        MAX_SEQUENCES=MAX_SEQUENCES,
         RECORD_WORDS=RECORD_WORDS,
         MASKED=MASKED,
         power_of_two=power_of_two,
@@ -48,7 +46,7 @@ def _environment() -> Environment:
         min=min,
         max=max,
     )
-    environment.tests["dense"] = lambda format: isinstance(format, Dense)
+    environment.tests["dense"] = lambda format: isinstance(format, DenseFormat)
     environment.filters["bytewise"] = lambda byte: f"0x{byte * 0x01010101:08X}"
     return environment
 

@@ -77,15 +77,15 @@ def assert_matches(pipeline, models, lengths, chunk):
 def finished(model, lora, **options):
     """The parts of a build, with no kernels."""
     from infc.compiler.build import Build
-    from infc.compiler.parts import trace_parts
+    from infc.compiler.programs import trace_programs
 
-    return trace_parts(Build(model, "cpu", lora=lora, **options).inputs, None)
+    return trace_programs(Build(model, "cpu", lora=lora, **options).inputs, None)
 
 
 def evaluated(part, prompts):
     """The last logits of each prompt under its own adapter, from the finished IR."""
-    from infc.artifact.formats import FORMATS
-    from infc.artifact.packing import pack_dense
+    from infc.formats.packing import pack_dense
+    from infc.formats.weights import FORMATS
     from infc.ir.evaluator import Evaluator
 
     def weight(op):

@@ -8,8 +8,8 @@ from functools import cache
 from types import SimpleNamespace
 
 import scripted
-from infc.artifact.text import TextCodec
-from infc.runtime.setting import Setting
+from infc.runtime.generation.input_processor import InputProcessor
+from infc.tokenizer.codec import TextCodec
 from scripted import ANSWER, CALLS, THOUGHT, user
 
 Q = '<|"|>'
@@ -92,7 +92,7 @@ def setting(form):
     program = SimpleNamespace(window=16, has_states=False)
     manifest, source = SimpleNamespace(model=model, program=program), tokenizer().to_str()
     texts = {"tokenizer.json": source, "chat_template.jinja": TEMPLATES[form]}
-    return Setting(TextCodec(SimpleNamespace(text=texts.get, manifest=manifest)), manifest, 4096, b"")
+    return InputProcessor(TextCodec(SimpleNamespace(text=texts.get, manifest=manifest)), manifest, 4096, b"")
 
 
 def tool_turns():

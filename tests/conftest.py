@@ -9,7 +9,7 @@ import pytest
 
 import infc
 import support
-from infc.selftest.cases import CASES
+from infc.selftest.fixtures.model_cases import CASES
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60

@@ -10,16 +10,16 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
-from infc.artifact.pages import PAGE_TOKENS
-from infc.artifact.step import MOST_SEQUENCES, heap_words
+from infc.artifact.step import MAX_SEQUENCES, heap_words
+from infc.formats.kv_cache import PAGE_TOKENS
 from infc.runtime.cache.keys import tenant_seed
-from infc.runtime.cache.tiers import Tiers
-from infc.runtime.scheduling.costs import CostModel
-from infc.runtime.scheduling.resuming import ResumingRoster
-from infc.runtime.scheduling.roster import Roster
-from infc.runtime.scheduling.scheduler import Limits, Scheduler
+from infc.runtime.cache.tiers import TieredCache
+from infc.runtime.scheduling.cost_model import CostModel
+from infc.runtime.scheduling.hybrid_kv_cache_manager import HybridKVCacheManager
+from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
+from infc.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
 from infc.runtime.scheduling.sequence import Draft, Sequence
-from infc.targets.pools import reach_of
+from infc.targets.pools import lookback_pages
 
 
 def true_seconds(load):
@@ -65,7 +65,7 @@ class FakePool:
     def __init__(self, engine, size, slots, files):
         self.engine, self.slots, self.most_files = engine, slots, files
         self.device, self.ram, self.files, self.last_copy = {}, {}, {}, []
-        self.tiers = Tiers(size, self, self if files else None)
+        self.tiers = TieredCache(size, self, self if files else None)
 
     def __bool__(self):
         return True
@@ -158,20 +158,20 @@ class FakeEngine:
         """`window_pages` are those beyond the fewest that a pool has."""
         self.random, self.checked, self.window = random.Random(seed), checked, window
         self.loose, self.last_step, self.fence = [], [], []
-        window_pages = window and min(pages, 2 * (reach_of(window) + 2) + window_pages)
+        window_pages = window and min(pages, 2 * (lookback_pages(window) + 2) + window_pages)
         sizes = {"pages": pages, "window": window_pages, "state": states}
         self.pools = {kind: FakePool(self, size, slots, files) for kind, size in sizes.items() if size}
         others = {kind: pool.tiers for kind, pool in self.pools.items()}
         self.tiers = others.pop("pages")
-        self.roster = (
-            ResumingRoster(self.tiers, max_batch, others, reach_of(window))
+        self.kv_manager = (
+            HybridKVCacheManager(self.tiers, max_batch, others, lookback_pages(window))
             if others
-            else Roster(self.tiers, max_batch)
+            else KVCacheManager(self.tiers, max_batch)
         )
-        self.moves = self.roster.moves
-        self.limits = Limits(**{"step_tokens": 2048, "heap_words": 1 << 20, **limits})
+        self.moves = self.kv_manager.moves
+        self.limits = SchedulerLimits(**{"step_tokens": 2048, "heap_words": 1 << 20, **limits})
         self.costs = CostModel(0.005, 0.1, 1e-6, 8)
-        self.scheduler = Scheduler(self.roster, self.costs, self.limits, self if drafts else None)
+        self.scheduler = Scheduler(self.kv_manager, self.costs, self.limits, self if drafts else None)
         self.flights, self.clock, self.steps = deque(), 0.0, 0
         self.open, self.token_times, self.ended_at, self.doomed = set(), {}, {}, set()
 
@@ -182,13 +182,13 @@ class FakeEngine:
         )
         self.open.add(sequence)
         self.token_times[sequence] = []
-        self.roster.add(sequence)
+        self.kv_manager.add(sequence)
         return sequence
 
     def leave(self, sequence, spoiled=False):
         self.open.discard(sequence)
         self.ended_at[sequence] = self.steps
-        self.roster.remove(sequence, spoiled)
+        self.kv_manager.remove(sequence, spoiled)
 
     # As the speculator.
 
@@ -215,7 +215,7 @@ class FakeEngine:
             if self.random.random() < 0.3:
                 task.finish()
         self.loose = [task for task in self.loose if not task.ran]
-        self.roster.may_admit |= self.moves.poll()
+        self.kv_manager.may_admit |= self.moves.poll()
         while len(self.flights) < self.limits.stages and (plan := self.scheduler.plan()):
             self.submit(plan)
         self.moves.flush()
@@ -223,7 +223,7 @@ class FakeEngine:
             self.audit()
         if not self.flights:
             if self.moves.finish_batch():
-                self.roster.may_admit = True
+                self.kv_manager.may_admit = True
                 return True
             return self.moves.is_moving
         plan, task = self.flights.popleft()
@@ -258,7 +258,7 @@ class FakeEngine:
         rows = [work.end - work.first + len(work.draft.tokens) for work in plan.work]
         samples = [1 + len(work.draft.tokens) for work in plan.work]
         assert min(rows) > 0 and sum(rows) == plan.load.rows <= self.limits.step_tokens
-        assert sum(samples) <= MOST_SEQUENCES and len({work.sequence for work in plan.work}) == len(rows)
+        assert sum(samples) <= MAX_SEQUENCES and len({work.sequence for work in plan.work}) == len(rows)
         assert self.limits.heap_words >= sum(
             heap_words(len(work.sequence.pages), count, work.sequence.adjusted)
             for work, count in zip(plan.work, samples, strict=True)
@@ -296,10 +296,10 @@ class FakeEngine:
                     self.leave(sequence)
                 if sequence.tokens[-1] != guess or sequence not in self.open:
                     break
-            self.roster.land(work, accepted)
+            self.kv_manager.land(work, accepted)
 
     def audit(self):
-        tails = getattr(self.roster, "held", {}).values()
+        tails = getattr(self.kv_manager, "held", {}).values()
         held = {
             "pages": [page for sequence in self.token_times for page in sequence.pages],
             "window": [page for tail in tails for page in tail.window],
@@ -310,13 +310,13 @@ class FakeEngine:
                 page for tail in tails for (tiers, _), page in tail.claimed.items() if tiers is pool.tiers
             ]
             pool.audit(held[kind] + claimed)
-        assert len(self.roster.running) <= self.roster.max_batch
+        assert len(self.kv_manager.running) <= self.kv_manager.max_batch
 
     def run_out(self):
         for _ in range(50_000):
             if not self.turn():
                 break
         assert not self.open, "a request never ended"
-        assert not self.roster._computing
+        assert not self.kv_manager._computing
         for tiers in (pool.tiers for pool in self.pools.values()):
             assert not (tiers.pool.holders or tiers._wanted or tiers._unsaved)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from infc.runtime.server.field_table import FIELDS, TABLE
-from infc.runtime.server.fields import EVERY_API, Honoured, Ignored, Refused
+from infc.runtime.server.fields.parser import EVERY_API, Honoured, Ignored, Refused
+from infc.runtime.server.fields.table import FIELDS, TABLE
 
 PAGE = Path(__file__).parents[1] / "docs" / "fields.md"
 START = "## Honoured\n"

@@ -7,7 +7,7 @@ import torch
 
 import support
 from infc.ir.evaluator import Evaluator
-from infc.runtime.loading import load_pipeline
+from infc.runtime.loading.loader import load_executor
 
 # llama.cpp's recurrent heads are square.
 _SQUARE = {"linear_key_head_dim": 32, "linear_num_value_heads": 6}
@@ -62,7 +62,7 @@ def evaluated(path, tokens, **reading):
 
 def compiled(artifact, tokens, chunk):
     """The logits at the end of each chunk."""
-    with closing(load_pipeline(artifact, max_batch=1)) as pipeline:
+    with closing(load_executor(artifact, max_batch=1)) as pipeline:
         rows = []
         for _, step in support.ragged_steps([tokens], chunk):
             pipeline.run(step)

@@ -112,7 +112,7 @@ def serving(cache, monkeypatch):
     from huggingface_hub import file_download, hf_api
     from huggingface_hub.utils import _http
 
-    import infc.artifact.hub
+    import infc.hub.client
 
     server = Hub(cache)
     for name, value in {
@@ -126,7 +126,7 @@ def serving(cache, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, name, value)
     monkeypatch.setattr(hf_api.api, "endpoint", server.address)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    for module in infc.artifact.hub, _http, file_download:
+    for module in infc.hub.client, _http, file_download:
         monkeypatch.setattr(module, "time", _Clock(module.time, server.pauses))
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     try:

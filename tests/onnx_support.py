@@ -8,8 +8,8 @@ import onnx
 import support
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import walk
+from infc.passes.options import PassOptions
 from infc.passes.pipeline import run_passes
-from infc.passes.settings import Settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 FLOAT, INT32, INT64 = onnx.TensorProto.FLOAT, onnx.TensorProto.INT32, onnx.TensorProto.INT64
@@ -49,7 +49,7 @@ def traced_logits(folder, source, tokens):
 
 
 def finished(source):
-    *_, (_, module) = run_passes(source.module, Settings(source.max_context, None, source.formats))
+    *_, (_, module) = run_passes(source.module, PassOptions(source.max_context, None, source.formats))
     return module
 
 

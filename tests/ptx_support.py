@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from infc.artifact.cubin import Cubin
 from infc.simulator.driver import SimulatedDriver, simulated_card
-from infc.simulator.modules import Image
+from infc.simulator.modules import ModuleImage
 from infc.targets.catalog import cards
+from infc.targets.cuda.cubin import Cubin
 
 SHARED_BYTES = 48 * 1024
 
@@ -42,14 +42,14 @@ class Card:
 
     @classmethod
     def real(cls):
-        from infc.runtime.devices.bindings import BindingsDriver
+        from infc.runtime.devices.cuda.bindings import BindingsDriver
 
         return cls(BindingsDriver())
 
     def load(self, source, pointers, threads):
         if self.is_simulated:
             cubin = Cubin(self.capability, "probe", threads, 32, 0, (8,) * pointers)
-            self.driver.images[source] = Image(cubin, True, source, 0, 0)
+            self.driver.images[source] = ModuleImage(cubin, True, source, 0, 0)
         self.driver.set_context(self.context)
         return self.driver.load_module(source)
 

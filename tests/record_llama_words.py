@@ -12,7 +12,7 @@ from pathlib import Path
 from tokenizers.pre_tokenizers import ByteLevel
 
 from gguf_writer import ALPHABET, metadata_of, write
-from infc.compiler.frontend.gguf.splits import SPLITS
+from infc.compiler.frontend.gguf.vocab.pre_tokenizers import PRE_TOKENIZERS
 
 RECORD = Path(__file__).with_name("llama_words.json")
 UNMERGED = "qz"
@@ -50,7 +50,7 @@ def lengths(tokens, ids):
 
 def llama_cpp_lengths(pre, text, folder):
     """None if llama.cpp does not know the pre-tokenizer."""
-    keys = vocabulary_for(text, SPLITS[pre].spelling) | {"pre": pre, "add_bos_token": None}
+    keys = vocabulary_for(text, PRE_TOKENIZERS[pre].spelling) | {"pre": pre, "add_bos_token": None}
     path = write(
         folder / "a.gguf", metadata_of("llama") | {f"tokenizer.ggml.{key}": keys[key] for key in keys}
     )
@@ -64,5 +64,5 @@ def llama_cpp_lengths(pre, text, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        found = {pre: llama_cpp_lengths(pre, TEXT, Path(folder)) for pre in sorted(SPLITS)}
+        found = {pre: llama_cpp_lengths(pre, TEXT, Path(folder)) for pre in sorted(PRE_TOKENIZERS)}
     RECORD.write_text(json.dumps({pre: answer for pre, answer in found.items() if answer}, indent=0) + "\n")

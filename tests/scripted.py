@@ -18,9 +18,9 @@ import pytest
 
 import infc
 import support
-from infc.runtime.generation import Generation
-from infc.runtime.server.serving import bind, serve
-from infc.runtime.server.settings import Settings
+from infc.runtime.generation.request_state import ChoiceState
+from infc.runtime.server.config import ServerConfig
+from infc.runtime.server.launcher import bind, serve
 
 CONTEXT = 4096
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -162,7 +162,7 @@ class Script:
         self.text, self.ragged = text + END, ragged
 
     def install(self, patch):
-        begin, at, describe = Generation.__init__, Generation.at, Generation._describe_sampling
+        begin, at, describe = ChoiceState.__init__, ChoiceState.at, ChoiceState._describe_sampling
 
         def scripted_begin(generation, job, choice, sequence, setting, grammar):
             generation.script, generation.ragged = self.text, self.ragged
@@ -188,9 +188,9 @@ class Script:
             how = how._replace(adjusted=columns[0], penalties=columns[1], biases=columns[2])
             return how._replace(temperature=50.0, top_k=0, top_p=1.0) if generation.ragged else how
 
-        patch.setattr(Generation, "__init__", scripted_begin)
-        patch.setattr(Generation, "at", scripted_at)
-        patch.setattr(Generation, "_describe_sampling", scripted_describe)
+        patch.setattr(ChoiceState, "__init__", scripted_begin)
+        patch.setattr(ChoiceState, "at", scripted_at)
+        patch.setattr(ChoiceState, "_describe_sampling", scripted_describe)
 
     def _beginnings(self, generation, said):
         codec = generation._codec
@@ -246,7 +246,7 @@ def serving(artifact, settings=None, **options):
             ),
             openai.DefaultHttpxClient(base_url=url, trust_env=False, timeout=60),
         )
-        task = loop.create_task(serve(engine, listener, ready.set, settings or Settings()))
+        task = loop.create_task(serve(engine, listener, ready.set, settings or ServerConfig()))
 
         def run():
             try:

@@ -14,17 +14,17 @@ import numpy as np
 import pytest
 
 import infc
-from infc.artifact.folders import list_files
-from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.reader import Artifact
-from infc.artifact.step import Chunk, Sampling, Step
+from infc.artifact.step import Chunk, SamplingMetadata, Step
 from infc.artifact.writer import write_manifest
-from infc.compiler.c_compiler import best_instruction_set
-from infc.runtime.loading import load_pipeline
+from infc.compiler.backends.cpu.c_compiler import best_instruction_set
+from infc.files.folders import list_files
+from infc.formats.kv_cache import PAGE_TOKENS
+from infc.runtime.loading.loader import load_executor
 from infc.runtime.scheduling.sequence import Draft
-from infc.runtime.speculation.chooser import Chooser
-from infc.targets.pools import Pools
-from infc.targets.records import Measurement
+from infc.runtime.speculation.policy import SpeculationPolicy
+from infc.targets.pools import PoolSizer
+from infc.targets.records import TuningRecord
 from infc.templates.jobs import templates_digest
 
 ROOT = Path(__file__).parent.parent
@@ -191,7 +191,7 @@ def save_with_draft_head(model, folder):
 
 def one_c_library():
     """Builds make only the library that would be loaded here. The portable one takes twice as long."""
-    return patch("infc.compiler.assembly.instruction_sets", lambda wide: [best_instruction_set(wide)])
+    return patch("infc.compiler.driver.instruction_sets", lambda wide: [best_instruction_set(wide)])
 
 
 def compile_for_here(*arguments, **options):
@@ -200,18 +200,20 @@ def compile_for_here(*arguments, **options):
 
 
 def read_source(model, **reading):
-    from infc.artifact.store import Store
-    from infc.compiler.frontend.models import open_model, read_model
-    from infc.compiler.frontend.source import Reading
+    from infc.build_cache.store import BuildCache
+    from infc.compiler.frontend.common.imported_model import ReadOptions
+    from infc.compiler.frontend.registry import open_model, read_model
 
-    return read_model(open_model(str(model), reading.get("with_weights", True), Store()), Reading(**reading))
+    return read_model(
+        open_model(str(model), reading.get("with_weights", True), BuildCache()), ReadOptions(**reading)
+    )
 
 
 def source_values(folder, source, weight):
     """The floats of a weight op, from the files in a folder."""
-    from infc.artifact.sources import Sources
+    from infc.weights.checkpoint_reader import CheckpointReader
 
-    return Sources(folder.joinpath).values(source.recipe(weight), weight.result.type.shape)
+    return CheckpointReader(folder.joinpath).values(source.recipe(weight), weight.result.type.shape)
 
 
 def reference_logits(model, tokens):
@@ -236,7 +238,13 @@ def ragged_steps(prompts, chunk):
             live,
             Step(
                 tuple(
-                    Chunk(prompts[index][first : first + chunk], first, pages[index], Sampling(), state=index)
+                    Chunk(
+                        prompts[index][first : first + chunk],
+                        first,
+                        pages[index],
+                        SamplingMetadata(),
+                        state=index,
+                    )
                     for index in live
                 )
             ),
@@ -265,7 +273,7 @@ def assert_matches(artifact, model, lengths=(70, 1, 34), **placement):
     """Ragged chunks of prompts give transformers' logits."""
     prompts = [without_ties(model, prompt) for prompt in sequences(*lengths)]
     expected = [reference_logits(model, prompt) for prompt in prompts]
-    with closing(load_pipeline(Artifact(artifact), max_batch=3, **placement)) as pipeline:
+    with closing(load_executor(Artifact(artifact), max_batch=3, **placement)) as pipeline:
         for live, step in ragged_steps(prompts, 23):
             pipeline.run(step)
             for sample, (index, chunk) in enumerate(zip(live, step.chunks, strict=True)):
@@ -314,7 +322,7 @@ def answers(completions):
 
 def kv_memory(artifact, pages, programs=("model",)):
     """With the window pages and states that go with that many pages."""
-    return Pools(*(Artifact(artifact).manifest.programs[name] for name in programs)).bytes(pages)
+    return PoolSizer(*(Artifact(artifact).manifest.programs[name] for name in programs)).bytes(pages)
 
 
 @contextmanager
@@ -350,7 +358,7 @@ def scripted_drafts(answer, wrong_at=None):
         return {sequence: Draft(tokens)}
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Chooser, "propose", propose)
+        patch.setattr(SpeculationPolicy, "propose", propose)
         yield
 
 
@@ -376,7 +384,7 @@ def measurement(**fields):
         "tried": 1,
         "timings": [{"config": {}, "seconds": 1}],
     }
-    return Measurement.model_validate(usual | fields)
+    return TuningRecord.model_validate(usual | fields)
 
 
 def rewrite_manifest(folder, change=lambda document: None):

@@ -10,13 +10,13 @@ import transformers
 
 import infc
 import support
-from infc.artifact.cubin import read_cubin
-from infc.artifact.pages import pages_for
 from infc.artifact.reader import Artifact
-from infc.artifact.step import Chunk, Sampling, Step
-from infc.compiler.backends.sass import disassemble
-from infc.runtime.loading import load_pipeline
+from infc.artifact.step import Chunk, SamplingMetadata, Step
+from infc.compiler.backends.cuda.sass import disassemble
+from infc.formats.kv_cache import pages_for
+from infc.runtime.loading.loader import load_executor
 from infc.simulator.driver import SimulatedDriver
+from infc.targets.cuda.cubin import read_cubin
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,9 +55,11 @@ def logits_of(artifact, driver, tokens, prompt_length):
     pages, found = np.arange(pages_for(len(tokens)), dtype=np.int32), []
     options = {"on_cpu": not driver, "driver": driver, "max_batch": 1, "kv_memory": 64 << 20, "check": False}
     ends = range(prompt_length, len(tokens) + 1)
-    with closing(load_pipeline(artifact, **options)) as pipeline:
+    with closing(load_executor(artifact, **options)) as pipeline:
         for first, end in zip([0, *ends], ends, strict=False):
-            pipeline.run(Step((Chunk(np.array(tokens[first:end], np.int32), first, pages, Sampling()),)))
+            pipeline.run(
+                Step((Chunk(np.array(tokens[first:end], np.int32), first, pages, SamplingMetadata()),))
+            )
             found.append(pipeline.logits(0).copy())
     return np.array(found)
 

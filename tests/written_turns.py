@@ -11,11 +11,12 @@ from types import SimpleNamespace
 import numpy as np
 import tokenizers
 
-from infc.artifact.manifest import RESPONSE_TEMPLATE
-from infc.artifact.text import TextCodec
-from infc.runtime.generation import Job
-from infc.runtime.requests import Completion, Request
-from infc.runtime.setting import Setting
+from infc.artifact.layout import RESPONSE_TEMPLATE
+from infc.runtime.generation.input_processor import InputProcessor
+from infc.runtime.generation.request_state import RequestState
+from infc.runtime.requests.outputs import Completion
+from infc.runtime.requests.request import Request
+from infc.tokenizer.codec import TextCodec
 
 VOCABULARY, CONTEXT = 4096, 1 << 15
 MARKER_KINDS = "control tokens", "added tokens", "plain text"
@@ -102,7 +103,7 @@ class Model:
             RESPONSE_TEMPLATE: json.dumps(response_template),
         }
         self.codec = TextCodec(SimpleNamespace(text=files.get, manifest=manifest))
-        self.setting = Setting(self.codec, manifest, CONTEXT, b"")
+        self.setting = InputProcessor(self.codec, manifest, CONTEXT, b"")
         self._tokens = {self.codec.token_bytes(id): id for id in range(tokenizer.get_vocab_size())}
         self._control = re.compile(b"|".join(re.escape(text.encode()) for text in self.codec.control_tokens))
         self._lengths = sorted(set(map(len, self._tokens)), reverse=True)
@@ -121,9 +122,9 @@ class Model:
 
     def answer(self, written, cut="longest", **fields):
         """What infc makes of the text, every token of which the grammar must allow. `cut` may also be a seed."""
-        job = Job(Request.parse({"messages": QUESTION, "tools": TOOLS} | fields), self.setting, True)
+        job = RequestState(Request.parse({"messages": QUESTION, "tools": TOOLS} | fields), self.setting, True)
         job.bind()
-        [generation], rng, rest = job.generations, random.Random(cut), written.encode()
+        [generation], rng, rest = job.choices, random.Random(cut), written.encode()
         while True:
             mask, tokens = generation.at(len(generation.sequence.tokens)).mask, self.next_tokens(rest)
             tokens = [
@@ -135,7 +136,7 @@ class Model:
             token = tokens[0] if cut == "longest" else tokens[-1] if cut == "shortest" else rng.choice(tokens)
             rest = rest[len(self.codec.token_bytes(token)) :].removeprefix(b"\0")
             guide = generation.guide
-            could_turn = not guide or not guide.is_steady or generation.reader.may_turn(token)
+            could_turn = not guide or not guide.has_fixed_mask or generation.reader.may_change_mask(token)
             is_last = generation.accept(token, None)
             assert could_turn or not generation.turned
             if is_last:

@@ -7,16 +7,16 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from infc.artifact.reader import Artifact
-from infc.compiler.lowering import lower
-from infc.compiler.tuning.timing import Effort, Result, Stopwatch, compare, step_for
-from infc.compiler.tuning.workshops import Variant, Workshop
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.tuning.harnesses import KernelVariant, TuningHarness
+from infc.compiler.tuning.timing import KernelTimer, TimingBudget, TimingResult, compare, step_for
 from infc.errors import DeviceError, InfcError, StuckError
 from infc.ir.graph import Function
-from infc.runtime.checks import Trial, kernel_functions, trial_limits, trials_of
+from infc.runtime.checks.kernels import KernelCheck, kernel_checks, kernel_functions, step_limits
 from infc.runtime.devices.base import Cleanup, Device
-from infc.runtime.devices.driver import CudaError
-from infc.targets.records import Measurement, Records, Timing, append_record, read_records
-from infc.templates.jobs import Config, Job
+from infc.runtime.devices.cuda.driver import CudaError
+from infc.targets.records import ConfigTiming, TuningRecord, TuningRecords, append_record, read_records
+from infc.templates.jobs import KernelConfig, TuningJob
 
 _FINALISTS = 3
 _FAULTS = (
@@ -30,8 +30,8 @@ _FAULTS = (
 
 
 @dataclass(frozen=True)
-class Outcome:
-    measurement: Measurement
+class TuningResult:
+    measurement: TuningRecord
     is_new: bool
     done: int
     total: int
@@ -39,14 +39,14 @@ class Outcome:
 
 def tune(
     artifact: Artifact,
-    workshop: Workshop,
+    workshop: TuningHarness,
     file: Path,
     candidates: int,
     only: Sequence[str] = (),
     again: bool = False,
-) -> Iterator[Outcome]:
+) -> Iterator[TuningResult]:
     """A job that the file has for this device and these templates is not measured again."""
-    kept = Records(read_records(file) if file.exists() else ()).measurements
+    kept = TuningRecords(read_records(file) if file.exists() else ()).measurements
     earlier = {
         each.job: each
         for each in kept
@@ -73,7 +73,7 @@ def tune(
     for done, (function, job) in enumerate(jobs, 1):
         record = earlier.get(job.name)
         if record and job.name in finished:
-            yield Outcome(record, False, done, len(jobs))
+            yield TuningResult(record, False, done, len(jobs))
             continue
         search = _Search(artifact, workshop, function, job, record if record and not record.timings else None)
         try:
@@ -96,7 +96,7 @@ def tune(
             ) from None
         append_record(file, record)
         workshop.learn(job, record)
-        yield Outcome(record, True, done, len(jobs))
+        yield TuningResult(record, True, done, len(jobs))
 
 
 class _Search:
@@ -108,24 +108,24 @@ class _Search:
     def __init__(
         self,
         artifact: Artifact,
-        workshop: Workshop,
+        workshop: TuningHarness,
         function: Function,
-        job: Job,
-        cut_short: Measurement | None,
+        job: TuningJob,
+        cut_short: TuningRecord | None,
     ) -> None:
         self.artifact, self.workshop, self.function, self.job = artifact, workshop, function, job
-        self.limits, self.estimate = trial_limits(artifact), workshop.estimate(job)
+        self.limits, self.estimate = step_limits(artifact), workshop.estimate(job)
         self.faulted = [config for config in job.configs if cut_short and config.settings in cut_short.wrong]
-        self.failed: list[Config] = []
-        self.right: set[Config] = set()
-        self.suspect: Config | None = None
+        self.failed: list[KernelConfig] = []
+        self.right: set[KernelConfig] = set()
+        self.suspect: KernelConfig | None = None
         """The one that is running alone."""
         cold, on_card = 2 * workshop.cache_bytes, workshop.device.capability is not None
-        self.effort = Effort(5, 32, cold) if on_card else Effort(3, 1, cold)
+        self.effort = TimingBudget(5, 32, cold) if on_card else TimingBudget(3, 1, cold)
         if workshop.device.simulated:
-            self.effort = Effort(1, 1, 0)
+            self.effort = TimingBudget(1, 1, 0)
 
-    def run(self, candidates: int) -> Measurement:
+    def run(self, candidates: int) -> TuningRecord:
         workshop, job = self.workshop, self.job
         promising = [config for config in workshop.promising(job) if config not in self.wrong][:candidates]
         times = self._heats([self.estimate, *workshop.sound(job, promising)], final=False)
@@ -139,32 +139,34 @@ class _Search:
         return self.record(self._heats(entrants, final=True))
 
     @property
-    def wrong(self) -> list[Config]:
+    def wrong(self) -> list[KernelConfig]:
         """Until one configuration has passed, the failures may be those of another launch of the kernel."""
         return self.faulted + self.failed * bool(self.right)
 
-    def _is_right(self, config: Config, variant: Variant, trials: Sequence[Trial], device: Device) -> bool:
+    def _is_right(
+        self, config: KernelConfig, variant: KernelVariant, trials: Sequence[KernelCheck], device: Device
+    ) -> bool:
         """A fault is this configuration's only when nothing else is running."""
         for trial in trials:
             self.suspect = config
             if variant.alone != variant.whole:
                 trial.run(variant.alone)
                 self.suspect = None
-            device.spoil_scratch()
-            is_gross, self.suspect = trial.check(variant.whole).is_gross, None
-            if not device.spoil_scratch() or is_gross:
+            device.reset_scratch()
+            is_far_off, self.suspect = trial.check(variant.whole).is_far_off, None
+            if not device.reset_scratch() or is_far_off:
                 return False
         return True
 
-    def _heats(self, configs: Sequence[Config], final: bool) -> dict[Config, Result]:
+    def _heats(self, configs: Sequence[KernelConfig], final: bool) -> dict[KernelConfig, TimingResult]:
         """The times of those that give right numbers, the fastest first."""
         configs = [config for config in dict.fromkeys(configs) if config not in (*self.faulted, *self.failed)]
         if not configs:
             return {}
         with self.workshop.open(self.job, configs) as (device, variants), Cleanup() as held:
             least, most = self.job.rows
-            sizes = [rows for rows in device.trial_rows(variants[configs[0]].whole) if least <= rows <= most]
-            trials = list(trials_of(self.artifact, self.function, device, sizes, held))
+            sizes = [rows for rows in device.check_sizes(variants[configs[0]].whole) if least <= rows <= most]
+            trials = list(kernel_checks(self.artifact, self.function, device, sizes, held))
             for config in [config for config in configs if config not in self.right]:
                 if self._is_right(config, variants[config], trials, device):
                     self.right.add(config)
@@ -179,11 +181,11 @@ class _Search:
                 else [step_for(each, *self.limits[:2]) for each in self.job.loads]
             )
             watches = [
-                held.enter_context(Stopwatch(self.function, step, device, self.effort, trials[0]))
+                held.enter_context(KernelTimer(self.function, step, device, self.effort, trials[0]))
                 for step in steps
             ]
 
-            def heat(entrants: Sequence[Config], rounds: int) -> dict[Config, Result]:
+            def heat(entrants: Sequence[KernelConfig], rounds: int) -> dict[KernelConfig, TimingResult]:
                 kernels = {config: variants[config].alone for config in entrants}
                 times = compare(watches, variants[configs[0]].whole, kernels, rounds, self._accuse)
                 self.suspect = None
@@ -195,11 +197,11 @@ class _Search:
             finalists = [config for config in configs if config in (self.estimate, *list(times)[:_FINALISTS])]
             return heat(finalists, 3 * self.effort.rounds)
 
-    def _accuse(self, config: Config | None) -> None:
+    def _accuse(self, config: KernelConfig | None) -> None:
         self.suspect = config
 
-    def record(self, times: dict[Config, Result]) -> Measurement:
-        return Measurement(
+    def record(self, times: dict[KernelConfig, TimingResult]) -> TuningRecord:
+        return TuningRecord(
             job=self.job.name,
             device=self.workshop.device,
             time=datetime.now(UTC),
@@ -208,7 +210,7 @@ class _Search:
             estimate=self.estimate.settings,
             tried=len(self.right) + len(self.faulted) + len(self.failed),
             timings=tuple(
-                Timing(config=config.settings, seconds=each.seconds, noise=each.noise)
+                ConfigTiming(config=config.settings, seconds=each.seconds, noise=each.noise)
                 for config, each in times.items()
             ),
             wrong=tuple(config.settings for config in self.wrong),

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from infc.artifact.pages import pages_for
-from infc.artifact.step import MOST_SEQUENCES, Chunk, Sampling, Step
+from infc.artifact.step import MAX_SEQUENCES, Chunk, SamplingMetadata, Step
+from infc.formats.kv_cache import pages_for
 from infc.ir.graph import PAGED, STATES, Function
 from infc.ir.ops import attention_in
-from infc.runtime.checks import Trial
+from infc.runtime.checks.kernels import KernelCheck
 from infc.runtime.devices.base import BoundCall, Device, Segment
-from infc.templates.jobs import Load
+from infc.templates.jobs import TuningShape
 
 _Key = TypeVar("_Key")
 _MOST_COPIES, _ROUND_SECONDS = 256, 0.25
@@ -25,21 +25,21 @@ _ERROR_OF_A_MEDIAN = 1.86
 
 
 @dataclass(frozen=True)
-class Effort:
+class TimingBudget:
     rounds: int
     least_calls: int
     """In one timed run, so that starting it does not count."""
     cold_bytes: int
 
 
-def step_for(load: Load, max_context: int, vocabulary: int) -> Step:
+def step_for(load: TuningShape, max_context: int, vocabulary: int) -> Step:
     """Over shuffled pages. A prompt that is longer than the context becomes several.
 
     Streams sample as models advise: the first with top-k and top-p, the next with top-p alone, and so on.
     """
     generator, end = np.random.default_rng(0), min(load.context, max_context)
     whole, rest = divmod(load.prompt, end)
-    lengths = ([1] * load.decodes + [end] * whole + [rest] * bool(rest))[:MOST_SEQUENCES]
+    lengths = ([1] * load.decodes + [end] * whole + [rest] * bool(rest))[:MAX_SEQUENCES]
     pages = generator.permutation(len(lengths) * pages_for(end)).astype(np.int32).reshape(len(lengths), -1)
     return Step(
         tuple(
@@ -47,7 +47,7 @@ def step_for(load: Load, max_context: int, vocabulary: int) -> Step:
                 generator.integers(0, vocabulary, length, np.int32),
                 end - length,
                 own,
-                Sampling(0.7, (20, 0)[index % 2], 0.9, key=(index, 1)),
+                SamplingMetadata(0.7, (20, 0)[index % 2], 0.9, key=(index, 1)),
                 state=index,
             )
             for index, (length, own) in enumerate(zip(lengths, pages, strict=True))
@@ -55,14 +55,19 @@ def step_for(load: Load, max_context: int, vocabulary: int) -> Step:
     )
 
 
-class Stopwatch(Trial):
+class KernelTimer(KernelCheck):
     """One kernel and one step. Calls take turns through copies of the weights and pages that outgrow the cache.
 
     So each call finds those cold and its activations warm, as one layer does after another.
     """
 
     def __init__(
-        self, function: Function, step: Step, device: Device, effort: Effort, lender: Trial | None = None
+        self,
+        function: Function,
+        step: Step,
+        device: Device,
+        effort: TimingBudget,
+        lender: KernelCheck | None = None,
     ) -> None:
         super().__init__(function, step, device, lender=lender)
         # Attention's pages may be results, and it reads little of its tables.
@@ -107,7 +112,7 @@ class Stopwatch(Trial):
 
 
 @dataclass(frozen=True)
-class Result:
+class TimingResult:
     seconds: float
     """The geometric mean over the steps."""
     noise: float
@@ -115,18 +120,18 @@ class Result:
 
 
 def compare(
-    watches: Sequence[Stopwatch],
+    watches: Sequence[KernelTimer],
     whole: str,
     kernels: Mapping[_Key, str],
     rounds: int,
     running: Callable[[_Key | None], None],
-) -> dict[_Key, Result]:
+) -> dict[_Key, TimingResult]:
     """`whole` prepares the scratch memory for the kernels. Quick rounds are repeated up to five times as often.
 
     `running` is told which kernel is about to run. A machine's speed drifts, so the kernels take turns in
     changing order, and each is judged within its round.
     """
-    results: dict[_Key, list[Result]] = {key: [] for key in kernels}
+    results: dict[_Key, list[TimingResult]] = {key: [] for key in kernels}
     shuffler, first = random.Random(0), next(iter(kernels))
     for watch in watches:
         running(None)
@@ -143,9 +148,11 @@ def compare(
             share = median(lap[key] / pace for lap, pace in zip(laps, paces, strict=True))
             ratios = [math.log(lap[key] / lap[first]) for lap in laps]
             deviation = median(abs(ratio - median(ratios)) for ratio in ratios)
-            own.append(Result(median(paces) * share, _ERROR_OF_A_MEDIAN * deviation / math.sqrt(len(laps))))
+            own.append(
+                TimingResult(median(paces) * share, _ERROR_OF_A_MEDIAN * deviation / math.sqrt(len(laps)))
+            )
     return {
-        key: Result(
+        key: TimingResult(
             geometric_mean(each.seconds for each in own), math.hypot(*(each.noise for each in own)) / len(own)
         )
         for key, own in results.items()

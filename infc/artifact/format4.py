@@ -7,17 +7,19 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict
 
-from infc.artifact.arithmetic import Arithmetic
-from infc.artifact.manifest import CardKernels, CpuKernels, InnerPath, Manifest, Ranking, Record
+from infc.artifact.schema.kernels import CpuKernels, CudaKernels, TuningRanking
+from infc.artifact.schema.manifest import Manifest
+from infc.files.records import FrozenModel, RelativePath
+from infc.formats.arithmetic import Arithmetic
 
 
-class _Launch(Record):
+class _Launch(FrozenModel):
     model_config = ConfigDict(extra="ignore")
 
     name: str
     rows: tuple[int, int]
-    cubin: InnerPath
-    source: InnerPath
+    cubin: RelativePath
+    source: RelativePath
     shared_bytes: int
     registers: int
     scratch_bytes: int
@@ -26,7 +28,7 @@ class _Launch(Record):
     arithmetic: Arithmetic = "f16"
 
 
-class _CardKernels(CardKernels):
+class _CardKernels(CudaKernels):
     kernels: dict[str, tuple[_Launch, ...]]  # type: ignore[assignment]
 
 
@@ -44,7 +46,7 @@ def read_format4(document: dict[str, Any]) -> Manifest:
     return manifest.model_copy(update={"tuning": _measured(manifest)})
 
 
-def _measured(manifest: Manifest) -> dict[str, dict[str, Ranking]]:
+def _measured(manifest: Manifest) -> dict[str, dict[str, TuningRanking]]:
     """It kept no tuning records, but it says which choices came from one."""
     chosen = {
         target: {launch.name: launch.config for launch in card.launches if launch.tuned == "measured"}
@@ -56,7 +58,7 @@ def _measured(manifest: Manifest) -> dict[str, dict[str, Ranking]]:
             job, setting = (f"{name}_{part}", setting) if part in ("few", "some", "many") else (name, field)
             chosen.setdefault("cpu", {}).setdefault(job, {})[setting] = value
     return {
-        target: {job: Ranking(templates="", fastest=(config,)) for job, config in configs.items()}
+        target: {job: TuningRanking(templates="", fastest=(config,)) for job, config in configs.items()}
         for target, configs in chosen.items()
         if configs
     }

@@ -6,9 +6,9 @@ import os
 import platform
 from collections.abc import Sequence
 
-from infc.artifact.manifest import CpuLibrary
+from infc.artifact.schema.kernels import CpuLibrary
 from infc.errors import DeviceError
-from infc.processor import processor_features
+from infc.host.processor import processor_features
 
 PROBE_UNITS = 3 << 20
 """The bytes that one task of a library's probes reads, or the products that it makes."""

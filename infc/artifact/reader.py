@@ -16,17 +16,19 @@ from weakref import WeakValueDictionary
 import numpy as np
 from pydantic import ValidationError
 
-from infc.artifact.folders import refuse_archive
 from infc.artifact.format4 import read_format4
-from infc.artifact.formats import FORMATS
-from infc.artifact.manifest import FORMAT_VERSION, Launch, Manifest, StoredFile
-from infc.artifact.packing import Matrix
-from infc.artifact.store import Store
-from infc.artifact.tensor_files import refuse_pointer
-from infc.artifact.weight_files import WeightFile
-from infc.errors import DamagedArtifact, InfcError, explain
-from infc.paths import user_path
-from infc.progress import Progress, silent
+from infc.artifact.layout import refuse_archive
+from infc.artifact.schema.kernels import KernelLaunch
+from infc.artifact.schema.manifest import FORMAT_VERSION, Manifest
+from infc.build_cache.store import BuildCache
+from infc.errors import DamagedArtifact, InfcError, explain_validation_error
+from infc.files.records import FileDigest
+from infc.files.safetensors import refuse_lfs_pointer
+from infc.files.weight_files import WeightFile
+from infc.formats.packing import PackedMatrix
+from infc.formats.weights import FORMATS
+from infc.utils.paths import user_path
+from infc.utils.progress import Progress, silent
 
 REMEDY = "Copy the artifact again, or rebuild it with `infc compile`."
 _Taken = TypeVar("_Taken")
@@ -59,7 +61,7 @@ class Artifact:
             document = json.loads(self._manifest_bytes)
             version, self.checksum = document["format_version"], document.pop("infc_checksum")
         except (ValueError, KeyError, TypeError):
-            refuse_pointer(file)
+            refuse_lfs_pointer(file)
             raise InfcError(f"{file} is damaged, or is not infc's. {REMEDY}") from None
         if version in (1, 2, 3):
             raise InfcError(
@@ -76,7 +78,7 @@ class Artifact:
         try:
             self.manifest = read_format4(document) if version == 4 else Manifest.model_validate(document)
         except ValidationError as error:
-            raise InfcError(f"{file} is damaged: {explain(error)}. {REMEDY}") from None
+            raise InfcError(f"{file} is damaged: {explain_validation_error(error)}. {REMEDY}") from None
         self._check_kernel_lists()
         if self.weights_from and not self.manifest.links:
             raise InfcError(f"{path} was not compiled with --weights link, so leave out --weights-from.")
@@ -84,7 +86,7 @@ class Artifact:
             self.check_runs()
 
     def _open_no_files(self) -> None:
-        self._linked_files: dict[str, tuple[Path, StoredFile]] = {}
+        self._linked_files: dict[str, tuple[Path, FileDigest]] = {}
         self._open_files: WeakValueDictionary[str, WeightFile] = WeakValueDictionary()
         self._opening: dict[str, threading.Lock] = {}
 
@@ -127,7 +129,7 @@ class Artifact:
         """Where a file should be."""
         return self._linked_files[name][0] if name in self._linked_files else self._folder / name
 
-    def stored(self, name: str) -> StoredFile | None:
+    def stored(self, name: str) -> FileDigest | None:
         """What a file should hold."""
         return self._linked_files[name][1] if name in self._linked_files else self.manifest.files.get(name)
 
@@ -140,14 +142,14 @@ class Artifact:
                 )
         return DamagedArtifact(f"The artifact is damaged: {problem}. {REMEDY}")
 
-    def _checked(self, name: str, take: Callable[[Path, StoredFile], _Taken | None]) -> _Taken:
+    def _checked(self, name: str, take: Callable[[Path, FileDigest], _Taken | None]) -> _Taken:
         """What `take` makes of a file. It gives None for one with the wrong hash."""
         path, stored = self.place(name), self.stored(name)
         if not stored or not path.is_file():
             raise self._damaged(f"{path} is missing")
         try:
             if (size := path.stat().st_size) != stored.bytes:
-                refuse_pointer(path)
+                refuse_lfs_pointer(path)
                 raise self._damaged(f"{path} has {size:,} bytes, not {stored.bytes:,}")
             taken = take(path, stored)
         except FileNotFoundError:
@@ -167,13 +169,13 @@ class Artifact:
 
     def file(self, name: str, afresh: bool = False) -> Path:
         """The path of a file that is right at this moment. To use its contents, call `read` or `weight`."""
-        describe = Store(afresh=afresh).describe
+        describe = BuildCache(afresh=afresh).describe
         return self._checked(name, lambda path, stored: path if describe(path) == stored else None)
 
     def read(self, name: str) -> bytes:
         """The hash is that of the very bytes that are returned."""
 
-        def take(path: Path, stored: StoredFile) -> bytes | None:
+        def take(path: Path, stored: FileDigest) -> bytes | None:
             data = path.read_bytes()
             return data if hashlib.sha256(data).hexdigest() == stored.sha256 else None
 
@@ -183,7 +185,7 @@ class Artifact:
         """An optional text file."""
         return self.read(name).decode() if name in self.manifest.files else None
 
-    def ptx(self, launch: Launch) -> bytes:
+    def ptx(self, launch: KernelLaunch) -> bytes:
         return lzma.decompress(self.read(launch.ptx))
 
     def make_linked_weights(self, program: str, progress: Progress = silent) -> list[str]:
@@ -193,7 +195,7 @@ class Artifact:
         weights, recipes = self.manifest.programs[program].weights, self.manifest.links[program].recipes
         names = sorted({str(weights[name].file) for name in recipes})
         if not all(map(self.stored, names)):
-            from infc.artifact.linked_weights import make_weights
+            from infc.weights.loader import make_weights
 
             self._linked_files |= make_weights(self, program, progress)
         return names
@@ -207,16 +209,16 @@ class Artifact:
         with self._opening.setdefault(file, threading.Lock()):
             opened = self._open_files.get(file)
             if opened is None or not opened.is_whole():
-                opened = self._checked(file, partial(WeightFile.open, hashes=Store().hashes))
+                opened = self._checked(file, partial(WeightFile.open, hashes=BuildCache().hashes))
                 self._open_files[file] = opened
         return opened
 
-    def weight(self, name: str, program: str = "model") -> Matrix | np.ndarray:
+    def weight(self, name: str, program: str = "model") -> PackedMatrix | np.ndarray:
         weight = self.manifest.programs[program].weights[name]
         if (file := self.weight_file(name, program)) is None:
-            from infc.artifact.random_weights import random_weight
+            from infc.weights.random_weights import random_weight
 
             return random_weight(name, weight.format, weight.shape)
         if weight.format == "table":
             return file.tensor(name)
-        return Matrix(FORMATS[weight.format], weight.shape[0], weight.shape[1], file.tensor(name))
+        return PackedMatrix(FORMATS[weight.format], weight.shape[0], weight.shape[1], file.tensor(name))

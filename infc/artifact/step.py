@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infc.artifact.pages import PAGE_TOKENS, pages_for
+from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 
-MOST_TOKENS = 2048
-MOST_SEQUENCES = 256
-MOST_BIASES = 1024
+MAX_STEP_TOKENS = 2048
+MAX_SEQUENCES = 256
+MAX_BIASES = 1024
 MASKED = 1 << 30
 RECORD_WORDS = 24
 
 
-class Table(IntEnum):
+class TableHeader(IntEnum):
     """A table is a header, a record for each token, and a heap. Only that much is copied to a device.
 
     These offsets are compiled into kernels.
@@ -33,7 +33,7 @@ class Table(IntEnum):
     RECORDS = 8
 
 
-class Field(IntEnum):
+class RecordField(IntEnum):
     """The words of record i, which describes token i, sequence i and sample i, as far as the step has them."""
 
     TOKENS = 0
@@ -68,15 +68,17 @@ class Field(IntEnum):
     follows them."""
 
     def at(self, record: int = 0) -> int:
-        return Table.RECORDS + RECORD_WORDS * record + self
+        return TableHeader.RECORDS + RECORD_WORDS * record + self
 
 
-MOST_FIXED_WORDS = Table.RECORDS + RECORD_WORDS * MOST_TOKENS
+MAX_FIXED_WORDS = TableHeader.RECORDS + RECORD_WORDS * MAX_STEP_TOKENS
 """The most that comes before the heap."""
 
 # An enum's members are slow to look up.
-_TOKENS, _POSITIONS, _SLOTS, _OWNERS, _ADAPTERS, _WINDOW_SLOTS, _SAVES = map(Field.at, list(Field)[:7])
-_STARTS, _, _, _WINDOW_LISTS, _STATES, _SAMPLED = map(Field.at, list(Field)[7:13])
+_TOKENS, _POSITIONS, _SLOTS, _OWNERS, _ADAPTERS, _WINDOW_SLOTS, _SAVES = map(
+    RecordField.at, list(RecordField)[:7]
+)
+_STARTS, _, _, _WINDOW_LISTS, _STATES, _SAMPLED = map(RecordField.at, list(RecordField)[7:13])
 _pack_header, _pack_token, _pack_sequence, _pack_sample = (
     struct.Struct(words).pack_into for words in ("8i", "5i", "3i", "ififfIIii")
 )
@@ -86,7 +88,7 @@ _NUMPY_FROM = 24
 """A plain loop is quicker for chunks shorter than this, which nearly all are."""
 
 
-class Sampling(NamedTuple):
+class SamplingMetadata(NamedTuple):
     """How to choose one token."""
 
     temperature: float = 0.0
@@ -109,8 +111,8 @@ class Chunk(NamedTuple):
     tokens: "np.ndarray | array[int]"
     first_position: int
     pages: "np.ndarray | array[int]"
-    sampling: Sampling | None = None
-    earlier: Sequence[Sampling] = ()
+    sampling: SamplingMetadata | None = None
+    earlier: Sequence[SamplingMetadata] = ()
     """The samplings of the tokens just before the last one, which check drafts."""
     adapter: int = 0
     window: "tuple[int, np.ndarray | array[int]] | None" = None
@@ -125,7 +127,7 @@ class Chunk(NamedTuple):
         return self.first_position + len(self.tokens)
 
     @property
-    def samplings(self) -> tuple[Sampling, ...]:
+    def samplings(self) -> tuple[SamplingMetadata, ...]:
         return (*self.earlier, self.sampling) if self.sampling else ()
 
     @property
@@ -171,7 +173,7 @@ class Step:
         return np.array([row for chunk, end in ends for row in range(end - len(chunk.samplings), end)], int)
 
     @cached_property
-    def samplings(self) -> list[Sampling]:
+    def samplings(self) -> list[SamplingMetadata]:
         return [how for chunk in self.chunks for how in chunk.samplings]
 
     def encode(self, table: np.ndarray, windows: bool = False, states: bool = False) -> int:
@@ -263,5 +265,5 @@ def table_words(context: int, vocabulary: int, windows: bool = False) -> int:
     The lists of a model with windows take at most as much again.
     """
     pages = pages_for(context)
-    largest = heap_words(pages, 1, min(vocabulary, context + MOST_BIASES), mask_words(vocabulary))
-    return MOST_FIXED_WORDS + (1 + windows) * max(largest, min(MOST_SEQUENCES * largest, _USUAL_HEAP))
+    largest = heap_words(pages, 1, min(vocabulary, context + MAX_BIASES), mask_words(vocabulary))
+    return MAX_FIXED_WORDS + (1 + windows) * max(largest, min(MAX_SEQUENCES * largest, _USUAL_HEAP))

@@ -12,10 +12,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from infc.artifact.folders import file_names, opened
 from infc.artifact.reader import checksum
 from infc.errors import InfcError, explain_os_error
-from infc.paths import resolved, writing_to
+from infc.files.folders import file_names, open_descriptor
+from infc.utils.paths import resolved, writing_to
 
 _CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
 
@@ -60,7 +60,7 @@ def write_manifest(folder: Path, document: dict[str, Any]) -> None:
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
+def atomic_folder(destination: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the destination's place if the block fills it and ends without an error."""
     destination = resolved(destination)
     check_replaceable(destination)
@@ -76,7 +76,7 @@ def staged(destination: Path) -> Iterator[Path]:
     prefix = f".{destination.name[:56]}.infc-partial-"
     # A live build holds the lock on its folder, so any that can be locked was left by a killed one.
     for left in destination.parent.glob(glob.escape(prefix) + "*"):
-        with suppress(OSError), opened(left) as descriptor:
+        with suppress(OSError), open_descriptor(left) as descriptor:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(left)
     folder = destination.with_name(prefix + uuid.uuid4().hex[:8])
@@ -87,13 +87,13 @@ def staged(destination: Path) -> Iterator[Path]:
             f"Cannot make the artifact in {explain_os_error(error, destination.parent)}"
         ) from None
     try:
-        with opened(folder) as lock, writing_to(destination):
+        with open_descriptor(folder) as lock, writing_to(destination):
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield folder
             if not any(folder.iterdir()):
                 return
             for path in folder.rglob("*"):
-                with opened(path) as descriptor:
+                with open_descriptor(path) as descriptor:
                     os.fsync(descriptor)
             check_replaceable(destination)
             _swap(folder, destination)

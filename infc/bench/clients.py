@@ -8,7 +8,7 @@ from typing import Any
 import aiohttp
 from pydantic import BaseModel, ValidationError
 
-from infc.bench.load import Outcome
+from infc.bench.workload import RequestTiming
 from infc.errors import InfcError
 from infc.runtime.async_engine import AsyncEngine
 
@@ -23,11 +23,11 @@ _WORDS = (  # noqa: SIM905
 _SILENCE_SECONDS = 600
 
 
-class EngineClient:
+class InProcessClient:
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
 
-    async def ask(self, pieces: list[int], tokens: int, temperature: float, outcome: Outcome) -> None:
+    async def ask(self, pieces: list[int], tokens: int, temperature: float, outcome: RequestTiming) -> None:
         prompt = [piece % self._engine.model.vocabulary for piece in pieces]
         stream = self._engine.stream(prompt, max_tokens=tokens, temperature=temperature, ignore_eos=True)
         usage = None
@@ -47,36 +47,36 @@ class EngineClient:
         )
 
 
-class _Details(BaseModel):
+class _TokenDetails(BaseModel):
     cached_tokens: int | None = None
     accepted_prediction_tokens: int | None = None
     rejected_prediction_tokens: int | None = None
 
 
-class _Usage(BaseModel):
+class _StreamUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    prompt_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
 
 
-class _Choice(BaseModel):
+class _StreamChoice(BaseModel):
     text: str | None = None
     finish_reason: str | None = None
 
 
-class _Chunk(BaseModel):
-    choices: list[_Choice] = []
-    usage: _Usage | None = None
+class _StreamChunk(BaseModel):
+    choices: list[_StreamChoice] = []
+    usage: _StreamUsage | None = None
     error: Any = None
 
 
-class _Model(BaseModel):
+class _ListedModel(BaseModel):
     id: str
 
 
-class _Models(BaseModel):
-    data: list[_Model]
+class _ModelList(BaseModel):
+    data: list[_ListedModel]
 
 
 class HttpClient:
@@ -118,12 +118,12 @@ class HttpClient:
 
     async def _first_model(self) -> str:
         async with self._call("GET", "models") as response:
-            listed = _Models.model_validate_json(await response.read()).data
+            listed = _ModelList.model_validate_json(await response.read()).data
         if not listed:
             raise InfcError(f"{self._base} lists no models. Name one with --model.")
         return listed[0].id
 
-    async def ask(self, pieces: list[int], tokens: int, temperature: float, outcome: Outcome) -> None:
+    async def ask(self, pieces: list[int], tokens: int, temperature: float, outcome: RequestTiming) -> None:
         body = {
             "model": self.model,
             "prompt": " ".join(_WORDS[piece % len(_WORDS)] for piece in pieces),
@@ -138,7 +138,7 @@ class HttpClient:
             async for line in response.content:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                     continue
-                chunk = _Chunk.model_validate_json(line[5:])
+                chunk = _StreamChunk.model_validate_json(line[5:])
                 if chunk.error:
                     raise InfcError(f"The server failed in mid-stream: {str(chunk.error)[:300]!r}")
                 # Some servers end with an empty chunk that only gives the reason.
@@ -153,9 +153,9 @@ class HttpClient:
             raise InfcError(
                 "The server's stream ended with no finish reason. Check that it streams completions."
             )
-        usage = usage or _Usage(prompt_tokens=len(pieces), completion_tokens=len(outcome.arrivals))
+        usage = usage or _StreamUsage(prompt_tokens=len(pieces), completion_tokens=len(outcome.arrivals))
         outcome.prompt_tokens, outcome.output_tokens = usage.prompt_tokens, usage.completion_tokens
-        outcome.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens
+        outcome.cached_tokens = (usage.prompt_tokens_details or _TokenDetails()).cached_tokens
         if (drafts := usage.completion_tokens_details) and drafts.accepted_prediction_tokens is not None:
             outcome.accepted_tokens = drafts.accepted_prediction_tokens
             outcome.drafted_tokens = drafts.accepted_prediction_tokens + (

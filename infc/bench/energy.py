@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import pynvml
 
-_POLL_SECONDS, _MOST_POLLS = 0.005, 200
+_POLL_SECONDS, _MAX_POLLS = 0.005, 200
 
 
 @dataclass
@@ -39,7 +39,7 @@ def _millijoules() -> int | None:
     with suppress(pynvml.NVMLError):
         cards = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
         stale = list(map(pynvml.nvmlDeviceGetTotalEnergyConsumption, cards))
-        for _ in range(_MOST_POLLS):
+        for _ in range(_MAX_POLLS):
             time.sleep(_POLL_SECONDS)
             counts = list(map(pynvml.nvmlDeviceGetTotalEnergyConsumption, cards))
             if all(count > old for count, old in zip(counts, stale, strict=True)):

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from infc.bench.figures import Figures
-from infc.paths import writing_to
+from infc.bench.metrics import BenchMetrics
+from infc.utils.paths import writing_to
 
 _PANELS = {
     "Time to first token, ms": {"median": "first_token_ms_median", "p99": "first_token_ms_p99"},
@@ -13,7 +13,7 @@ _PANELS = {
 }
 
 
-def plot_sweep(sweep: list[Figures], title: str, file: Path) -> None:
+def plot_sweep(sweep: list[BenchMetrics], title: str, file: Path) -> None:
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     figure.suptitle(title, parse_math=False)
     for axes, (label, curves) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):

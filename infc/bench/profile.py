@@ -7,20 +7,20 @@ from statistics import median
 
 import numpy as np
 
-from infc.artifact.formats import FORMATS, Quantized, packed_bytes
-from infc.artifact.manifest import Call
-from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.program import KernelCall
 from infc.artifact.step import Step
-from infc.bench.peaks import Peaks, card_peaks, cpu_peaks, seconds_of
+from infc.bench.peaks import PeakRates, card_peaks, cpu_peaks, time_segment
 from infc.bench.steps import fill_caches
-from infc.ir.graph import PAGED, STATES, Function, Op, Type, is_by_sample, walk
+from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout
+from infc.formats.weights import FORMATS, QuantizedFormat, packed_bytes
+from infc.ir.graph import PAGED, STATES, Function, Op, Type, runs_on_samples, walk
 from infc.ir.ops import PRODUCTS, attention_in, matrix_of
-from infc.runtime.checks import kernel_functions
-from infc.runtime.devices.cuda import CudaDevice
-from infc.runtime.devices.discovery import describe_card
-from infc.runtime.pipeline import Pipeline
-from infc.runtime.stage import Stage
+from infc.runtime.checks.kernels import kernel_functions
+from infc.runtime.devices.cuda.device import CudaDevice
+from infc.runtime.devices.cuda.discovery import describe_card
+from infc.runtime.executor.local import LocalExecutor
+from infc.runtime.executor.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ def _matrices(function: Function) -> list[Type]:
 
 
 def _rows(function: Function, step: Step) -> int:
-    return len(step.samplings if is_by_sample(function) else step.tokens)
+    return len(step.samplings if runs_on_samples(function) else step.tokens)
 
 
-def work_of(function: Function, step: Step) -> tuple[int, int]:
+def kernel_cost(function: Function, step: Step) -> tuple[int, int]:
     """The bytes that one call must move, and its multiply-adds. Small tables are left out.
 
     Experts are taken to be chosen evenly.
@@ -100,17 +100,21 @@ def _number_type(function: Function, stage: Stage, rows: int) -> str:
     if stage.device.is_card:
         return stage.device.arithmetic(function.name, rows)
     formats = [FORMATS[each.weight_format] for each in _matrices(function)]
-    return "int8" if any(isinstance(each, Quantized) and each.activation_block for each in formats) else "f32"
+    return (
+        "int8"
+        if any(isinstance(each, QuantizedFormat) and each.activation_block for each in formats)
+        else "f32"
+    )
 
 
-def _peaks(stage: Stage) -> Peaks | None:
+def _peaks(stage: Stage) -> PeakRates | None:
     if isinstance(stage.device, CudaDevice):
         return card_peaks(card) if (card := describe_card(stage.device.card)) else None
     return cpu_peaks(stage.device)
 
 
 def profile(
-    artifact: Artifact, pipeline: Pipeline, steps: dict[str, Step], rounds: int
+    artifact: Artifact, pipeline: LocalExecutor, steps: dict[str, Step], rounds: int
 ) -> Iterator[KernelTime]:
     """A kernel runs through every layer's own weights and pages, which so come from memory as they do in a step."""
     functions = {function.name: function for function in kernel_functions(artifact)}
@@ -121,7 +125,7 @@ def profile(
     for title, step in steps.items():
         pipeline.run(step)
         for index, (stage, peak) in enumerate(zip(pipeline.stages, peaks, strict=True)):
-            by_kernel: dict[str, list[Call]] = {}
+            by_kernel: dict[str, list[KernelCall]] = {}
             for block in stage.placement.own_blocks():
                 for call in block.calls:
                     by_kernel.setdefault(call.kernel, []).append(call)
@@ -129,8 +133,8 @@ def profile(
                 function = functions[name]
                 rows = _rows(function, step)
                 with closing(stage.segment(calls)) as segment:
-                    seconds = median(seconds_of(stage.device, segment, rows, rounds))
-                size, products = (len(calls) * each for each in work_of(function, step))
+                    seconds = median(time_segment(stage.device, segment, rows, rounds))
+                size, products = (len(calls) * each for each in kernel_cost(function, step))
                 floor = limit = None
                 if peak:
                     kind = _number_type(function, stage, rows)

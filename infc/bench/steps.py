@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from infc.artifact.pages import CACHE_FORMATS, PAGE_TOKENS, PageLayout, pages_for
-from infc.artifact.step import Chunk, Sampling, Step
-from infc.runtime.stage import Stage
+from infc.artifact.step import Chunk, SamplingMetadata, Step
+from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout, pages_for
+from infc.runtime.executor.stage import Stage
 
 
-def step_of(streams: int, tokens: int, context: int, vocabulary: int, temperature: float = 0) -> Step:
+def synthetic_step(streams: int, tokens: int, context: int, vocabulary: int, temperature: float = 0) -> Step:
     """Each stream computes the last `tokens` of its context."""
     generator = np.random.default_rng(0)
     pages = generator.permutation(streams * pages_for(context)).astype(np.int32).reshape(streams, -1)
@@ -17,7 +17,7 @@ def step_of(streams: int, tokens: int, context: int, vocabulary: int, temperatur
                 generator.integers(0, vocabulary, tokens, np.int32),
                 context - tokens,
                 own,
-                Sampling(temperature),
+                SamplingMetadata(temperature),
                 state=index,
             )
             for index, own in enumerate(pages)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from infc.errors import RequestError
-from infc.runtime.requests import Completion, Delta
+from infc.runtime.requests.outputs import Completion, Delta
 
 if TYPE_CHECKING:
     from infc.runtime.engine import Engine
 
 History = list[dict[str, str]]
-_LONGEST_LINE = 64 << 20
+_MAX_LINE_BYTES = 64 << 20
 # A model's text stays text: it sends no escape sequences to a terminal.
 _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"} | {13: ""}
 
@@ -113,9 +113,9 @@ def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> Non
     ids: deque[object] = deque()
 
     def requests() -> Iterator[dict[str, Any] | RequestError]:
-        for number, data in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
-            if len(data) == _LONGEST_LINE:
-                while (rest := file.readline(_LONGEST_LINE)) and not rest.endswith(b"\n"):
+        for number, data in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+            if len(data) == _MAX_LINE_BYTES:
+                while (rest := file.readline(_MAX_LINE_BYTES)) and not rest.endswith(b"\n"):
                     pass
                 request: dict[str, Any] | RequestError | None = RequestError(
                     f"Line {number} is over 64 MB. Shorten it."

@@ -8,29 +8,29 @@ from typing import Any
 
 import click
 
-from infc.artifact.pages import pages_for
-from infc.artifact.step import MOST_SEQUENCES
-from infc.bench.load import Load
+from infc.artifact.step import MAX_SEQUENCES
 from infc.bench.profile import KernelTime, profile
-from infc.bench.steps import step_of
-from infc.cli.engines import simulated_driver
-from infc.cli.models import BUILD_NAMES, artifact_for
+from infc.bench.steps import synthetic_step
+from infc.bench.workload import Workload
+from infc.cli.build_options import BUILD_NAMES, artifact_for
+from infc.cli.engine_options import simulated_driver
 from infc.cli.terminal import print_table, progress_bars
 from infc.errors import InfcError
-from infc.runtime.loading import load_pipeline
-from infc.runtime.migration import open_artifact
+from infc.formats.kv_cache import pages_for
+from infc.runtime.loading.loader import load_executor
+from infc.runtime.loading.migration import open_artifact
 
 OPTIONS = "device", "threads", "weights_from", *BUILD_NAMES
 """Those of an engine's that bear on kernels."""
 _COLUMNS = "Kernel", "Calls", "ms", "Share", "MB", "G multiply-adds", "Floor ms", "Set by", "Floor/time"
 
 
-def run_profile(name: str, load: Load, placement: dict[str, Any], as_json: bool) -> None:
+def run_profile(name: str, load: Workload, placement: dict[str, Any], as_json: bool) -> None:
     """Of a decode step halfway through the load's answers, and of the last chunk of one prompt."""
     streams, prompt, device = load.concurrency, sum(load.prompt_tokens) // 2, placement["device"]
     context = prompt + max(1, sum(load.output_tokens) // 4)
-    if streams > MOST_SEQUENCES:
-        raise InfcError(f"A step holds at most {MOST_SEQUENCES} streams. Lower --concurrency.")
+    if streams > MAX_SEQUENCES:
+        raise InfcError(f"A step holds at most {MAX_SEQUENCES} streams. Lower --concurrency.")
     building = {key: placement[key] for key in BUILD_NAMES}
     with progress_bars() as progress, artifact_for(name, device == "cpu", building, progress) as folder:
         artifact = open_artifact(folder, placement["weights_from"], progress)
@@ -39,7 +39,7 @@ def run_profile(name: str, load: Load, placement: dict[str, Any], as_json: bool)
                 f"A step would reach {context:,} tokens, and the context holds {model.max_context:,}. "
                 "Lower --prompt-tokens or --output-tokens."
             )
-        pipeline = load_pipeline(
+        pipeline = load_executor(
             artifact,
             on_cpu=device == "cpu",
             driver=simulated_driver(folder) if device == "simulated" else None,
@@ -58,7 +58,8 @@ def run_profile(name: str, load: Load, placement: dict[str, Any], as_json: bool)
             f"Prefill of {chunk:,} up to a context of {prompt:,}": (1, chunk, prompt),
         }
         steps = {
-            title: step_of(*shape, model.vocabulary, load.temperature) for title, shape in shapes.items()
+            title: synthetic_step(*shape, model.vocabulary, load.temperature)
+            for title, shape in shapes.items()
         }
         times = list(profile(artifact, pipeline, steps, rounds=1 if device == "simulated" else 3))
     if as_json:

@@ -3,34 +3,36 @@
 from collections import Counter
 from typing import Any
 
-from infc.artifact.manifest import Manifest, Stage, names_in
-from infc.artifact.pages import PAGE_TOKENS, pages_for
+from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.program import argument_names
+from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import table_words
-from infc.runtime.sizing import cpu_pool
-from infc.targets.catalog import Slot, slots_of
-from infc.targets.memory import Ledger
+from infc.formats.kv_cache import PAGE_TOKENS, pages_for
+from infc.runtime.loading.sizing import cpu_pool
+from infc.targets.catalog import TargetDevice, targets_of
+from infc.targets.memory import MemoryModel
 from infc.targets.offload import ram_bytes
-from infc.targets.pools import Pools
-from infc.targets.speed import Speed, Speeds, tokens_per_second
+from infc.targets.pools import PoolSizer
+from infc.targets.speed import SpeedModel, StageTime, tokens_per_second
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
-    program, planning, slots = manifest.program, manifest.planning, slots_of(manifest)
+    program, planning, slots = manifest.program, manifest.planning, targets_of(manifest)
     draft = manifest.programs.get("draft")
     speeds = [
-        Speeds(program, slot.card, stage.experts_in_ram).of(*stage.layers)
+        SpeedModel(program, slot.card, stage.experts_in_ram).of(*stage.layers)
         for stage, slot in zip(program.stages, slots, strict=True)
     ]
     stages = [_stage(manifest, *each) for each in zip(program.stages, slots, speeds, strict=True)]
     formats: Counter[str] = Counter()
     for weight in program.weights.values():
         formats[weight.format] += weight.bytes
-    used = names_in(program.blocks(0, len(program.layers)), "weight")
+    used = argument_names(program.blocks(0, len(program.layers)), "weight")
     paged = {name: cache.format for name, cache in program.caches.items() if cache.kind != "state"}
     tokens = min(stage["kv_tokens"] for stage in stages)
     kv_layers: dict[str, list[int]] = {}
     for index, layer in enumerate(program.layers):
-        for format in sorted({paged[name] for name in names_in((layer,), "cache") if name in paged}):
+        for format in sorted({paged[name] for name in argument_names((layer,), "cache") if name in paged}):
             kv_layers.setdefault(format, []).append(index)
     return {
         "format_version": manifest.format_version,
@@ -51,7 +53,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "split": "hand" if planning.by_hand else planning.goal,
         "kv_tokens": tokens,
         "window": program.window,
-        "pools": Pools(program, draft).counts(pages_for(tokens)),
+        "pools": PoolSizer(program, draft).counts(pages_for(tokens)),
         "builtin_draft": bool(draft and draft.borrowed),
         "estimated_tokens_per_second": dict(
             zip(("decode", "prefill"), tokens_per_second(speeds), strict=True)
@@ -60,7 +62,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _stage(manifest: Manifest, stage: Stage, slot: Slot, speed: Speed) -> dict[str, Any]:
+def _stage(manifest: Manifest, stage: StagePlan, slot: TargetDevice, speed: StageTime) -> dict[str, Any]:
     program, card = manifest.program, manifest.cards.get(stage.target)
     if card:
         shown = {"name", "config", "tuned", "rows", "registers", "shared_bytes", "cubin", "source"}
@@ -71,7 +73,7 @@ def _stage(manifest: Manifest, stage: Stage, slot: Slot, speed: Speed) -> dict[s
             for name, kernel in manifest.cpu.kernels.items()
         ]
     words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
-    memory = Ledger(program, manifest.programs.get("draft"), words, bool(card)).of(
+    memory = MemoryModel(program, manifest.programs.get("draft"), words, bool(card)).of(
         *stage.layers, stage.experts_in_ram
     )
     pool = cpu_pool(stage, program.weight_bytes(*stage.layers), len(program.stages))

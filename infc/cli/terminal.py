@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from infc.progress import Progress
+from infc.utils.progress import Progress
 
-_PATIENCE = 0.5
+_PROGRESS_DELAY = 0.5
 """Work that ends sooner than this many seconds shows nothing."""
 
 
@@ -33,7 +33,7 @@ def progress_bars(at_once: bool = False) -> Iterator[Progress]:
 
     def report(task: str, done: int, total: int) -> None:
         nonlocal bars
-        if not at_once and time.monotonic() - began < _PATIENCE:
+        if not at_once and time.monotonic() - began < _PROGRESS_DELAY:
             return
         if not sys.stderr.isatty():
             if task not in tasks:

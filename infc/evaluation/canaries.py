@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from infc.errors import InfcError, RequestError, explain
+from infc.errors import InfcError, RequestError, explain_validation_error
 from infc.evaluation.text import not_utf8, open_text
-from infc.progress import Progress, silent
-from infc.runtime.requests import Request
+from infc.runtime.requests.request import Request
+from infc.utils.progress import Progress, silent
 
 if TYPE_CHECKING:
     from infc.runtime.engine import Engine
 
-USUAL_TOKENS = 256
+DEFAULT_MAX_TOKENS = 256
 
 
 class Canary(Request):
@@ -50,7 +50,7 @@ class Canary(Request):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CanaryResult:
     line: int
     id: str | int | None
     text: str
@@ -60,7 +60,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Suite:
+class CanarySuite:
     path: Path
     canaries: Mapping[int, Canary]
     """By line."""
@@ -77,16 +77,16 @@ class Suite:
                         canaries[number] = Canary.model_validate_json(line.strip())
                 except ValidationError as error:
                     raise InfcError(
-                        f"Line {number} of {path} is no canary: {explain(error).replace(' line 1 ', ' ')}. "
+                        f"Line {number} of {path} is no canary: {explain_validation_error(error).replace(' line 1 ', ' ')}. "
                         'Each line is one object, like {"prompt": "2 + 2 =", "contains": "4"}.'
                     ) from None
         if not canaries:
             raise InfcError(f"{path} has no canaries. Put one on each line.")
         return cls(path, canaries)
 
-    def run(self, engine: "Engine", progress: Progress = silent) -> list[Outcome]:
+    def run(self, engine: "Engine", progress: Progress = silent) -> list[CanaryResult]:
         requests = (
-            each.model_copy(update={"max_tokens": each.max_tokens or USUAL_TOKENS})
+            each.model_copy(update={"max_tokens": each.max_tokens or DEFAULT_MAX_TOKENS})
             for each in self.canaries.values()
         )
         outcomes = []
@@ -97,7 +97,7 @@ class Suite:
                 raise InfcError(f"Line {line} of {self.path} cannot be run. {result}")
             shown = next((each for each in result.choices or () if canary.unmet(each.text)), result)
             outcomes.append(
-                Outcome(line, canary.id, shown.text, shown.finish_reason, canary.unmet(shown.text))
+                CanaryResult(line, canary.id, shown.text, shown.finish_reason, canary.unmet(shown.text))
             )
             progress("Running the canaries", len(outcomes), len(self.canaries))
         return outcomes

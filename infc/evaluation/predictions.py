@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from infc.artifact.pages import PAGE_TOKENS, pages_for
 from infc.artifact.reader import Artifact
-from infc.artifact.step import MOST_SEQUENCES, Chunk, Sampling, Step
-from infc.errors import InfcError, WeightsTouched
-from infc.runtime.loading import load_pipeline
-from infc.runtime.pipeline import Flight, Pipeline
+from infc.artifact.step import MAX_SEQUENCES, Chunk, SamplingMetadata, Step
+from infc.errors import InfcError, WeightsChanged
+from infc.formats.kv_cache import PAGE_TOKENS, pages_for
+from infc.runtime.executor.local import LocalExecutor, LocalStepHandle
+from infc.runtime.loading.loader import load_executor
 
 
 def scored_tokens(chunks: np.ndarray) -> np.ndarray:
@@ -30,13 +30,15 @@ def predictions(artifact: Artifact, chunks: np.ndarray, **placement: Any) -> Ite
             f"The text has the token {chunks.max()}, and the ids of {artifact.path} end at {vocabulary - 1}. "
             "Compile the model with its own tokenizer."
         )
-    with closing(load_pipeline(artifact, max_batch=1, context=context, **placement)) as pipeline:
+    with closing(load_executor(artifact, max_batch=1, context=context, **placement)) as pipeline:
         if (held := pipeline.pages * PAGE_TOKENS) < context:
             raise InfcError(f"The memory left for {artifact.path} holds {held:,} tokens. Lower --context.")
         yield chain.from_iterable(map(partial(_checked_rows, pipeline, pipeline.flight()), chunks))
 
 
-def _checked_rows(pipeline: Pipeline, flight: Flight, tokens: np.ndarray) -> Iterator[np.ndarray]:
+def _checked_rows(
+    pipeline: LocalExecutor, flight: LocalStepHandle, tokens: np.ndarray
+) -> Iterator[np.ndarray]:
     """A chunk starts again if a weight file is touched meanwhile, and is still right."""
     given = 0
     while True:
@@ -45,14 +47,14 @@ def _checked_rows(pipeline: Pipeline, flight: Flight, tokens: np.ndarray) -> Ite
                 given += 1
                 yield row
             return
-        except WeightsTouched:
+        except WeightsChanged:
             pipeline.check_weights()
 
 
-def _rows(flight: Flight, step_tokens: int, tokens: np.ndarray) -> Iterator[np.ndarray]:
-    half, last, greedy = len(tokens) // 2, len(tokens) - 1, Sampling()
+def _rows(flight: LocalStepHandle, step_tokens: int, tokens: np.ndarray) -> Iterator[np.ndarray]:
+    half, last, greedy = len(tokens) // 2, len(tokens) - 1, SamplingMetadata()
     pages = np.arange(pages_for(len(tokens)), dtype=np.int32)
-    starts = *range(0, half, step_tokens), *range(half, last, min(step_tokens, MOST_SEQUENCES))
+    starts = *range(0, half, step_tokens), *range(half, last, min(step_tokens, MAX_SEQUENCES))
     for first, end in pairwise((*starts, last)):
         chunk, wanted = Chunk(tokens[first:end], first, pages), range(end - first if first >= half else 0)
         if wanted:

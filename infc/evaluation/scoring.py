@@ -10,15 +10,15 @@ import numpy as np
 
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
-from infc.evaluation.figures import Figures, measure
+from infc.evaluation.metrics import EvalMetrics, measure
 from infc.evaluation.predictions import predictions
-from infc.evaluation.text import LEAST_CONTEXT, read_chunks, same_tokens, tokenizer_of
-from infc.progress import Progress, silent
-from infc.runtime.devices.driver import Driver
-from infc.runtime.migration import open_artifact
-from infc.runtime.options import MOST_THREADS, PathLike
+from infc.evaluation.text import MIN_CONTEXT, read_chunks, same_tokens, tokenizer_of
+from infc.runtime.config import MAX_THREADS, PathLike
+from infc.runtime.devices.cuda.driver import Driver
+from infc.runtime.loading.migration import open_artifact
+from infc.utils.progress import Progress, silent
 
-USUAL_CONTEXT = 512
+DEFAULT_CONTEXT = 512
 Device = Literal["auto", "cpu"]
 
 
@@ -35,13 +35,13 @@ def evaluate(
     weights_from: PathLike | Sequence[PathLike] = (),
     driver: Driver | None = None,
     progress: Progress = silent,
-) -> Figures:
+) -> EvalMetrics:
     """Score the file `text`. The arguments are the options of `infc eval`, and `driver` is as for `Engine`."""
     devices = device, reference_device or device
     if unknown := set(devices) - {"auto", "cpu"}:
         raise InfcError(f'Unknown device {unknown.pop()!r}. Choose "auto" or "cpu".')
-    if threads is not None and not 1 <= threads <= MOST_THREADS:
-        raise InfcError(f"--threads must be between 1 and {MOST_THREADS}, not {threads}.")
+    if threads is not None and not 1 <= threads <= MAX_THREADS:
+        raise InfcError(f"--threads must be between 1 and {MAX_THREADS}, not {threads}.")
     places = [weights_from] if isinstance(weights_from, str | os.PathLike) else weights_from
     opened = open_artifacts(filter(None, (artifact, reference)), places, progress)
     tokens = chunks_for(opened, Path(text), context, chunks)
@@ -74,10 +74,10 @@ def chunks_for(
     """The text in the first artifact's tokens, which the others must share."""
     shortest = min(artifacts, key=lambda each: each.manifest.model.max_context)
     limit, (first, *others) = shortest.manifest.model.max_context, artifacts
-    context = min(USUAL_CONTEXT, limit) if context is None else context
-    if not LEAST_CONTEXT <= context <= limit:
+    context = min(DEFAULT_CONTEXT, limit) if context is None else context
+    if not MIN_CONTEXT <= context <= limit:
         raise InfcError(
-            f"--context must be between {LEAST_CONTEXT} and {limit:,}, the context of {shortest.path}, "
+            f"--context must be between {MIN_CONTEXT} and {limit:,}, the context of {shortest.path}, "
             f"not {context:,}."
         )
     if most is not None and most < 1:

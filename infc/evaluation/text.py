@@ -10,11 +10,11 @@ from typing import TextIO
 import numpy as np
 from tokenizers import Tokenizer
 
-from infc.artifact.manifest import TOKENIZER
+from infc.artifact.layout import TOKENIZER
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError, explain_os_error
 
-LEAST_CONTEXT = 4
+MIN_CONTEXT = 4
 _BLOCK, _MARGIN = 1 << 16, 1 << 12
 """A tokenizer needs hundreds of bytes for each token, so it gets a block of characters and what lies around it."""
 
@@ -61,7 +61,7 @@ def read_chunks(path: Path, tokenizer: Tokenizer, context: int, most: int | None
         stream = chain(opening, _tokens(_blocks(file, path), tokenizer))
         tokens = np.fromiter(islice(stream, most and most * context), np.int32)
     if not (count := len(tokens) // context):
-        shorter = f", or --context {len(tokens)}" * (len(tokens) >= LEAST_CONTEXT)
+        shorter = f", or --context {len(tokens)}" * (len(tokens) >= MIN_CONTEXT)
         raise InfcError(
             f"{path} has {len(tokens):,} tokens, and a chunk takes {context:,}. Give a longer text{shorter}."
         )

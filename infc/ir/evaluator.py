@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from infc.artifact.formats import ROW_MULTIPLE, Quantized, round_up
-from infc.artifact.packing import Matrix
-from infc.artifact.pages import CACHE_FORMATS
 from infc.artifact.step import Step
-from infc.ir.activations import Rounding, as_on_cpu
+from infc.formats.kv_cache import CACHE_FORMATS
+from infc.formats.packing import PackedMatrix
+from infc.formats.weights import ROW_MULTIPLE, QuantizedFormat, round_up
 from infc.ir.graph import SAMPLES, STATES, WINDOW, Function, Module, Op, Value, walk
 from infc.ir.mixers import attend, contexts, convolve, delta_rule, recall
 from infc.ir.ops import ELEMENTWISE, IRError
-from infc.ir.sampling import sample
+from infc.ir.ops.sampling import sample
+from infc.ir.rounding import Rounding, round_to_int8_blocks
 
-Weights = Callable[[Op], Matrix | np.ndarray]
+WeightReader = Callable[[Op], PackedMatrix | np.ndarray]
 """Gives the data of a `weight` op."""
 
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
@@ -40,7 +40,7 @@ class Evaluator:
 
     def __init__(
         self,
-        weights: Weights,
+        weights: WeightReader,
         slots: int = 0,
         int8_activations: bool = False,
         rounding: Rounding | None = None,
@@ -48,7 +48,7 @@ class Evaluator:
     ) -> None:
         """`rounding` applies to what multiplies quantised weights. `int8_activations` is short for the CPU's."""
         self.weights, self.slots, self.states = weights, slots, states
-        self.rounding = as_on_cpu if int8_activations else rounding
+        self.rounding = round_to_int8_blocks if int8_activations else rounding
         self.caches: dict[str, np.ndarray] = {}
 
     def run(self, module: Module, step: Step) -> list[np.ndarray]:
@@ -105,7 +105,7 @@ class Evaluator:
             case "dequantize", [matrix, places]:
                 return matrix.dense()[:, places.astype(int)]
             case "dequantize", [packed]:
-                return packed.dense() if isinstance(packed, Matrix) else packed
+                return packed.dense() if isinstance(packed, PackedMatrix) else packed
             case "sum", [values]:
                 return values.sum(-1, keepdims=True)
             case "max", [values]:
@@ -148,13 +148,13 @@ class Evaluator:
             self.caches[op["cache"]] = np.full((slots, *op.result.type.shape), np.nan, np.float32)
         return self.caches[op["cache"]]
 
-    def _rounded(self, inputs: np.ndarray, matrix: Matrix | np.ndarray) -> np.ndarray:
-        if self.rounding and isinstance(matrix, Matrix) and isinstance(matrix.format, Quantized):
+    def _rounded(self, inputs: np.ndarray, matrix: PackedMatrix | np.ndarray) -> np.ndarray:
+        if self.rounding and isinstance(matrix, PackedMatrix) and isinstance(matrix.format, QuantizedFormat):
             return self.rounding(inputs, matrix.format)
         return inputs
 
     def _by_experts(
-        self, rows: int, inputs: np.ndarray, choices: np.ndarray, stack: Matrix | np.ndarray
+        self, rows: int, inputs: np.ndarray, choices: np.ndarray, stack: PackedMatrix | np.ndarray
     ) -> np.ndarray:
         inputs = np.broadcast_to(
             inputs.reshape(len(inputs), -1, inputs.shape[-1]), (*choices.shape, inputs.shape[-1])
@@ -162,6 +162,6 @@ class Evaluator:
         products = np.empty((*choices.shape, rows), np.float32)
         for expert in np.unique(choices):
             own = expert * round_up(rows, ROW_MULTIPLE) + np.arange(rows)
-            weights = stack.take(own) if isinstance(stack, Matrix) else stack[own]
+            weights = stack.take(own) if isinstance(stack, PackedMatrix) else stack[own]
             products[choices == expert] = self._rounded(inputs[choices == expert], stack) @ weights.T
         return products

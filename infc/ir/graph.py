@@ -60,7 +60,7 @@ class Op:
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
 
-    def having(self, **attributes: Any) -> "Op":
+    def with_attributes(self, **attributes: Any) -> "Op":
         return replace(self, attributes={**self.attributes, **attributes})
 
 
@@ -82,7 +82,7 @@ class Module:
     """The data of weights that come from the model's code rather than its checkpoint."""
 
 
-def fused(kind: str, body: Iterable[Op], results: Iterable[Value], **attributes: Any) -> Op:
+def make_group(kind: str, body: Iterable[Op], results: Iterable[Value], **attributes: Any) -> Op:
     """Group ops. The group's operands are what its body uses and does not define."""
     body = tuple(body)
     defined = producers(body)
@@ -108,6 +108,6 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
         yield from op.body or (op,)
 
 
-def is_by_sample(kernel: Function) -> bool:
+def runs_on_samples(kernel: Function) -> bool:
     """Whether a kernel's rows are the sampled tokens."""
     return any(value.type.axis == SAMPLES for op in walk(kernel.ops) for value in op.results)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.step import Step
+from infc.formats.kv_cache import PAGE_TOKENS
 from infc.ir.graph import Op
 
 

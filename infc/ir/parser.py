@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from infc.ir.graph import Function, Module, Op, Type, Value, fused
+from infc.ir.graph import Function, Module, Op, Type, Value, make_group
 from infc.ir.ops import IRError
 
 _TYPE = r"[\w.]+\[[\w,]*\]"
@@ -52,7 +52,9 @@ class _Parser:
     def op(self, line: str) -> Op:
         if group := _GROUP.fullmatch(line):
             body = [self.op(inner) for inner in iter(lambda: next(self.lines), "}")]
-            return fused(group["kind"], body, self.use(group["results"]), **_attributes(group["attributes"]))
+            return make_group(
+                group["kind"], body, self.use(group["results"]), **_attributes(group["attributes"])
+            )
         found = _match(_PRIMITIVE, line, "an op")
         operands = self.use(found["operands"])
         result = self.define(found["result"], found["type"])

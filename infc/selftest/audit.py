@@ -5,19 +5,19 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from infc.artifact.arithmetic import BITS
-from infc.artifact.cubin import read_cubin
-from infc.artifact.manifest import Launch
 from infc.artifact.reader import Artifact
-from infc.compiler.backends.hazards import find_hazards
-from infc.compiler.backends.sass import Code, disassemble, parse
-from infc.compiler.lowering import lower
-from infc.runtime.checks import kernel_functions
-from infc.targets.card import Card
+from infc.artifact.schema.kernels import KernelLaunch
+from infc.compiler.backends.cuda.hazards import find_hazards
+from infc.compiler.backends.cuda.sass import SassCode, disassemble, parse
+from infc.compiler.lowering.kernels import lower
+from infc.formats.arithmetic import ARITHMETIC_BITS
+from infc.runtime.checks.kernels import kernel_functions
 from infc.targets.catalog import cards
+from infc.targets.cuda.card import Card
+from infc.targets.cuda.cubin import read_cubin
 from infc.templates.kernels import Attention, Kernel, Linear
 
-MOST_INSTRUCTIONS = 6
+MAX_INSTRUCTIONS = 6
 """For each weight, in the main loop of a decode step, in the formats below."""
 _LEAN_FORMATS = {"q4_k", "q5_k", "q6_k"}
 _PRODUCTS = {
@@ -33,13 +33,13 @@ _GLOBAL_WRITES = "ST", "STG", "ATOM", "ATOMG", "RED", "REDG"
 
 
 @dataclass(frozen=True)
-class Report:
+class AuditReport:
     faults: list[str]
     instructions_per_weight: float | None
     """Of a matmul for few tokens."""
 
 
-def _product_loops(code: Code) -> list[list[str]]:
+def _product_loops(code: SassCode) -> list[list[str]]:
     """The instructions' names in each innermost loop that uses tensor cores."""
     names = [each.name for each in code.instructions]
     loops = [
@@ -56,7 +56,7 @@ def _product_loops(code: Code) -> list[list[str]]:
     ]
 
 
-def _bulk_bytes(kernel: Linear | Attention, launch: Launch) -> float:
+def _bulk_bytes(kernel: Linear | Attention, launch: KernelLaunch) -> float:
     """What a turn reads of the cache, or of the activations and the weights' main planes. The rest is narrow."""
     config = launch.config
     if isinstance(kernel, Attention):
@@ -67,11 +67,11 @@ def _bulk_bytes(kernel: Linear | Attention, launch: Launch) -> float:
         for section in kernel.sections
     )
     # A lone token's activations stay in the program.
-    activations = (config["tile_tokens"] > 1) * config["tile_tokens"] * BITS[launch.arithmetic]
+    activations = (config["tile_tokens"] > 1) * config["tile_tokens"] * ARITHMETIC_BITS[launch.arithmetic]
     return config["tile_columns"] * config["warp_splits"] * (config["tile_rows"] * bits + activations) / 8
 
 
-def _decodes_in_registers(kernel: Linear | Attention, launch: Launch) -> bool:
+def _decodes_in_registers(kernel: Linear | Attention, launch: KernelLaunch) -> bool:
     is_lean = isinstance(kernel, Linear) and _LEAN_FORMATS.issuperset(each.name for each in kernel.formats)
     return is_lean and bool(launch.config["decode_in_registers"])
 
@@ -80,20 +80,20 @@ def _shared_bytes_stored(name: str) -> int:
     return name.startswith("STS") * _STORE_BYTES.get(name.rpartition(".")[2], 4)
 
 
-def _loop_faults(loop: list[str], kernel: Linear | Attention, launch: Launch) -> Iterator[str]:
+def _loop_faults(loop: list[str], kernel: Linear | Attention, launch: KernelLaunch) -> Iterator[str]:
     if not any(re.match(_PRODUCTS[launch.arithmetic], name) for name in loop):
         yield f"its main loop does not multiply in {launch.arithmetic}"
     wide = 16 * 32 * launch.warps * sum(bool(re.fullmatch(r"LDGSTS\S*\.128", name)) for name in loop)
     if wide < (needed := _bulk_bytes(kernel, launch)):
         yield f"only {wide:,} of a turn's {needed:,.0f} bytes come by asynchronous 128-bit loads"
-    if BITS[launch.arithmetic] == 16 and _decodes_in_registers(kernel, launch):
+    if ARITHMETIC_BITS[launch.arithmetic] == 16 and _decodes_in_registers(kernel, launch):
         # A loop may store the operand that it makes, which is smaller than its weights.
         stored = 32 * launch.warps * sum(map(_shared_bytes_stored, loop))
         if stored >= 2 * launch.config["tile_rows"] * launch.config["tile_columns"]:
             yield "its decoded weights go through shared memory"
 
 
-def _waits_in_time(code: Code) -> bool:
+def _waits_in_time(code: SassCode) -> bool:
     """It may load early what no launch writes. Only the simulator, which sees addresses, can check those loads."""
     early = code.reached([0], lambda each: each.operation == "ACQBULK")
     return (
@@ -104,7 +104,7 @@ def _waits_in_time(code: Code) -> bool:
     )
 
 
-def audit(kernel: Kernel, launch: Launch, cubin: bytes, card: Card) -> Report:
+def audit(kernel: Kernel, launch: KernelLaunch, cubin: bytes, card: Card) -> AuditReport:
     code, figures = parse(disassemble(cubin)), read_cubin(cubin)
     names, loops = [each.name for each in code.instructions], _product_loops(code)
     faults, per_weight = list(find_hazards(code, figures).values()), None
@@ -124,12 +124,12 @@ def audit(kernel: Kernel, launch: Launch, cubin: bytes, card: Card) -> Report:
         tile = math.prod(launch.config[name] for name in ("tile_rows", "tile_columns", "warp_splits"))
         weights = matrices * tile / (32 * launch.warps)
         per_weight = max(map(len, loops)) / weights
-        if per_weight > MOST_INSTRUCTIONS and _decodes_in_registers(kernel, launch):
+        if per_weight > MAX_INSTRUCTIONS and _decodes_in_registers(kernel, launch):
             faults.append(f"it takes {per_weight:.1f} instructions for each weight")
-    return Report([f"{launch.name} for {card.name}: {fault}" for fault in faults], per_weight)
+    return AuditReport([f"{launch.name} for {card.name}: {fault}" for fault in faults], per_weight)
 
 
-def audit_card(artifact: Artifact, target: str) -> list[Report]:
+def audit_card(artifact: Artifact, target: str) -> list[AuditReport]:
     """Of every launch that an artifact has for one of the shipped cards."""
     own, context = artifact.manifest.cards[target], artifact.manifest.model.max_context
     return [

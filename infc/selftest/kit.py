@@ -6,17 +6,17 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from infc.artifact.cubin import runs_on
-from infc.artifact.manifest import Record
 from infc.errors import InfcError
-from infc.runtime.devices.driver import FoundCard
+from infc.files.records import FrozenModel
+from infc.runtime.devices.cuda.driver import PhysicalCard
 from infc.selftest.suite import Suite
-from infc.targets.card import Card
+from infc.targets.cuda.card import Card
+from infc.targets.cuda.cubin import runs_on
 
 DESCRIPTION, ARTIFACTS, WHEELS = "kit.json", "artifacts", "wheels"
 
 
-class Contents(Record):
+class KitManifest(FrozenModel):
     python: str
     commit: str
     toolchain: dict[str, str]
@@ -37,20 +37,22 @@ def kit_suite(card: Card, real: bool, real_model: str | None, ordinal: int = 0) 
 
 
 @dataclass(frozen=True)
-class Kit:
+class CardKit:
     folder: Path
-    contents: Contents
+    contents: KitManifest
 
     @classmethod
-    def open(cls, folder: Path) -> "Kit":
+    def open(cls, folder: Path) -> "CardKit":
         try:
-            return cls(folder.absolute(), Contents.model_validate_json((folder / DESCRIPTION).read_bytes()))
+            return cls(
+                folder.absolute(), KitManifest.model_validate_json((folder / DESCRIPTION).read_bytes())
+            )
         except (FileNotFoundError, NotADirectoryError, ValidationError):
             raise InfcError(
                 f"{folder} is not a card kit of this infc. Unpack the archive of `make card-kit`."
             ) from None
 
-    def match(self, found: Sequence[FoundCard]) -> tuple[Card, FoundCard]:
+    def match(self, found: Sequence[PhysicalCard]) -> tuple[Card, PhysicalCard]:
         """The first card here that the kit has kernels for, and the target that is most like it."""
         for real in found:
             if fitting := [card for card in self.contents.cards if runs_on(card.capability, real.capability)]:

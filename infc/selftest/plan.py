@@ -13,41 +13,41 @@ from pathlib import Path
 
 import infc
 from infc.artifact.reader import Artifact
-from infc.artifact.store import digest
+from infc.build_cache.store import digest
 from infc.errors import InfcError
-from infc.processor import processor_name, usable_cores
-from infc.runtime.devices.discovery import describe_cards, open_driver
-from infc.runtime.devices.driver import FoundCard
-from infc.runtime.devices.matching import free_memory
-from infc.selftest.hardware import find_cards
-from infc.selftest.kit import ARTIFACTS, WHEELS, Kit, kit_suite
-from infc.selftest.report import write_report
-from infc.selftest.results import REPORT, Result, Results, redacted
-from infc.selftest.runner import Limits, Runner
+from infc.host.processor import processor_name, usable_cores
+from infc.runtime.devices.cuda.discovery import describe_cards, open_driver
+from infc.runtime.devices.cuda.driver import PhysicalCard
+from infc.runtime.devices.cuda.matching import free_memory
+from infc.selftest.execution.runner import RunLimits, TaskRunner
+from infc.selftest.fixtures.hardware import find_cards
+from infc.selftest.kit import ARTIFACTS, WHEELS, CardKit, kit_suite
+from infc.selftest.reporting.report import write_report
+from infc.selftest.reporting.results import REPORT, ResultStore, SelftestResult, redacted
 from infc.selftest.suite import OWN, Suite, matches
-from infc.selftest.tasks import PHASES, DeviceKind, Place, Task
-from infc.sizes import GB
-from infc.targets.catalog import Slot, parse_targets, slots_of
+from infc.selftest.tasks import PHASES, DeviceKind, SelftestTask, TaskContext
+from infc.targets.catalog import TargetDevice, parse_targets, targets_of
+from infc.utils.sizes import GB
 
 _MOST_JOBS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class SelftestOptions:
     """The options of `infc selftest` that choose cases."""
 
     device: str = "auto"
     target: str | None = None
     artifact: Artifact | None = None
-    kit: Kit | None = None
+    kit: CardKit | None = None
     quick: bool = False
     phases: Sequence[str] = ()
     only: Sequence[str] = ()
     skip: Sequence[str] = ()
 
 
-class Plan:
-    def __init__(self, choice: Choice) -> None:
+class SelftestPlan:
+    def __init__(self, choice: SelftestOptions) -> None:
         self._choice, slots = choice, _simulated_slots(choice)
         self.found, _ = find_cards(choice.device, slots)
         self.device: DeviceKind = (
@@ -102,7 +102,7 @@ class Plan:
         return suite
 
     @property
-    def timed_card(self) -> FoundCard:
+    def timed_card(self) -> PhysicalCard:
         return self.found[self._ordinal]
 
     def facts(self) -> dict[str, str]:
@@ -143,28 +143,28 @@ class Plan:
             source.hexdigest(), built, choice.artifact and choice.artifact.checksum, self.device, titles
         )[:16]
 
-    def limits(self, jobs: int | None, budget: float | None, case_seconds: float | None) -> Limits:
+    def limits(self, jobs: int | None, budget: float | None, case_seconds: float | None) -> RunLimits:
         """The CPU's kernels use every core. Tools that watch only this process need `--quick` to stay in it."""
         if jobs is None:
             jobs = 0 if self._choice.quick else 1 if self.device == "cpu" else min(_MOST_JOBS, usable_cores())
         driver = open_driver() if self.device == "cards" else None
         free = free_memory(driver, self.timed_card) / GB if driver else math.inf
-        return Limits(jobs, free, budget or math.inf, case_seconds)
+        return RunLimits(jobs, free, budget or math.inf, case_seconds)
 
     def run(
         self,
-        limits: Limits,
+        limits: RunLimits,
         say: Callable[[str], None],
-        finished: Callable[[Result, list[Result]], None],
+        finished: Callable[[SelftestResult, list[SelftestResult]], None],
         output: Path | None = None,
         resume: Path | None = None,
         again: bool = False,
-    ) -> list[Result]:
+    ) -> list[SelftestResult]:
         """The results of the chosen cases, those of earlier runs among them. `finished` is told of each new one."""
         began, facts, kit = time.monotonic(), self.facts(), self._choice.kit
         with ExitStack() as held:
             scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="infc-selftest-")))
-            results = held.enter_context(closing(Results(output or scratch, self._key(), resume)))
+            results = held.enter_context(closing(ResultStore(output or scratch, self._key(), resume)))
             done = {name for name, result in results.current.items() if result.is_final and not again}
             tasks = [task for task in self.tasks if task.name not in done]
             if len(tasks) < len(self.tasks):
@@ -172,7 +172,7 @@ class Plan:
             if results.outdated:
                 say(f"{results.outdated} earlier results are for other code or devices, and do not count.")
 
-            def chosen() -> list[Result]:
+            def chosen() -> list[SelftestResult]:
                 current = results.current
                 return [current[task.name] for task in self.tasks if task.name in current]
 
@@ -182,7 +182,7 @@ class Plan:
                 ]
                 write_report(results.folder / REPORT, facts, listed, results.current, self.device)
 
-            def add(result: Result) -> None:
+            def add(result: SelftestResult) -> None:
                 results.add(result)
                 report()
                 finished(result, chosen())
@@ -193,16 +193,16 @@ class Plan:
             ):
                 if time.monotonic() - began < limits.budget and (problem := self._build(name, scratch, say)):
                     for task in (task for task in tasks if task.model == name):
-                        add(Result(name=task.name, key=results.key, status="failed", message=problem))
-            place = Place(self.device, self._simulated, self._ordinal, str(results.records.absolute()))
+                        add(SelftestResult(name=task.name, key=results.key, status="failed", message=problem))
+            place = TaskContext(self.device, self._simulated, self._ordinal, str(results.records.absolute()))
             left = replace(limits, budget=limits.budget - (time.monotonic() - began))
-            runner = Runner(
+            runner = TaskRunner(
                 place, self._artifacts, left, results.key, add, kit.folder / WHEELS if kit else None
             )
             runner.run([task for task in tasks if self._has_artifact(task)])
             return chosen()
 
-    def _has_artifact(self, task: Task) -> bool:
+    def _has_artifact(self, task: SelftestTask) -> bool:
         return not task.model or task.model in self._artifacts
 
     def _build(self, name: str, folder: Path, say: Callable[[str], None]) -> str | None:
@@ -216,9 +216,9 @@ class Plan:
         return None
 
 
-def _simulated_slots(choice: Choice) -> Sequence[Slot]:
+def _simulated_slots(choice: SelftestOptions) -> Sequence[TargetDevice]:
     if choice.artifact:
-        return slots_of(choice.artifact.manifest)
+        return targets_of(choice.artifact.manifest)
     if choice.kit and not choice.target:
-        return [Slot(choice.kit.contents.cards[0])]
+        return [TargetDevice(choice.kit.contents.cards[0])]
     return parse_targets(choice.target or "rtx3090,rtx5090")

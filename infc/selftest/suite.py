@@ -5,14 +5,14 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from typing import Any
 
-from infc.selftest import known_answer
-from infc.selftest.cases import CASES, Case
-from infc.selftest.models import Model
-from infc.selftest.sanitizer import TOOLS
-from infc.selftest.tasks import PHASES, Task
-from infc.sizes import GB
-from infc.targets.card import Card
-from infc.targets.catalog import Slot, cards
+from infc.selftest.checks import known_answer
+from infc.selftest.checks.sanitizer import TOOLS
+from infc.selftest.fixtures.artifacts import ArtifactSpec
+from infc.selftest.fixtures.model_cases import CASES, ModelCase
+from infc.selftest.tasks import PHASES, SelftestTask
+from infc.targets.catalog import TargetDevice, cards
+from infc.targets.cuda.card import Card
+from infc.utils.sizes import GB
 
 OWN = "artifact"
 """The name of a user's artifact, whose path stays out of the report."""
@@ -37,18 +37,18 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 class Suite:
     def __init__(self) -> None:
-        self._tasks: list[Task] = []
-        self.models: dict[str, Model] = {}
+        self._tasks: list[SelftestTask] = []
+        self.models: dict[str, ArtifactSpec] = {}
 
     @property
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[SelftestTask]:
         """Of those that run side by side, the correctness cases that take longest start first."""
         return sorted(
             self._tasks,
             key=lambda task: (PHASES.index(task.phase), -task.seconds * (task.phase == "correctness")),
         )
 
-    def _model(self, name: str, model: Model) -> str:
+    def _model(self, name: str, model: ArtifactSpec) -> str:
         name += "." + "+".join(dict.fromkeys(slot.name for slot in model.slots))
         self.models[name] = model
         return name
@@ -61,7 +61,7 @@ class Suite:
         arguments: dict[str, Any] | None = None,
         **more: Any,
     ) -> None:
-        self._tasks.append(Task(name, f"infc.selftest.{function}", model, arguments or {}, **more))
+        self._tasks.append(SelftestTask(name, f"infc.selftest.{function}", model, arguments or {}, **more))
 
     def _sanitize(self, name: str, model: str, wide: bool = False) -> None:
         for tool in TOOLS:
@@ -112,11 +112,11 @@ class Suite:
 
     def add_shapes(self, kinds: Sequence[Card], real: bool, quick: bool = False) -> None:
         """Two stages always: on each pair of kinds of card, on one shared card, or on the CPU."""
-        pairs = [tuple(map(Slot, kinds[first : first + 2])) for first in range(0, len(kinds), 2)] or [
-            (Slot(),) * 2
+        pairs = [tuple(map(TargetDevice, kinds[first : first + 2])) for first in range(0, len(kinds), 2)] or [
+            (TargetDevice(),) * 2
         ]
         for pair in pairs:
-            slots = pair if len(pair) == 2 else (Slot(pair[0].card, _SHARED_CAP),) * 2
+            slots = pair if len(pair) == 2 else (TargetDevice(pair[0].card, _SHARED_CAP),) * 2
             suffix = f"@{'+'.join(slot.name for slot in pair)}" * (len(pairs) > 1)
             for case in CASES[:1] if quick else CASES:
                 if real or not case.full_size:
@@ -124,13 +124,15 @@ class Suite:
             for case in (CASES[0], _HYBRID) if kinds and not quick else ():
                 name = f"{case.name}-deterministic"
                 model = self._model(
-                    name, Model(case, slots, {"deterministic": True}, is_own_draft=not case.draft)
+                    name, ArtifactSpec(case, slots, {"deterministic": True}, is_own_draft=not case.draft)
                 )
                 self._add(f"correctness/{name}{suffix}/equality", "equality.deterministic", model)
                 self._add(f"correctness/{name}{suffix}/drafts", "equality.drafts", model)
 
-    def _add_shape(self, case: Case, name: str, slots: tuple[Slot, ...], real: bool, quick: bool) -> None:
-        model, on_cards = self._model(case.name, Model(case, slots)), bool(slots[0].card)
+    def _add_shape(
+        self, case: ModelCase, name: str, slots: tuple[TargetDevice, ...], real: bool, quick: bool
+    ) -> None:
+        model, on_cards = self._model(case.name, ArtifactSpec(case, slots)), bool(slots[0].card)
         self._kernels(name, model, case.full_size)
         if case.end_to_end:
             limits = {"seconds": 240, "card_gb": 6} if case.full_size else {}
@@ -149,7 +151,7 @@ class Suite:
         older = [card for card in (cards()["rtx3090"], cards()["rtx4090"]) if card.capability < newest]
         for card in (card for card in older if card.name not in names):
             for case in (CASES[0], _WIDE) if wide and card is older[-1] else CASES[:1]:
-                model = self._model(f"{case.name}-ptx", Model(case, (Slot(card),)))
+                model = self._model(f"{case.name}-ptx", ArtifactSpec(case, (TargetDevice(card),)))
                 name, limits = f"correctness/{case.name}/ptx-{card.name}", {"seconds": 240, "card_gb": 3}
                 self._add(name, "correctness.kernels_from_ptx", model, {"ordinal": ordinal}, **limits)
 
@@ -158,7 +160,7 @@ class Suite:
         self._add(
             "correctness/real-model/answer",
             "known_answer.check",
-            self._model("real", Model(name, (Slot(card),), options)),
+            self._model("real", ArtifactSpec(name, (TargetDevice(card),), options)),
         )
 
     def add_timed(self, card: Card, real: bool) -> None:
@@ -166,8 +168,8 @@ class Suite:
         stem, timed = ("8b", _TIMED) if real else ("toy", {"q5_k": ("fp8", 1)})
         layers, models = {"num_hidden_layers": 32 if real else 2}, {}
         for quant, (kv, _) in timed.items():
-            case = Case("llama", quant, kv, layers, full_size=real)
-            models[quant] = self._model(f"{stem}-{quant}", Model(case, (Slot(card),)))
+            case = ModelCase("llama", quant, kv, layers, full_size=real)
+            models[quant] = self._model(f"{stem}-{quant}", ArtifactSpec(case, (TargetDevice(card),)))
         config = {"config": replace(case, quant="f16").config}
         self._add("speed/bandwidth", "speed.bandwidth", models["q5_k"], card_gb=3)
         for index, (quant, (kv, size)) in enumerate(timed.items()):

@@ -13,12 +13,12 @@ Group = Literal[
 
 
 @dataclass(frozen=True)
-class Task:
+class SelftestTask:
     """One case. Its name starts with its phase."""
 
     name: str
     function: str
-    """With its module's name. It takes a `Place` and the arguments, and yields checks and figures."""
+    """With its module's name. It takes a `TaskContext` and the arguments, and yields checks and figures."""
     model: str | None = None
     """The name of the artifact that it runs."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class TimedSizes:
     """Of the steps that are timed."""
 
     prompt: int
@@ -69,7 +69,7 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Place:
+class TaskContext:
     device: DeviceKind
     simulated: tuple[Mapping[str, Any], ...]
     """The contents of the simulated cards' target files."""
@@ -85,11 +85,11 @@ class Place:
         return self.device == "cards"
 
     @property
-    def sizes(self) -> Sizes:
+    def sizes(self) -> TimedSizes:
         return (
-            Sizes(2048, 256, 16, 32, 8000, 0.04, 1 << 28)
+            TimedSizes(2048, 256, 16, 32, 8000, 0.04, 1 << 28)
             if self.is_real
-            else Sizes(20, 8, 2, 2, 140, 0, 1 << 16)
+            else TimedSizes(20, 8, 2, 2, 140, 0, 1 << 16)
         )
 
 

@@ -11,16 +11,23 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from infc.artifact.cubin import runs_on
 from infc.artifact.reader import Artifact
-from infc.runtime.devices.driver import LARGEST_PITCH, OVERLAPS_FROM, CudaError, Driver, FoundCard, host_bytes
+from infc.runtime.devices.cuda.driver import (
+    MAX_PITCH,
+    MIN_OVERLAP_DRIVER,
+    CudaError,
+    Driver,
+    PhysicalCard,
+    host_bytes,
+)
 from infc.simulator.counters import Counters
-from infc.simulator.executor import INSTRUCTION_LIMIT, Configuration, load_program
+from infc.simulator.executor import INSTRUCTION_LIMIT, SimulatedLaunch, load_program
 from infc.simulator.memory import POISON, SPACING_BITS, Allocation, base_of, span
-from infc.simulator.modules import Image, images_of
+from infc.simulator.modules import ModuleImage, images_of
 from infc.simulator.queues import Event, Executable, Graph, Stream, Work
-from infc.targets.card import Card
-from infc.targets.catalog import slots_of
+from infc.targets.catalog import targets_of
+from infc.targets.cuda.card import Card
+from infc.targets.cuda.cubin import runs_on
 
 _Object = TypeVar("_Object")
 _GRID_LIMITS = 2**31 - 1, 65535, 65535
@@ -31,12 +38,12 @@ _CALLS = {name for name in vars(Driver) if not name.startswith("_")}
 @dataclass(eq=False)
 class _Module:
     context: int
-    image: Image
+    image: ModuleImage
     allowed_shared: int = 48 * 1024
 
 
-def simulated_card(card: Card) -> FoundCard:
-    return FoundCard(
+def simulated_card(card: Card) -> PhysicalCard:
+    return PhysicalCard(
         0,
         f"simulated {card.title}",
         card.capability,
@@ -56,7 +63,7 @@ def _require(condition: object, code: str, detail: str) -> None:
 
 class SimulatedDriver:
     def __init__(
-        self, found: Sequence[FoundCard], artifacts: Sequence[Artifact] = (), version: int = 13010
+        self, found: Sequence[PhysicalCard], artifacts: Sequence[Artifact] = (), version: int = 13010
     ) -> None:
         """The artifacts supply the PTX of the modules that may be loaded."""
         self._cards = [replace(card, ordinal=ordinal) for ordinal, card in enumerate(found)]
@@ -84,7 +91,7 @@ class SimulatedDriver:
     @classmethod
     def for_artifacts(cls, artifacts: Sequence[Artifact]) -> Self:
         """With cards for all of them at once."""
-        slots = (slot for artifact in artifacts for slot in slots_of(artifact.manifest))
+        slots = (slot for artifact in artifacts for slot in targets_of(artifact.manifest))
         return cls([simulated_card(slot.card) for slot in slots if slot.card], artifacts)
 
     def __getattribute__(self, name: str) -> Any:
@@ -110,7 +117,7 @@ class SimulatedDriver:
             self._objects or self._pinned or any(self._memory.values()) or any(self._retained.values())
         )
 
-    def _enter(self, while_capturing: bool = True) -> FoundCard:
+    def _enter(self, while_capturing: bool = True) -> PhysicalCard:
         """The checks that every call makes. Returns the current card."""
         if self._fault:
             raise self._fault
@@ -156,7 +163,7 @@ class SimulatedDriver:
     def version(self) -> int:
         return self._version
 
-    def cards(self) -> list[FoundCard]:
+    def cards(self) -> list[PhysicalCard]:
         return list(self._cards)
 
     def retain_context(self, ordinal: int) -> int:
@@ -244,7 +251,7 @@ class SimulatedDriver:
         self, to_device: bool, address: int, pitch: int, host: int, shape: tuple[int, ...], stream: int
     ) -> None:
         rows, width = shape
-        _require(width <= pitch <= LARGEST_PITCH, "INVALID_VALUE", f"the pitch {pitch} is out of range.")
+        _require(width <= pitch <= MAX_PITCH, "INVALID_VALUE", f"the pitch {pitch} is out of range.")
         for row in range(rows):
             if to_device:
                 self.copy_to_device(address + row * pitch, host + row * width, width, stream)
@@ -370,13 +377,13 @@ class SimulatedDriver:
             ),
             (not any(address % 16 for address in arguments), "it was promised pointers that 16 divides"),
             (not overlapping or cubin.capability >= 90, "it cannot wait for the launch that it overlaps"),
-            (not overlapping or self._version >= OVERLAPS_FROM, "this driver cannot overlap it"),
+            (not overlapping or self._version >= MIN_OVERLAP_DRIVER, "this driver cannot overlap it"),
         )
         for holds, problem in checks:
             _require(holds, "INVALID_VALUE", f"{cubin.entry}: {problem}.")
         card = self._enter()
         program = load_program(image.ptx, card.capability, cubin.entry)
-        how = Configuration(grid, threads, shared, tuple(arguments), overlapping)
+        how = SimulatedLaunch(grid, threads, shared, tuple(arguments), overlapping)
 
         def run() -> None:
             reachable = {base: memory[base] for base in map(base_of, how.arguments) if base in memory}

@@ -11,8 +11,8 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from infc.processor import usable_cores
-from infc.runtime.devices.driver import CudaError, FoundCard
+from infc.host.processor import usable_cores
+from infc.runtime.devices.cuda.driver import CudaError, PhysicalCard
 from infc.simulator.counters import KernelCounts
 from infc.simulator.instructions import lower
 from infc.simulator.instructions.builder import LAUNCH_REGISTERS, VARIABLES_AT
@@ -29,7 +29,7 @@ _OP = np.dtype([("run", "u8"), ("fields", "u4", 14)])
 
 
 class _Launch(ctypes.Structure):
-    """As `Launch` in core/machine.h."""
+    """As `KernelLaunch` in core/machine.h."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("ops", "operands", "constants", "unset", "allocations", "order")),
@@ -52,7 +52,7 @@ class _Launch(ctypes.Structure):
 
 
 @dataclass(frozen=True)
-class Configuration:
+class SimulatedLaunch:
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
@@ -80,7 +80,7 @@ def _worker(library: ctypes.CDLL) -> Iterator[int]:
         _idle_workers(library).append(worker)
 
 
-class Program:
+class PtxProgram:
     """A kernel in the form that the core runs."""
 
     def __init__(self, source: str, capability: int, library: ctypes.CDLL) -> None:
@@ -123,8 +123,8 @@ class Program:
 
     def run(
         self,
-        how: Configuration,
-        card: FoundCard,
+        how: SimulatedLaunch,
+        card: PhysicalCard,
         allocations: Mapping[int, Allocation],
         random: np.random.Generator,
         clock: int = 0,
@@ -179,7 +179,7 @@ class Program:
         with _worker(self._library) as worker:
             self._library.work(worker, ctypes.byref(launch), index, enough)
 
-    def _raise_fault(self, launch: _Launch, how: Configuration) -> None:
+    def _raise_fault(self, launch: _Launch, how: SimulatedLaunch) -> None:
         if launch.failed:
             program = tuple(map(int, np.unravel_index(launch.program, how.grid, order="F")))
             line = at_line(self._source, launch.line or 1)
@@ -197,11 +197,11 @@ _cores = cache(usable_cores)
 
 
 @lru_cache(maxsize=512)
-def _program(source: bytes, capability: int, library: ctypes.CDLL) -> Program:
-    return Program(source.decode(errors="replace"), capability, library)
+def _program(source: bytes, capability: int, library: ctypes.CDLL) -> PtxProgram:
+    return PtxProgram(source.decode(errors="replace"), capability, library)
 
 
-def load_program(source: bytes, capability: int, name: str) -> Program:
+def load_program(source: bytes, capability: int, name: str) -> PtxProgram:
     try:
         return _program(source, capability, core())
     except PtxError as error:

@@ -7,8 +7,8 @@ from importlib.resources import files
 from pathlib import Path
 
 from infc.artifact.libraries import load_library
-from infc.artifact.store import Store
-from infc.compiler.c_compiler import CCompiler, InstructionSet, best_instruction_set
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cpu.c_compiler import CCompiler, InstructionSet, best_instruction_set
 
 _FILES = (
     "machine.h",
@@ -30,8 +30,8 @@ def core(instructions: InstructionSet | None = None) -> ctypes.CDLL:
     folder = files("infc.simulator") / "core"
     source = "".join(f'#line 1 "{name}"\n{(folder / name).read_text()}' for name in _FILES)
     with tempfile.TemporaryDirectory(prefix="infc-simulator-") as scratch:
-        path, store = Path(scratch, "core.so"), Store()
-        store = store if store.is_writable() else Store(scratch)
+        path, store = Path(scratch, "core.so"), BuildCache()
+        store = store if store.is_writable() else BuildCache(scratch)
         CCompiler().build(source, path, instructions or best_instruction_set(wide=True), store)
         library = load_library(path.read_bytes())
     library.new_worker.restype = ctypes.c_void_p

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from infc.runtime.devices.driver import CudaError
+from infc.runtime.devices.cuda.driver import CudaError
 
 SPACING_BITS = 40
 POISON = 0xFF

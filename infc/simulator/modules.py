@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from infc.artifact.cubin import Cubin, read_cubin
 from infc.artifact.reader import Artifact
+from infc.targets.cuda.cubin import Cubin, read_cubin
 
 
 @dataclass(frozen=True)
-class Image:
+class ModuleImage:
     cubin: Cubin
     is_ptx: bool
     ptx: bytes
@@ -15,12 +15,12 @@ class Image:
     least_driver: int
 
 
-def images_of(artifact: Artifact) -> dict[bytes, Image]:
+def images_of(artifact: Artifact) -> dict[bytes, ModuleImage]:
     images = {}
     for kernels in artifact.manifest.cards.values():
         for launch in kernels.launches:
             assembled, ptx = artifact.read(launch.cubin), artifact.ptx(launch)
             cubin = read_cubin(assembled)
             for data in assembled, ptx:
-                images[data] = Image(cubin, data is ptx, ptx, launch.shared_bytes, kernels.least_driver)
+                images[data] = ModuleImage(cubin, data is ptx, ptx, launch.shared_bytes, kernels.least_driver)
     return images

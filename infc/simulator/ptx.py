@@ -31,7 +31,7 @@ Operand = Register | Address | Label | int | float | str | list["Operand"]
 """A string names a variable, a parameter or a special register. A list is a vector, or the pair `a|b`."""
 
 
-class Instruction(NamedTuple):
+class PtxInstruction(NamedTuple):
     line: int
     guard: Register | None
     opcode: str
@@ -48,11 +48,11 @@ class Variable:
 
 
 @dataclass
-class Kernel:
+class PtxKernel:
     name: str = ""
     parameters: list[str] = field(default_factory=list)
     variables: dict[str, Variable] = field(default_factory=dict)
-    instructions: list[Instruction] = field(default_factory=list)
+    instructions: list[PtxInstruction] = field(default_factory=list)
     labels: dict[tuple[str, int], int] = field(default_factory=dict)
     """By name and scope, the index of the next instruction."""
     branch_tables: dict[str, list[Label]] = field(default_factory=dict)
@@ -96,7 +96,7 @@ def _number(text: str) -> int | float:
 
 class _Parser:
     def __init__(self) -> None:
-        self.kernel = Kernel()
+        self.kernel = PtxKernel()
         self._scopes: dict[int, dict[str, tuple[int, int]]] = {}
         """The open braces by position, with the bits and the count of each register or range that they declare."""
         self._known: dict[str, Operand] = {}
@@ -138,7 +138,7 @@ class _Parser:
             if opcode.partition(".")[0] == "bra"
             else [self._operand(text) for text in texts]
         )
-        self.kernel.instructions.append(Instruction(line, guard, opcode, operands))
+        self.kernel.instructions.append(PtxInstruction(line, guard, opcode, operands))
 
     def _declare_registers(self, kind: str, names: str) -> None:
         bits = 1 if kind == "pred" else 32 if kind.endswith("16x2") else int(kind.lstrip("bsuf"))
@@ -186,7 +186,7 @@ def at_line(source: str, line: int) -> str:
     return f"line {line} of its PTX, `{text if len(text) < 140 else text[:137] + '...'}`"
 
 
-def parse(source: str) -> Kernel:
+def parse(source: str) -> PtxKernel:
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), source)
     parser, position, line = _Parser(), 0, 1
     while (match := _STATEMENT.match(text, position)) and match["end"] is None:

@@ -18,14 +18,14 @@ from pathlib import Path
 
 import numpy as np
 
-from infc.artifact.formats import round_up
-from infc.artifact.manifest import CacheKind
+from infc.artifact.schema.caches import CacheKind
 from infc.errors import InfcError
-from infc.paths import user_path
+from infc.formats.weights import round_up
 from infc.runtime.cache.keys import KEY_BYTES, digest
-from infc.runtime.cache.page_files import VERSION, Seal
-from infc.runtime.protocols import Slots
-from infc.sizes import format_size
+from infc.runtime.cache.page_codec import VERSION, PageCodec
+from infc.runtime.executor.base import Slots
+from infc.utils.paths import user_path
+from infc.utils.sizes import format_size
 
 _BLOCK = 4096
 _NAME = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}")
@@ -85,10 +85,10 @@ class DiskFolder:
 
 
 class DiskTier:
-    """All pools share the cap, each through a `DiskShare`."""
+    """All pools share the cap, each through a `DiskView`."""
 
     def __init__(
-        self, folder: DiskFolder, cap: int, seal: Seal, largest: int, wake: Callable[[], None]
+        self, folder: DiskFolder, cap: int, seal: PageCodec, largest: int, wake: Callable[[], None]
     ) -> None:
         """`wake` is called, on any thread, when a read or a write ends."""
         self._folder, self._cap, self._seal, self._wake = folder, cap, seal, wake
@@ -186,7 +186,7 @@ class DiskTier:
             logging.getLogger("infc").warning("%s", text)
 
 
-class DiskShare:
+class DiskView:
     """The disk tier as one pool sees it. Pools have the same keys, so all but the pages' are hashed again."""
 
     def __init__(self, disk: DiskTier, ram: Slots, kind: CacheKind) -> None:

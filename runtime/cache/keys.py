@@ -3,7 +3,7 @@
 from array import array
 from hashlib import blake2b
 
-from infc.artifact.pages import PAGE_TOKENS
+from infc.formats.kv_cache import PAGE_TOKENS
 
 KEY_BYTES = 20
 

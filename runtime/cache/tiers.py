@@ -17,33 +17,33 @@ from typing import NamedTuple, Protocol
 
 from infc.runtime.cache.pool import PagePool
 
-WINDOW = 64
+MAX_COPIES = 64
 """The most pages on their way in one direction. It bounds how long a step can wait behind copies."""
 
 
-class Copy(NamedTuple):
+class PageCopy(NamedTuple):
     page: int
     slot: int
     to_device: bool
 
 
-class Batch(Protocol):
+class CopyBatch(Protocol):
     def done(self) -> bool: ...
 
     def finish(self) -> None:
         """Wait for it. It may not be used afterwards."""
 
 
-class Mover(Protocol):
+class PageCopier(Protocol):
     slots: int
 
     def back(self, slot: int) -> bool:
         """Find memory for a slot, and say whether there was any. Slots are first used in rising order."""
 
-    def move(self, copies: Sequence[Copy], before_next_step: bool) -> Batch: ...
+    def move(self, copies: Sequence[PageCopy], before_next_step: bool) -> CopyBatch: ...
 
 
-class Source(Protocol):
+class CacheTier(Protocol):
     """A tier behind RAM."""
 
     def __contains__(self, key: bytes) -> bool: ...
@@ -53,7 +53,7 @@ class Source(Protocol):
     def remove(self, key: bytes) -> None: ...
 
 
-class Disk(Source, Protocol):
+class WritableTier(CacheTier, Protocol):
     @property
     def used(self) -> int: ...
 
@@ -66,9 +66,9 @@ class Disk(Source, Protocol):
         """`missing` is called, on any thread, if someone has deleted the file."""
 
 
-class Tiers:
+class TieredCache:
     def __init__(
-        self, pages: int, mover: Mover, disk: Disk | None = None, inbox: Source | None = None
+        self, pages: int, mover: PageCopier, disk: WritableTier | None = None, inbox: CacheTier | None = None
     ) -> None:
         """The inbox holds what a prefill worker has computed."""
         self.pool, self._mover, self.disk = PagePool(pages), mover, disk
@@ -89,16 +89,16 @@ class Tiers:
         self._free_slots: list[int] = []
         self._backed, self._slots = 0, mover.slots
 
-        self._copies: list[Copy] = []
+        self._copies: list[PageCopy] = []
         self._afterwards: list[Callable[[], None]] = []
-        self._batches: deque[tuple[Batch, list[Callable[[], None]]]] = deque()
+        self._batches: deque[tuple[CopyBatch, list[Callable[[], None]]]] = deque()
         self._batches_done = 0
         self._slot_batch: dict[int, int] = {}
         self._page_batch: dict[int, int] = {}
         """The number of the last batch that copies out of a page."""
         self._step_must_wait = self._has_evicted = False
 
-        self._reading: dict[bytes, tuple[int, Future[bool], Source]] = {}
+        self._reading: dict[bytes, tuple[int, Future[bool], CacheTier]] = {}
         self._writing: dict[int, tuple[bytes, Future[bool] | None]] = {}
         """By slot. There is no future until the page has reached the slot."""
 
@@ -131,7 +131,7 @@ class Tiers:
             or bool(self._source_of(key))
         )
 
-    def _source_of(self, key: bytes) -> Source | None:
+    def _source_of(self, key: bytes) -> CacheTier | None:
         for source in self._sources:
             if key in source:
                 return source
@@ -148,9 +148,9 @@ class Tiers:
             if key in self.pool.by_key or key in self.arriving or key in self._reading:
                 continue
             if key in self.in_ram:
-                started = len(self.arriving) < WINDOW and self.pool.available and self._restore(key)
+                started = len(self.arriving) < MAX_COPIES and self.pool.available and self._restore(key)
             elif source := self._source_of(key):
-                started = len(self._reading) < WINDOW and self._read(source, key, urgent=key is keys[0])
+                started = len(self._reading) < MAX_COPIES and self._read(source, key, urgent=key is keys[0])
             else:
                 return key is not keys[0]
             if not started:
@@ -260,7 +260,7 @@ class Tiers:
     def _is_copying(self, slot: int) -> bool:
         return self._slot_batch.get(slot, 0) > self._batches_done
 
-    def _queue(self, copy: Copy) -> None:
+    def _queue(self, copy: PageCopy) -> None:
         self._copies.append(copy)
         self._slot_batch[copy.slot] = self._batches_done + len(self._batches) + 1
         if not copy.to_device:
@@ -271,12 +271,12 @@ class Tiers:
             self.in_ram.move_to_end(key)
         elif key not in self._reading and (slot := self._take_slot()) is not None:
             self.in_ram[key] = slot
-            self._queue(Copy(page, slot, to_device=False))
+            self._queue(PageCopy(page, slot, to_device=False))
 
     def _save_ahead(self) -> None:
         """Copy the pages that will be evicted next, so that no step has to wait for them."""
         self._has_evicted = False
-        for page in islice(self.pool.idle, min(2 * WINDOW, self._slots // 8)):
+        for page in islice(self.pool.idle, min(2 * MAX_COPIES, self._slots // 8)):
             if (key := self.pool.key_of[page]) not in self.in_ram:
                 self._save(key, page)
 
@@ -285,7 +285,7 @@ class Tiers:
         self._wanted.add(key)
         self.arriving[key] = page = self._take_page()
         self._wanted.discard(key)
-        self._queue(Copy(page, self.in_ram[key], to_device=True))
+        self._queue(PageCopy(page, self.in_ram[key], to_device=True))
         self._afterwards.append(partial(self._was_restored, key, page))
         return True
 
@@ -299,7 +299,7 @@ class Tiers:
 
     # RAM and disk.
 
-    def _read(self, source: Source, key: bytes, urgent: bool) -> bool:
+    def _read(self, source: CacheTier, key: bytes, urgent: bool) -> bool:
         if (slot := self._take_slot(for_disk=True, urgent=urgent)) is None:
             return False
         self._wanted.add(key)
@@ -321,7 +321,7 @@ class Tiers:
     def _write_behind(self) -> None:
         assert self.disk
         # Half of the slots are always left for reads.
-        while self._unsaved and len(self._writing) < max(1, min(WINDOW, self._slots // 2)):
+        while self._unsaved and len(self._writing) < max(1, min(MAX_COPIES, self._slots // 2)):
             key, _ = self._unsaved.popitem(last=False)
             if key in self.disk:
                 self._afterwards.append(partial(self._touch, key))
@@ -366,10 +366,10 @@ class Tiers:
             self._free_slots.append(slot)
 
 
-class TierSet:
+class TieredCacheGroup:
     """The moves of several pools, for the engine's loop."""
 
-    def __init__(self, members: Sequence[Tiers]) -> None:
+    def __init__(self, members: Sequence[TieredCache]) -> None:
         self._members = members
 
     @property

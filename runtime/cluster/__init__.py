@@ -9,10 +9,10 @@ from urllib.parse import urlsplit
 
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
-from infc.progress import Progress
+from infc.utils.progress import Progress
 
 if TYPE_CHECKING:
-    from infc.runtime.fleet.sites import DriverMaker, Site
+    from infc.runtime.fleet.cluster_backend import ClusterBackend, DriverMaker
 
 _KNOCK_SECONDS = 5
 _SETTINGS = {
@@ -34,16 +34,16 @@ def join(
     on_cpu: bool,
     driver: "DriverMaker | None",
     progress: Progress,
-) -> "Site":
+) -> "ClusterBackend":
     if not find_spec("ray"):
         raise InfcError('--cluster needs Ray. Run `pip install "infc[cluster]"` on every machine.')
     if address != "auto":
         _knock(address)
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
-    from infc.runtime.cluster.site import Cluster
+    from infc.runtime.cluster.ray_cluster import RayCluster
 
-    return Cluster(address, artifacts, on_cpu, driver, progress)
+    return RayCluster(address, artifacts, on_cpu, driver, progress)
 
 
 def _knock(address: str) -> None:

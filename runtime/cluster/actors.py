@@ -17,7 +17,7 @@ SIDE = "side"
 _MOST_NOTICES = 100
 
 
-class Actor(NamedTuple):
+class ActorRef(NamedTuple):
     handle: Any
     role: str
     machine: str
@@ -97,13 +97,13 @@ def on_machine(machine: str) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(machine, soft=False)}
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     process: int
     progress: tuple[str, int, int]
     notices: list[str]
 
 
-class Host:
+class MonitoredActor:
     """An actor that the dispatcher's process watches, and whose notices it shows."""
 
     def __init__(self) -> None:
@@ -119,7 +119,7 @@ class Host:
         self._progress = task, done, total
 
     @ray.method(concurrency_group=SIDE)
-    def pulse(self) -> Pulse:
-        return Pulse(
+    def pulse(self) -> Heartbeat:
+        return Heartbeat(
             os.getpid(), self._progress, [self._notices.popleft() for _ in range(len(self._notices))]
         )

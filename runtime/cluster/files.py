@@ -11,16 +11,17 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
-from infc.artifact.manifest import Manifest, StoredFile
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store, digest, pinned
+from infc.artifact.schema.manifest import Manifest
+from infc.build_cache.store import BuildCache, digest, pinned
 from infc.errors import DamagedArtifact, InfcError, explain_os_error
-from infc.progress import Progress
-from infc.runtime.cluster.actors import Actor
+from infc.files.records import FileDigest
+from infc.runtime.cluster.actors import ActorRef
+from infc.utils.progress import Progress
 
 _PIECE_BYTES, _PIECES_AHEAD = 16 << 20, 3
 _NAME = "file"
-Files = dict[str, tuple[Path, StoredFile]]
+Files = dict[str, tuple[Path, FileDigest]]
 """By the name in the manifest: where each lies on the serving machine."""
 
 
@@ -33,7 +34,7 @@ def files_of(artifact: Artifact, progress: Progress) -> Files:
     return {name: (artifact.place(name), stored) for name in names if (stored := artifact.stored(name))}
 
 
-class Depot:
+class FileServer:
     """On the serving machine. It gives out those files, and no others."""
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
@@ -52,21 +53,21 @@ class Depot:
 
 
 @dataclass(frozen=True)
-class Consignment:
+class ArtifactHandle:
     """All that another machine needs to open an artifact."""
 
     path: Path
     checksum: str
     manifest: Manifest
     files: Files
-    depot: Actor
+    depot: ActorRef
 
 
-class SentArtifact(Artifact):
-    def __init__(self, sent: Consignment) -> None:
+class RemoteArtifact(Artifact):
+    def __init__(self, sent: ArtifactHandle) -> None:
         self.path, self.checksum, self.manifest = sent.path, sent.checksum, sent.manifest
         self._open_no_files()
-        self._sent, self._store = sent, Store()
+        self._sent, self._store = sent, BuildCache()
         self._pins = ExitStack()
         """What is in use is not pruned. They last as long as the process."""
         self._places = cache(self._find)
@@ -74,7 +75,7 @@ class SentArtifact(Artifact):
     def place(self, name: str) -> Path:
         return self._places(name)
 
-    def stored(self, name: str) -> StoredFile:
+    def stored(self, name: str) -> FileDigest:
         return self._sent.files[name][1]
 
     def _damaged(self, problem: str) -> DamagedArtifact:

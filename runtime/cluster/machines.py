@@ -8,22 +8,22 @@ import ray
 
 import infc
 from infc.errors import InfcError
-from infc.runtime.cluster.actors import Actor, on_machine
-from infc.runtime.cluster.files import Consignment, SentArtifact
-from infc.runtime.devices.discovery import open_driver
-from infc.runtime.devices.driver import Driver
-from infc.runtime.fleet.placement import Machine, Seat, survey
-from infc.runtime.fleet.sites import DriverMaker
+from infc.runtime.cluster.actors import ActorRef, on_machine
+from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
+from infc.runtime.devices.cuda.discovery import open_driver
+from infc.runtime.devices.cuda.driver import Driver
+from infc.runtime.fleet.cluster_backend import DriverMaker
+from infc.runtime.fleet.placement import DeviceAssignment, Machine, survey
 from infc.runtime.timeouts import POLLS, Timeout
 
 
 @dataclass(frozen=True)
-class Outfit:
+class DriverFactory:
     """How a process on any machine gets its driver."""
 
     uses_cards: bool
     maker: DriverMaker | None
-    artifacts: Sequence[Consignment]
+    artifacts: Sequence[ArtifactHandle]
 
     @property
     def environment(self) -> dict[str, object] | None:
@@ -33,16 +33,18 @@ class Outfit:
     def driver(self) -> Driver | None:
         if not self.uses_cards:
             return None
-        return self.maker(list(map(SentArtifact, self.artifacts))) if self.maker else open_driver()
+        return self.maker(list(map(RemoteArtifact, self.artifacts))) if self.maker else open_driver()
 
 
-def _look(version: str, outfit: Outfit, taken: Sequence[Seat], id: str, name: str) -> Machine:
+def _look(
+    version: str, outfit: DriverFactory, taken: Sequence[DeviceAssignment], id: str, name: str
+) -> Machine:
     if version != infc.__version__:
         raise InfcError(f"It has infc {infc.__version__}, and the server has {version}.")
     return survey(outfit.driver(), taken, id, name)
 
 
-def survey_nodes(outfit: Outfit, taken: Sequence[Seat], seconds: float) -> list[Machine]:
+def survey_nodes(outfit: DriverFactory, taken: Sequence[DeviceAssignment], seconds: float) -> list[Machine]:
     # A process that has opened a driver holds memory on the cards until it ends.
     look = ray.remote(max_calls=int(outfit.uses_cards), max_retries=0, runtime_env=outfit.environment)(_look)
     nodes, machines = [node for node in ray.nodes() if node["Alive"]], []
@@ -59,7 +61,7 @@ def survey_nodes(outfit: Outfit, taken: Sequence[Seat], seconds: float) -> list[
         pass
     for node, result in zip(nodes, results, strict=True):
         try:
-            found = Actor(None, "infc", node["NodeName"]).get(result, timeout=0)
+            found = ActorRef(None, "infc", node["NodeName"]).get(result, timeout=0)
         except InfcError as error:
             logging.getLogger("infc").warning("%s is left out. %s", node["NodeName"], error)
         else:

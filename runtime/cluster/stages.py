@@ -8,22 +8,23 @@ from typing import NamedTuple
 import numpy as np
 import ray
 
-from infc.artifact.manifest import CacheKind, Stage
-from infc.runtime.cache.mover import PageMover
-from infc.runtime.cache.tiers import Copy
-from infc.runtime.cluster.actors import SIDE, Host
-from infc.runtime.cluster.files import Consignment, SentArtifact
-from infc.runtime.cluster.machines import Outfit
+from infc.artifact.schema.caches import CacheKind
+from infc.artifact.schema.stages import StagePlan
+from infc.runtime.cache.tiers import PageCopy
+from infc.runtime.cluster.actors import SIDE, MonitoredActor
+from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
+from infc.runtime.cluster.machines import DriverFactory
 from infc.runtime.devices.base import Device
-from infc.runtime.devices.driver import FoundCard
-from infc.runtime.fleet.placement import Seat
-from infc.runtime.loading import load_stages, open_card, open_cpu, room_of
-from infc.runtime.protocols import StageFacts
-from infc.runtime.sizing import Room, Sizing
+from infc.runtime.devices.cuda.driver import PhysicalCard
+from infc.runtime.executor.base import StageInfo
+from infc.runtime.executor.page_copier import LocalPageCopier
+from infc.runtime.fleet.placement import DeviceAssignment
+from infc.runtime.loading.loader import load_stages, open_card, open_cpu, room_of
+from infc.runtime.loading.sizing import LoadPlanner, StageCapacity
 
 
 @dataclass
-class Load:
+class StagePayload:
     """A step, as it passes from stage to stage. Only bytes, which Ray carries far quicker than arrays."""
 
     table: bytes
@@ -35,17 +36,17 @@ class Load:
 
 
 class Loaded(NamedTuple):
-    model: StageFacts
-    draft: StageFacts | None
+    model: StageInfo
+    draft: StageInfo | None
 
 
-class StageHost(Host):
+class StageActor(MonitoredActor):
     _device: Device
 
-    def __init__(self, sent: Consignment, outfit: Outfit, seat: Seat) -> None:
+    def __init__(self, sent: ArtifactHandle, outfit: DriverFactory, assignment: DeviceAssignment) -> None:
         super().__init__()
-        self._artifact, self._outfit, self._seat = SentArtifact(sent), outfit, seat
-        self._movers: dict[int, PageMover] = {}
+        self._artifact, self._outfit, self._seat = RemoteArtifact(sent), outfit, assignment
+        self._movers: dict[int, LocalPageCopier] = {}
         self._held = ExitStack()
 
     # Loading, in the steps of `load_pipeline`.
@@ -53,7 +54,9 @@ class StageHost(Host):
     def unload(self) -> None:
         self._held.close()
 
-    def open_card(self, stage: Stage, cards: Mapping[Stage, FoundCard], overlap: bool) -> int | None:
+    def open_card(
+        self, stage: StagePlan, cards: Mapping[StagePlan, PhysicalCard], overlap: bool
+    ) -> int | None:
         """Returns its room, or None for a stage on the CPU."""
         if stage not in cards:
             return None
@@ -64,13 +67,13 @@ class StageHost(Host):
         )
         return self._device.room
 
-    def open(self, stage: Stage) -> Room:
+    def open(self, stage: StagePlan) -> StageCapacity:
         if not self._seat.card:
             self._device = open_cpu(self._artifact, stage, self._seat.threads, self._seat.sharers)
             self._held.callback(self._device.close)
         return room_of(self._device)
 
-    def load(self, sizing: Sizing, stage: Stage, pools: Mapping[CacheKind, int]) -> Loaded:
+    def load(self, sizing: LoadPlanner, stage: StagePlan, pools: Mapping[CacheKind, int]) -> Loaded:
         own = load_stages(
             self._artifact,
             sizing,
@@ -87,7 +90,7 @@ class StageHost(Host):
 
     # Steps.
 
-    def run(self, is_draft: bool, load: Load) -> Load:
+    def run(self, is_draft: bool, load: StagePayload) -> StagePayload:
         pipeline = self._pipeline.draft if is_draft else self._pipeline
         assert pipeline
         flight, is_last = pipeline.flight(), bool(pipeline.stages[0].head)
@@ -98,9 +101,9 @@ class StageHost(Host):
         values = [array.tobytes() for array in (flight.logits().values() if is_last else flight.outputs())]
         pipeline.spare_flights.append(flight)
         return (
-            Load(b"", (), values, seconds, tokens)
+            StagePayload(b"", (), values, seconds, tokens)
             if is_last
-            else Load(load.table, load.logit_rows, values, seconds)
+            else StagePayload(load.table, load.logit_rows, values, seconds)
         )
 
     def check_weights(self) -> None:
@@ -111,7 +114,7 @@ class StageHost(Host):
     def add_mover(self, number: int, slots: int, kind: CacheKind) -> None:
         self._movers[number] = self._pipeline.mover(slots, kind)
 
-    def move(self, number: int, copies: Sequence[Copy]) -> None:
+    def move(self, number: int, copies: Sequence[PageCopy]) -> None:
         self._movers[number].move(copies, before_next_step=False).finish()
 
     @ray.method(concurrency_group=SIDE)

@@ -9,19 +9,19 @@ from functools import partial
 import numpy as np
 import ray
 
-from infc.artifact.manifest import CacheKind
+from infc.artifact.schema.caches import CacheKind
 from infc.errors import InfcError
-from infc.progress import Progress
-from infc.runtime.chat.prompts import Prompt
-from infc.runtime.cluster.actors import Actor, Host, Pulse
-from infc.runtime.cluster.files import Consignment, SentArtifact
-from infc.runtime.cluster.machines import Outfit
-from infc.runtime.cluster.pipeline import load_across
-from infc.runtime.fleet.letters import Capacity, Charter, Letter, Parcel, Reading
-from infc.runtime.fleet.sites import loader_for
+from infc.runtime.chat.prompt import TokenizedPrompt
+from infc.runtime.cluster.actors import ActorRef, Heartbeat, MonitoredActor
+from infc.runtime.cluster.executor import load_remote_executor
+from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
+from infc.runtime.cluster.machines import DriverFactory
+from infc.runtime.core.statistics import Statistics
+from infc.runtime.fleet.cluster_backend import loader_for
+from infc.runtime.fleet.messages import PrefillResult, WorkerConfig, WorkerInfo, WorkerMessage, WorkerOutput
 from infc.runtime.fleet.worker import Worker
-from infc.runtime.requests import Request
-from infc.runtime.statistics import Statistics
+from infc.runtime.requests.request import Request
+from infc.utils.progress import Progress
 
 READS, EXPORTS = "reads", "exports"
 """Both wait for steps, so they have threads of their own."""
@@ -32,23 +32,33 @@ _CLOSING_SECONDS = 30
 """For what is bound for the disk cache."""
 
 
-class WorkerHost(Host):
-    def start(self, sent: Consignment, outfit: Outfit, charter: Charter, stages: Sequence[Actor]) -> Capacity:
+class WorkerActor(MonitoredActor):
+    def start(
+        self,
+        sent: ArtifactHandle,
+        outfit: DriverFactory,
+        worker_config: WorkerConfig,
+        stages: Sequence[ActorRef],
+    ) -> WorkerInfo:
         """With no `stages`, they are all in this process."""
-        artifact = SentArtifact(sent)
+        artifact = RemoteArtifact(sent)
         if stages:
-            load = partial(load_across, artifact.manifest, stages, charter.seats)
-            self._worker = Worker(artifact, charter, load)
+            load = partial(load_remote_executor, artifact.manifest, stages, worker_config.assignments)
+            self._worker = Worker(artifact, worker_config, load)
         else:
-            driver = outfit.driver() if any(seat.card for seat in charter.seats) else None
-            self._worker = Worker(artifact, charter, loader_for(artifact, charter.seats, driver, self.report))
+            driver = (
+                outfit.driver() if any(assignment.card for assignment in worker_config.assignments) else None
+            )
+            self._worker = Worker(
+                artifact, worker_config, loader_for(artifact, worker_config.assignments, driver, self.report)
+            )
         return self._worker.capacity()
 
     def call(self, method: str, *arguments: object) -> object:
         return getattr(self._worker, method)(*arguments)
 
     @ray.method(concurrency_group=READS)
-    def read(self, number: int, request: Request, prompt: Prompt) -> Reading | None:
+    def read(self, number: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
         return self._worker.read(number, request, prompt)
 
     @ray.method(concurrency_group=EXPORTS)
@@ -59,9 +69,9 @@ class WorkerHost(Host):
 class RemoteWorker:
     """Its host and its stages end together."""
 
-    _capacity: Capacity
+    _capacity: WorkerInfo
 
-    def __init__(self, host: Actor, stages: Sequence[Actor] = ()) -> None:
+    def __init__(self, host: ActorRef, stages: Sequence[ActorRef] = ()) -> None:
         self._host, self._stages = host, stages
         self._last_pulse, self._is_lost = 0.0, False
 
@@ -69,8 +79,10 @@ class RemoteWorker:
         """A replica needs only a prefill worker's host."""
         return RemoteWorker, (self._host,)
 
-    def start(self, sent: Consignment, outfit: Outfit, charter: Charter, progress: Progress) -> None:
-        started, actors = self._host.start("start", sent, outfit, charter, self._stages), self._actors()
+    def start(
+        self, sent: ArtifactHandle, outfit: DriverFactory, worker_config: WorkerConfig, progress: Progress
+    ) -> None:
+        started, actors = self._host.start("start", sent, outfit, worker_config, self._stages), self._actors()
         pulses = [actor.start("pulse") for actor in actors]
         while not ray.wait([started], timeout=_LOADING_PULSE_SECONDS)[0]:
             progress("", 0, 0)
@@ -85,16 +97,16 @@ class RemoteWorker:
         processes = tuple((actor.machine, _shown(actor, actor.call("pulse")).process) for actor in actors)
         self._capacity = capacity._replace(processes=processes)
 
-    def _actors(self) -> list[Actor]:
+    def _actors(self) -> list[ActorRef]:
         return [self._host, *self._stages]
 
-    def capacity(self) -> Capacity:
+    def capacity(self) -> WorkerInfo:
         return self._capacity
 
-    def post(self, letters: Sequence[Letter]) -> None:
+    def post(self, letters: Sequence[WorkerMessage]) -> None:
         self._host.call("call", "post", letters)
 
-    def collect(self) -> list[Parcel]:
+    def collect(self) -> list[WorkerOutput]:
         try:
             if (now := time.monotonic()) - self._last_pulse > _PULSE_SECONDS:
                 self._last_pulse, actors = now, self._actors()
@@ -108,7 +120,7 @@ class RemoteWorker:
     def statistics(self) -> Statistics:
         return self._host.call("call", "statistics")
 
-    def read(self, number: int, request: Request, prompt: Prompt) -> Reading | None:
+    def read(self, number: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
         return self._host.call("read", number, request, prompt)
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
@@ -125,7 +137,7 @@ class RemoteWorker:
             actor.kill()
 
 
-def _shown(actor: Actor, pulse: Pulse) -> Pulse:
+def _shown(actor: ActorRef, pulse: Heartbeat) -> Heartbeat:
     for notice in pulse.notices:
         logging.getLogger("infc").warning("On %s: %s", actor.machine, notice)
     return pulse

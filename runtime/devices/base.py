@@ -11,9 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from infc.artifact.arithmetic import Arithmetic
-from infc.artifact.weight_files import WeightFile
 from infc.errors import StuckError
+from infc.files.weight_files import WeightFile
+from infc.formats.arithmetic import Arithmetic
 
 
 class Cleanup(ExitStack):
@@ -100,16 +100,16 @@ class Device(Queue, Protocol):
     spare: int
     """The part of its headroom that a model may take if it has to."""
 
-    def side_queue(self) -> Queue:
+    def copy_queue(self) -> Queue:
         """A queue for copies that overlap the kernels."""
 
-    def trial_rows(self, kernel: str) -> list[int]:
+    def check_sizes(self, kernel: str) -> list[int]:
         """Step sizes that between them reach all of a kernel's code."""
 
     def arithmetic(self, kernel: str, rows: int) -> Arithmetic:
         """In what a kernel multiplies for a step of this size."""
 
-    def spoil_scratch(self) -> bool:
+    def reset_scratch(self) -> bool:
         """Wipe what kernels left for each other. Returns whether their counters were at zero, as they must be."""
 
     def allocate(self, size: int) -> int: ...
@@ -124,7 +124,7 @@ class Device(Queue, Protocol):
 
     def free(self, address: int) -> None: ...
 
-    def host_array(self, size: int, must_pin: bool = False) -> np.ndarray:
+    def allocate_host(self, size: int, must_pin: bool = False) -> np.ndarray:
         """Bytes that any device can copy from and to. Where they can be pinned, the host does other work meanwhile."""
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> Segment: ...

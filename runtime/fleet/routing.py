@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Generic, TypeVar
 
-from infc.artifact.pages import PAGE_TOKENS
+from infc.formats.kv_cache import PAGE_TOKENS
 
 _CHOICE_TOKENS = 64
 """What sharing a worker with one more open answer costs. Its rows mostly hide behind reading the weights."""
@@ -17,7 +17,7 @@ _Worker = TypeVar("_Worker")
 
 
 @dataclass
-class Load:
+class WorkerLoad:
     """One worker's, as far as the dispatcher knows."""
 
     capacity: int
@@ -41,7 +41,7 @@ class Load:
 @dataclass
 class Route(Generic[_Worker]):
     worker: _Worker
-    load: Load
+    load: WorkerLoad
     keys: Sequence[bytes]
     choices: int
     unread: int
@@ -52,7 +52,9 @@ class Router(Generic[_Worker]):
         self._sharers: Counter[bytes] = Counter()
         """The open requests that start with each page."""
 
-    def open(self, loads: Mapping[_Worker, Load], keys: Sequence[bytes], choices: int) -> Route[_Worker]:
+    def open(
+        self, loads: Mapping[_Worker, WorkerLoad], keys: Sequence[bytes], choices: int
+    ) -> Route[_Worker]:
         hits = {worker: load.hits(keys) for worker, load in loads.items()}
         # A prefix that many use is worth having twice, so they divide what it costs.
         prices = [PAGE_TOKENS / (1 + self._sharers[key]) for key in keys]

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from infc.artifact.manifest import MODEL_IR, names_in
+from infc.artifact.layout import MODEL_IR
 from infc.artifact.reader import Artifact
-from infc.artifact.text import TextCodec
+from infc.artifact.schema.program import argument_names
 from infc.errors import InfcError
 from infc.ir.graph import walk
 from infc.ir.parser import parse_module
-from infc.runtime.stage import weight_data
+from infc.runtime.executor.stage import weight_data
+from infc.tokenizer.codec import TextCodec
 
 _BY_POSITION = "positions."
 """The names of the tables with a row for each position of the context, such as the rotary angles."""
@@ -50,7 +51,7 @@ def _same_weights(one: Artifact, other: Artifact, by_position: bool) -> bool:
     names, other_names = (
         {
             name
-            for name in names_in(program.blocks(0, len(program.layers)), "weight")
+            for name in argument_names(program.blocks(0, len(program.layers)), "weight")
             if name.startswith(_BY_POSITION) == by_position
         }
         for program in (one.manifest.program, other.manifest.program)

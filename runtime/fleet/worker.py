@@ -12,19 +12,27 @@ from typing import TypeVar
 
 import numpy as np
 
-from infc.artifact.manifest import CacheKind
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.caches import CacheKind
 from infc.errors import DeviceError, InfcError, RequestError
-from infc.processor import usable_memory
-from infc.runtime.assembly import assemble
-from infc.runtime.cache.inbox import Inbox, Name
-from infc.runtime.chat.prompts import Prompt
-from infc.runtime.fleet.handover import Exporter, Importer
-from infc.runtime.fleet.letters import Capacity, Charter, Letter, Parcel, Reader, Reading, Ticket
-from infc.runtime.generation import Item, Job
-from infc.runtime.protocols import AnyPipeline
-from infc.runtime.requests import Request
-from infc.runtime.statistics import Statistics
+from infc.host.processor import usable_memory
+from infc.runtime.cache.receiver import KVReceiver, PageName
+from infc.runtime.chat.prompt import TokenizedPrompt
+from infc.runtime.core.builder import assemble
+from infc.runtime.core.statistics import Statistics
+from infc.runtime.executor.base import Executor
+from infc.runtime.fleet.kv_transfer import KVExporter, KVImporter
+from infc.runtime.fleet.messages import (
+    PrefillClient,
+    PrefillResult,
+    WorkerConfig,
+    WorkerInfo,
+    WorkerMessage,
+    WorkerOutput,
+    WorkerRequest,
+)
+from infc.runtime.generation.request_state import DeltaOrError, RequestState
+from infc.runtime.requests.request import Request
 from infc.runtime.timeouts import POLLS, StepWatchdog
 
 _BEAT_SECONDS = 1
@@ -34,37 +42,46 @@ _MOST_FETCHES = 4
 
 
 class Worker:
-    def __init__(self, artifact: Artifact, charter: Charter, load: Callable[..., AnyPipeline]) -> None:
-        sharers, self._watchdog = charter.seats[0].sharers, StepWatchdog(charter.step_timeout)
-        self._beat = min(_BEAT_SECONDS, charter.step_timeout / POLLS)
-        self._inbox = Inbox(usable_memory() // 8 // sharers, charter.prefill) if charter.prefill else None
+    def __init__(
+        self, artifact: Artifact, worker_config: WorkerConfig, load: Callable[..., Executor]
+    ) -> None:
+        sharers, self._watchdog = (
+            worker_config.assignments[0].sharers,
+            StepWatchdog(worker_config.step_timeout),
+        )
+        self._beat = min(_BEAT_SECONDS, worker_config.step_timeout / POLLS)
+        self._inbox = (
+            KVReceiver(usable_memory() // 8 // sharers, worker_config.prefill)
+            if worker_config.prefill
+            else None
+        )
         self._stepper, self._setting = assemble(
-            artifact, charter.options, load, charter.corpus, sharers, self._inbox
+            artifact, worker_config.options, load, worker_config.corpus, sharers, self._inbox
         )
         self._mail, self._importer = (
             self._stepper.mail,
-            self._inbox and Importer(self._stepper, self._ask, self._inbox),
+            self._inbox and KVImporter(self._stepper, self._ask, self._inbox),
         )
-        self._exporters: dict[CacheKind, Exporter] = {}
+        self._exporters: dict[CacheKind, KVExporter] = {}
         self._fetchers = ThreadPoolExecutor(_MOST_FETCHES, "infc-fetcher")
         self._builders = ThreadPoolExecutor(2, "infc-builder")
         self._lock = threading.Lock()
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, RequestState] = {}
         self._building: set[int] = set()
         self._fetching: set[int] = set()
-        self._waiting_to_fetch: dict[int, tuple[Job, Reader]] = {}
+        self._waiting_to_fetch: dict[int, tuple[RequestState, PrefillClient]] = {}
         self._fetches: Counter[str | None] = Counter()
         """Those under way, by tenant."""
         self._cancelled: deque[int] = deque(maxlen=4096)
         """A reading comes from a replica, so the dispatcher's cancelling can overtake it."""
-        self._readings: dict[int, Future[list[Item]]] = {}
-        self._received: dict[int, list[Name]] = {}
-        self._parcels: deque[Parcel] = deque()
+        self._readings: dict[int, Future[list[DeltaOrError]]] = {}
+        self._received: dict[int, list[PageName]] = {}
+        self._parcels: deque[WorkerOutput] = deque()
         self._news = threading.Event()
 
-    def capacity(self) -> Capacity:
-        tiers = self._stepper.scheduler.roster.tiers
-        return Capacity(self._setting.max_context, tiers.capacity, self._stepper.uses_cards)
+    def capacity(self) -> WorkerInfo:
+        tiers = self._stepper.scheduler.kv_manager.tiers
+        return WorkerInfo(self._setting.max_context, tiers.capacity, self._stepper.uses_cards)
 
     def statistics(self) -> Statistics:
         return self._result(self._stepper.statistics_soon())
@@ -98,7 +115,7 @@ class Worker:
 
     # As a replica.
 
-    def post(self, letters: Sequence[Letter]) -> None:
+    def post(self, letters: Sequence[WorkerMessage]) -> None:
         self._check()
         for letter in letters:
             if isinstance(letter, int):
@@ -111,7 +128,7 @@ class Worker:
             else:
                 self._take(letter)
 
-    def collect(self) -> list[Parcel]:
+    def collect(self) -> list[WorkerOutput]:
         self._news.wait(self._beat)
         self._news.clear()
         if not self._parcels:
@@ -120,14 +137,14 @@ class Worker:
             self._news.set()
         return [self._parcels.popleft() for _ in range(len(self._parcels))]
 
-    def _take(self, ticket: Ticket) -> None:
+    def _take(self, ticket: WorkerRequest) -> None:
         try:
-            job = Job(ticket.request, self._setting, True, ticket.prompt)
+            job = RequestState(ticket.request, self._setting, True, ticket.prompt)
             job.resume(ticket.answered)
         except Exception as error:
             self._building.discard(ticket.number)
             refusal = error if isinstance(error, RequestError) else InfcError(f"A replica failed: {error!r}")
-            self._parcels.append(Parcel(ticket.number, [refusal], [], 0))
+            self._parcels.append(WorkerOutput(ticket.number, [refusal], [], 0))
             self._news.set()
             return
         job.made -= ticket.age
@@ -144,10 +161,10 @@ class Worker:
             else:
                 self._start(job)
 
-    def _start(self, job: Job) -> None:
+    def _start(self, job: RequestState) -> None:
         self._mail.send(("start", job), choices=job.open, bounded=False)
 
-    def _sort(self, number: int, job: Job, reader: Reader) -> None:
+    def _sort(self, number: int, job: RequestState, reader: PrefillClient) -> None:
         """A prompt that is mostly cached must not queue behind those that are not."""
         if self._importer and not self._mail.ended and self._importer.gap(job, reader):
             with self._lock:
@@ -170,7 +187,7 @@ class Worker:
         with self._lock:
             self._fetches -= own
 
-    def _fetch(self, number: int, job: Job, reader: Reader) -> None:
+    def _fetch(self, number: int, job: RequestState, reader: PrefillClient) -> None:
         assert self._importer
         received = self._received[number] = []
         began = time.monotonic()
@@ -184,7 +201,7 @@ class Worker:
             job.first_step = began if received else 0.0
             self._end_fetch(number, job)
 
-    def _end_fetch(self, number: int, job: Job) -> None:
+    def _end_fetch(self, number: int, job: RequestState) -> None:
         with self._lock, suppress(InfcError):
             self._fetching.remove(number)
             if job.open:
@@ -214,7 +231,7 @@ class Worker:
         hand_over(*arguments)
         self._news.set()
 
-    def _pack(self, number: int, items: list[Item]) -> None:
+    def _pack(self, number: int, items: list[DeltaOrError]) -> None:
         self._drop_received(number)
         if not (job := self._jobs.get(number)):
             return
@@ -222,14 +239,14 @@ class Worker:
             self._jobs.pop(number, None)
         # The engine's own end is no fault of the request, which goes on elsewhere.
         items = [item for item in items if isinstance(item, RequestError) or not isinstance(item, InfcError)]
-        usages = [generation.usage() for generation in job.generations]
+        usages = [generation.usage() for generation in job.choices]
         if items:
-            self._parcels.append(Parcel(number, items, usages, time.monotonic() - job.first_step))
+            self._parcels.append(WorkerOutput(number, items, usages, time.monotonic() - job.first_step))
 
     # As a prefill worker.
 
-    def read(self, number: int, request: Request, prompt: Prompt) -> Reading | None:
-        job = Job(request, self._setting, False, prompt)
+    def read(self, number: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
+        job = RequestState(request, self._setting, False, prompt)
         job.put = partial(self._end_reading, number)
         with self._lock:
             if number in self._cancelled:
@@ -243,15 +260,15 @@ class Worker:
             self._jobs.pop(number, None)
         if items and isinstance(items[-1], InfcError):
             raise items[-1]
-        sequence = job.generations[0].sequence
-        return Reading(sequence.keys, sequence.cached) if items else None
+        sequence = job.choices[0].sequence
+        return PrefillResult(sequence.keys, sequence.cached) if items else None
 
-    def _end_reading(self, number: int, items: list[Item]) -> None:
+    def _end_reading(self, number: int, items: list[DeltaOrError]) -> None:
         if reading := self._readings.pop(number, None):
             reading.set_result(items)
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
         with self._lock:
             if kind not in self._exporters:
-                self._exporters[kind] = Exporter(self._stepper, self._ask, kind)
+                self._exporters[kind] = KVExporter(self._stepper, self._ask, kind)
         return self._exporters[kind].export(keys)

@@ -82,7 +82,7 @@ class Draft(NamedTuple):
 NO_DRAFT = Draft([])
 
 
-class Tail(NamedTuple):
+class StateSlots(NamedTuple):
     """The last fields of a step's chunk."""
 
     window: "tuple[int, array[int]]"
@@ -90,7 +90,7 @@ class Tail(NamedTuple):
     saves: list[tuple[int, int]]
 
 
-class Work(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """One sequence's part of a step: positions from `first` to `end`, then its draft."""
 
     sequence: Sequence
@@ -99,4 +99,4 @@ class Work(NamedTuple):
     answers: bool
     """Whether it reaches the last token, so that what is sampled belongs to the answer."""
     draft: Draft = NO_DRAFT
-    tail: Tail | None = None
+    tail: StateSlots | None = None

@@ -15,25 +15,25 @@ from aiohttp.typedefs import Handler
 
 from infc.errors import InfcError
 from infc.runtime.async_engine import AsyncEngine
-from infc.runtime.chat.conversation import Json
 from infc.runtime.engine import Engine
-from infc.runtime.server import tokens
-from infc.runtime.server.bodies import parse_json
-from infc.runtime.server.chat import Chat
-from infc.runtime.server.completions import Completions
-from infc.runtime.server.connections import Connections
-from infc.runtime.server.desk import Desk, served_name
-from infc.runtime.server.exchange import Exchange
-from infc.runtime.server.failures import Refusal
-from infc.runtime.server.gate import VISIT, Gate
-from infc.runtime.server.health import Health
-from infc.runtime.server.intake import LARGEST_BODY, Intake
-from infc.runtime.server.keys import Account
-from infc.runtime.server.messages import Messages
-from infc.runtime.server.metrics import key_exposition, server_exposition
-from infc.runtime.server.reply import Reply
-from infc.runtime.server.responses import Responses
-from infc.runtime.server.settings import Settings
+from infc.runtime.requests.conversation import Json
+from infc.runtime.server.accounts.keys import Account
+from infc.runtime.server.api import tokenization
+from infc.runtime.server.api.anthropic.messages import MessagesHandler
+from infc.runtime.server.api.handler import ApiHandler
+from infc.runtime.server.api.openai.chat import ChatHandler
+from infc.runtime.server.api.openai.completions import CompletionsHandler
+from infc.runtime.server.api.openai.responses import ResponsesHandler
+from infc.runtime.server.api.request_builder import RequestBuilder, served_name
+from infc.runtime.server.config import ServerConfig
+from infc.runtime.server.errors import HttpError
+from infc.runtime.server.fields.body import parse_json
+from infc.runtime.server.http.body_limiter import MAX_BODY_BYTES, BodyLimiter
+from infc.runtime.server.http.connections import ConnectionLimiter
+from infc.runtime.server.http.middleware import VISIT, Middleware
+from infc.runtime.server.http.response_writer import ResponseWriter
+from infc.runtime.server.monitoring.health import HealthCheck
+from infc.runtime.server.monitoring.metrics import key_exposition, server_exposition
 from infc.runtime.timeouts import Timeout
 
 _Read = TypeVar("_Read")
@@ -43,16 +43,19 @@ _PAGE_POLICY = (
 )
 
 
-def make_app(engine: AsyncEngine, settings: Settings | None = None) -> web.Application:
-    return Server(engine.engine, settings or Settings()).app
+def make_app(engine: AsyncEngine, settings: ServerConfig | None = None) -> web.Application:
+    return Server(engine.engine, settings or ServerConfig()).app
 
 
 class Server:
-    def __init__(self, engine: Engine, settings: Settings, is_loopback: bool = True) -> None:
+    def __init__(self, engine: Engine, settings: ServerConfig, is_loopback: bool = True) -> None:
         self._engine, self._settings, self._keyring = engine, settings, settings.keyring
-        self.connections = Connections(settings, engine.max_open)
-        self.gate, self._intake = Gate(settings, self.connections, is_loopback), Intake(settings.keyring)
-        self.health = Health(engine, settings.step_timeout)
+        self.connections = ConnectionLimiter(settings, engine.max_open)
+        self.gate, self._intake = (
+            Middleware(settings, self.connections, is_loopback),
+            BodyLimiter(settings.keyring),
+        )
+        self.health = HealthCheck(engine, settings.step_timeout)
         self._name, self._started = settings.alias or engine.model.name, int(time.time())
         if self._name in engine.model.adapters:
             raise InfcError(f"An adapter is named {self._name} too. Give the base another --alias.")
@@ -60,7 +63,7 @@ class Server:
         self.open_requests = 0
         """Those for an answer, from their first byte."""
         self.is_draining = False
-        self.app = web.Application(client_max_size=LARGEST_BODY, middlewares=[self.gate.middleware])
+        self.app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self.gate.middleware])
         self.app.on_response_prepare.append(self.gate.add_headers)
         self.app.add_routes(
             [
@@ -69,14 +72,14 @@ class Server:
                 web.get("/metrics", self._metrics),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
-                web.post("/v1/completions", self._answering(Completions)),
-                web.post("/v1/chat/completions", self._answering(Chat)),
-                web.post("/v1/responses", self._answering(Responses)),
-                web.post("/v1/messages", self._answering(Messages)),
-                web.post("/v1/messages/count_tokens", self._computing(tokens.count_tokens)),
-                web.post("/tokenize", self._computing(tokens.tokenize)),
+                web.post("/v1/completions", self._answering(CompletionsHandler)),
+                web.post("/v1/chat/completions", self._answering(ChatHandler)),
+                web.post("/v1/responses", self._answering(ResponsesHandler)),
+                web.post("/v1/messages", self._answering(MessagesHandler)),
+                web.post("/v1/messages/count_tokens", self._computing(tokenization.count_tokens)),
+                web.post("/tokenize", self._computing(tokenization.tokenize)),
                 web.get("/tokenizer_info", self._tokenizer_info),
-                web.post("/detokenize", self._computing(tokens.detokenize)),
+                web.post("/detokenize", self._computing(tokenization.detokenize)),
                 web.post(
                     "/v1/embeddings", _refusing("Embeddings are not supported. This server only writes text.")
                 ),
@@ -84,7 +87,7 @@ class Server:
             ]
         )
 
-    def _answering(self, api: type[Reply]) -> Handler:
+    def _answering(self, api: type[ApiHandler]) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
             self._refuse_if_draining()
             self.open_requests += 1
@@ -93,7 +96,7 @@ class Server:
                 reply = await self._read(request, api)
                 if visit.interruption:
                     raise visit.interruption
-                visit.exchange = Exchange(self._engine, reply, self._intake, visit.memory)
+                visit.exchange = ResponseWriter(self._engine, reply, self._intake, visit.memory)
                 with visit.account.admitted(reply.jobs) if visit.account else nullcontext():
                     return await visit.exchange.run(request, self._is_within_share(visit.account, reply))
             finally:
@@ -101,21 +104,23 @@ class Server:
 
         return handle
 
-    def _is_within_share(self, account: Account | None, reply: Reply) -> bool:
+    def _is_within_share(self, account: Account | None, reply: ApiHandler) -> bool:
         """Of the queue. A key's only request always is."""
         share = max(self._keyring.share_of(self._engine.max_open), sum(job.request.n for job in reply.jobs))
         return account is not None and account.open <= share
 
-    def _computing(self, compute: Callable[[Json, Desk], Json]) -> Handler:
+    def _computing(self, compute: Callable[[Json, RequestBuilder], Json]) -> Handler:
         async def handle(request: web.Request) -> web.Response:
             return web.json_response(await self._read(request, compute))
 
         return handle
 
-    async def _read(self, request: web.Request, read: Callable[[Json, Desk], _Read]) -> _Read:
+    async def _read(self, request: web.Request, read: Callable[[Json, RequestBuilder], _Read]) -> _Read:
         """Parsing, the template and the tokenizer all run off the event loop."""
         visit, setting = VISIT.get(), self._engine.setting
-        visit.desk = desk = Desk(self._name, setting, visit.account, self._settings.reasoning_budget)
+        visit.desk = desk = RequestBuilder(
+            self._name, setting, visit.account, self._settings.reasoning_budget
+        )
         visit.upload = Timeout(self._settings.upload_seconds)
         on_piece = partial(self.connections.was_read, request)
         async with self._intake.read(request, visit.account, on_piece) as body:
@@ -193,6 +198,6 @@ class Server:
 
 def _refusing(message: str) -> Handler:
     async def handle(request: web.Request) -> web.Response:
-        raise Refusal(404, message)
+        raise HttpError(404, message)
 
     return handle

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from infc.artifact.mappings import Mapping
-from infc.artifact.marks import cache_folder
-from infc.artifact.text import TextCodec
+from infc.build_cache.check_cache import cache_folder
 from infc.errors import InfcError
-from infc.paths import resolved, user_path
-from infc.progress import Progress
-from infc.runtime.speculation.ngrams import BREAK, NgramIndex, table_size
-from infc.sizes import format_size
+from infc.files.mappings import MappedFile
+from infc.runtime.speculation.ngram_index import BREAK, NgramIndex, table_size
+from infc.tokenizer.codec import TextCodec
+from infc.utils.paths import resolved, user_path
+from infc.utils.progress import Progress
+from infc.utils.sizes import format_size
 
 VERSION = 1
 """An index is one .npy file of int32: the number of tokens, the tokens, and the hash table."""
@@ -72,7 +72,7 @@ def open_corpus(files: dict[Path, bool], codec: TextCodec, vocabulary: int, prog
         with path.open("rb") as file:
             np.lib.format.read_magic(file)
             _, _, dtype = np.lib.format.read_array_header_1_0(file)
-            stored = np.frombuffer(Mapping.of(file.fileno(), path), dtype, offset=file.tell())
+            stored = np.frombuffer(MappedFile.of(file.fileno(), path), dtype, offset=file.tell())
         count = int(stored[0])
         tokens, table = stored[1 : 1 + count], stored[1 + count :]
         # A guess goes to the device, so even a damaged index must hold no token that the model lacks.

@@ -9,9 +9,9 @@ import safetensors.numpy
 
 import infc
 import support
-from infc.artifact.folders import list_files
 from infc.artifact.reader import Artifact
-from infc.artifact.writer import staged
+from infc.artifact.writer import atomic_folder
+from infc.files.folders import list_files
 
 
 def test_weights_are_ordinary_safetensors(cpu_artifact, llama):
@@ -80,14 +80,14 @@ def test_a_killed_writer_leaves_the_old_artifact_and_the_next_one_tidies_up(cpu_
     assert subprocess.run([sys.executable, "-c", script, artifact]).returncode == -signal.SIGKILL
     assert list_files(artifact) == list_files(cpu_artifact)
     assert len(list(artifact.parent.iterdir())) == 2
-    with staged(artifact) as folder:
+    with atomic_folder(artifact) as folder:
         (folder / "new").touch()
     assert [path.name for path in artifact.parent.rglob("*")] == [artifact.name, "new"]
 
 
 def test_a_build_that_is_under_way_is_not_tidied_up(tmp_path):
-    with pytest.raises(KeyboardInterrupt), staged(tmp_path / "out") as first:
-        with staged(tmp_path / "out") as second:
+    with pytest.raises(KeyboardInterrupt), atomic_folder(tmp_path / "out") as first:
+        with atomic_folder(tmp_path / "out") as second:
             (second / "file").touch()
             assert first.exists()
         raise KeyboardInterrupt

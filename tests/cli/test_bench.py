@@ -3,16 +3,16 @@ import json
 import pytest
 from safetensors.numpy import load_file
 
-from infc.bench.figures import summarize
-from infc.bench.load import Outcome
+from infc.bench.metrics import summarize
+from infc.bench.workload import RequestTiming
 from support import assert_refused, infc_command
 
 
 def test_figures_are_what_arithmetic_gives():
     outcomes = [
-        Outcome(0, [1, 1.1, 1.3], 100, 3, cached_tokens=80, drafted_tokens=4, accepted_tokens=1),
-        Outcome(1, [4, 4.6], 60, 2),
-        Outcome(2, [9], error="refused"),
+        RequestTiming(0, [1, 1.1, 1.3], 100, 3, cached_tokens=80, drafted_tokens=4, accepted_tokens=1),
+        RequestTiming(1, [4, 4.6], 60, 2),
+        RequestTiming(2, [9], error="refused"),
     ]
     figures = summarize(outcomes, concurrency=2, seconds=10, joules=500)
     assert (figures.failed, figures.prompt_tokens_per_second, figures.output_tokens_per_second) == (

@@ -10,15 +10,15 @@ from click.testing import CliRunner
 import infc
 import support
 from adapter_support import write_adapter
-from infc.artifact.folders import file_names
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
-from infc.artifact.writer import staged
+from infc.artifact.writer import atomic_folder
+from infc.build_cache.store import BuildCache
 from infc.cli import infc as command_line
-from infc.compiler.adapters.files import open_adapter
-from infc.compiler.c_compiler import CCompiler, InstructionSet
-from infc.compiler.frontend.models import open_model
+from infc.compiler.backends.cpu.c_compiler import CCompiler, InstructionSet
+from infc.compiler.frontend.lora.files import open_adapter
+from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError, explain_os_error
+from infc.files.folders import file_names
 from onnx_support import Decoder
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1000\n"
@@ -87,11 +87,11 @@ def test_a_full_disk_is_the_one_that_was_written_to(tmp_path):
 
     with (
         pytest.raises(OSError) as in_cache,
-        staged(tmp_path / "out"),
-        Store(tmp_path / "cache").entry("weights", "a", fill),
+        atomic_folder(tmp_path / "out"),
+        BuildCache(tmp_path / "cache").entry("weights", "a", fill),
     ):
         pass
-    with pytest.raises(OSError) as in_output, staged(tmp_path / "out") as folder:
+    with pytest.raises(OSError) as in_output, atomic_folder(tmp_path / "out") as folder:
         fill(folder)
     copying = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), "source", None, "destination")
     for error, place in (in_cache.value, "cache"), (in_output.value, "out"), (copying, "destination"):
@@ -99,12 +99,12 @@ def test_a_full_disk_is_the_one_that_was_written_to(tmp_path):
 
 
 def test_an_output_may_have_the_longest_name_but_not_be_a_mount_point(tmp_path, monkeypatch):
-    with staged(tmp_path / ("a" * 255)) as folder:
+    with atomic_folder(tmp_path / ("a" * 255)) as folder:
         (folder / "file").touch()
     assert (tmp_path / ("a" * 255) / "file").exists()
     (tmp_path / "volume").mkdir()
     monkeypatch.setattr(Path, "is_mount", lambda path: True)
-    with pytest.raises(InfcError, match=r"mount point.*-o .*volume/NAME"), staged(tmp_path / "volume"):
+    with pytest.raises(InfcError, match=r"mount point.*-o .*volume/NAME"), atomic_folder(tmp_path / "volume"):
         pass
 
 
@@ -116,7 +116,7 @@ def test_a_compiler_that_lacks_memory_or_disk_is_not_called_missing(tmp_path, mo
     (tmp_path / "cc").write_text(f'[ "$1" = --version ] && exit\n{ending}\n')
     monkeypatch.setenv("CC", f"sh {tmp_path / 'cc'}")
     with pytest.raises(InfcError, match=cause) as raised:
-        CCompiler().build("", tmp_path / "library.so", InstructionSet("portable"), Store(tmp_path))
+        CCompiler().build("", tmp_path / "library.so", InstructionSet("portable"), BuildCache(tmp_path))
     assert "Install" not in str(raised.value)
 
 
@@ -144,14 +144,14 @@ def test_a_pointer_in_place_of_any_file_of_a_model_is_named(llama, tmp_path, kin
     (tmp_path / "additional_chat_templates").mkdir()
     for name in "chat_template.jinja", "additional_chat_templates/tool_use.jinja":
         (tmp_path / name).write_text("{{ messages }}")
-    assert_each_pointer_is_named(tmp_path, lambda name: open_model(str(tmp_path), True, Store()))
+    assert_each_pointer_is_named(tmp_path, lambda name: open_model(str(tmp_path), True, BuildCache()))
 
 
 def test_a_pointer_in_place_of_any_file_of_an_adapter_is_named(checkpoint, tmp_path):
     write_adapter(tmp_path / "adapter")
-    base = open_model(str(checkpoint("llama")), True, Store())
+    base = open_model(str(checkpoint("llama")), True, BuildCache())
     assert_each_pointer_is_named(
-        tmp_path, lambda name: open_adapter("a", str(tmp_path / "adapter"), base, Store())
+        tmp_path, lambda name: open_adapter("a", str(tmp_path / "adapter"), base, BuildCache())
     )
 
 

@@ -17,7 +17,7 @@ def test_each_of_rays_errors_is_given_its_own_cause(monkeypatch):
     import ray
     from ray import exceptions
 
-    from infc.runtime.cluster.actors import Actor
+    from infc.runtime.cluster.actors import ActorRef
 
     def in_task(cause):
         return exceptions.RayTaskError(
@@ -42,4 +42,4 @@ def test_each_of_rays_errors_is_given_its_own_cause(monkeypatch):
         (in_task(OSError(errno.ENOSPC, "No space left on device", "/cache")), "/cache: No space left"),
     ]:
         with pytest.raises(DeviceError, match=f"^Stage 1 on second .*{phrase}"):
-            Actor(None, "Stage 1", "second").get(None)
+            ActorRef(None, "Stage 1", "second").get(None)

@@ -20,10 +20,10 @@ import infc
 import local_cluster
 import support
 from fleet_support import INTERRUPTED, LONG, streams_through, wait_for_restart, workers
-from infc.artifact.manifest import names_in
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.program import argument_names
 from infc.errors import DeviceError, InfcError
-from infc.runtime.requests import Completion
+from infc.runtime.requests.outputs import Completion
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards
 from support import MIXED, alone, answers, kv_memory, sequences, wait_until
@@ -89,7 +89,7 @@ def test_two_stages_give_the_tokens_of_one_process_and_each_gets_only_its_layers
     files = {
         name: (artifact / weight.file).read_bytes() in contents for name, weight in program.weights.items()
     }
-    own = names_in(program.blocks(*program.stages[1].layers), "weight")
+    own = argument_names(program.blocks(*program.stages[1].layers), "weight")
     assert files == {name: name in own for name in files}
     assert not sent_files(cluster, "first")
 
@@ -282,15 +282,19 @@ def test_an_actor_that_ray_ends_for_memory_is_reported_as_that(cluster):
     """The third node counts its memory as full from the start, so nothing has to fill it."""
     import ray
 
-    from infc.runtime.cluster.actors import Actor, Host, on_machine
+    from infc.runtime.cluster.actors import ActorRef, MonitoredActor, on_machine
 
     cluster.add("third", environment={"RAY_memory_usage_threshold": "0.0001"})
     try:
         with ray.init(cluster.address, log_to_driver=False):
             [node] = (each["NodeID"] for each in ray.nodes() if each["NodeName"] == "third")
-            host = ray.remote(concurrency_groups={"side": 1})(Host).options(**on_machine(node)).remote()
+            host = (
+                ray.remote(concurrency_groups={"side": 1})(MonitoredActor)
+                .options(**on_machine(node))
+                .remote()
+            )
             with pytest.raises(DeviceError, match=r"The engine on third was ended by Ray, because .* memory"):
-                wait_until(lambda: not Actor(host, "The engine", "third").call("pulse"))
+                wait_until(lambda: not ActorRef(host, "The engine", "third").call("pulse"))
     finally:
         cluster.kill("third")
 

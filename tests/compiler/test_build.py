@@ -8,9 +8,9 @@ import pytest
 
 import infc
 import support
-from infc.artifact.folders import list_files
 from infc.artifact.reader import Artifact
-from infc.artifact.tensor_files import write_tensors
+from infc.files.folders import list_files
+from infc.files.safetensors import write_tensors
 from infc.ir.parser import parse_module
 from infc.ir.verifier import verify
 from infc.passes.pipeline import PASSES

@@ -14,16 +14,17 @@ import pytest
 import infc
 import support
 from adapter_support import write_adapter
-from infc.artifact import recipes
-from infc.artifact.folders import list_files
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
-from infc.compiler import assembly, inputs
-from infc.compiler.backends.triton_pool import CompileError, Order, TritonPool
+from infc.build_cache.store import BuildCache
+from infc.compiler import driver
+from infc.compiler.backends.cpu.c_compiler import CCompiler
+from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, TritonPool
 from infc.compiler.build import Build
-from infc.compiler.c_compiler import CCompiler
-from infc.compiler.options import Options
-from infc.selftest.cases import CASES
+from infc.compiler.caching import inputs
+from infc.compiler.options import CompileOptions
+from infc.files.folders import list_files
+from infc.selftest.fixtures.model_cases import CASES
+from infc.weights import weight_packer
 from support import assert_refused, infc_command
 
 
@@ -69,7 +70,7 @@ def test_every_option_changes_the_key(checkpoint, tmp_path):
         "progress",
     }
     changes["cpu_libraries"] = [False]
-    assert {field.name for field in dataclasses.fields(Options)} - set(changes) == {"builtin_draft"}
+    assert {field.name for field in dataclasses.fields(CompileOptions)} - set(changes) == {"builtin_draft"}
     variants = [{}, *({name: value} for name, values in changes.items() for value in values)]
     keys = [Build(checkpoint("llama"), **{"target": "cpu,cpu", **variant}).key for variant in variants]
     assert len(set(keys)) == len(variants)
@@ -158,7 +159,7 @@ def test_truncated_entries_of_every_kind_are_rebuilt(checkpoint, own_cache, copy
 
 
 def test_another_option_packs_no_weight_again(checkpoint, own_cache, copy_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(recipes, "write_tensors", None)
+    monkeypatch.setattr(weight_packer, "write_tensors", None)
     monkeypatch.setattr(
         CCompiler,
         "_run",
@@ -173,7 +174,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_notice(
     checkpoint, own_cache, tmp_path, caplog, monkeypatch
 ):
     monkeypatch.setattr(
-        assembly,
+        driver,
         "assemble_model",
         lambda inputs, folder, *_: shutil.copytree(own_cache / "copy", folder, dirs_exist_ok=True),
     )
@@ -207,7 +208,7 @@ def test_weights_beyond_the_caches_limit_go_straight_to_the_artifact(
     support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", quant="q8_0", cache_dir=cache)
     assert list_files(tmp_path / "out") == list_files(own_cache / "copy")
     assert "keeps only the kernels" in caplog.text
-    assert {entry.kind for entry in Store(cache).usage()} == {"kernels"}
+    assert {entry.kind for entry in BuildCache(cache).usage()} == {"kernels"}
 
 
 def test_a_builds_notices_come_again_with_its_cache_entry(checkpoint, own_cache, copy_of, tmp_path, caplog):
@@ -248,7 +249,7 @@ def test_only_a_failure_that_would_recur_is_cached(tmp_path, monkeypatch, cause,
     monkeypatch.setattr(TritonPool, "_ask_worker", ask)
     for _ in range(2):
         with pytest.raises(CompileError, match=cause):
-            TritonPool(Store(tmp_path)).compile(Order("", "kernel", 86, 4, 3))
+            TritonPool(BuildCache(tmp_path)).compile(CompileRequest("", "kernel", 86, 4, 3))
     assert len(asked) == attempts
 
 
@@ -267,16 +268,16 @@ def test_linked_weights_are_packed_once_and_give_the_copys_answer(
         answer(own_cache / "link")
     expected = answer(own_cache / "copy")
     assert answer(own_cache / "link", weights_from=checkpoint("llama")) == expected
-    assert {entry.kind for entry in Store().usage()} == {"weights"}
+    assert {entry.kind for entry in BuildCache().usage()} == {"weights"}
     # As in a container's image.
-    monkeypatch.setattr(Store, "is_writable", lambda self: False)
+    monkeypatch.setattr(BuildCache, "is_writable", lambda self: False)
     assert answer(own_cache / "link") == expected
     opened = Artifact(own_cache / "link")
     opened.make_linked_weights("model")
-    assert Store().prune(0)[0] == 0
+    assert BuildCache().prune(0)[0] == 0
     del opened
     gc.collect()
-    assert Store().prune(0)[0]
+    assert BuildCache().prune(0)[0]
     with pytest.raises(infc.InfcError, match=r"is not writable\. Give --cache-dir"):
         answer(own_cache / "link", weights_from=checkpoint("llama"))
 

@@ -10,31 +10,31 @@ from click.testing import CliRunner
 
 import infc
 import support
-from infc.artifact.pages import PAGE_TOKENS
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
+from infc.build_cache.store import BuildCache
 from infc.cli import infc as command_line
 from infc.compiler.build import Build
-from infc.compiler.fit import Demand, plan_stages
-from infc.compiler.frontend.models import open_model
-from infc.compiler.frontend.small_tensors import SmallTensors
-from infc.compiler.options import Options
-from infc.compiler.overrides import as_rules, overridden
-from infc.compiler.parts import _part, trace_parts
-from infc.compiler.precision import settings_for
+from infc.compiler.frontend.common.small_tensors import SmallTensorReader
+from infc.compiler.frontend.registry import open_model
+from infc.compiler.options import CompileOptions
+from infc.compiler.planning.precision import settings_for
+from infc.compiler.planning.stages import MemoryRequirements, plan_stages
+from infc.compiler.programs import _part, trace_programs
+from infc.compiler.quant_overrides import as_rules, overridden
+from infc.formats.kv_cache import PAGE_TOKENS
 from infc.ir.evaluator import Evaluator
 from infc.passes.choose_formats import weight_formats
+from infc.passes.options import PassOptions
 from infc.passes.page_attention import page_attention
 from infc.passes.pipeline import LAST_SIMPLIFICATION, run_passes
-from infc.passes.settings import Settings
-from infc.targets.catalog import Slot
+from infc.targets.catalog import TargetDevice
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_key_value_heads": 2}
 OUTLIERS = [5, 7, 14]
 
 
 def simplified(source):
-    passes = run_passes(source.module, Settings(source.max_context))
+    passes = run_passes(source.module, PassOptions(source.max_context))
     return next(module for name, module in passes if name == LAST_SIMPLIFICATION)
 
 
@@ -46,7 +46,7 @@ def random_source(folder, model_type, settings):
 
 
 def widened(source, quant):
-    formats = weight_formats(simplified(source), Settings(source.max_context, quant))
+    formats = weight_formats(simplified(source), PassOptions(source.max_context, quant))
     assert set(formats.values()) == {quant.removesuffix("_m"), "q6_k"}
     return {name for name, format in formats.items() if format == "q6_k"}
 
@@ -103,7 +103,7 @@ def test_a_malformed_override_is_refused_before_the_model_is_opened(rule, phrase
 
 def test_the_draft_follows_quant_but_not_the_overrides(checkpoint, caplog):
     model = checkpoint("llama")
-    parts = trace_parts(
+    parts = trace_programs(
         Build(model, "cpu", draft=model, quant="q4_0", quant_override=["down=q6_k"]).inputs, None
     )
     name = "model.layers.0.mlp.down_proj.weight"
@@ -128,9 +128,9 @@ def test_a_quantised_source_keeps_its_formats_or_gets_a_notice(checkpoint, caplo
 def test_room_in_the_cache_is_judged_by_the_real_size(checkpoint, tmp_path, monkeypatch):
     options = {"quant": "q4_0", "quant_override": ["lm_head=f32"], "cache_dir": tmp_path}
     build = Build(checkpoint("llama"), "cpu", **options)
-    real = trace_parts(build.inputs, None)["model"].plan.program.weight_bytes(0, 2)
-    assert build.inputs.most_packed_bytes() > real
-    monkeypatch.setattr(Store, "has_room_for", lambda _, size: size <= real)
+    real = trace_programs(build.inputs, None)["model"].plan.program.weight_bytes(0, 2)
+    assert build.inputs.max_packed_bytes() > real
+    monkeypatch.setattr(BuildCache, "has_room_for", lambda _, size: size <= real)
     assert build._packed_bytes() == real
 
 
@@ -161,7 +161,7 @@ def biased(once):
 
 def paged(folder, *choices):
     """For each choice of options, the format of each layer's keys, and the error of the logits."""
-    source, opened = support.read_source(folder), open_model(str(folder), True, Store())
+    source, opened = support.read_source(folder), open_model(str(folder), True, BuildCache())
     module, [(_, step)] = simplified(source), support.ragged_steps(support.sequences(100), 100)
 
     def weight(op):
@@ -173,7 +173,7 @@ def paged(folder, *choices):
 
     [exact] = Evaluator(weight).run(module, step)
     for options in choices:
-        changed = page_attention(module, settings_for("model", opened, source, Options(**options)))
+        changed = page_attention(module, settings_for("model", opened, source, CompileOptions(**options)))
         formats = [op["format"] for op in changed.functions[0].ops if op.attributes.get("role") == "keys"]
         yield (
             formats,
@@ -205,14 +205,14 @@ def test_large_key_norms_harm_int8_but_not_fp8(tmp_path):
 @pytest.mark.slow
 def test_advice_counts_on_the_overrides_and_on_layers_that_stay_f16(biased, options):
     def part(**changes):
-        return trace_parts(Build(biased, "cpu", **options | changes).inputs, None)["model"]
+        return trace_programs(Build(biased, "cpu", **options | changes).inputs, None)["model"]
 
     def refusal(traced, memory):
-        demand = Demand(
+        demand = MemoryRequirements(
             traced.plan.program, None, support.CONTEXT, 300, {"cpu": 0}, {"model": traced.choices}
         )
         try:
-            plan_stages(demand, [Slot(None, memory)], Options(max_context=support.CONTEXT))
+            plan_stages(demand, [TargetDevice(None, memory)], CompileOptions(max_context=support.CONTEXT))
         except infc.InfcError as error:
             return str(error)
 
@@ -251,10 +251,10 @@ def test_inspect_shows_the_mix(mixed_artifact):
 
 @pytest.mark.slow
 def test_mixed_formats_in_one_stage_match_the_evaluator(mixed_artifact):
-    from infc.runtime.loading import load_pipeline
-    from infc.runtime.model_check import check_model
+    from infc.runtime.checks.model import check_model
+    from infc.runtime.loading.loader import load_executor
 
-    with closing(load_pipeline(artifact := Artifact(mixed_artifact))) as pipeline:
+    with closing(load_executor(artifact := Artifact(mixed_artifact))) as pipeline:
         finding = check_model(artifact, pipeline)
     assert finding.error <= finding.allowed
 
@@ -278,10 +278,10 @@ def test_pages_of_mixed_formats_come_back_from_ram_and_from_disk(mixed_artifact,
 def test_a_key_bias_is_read_from_the_hub_without_its_file(tmp_path):
     from safetensors import safe_open
 
-    from infc.artifact.manifest import Recipe
+    from infc.artifact.schema.sources import WeightSource
 
-    opened = open_model("openai-community/gpt2", True, Store())
-    recipe = Recipe(file="model.safetensors", tensor="h.3.attn.c_attn.bias")
-    remote = SmallTensors(replace(opened, folder=tmp_path)).values(recipe, (2304,))
+    opened = open_model("openai-community/gpt2", True, BuildCache())
+    recipe = WeightSource(file="model.safetensors", tensor="h.3.attn.c_attn.bias")
+    remote = SmallTensorReader(replace(opened, folder=tmp_path)).values(recipe, (2304,))
     with safe_open(opened.sources().tensor(recipe).path, "numpy") as file:
         np.testing.assert_array_equal(remote, file.get_tensor(recipe.tensor))

@@ -9,17 +9,17 @@ from click.testing import CliRunner
 
 import infc
 import support
-from infc.artifact.folders import list_files
-from infc.artifact.manifest import Ranking
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.kernels import TuningRanking
 from infc.cli import infc as cli
-from infc.compiler.backends.measured import measured_configs
-from infc.compiler.build import build_of
-from infc.compiler.lineage import with_lineage
-from infc.compiler.lowering import lower
-from infc.compiler.stored_ir import stored_parts
+from infc.compiler.backends.rankings import measured_configs
+from infc.compiler.build import create_build
+from infc.compiler.caching.lineage import with_lineage
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.stored_ir import stored_programs
+from infc.files.folders import list_files
 from infc.targets.records import append_record
-from infc.templates.c_spaces import cpu_jobs_for
+from infc.templates.c.configs import cpu_jobs_for
 from infc.templates.jobs import templates_digest
 
 
@@ -114,10 +114,10 @@ def test_it_can_replace_its_source_and_then_copies_no_weights(cpu_artifact, copy
 
 
 def test_it_is_cached_by_content_and_damaged_weights_are_still_found(cpu_artifact, copy_of, tmp_path):
-    first, second = (build_of(each, target="cpu:3GB") for each in (cpu_artifact, copy_of(cpu_artifact)))
+    first, second = (create_build(each, target="cpu:3GB") for each in (cpu_artifact, copy_of(cpu_artifact)))
     assert list_files(first.write(tmp_path / "first")) == list_files(second.write(tmp_path / "second"))
     assert (first.was_cached, second.was_cached) == (False, True)
-    assert first.key != build_of(cpu_artifact, target="cpu:3GB", candidates=3).key
+    assert first.key != create_build(cpu_artifact, target="cpu:3GB", candidates=3).key
     file = tmp_path / "cpu/weights/head.safetensors"
     file.write_bytes(bytes(file.stat().st_size))
     with pytest.raises(infc.InfcError, match=r"head.safetensors does not match"):
@@ -207,13 +207,13 @@ def test_no_pages_are_shared_if_their_caches_change_places(cpu_artifact):
 
 @pytest.fixture
 def job(cpu_artifact):
-    kernels = stored_parts(Artifact(cpu_artifact))["model"].plan.kernels.functions
+    kernels = stored_programs(Artifact(cpu_artifact))["model"].plan.kernels.functions
     return next(job for each in kernels for job in cpu_jobs_for(lower(each, support.CONTEXT)))
 
 
 def test_an_older_record_guides_the_fields_that_it_has(job):
     def chosen(templates, config):
-        return measured_configs(job, Ranking(templates=templates, fastest=(config,)))[0]
+        return measured_configs(job, TuningRanking(templates=templates, fastest=(config,)))[0]
 
     assert chosen("older", {"task_rows": 64, "gone": 1}) == [replace(job.configs[0], task_rows=64)]
     assert chosen("older", {"gone": 1}) == chosen(templates_digest("c"), {"task_rows": 64}) == []

@@ -11,27 +11,28 @@ from click.testing import CliRunner
 
 import infc
 import support
-from infc.artifact.cubin import Loop, read_cubin
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
+from infc.build_cache.store import BuildCache
 from infc.cli import infc as cli
-from infc.compiler.backends import cpu, nvidia
-from infc.compiler.backends.sass import disassemble
-from infc.compiler.backends.triton_pool import TritonPool
-from infc.compiler.lowering import lower
-from infc.compiler.tuning import search, timing, workshops
-from infc.runtime.checks import Trial, kernel_functions
-from infc.runtime.devices.cpu import CpuDevice
-from infc.runtime.devices.driver import CudaError
-from infc.selftest.cases import CASES
+from infc.compiler.backends.cpu import libraries
+from infc.compiler.backends.cuda import cubins
+from infc.compiler.backends.cuda.sass import disassemble
+from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.tuning import harnesses, search, timing
+from infc.runtime.checks.kernels import KernelCheck, kernel_functions
+from infc.runtime.devices.cpu.device import CpuDevice
+from infc.runtime.devices.cuda.driver import CudaError
+from infc.selftest.fixtures.model_cases import CASES
 from infc.simulator.driver import SimulatedDriver
 from infc.targets import catalog
 from infc.targets.catalog import cards
-from infc.targets.records import Records, TunedDevice, append_record, read_records
-from infc.templates.c_spaces import cpu_jobs_for
-from infc.templates.card_jobs import distinct_shapes
-from infc.templates.jobs import Load, templates_digest
-from infc.templates.triton_launches import jobs_for
+from infc.targets.cuda.cubin import Loop, read_cubin
+from infc.targets.records import TunedDevice, TuningRecords, append_record, read_records
+from infc.templates.c.configs import cpu_jobs_for
+from infc.templates.jobs import TuningShape, templates_digest
+from infc.templates.triton.jobs import in_compile_order
+from infc.templates.triton.launches import jobs_for
 from support import measurement
 
 RTX3090 = TunedDevice(title="any name", capability=86, units=82, bandwidth_gb_per_second=936)
@@ -84,8 +85,8 @@ def test_a_cubins_main_loop_is_the_one_that_nvdisasm_shows(cards_artifact, targe
 def test_cubins_decide_and_those_that_spill_or_overflow_do_not_count(
     job, monkeypatch, figures, candidates, winner, compiled
 ):
-    with closing(TritonPool(Store())) as triton:
-        real, order, asked = nvidia.build(job, job.configs[0], triton), distinct_shapes(job.configs), []
+    with closing(TritonPool(BuildCache())) as triton:
+        real, order, asked = cubins.build(job, job.configs[0], triton), in_compile_order(job.configs), []
 
     def build(job, config, triton):
         asked.append(config)
@@ -100,8 +101,8 @@ def test_cubins_decide_and_those_that_spill_or_overflow_do_not_count(
         )
         return replace(real, cubin=cubin, candidate=job.candidates[config].as_compiled(cubin, own["shared"]))
 
-    monkeypatch.setattr(nvidia, "build", build)
-    assert nvidia.choose(job, None, candidates)[0].candidate.config == order[winner]
+    monkeypatch.setattr(cubins, "build", build)
+    assert cubins.choose_launch(job, None, candidates)[0].candidate.config == order[winner]
     assert asked == order[:compiled]
 
 
@@ -111,7 +112,7 @@ def test_records_merge_in_any_order_and_hold_for_cards_with_the_same_figures(tmp
     lines = [each.model_dump_json().encode("utf-8-sig") for each in (new, simulated)]
     (file := tmp_path / "joined.jsonl").write_bytes(b"\r\n\r\n".join(lines))
     append_record(file, old)
-    for records in Records(read_records(file)), Records([old, simulated, new]):
+    for records in TuningRecords(read_records(file)), TuningRecords([old, simulated, new]):
         assert records.for_device(cards()["rtx3090"]) == {"job": new}
         assert records.for_device(cards()["rtx3060"]) == records.for_device(None) == {}
 
@@ -152,8 +153,8 @@ def test_a_shipped_record_picks_a_cards_kernel_and_inspect_says_so(
     other = next(config for config in job.configs if config.stages != job.configs[0].stages)
     timings = [{"config": {"tile_rows": 7}, "seconds": 1}, {"config": other.settings, "seconds": 2}]
     record = measurement(job=job.name, device=RTX3090, timings=timings, templates=templates_digest("triton"))
-    with closing(TritonPool(Store())) as triton:
-        stale, measured = nvidia.choose(
+    with closing(TritonPool(BuildCache())) as triton:
+        stale, measured = cubins.choose_launch(
             job, triton, 1, record.ranking.model_copy(update={"templates": "older"})
         )
         assert (stale.candidate.config, measured) == (other, False)
@@ -200,7 +201,7 @@ def test_no_cpu_configuration_changes_a_bit(deep_checkpoint, tmp_path):
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
     """Runs the command in this process, briefly."""
-    monkeypatch.setattr(workshops, "last_level_cache_bytes", lambda: 1 << 14)
+    monkeypatch.setattr(harnesses, "last_level_cache_bytes", lambda: 1 << 14)
     monkeypatch.setattr(timing, "_ROUND_SECONDS", 0)
 
     def run(artifact, *arguments):
@@ -224,8 +225,8 @@ def test_an_interrupted_tuning_resumes_and_keeps_the_fastest(cpu_artifact, tune,
             raise KeyboardInterrupt
         return 1.0 if kernel == "variant1" else 2.0
 
-    real, stop_after, head = timing.Stopwatch.seconds, 1, head_of(cpu_artifact)
-    monkeypatch.setattr(timing.Stopwatch, "seconds", seconds)
+    real, stop_after, head = timing.KernelTimer.seconds, 1, head_of(cpu_artifact)
+    monkeypatch.setattr(timing.KernelTimer, "seconds", seconds)
     jobs = "--only", f"{head}_few", "--only", f"{head}_some"
     assert tune(cpu_artifact, *jobs).exit_code == 130
     stop_after = None
@@ -244,10 +245,10 @@ def test_an_interrupted_tuning_resumes_and_keeps_the_fastest(cpu_artifact, tune,
 def test_a_candidate_with_wrong_numbers_is_recorded_and_never_timed(
     cpu_artifact, tune, tmp_path, monkeypatch
 ):
-    def render(kernels, real=cpu.render_library):
+    def render(kernels, real=libraries.render_library):
         return real(kernels).replace("const int tiles = tiling.task_rows / 8,", "const int tiles = 4,")
 
-    monkeypatch.setattr(cpu, "render_library", render)
+    monkeypatch.setattr(libraries, "render_library", render)
     done = tune(cpu_artifact, "--only", f"{head_of(cpu_artifact)}_many", "--candidates", "4")
     [record] = read_records(tmp_path / "tuning.jsonl")
     assert done.exit_code == 1 and "WRONG" in done.stdout
@@ -258,10 +259,10 @@ def test_a_candidate_with_wrong_numbers_is_recorded_and_never_timed(
 def test_timed_calls_take_turns_through_more_weights_than_the_cache_holds(cpu_artifact):
     artifact = Artifact(cpu_artifact)
     [head] = [each for each in kernel_functions(artifact) if each.name == head_of(cpu_artifact)]
-    step = timing.step_for(Load(decodes=1), 160, 300)
+    step = timing.step_for(TuningShape(decodes=1), 160, 300)
     with (
         closing(CpuDevice(artifact, 1)) as device,
-        timing.Stopwatch(head, step, device, timing.Effort(1, 1, 1 << 20)) as watch,
+        timing.KernelTimer(head, step, device, timing.TimingBudget(1, 1, 1 << 20)) as watch,
     ):
         distinct = [len({call[index] for call in watch._calls}) for index in range(len(watch.data))]
         assert sum(count * data.nbytes for count, data in zip(distinct, watch.data, strict=True)) > 1 << 20
@@ -272,7 +273,7 @@ def test_timed_calls_take_turns_through_more_weights_than_the_cache_holds(cpu_ar
 def test_tuning_rehearses_on_a_simulated_card_and_goes_on_after_a_fault(
     tune, job, cards_artifact, tmp_path, monkeypatch, caplog
 ):
-    def run(trial, variant, real=Trial.run):
+    def run(trial, variant, real=KernelCheck.run):
         if variant == "alone1":
             raise CudaError("CUDA_ERROR_ILLEGAL_ADDRESS", "planted.")
         return real(trial, variant)
@@ -282,7 +283,7 @@ def test_tuning_rehearses_on_a_simulated_card_and_goes_on_after_a_fault(
     artifact = infc.compile(model, "rtx3090", tmp_path / "out", **options)
     arguments = "--device", "simulated", "--only", job.name, "--only", "attention*tokens", "--only", "_rows"
     with monkeypatch.context() as patch:
-        patch.setattr(search.Trial, "run", run)
+        patch.setattr(search.KernelCheck, "run", run)
         assert "run the command again" in tune(artifact, *arguments).stderr
     assert "say nothing about any GPU" in tune(artifact, *arguments).stdout
     faulted, matmul, rows, attention = read_records(tmp_path / "tuning.jsonl")
@@ -328,12 +329,12 @@ def test_a_launch_that_writes_nothing_is_blamed_and_the_one_beside_it_is_not(
     names, idle = {}, prologue.configs[0].settings
     monkeypatch.setattr(SimulatedDriver, "launch", launch)
     monkeypatch.setattr(SimulatedDriver, "get_function", get_function)
-    monkeypatch.setattr(workshops, "DEFAULT_CANDIDATES", 1)
+    monkeypatch.setattr(harnesses, "DEFAULT_CANDIDATES", 1)
     status, record = last_record(job, "--candidates", "1")
     assert (status, record.timings, record.wrong) == (1, (), ())
     status, record = last_record(prologue)
     assert (status, record.wrong) == (1, (idle,)) and record.timings
     status, record = last_record(job, "--candidates", "1")
     assert (status, record.wrong) == (0, ()) and record.timings
-    idle = distinct_shapes(prologue.configs)[1].settings
+    idle = in_compile_order(prologue.configs)[1].settings
     assert last_record(prologue, "--again")[1].wrong == (idle,)

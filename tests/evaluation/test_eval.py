@@ -13,7 +13,7 @@ import support
 from infc.artifact.reader import Artifact
 from infc.cli import infc as command_line
 from infc.evaluation import text as text_module
-from infc.evaluation.figures import measure
+from infc.evaluation.metrics import measure
 from infc.evaluation.text import read_chunks, same_tokens, tokenizer_of
 
 PROSE = "\n".join(topics.values())[:1500] + " naïve <end> 東京."
@@ -124,7 +124,7 @@ def test_thresholds_set_the_exit_code(cpu_artifact, staged_artifact, text):
 
 
 def test_logits_that_are_not_numbers_fail_with_no_threshold(cpu_artifact, text, monkeypatch):
-    monkeypatch.setattr("infc.evaluation.figures._log_softmax", lambda row: row * np.nan)
+    monkeypatch.setattr("infc.evaluation.metrics._log_softmax", lambda row: row * np.nan)
     code, out, _ = run_eval(cpu_artifact, "--text", text, "--chunks", 1, "--json")
     assert code == 1 and json.loads(out)["perplexity"] is None
 

@@ -3,8 +3,8 @@ import pytest
 import torch
 import transformers
 
-from infc.artifact.step import Sampling
-from infc.ir.sampling import kept_weights, sample, uniforms
+from infc.artifact.step import SamplingMetadata
+from infc.ir.ops.sampling import kept_weights, sample, uniforms
 
 
 @pytest.mark.parametrize(
@@ -20,7 +20,7 @@ def test_filters_keep_what_transformers_keeps(top_k, top_p, min_p):
         transformers.MinPLogitsWarper(min_p),
     ):
         scores = warper(None, scores)
-    weights = kept_weights(logits, Sampling(0.8, top_k, top_p, min_p))
+    weights = kept_weights(logits, SamplingMetadata(0.8, top_k, top_p, min_p))
     np.testing.assert_allclose(weights / weights.sum(), scores.softmax(-1)[0], rtol=1e-4)
 
 
@@ -28,7 +28,7 @@ def test_tokens_are_drawn_in_proportion_to_their_probability():
     shares, draws = np.array([0.5, 0.25, 0.15, 0.07, 0.03]), 6000
     keys = np.random.default_rng(0).integers(0, 2**32, (draws, 2)).tolist()
     counts = np.bincount(
-        [sample(np.log(shares).astype(np.float32), Sampling(1.0, key=tuple(key))) for key in keys]
+        [sample(np.log(shares).astype(np.float32), SamplingMetadata(1.0, key=tuple(key))) for key in keys]
     )
     # The 99.9th percentile of chi-squared with four degrees of freedom.
     assert ((counts - draws * shares) ** 2 / (draws * shares)).sum() < 18.47

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 
 import support
-from infc.artifact.formats import FORMATS
-from infc.artifact.packing import pack_dense
-from infc.artifact.sources import Sources
+from infc.formats.packing import pack_dense
+from infc.formats.weights import FORMATS
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import walk
 from infc.ir.parser import parse_module
@@ -16,9 +15,10 @@ from infc.ir.verifier import verify
 from infc.passes.canonicalize import canonicalize
 from infc.passes.fuse_epilogues import fuse_epilogues
 from infc.passes.fuse_rows import fuse_rows
+from infc.passes.options import PassOptions
 from infc.passes.pipeline import LATE_PASSES, run_passes
 from infc.passes.plan_buffers import plan_buffers
-from infc.passes.settings import Settings
+from infc.weights.checkpoint_reader import CheckpointReader
 
 
 @pytest.mark.parametrize("family", support.FAMILIES)
@@ -27,8 +27,8 @@ def test_after_every_pass_the_parsed_ir_matches_transformers(checkpoint, family)
     prompts = [support.without_ties(model, prompt) for prompt in support.sequences(50, 1, 13)]
     expected = [support.reference_logits(model, prompt) for prompt in prompts]
     [(_, step)] = support.ragged_steps(prompts, 50)
-    stored = Sources(checkpoint(family).joinpath)
-    for name, module in run_passes(source.module, Settings(source.max_context)):
+    stored = CheckpointReader(checkpoint(family).joinpath)
+    for name, module in run_passes(source.module, PassOptions(source.max_context)):
 
         def weight(op, constants=module.constants):
             data = (
@@ -46,7 +46,7 @@ def test_after_every_pass_the_parsed_ir_matches_transformers(checkpoint, family)
 
 
 def finished(module, context):
-    *_, (_, result) = run_passes(module, Settings(context, quant="q5_k", kv="fp8"))
+    *_, (_, result) = run_passes(module, PassOptions(context, quant="q5_k", kv="fp8"))
     return result
 
 
@@ -91,7 +91,7 @@ def test_passes_do_not_look_at_names(checkpoint):
 def transformed(text, *passes):
     module = parse_module(text)
     for transform in passes:
-        module = transform(module, Settings(16))
+        module = transform(module, PassOptions(16))
         verify(module)
     return print_module(module)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import adapter_support
 import infc
 import support
-from infc.artifact.manifest import FORMAT_VERSION
+from infc.artifact.schema.manifest import FORMAT_VERSION
 from infc.simulator.driver import SimulatedDriver
 
 PROMPT = [token.item() for token in support.sequences(50)[0]]

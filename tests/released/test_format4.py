@@ -12,23 +12,23 @@ from click.testing import CliRunner
 
 import infc
 import support
-from infc.artifact.folders import describe_file, list_files
-from infc.artifact.manifest import KERNEL_IR
+from infc.artifact.layout import KERNEL_IR
 from infc.artifact.reader import Artifact
 from infc.cli import infc as cli
-from infc.compiler.backends.measured import measured_configs
-from infc.compiler.lowering import lower
-from infc.compiler.plan import make_plan
+from infc.compiler.backends.rankings import measured_configs
+from infc.compiler.format4_ir import module_from_calls
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.planning.program import plan_program
 from infc.compiler.rebuild import Rebuild
-from infc.compiler.relink import module_from_calls
-from infc.compiler.stored_ir import stored_parts
+from infc.compiler.stored_ir import stored_programs
+from infc.files.folders import describe_file, list_files
 from infc.ir.parser import parse_module
 from infc.passes.plan_buffers import plan_buffers
-from infc.progress import silent
-from infc.runtime import migration
+from infc.runtime.loading import migration
 from infc.simulator.driver import SimulatedDriver
-from infc.targets.records import Records, read_records
-from infc.templates.c_spaces import cpu_jobs_for
+from infc.targets.records import TuningRecords, read_records
+from infc.templates.c.configs import cpu_jobs_for
+from infc.utils.progress import silent
 
 CACHED = 48
 """The full pages of the prompt's 50 tokens."""
@@ -65,7 +65,7 @@ def test_a_drafts_ir_is_recovered_from_its_calls(released, name):
     old = Artifact(released / name, to_run=False)
     program = old.manifest.programs["draft"]
     module = module_from_calls(program, parse_module(old.text(KERNEL_IR)))
-    again = make_plan(plan_buffers(module, None), False, "weights").program
+    again = plan_program(plan_buffers(module, None), False, "weights").program
     assert again.blocks(0, len(again.layers)) == program.blocks(0, len(program.layers))
     assert (again.buffers, again.caches) == (program.buffers, program.caches)
 
@@ -223,10 +223,12 @@ def test_nor_are_they_after_a_build_for_other_devices(released, tmp_path):
 @pytest.mark.parametrize("given", [True, False], ids=["records", "artifact"])
 def test_tuning_still_guides_the_kernels_that_are_the_same(released, given):
     """From the file of records, or from an artifact that was built with it."""
-    records = Records(read_records(released / "tuning.jsonl")).for_device(None)
+    records = TuningRecords(read_records(released / "tuning.jsonl")).for_device(None)
     source = Artifact(released / ("plain" if given else "tuned"), to_run=False)
     rankings = Rebuild(source, tuning=released / "tuning.jsonl" if given else None)._setup.rankings["cpu"]
-    kernels = (lower(each, support.CONTEXT) for each in stored_parts(source)["model"].plan.kernels.functions)
+    kernels = (
+        lower(each, support.CONTEXT) for each in stored_programs(source)["model"].plan.kernels.functions
+    )
     jobs = [job for kernel in kernels for job in cpu_jobs_for(kernel) if job.name.startswith("linear")]
     chosen = {job.name: measured_configs(job, rankings[job.name])[0][0] for job in jobs}
     assert all(config.settings == records[name].ranked()[0].config for name, config in chosen.items())

@@ -12,7 +12,7 @@ from ctypes import c_int, c_uint, c_uint64
 
 from infc.artifact.reader import Artifact
 from infc.cli import main
-from infc.runtime import checks
+from infc.runtime.checks import kernels
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import parse_targets
 
@@ -190,7 +190,7 @@ def instantiate_graph(out, graph, flags):
 
 
 if os.environ["STUB_FAULT"] == "hang":
-    checks.KERNEL_SECONDS, FUNCTIONS["cuEventQuery"] = 0.01, ("p", hang)
+    kernels.KERNEL_TIMEOUT_SECONDS, FUNCTIONS["cuEventQuery"] = 0.01, ("p", hang)
 if os.environ["STUB_FAULT"] == "memory":
     FUNCTIONS["cuGraphInstantiateWithFlags"] = "ppp", instantiate_graph
     FUNCTIONS["cuMemHostAlloc"] = "ppi", lambda out, size, flags: Status(OUT_OF_MEMORY)

@@ -149,7 +149,7 @@ def test_statistics_count_a_shared_page_once(cpu_artifact):
         seen, stepper = [], engine._stepper
         land = stepper._land
         stepper._land = lambda *arguments: (
-            seen.append(stepper.tally.statistics(stepper.scheduler.roster)),
+            seen.append(stepper.tally.statistics(stepper.scheduler.kv_manager)),
             land(*arguments),
         )
         support.together(engine, [{"prompt": [1] * length, "max_tokens": 1} for length in (34, 35)])

@@ -5,7 +5,7 @@ import pytest
 import infc
 import support
 from infc.artifact.reader import Artifact
-from infc.selftest.cases import Case
+from infc.selftest.fixtures.model_cases import ModelCase
 from infc.simulator.driver import SimulatedDriver
 from support import MIXED, alone, answers, kv_memory, scripted_drafts, together, total
 
@@ -162,7 +162,7 @@ def test_deterministic_kernels_on_two_different_cards(tmp_path):
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
     }
-    model = Case("llama", "", "", settings | {"vocab_size": 64}).write_config(tmp_path / "model")
+    model = ModelCase("llama", "", "", settings | {"vocab_size": 64}).write_config(tmp_path / "model")
     options = {"quant": "q5_k", "kv": "fp8", "weights": "random", "draft": model, "deterministic": True}
     artifact = Artifact(
         support.compile_for_here(model, "rtx3090,rtx5090", tmp_path / "out", candidates=1, **options)

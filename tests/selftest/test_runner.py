@@ -12,23 +12,25 @@ import pytest
 
 import support
 from infc.errors import InfcError
-from infc.selftest.goals import Figures
+from infc.selftest.execution.runner import RunLimits, TaskRunner
 from infc.selftest.kit import kit_suite
-from infc.selftest.results import Result, Results, redacted
-from infc.selftest.runner import Limits, Runner
-from infc.selftest.tasks import PHASES, Figure, Place, Task
+from infc.selftest.reporting.goals import SpeedFigures
+from infc.selftest.reporting.results import ResultStore, SelftestResult, redacted
+from infc.selftest.tasks import PHASES, Figure, SelftestTask, TaskContext
 from infc.targets.catalog import cards
 
 
 def fake(name, how="passes", marks=None, **fields):
-    return Task(name, "fake_cases.case", None, {"how": how, "marks": marks}, **fields)
+    return SelftestTask(name, "fake_cases.case", None, {"how": how, "marks": marks}, **fields)
 
 
 @pytest.fixture
 def run(monkeypatch):
     def results(tasks, **limits):
         found = []
-        Runner(Place("cards", (), 0, ""), {}, Limits(**{"jobs": 2} | limits), "key", found.append).run(tasks)
+        TaskRunner(
+            TaskContext("cards", (), 0, ""), {}, RunLimits(**{"jobs": 2} | limits), "key", found.append
+        ).run(tasks)
         return {result.name.rpartition("/")[2]: result for result in found}
 
     monkeypatch.setenv("PYTHONPATH", str(support.ROOT / "tests"))
@@ -111,10 +113,10 @@ def test_the_sanitizers_verdict_is_the_cases(run, tmp_path, monkeypatch, script,
 def test_a_case_ends_when_its_runner_is_killed(tmp_path):
     order = [
         {"name": "a", "function": "fake_cases.case", "arguments": {"how": "hangs"}},
-        vars(Place("cpu", (), 0, "")),
+        vars(TaskContext("cpu", (), 0, "")),
     ]
     done = subprocess.run(
-        [sys.executable, "-m", "infc.selftest.worker"],
+        [sys.executable, "-m", "infc.selftest.execution.worker"],
         input=json.dumps([*order, str(tmp_path / "output")]).encode() + b"\n",
         env=os.environ | {"PYTHONPATH": f"{support.ROOT}:{support.ROOT / 'tests'}"},
         start_new_session=True,
@@ -124,18 +126,18 @@ def test_a_case_ends_when_its_runner_is_killed(tmp_path):
 
 
 def test_results_and_tuning_records_go_on_from_one_file_whose_last_line_was_cut(tmp_path):
-    with closing(Results(tmp_path / "first", "key")) as first:
-        first.add(Result(name="stale", key="other", status="passed"))
+    with closing(ResultStore(tmp_path / "first", "key")) as first:
+        first.add(SelftestResult(name="stale", key="other", status="passed"))
         first.records.write_text('{"job": "a"}\n')
-        first.add(Result(name="tuning/a", key="key", status="cut short"))
-        first.add(Result(name="cut", key="key", status="passed"))
+        first.add(SelftestResult(name="tuning/a", key="key", status="cut short"))
+        first.add(SelftestResult(name="cut", key="key", status="passed"))
         with pytest.raises(InfcError, match="Another run"):
-            Results(tmp_path / "first", "key")
+            ResultStore(tmp_path / "first", "key")
     file = tmp_path / "first/results.jsonl"
     file.write_bytes(file.read_bytes()[:-30])
     for folder, earlier in ("second", file), ("second", file.parent), ("first", None), ("first", None):
-        with closing(Results(tmp_path / folder, "key", earlier)) as results:
-            results.add(Result(name="new", key="key", status="failed"))
+        with closing(ResultStore(tmp_path / folder, "key", earlier)) as results:
+            results.add(SelftestResult(name="new", key="key", status="failed"))
             assert (list(results.current), results.outdated) == (["tuning/a", "new"], 1)
             assert results.records.read_text() == '{"job": "a"}\n'
     assert (tmp_path / "second/results.jsonl").read_text().count("tuning/a") == 1
@@ -148,7 +150,7 @@ def test_results_and_tuning_records_go_on_from_one_file_whose_last_line_was_cut(
 def test_a_file_that_no_run_wrote_is_refused_and_kept(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     with pytest.raises(InfcError, match="another folder"):
-        Results(tmp_path, "key")
+        ResultStore(tmp_path, "key")
     assert [path.read_text() for path in tmp_path.iterdir()] == [text]
 
 
@@ -171,7 +173,7 @@ def test_goals_are_held_against_the_best_bandwidth_and_the_peers_sum():
         *(Figure("matmul", "", seconds, 1, peer, "q4_k", 1) for peer, seconds in (("a", 1), ("b", 3))),
         *(Figure("peer", work, 6) for work in "ab"),
     ]
-    assert [goal.cells[2:] for goal in Figures(figures).goals()][:5] == [
+    assert [goal.cells[2:] for goal in SpeedFigures(figures).goals()][:5] == [
         ("85.0% of bandwidth", "met"),
         ("50.0% of bandwidth", "MISSED"),
         ("not measured", ""),

@@ -5,7 +5,7 @@ import pytest
 
 import scripted
 import support
-from infc.runtime.generation import Setting
+from infc.runtime.generation.request_state import InputProcessor
 
 
 @pytest.fixture(scope="session")
@@ -41,14 +41,14 @@ def script(monkeypatch):
 @pytest.fixture
 def prompts(monkeypatch):
     """The text of each prompt that an engine of this process makes from now on."""
-    texts, make = [], Setting.prompt
+    texts, make = [], InputProcessor.prompt
 
     def record(setting, *arguments):
         prompt = make(setting, *arguments)
         texts.append(setting.codec.decode(prompt.tokens))
         return prompt
 
-    monkeypatch.setattr(Setting, "prompt", record)
+    monkeypatch.setattr(InputProcessor, "prompt", record)
     return texts
 
 

@@ -6,14 +6,14 @@ import pytest
 
 import scripted
 from infc.errors import DeviceError
-from infc.runtime.generation import Generation
+from infc.runtime.generation.request_state import ChoiceState
 from scripted import ANSWER, CALLS, CHAT_TOOLS, REASONED, THOUGHT, WRITTEN_CALLS, user
 
 
 @pytest.mark.parametrize("cuts", [("Is 1", "我"), ("</think>", '"Köln')])
 def test_reasoning_text_and_calls_go_on_where_they_were_cut(chat_artifact, script, monkeypatch, cuts):
     script.say(f"{REASONED}{ANSWER}\n{WRITTEN_CALLS['hermes']}", ragged=True)
-    waiting, at = list(cuts), Generation.at
+    waiting, at = list(cuts), ChoiceState.at
 
     def failing(generation, *arguments):
         said = generation.sequence.tokens[generation.sequence.prompt_length :]
@@ -21,7 +21,7 @@ def test_reasoning_text_and_calls_go_on_where_they_were_cut(chat_artifact, scrip
             raise DeviceError(f"The card failed after {waiting.pop(0)}.")
         return at(generation, *arguments)
 
-    monkeypatch.setattr(Generation, "at", failing)
+    monkeypatch.setattr(ChoiceState, "at", failing)
     fields = {
         "model": "any",
         "messages": user(),

@@ -6,8 +6,8 @@ import pytest
 
 import support
 from infc.errors import RequestError
-from infc.runtime.generation import Generation
-from infc.runtime.setting import Setting
+from infc.runtime.generation.input_processor import InputProcessor
+from infc.runtime.generation.request_state import ChoiceState
 from scripted import CHAT_TOOLS, user
 
 SECRET = "zebra 4711"
@@ -48,11 +48,11 @@ def test_a_stream_that_fails_in_the_engine(logged, monkeypatch):
     def accept(*arguments):
         raise RequestError(f"The schema or pattern is too complex to follow: {SECRET}")
 
-    monkeypatch.setattr(Generation, "accept", accept)
+    monkeypatch.setattr(ChoiceState, "accept", accept)
     assert 'cause="The schema or pattern is too complex to follow"' in logged(HELLO | {"stream": True})
 
 
 def test_a_bug_is_logged_with_its_place_and_without_its_message(logged, monkeypatch):
-    monkeypatch.setattr(Setting, "prompt", lambda *arguments: {}[SECRET])
+    monkeypatch.setattr(InputProcessor, "prompt", lambda *arguments: {}[SECRET])
     log = logged(HELLO)
     assert "status=500" in log and "KeyError" in log and "generation.py" in log

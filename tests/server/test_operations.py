@@ -18,9 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import support
 from infc.errors import DeviceError, StuckError
-from infc.runtime.server.keys import Key, Keyring
-from infc.runtime.server.settings import Settings
-from infc.runtime.setting import Setting
+from infc.runtime.generation.input_processor import InputProcessor
+from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.config import ServerConfig
 from scripted import server_process, serving, user
 
 LONG = {"ignore_eos": True, "max_tokens": 3000}
@@ -84,7 +84,7 @@ def test_metrics_count_what_the_responses_say(staged_artifact):
 
 @pytest.mark.parametrize("route", BODIES)
 def test_a_silent_stream_gets_pings_and_its_connection_is_used_again(chat_artifact, route):
-    with serving(chat_artifact(), Settings(ping_seconds=0.01)) as server:
+    with serving(chat_artifact(), ServerConfig(ping_seconds=0.01)) as server:
         # Two sampled tokens may spell nothing, and then make no events.
         body = BODIES[route] | {"stream": True, "max_tokens": 2, "temperature": 0}
         device_of(server).put((free := threading.Event()).wait)
@@ -105,7 +105,7 @@ def test_a_client_that_leaves_stops_its_work(chat_artifact, tmp_path, monkeypatc
             server.post("/v1/messages", body | {"max_tokens": 1})
     with serving(chat_artifact(), max_batch=1, disk_cache=tmp_path, speculate="off") as server:
         engine, stepper = server.engine, server.engine._stepper
-        disk, land = stepper.scheduler.roster.tiers.disk._disk, stepper._land
+        disk, land = stepper.scheduler.kv_manager.tiers.disk._disk, stepper._land
         monkeypatch.setattr(
             disk, "_read", lambda *arguments, read=disk._read: free.wait(60) and read(*arguments)
         )
@@ -130,15 +130,15 @@ def test_a_client_that_leaves_stops_its_work(chat_artifact, tmp_path, monkeypatc
 
 
 def test_a_request_is_freed_without_the_cycle_collector(chat_artifact, monkeypatch):
-    alive, prompt = weakref.WeakValueDictionary(), Setting.prompt
+    alive, prompt = weakref.WeakValueDictionary(), InputProcessor.prompt
 
     def watched(setting, request, made):
         alive[id(request)] = request
         return prompt(setting, request, made)
 
-    monkeypatch.setattr(Setting, "prompt", watched)
-    keys, headers = Keyring(lambda: [Key(key="a", max_requests=1)]), {"x-api-key": "a"}
-    with serving(chat_artifact(), Settings(keys)) as server, ExitStack() as stack:
+    monkeypatch.setattr(InputProcessor, "prompt", watched)
+    keys, headers = Keyring(lambda: [ApiKey(key="a", max_requests=1)]), {"x-api-key": "a"}
+    with serving(chat_artifact(), ServerConfig(keys)) as server, ExitStack() as stack:
         gc.disable()
         stack.callback(gc.enable)
         for route, body in BODIES.items():
@@ -168,7 +168,7 @@ def test_a_failed_launch_reaches_each_sdk_as_an_error(chat_artifact):
 
 def test_a_step_that_never_ends_fails_health_and_then_the_clients(chat_artifact):
     free = threading.Event()
-    with serving(chat_artifact(), Settings(step_timeout=1.5)) as server, ThreadPoolExecutor() as pool:
+    with serving(chat_artifact(), ServerConfig(step_timeout=1.5)) as server, ThreadPoolExecutor() as pool:
         device_of(server).put(lambda: free.wait(60))
         asking = pool.submit(server.post, "/v1/completions", {"prompt": "a"})
         support.wait_until(lambda: server.http.get("/health").status_code == 503)
@@ -179,7 +179,7 @@ def test_a_step_that_never_ends_fails_health_and_then_the_clients(chat_artifact)
 
 def test_a_stuck_process_exits_with_an_error(cpu_artifact):
     code = (
-        "import time, infc.cli, infc.runtime.stepper as module;"
+        "import time, infc.cli, infc.runtime.core.engine_core as module;"
         "module.Stepper._wait = lambda *arguments: time.sleep(600); infc.cli.main()"
     )
     command = [sys.executable, "-c", code, "serve", cpu_artifact, "--port", "0", "--step-timeout", "0.3"]

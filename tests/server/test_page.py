@@ -10,8 +10,8 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from browsers import DRIVERS, Proxy, open_browser
-from infc.runtime.server.keys import Key, Keyring
-from infc.runtime.server.settings import Settings
+from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.config import ServerConfig
 from scripted import REASONED, THOUGHT, serving
 from support import paused, wait_until
 
@@ -30,8 +30,8 @@ def browser(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def keyed(chat_artifact):
-    keys = [Key(key="secret", name="ann", operator=True), Key(key="other", name="bob")]
-    with serving(chat_artifact(), Settings(Keyring(lambda: keys), alias="<b>house</b>")) as server:
+    keys = [ApiKey(key="secret", name="ann", operator=True), ApiKey(key="other", name="bob")]
+    with serving(chat_artifact(), ServerConfig(Keyring(lambda: keys), alias="<b>house</b>")) as server:
         yield server
 
 

@@ -18,7 +18,7 @@ import local_cluster
 import mcp_server
 import scripted
 import support
-from infc.runtime.generation import Setting
+from infc.runtime.generation.request_state import InputProcessor
 
 pytestmark = [
     pytest.mark.slow,
@@ -64,7 +64,7 @@ class Session(scripted.Script):
         self.calls, self.prompts, self.tried = [], [], 0
         self.notes = self.project / "notes.txt"
         self.write("project/notes.txt", BEFORE)
-        make = Setting.prompt
+        make = InputProcessor.prompt
 
         def choose(setting, request, *arguments):
             self.tried += bool(request.tools)
@@ -82,7 +82,7 @@ class Session(scripted.Script):
             return prompt
 
         self.install(patch)
-        patch.setattr(Setting, "prompt", choose)
+        patch.setattr(InputProcessor, "prompt", choose)
 
     text = property(lambda self: self._chosen.text, lambda self, text: setattr(self._chosen, "text", text))
 

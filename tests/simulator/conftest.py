@@ -2,7 +2,7 @@ import pytest
 
 import infc
 from infc.artifact.reader import Artifact
-from infc.selftest.cases import CASES
+from infc.selftest.fixtures.model_cases import CASES
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import record_card
-from infc.compiler.c_compiler import instruction_sets
-from infc.processor import processor_features
+from infc.compiler.backends.cpu.c_compiler import instruction_sets
+from infc.host.processor import processor_features
 from infc.simulator import executor, library
 from ptx_support import Card
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from infc.runtime.devices.driver import CudaError
+from infc.runtime.devices.cuda.driver import CudaError
 from ptx_products import hard_product, wgmma
 from ptx_support import Card, module
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 import support
-from infc.runtime.loading import load_pipeline
+from infc.runtime.loading.loader import load_executor
 from infc.simulator.driver import SimulatedDriver
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ def distinct_logits(artifact, sizes):
     prompts, found = support.sequences(150, 40), set()
     driver = SimulatedDriver.for_artifact(artifact)
     with closing(
-        load_pipeline(artifact, driver=driver, max_batch=2, kv_memory=1 << 20, check=False)
+        load_executor(artifact, driver=driver, max_batch=2, kv_memory=1 << 20, check=False)
     ) as pipeline:
         for index, size in enumerate(sizes):
             for _, step in support.ragged_steps(prompts[: 1 + index % 2], size):

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from infc.artifact.cubin import Cubin
-from infc.runtime.devices.driver import CudaError
+from infc.runtime.devices.cuda.driver import CudaError
 from infc.simulator.driver import SimulatedDriver, simulated_card
-from infc.simulator.modules import Image
+from infc.simulator.modules import ModuleImage
 from infc.targets.catalog import cards
+from infc.targets.cuda.cubin import Cubin
 from ptx_support import module
 
 BODY = """
@@ -23,7 +23,9 @@ atom.global.add.u32 %r2, [%a1+12], 1;
 mad.wide.u32 %d0, %r2, 4, %a0;
 st.global.b32 [%d0+16], %block;
 """
-IMAGE = Image(Cubin(86, "probe", 128, 32, 0, (8,) * 4), False, module(BODY, 4, 86).encode(), 60_000, 12000)
+IMAGE = ModuleImage(
+    Cubin(86, "probe", 128, 32, 0, (8,) * 4), False, module(BODY, 4, 86).encode(), 60_000, 12000
+)
 
 
 @pytest.fixture

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 
 from infc.artifact.reader import Artifact
-from infc.runtime.checks import Trial, kernel_functions, trial_limits, trial_step
-from infc.runtime.devices.cuda import CudaDevice
-from infc.runtime.devices.driver import CudaError
+from infc.runtime.checks.kernels import KernelCheck, kernel_functions, random_step, step_limits
+from infc.runtime.devices.cuda.device import CudaDevice
+from infc.runtime.devices.cuda.driver import CudaError
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards
 
@@ -136,7 +136,7 @@ class Bench:
         self.launches = {}
         with closing(self.device(self.driver)) as device:
             for function in kernel_functions(artifact):
-                for rows in device.trial_rows(function.name):
+                for rows in device.check_sizes(function.name):
                     for launch in device.launches(function.name, rows):
                         self.launches[launch.cubin] = launch, function, rows
 
@@ -156,9 +156,9 @@ class Bench:
         cubin = self.artifact.file(launch.cubin).read_bytes()
         driver.images = self.driver.images | {cubin: replace(self.driver.images[cubin], ptx=ptx.encode())}
         driver.instruction_limit = 10**7
-        step = trial_step(function, rows, *trial_limits(self.artifact))
+        step = random_step(function, rows, *step_limits(self.artifact))
         try:
-            with closing(self.device(driver)) as device, Trial(function, step, device) as trial:
+            with closing(self.device(driver)) as device, KernelCheck(function, step, device) as trial:
                 # The first run shows the simulator which allocations the kernel writes.
                 trial.run(function.name)
                 return trial.check()

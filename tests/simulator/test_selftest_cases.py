@@ -6,11 +6,11 @@ import pytest
 
 import support
 from infc.artifact.reader import Artifact
-from infc.runtime.loading import load_pipeline
-from infc.runtime.model_check import check_model
-from infc.selftest.cases import CASES
-from infc.selftest.correctness import check_artifact
-from infc.selftest.models import Model
+from infc.runtime.checks.model import check_model
+from infc.runtime.loading.loader import load_executor
+from infc.selftest.checks.correctness import check_artifact
+from infc.selftest.fixtures.artifacts import ArtifactSpec
+from infc.selftest.fixtures.model_cases import CASES
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.catalog import parse_targets
 
@@ -24,7 +24,7 @@ def assert_runs_every_launch_and_passes(artifact, narrow):
     assert set(driver.counters.kernels) == {launch.name for launch in kernels.launches}
     assert narrow <= {launch.arithmetic for launch in kernels.launches}
     with closing(
-        load_pipeline(artifact, driver=driver, max_batch=3, kv_memory=1 << 20, check=False)
+        load_executor(artifact, driver=driver, max_batch=3, kv_memory=1 << 20, check=False)
     ) as pipeline:
         assert [each for each in (*result.findings, check_model(artifact, pipeline)) if not each.passed] == []
 
@@ -44,7 +44,7 @@ def test_the_first_case_on_sm_90(toy):
     ],
 )
 def test_a_case_with_narrow_prompts(tmp_path, name, target, narrow):
-    Model(SMALL[name], tuple(parse_targets(target))).build(tmp_path / "out")
+    ArtifactSpec(SMALL[name], tuple(parse_targets(target))).build(tmp_path / "out")
     assert_runs_every_launch_and_passes(Artifact(tmp_path / "out"), narrow)
 
 

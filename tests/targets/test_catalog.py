@@ -6,11 +6,11 @@ from click.testing import CliRunner
 from infc.cli import infc as cli
 from infc.compiler import options
 from infc.errors import InfcError
-from infc.runtime.devices.discovery import describe_card
-from infc.runtime.devices.driver import FoundCard
+from infc.runtime.devices.cuda.discovery import describe_card
+from infc.runtime.devices.cuda.driver import PhysicalCard
 from infc.simulator.driver import simulated_card
-from infc.sizes import GB
 from infc.targets.catalog import cards, find_card, parse_targets
+from infc.utils.sizes import GB
 
 OWN = "capability = 8.9\nmultiprocessors = 66\nmemory_gb = 16\nbandwidth_gb_per_second = 672\nfp16_tflops = 88\n"
 
@@ -95,10 +95,10 @@ def test_a_shipped_card_has_a_source_is_recognised_and_prints_a_file_that_reads_
 
 
 def test_auto_describes_a_card_that_is_not_shipped_and_can_precede_a_cpu(monkeypatch):
-    found = FoundCard(
+    found = PhysicalCard(
         0, "NVIDIA GeForce RTX 4070 Ti SUPER", 89, 66, 101376, 16 * GB, 48 << 20, 2_610_000, 672 * 10**9
     )
-    monkeypatch.setattr(options, "cards_here", lambda: [found])
+    monkeypatch.setattr(options, "local_cards", lambda: [found])
     first, second = options.resolve_targets("auto,cpu")
     assert (first.name, second.name) == ("rtx4070tisuper", "cpu")
     assert (first.card.multiprocessors, first.card.l2_mb, first.card.bandwidth_gb_per_second) == (66, 48, 672)

@@ -4,13 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from infc.compiler.lowering import lower
+from infc.compiler.lowering.kernels import lower
 from infc.ir.parser import parse_module
-from infc.targets import costs
 from infc.targets.catalog import cards
-from infc.templates.triton_launches import jobs_for
+from infc.targets.cuda import costs
+from infc.templates.triton.launches import jobs_for
 
-WORK = costs.Work(programs=128, turns=1000, warps=4, stages=4, registers=64, loaded_bytes=0, instructions=1)
+WORK = costs.LaunchCost(
+    programs=128, turns=1000, warps=4, stages=4, registers=64, loaded_bytes=0, instructions=1
+)
 
 
 @pytest.mark.parametrize(

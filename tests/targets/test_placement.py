@@ -6,20 +6,23 @@ import hypothesis.strategies as st
 import pytest
 
 import infc
-from infc.artifact.manifest import Block, Buffer, Cache, Call, Program, Weight
-from infc.compiler.fit import Demand, plan_stages
-from infc.compiler.options import Options
+from infc.artifact.schema.caches import CacheSpec
+from infc.artifact.schema.program import Block, BufferSpec, KernelCall, Program, WeightSpec
+from infc.compiler.options import CompileOptions
+from infc.compiler.planning.stages import MemoryRequirements, plan_stages
 from infc.errors import InfcError
-from infc.sizes import GB
 from infc.targets.catalog import parse_targets
-from infc.targets.pools import Pools
+from infc.targets.pools import PoolSizer
+from infc.utils.sizes import GB
 
 
 def program(layers, quant="f16", kv="f16", vocabulary=4096):
     """Each layer is its f16 weights in eighths of a GB and its KV heads, which take 512 bytes a token in f16."""
 
     def block(*arguments):
-        return Block(calls=(Call(kernel="kernel", arguments=(*arguments, "buffer:stream")),), outputs=())
+        return Block(
+            calls=(KernelCall(kernel="kernel", arguments=(*arguments, "buffer:stream")),), outputs=()
+        )
 
     weights = {f"w{index}": (4096 * eighths, 16384) for index, (eighths, _) in enumerate(layers)}
     return Program(
@@ -27,12 +30,13 @@ def program(layers, quant="f16", kv="f16", vocabulary=4096):
         layers=tuple(block(f"weight:w{index}", f"cache:c{index}") for index in range(len(layers))),
         head=block("weight:tied"),
         weights={
-            name: Weight(format=quant, shape=shape, file=None)
+            name: WeightSpec(format=quant, shape=shape, file=None)
             for name, shape in (weights | {"tied": (vocabulary, 16384)}).items()
         },
-        buffers={"stream": Buffer(axis="tokens", row_bytes=65536)},
+        buffers={"stream": BufferSpec(axis="tokens", row_bytes=65536)},
         caches={
-            f"c{index}": Cache(format=kv, heads=heads, width=256) for index, (_, heads) in enumerate(layers)
+            f"c{index}": CacheSpec(format=kv, heads=heads, width=256)
+            for index, (_, heads) in enumerate(layers)
         },
         stages=(),
     )
@@ -40,10 +44,10 @@ def program(layers, quant="f16", kv="f16", vocabulary=4096):
 
 def plan(model, target, context=4096, draft=None, scratch=0, **options):
     slots = parse_targets(target)
-    demand = Demand(
+    demand = MemoryRequirements(
         model, draft, options.get("max_context", context), 4096, {slot.name: scratch for slot in slots}
     )
-    return plan_stages(demand, slots, Options(**options))[0].stages
+    return plan_stages(demand, slots, CompileOptions(**options))[0].stages
 
 
 def counts(stages):
@@ -162,9 +166,9 @@ def test_an_impossible_placement_gives_the_numbers(target, split, message):
 def test_advice_counts_on_smaller_position_tables_for_a_shorter_context():
     def with_table(context):
         model = program([(4, 8)] * 40)
-        table = Weight(format="table", shape=(context, 256), file="weights/constants.safetensors")
+        table = WeightSpec(format="table", shape=(context, 256), file="weights/constants.safetensors")
         embedding = Block(
-            calls=(Call(kernel="kernel", arguments=("weight:tied", "weight:table")),), outputs=()
+            calls=(KernelCall(kernel="kernel", arguments=("weight:tied", "weight:table")),), outputs=()
         )
         return model.model_copy(update={"embedding": embedding, "weights": model.weights | {"table": table}})
 
@@ -189,17 +193,19 @@ def test_states_take_half_of_the_caches_memory_unless_the_context_needs_it():
     dense = program([(8, 16)] * 4)
     layers = [
         layer.model_copy(
-            update={"calls": (*layer.calls, Call(kernel="kernel", arguments=(f"cache:s{index}",)))}
+            update={"calls": (*layer.calls, KernelCall(kernel="kernel", arguments=(f"cache:s{index}",)))}
         )
         for index, layer in enumerate(dense.layers)
     ]
-    states = {f"s{index}": Cache(kind="state", format="f32", heads=256, width=16384) for index in range(4)}
+    states = {
+        f"s{index}": CacheSpec(kind="state", format="f32", heads=256, width=16384) for index in range(4)
+    }
     hybrid = dense.model_copy(update={"layers": tuple(layers), "caches": dense.caches | states})
 
     def pools(**options):
-        demand = Demand(hybrid, None, 1 << 20, 4096, {"rtx4090": 0})
-        placed, _ = plan_stages(demand, parse_targets("rtx4090"), Options(**options))
-        counts = Pools(placed).counts(placed.stages[0].kv_tokens // 16)
+        demand = MemoryRequirements(hybrid, None, 1 << 20, 4096, {"rtx4090": 0})
+        placed, _ = plan_stages(demand, parse_targets("rtx4090"), CompileOptions(**options))
+        counts = PoolSizer(placed).counts(placed.stages[0].kv_tokens // 16)
         return counts["pages"] * 512 / 2**20, counts["state"] * 64 / 2**10
 
     assert pools() == pytest.approx((9.25, 9.25), abs=0.1)

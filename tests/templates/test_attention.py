@@ -9,30 +9,30 @@ import numpy as np
 import pytest
 
 import support
-from infc.artifact.pages import pages_for
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, Step
-from infc.artifact.store import Store
-from infc.compiler.backends.cpu import CpuBuilder, configure
-from infc.compiler.backends.nvidia import build, card_kernels
-from infc.compiler.backends.triton_pool import TritonPool
-from infc.compiler.c_compiler import CCompiler, best_instruction_set
-from infc.compiler.lowering import lower
-from infc.compiler.plan import make_plan
-from infc.compiler.tuning.workshops import _bare_artifact
-from infc.ir.graph import WINDOW, Function, fused
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set
+from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
+from infc.compiler.backends.cuda.cubins import build, cuda_kernels
+from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.planning.program import plan_program
+from infc.compiler.tuning.harnesses import _bare_artifact
+from infc.formats.kv_cache import pages_for
+from infc.host.processor import worker_threads
+from infc.ir.graph import WINDOW, Function, make_group
 from infc.ir.ops import attention_in
 from infc.ir.parser import parse_module
+from infc.passes.options import PassOptions
 from infc.passes.pipeline import run_passes
-from infc.passes.settings import Settings
-from infc.processor import worker_threads
-from infc.runtime.checks import Trial
+from infc.runtime.checks.kernels import KernelCheck
 from infc.runtime.devices.base import BoundCall
-from infc.runtime.devices.cpu import CpuDevice
-from infc.runtime.devices.cuda import CudaDevice
+from infc.runtime.devices.cpu.device import CpuDevice
+from infc.runtime.devices.cuda.device import CudaDevice
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards
-from infc.templates.triton_launches import jobs_for
+from infc.templates.triton.launches import jobs_for
 
 CONTEXT = 1200
 # Each sequence's new tokens, and where they end.
@@ -54,8 +54,8 @@ MANY_TOKENS = (
 
 def kernel_of(folder, kv, index=-1):
     source = support.read_source(folder, with_weights=False)
-    *_, (_, module) = run_passes(source.module, Settings(CONTEXT, kv=kv))
-    kernels = make_plan(module, True, "weights").kernels.functions
+    *_, (_, module) = run_passes(source.module, PassOptions(CONTEXT, kv=kv))
+    kernels = plan_program(module, True, "weights").kernels.functions
     return [each for each in kernels if each.ops[0].kind == "rows_attention"][index]
 
 
@@ -79,11 +79,11 @@ def on_card(like, folder, function, target, deterministic=False, **wanted):
     def nearest(job):
         return max(job.configs, key=lambda config: len(wanted.items() & config.settings.items()))
 
-    with closing(TritonPool(Store())) as triton:
+    with closing(TritonPool(BuildCache())) as triton:
         jobs = jobs_for(lower(function, CONTEXT), card, deterministic)
         built = [build(job, nearest(job), triton) for job in jobs]
     launches = {function.name: [each.write(folder, each.job.name) for each in built]}
-    artifact = _bare_artifact(Artifact(like), folder, cards={card.name: card_kernels(card, built, launches)})
+    artifact = _bare_artifact(Artifact(like), folder, cards={card.name: cuda_kernels(card, built, launches)})
     driver = SimulatedDriver([simulated_card(card)], [artifact])
     with closing(CudaDevice(driver, driver.cards()[0], artifact, card.name)) as device:
         yield device
@@ -91,9 +91,9 @@ def on_card(like, folder, function, target, deterministic=False, **wanted):
 
 def assert_right(function, device, steps):
     for spans in steps:
-        with Trial(function, step_of(function, spans), device) as trial:
+        with KernelCheck(function, step_of(function, spans), device) as trial:
             assert (finding := trial.check()).passed, (spans, finding)
-        assert device.spoil_scratch()
+        assert device.reset_scratch()
 
 
 @pytest.fixture
@@ -167,7 +167,7 @@ def test_heads_too_wide_to_load_ahead_match_the_evaluator(cpu_artifact, model, t
 def test_a_draft_head_hides_the_first_position(cpu_artifact, model, tmp_path, deterministic):
     function = kernel_of(model("llama"), "f16")
     [op] = function.ops
-    op = replace(op, body=(*op.body[:-1], op.body[-1].having(skips_first=True)))
+    op = replace(op, body=(*op.body[:-1], op.body[-1].with_attributes(skips_first=True)))
     function = replace(function, ops=(op,))
     with on_card(cpu_artifact, tmp_path / "out", function, "rtx4090", deterministic, tile_keys=16) as device:
         assert_right(function, device, (*FEW_TOKENS[1:4], MANY_TOKENS[2]))
@@ -178,12 +178,14 @@ def test_the_cpu_gives_the_bits_of_the_two_kernels_apart(cpu_artifact, model, tm
     function = kernel_of(model("qwen3_5"), "fp8")
     [op] = function.ops
     *body, attention = op.body
-    rows = fused("rows", body, op.results[:-1])
+    rows = make_group("rows", body, op.results[:-1])
     parts = [Function(each.kind, each.operands, (each,), each.results) for each in (rows, attention)]
     with worker_threads() as pool:
         configured = [configure(lower(each, CONTEXT), {}) for each in (function, *parts)]
         sets = [best_instruction_set(wide=True)]
-        kernels = CpuBuilder(CCompiler(), Store(), pool).kernels(configured, tmp_path / "out", sets)()
+        kernels = LibraryBuilder(CCompiler(), BuildCache(), pool).kernels(
+            configured, tmp_path / "out", sets
+        )()
     artifact = _bare_artifact(Artifact(cpu_artifact), tmp_path / "out", cpu=kernels)
     step = step_of(function, MANY_TOKENS[2])
 
@@ -194,8 +196,8 @@ def test_the_cpu_gives_the_bits_of_the_two_kernels_apart(cpu_artifact, model, tm
 
     with (
         closing(CpuDevice(artifact, 2)) as device,
-        Trial(function, step, device) as together,
-        Trial(function, step, device) as apart,
+        KernelCheck(function, step, device) as together,
+        KernelCheck(function, step, device) as apart,
     ):
         assert together.check().passed
         places = dict(zip((*function.parameters, *function.results), apart.addresses, strict=True))

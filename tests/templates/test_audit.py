@@ -6,18 +6,18 @@ from dataclasses import replace
 import pytest
 
 import support
-from infc.artifact.manifest import KERNEL_IR
+from infc.artifact.layout import KERNEL_IR
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
-from infc.compiler.backends import nvidia
-from infc.compiler.backends.triton_pool import Order, TritonPool
-from infc.compiler.lowering import lower
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cuda import cubins
+from infc.compiler.backends.cuda.triton_pool import CompileRequest, TritonPool
+from infc.compiler.lowering.kernels import lower
 from infc.compiler.options import DEFAULT_CANDIDATES
 from infc.ir.parser import parse_module
 from infc.selftest.audit import audit
-from infc.selftest.cases import Case
+from infc.selftest.fixtures.model_cases import ModelCase
 from infc.targets.catalog import cards
-from infc.templates.triton_launches import jobs_for
+from infc.templates.triton.launches import jobs_for
 
 pytestmark = pytest.mark.slow
 TARGETS = "rtx3090", "rtx4090", "h100", "rtx5090"
@@ -28,7 +28,7 @@ def layer(once, shared):
     """`layer(quant, kv)` is the kernels of one layer, in the order that they run."""
 
     def build(folder):
-        model = Case("llama", "q4_k", "fp8", {"num_hidden_layers": 1}, full_size=True)
+        model = ModelCase("llama", "q4_k", "fp8", {"num_hidden_layers": 1}, full_size=True)
         support.compile_for_here(
             model.write_config(shared / "8b-model"), "cpu", folder, quant="q4_k", kv="fp8", weights="random"
         )
@@ -45,7 +45,7 @@ def layer(once, shared):
 
 @pytest.fixture(scope="module")
 def triton():
-    with closing(TritonPool(Store())) as pool:
+    with closing(TritonPool(BuildCache())) as pool:
         yield pool
 
 
@@ -73,10 +73,10 @@ def test_matmuls_pass(layer, triton, tmp_path, turn, target):
     for index, quant in enumerate(("q4_k", "q5_k", "q6_k")):
         kernel = layer(quant)[(0, 2, 3, 4)[(turn + index) % 4]]
         job = job_of(kernel, target, ("one", "few")[(turn + index) % 2])
-        found = report(nvidia.choose(job, triton, DEFAULT_CANDIDATES)[0], tmp_path)
+        found = report(cubins.choose_launch(job, triton, DEFAULT_CANDIDATES)[0], tmp_path)
         assert found.faults == [] and 2 < found.instructions_per_weight <= 6
         if index < 2:
-            built, _ = nvidia.choose(job_of(kernel, target, ("many", "some")[index]), triton, 1)
+            built, _ = cubins.choose_launch(job_of(kernel, target, ("many", "some")[index]), triton, 1)
             assert report(built, tmp_path).faults == []
             assert target == "h100" or built.candidate.arithmetic == ("int8", "f16")[index]
 
@@ -86,14 +86,18 @@ def test_matmuls_pass(layer, triton, tmp_path, turn, target):
     [("f16", "h100", "one"), ("bf16", "rtx4090", "one"), ("f16", "rtx5090", "few")],
 )
 def test_dense_matmuls_pass(layer, triton, tmp_path, quant, target, part):
-    assert report(nvidia.choose(job_of(layer(quant)[2], target, part), triton, 1)[0], tmp_path).faults == []
+    assert (
+        report(cubins.choose_launch(job_of(layer(quant)[2], target, part), triton, 1)[0], tmp_path).faults
+        == []
+    )
 
 
 @pytest.mark.parametrize(("target", "kv"), list(zip(TARGETS, ("fp8", "f16", "fp8", "f16"), strict=True)))
 def test_attention_passes(layer, triton, tmp_path, target, kv):
     for part in "tokens", "decodes", "prompts":
         assert (
-            report(nvidia.choose(job_of(layer(kv=kv)[1], target, part), triton, 1)[0], tmp_path).faults == []
+            report(cubins.choose_launch(job_of(layer(kv=kv)[1], target, part), triton, 1)[0], tmp_path).faults
+            == []
         )
 
 
@@ -101,13 +105,15 @@ def test_attention_passes(layer, triton, tmp_path, target, kv):
     ("quant", "target", "arithmetic"), [("fp8", "rtx4090", "fp8"), ("nvfp4", "rtx5090", "fp4")]
 )
 def test_prompts_use_the_tensor_cores_for_their_weights(layer, triton, tmp_path, quant, target, arithmetic):
-    built, _ = nvidia.choose(job_of(layer(quant)[2], target, "many", bits=4), triton, 1)
+    built, _ = cubins.choose_launch(job_of(layer(quant)[2], target, "many", bits=4), triton, 1)
     assert built.candidate.arithmetic == arithmetic and report(built, tmp_path).faults == []
 
 
 @pytest.mark.parametrize(("quant", "target"), [("q8_0", "rtx3090"), support.thorough("q6_k", "rtx5090")])
 def test_geforce_cards_accumulate_16_bit_prompts_in_fp16(layer, triton, tmp_path, quant, target):
-    built, _ = nvidia.choose(job_of(layer(quant)[2], target, "many", bits=16), triton, DEFAULT_CANDIDATES)
+    built, _ = cubins.choose_launch(
+        job_of(layer(quant)[2], target, "many", bits=16), triton, DEFAULT_CANDIDATES
+    )
     assert built.candidate.arithmetic == "f16acc" and report(built, tmp_path).faults == []
 
 
@@ -125,11 +131,11 @@ def test_geforce_cards_accumulate_16_bit_prompts_in_fp16(layer, triton, tmp_path
 )
 def test_a_spoiled_kernel_fails(layer, triton, tmp_path, old, new, fault):
     job = job_of(layer()[4], "rtx5090", "few")
-    built, _ = nvidia.choose(job, triton, 1)
+    built, _ = cubins.choose_launch(job, triton, 1)
     assert old in built.source
     config = built.candidate.config
     spoiled = triton.compile(
-        Order(built.source.replace(old, new), job.name, 120, config.warps, config.stages)
+        CompileRequest(built.source.replace(old, new), job.name, 120, config.warps, config.stages)
     )
     assert any(fault in each for each in report(replace(built, compiled=spoiled), tmp_path).faults)
 
@@ -138,10 +144,10 @@ def test_hopper_decodes_a_prompts_weights_in_registers_only_with_the_operand_in_
     layer, triton, tmp_path
 ):
     job = job_of(layer()[2], "h100", "many", bits=16)
-    built, _ = nvidia.choose(job, triton, 1)
+    built, _ = cubins.choose_launch(job, triton, 1)
     assert "wgmma" in built.compiled.ptx and report(built, tmp_path).faults == []
     config, source = built.candidate.config, built.source.replace(".permute(0, 1, 3, 2, 4)", "")
-    spoiled = triton.compile(Order(source, job.name, 90, config.warps, config.stages))
+    spoiled = triton.compile(CompileRequest(source, job.name, 90, config.warps, config.stages))
     assert any(
         "through shared memory" in each for each in report(replace(built, compiled=spoiled), tmp_path).faults
     )
@@ -167,8 +173,8 @@ def test_a_product_with_no_loop_needs_the_tensor_cores_of_its_arithmetic(
     layer, triton, tmp_path, product, arithmetic, passes
 ):
     job = job_of(layer()[4], "rtx4090", "few")
-    built, _ = nvidia.choose(job, triton, 1)
+    built, _ = cubins.choose_launch(job, triton, 1)
     launch = built.write(tmp_path, "launch").model_copy(update={"arithmetic": arithmetic})
-    cubin = triton.compile(Order(UNROLLED.format(product), "unrolled", 89, 4, 1)).cubin
+    cubin = triton.compile(CompileRequest(UNROLLED.format(product), "unrolled", 89, 4, 1)).cubin
     fault = f"{launch.name} for rtx4090: it does not multiply in {arithmetic} on tensor cores"
     assert audit(job.kernel, launch, cubin, job.card).faults == ([] if passes else [fault])

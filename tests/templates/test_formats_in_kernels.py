@@ -8,25 +8,25 @@ import numpy as np
 import pytest
 
 import support
-from infc.artifact.formats import FORMATS
 from infc.artifact.libraries import usable_libraries
-from infc.artifact.packing import Fields, pack
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
-from infc.compiler.backends.cpu import CpuBuilder, configure
-from infc.compiler.backends.nvidia import build, card_kernels
-from infc.compiler.backends.triton_pool import TritonPool
-from infc.compiler.c_compiler import CCompiler, best_instruction_set, instruction_sets
-from infc.compiler.lowering import lower
-from infc.compiler.tuning.workshops import _bare_artifact
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set, instruction_sets
+from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
+from infc.compiler.backends.cuda.cubins import build, cuda_kernels
+from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.tuning.harnesses import _bare_artifact
+from infc.formats.packing import QuantizedFields, pack
+from infc.formats.weights import FORMATS
+from infc.host.processor import worker_threads
 from infc.ir.parser import parse_module
-from infc.processor import worker_threads
-from infc.runtime.checks import Trial, trial_step
-from infc.runtime.devices.cpu import CpuDevice
-from infc.runtime.devices.cuda import CudaDevice
+from infc.runtime.checks.kernels import KernelCheck, random_step
+from infc.runtime.devices.cpu.device import CpuDevice
+from infc.runtime.devices.cuda.device import CudaDevice
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards
-from infc.templates.triton_launches import jobs_for
+from infc.templates.triton.launches import jobs_for
 
 # The others are in the selftest's cases. These integer formats have every width, block and kind of zero point.
 SAMPLE = (
@@ -56,7 +56,7 @@ def functions(name):
 
 
 def assert_right(function, device, rows, scale=1.0):
-    with Trial(function, trial_step(function, rows, 320, 64), device, scale) as trial:
+    with KernelCheck(function, random_step(function, rows, 320, 64), device, scale) as trial:
         assert (finding := trial.check()).passed, finding
         device.read(
             trial.addresses[-1], result := np.empty(4 * rows * function.results[0].type.size, np.uint8)
@@ -68,7 +68,7 @@ def assert_right(function, device, rows, scale=1.0):
 def cpu_results(like, folder, listed, sets, counts):
     """For each build that this processor runs, the bytes of every result. All are checked against the evaluator."""
     with worker_threads() as pool:
-        builder = CpuBuilder(CCompiler(), Store(), pool)
+        builder = LibraryBuilder(CCompiler(), BuildCache(), pool)
         kernels = builder.kernels([configure(lower(each, 320), {}) for each in listed], folder, sets)()
     artifact, results = _bare_artifact(Artifact(like), folder, cpu=kernels), {}
     for library in usable_libraries(kernels.libraries):
@@ -115,7 +115,7 @@ def test_on_a_simulated_card(cpu_artifact, tmp_path, index, name):
         config = next(each for each in job.configs if width in (None, each.tile_columns))
         return build(job, config, triton)
 
-    with closing(TritonPool(Store())) as triton:
+    with closing(TritonPool(BuildCache())) as triton:
         for rows, function, built in (
             (3, lookup, [first(embedding)]),
             (1, product, [first(jobs["one"], (128, 256)[index % 2])] if "one" in jobs else []),
@@ -130,20 +130,20 @@ def assert_right_on_card(like, tmp_path, function, built, rows, scales=(1.0,)):
     with closing(card_with(like, tmp_path, function, built)) as device:
         for scale in scales:
             assert_right(function, device, rows, scale)
-        assert device.spoil_scratch()
+        assert device.reset_scratch()
 
 
 def card_with(like, tmp_path, function, built):
     card, folder = built[-1].job.card, tmp_path / built[-1].job.name
     launches = {function.name: [each.write(folder, each.job.name) for each in built]}
-    artifact = _bare_artifact(Artifact(like), folder, cards={card.name: card_kernels(card, built, launches)})
+    artifact = _bare_artifact(Artifact(like), folder, cards={card.name: cuda_kernels(card, built, launches)})
     driver = SimulatedDriver([simulated_card(card)], [artifact])
     return CudaDevice(driver, driver.cards()[0], artifact, card.name)
 
 
 def with_f16acc(product, target):
     prologue, *_, many = jobs_for(lower(product, 320), cards()[target], activation_bits=16)
-    with closing(TritonPool(Store())) as triton:
+    with closing(TritonPool(BuildCache())) as triton:
         built = [build(job, job.configs[0], triton) for job in (prologue, many)]
     assert built[1].candidate.arithmetic == "f16acc"
     return built
@@ -172,10 +172,12 @@ def test_accumulating_in_fp16_adds_little_to_the_error_of_q8_0_and_does_not_over
     weights, tokens = (each.reshape(-1, 480).astype(np.float32) for each in (weights, tokens))
     blocks = gguf.quants.quantize(weights, Q8_0)
     rounded, parts = gguf.quants.dequantize(blocks, Q8_0), blocks.reshape(64, -1, 34)
-    fields = Fields((parts[..., 2:] ^ 128).reshape(64, -1), parts[..., :2].copy().view(np.float16)[..., 0])
+    fields = QuantizedFields(
+        (parts[..., 2:] ^ 128).reshape(64, -1), parts[..., :2].copy().view(np.float16)[..., 0]
+    )
     with (
         closing(card_with(cpu_artifact, tmp_path, product, with_f16acc(product, "rtx4090"))) as device,
-        Trial(product, trial_step(product, 135, 320, 64), device) as trial,
+        KernelCheck(product, random_step(product, 135, 320, 64), device) as trial,
     ):
         for address, data in zip(
             trial.addresses, (tokens, pack(FORMATS["q8_0"], fields).words), strict=False
@@ -211,7 +213,7 @@ def test_a_prompt_in_narrow_numbers_is_within_their_bound(
     product, _ = functions(name)
     prologue, *_, many = jobs_for(lower(product, 320), cards()[target], activation_bits=bits)
     config = next(each for each in many.configs if each.activation_bits < 16)
-    with closing(TritonPool(Store())) as triton:
+    with closing(TritonPool(BuildCache())) as triton:
         built = [build(prologue, prologue.configs[0], triton), build(many, config, triton)]
     assert built[1].candidate.arithmetic == arithmetic
     assert_right_on_card(cpu_artifact, tmp_path, product, built, 135)
@@ -288,7 +290,7 @@ def test_every_way_of_sharing_out_a_normed_product_of_joined_rows(
     jobs = {job.part: job for job in jobs_for(lower(function, 320), cards()[target])}
     config = next(each for each in jobs[part].configs if wanted.items() <= each.settings.items())
     chosen = [(jobs["prologue"], jobs["prologue"].configs[0])] * (part != "one") + [(jobs[part], config)]
-    with closing(TritonPool(Store())) as triton:
+    with closing(TritonPool(BuildCache())) as triton:
         built = [build(*each, triton) for each in chosen]
     # At the middle scales, some tokens' columns suit fp16 and others' do not.
     rows, scales = {"one": 1, "few": 5, "many": 263}[part], (1.0, 1e-9, 5.5e-4, 2e4, 1e9)
@@ -329,7 +331,7 @@ def test_rows_that_programs_share_and_a_split_product_with_a_few_of_many_experts
         jobs_for(lower(each, 320), cards()["h100"]) for each in (wide, routed)
     )
     split = next(config for config in few.configs if config.splits > 1)
-    with closing(TritonPool(Store())) as triton:
+    with closing(TritonPool(BuildCache())) as triton:
         for function, count, chosen in (
             (wide, 3, [(rows, rows.configs[0])]),
             (routed, 1, [(one, next(config for config in one.configs if config.splits > 1))]),

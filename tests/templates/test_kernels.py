@@ -11,23 +11,23 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import infc
 import support
-from infc.artifact.cubin import read_cubin
 from infc.artifact.reader import Artifact
-from infc.artifact.store import Store
-from infc.compiler.backends.nvidia import choose
-from infc.compiler.backends.sass import disassemble
-from infc.compiler.backends.triton_pool import TritonPool
-from infc.compiler.lowering import lower
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cuda.cubins import choose_launch
+from infc.compiler.backends.cuda.sass import disassemble
+from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.lowering.kernels import lower
 from infc.ir.parser import parse_module
-from infc.runtime.checks import Trial, kernel_functions, trial_step
-from infc.runtime.devices.cpu import CpuDevice
-from infc.runtime.devices.cuda import CudaDevice
-from infc.runtime.loading import load_pipeline
-from infc.selftest.cases import CASES
-from infc.selftest.correctness import check_artifact
+from infc.runtime.checks.kernels import KernelCheck, kernel_functions, random_step
+from infc.runtime.devices.cpu.device import CpuDevice
+from infc.runtime.devices.cuda.device import CudaDevice
+from infc.runtime.loading.loader import load_executor
+from infc.selftest.checks.correctness import check_artifact
+from infc.selftest.fixtures.model_cases import CASES
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.catalog import cards
-from infc.templates.triton_launches import jobs_for
+from infc.targets.cuda.cubin import read_cubin
+from infc.templates.triton.launches import jobs_for
 
 
 def assert_all_pass(results):
@@ -94,7 +94,7 @@ def test_every_row_op_matches_pytorch_on_both_back_ends(checkpoint, monkeypatch,
     expected = support.reference_logits(support.random_model(*support.FAMILIES["llama3"]), prompt)[-1]
     for driver in None, SimulatedDriver.for_artifact(artifact):
         with closing(
-            load_pipeline(artifact, on_cpu=not driver, driver=driver, max_batch=1, check=False)
+            load_executor(artifact, on_cpu=not driver, driver=driver, max_batch=1, check=False)
         ) as pipeline:
             pipeline.run(next(support.ragged_steps([prompt], 9))[1])
             np.testing.assert_allclose(pipeline.logits(0), expected, atol=2e-2)
@@ -110,7 +110,7 @@ def test_activations_far_beyond_fp16_come_through_a_matmul(cards_artifact, rows,
     ]
     driver = SimulatedDriver.for_artifact(artifact)
     for device in CpuDevice(artifact, 1), CudaDevice(driver, driver.cards()[0], artifact, "rtx3090"):
-        with closing(device), Trial(down, trial_step(down, rows, 320, 300), device, scale) as trial:
+        with closing(device), KernelCheck(down, random_step(down, rows, 320, 300), device, scale) as trial:
             assert trial.check().passed
 
 
@@ -131,8 +131,10 @@ def test_each_card_has_cubins_of_its_own_architecture_that_use_tensor_cores(card
 
 def compiled(text, target, folder):
     card, [function] = cards()[target], parse_module(text).functions
-    with closing(TritonPool(Store())) as triton, ThreadPoolExecutor(2) as pool:
-        chosen = pool.map(lambda job: choose(job, triton, 1)[0], jobs_for(lower(function, 32768), card))
+    with closing(TritonPool(BuildCache())) as triton, ThreadPoolExecutor(2) as pool:
+        chosen = pool.map(
+            lambda job: choose_launch(job, triton, 1)[0], jobs_for(lower(function, 32768), card)
+        )
         launches = [built.write(folder, built.job.name) for built in chosen]
     assert all(launch.shared_bytes <= card.shared_bytes_per_block for launch in launches)
     return {launch.name: (folder / launch.cubin).read_bytes() for launch in launches}

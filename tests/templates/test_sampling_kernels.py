@@ -7,24 +7,24 @@ import numpy as np
 import pytest
 
 from infc.artifact.reader import Artifact
-from infc.artifact.step import Chunk, Sampling, Step, mask_words
-from infc.artifact.store import Store
-from infc.compiler.backends.cpu import CpuBuilder, configure
-from infc.compiler.backends.nvidia import build_cards
-from infc.compiler.backends.triton_pool import TritonPool
-from infc.compiler.c_compiler import CCompiler, best_instruction_set
-from infc.compiler.lowering import lower
-from infc.compiler.tuning.workshops import _bare_artifact
+from infc.artifact.step import Chunk, SamplingMetadata, Step, mask_words
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set
+from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
+from infc.compiler.backends.cuda.cubins import build_cards
+from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.tuning.harnesses import _bare_artifact
+from infc.ir.ops.sampling import sample, uniforms
 from infc.ir.parser import parse_module
-from infc.ir.sampling import sample, uniforms
-from infc.progress import silent
-from infc.runtime.checks import Trial
-from infc.runtime.devices.cpu import CpuDevice
-from infc.runtime.devices.cuda import CudaDevice
+from infc.runtime.checks.kernels import KernelCheck
+from infc.runtime.devices.cpu.device import CpuDevice
+from infc.runtime.devices.cuda.device import CudaDevice
 from infc.simulator.counters import Counters
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards
-from infc.templates.triton_launches import jobs_for
+from infc.templates.triton.launches import jobs_for
+from infc.utils.progress import silent
 
 
 def sampling(vocabulary):
@@ -34,9 +34,9 @@ def sampling(vocabulary):
 
 def device_with(kernel, target, like, folder):
     """A device that has only this kernel."""
-    with ThreadPoolExecutor(1) as pool, closing(TritonPool(Store())) as triton:
+    with ThreadPoolExecutor(1) as pool, closing(TritonPool(BuildCache())) as triton:
         if target == "cpu":
-            builder = CpuBuilder(CCompiler(), Store(), pool)
+            builder = LibraryBuilder(CCompiler(), BuildCache(), pool)
             kernels = builder.kernels([configure(kernel, {})], folder, [best_instruction_set(wide=True)])()
             return CpuDevice(_bare_artifact(like, folder, cpu=kernels), 1)
         jobs = [(job, None) for job in jobs_for(kernel, cards()[target])]
@@ -48,12 +48,12 @@ def device_with(kernel, target, like, folder):
 def chosen(function, device, cases):
     step = Step([Chunk(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), how) for _, how in cases])
     logits, tokens = np.stack([row for row, _ in cases]), np.empty(len(cases), np.int32)
-    with Trial(function, step, device) as trial:
+    with KernelCheck(function, step, device) as trial:
         device.write(trial.addresses[0], logits)
         trial.run(function.name)
         device.read(trial.addresses[1], tokens)
         device.synchronize()
-    assert device.spoil_scratch()
+    assert device.reset_scratch()
     return tokens.tolist()
 
 
@@ -72,7 +72,7 @@ def hard_cases(vocabulary, seed):
     def how(temperature, top_k=0, top_p=1.0, min_p=0.0, **others):
         settings = np.float32([temperature, top_p, min_p]).tolist()
         key = tuple(generator.integers(2**32, size=2).tolist())
-        return Sampling(settings[0], top_k, *settings[1:], key, **others)
+        return SamplingMetadata(settings[0], top_k, *settings[1:], key, **others)
 
     def adjusting(tokens):
         penalties, biases = generator.uniform([[0.5], [-2]], [[2], [2]], (2, len(tokens))).astype(np.float32)
@@ -143,7 +143,7 @@ def test_usual_settings_load_a_flat_row_a_few_times_over_many_programs(cpu_artif
     with closing(device_with(lower(function, 16), "h100", Artifact(cpu_artifact), tmp_path)) as device:
         for settings in (0,), (0.7, 20, 0.8), (1, 64, 0.95), (0.7, 0, 0.9), (1, 1000, 0.9):
             device.driver.counters = Counters()
-            cases = [(row, Sampling(*settings)._replace(key=(draw, 1))) for draw in range(16)]
+            cases = [(row, SamplingMetadata(*settings)._replace(key=(draw, 1))) for draw in range(16)]
             assert chosen(function, device, cases) == [sample(*case) for case in cases]
             # Two passes, and as much again for the settings, which every thread loads.
             assert device.driver.counters.total.bytes_loaded < 5 * len(cases) * row.nbytes

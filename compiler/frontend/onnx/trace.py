@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.builder import TokenIds, Unsupported
-from infc.compiler.frontend.onnx.graph import FLOATS, Graph, Input, Node
-from infc.compiler.frontend.onnx.meanings import Failure, Past, Trace
-from infc.compiler.frontend.onnx.settings import Settings
-from infc.compiler.frontend.onnx.walker import Walker
-from infc.compiler.frontend.onnx.weights import Weights
-from infc.compiler.frontend.onnx.windows import cut_context, window_sizes, with_window
-from infc.compiler.frontend.source import Reading
+from infc.compiler.frontend.common.imported_model import ReadOptions
+from infc.compiler.frontend.onnx.files.config import OnnxConfig
+from infc.compiler.frontend.onnx.files.graph import FLOATS, OnnxGraph, OnnxInput, OnnxNode
+from infc.compiler.frontend.onnx.interpreter import GraphInterpreter
+from infc.compiler.frontend.onnx.ops.initializers import Initializers
+from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder, PastCache, UntracedValue
+from infc.compiler.frontend.onnx.sliding_window import cut_context, window_sizes, with_window
+from infc.compiler.frontend.torch.builder import TokenIds, UnsupportedOp
 from infc.errors import InfcError
 from infc.ir.graph import Module
 from infc.ir.printer import print_module
@@ -29,12 +29,14 @@ _FED = "input_ids", "attention_mask", "position_ids", "cache_position"
 _TYPES = {"I64": np.int64, "I32": np.int32, "BOOL": np.bool_, "F32": np.float32, "F16": np.float16}
 
 
-def trace_graph(graph: Graph, weights: Weights, stated: Settings, reading: Reading) -> tuple[Module, int]:
+def trace_graph(
+    graph: OnnxGraph, weights: Initializers, stated: OnnxConfig, reading: ReadOptions
+) -> tuple[Module, int]:
     """The module and its context."""
     graph, fed = _with_roles(graph, stated)
 
-    def walk(tokens: int, past: int, tables: dict[Node, bool]) -> tuple[Module, Walker]:
-        walker = Walker(Trace(tokens, past, weights), tables)
+    def walk(tokens: int, past: int, tables: dict[OnnxNode, bool]) -> tuple[Module, GraphInterpreter]:
+        walker = GraphInterpreter(OnnxBuilder(tokens, past, weights), tables)
         inputs = {name: _input(each, token_ids, tokens, past, stated) for name, each in fed.items()}
         return walker.module(graph, inputs), walker
 
@@ -58,11 +60,11 @@ def trace_graph(graph: Graph, weights: Weights, stated: Settings, reading: Readi
     if _text(start, seen) != _text(end, seen) or not all(
         np.array_equal(data, end.constants[name]) for name, data in start.constants.items()
     ):
-        raise Unsupported("its arithmetic depends on how many tokens there are")
+        raise UnsupportedOp("its arithmetic depends on how many tokens there are")
     window = stated.window()
     module = start if tokens + past < first else end
     if late.trace.trims_cache and not window and not any(window_sizes(module)):
-        raise Unsupported(
+        raise UnsupportedOp(
             "a Slice drops old keys from the cache, but neither the mask nor a config has a window"
         )
     if not has_cache and late.trace.has_masks and not stated.context and context > _WITHOUT_CACHE:
@@ -74,7 +76,7 @@ def trace_graph(graph: Graph, weights: Weights, stated: Settings, reading: Readi
     return with_window(module, window, stated.layers, context, reading)
 
 
-def _with_roles(graph: Graph, stated: Settings) -> tuple[Graph, dict[str, Input]]:
+def _with_roles(graph: OnnxGraph, stated: OnnxConfig) -> tuple[OnnxGraph, dict[str, OnnxInput]]:
     """Gives the inputs their usual names, and returns each by its own name too. What is fed beats its default."""
     roles = {name: name for name in _FED} | {
         stated.inputs[role]: role for role in _FED if role in stated.inputs
@@ -97,37 +99,39 @@ def _prime_up_to(limit: int, widths: set[int]) -> int:
     return count
 
 
-def _token_ids(graph: Graph) -> Input:
+def _token_ids(graph: OnnxGraph) -> OnnxInput:
     integers = [each for each in graph.inputs if each.dtype in ("I64", "I32") and len(each.shape) == 2]
     found = [each for each in integers if each.name == "input_ids"] or [
         each for each in integers if each.name not in ("attention_mask", "position_ids")
     ]
     if len(found) != 1:
         names = ", ".join(each.name for each in graph.inputs[:4])
-        raise Unsupported(f"it has no input_ids of [batch, tokens] among its inputs ({names})")
+        raise UnsupportedOp(f"it has no input_ids of [batch, tokens] among its inputs ({names})")
     fixed = [each.name for each in graph.inputs if _is_cache(each) and each.shape[2]]
     if found[0].shape[1] or fixed:
-        raise Unsupported(f"the token axis of {fixed[0] if fixed else found[0].name} has a fixed length")
+        raise UnsupportedOp(f"the token axis of {fixed[0] if fixed else found[0].name} has a fixed length")
     return found[0]
 
 
-def _is_cache(value: Input) -> bool:
+def _is_cache(value: OnnxInput) -> bool:
     return value.dtype in FLOATS and len(value.shape) == 4 and value.name != "attention_mask"
 
 
-def _input(value: Input, token_ids: Input, tokens: int, past: int, stated: Settings) -> Any:
+def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, stated: OnnxConfig) -> Any:
     rank, dtype = len(value.shape), _TYPES.get(value.dtype)
     if value is token_ids:
         return TokenIds((1, tokens))
     if _is_cache(value):
-        return Past(value.name, (1, value.shape[1] or 1, past, value.shape[3] or stated.head_width or 1))
+        return PastCache(value.name, (1, value.shape[1] or 1, past, value.shape[3] or stated.head_width or 1))
     if value.name == "attention_mask" and rank == 2 and dtype:
         return np.ones((1, past + tokens), dtype)
     if value.name in ("position_ids", "cache_position") and rank in (1, 2) and dtype:
         return np.arange(past, past + tokens).astype(dtype).reshape((1, tokens)[-rank:])
     if value.name == "use_cache_branch":
         return np.ones(1, bool)
-    return Failure(f"the input {value.name!r} is none of input_ids, attention_mask, position_ids and a cache")
+    return UntracedValue(
+        f"the input {value.name!r} is none of input_ids, attention_mask, position_ids and a cache"
+    )
 
 
 def _table_rows(module: Module) -> int | None:
@@ -135,7 +139,7 @@ def _table_rows(module: Module) -> int | None:
     return min((op.operands[0].type.shape[0] for op in lookups), default=None)
 
 
-def _choose_context(stated: Settings, table_rows: int | None, reading: Reading) -> int:
+def _choose_context(stated: OnnxConfig, table_rows: int | None, reading: ReadOptions) -> int:
     """A context that is asked for is checked against the graph's tables when they are cut to it."""
     wanted = reading.max_context
     if wanted and stated.context and wanted > stated.context:
@@ -148,5 +152,8 @@ def _choose_context(stated: Settings, table_rows: int | None, reading: Reading) 
 def _text(module: Module, length: int) -> str:
     """Without the windows that are too long to show in so many tokens."""
     [function] = module.functions
-    ops = [op.having(window=0) if op.attributes.get("window", 0) >= length else op for op in function.ops]
+    ops = [
+        op.with_attributes(window=0) if op.attributes.get("window", 0) >= length else op
+        for op in function.ops
+    ]
     return print_module(Module((replace(function, ops=tuple(ops)),)))

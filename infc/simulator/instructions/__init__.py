@@ -10,8 +10,8 @@ from infc.simulator.instructions import (
     memory,
     tensor_cores,
 )
-from infc.simulator.instructions.builder import Builder, Kind
-from infc.simulator.ptx import Instruction, PtxError, at_line, parse
+from infc.simulator.instructions.builder import MicroOpBuilder, MicroOpKind
+from infc.simulator.ptx import PtxError, PtxInstruction, at_line, parse
 
 _LOWERINGS = {
     name: lowering
@@ -20,7 +20,7 @@ _LOWERINGS = {
 }
 
 
-def _lower(b: Builder, instruction: Instruction) -> None:
+def _lower(b: MicroOpBuilder, instruction: PtxInstruction) -> None:
     b.begin(instruction)
     is_float = b.name in floats.LOWERINGS and b.peek_type().format
     named = (floats.LOWERINGS if is_float else _LOWERINGS).get(b.name)
@@ -34,17 +34,17 @@ def _lower(b: Builder, instruction: Instruction) -> None:
         raise PtxError(f"the simulator does not know .{b.modifiers[0]} here")
 
 
-def lower(source: str, capability: int) -> Builder:
+def lower(source: str, capability: int) -> MicroOpBuilder:
     """For a card of some architecture, which decides how products are summed."""
     kernel = parse(source)
-    b, starts = Builder(kernel, capability), []
-    for instruction in *kernel.instructions, Instruction(1, None, "exit", []):
+    b, starts = MicroOpBuilder(kernel, capability), []
+    for instruction in *kernel.instructions, PtxInstruction(1, None, "exit", []):
         starts.append(len(b.ops))
         try:
             _lower(b, instruction)
         except PtxError as error:
             raise PtxError(f"{error}, at {at_line(source, instruction.line)}") from None
     for index, op in enumerate(b.ops):
-        if op.kind == Kind.BRANCH:
+        if op.kind == MicroOpKind.BRANCH:
             b.ops[index] = op._replace(parameters=(starts[op.parameters[0]], *op.parameters[1:]))
     return b

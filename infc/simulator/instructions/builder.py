@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from infc.simulator.instructions.types import ALL_ONES, B32, PREDICATE, TYPES, Type
-from infc.simulator.ptx import Instruction, Kernel, Operand, PtxError, Register
+from infc.simulator.instructions.types import ALL_ONES, B32, PREDICATE, TYPES, PtxType
+from infc.simulator.ptx import Operand, PtxError, PtxInstruction, PtxKernel, Register
 
 THREAD_REGISTERS = "%tid.x", "%laneid", "%warpid", "%ctaid.x", "%ctaid.y", "%ctaid.z", "%smid"
 LAUNCH_REGISTERS = "%ntid.x", "%nctaid.x", "%nctaid.y", "%nctaid.z", "%nsmid", "%dynamic_smem_size"
@@ -18,7 +18,7 @@ VARIABLES_AT = 1 << 40
 """The address of the module's own global variables."""
 
 
-class Kind(IntEnum):
+class MicroOpKind(IntEnum):
     PURE = 0
     """Computes every lane's outputs from registers alone."""
     SHARED_LOAD = 1
@@ -56,10 +56,10 @@ class MicroOp(NamedTuple):
     inputs: Sequence[int]
 
 
-class Builder:
+class MicroOpBuilder:
     """Also holds the instruction that is being lowered, whose modifiers must all be taken."""
 
-    def __init__(self, kernel: Kernel, capability: int) -> None:
+    def __init__(self, kernel: PtxKernel, capability: int) -> None:
         self.kernel, self.capability = kernel, capability
         self.ops: list[MicroOp] = []
         self.slots: dict[object, int] = {name: slot for slot, name in enumerate(THREAD_REGISTERS)}
@@ -79,7 +79,7 @@ class Builder:
         self._registers: dict[tuple[str, int], list[int]] = {}
         self.zero, self.one, self.ones = map(self.constant, (0, 1, ALL_ONES))
 
-    def begin(self, instruction: Instruction) -> None:
+    def begin(self, instruction: PtxInstruction) -> None:
         self.name, *self.modifiers = instruction.opcode.split(".")
         self.operands, self._line, self._temporaries = instruction.operands, instruction.line, 0
         self._flags = int(Flag.STARTS_INSTRUCTION)
@@ -103,12 +103,12 @@ class Builder:
             raise PtxError(f"it needs {' or '.join('.' + each for each in choices)}")
         return found
 
-    def peek_type(self) -> Type:
+    def peek_type(self) -> PtxType:
         if name := next((each for each in self.modifiers if each in TYPES), None):
             return TYPES[name]
         raise PtxError("it has no type that the simulator knows")
 
-    def take_type(self, allowed: str = "") -> Type:
+    def take_type(self, allowed: str = "") -> PtxType:
         """The first type that is left. `allowed` has names with spaces between."""
         kind = self.peek_type()
         if allowed and kind.name not in allowed.split():
@@ -147,7 +147,7 @@ class Builder:
             raise PtxError(f"it needs a declared register of {bits} bits to write")
         return self._register(operand, self.guard < 0)
 
-    def read(self, operand: Operand, kind: Type) -> list[int]:
+    def read(self, operand: Operand, kind: PtxType) -> list[int]:
         """A wider register gives its low bits."""
         words = 1 + (kind.bits == 64)
         if isinstance(operand, Register) and operand.bits >= kind.bits:
@@ -169,11 +169,11 @@ class Builder:
         operand = bool(operand) if kind is PREDICATE else operand % 2**kind.bits
         return [self.constant(operand >> 32 * half) for half in range(words)]
 
-    def word(self, operand: Operand, kind: Type = B32) -> int:
+    def word(self, operand: Operand, kind: PtxType = B32) -> int:
         [slot] = self.read(operand, kind)
         return slot
 
-    def number(self, operand: Operand, kind: Type) -> list[int]:
+    def number(self, operand: Operand, kind: PtxType) -> list[int]:
         """With the sign of a narrow integer spread over its word."""
         slots = self.read(operand, kind)
         return [self.value("extend", *slots, p=[kind.bits])] if kind.is_signed and kind.bits < 32 else slots
@@ -209,7 +209,7 @@ class Builder:
         *inputs: int,
         p: Sequence[int] = (),
         bits: int = 32,
-        kind: Kind = Kind.PURE,
+        kind: MicroOpKind = MicroOpKind.PURE,
         flags: int = 0,
     ) -> None:
         """`p` are the operation's own parameters, and `bits` the width of its result."""
@@ -232,7 +232,7 @@ class Builder:
     def assign(self, outputs: Sequence[int], values: Sequence[int], bits: int = 32) -> None:
         """Where the last operation has just made the values, it writes the outputs instead."""
         last = self.ops[-1] if not self._flags else None
-        fits = last and last.kind == Kind.PURE and len(values) == len(outputs) == len(last.outputs)
+        fits = last and last.kind == MicroOpKind.PURE and len(values) == len(outputs) == len(last.outputs)
         if last and fits and list(last.outputs) == list(values) and last.guard == self.guard:
             self.ops[-1] = last._replace(outputs=outputs, keep=last.keep & (1 << min(bits, 32)) - 1)
             return
@@ -244,7 +244,7 @@ class Builder:
         self.assign(self.target(self.operands[0], bits), values, bits)
 
 
-Lowering = Callable[[Builder], None]
+Lowering = Callable[[MicroOpBuilder], None]
 
 
 def vector(operand: Operand) -> list[Operand]:

@@ -1,14 +1,14 @@
 """Integer arithmetic with the carry flag, which libdevice uses to reduce the arguments of sine and cosine."""
 
-from infc.simulator.instructions.builder import Builder
+from infc.simulator.instructions.builder import MicroOpBuilder
 from infc.simulator.instructions.integers import LESS
 
 
-def uses_carry(b: Builder) -> bool:
+def uses_carry(b: MicroOpBuilder) -> bool:
     return b.name in ("addc", "subc", "madc") or (b.name in ("add", "sub", "mad") and "cc" in b.modifiers)
 
 
-def lower(b: Builder) -> None:
+def lower(b: MicroOpBuilder) -> None:
     """After a subtraction, the flag holds the borrow."""
     is_product, name = b.name.startswith("mad"), "sub" if b.name.startswith("sub") else "add"
     kind, flag = b.take_type("s32 u32" if is_product else "s32 u32 s64 u64"), b.slot("carry flag")

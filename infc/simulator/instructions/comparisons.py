@@ -1,9 +1,9 @@
 """setp, set and testp."""
 
-from infc.simulator.instructions.builder import Builder, Lowering, vector
+from infc.simulator.instructions.builder import Lowering, MicroOpBuilder, vector
 from infc.simulator.instructions.floats import FLOATS, elements, flushed, format_of, packed, to_f32
 from infc.simulator.instructions.integers import EQUAL, GREATER, LESS, UNORDERED, compare
-from infc.simulator.instructions.types import F64, PREDICATE, Type
+from infc.simulator.instructions.types import F64, PREDICATE, PtxType
 
 _COMPARED = f"b16 b32 b64 s16 s32 s64 u16 u32 u64 {FLOATS}"
 _ORDERED = {
@@ -23,7 +23,7 @@ _REAL = {
 }
 
 
-def _outcomes(b: Builder, kind: Type, wanted: int) -> list[int]:
+def _outcomes(b: MicroOpBuilder, kind: PtxType, wanted: int) -> list[int]:
     """One for each number in the registers. A lone number's second is its opposite."""
     joined = b.take("and", "or", "xor")
     _, left, right, other = b.operands if joined else [*b.operands, 0]
@@ -43,20 +43,20 @@ def _outcomes(b: Builder, kind: Type, wanted: int) -> list[int]:
     return [b.value(joined, each, b.word(other, PREDICATE)) for each in found] if joined else found
 
 
-def _set_predicate(b: Builder) -> None:
+def _set_predicate(b: MicroOpBuilder) -> None:
     targets = vector(b.operands[0])
     outcomes = _outcomes(b, b.take_type(_COMPARED), len(targets))
     b.assign([b.target(each, 1)[0] for each in targets], outcomes)
 
 
-def _set(b: Builder) -> None:
+def _set(b: MicroOpBuilder) -> None:
     to, kind = b.take_type("u16 s16 u32 s32 f32 f16 f16x2 bf16 bf16x2"), b.take_type(_COMPARED)
     true = b.constant(format_of(to).one if to.format else 2 ** (to.bits // kind.count) - 1)
     values = [[b.value("select", true, b.zero, each)] for each in _outcomes(b, kind, 1)]
     b.result(packed(b, values, kind), to.bits)
 
 
-def _test(b: Builder) -> None:
+def _test(b: MicroOpBuilder) -> None:
     b.require("f32")
     _, source = b.operands
     infinity, normal = 0x7F800000, 0x800000

@@ -1,42 +1,42 @@
 """Branches, barriers, and what the lanes of a warp do together."""
 
-from infc.simulator.instructions.builder import Builder, Kind, Lowering, vector
+from infc.simulator.instructions.builder import Lowering, MicroOpBuilder, MicroOpKind, vector
 from infc.simulator.instructions.integers import EQUAL, GREATER, LESS
 from infc.simulator.instructions.memory import ATOMICS
 from infc.simulator.instructions.types import PREDICATE
 from infc.simulator.ptx import Label, Operand
 
 
-def _branch(b: Builder) -> None:
+def _branch(b: MicroOpBuilder) -> None:
     b.take("uni")
     [label] = b.operands
     assert isinstance(label, Label)
     # Its parameter counts instructions until every one has been lowered.
-    b.emit("nothing", [], p=[b.kernel.target_of(label)], kind=Kind.BRANCH)
+    b.emit("nothing", [], p=[b.kernel.target_of(label)], kind=MicroOpKind.BRANCH)
 
 
-def _indirect_branch(b: Builder) -> None:
+def _indirect_branch(b: MicroOpBuilder) -> None:
     b.require("idx")
     b.take("uni")
     index, table = b.operands
     for number, label in enumerate(b.kernel.branch_tables[str(table)]):
         with b.only_where(b.value("compare_u", b.word(index), b.constant(number), p=[EQUAL])):
-            b.emit("nothing", [], p=[b.kernel.target_of(label)], kind=Kind.BRANCH)
-    b.emit("trap", [], kind=Kind.EFFECT)
+            b.emit("nothing", [], p=[b.kernel.target_of(label)], kind=MicroOpKind.BRANCH)
+    b.emit("trap", [], kind=MicroOpKind.EFFECT)
 
 
-def _exit(b: Builder) -> None:
+def _exit(b: MicroOpBuilder) -> None:
     b.take("uni")
-    b.emit("nothing", [], kind=Kind.EXIT)
+    b.emit("nothing", [], kind=MicroOpKind.EXIT)
 
 
-def _members(b: Builder, operand: Operand) -> int:
+def _members(b: MicroOpBuilder, operand: Operand) -> int:
     b.require("sync")
     b.converge(members := b.word(operand))
     return members
 
 
-def _barrier(b: Builder) -> None:
+def _barrier(b: MicroOpBuilder) -> None:
     if b.take("warp"):
         [members] = b.operands
         _members(b, members)
@@ -49,7 +49,7 @@ def _barrier(b: Builder) -> None:
     _, *place, vote = b.operands if how == "red" else [0, *b.operands, 0]
     number, threads = place if len(place) == 2 else [*place, 0]
     inputs = b.word(number), b.word(threads), b.word(vote, PREDICATE)
-    b.emit("barrier", [], *inputs, p=[how != "arrive"], kind=Kind.BARRIER)
+    b.emit("barrier", [], *inputs, p=[how != "arrive"], kind=MicroOpKind.BARRIER)
     if how == "red":
         function, (votes, voters) = b.require("popc", "and", "or"), b.pair("barrier_votes")
         b.require("u32" if function == "popc" else "pred")
@@ -60,7 +60,7 @@ def _barrier(b: Builder) -> None:
             b.result([b.value("compare_u", votes, other, p=[relation])], 1)
 
 
-def _shuffle(b: Builder) -> None:
+def _shuffle(b: MicroOpBuilder) -> None:
     modes = "up", "down", "bfly", "idx"
     b.require("b32")
     targets, source, by, limits, members = b.operands
@@ -71,7 +71,7 @@ def _shuffle(b: Builder) -> None:
     )
 
 
-def _vote(b: Builder) -> None:
+def _vote(b: MicroOpBuilder) -> None:
     mode, (_, predicate, operand) = b.require("all", "any", "uni", "ballot"), b.operands
     b.require("b32" if mode == "ballot" else "pred")
     members = _members(b, operand)
@@ -86,7 +86,7 @@ def _vote(b: Builder) -> None:
     )
 
 
-def _match(b: Builder) -> None:
+def _match(b: MicroOpBuilder) -> None:
     mode, kind, (targets, source, operand) = b.require("any", "all"), b.take_type("b32 b64"), b.operands
     members = _members(b, operand)
     same = b.value("match", *b.widened(b.read(source, kind), False), members)
@@ -99,7 +99,7 @@ def _match(b: Builder) -> None:
     b.emit("mov", b.target(predicate, 1), every)
 
 
-def _reduce(b: Builder) -> None:
+def _reduce(b: MicroOpBuilder) -> None:
     kind, (_, source, members) = b.take_type("u32 s32 b32 f32"), b.operands
     lanes, value = _members(b, members), b.word(source)
     function = ATOMICS.index(b.require(*(ATOMICS[1:3] if kind.format else ATOMICS[:6])))
@@ -110,7 +110,7 @@ def _reduce(b: Builder) -> None:
     b.result([b.value("reduce", value, lanes, p=p)], 32)
 
 
-def _elect(b: Builder) -> None:
+def _elect(b: MicroOpBuilder) -> None:
     targets, members = b.operands
     present = b.value("ballot", b.one, _members(b, members))
     leader, (lane, chosen) = b.value("clz", b.value("brev", present)), vector(targets)
@@ -118,20 +118,20 @@ def _elect(b: Builder) -> None:
     b.emit("compare_u", b.target(chosen, 1), leader, b.word("%laneid"), p=[EQUAL])
 
 
-def _active_mask(b: Builder) -> None:
+def _active_mask(b: MicroOpBuilder) -> None:
     b.require("b32")
     b.result([b.value("active_lanes")], 32)
 
 
-def _launch_order(b: Builder) -> None:
+def _launch_order(b: MicroOpBuilder) -> None:
     waits = b.require("wait", "launch_dependents") == "wait"
-    b.emit("wait_for_launch" if waits else "nothing", [], kind=Kind.EFFECT)
+    b.emit("wait_for_launch" if waits else "nothing", [], kind=MicroOpKind.EFFECT)
 
 
-def _sleep(b: Builder) -> None:
+def _sleep(b: MicroOpBuilder) -> None:
     b.require("u32")
     [time] = b.operands
-    b.emit("sleep", [], b.word(time), kind=Kind.EFFECT)
+    b.emit("sleep", [], b.word(time), kind=MicroOpKind.EFFECT)
 
 
 LOWERINGS: dict[str, Lowering] = {
@@ -147,5 +147,5 @@ LOWERINGS: dict[str, Lowering] = {
     "activemask": _active_mask,
     "griddepcontrol": _launch_order,
     "nanosleep": _sleep,
-    "trap": lambda b: b.emit("trap", [], kind=Kind.EFFECT),
+    "trap": lambda b: b.emit("trap", [], kind=MicroOpKind.EFFECT),
 }

@@ -1,6 +1,6 @@
 """cvt."""
 
-from infc.simulator.instructions.builder import Builder, Lowering
+from infc.simulator.instructions.builder import Lowering, MicroOpBuilder
 from infc.simulator.instructions.floats import (
     clamped,
     elements,
@@ -15,16 +15,16 @@ from infc.simulator.instructions.floats import (
     to_f64,
 )
 from infc.simulator.instructions.integers import GREATER, LESS, compare
-from infc.simulator.instructions.types import B64, F16, F32, F64, TYPES, Rounding, Type
+from infc.simulator.instructions.types import B64, F16, F32, F64, TYPES, PtxType, Rounding
 from infc.simulator.ptx import PtxError, Register
 
 
-def _limits(kind: Type) -> tuple[int, int]:
+def _limits(kind: PtxType) -> tuple[int, int]:
     least = -(2 ** (kind.bits - 1)) if kind.is_signed else 0
     return least, least + 2**kind.bits - 1
 
 
-def _saturated(b: Builder, x: list[int], source: Type, to: Type) -> list[int]:
+def _saturated(b: MicroOpBuilder, x: list[int], source: PtxType, to: PtxType) -> list[int]:
     x, wide = b.widened(x, source.is_signed), TYPES["s64" if source.is_signed else "u64"]
     for limit, own, beyond in zip(_limits(to), _limits(source), (LESS, GREATER), strict=True):
         if abs(limit) < abs(own):
@@ -34,7 +34,7 @@ def _saturated(b: Builder, x: list[int], source: Type, to: Type) -> list[int]:
     return x
 
 
-def write_integer(b: Builder, target: object, x: list[int], kind: Type) -> None:
+def write_integer(b: MicroOpBuilder, target: object, x: list[int], kind: PtxType) -> None:
     """A register that is wider than the type gets the sign, or zeros."""
     if not isinstance(target, Register) or target.bits < kind.bits:
         raise PtxError(f"it needs a declared register of {kind.bits} bits or more to write")
@@ -47,13 +47,13 @@ def write_integer(b: Builder, target: object, x: list[int], kind: Type) -> None:
     b.assign(b.target(target, target.bits), x, target.bits)
 
 
-def _whole(b: Builder, x: list[int], kind: Type, mode: str) -> list[int]:
+def _whole(b: MicroOpBuilder, x: list[int], kind: PtxType, mode: str) -> list[int]:
     """As fp32, or fp64 if it was."""
     p = [Rounding[mode[:2]]]
     return b.pair("whole_f64", *x, p=p) if kind is F64 else [b.value("whole_f32", *to_f32(b, x, kind), p=p)]
 
 
-def _to_integer(b: Builder, to: Type, source: Type) -> None:
+def _to_integer(b: MicroOpBuilder, to: PtxType, source: PtxType) -> None:
     target, operand = b.operands
     x = b.number(operand, source)
     if source.format:
@@ -74,7 +74,7 @@ def _to_integer(b: Builder, to: Type, source: Type) -> None:
     write_integer(b, target, b.widened(x, source.is_signed) if to.bits == 64 else x, to)
 
 
-def _from_integer(b: Builder, to: Type, source: Type) -> None:
+def _from_integer(b: MicroOpBuilder, to: PtxType, source: PtxType) -> None:
     (_, operand), mode = b.operands, take_rounding(b)
     x = b.number(operand, source)
     # A word that fp32 has to round is beyond fp16's range anyway.
@@ -86,7 +86,7 @@ def _from_integer(b: Builder, to: Type, source: Type) -> None:
     b.result(clamped(b, x, to, b.take("sat")), to.bits)
 
 
-def _between_floats(b: Builder, to: Type, source: Type) -> None:
+def _between_floats(b: MicroOpBuilder, to: PtxType, source: PtxType) -> None:
     into, given = to.element, source.element
     whole = b.take("rni", "rzi", "rmi", "rpi") if to is source else ""
     mode = Rounding.rna if into.name == "tf32" and b.take("rna") else take_rounding(b)
@@ -113,7 +113,7 @@ def _between_floats(b: Builder, to: Type, source: Type) -> None:
     write_integer(b, b.operands[0], packed(b, results, to), to)
 
 
-def _pack(b: Builder) -> None:
+def _pack(b: MicroOpBuilder) -> None:
     b.require("sat")
     to, source = b.take_type("u16 s16 u8 s8 u4 s4"), b.take_type("s32")
     _, high, low, rest = b.operands if to.bits < 16 and b.require("b32") else [*b.operands, 0]
@@ -124,7 +124,7 @@ def _pack(b: Builder) -> None:
     b.result([value], 32)
 
 
-def _convert(b: Builder) -> None:
+def _convert(b: MicroOpBuilder) -> None:
     if b.take("pack"):
         _pack(b)
         return

@@ -2,24 +2,24 @@
 
 from collections.abc import Sequence
 
-from infc.simulator.instructions.builder import Builder, Lowering
-from infc.simulator.instructions.types import F16, F32, F64, TYPES, FloatFormat, Rounding, Type
+from infc.simulator.instructions.builder import Lowering, MicroOpBuilder
+from infc.simulator.instructions.types import F16, F32, F64, TYPES, FloatFormat, PtxType, Rounding
 from infc.simulator.ptx import Operand, PtxError
 
 FLOATS = "f16 f16x2 bf16 bf16x2 f32 f64"
 _EXACT = "add", "sub", "mul", "fma", "div", "sqrt", "from_signed", "from_unsigned"
 
 
-def format_of(kind: Type) -> FloatFormat:
+def format_of(kind: PtxType) -> FloatFormat:
     assert kind.format
     return kind.format
 
 
-def take_rounding(b: Builder) -> Rounding:
+def take_rounding(b: MicroOpBuilder) -> Rounding:
     return Rounding[b.take("rn", "rz", "rm", "rp") or "rn"]
 
 
-def elements(b: Builder, operand: Operand, kind: Type) -> list[list[int]]:
+def elements(b: MicroOpBuilder, operand: Operand, kind: PtxType) -> list[list[int]]:
     """The slots of each number in a register, the lowest first."""
     slots, bits = b.read(operand, kind), kind.element_bits
     if kind.count == 1:
@@ -29,27 +29,29 @@ def elements(b: Builder, operand: Operand, kind: Type) -> list[list[int]]:
     return [[b.value("shr_u", *slots, b.constant(shift), bits=bits)] for shift in (0, bits)]
 
 
-def packed(b: Builder, numbers: Sequence[list[int]], kind: Type) -> list[int]:
+def packed(b: MicroOpBuilder, numbers: Sequence[list[int]], kind: PtxType) -> list[int]:
     slots = [slot for number in numbers for slot in number]
     return [b.value("pack", *slots, p=[kind.element_bits])] if kind.count == 2 and kind.bits < 64 else slots
 
 
-def flushed(b: Builder, x: list[int], kind: Type) -> list[int]:
+def flushed(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
     """A subnormal number becomes a zero of its sign."""
     if kind is F64:
         raise PtxError("the simulator lacks .ftz for .f64")
     return [b.value("flush", *x, b.constant(format_of(kind).infinity), b.constant(format_of(kind).sign))]
 
 
-def to_f64(b: Builder, x: list[int], kind: Type) -> list[int]:
+def to_f64(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
     return x if kind is F64 else b.pair("to_f64", *x, b.zero, p=[format_of(kind).code])
 
 
-def from_f64(b: Builder, x: list[int], kind: Type, mode: Rounding, saturates: bool = False) -> list[int]:
+def from_f64(
+    b: MicroOpBuilder, x: list[int], kind: PtxType, mode: Rounding, saturates: bool = False
+) -> list[int]:
     return x if kind is F64 else [b.value("from_f64", *x, p=[format_of(kind).code, mode, saturates])]
 
 
-def to_f32(b: Builder, x: list[int], kind: Type) -> list[int]:
+def to_f32(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
     if kind is F32:
         return x
     if kind is F16:
@@ -59,20 +61,22 @@ def to_f32(b: Builder, x: list[int], kind: Type) -> list[int]:
     return from_f64(b, to_f64(b, x, kind), F32, Rounding.rn)
 
 
-def from_f32(b: Builder, x: list[int], kind: Type) -> list[int]:
+def from_f32(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
     if kind is F32:
         return x
     return [b.value("f32_to_f16", *x)] if kind is F16 else from_f64(b, to_f64(b, x, F32), kind, Rounding.rn)
 
 
-def exactly(b: Builder, name: str, inputs: Sequence[list[int]], kind: Type, mode: Rounding) -> list[int]:
+def exactly(
+    b: MicroOpBuilder, name: str, inputs: Sequence[list[int]], kind: PtxType, mode: Rounding
+) -> list[int]:
     """A function of 64-bit inputs, rounded once."""
     slots = [slot for each in inputs for slot in each] + [b.zero] * (6 - 2 * len(inputs))
     wide = b.pair("exact", *slots, p=[_EXACT.index(name), mode if kind is F64 else Rounding.odd, mode])
     return from_f64(b, wide, kind, mode)
 
 
-def clamped(b: Builder, x: list[int], kind: Type, how: str) -> list[int]:
+def clamped(b: MicroOpBuilder, x: list[int], kind: PtxType, how: str) -> list[int]:
     """`sat` keeps a number between 0 and 1, and `relu` above 0."""
     if not how:
         return x
@@ -83,7 +87,7 @@ def clamped(b: Builder, x: list[int], kind: Type, how: str) -> list[int]:
     return from_f32(b, [wide], kind)
 
 
-def _sources(b: Builder, kind: Type, count: int, flushes: bool) -> list[list[list[int]]]:
+def _sources(b: MicroOpBuilder, kind: PtxType, count: int, flushes: bool) -> list[list[list[int]]]:
     """For each number of a register, that number of each source."""
     if len(b.operands) != 1 + count:
         raise PtxError(f"it takes {1 + count} operands")
@@ -91,21 +95,21 @@ def _sources(b: Builder, kind: Type, count: int, flushes: bool) -> list[list[lis
     return [[flushed(b, x, kind.element) if flushes else x for x in each] for each in numbers]
 
 
-def _half_arithmetic(b: Builder, name: str, inputs: Sequence[int], count: int) -> int:
+def _half_arithmetic(b: MicroOpBuilder, name: str, inputs: Sequence[int], count: int) -> int:
     one, minus_one, minus_zero = (b.constant(bits * 0x10001) for bits in (0x3C00, 0xBC00, 0x8000))
     x, y, *z = inputs
     terms = {"add": (x, one, y), "sub": (y, minus_one, x), "mul": (x, y, minus_zero), "fma": (x, y, *z)}
     return b.value("fma_f16", *terms[name], p=[count])
 
 
-def _mixed_precision(b: Builder, name: str, narrow: Type, mode: Rounding, clamp: str) -> None:
+def _mixed_precision(b: MicroOpBuilder, name: str, narrow: PtxType, mode: Rounding, clamp: str) -> None:
     """Only the last source is fp32."""
     kinds = [*[narrow] * (1 + (name == "fma")), F32]
     inputs = [to_f64(b, b.read(each, kind), kind) for each, kind in zip(b.operands[1:], kinds, strict=True)]
     b.result(clamped(b, exactly(b, name, inputs, F32, mode), F32, clamp), 32)
 
 
-def _arithmetic(b: Builder) -> None:
+def _arithmetic(b: MicroOpBuilder) -> None:
     name = "fma" if b.name == "mad" else b.name
     count = {"fma": 3, "sqrt": 1, "rcp": 1}.get(name, 2)
     kind = b.take_type("f32 f64" if name in ("div", "sqrt", "rcp") else f"{FLOATS} f32x2")
@@ -140,7 +144,7 @@ def _arithmetic(b: Builder) -> None:
     b.result(packed(b, results, kind), kind.bits)
 
 
-def _approximate(b: Builder) -> None:
+def _approximate(b: MicroOpBuilder) -> None:
     b.require("approx")
     kind = b.take_type("f32 f16 f16x2 bf16 bf16x2" if b.name in ("ex2", "tanh") else "f32")
     element, flushes, results = kind.element, bool(b.take("ftz")), []
@@ -150,7 +154,7 @@ def _approximate(b: Builder) -> None:
     b.result(packed(b, results, kind), kind.bits)
 
 
-def _extreme(b: Builder) -> None:
+def _extreme(b: MicroOpBuilder) -> None:
     kind = b.take_type(FLOATS)
     if kind is F64:
         [[x, y]] = _sources(b, kind, 2, False)
@@ -172,7 +176,7 @@ def _extreme(b: Builder) -> None:
     b.result(packed(b, results, kind), kind.bits)
 
 
-def _change_sign(b: Builder) -> None:
+def _change_sign(b: MicroOpBuilder) -> None:
     kind = b.take_type("f32 f64" if b.name == "copysign" else FLOATS)
     sign, results = b.constant(1 << (kind.element_bits - 1) % 32), []
     for inputs in _sources(b, kind, 1 + (b.name == "copysign"), bool(b.take("ftz"))):

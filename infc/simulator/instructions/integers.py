@@ -1,7 +1,7 @@
 """Integer arithmetic, logic, shifts and moves."""
 
-from infc.simulator.instructions.builder import Builder, Flag, Kind, Lowering, immediate
-from infc.simulator.instructions.types import PREDICATE, TYPES, Type
+from infc.simulator.instructions.builder import Flag, Lowering, MicroOpBuilder, MicroOpKind, immediate
+from infc.simulator.instructions.types import PREDICATE, TYPES, PtxType
 from infc.simulator.ptx import Operand, PtxError, Register
 
 _NUMBERS = "s16 u16 s32 u32 s64 u64"
@@ -9,19 +9,19 @@ _BITS = "b16 b32 b64"
 LESS, EQUAL, GREATER, UNORDERED = 1, 2, 4, 8
 
 
-def _sign(kind: Type) -> str:
+def _sign(kind: PtxType) -> str:
     return "s" if kind.is_signed else "u"
 
 
-def _sum(b: Builder, name: str, x: list[int], y: list[int]) -> list[int]:
+def _sum(b: MicroOpBuilder, name: str, x: list[int], y: list[int]) -> list[int]:
     return b.pair(f"{name}64", *x, *y) if len(x) == 2 else [b.value(name, *x, *y)]
 
 
-def compare(b: Builder, kind: Type, x: list[int], y: list[int], relations: int) -> int:
+def compare(b: MicroOpBuilder, kind: PtxType, x: list[int], y: list[int], relations: int) -> int:
     return b.value(f"compare_{_sign(kind)}{'64' * (len(x) == 2)}", *x, *y, p=[relations])
 
 
-def _on_pairs(b: Builder) -> None:
+def _on_pairs(b: MicroOpBuilder) -> None:
     kind, (_, left, right) = b.take_type("s16x2 u16x2"), b.operands
     name, is_clamped, halves = "add" if b.name == "add" else f"{b.name}_{_sign(kind)}", b.take("relu"), []
     for start in b.zero, b.constant(16):
@@ -31,7 +31,7 @@ def _on_pairs(b: Builder) -> None:
     b.result([b.value("pack", *halves, p=[16])], 32)
 
 
-def _add(b: Builder) -> None:
+def _add(b: MicroOpBuilder) -> None:
     if b.name == "add" and b.peek_type().count == 2:
         _on_pairs(b)
         return
@@ -43,7 +43,7 @@ def _add(b: Builder) -> None:
         b.result(_sum(b, b.name, x, y), kind.bits)
 
 
-def _multiply(b: Builder) -> None:
+def _multiply(b: MicroOpBuilder) -> None:
     kind, part = b.take_type(_NUMBERS), b.require("lo", "hi", "wide")
     _, left, right, added = b.operands if b.name == "mad" else [*b.operands, 0]
     bits = kind.bits * (1 + (part == "wide"))
@@ -62,17 +62,17 @@ def _multiply(b: Builder) -> None:
         b.result(b.pair("mad_wide" if part == "wide" else "mad64", *x, *y, *z, p=[kind.is_signed]), bits)
 
 
-def _divide(b: Builder) -> None:
+def _divide(b: MicroOpBuilder) -> None:
     kind, (_, left, right) = b.take_type(_NUMBERS), b.operands
     x, y = (b.widened(b.number(each, kind), kind.is_signed) for each in (left, right))
     b.result(b.pair(f"{b.name}_{_sign(kind)}64", *x, *y)[: 1 + (kind.bits == 64)], kind.bits)
 
 
-def _select(b: Builder, x: list[int], y: list[int], first: int) -> list[int]:
+def _select(b: MicroOpBuilder, x: list[int], y: list[int], first: int) -> list[int]:
     return [b.value("select", *both, first) for both in zip(x, y, strict=True)]
 
 
-def _extreme(b: Builder) -> None:
+def _extreme(b: MicroOpBuilder) -> None:
     if b.peek_type().count == 2:
         _on_pairs(b)
         return
@@ -85,7 +85,7 @@ def _extreme(b: Builder) -> None:
     b.result([b.value("max_s", value, b.zero) if kind.name == "s32" and b.take("relu") else value], kind.bits)
 
 
-def _negate(b: Builder) -> None:
+def _negate(b: MicroOpBuilder) -> None:
     kind, (_, source) = b.take_type("s16 s32 s64"), b.operands
     x = b.number(source, kind)
     zero = [b.zero] * len(x)
@@ -93,7 +93,7 @@ def _negate(b: Builder) -> None:
     b.result(_select(b, value, x, compare(b, kind, x, zero, LESS)) if b.name == "abs" else value, kind.bits)
 
 
-def _logic(b: Builder) -> None:
+def _logic(b: MicroOpBuilder) -> None:
     kind = b.take_type(f"pred {_BITS}")
     target, left, right = [*b.operands, -1] if b.name == "not" else b.operands
     halves = zip(b.read(left, kind), b.read(right, kind), b.target(target, kind.bits), strict=True)
@@ -101,19 +101,19 @@ def _logic(b: Builder) -> None:
         b.emit("xor" if b.name == "not" else b.name, [output], x, y, bits=kind.bits)
 
 
-def _lop3(b: Builder) -> None:
+def _lop3(b: MicroOpBuilder) -> None:
     b.require("b32")
     _, first, second, third, table = b.operands
     b.result([b.value("lop3", *map(b.word, (first, second, third)), p=[immediate(table)])], 32)
 
 
-def _shift(b: Builder) -> None:
+def _shift(b: MicroOpBuilder) -> None:
     kind, (_, source, count) = b.take_type(_BITS if b.name == "shl" else f"{_BITS} {_NUMBERS}"), b.operands
     name, x, by = b.name if b.name == "shl" else f"shr_{_sign(kind)}", b.number(source, kind), b.word(count)
     b.result(b.pair(f"{name}64", *x, by, b.zero) if kind.bits == 64 else [b.value(name, *x, by)], kind.bits)
 
 
-def _funnel_shift(b: Builder) -> None:
+def _funnel_shift(b: MicroOpBuilder) -> None:
     b.require("b32")
     name, clamps, (_, low, high, count) = (
         b.require("l", "r"),
@@ -124,13 +124,13 @@ def _funnel_shift(b: Builder) -> None:
     b.result([b.value(f"shf_{name}", b.word(low), b.word(high), by)], 32)
 
 
-def _permute(b: Builder) -> None:
+def _permute(b: MicroOpBuilder) -> None:
     b.require("b32")
     _, low, high, picks = b.operands
     b.result([b.value("prmt", *map(b.word, (low, high, picks)))], 32)
 
 
-def _extract(b: Builder) -> None:
+def _extract(b: MicroOpBuilder) -> None:
     kind, (_, source, start, length) = b.take_type("s32 u32 s64 u64"), b.operands
     x, at, size = b.read(source, kind), b.word(start), b.word(length)
     if kind.bits == 64:
@@ -139,20 +139,20 @@ def _extract(b: Builder) -> None:
         b.result([b.value(f"bfe_{_sign(kind)}", *x, at, size)], 32)
 
 
-def _insert(b: Builder) -> None:
+def _insert(b: MicroOpBuilder) -> None:
     kind, (_, field, into, start, length) = b.take_type("b32 b64"), b.operands
     inputs = *b.read(field, kind), *b.read(into, kind), b.word(start), b.word(length)
     b.result(b.pair("bfi64", *inputs) if kind.bits == 64 else [b.value("bfi", *inputs)], kind.bits)
 
 
-def _leading_zeros(b: Builder, x: list[int]) -> int:
+def _leading_zeros(b: MicroOpBuilder, x: list[int]) -> int:
     low = b.value("clz", x[0])
     return (
         b.value("select", b.value("clz", x[1]), b.value("add", low, b.constant(32)), x[1]) if x[1:] else low
     )
 
 
-def _count_bits(b: Builder) -> None:
+def _count_bits(b: MicroOpBuilder) -> None:
     kind, (_, source) = b.take_type("b32 b64"), b.operands
     x = b.read(source, kind)
     if b.name == "brev":
@@ -164,7 +164,7 @@ def _count_bits(b: Builder) -> None:
         b.result([b.value("add", *counts)] if x[1:] else counts, 32)
 
 
-def _find_bit(b: Builder) -> None:
+def _find_bit(b: MicroOpBuilder) -> None:
     kind, (_, source) = b.take_type("s32 u32 s64 u64"), b.operands
     x = b.read(source, kind)
     if kind.is_signed:
@@ -175,7 +175,7 @@ def _find_bit(b: Builder) -> None:
     b.result([b.value("select", found, b.ones, b.value("or", x[0], x[-1]))], 32)
 
 
-def _low_bits(b: Builder) -> None:
+def _low_bits(b: MicroOpBuilder) -> None:
     """szext keeps a number's low bits, and bmsk makes a mask."""
     kind, clamps = (
         b.take_type("b32" if b.name == "bmsk" else "s32 u32"),
@@ -192,7 +192,7 @@ def _low_bits(b: Builder) -> None:
         b.result([b.value(f"bfe_{_sign(kind)}", b.word(first), b.zero, count(second))], 32)
 
 
-def _dot_bytes(b: Builder) -> None:
+def _dot_bytes(b: MicroOpBuilder) -> None:
     kinds, (_, left, right, added) = (b.take_type("s32 u32"), b.take_type("s32 u32")), b.operands
     bits, skipped = (8, 0) if b.name == "dp4a" else (16, 16 * (b.require("lo", "hi") == "hi"))
     total = b.word(added)
@@ -203,12 +203,12 @@ def _dot_bytes(b: Builder) -> None:
     b.result([total], 32)
 
 
-def _choose(b: Builder) -> None:
+def _choose(b: MicroOpBuilder) -> None:
     kind, (_, first, second, predicate) = b.take_type(f"{_BITS} {_NUMBERS} f32 f64"), b.operands
     b.result(_select(b, b.read(first, kind), b.read(second, kind), b.word(predicate, PREDICATE)), kind.bits)
 
 
-def _special_register(b: Builder, name: str) -> list[int] | None:
+def _special_register(b: MicroOpBuilder, name: str) -> list[int] | None:
     if name.startswith("%lanemask_"):
         relations = {"lt": LESS, "le": LESS | EQUAL, "eq": EQUAL, "ge": EQUAL | GREATER, "gt": GREATER}
         own = b.value("shl", b.one, b.word("%laneid"))
@@ -218,12 +218,12 @@ def _special_register(b: Builder, name: str) -> list[int] | None:
     halves = {"": slice(2), "64": slice(2), "_lo": slice(1), "_hi": slice(1, 2)}
     for clock in "%globaltimer", "%clock":
         if name.startswith(clock) and name[len(clock) :] in halves:
-            b.emit("clock", now := b.temporaries(2), kind=Kind.EFFECT)
+            b.emit("clock", now := b.temporaries(2), kind=MicroOpKind.EFFECT)
             return now[:1] if name == "%clock" else now[halves[name[len(clock) :]]]
     return None
 
 
-def _move(b: Builder) -> None:
+def _move(b: MicroOpBuilder) -> None:
     kind, (target, source) = b.take_type(f"pred {_BITS} {_NUMBERS} f32 f64"), b.operands
     if isinstance(target, list):
         bits, words = kind.bits // len(target), b.read(source, kind)

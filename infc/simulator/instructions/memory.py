@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from infc.simulator.instructions.builder import Builder, Kind, Lowering, immediate, vector
+from infc.simulator.instructions.builder import Lowering, MicroOpBuilder, MicroOpKind, immediate, vector
 from infc.simulator.instructions.conversions import write_integer
 from infc.simulator.instructions.integers import EQUAL
-from infc.simulator.instructions.types import B32, B64, PREDICATE, Type
+from infc.simulator.instructions.types import B32, B64, PREDICATE, PtxType
 from infc.simulator.ptx import Address, Operand, PtxError, Register
 
 SHARED = "shared", "shared::cta"
@@ -19,7 +19,7 @@ ATOMICS = "add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"
 """The core has the first three again for floats."""
 
 
-def address_of(b: Builder, operand: Operand, space: str) -> tuple[list[int], int]:
+def address_of(b: MicroOpBuilder, operand: Operand, space: str) -> tuple[list[int], int]:
     """The slots and the offset. Shared and local addresses have one word."""
     if not isinstance(operand, Address):
         raise PtxError("it needs an address in brackets")
@@ -29,12 +29,12 @@ def address_of(b: Builder, operand: Operand, space: str) -> tuple[list[int], int
     return slots, offset
 
 
-def _take_space(b: Builder, *others: str) -> str:
+def _take_space(b: MicroOpBuilder, *others: str) -> str:
     space = b.take("global", *SHARED, *others).partition("::")[0]
     return "global" if space == "const" else space
 
 
-def _in_each_space(b: Builder, operand: Operand, space: str) -> Iterator[tuple[str, list[int], int]]:
+def _in_each_space(b: MicroOpBuilder, operand: Operand, space: str) -> Iterator[tuple[str, list[int], int]]:
     """A generic address may be in any space, so each gets the operations under a guard of its own."""
     if isinstance(operand, Address) and isinstance(operand.base, str) and operand.base in b.kernel.variables:
         space = space or b.kernel.variables[operand.base].space
@@ -51,7 +51,7 @@ def _in_each_space(b: Builder, operand: Operand, space: str) -> Iterator[tuple[s
         yield "global", slots, offset
 
 
-def _take_hints(b: Builder) -> list[Operand]:
+def _take_hints(b: MicroOpBuilder) -> list[Operand]:
     """Returns the operands, without a cache policy."""
     b.take(*(f"L1::{each}" for each in _EVICTIONS))
     b.take(*(f"L2::{each}" for each in _EVICTIONS))
@@ -59,23 +59,23 @@ def _take_hints(b: Builder) -> list[Operand]:
     return b.operands[:-1] if b.take("L2::cache_hint") else b.operands
 
 
-def _take_order(b: Builder, *orders: str) -> bool:
+def _take_order(b: MicroOpBuilder, *orders: str) -> bool:
     b.take(*_SCOPES)
     return b.take("weak", "volatile", "relaxed", *orders) not in ("", "weak")
 
 
-def _take_vector(b: Builder, operand: Operand) -> list[Operand]:
+def _take_vector(b: MicroOpBuilder, operand: Operand) -> list[Operand]:
     if len(vector(operand)) != int(b.take("v2", "v4", "v8")[1:] or 1):
         raise PtxError("its vector has another length")
     return vector(operand)
 
 
-def _check_size(kind: Type, count: int, space: str) -> None:
+def _check_size(kind: PtxType, count: int, space: str) -> None:
     if kind.bits * count > (256 if space == "global" else 128):
         raise PtxError("its vector is too long")
 
 
-def _load_parameter(b: Builder, kind: Type) -> None:
+def _load_parameter(b: MicroOpBuilder, kind: PtxType) -> None:
     target, address = b.operands
     if not isinstance(address, Address) or address.base not in b.kernel.parameters or address.offset:
         raise PtxError("it needs a parameter of the kernel")
@@ -83,7 +83,7 @@ def _load_parameter(b: Builder, kind: Type) -> None:
     write_integer(b, target, [b.slot(f"parameter {index} {half}") for half in ("low", "high")], kind)
 
 
-def _load(b: Builder) -> None:
+def _load(b: MicroOpBuilder) -> None:
     kind, space = b.take_type(_STORED), _take_space(b, "local", "const", "param", "param::entry")
     if space == "param":
         _load_parameter(b, kind)
@@ -106,7 +106,7 @@ def _load(b: Builder) -> None:
     ]
     for name, slots, offset in _in_each_space(b, address, space):
         how, p = (
-            Kind.SHARED_LOAD if name == "shared" else Kind.EFFECT,
+            MicroOpKind.SHARED_LOAD if name == "shared" else MicroOpKind.EFFECT,
             [min(kind.bits // 8, 4), offset, is_ordered],
         )
         b.emit(f"load_{name}", [slot for each in outputs for slot in each], *slots, p=p, kind=how)
@@ -115,7 +115,7 @@ def _load(b: Builder) -> None:
             write_integer(b, each, slots, kind)
 
 
-def _store(b: Builder) -> None:
+def _store(b: MicroOpBuilder) -> None:
     kind, space, is_ordered = b.take_type(_STORED), _take_space(b, "local"), _take_order(b, "release")
     b.take("wb", "cg", "cs", "wt")
     address, operand = _take_hints(b)
@@ -124,13 +124,13 @@ def _store(b: Builder) -> None:
     data = [slot for each in values for slot in b.read(each, kind)]
     for name, slots, offset in _in_each_space(b, address, space):
         how, p = (
-            Kind.SHARED_STORE if name == "shared" else Kind.EFFECT,
+            MicroOpKind.SHARED_STORE if name == "shared" else MicroOpKind.EFFECT,
             [min(kind.bits // 8, 4), offset, is_ordered],
         )
         b.emit(f"store_{name}", [], *slots, *data, p=p, kind=how)
 
 
-def _atomic(b: Builder) -> None:
+def _atomic(b: MicroOpBuilder) -> None:
     kind = b.take_type("b16 b32 b64 u32 s32 u64 s64 f32 f64 f16 f16x2 bf16 bf16x2")
     space, name = _take_space(b), b.require(*(ATOMICS[:3] if kind.format else ATOMICS))
     _take_order(b, "acquire", "release", "acq_rel")
@@ -153,19 +153,19 @@ def _atomic(b: Builder) -> None:
             form = kind.format.code if kind.format else kind.is_signed
             p = [size, offset + index * size, function, form, b.name == "atom"]
             operation = "trap" if where == "local" else f"atomic_{where}"
-            b.emit(operation, old, *b.widened(slots, False), *arguments, p=p, kind=Kind.EFFECT)
+            b.emit(operation, old, *b.widened(slots, False), *arguments, p=p, kind=MicroOpKind.EFFECT)
     for each, old in zip(vector(target), olds, strict=True) if b.name == "atom" else ():
         b.assign(b.target(each, kind.bits), old[: 1 + (size == 8)], kind.bits)
 
 
-def _prefetch(b: Builder) -> None:
+def _prefetch(b: MicroOpBuilder) -> None:
     space, [address] = b.take("global"), b.operands
     b.require("L1", "L2", "L2::evict_last", "L2::evict_normal")
     slots, offset = address_of(b, address, space)
-    b.emit("prefetch", [], *slots, b.one, p=[1, offset], kind=Kind.EFFECT)
+    b.emit("prefetch", [], *slots, b.one, p=[1, offset], kind=MicroOpKind.EFFECT)
 
 
-def _copy(b: Builder) -> None:
+def _copy(b: MicroOpBuilder) -> None:
     b.require("async")
     if b.take("bulk"):
         if "prefetch" not in b.modifiers or "tensor" in b.modifiers:
@@ -174,15 +174,15 @@ def _copy(b: Builder) -> None:
             b.require(modifier)
         address, size = _take_hints(b)
         slots, offset = address_of(b, address, "global")
-        b.emit("prefetch", [], *slots, b.word(size), p=[16, offset], kind=Kind.EFFECT)
+        b.emit("prefetch", [], *slots, b.word(size), p=[16, offset], kind=MicroOpKind.EFFECT)
         return
     step = b.require("ca", "cg", "commit_group", "wait_group", "wait_all")
     if step in ("commit_group", "wait_all"):
         b.converge()
-        b.emit("commit_copies", [], kind=Kind.EFFECT)
+        b.emit("commit_copies", [], kind=MicroOpKind.EFFECT)
     if step in ("wait_group", "wait_all"):
         [left] = b.operands if step == "wait_group" else [0]
-        b.emit("wait_for_copies", [], p=[immediate(left)], kind=Kind.EFFECT)
+        b.emit("wait_for_copies", [], p=[immediate(left)], kind=MicroOpKind.EFFECT)
     if step not in ("ca", "cg"):
         return
     b.require(*SHARED)
@@ -196,10 +196,12 @@ def _copy(b: Builder) -> None:
     else:
         real = b.word(given)
     (to, to_offset), (origin, offset) = address_of(b, target, "shared"), address_of(b, source, "global")
-    b.emit("copy_async", [], *to, *origin, real, p=[immediate(size), to_offset, offset], kind=Kind.EFFECT)
+    b.emit(
+        "copy_async", [], *to, *origin, real, p=[immediate(size), to_offset, offset], kind=MicroOpKind.EFFECT
+    )
 
 
-def _convert_address(b: Builder) -> None:
+def _convert_address(b: MicroOpBuilder) -> None:
     b.require("u64")
     is_to_space, space, (_, source) = b.take("to"), _take_space(b, "local", "const"), b.operands
     if not space:
@@ -208,7 +210,7 @@ def _convert_address(b: Builder) -> None:
     b.result([low, high if space == "global" else b.constant(0 if is_to_space else _WINDOWS[space])], 64)
 
 
-def _create_policy(b: Builder) -> None:
+def _create_policy(b: MicroOpBuilder) -> None:
     b.require("fractional")
     for _ in range(2):
         b.take(*(f"L2::{each}" for each in _EVICTIONS))
@@ -216,15 +218,15 @@ def _create_policy(b: Builder) -> None:
     b.result([b.zero, b.zero], 64)
 
 
-def _fence(b: Builder) -> None:
+def _fence(b: MicroOpBuilder) -> None:
     if b.take("proxy"):
         b.require("async")
         is_for_shared = b.take("global", *SHARED, "shared::cluster") != "global"
-        b.emit("proxy_fence" if is_for_shared else "fence", [], kind=Kind.EFFECT)
+        b.emit("proxy_fence" if is_for_shared else "fence", [], kind=MicroOpKind.EFFECT)
         return
     b.take("sc", "acq_rel", "acquire", "release")
     b.require("gl", *_SCOPES)
-    b.emit("fence", [], kind=Kind.EFFECT)
+    b.emit("fence", [], kind=MicroOpKind.EFFECT)
 
 
 LOWERINGS: dict[str, Lowering] = {

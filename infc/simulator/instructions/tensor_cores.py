@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from infc.simulator.instructions.builder import Builder, Flag, Kind, Lowering, immediate, vector
+from infc.simulator.instructions.builder import Flag, Lowering, MicroOpBuilder, MicroOpKind, immediate, vector
 from infc.simulator.instructions.floats import elements, from_f32, packed, to_f32
 from infc.simulator.instructions.memory import SHARED, address_of
-from infc.simulator.instructions.types import B64, F16, PREDICATE, TYPES, Type
+from infc.simulator.instructions.types import B64, F16, PREDICATE, TYPES, PtxType
 from infc.simulator.ptx import Operand, PtxError
 
 _FACTORS = "f16 bf16 tf32 e4m3 e5m2 e3m2 e2m3 e2m1 s8 u8 s4 u4"
@@ -32,13 +32,13 @@ def summation_of(capability: int, bits: int, is_wgmma: bool) -> Summation:
     return Summation(128 // bits, 24) if capability < 90 else Summation(256 // bits, 25)
 
 
-def _element(kind: Type, bits: int) -> int:
+def _element(kind: PtxType, bits: int) -> int:
     """As `unpack` in the core reads it. `bits` is the room that a number has."""
     shift = {"tf32": 13, "e2m1": (bits - 4) // 2}.get(kind.name, 0)
     return shift << 22 | bits << 16 | (kind.format.code if kind.format else kind.is_signed)
 
 
-def _take_shape(b: Builder) -> tuple[int, int, int]:
+def _take_shape(b: MicroOpBuilder) -> tuple[int, int, int]:
     for modifier in "sync", "aligned":
         b.require(modifier)
     b.converge()
@@ -49,17 +49,17 @@ def _take_shape(b: Builder) -> tuple[int, int, int]:
     raise PtxError("it needs a shape")
 
 
-def _fragment(b: Builder, operand: Operand, count: int) -> list[int]:
+def _fragment(b: MicroOpBuilder, operand: Operand, count: int) -> list[int]:
     if len(vector(operand)) != count:
         raise PtxError(f"a fragment needs {count} registers")
     return [b.word(each) for each in vector(operand)]
 
 
 def _product(
-    b: Builder,
+    b: MicroOpBuilder,
     totals: tuple[Operand, Operand],
-    total_kind: Type,
-    kinds: tuple[Type, Type],
+    total_kind: PtxType,
+    kinds: tuple[PtxType, PtxType],
     bits: int,
     factors: list[int],
     rest: list[int],
@@ -92,7 +92,7 @@ def _product(
         b.assign(b.target(each, 32), packed(b, numbers, pairs))
 
 
-def _mma(b: Builder) -> None:
+def _mma(b: MicroOpBuilder) -> None:
     rows, columns, depth = _take_shape(b)
     b.require("row")
     b.require("col")
@@ -121,7 +121,7 @@ def _mma(b: Builder) -> None:
     _product(b, (target, added), total_kind, kinds, bits, factors, rest, scales)
 
 
-def _wgmma_product(b: Builder) -> None:
+def _wgmma_product(b: MicroOpBuilder) -> None:
     rows, columns, depth = _take_shape(b)
     total_kind, kinds = b.take_type("f32 s32"), (b.take_type(_FACTORS), b.take_type(_FACTORS))
     bits, (totals, left, right, adds, *options) = kinds[0].bits, b.operands
@@ -134,7 +134,7 @@ def _wgmma_product(b: Builder) -> None:
 
     def fetch(descriptor: Operand, count: int, is_transposed: int, is_left: bool) -> list[int]:
         slots, p = b.temporaries(count), [is_transposed, is_left]
-        b.emit("wgmma_operand", slots, *b.read(descriptor, B64), p=p, kind=Kind.SHARED_LOAD)
+        b.emit("wgmma_operand", slots, *b.read(descriptor, B64), p=p, kind=MicroOpKind.SHARED_LOAD)
         return slots
 
     held = [] if in_shared else _fragment(b, left, 4)
@@ -145,10 +145,10 @@ def _wgmma_product(b: Builder) -> None:
     factors = factors + fetch(right, columns // 4, turns[-1], False)
     _product(b, (totals, totals), total_kind, kinds, bits, factors, [b.word(adds, PREDICATE)])
     held = [*_fragment(b, totals, columns // 2), *held]
-    b.emit("wgmma_hold", [], *held, p=[columns // 2], kind=Kind.NOTE, flags=Flag.WGMMA)
+    b.emit("wgmma_hold", [], *held, p=[columns // 2], kind=MicroOpKind.NOTE, flags=Flag.WGMMA)
 
 
-def _wgmma(b: Builder) -> None:
+def _wgmma(b: MicroOpBuilder) -> None:
     if b.capability != 90:
         raise PtxError("only sm_90 has it")
     step = b.require("mma_async", "fence", "commit_group", "wait_group")
@@ -160,10 +160,10 @@ def _wgmma(b: Builder) -> None:
     b.converge()
     [left] = b.operands if step == "wait_group" else [*b.operands, 0]
     names = {"fence": "wgmma_fence", "commit_group": "commit_wgmmas", "wait_group": "wait_for_wgmmas"}
-    b.emit(names[step], [], p=[immediate(left)], kind=Kind.EFFECT)
+    b.emit(names[step], [], p=[immediate(left)], kind=MicroOpKind.EFFECT)
 
 
-def _move_matrices(b: Builder) -> None:
+def _move_matrices(b: MicroOpBuilder) -> None:
     shape, of_bytes = _take_shape(b), b.require("b16", "b8") == "b8"
     if shape != ({"ldmatrix": (16, 16, 0), "stmatrix": (16, 8, 0)}[b.name] if of_bytes else (8, 8, 0)):
         raise PtxError("the simulator lacks this shape")
@@ -183,17 +183,17 @@ def _move_matrices(b: Builder) -> None:
             at,
             *_fragment(b, matrices, count),
             p=[is_transposed, offset, of_bytes],
-            kind=Kind.SHARED_STORE,
+            kind=MicroOpKind.SHARED_STORE,
         )
         return
     outputs = [b.target(each, 32)[0] for each in vector(matrices)]
     if len(outputs) != count:
         raise PtxError(f"a fragment needs {count} registers")
     at = b.value("mov", at) if at in outputs else at
-    b.emit(b.name, outputs, at, p=[is_transposed, offset, of_bytes], kind=Kind.SHARED_LOAD)
+    b.emit(b.name, outputs, at, p=[is_transposed, offset, of_bytes], kind=MicroOpKind.SHARED_LOAD)
 
 
-def _tensor_memory(b: Builder) -> None:
+def _tensor_memory(b: MicroOpBuilder) -> None:
     raise PtxError("the simulator has no tensor memory")
 
 

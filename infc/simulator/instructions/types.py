@@ -47,7 +47,7 @@ class FloatFormat:
 
 
 @dataclass(frozen=True)
-class Type:
+class PtxType:
     name: str
     element_bits: int
     format: FloatFormat | None = None
@@ -63,7 +63,7 @@ class Type:
         return self.name[0] == "s"
 
     @property
-    def element(self) -> "Type":
+    def element(self) -> "PtxType":
         return TYPES[self.name.removesuffix("x2")]
 
 
@@ -80,12 +80,12 @@ _FLOATS = {
     "e2m1": (4, FloatFormat(2, 1, Specials.FINITE)),
 }
 TYPES = {
-    "pred": Type("pred", 1),
-    **{f"{kind}{bits}": Type(f"{kind}{bits}", bits) for kind in "bsu" for bits in (4, 8, 16, 32, 64)},
-    **{f"{kind}16x2": Type(f"{kind}16x2", 16, None, 2) for kind in "su"},
-    **{name: Type(name, *rest) for name, rest in _FLOATS.items()},
+    "pred": PtxType("pred", 1),
+    **{f"{kind}{bits}": PtxType(f"{kind}{bits}", bits) for kind in "bsu" for bits in (4, 8, 16, 32, 64)},
+    **{f"{kind}16x2": PtxType(f"{kind}16x2", 16, None, 2) for kind in "su"},
+    **{name: PtxType(name, *rest) for name, rest in _FLOATS.items()},
     **{
-        f"{name}x2": Type(f"{name}x2", *rest, 2)
+        f"{name}x2": PtxType(f"{name}x2", *rest, 2)
         for name, rest in _FLOATS.items()
         if name not in ("tf32", "f64")
     },

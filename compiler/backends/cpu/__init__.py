@@ -1,0 +1,1 @@
+"""The back end for processors: C source in, shared libraries out."""

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA cards: Triton source in, checked cubins out."""

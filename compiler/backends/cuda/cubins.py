@@ -1,0 +1,148 @@
+"""Compiles each launch's most promising candidates to cubins, with no GPU, and keeps the best."""
+
+import lzma
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Executor, as_completed
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from infc.artifact.schema.kernels import CudaKernels, KernelLaunch, TuningRanking
+from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, CompileResult, TritonPool
+from infc.compiler.backends.rankings import is_current, measured_configs
+from infc.errors import InfcError
+from infc.targets.cuda.card import Card
+from infc.targets.cuda.costs import occupancy
+from infc.targets.cuda.cubin import Cubin, read_cubin
+from infc.templates.jobs import KernelConfig
+from infc.templates.triton.jobs import Candidate, TritonJob, in_compile_order
+from infc.utils.progress import Progress
+
+_MOST_FAILURES = 8
+
+
+@dataclass(frozen=True)
+class BuiltLaunch:
+    """Triton does not check a kernel against the card, so the cubin's own figures decide."""
+
+    job: TritonJob
+    candidate: Candidate
+    source: str
+    compiled: CompileResult
+    cubin: Cubin
+
+    @property
+    def fits(self) -> bool:
+        return occupancy(self.candidate.works[0], self.job.card) > 0
+
+    @property
+    def is_sound(self) -> bool:
+        return self.fits and not self.cubin.stack_bytes
+
+    def write(self, folder: Path, stem: str, measured: bool = False) -> KernelLaunch:
+        (folder / stem).parent.mkdir(parents=True, exist_ok=True)
+        (folder / f"{stem}.py").write_text(self.source)
+        (folder / f"{stem}.cubin").write_bytes(self.compiled.cubin)
+        (folder / f"{stem}.ptx.xz").write_bytes(lzma.compress(self.compiled.ptx.encode(), preset=2))
+        return KernelLaunch(
+            name=self.job.name,
+            rows=self.job.rows,
+            cubin=f"{stem}.cubin",
+            source=f"{stem}.py",
+            ptx=f"{stem}.ptx.xz",
+            grid=self.candidate.grid,
+            warps=self.cubin.threads // 32,
+            shared_bytes=self.compiled.shared_bytes,
+            registers=self.cubin.registers,
+            scratch_bytes=self.candidate.scratch_bytes,
+            counters=self.candidate.counters,
+            config=self.candidate.config.settings,
+            tuned="measured" if measured else "estimated",
+            arithmetic=self.candidate.arithmetic,
+            overlaps=self.job.card.overlaps_launches,
+        )
+
+
+def build(job: TritonJob, config: KernelConfig, triton: TritonPool) -> BuiltLaunch:
+    """Raises CompileError for a miscompiled kernel too, so that nothing can ship or run one."""
+    candidate = job.candidates[config]
+    source, launch = job.source(candidate), candidate.config
+    order = CompileRequest(
+        source, job.name, job.card.capability, launch.warps, launch.stages, candidate.warp_groups
+    )
+    compiled = triton.compile(order)
+    if compiled.hazard and "wgmma" in compiled.ptx:
+        compiled = triton.compile(replace(order, warp_groups=False))
+    if compiled.hazard:
+        raise CompileError(
+            f"Triton compiled {job.name} for {job.card.name} to code that may give wrong results: "
+            f"{compiled.hazard}. Try Triton 3.7.1, which infc is tested on."
+        )
+    cubin = read_cubin(compiled.cubin)
+    return BuiltLaunch(job, candidate.as_compiled(cubin, compiled.shared_bytes), source, compiled, cubin)
+
+
+def choose_launch(
+    job: TritonJob, triton: TritonPool, candidates: int, record: TuningRanking | None = None
+) -> tuple[BuiltLaunch, bool]:
+    """The launch's kernel, and whether it was measured. Candidates that fail, spill or overflow do not count.
+
+    One that spills is the last resort. One that is miscompiled has failed.
+    """
+    fastest, others = measured_configs(job, record)
+    for config in fastest:
+        # The record may be of another Triton.
+        with suppress(CompileError):
+            if (built := build(job, config, triton)).is_sound:
+                return built, record is not None and is_current(record)
+    fitting: list[BuiltLaunch] = []
+    failures = 0
+    for config in in_compile_order(others):
+        try:
+            built = build(job, config, triton)
+        except CompileError:
+            # Triton's own passes break on a few tiles. If it fails on many, the cause is another.
+            if (failures := failures + 1) == min(_MOST_FAILURES, len(in_compile_order(others))):
+                raise
+            continue
+        fitting += [built] * built.fits
+        if sum(each.is_sound for each in fitting) == candidates:
+            break
+    if not fitting:
+        raise InfcError(
+            f"No configuration of the kernel {job.name} fits the {job.card.shared_bytes_per_block:,} bytes of "
+            f"shared memory of {job.card.name}. Compile for another target."
+        )
+    return min(fitting, key=lambda each: (each.cubin.stack_bytes, each.candidate.seconds(job.card))), False
+
+
+def cuda_kernels(
+    card: Card, built: Iterable[BuiltLaunch], kernels: Mapping[str, Sequence[KernelLaunch]]
+) -> CudaKernels:
+    # A cubin loads on any driver of its toolkit's major version that knows the architecture.
+    least = max(card.architecture.least_driver, *(1000 * each.compiled.toolkit for each in built))
+    launches = {name: tuple(listed) for name, listed in kernels.items()}
+    return CudaKernels(capability=card.capability, least_driver=least, kernels=launches)
+
+
+def build_cards(
+    jobs: Sequence[tuple[TritonJob, TuningRanking | None]],
+    folder: Path,
+    candidates: int,
+    triton: TritonPool,
+    pool: Executor,
+    progress: Progress,
+) -> dict[str, CudaKernels]:
+    choices = [pool.submit(choose_launch, job, triton, candidates, record) for job, record in jobs]
+    for done, choice in enumerate(as_completed(choices), 1):
+        choice.result()
+        progress("Compiling GPU kernels", done, len(choices))
+    cards = {}
+    for card in dict.fromkeys(job.card for job, _ in jobs):
+        own = [choice.result() for choice in choices if choice.result()[0].job.card == card]
+        kernels: dict[str, list[KernelLaunch]] = {}
+        for built, measured in own:
+            launch = built.write(folder, f"kernels/{card.name}/{built.job.name}", measured)
+            kernels.setdefault(built.job.kernel.name, []).append(launch)
+        cards[card.name] = cuda_kernels(card, (built for built, _ in own), kernels)
+    return cards

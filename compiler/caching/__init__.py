@@ -1,0 +1,1 @@
+"""Build keys, and the reuse of cached builds."""

@@ -1,0 +1,129 @@
+"""All that goes into a build, and its key: a hash of contents, with no path, time or environment."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+import infc
+from infc.artifact.schema.kernels import TuningRanking
+from infc.build_cache.store import BuildCache, digest
+from infc.compiler.backends.cpu.c_compiler import CCompiler
+from infc.compiler.backends.cuda.triton_pool import triton_identity
+from infc.compiler.frontend.common.checkpoint import Checkpoint
+from infc.compiler.frontend.lora.files import LoraAdapter
+from infc.compiler.options import CompileOptions, PathLike
+from infc.compiler.quant_overrides import parse_rule
+from infc.files.folders import file_hash
+from infc.formats.weights import FORMATS
+from infc.passes.options import QUANT_MIXES
+from infc.targets.catalog import TargetDevice
+from infc.targets.records import TuningRecords, read_records
+
+SOURCE = Path(infc.__file__).parent
+_FOLDERS = "artifact", "compiler", "ir", "passes", "targets", "templates"
+"""Those whose code can change an artifact."""
+_KERNEL_PACKAGES = "triton", "numpy", "jinja2"
+_MODEL_PACKAGES = "torch", "transformers", "tokenizers", "gguf", "onnx", "ml-dtypes"
+_FEWEST_BITS, _WIDENED = 1.5, "iq1_wide"
+"""For each weight of any file, and the format that such weights are widened to."""
+
+
+Rankings = dict[str, dict[str, TuningRanking]]
+"""By target and job."""
+
+
+def rankings_in(tuning: PathLike | Sequence[PathLike] | None, slots: Sequence[TargetDevice]) -> Rankings:
+    """What the user's files say of the CPU and of these targets. With any file, each of those has an entry."""
+    files = [tuning] if isinstance(tuning, str | os.PathLike) else tuning or ()
+    records = TuningRecords(each for file in files for each in read_records(Path(file)))
+    return {
+        slot.name: {job: each.ranking for job, each in records.for_device(slot.card).items()}
+        for slot in (TargetDevice(), *slots)
+        if files
+    }
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    """All that decides the kernels and the plan, beside the IR."""
+
+    slots: tuple[TargetDevice, ...]
+    options: CompileOptions
+    rankings: Rankings
+    """The user's own."""
+    compiler: CCompiler
+
+    def toolchain(self) -> dict[str, str]:
+        return {"infc": infc.__version__, "cc": self.compiler.version} | {
+            name: version(name) for name in _KERNEL_PACKAGES
+        }
+
+    def key(self, store: BuildCache) -> str:
+        return digest(
+            [(slot.card and slot.card.model_dump_json(), slot.cap) for slot in self.slots],
+            asdict(self.options),
+            {
+                name: {job: each.model_dump() for job, each in jobs.items()}
+                for name, jobs in self.rankings.items()
+            },
+            self.toolchain(),
+            self.compiler.identity,
+            triton_identity(store),
+            _source_hashes(),
+        )
+
+
+@dataclass(frozen=True)
+class BuildInputs(BuildSettings):
+    """Those of a build from a model."""
+
+    checkpoints: dict[str, Checkpoint]
+    """The "model", and perhaps the "draft"."""
+    chat_template: Path | None
+    adapters: tuple[LoraAdapter, ...] = ()
+
+    def toolchain(self) -> dict[str, str]:
+        return super().toolchain() | {name: version(name) for name in _MODEL_PACKAGES}
+
+    def source(self) -> str | None:
+        """A hash of all that decides what the model computes, whatever its formats and context."""
+        model = self.checkpoints["model"]
+        files = sorted(file.sha256 for file in (model.small_files | model.weight_files).values())
+        adapters = [[file.sha256 for file in each.files] for each in self.adapters]
+        return (
+            None if self.options.weights == "random" else digest(files, adapters, self.options.rope_scaling)
+        )
+
+    def max_packed_bytes(self) -> int:
+        """A bound on the weights that the build will write, whatever formats the files hold."""
+        options = self.options
+        stored = sum(file.bytes for each in self.checkpoints.values() for file in each.weight_files.values())
+        stored += sum(file.bytes for adapter in self.adapters for file in adapter.files)
+        quant = QUANT_MIXES.get(options.quant or "", [options.quant or _WIDENED])
+        named = map(FORMATS.__getitem__, (*quant, *(parse_rule(rule)[1] for rule in options.quant_override)))
+        bits = max(32 * format.words / format.span for format in named)
+        return int(stored * bits / _FEWEST_BITS) if options.weights == "copy" else 0
+
+    def key(self, store: BuildCache) -> str:
+        linked = self.options.weights == "link"
+        models = {
+            role: [
+                {name: file.sha256 for name, file in (each.small_files | each.weight_files).items()},
+                linked and [each.hub, each.revision],
+            ]
+            for role, each in self.checkpoints.items()
+        }
+        return digest(
+            models,
+            [(each.name, [file.sha256 for file in each.files]) for each in self.adapters],
+            self.chat_template and store.describe(self.chat_template).sha256,
+            super().key(store),
+        )
+
+
+def _source_hashes() -> dict[str, str]:
+    paths = (path for folder in _FOLDERS for path in (SOURCE / folder).rglob("*.*"))
+    kinds = ".py", ".j2", ".toml", ".jsonl"
+    return {path.relative_to(SOURCE).as_posix(): file_hash(path) for path in paths if path.suffix in kinds}

@@ -1,0 +1,52 @@
+"""Decides which of an artifact's pages in disk caches also serve the artifact that is made from it."""
+
+from infc.artifact.reader import Artifact, checksum
+from infc.artifact.schema.manifest import CacheLineage, Manifest
+from infc.artifact.schema.program import argument_names
+from infc.formats.arithmetic import ARITHMETIC_BITS
+
+
+def with_lineage(new: Manifest, source: Artifact) -> Manifest:
+    old = source.manifest
+    unchanged = new.model_copy(update={"lineage": old.lineage})
+    if checksum(unchanged.model_dump(mode="json")) == source.checksum:
+        return unchanged
+    if _page_contents(old) != _page_contents(new):
+        return new
+    lineage = CacheLineage(
+        cpu=source.identity(on_cards=False),
+        cards=source.identity(on_cards=True) if _cards_agree(old, new) else None,
+    )
+    return new.model_copy(update={"lineage": lineage})
+
+
+def _page_contents(manifest: Manifest) -> dict[str, object]:
+    """A page holds its caches in the order in which the calls name them."""
+    return {
+        role: [
+            [(name, program.caches.get(name)) for name in argument_names((block,), "cache")]
+            for block in program.blocks(0, len(program.layers))
+        ]
+        for role, program in manifest.programs.items()
+    }
+
+
+def _has_narrow_prompts(manifest: Manifest) -> bool:
+    return any(
+        ARITHMETIC_BITS[launch.arithmetic] < 16
+        for card in manifest.cards.values()
+        for launch in card.launches
+    )
+
+
+def _cards_agree(old: Manifest, new: Manifest) -> bool:
+    """Whether pages from the old kernels of cards are as good as the new ones'. The CPU's have the same bits."""
+    # In format 4, ptxas may have overwritten an operand of a running wgmma (triton-lang/triton#9433).
+    if old.format_version == 4 and any(card.capability == 90 for card in old.cards.values()):
+        return False
+    if old.deterministic != new.deterministic:
+        return False
+    if old.activation_bits != new.activation_bits and (_has_narrow_prompts(old) or _has_narrow_prompts(new)):
+        return False
+    # Other kernels add in another order, and a deterministic answer must not depend on what was cached.
+    return not (new.deterministic and (old.cards or new.cards))

@@ -1,0 +1,1 @@
+"""What every frontend shares: the interface, an opened checkpoint and an imported model."""

@@ -1,0 +1,56 @@
+"""Reads and checks a checkpoint's settings and tokenizer files, with no heavy import."""
+
+import json
+import os
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from infc.errors import InfcError
+from infc.files.safetensors import refuse_lfs_pointer
+
+VOCABULARIES = (
+    "tokenizer.json",
+    "tokenizer.*.json",
+    "tokenizer.model*",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "tekken.json",
+    "tiktoken.model",
+)
+TEXT_FILES = (
+    "*config.json",
+    *VOCABULARIES,
+    "merges.txt",
+    "*tokens*.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+)
+"""All that reading a model's settings and tokenizer may open."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    refuse_lfs_pointer(path)
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InfcError(f"{path} is not valid JSON: {error}. Mend it, or download it again.") from None
+    if not isinstance(document, dict):
+        raise InfcError(f"{path} should hold a JSON object. Mend it, or download it again.")
+    return document
+
+
+def check_text_files(folder: Path, names: Collection[str]) -> None:
+    """Finds the usual damage without parsing megabytes of vocabulary."""
+    for name in names:
+        is_vocabulary = any(fnmatch(name, pattern) for pattern in (*VOCABULARIES, "merges.txt"))
+        if is_vocabulary and name != "tokenizer.json" and "tokenizer.json" in names:
+            continue
+        refuse_lfs_pointer(path := folder / name)
+        if name in ("tokenizer.json", "vocab.json", "tokenizer_config.json", "generation_config.json"):
+            with path.open("rb") as file:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - 64))
+                if not file.read().rstrip().endswith(b"}"):
+                    read_json(path)

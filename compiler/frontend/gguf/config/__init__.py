@@ -1,0 +1,1 @@
+"""Turns GGUF metadata into the settings of a transformers config."""

@@ -1,0 +1,1 @@
+"""Finds GGUF files and parses their headers."""

@@ -1,0 +1,204 @@
+"""Parses the header of one GGUF file. Every count is checked against the file's size before it is used.
+
+`gguf.GGUFReader` makes an array of each string, and takes many seconds over a vocabulary.
+"""
+
+import math
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NoReturn
+
+from infc.errors import InfcError
+from infc.formats.weights import round_up
+from infc.weights.encodings.gguf_blocks import BLOCK_TYPES
+
+MAGIC = b"GGUF"
+FLOAT_TYPES = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
+"""With the format that each is kept in."""
+REMEDY = "Download or copy it again."
+RECONVERT = "Use a file from a current llama.cpp's converter, or the model's safetensors checkpoint."
+"""For a file that is whole, and so would be the same if it were downloaded again."""
+
+_SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_LARGEST_HEADER, _LONGEST_LIST, _DEEPEST_LIST = 1 << 28, 1 << 21, 4
+_OTHER_FILES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
+    (b"lmgg", b"fmgg", b"tjgg"): "is in the GGML format that came before GGUF. Download the model as GGUF.",
+    (
+        b"<!",
+        b"<html",
+    ): "is a web page, not a GGUF file. Download the file itself, or give its hub name and tag.",
+}
+
+
+class UnreadableGguf(InfcError):
+    """A file is incomplete or damaged, or is no GGUF file that infc reads."""
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    """On a disk or on the hub."""
+
+    name: str
+    label: str
+    """For messages."""
+    size: int
+    read: Callable[[int, int], bytes]
+    """Takes an offset and a count."""
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    file: GgufFile
+    kind: str
+    """GGUF's name for its type, or "type N" for one that has none."""
+    shape: tuple[int, ...]
+    """With the columns last, which is the reverse of the file's order."""
+    offset: int
+    bytes: int
+
+    @property
+    def is_readable(self) -> bool:
+        return self.kind in FLOAT_TYPES or self.kind in BLOCK_TYPES
+
+
+@dataclass(frozen=True)
+class GgufHeader:
+    metadata: dict[str, Any]
+    tensors: list[GgufTensor]
+    raw: bytes
+
+
+class _Cursor:
+    def __init__(self, file: GgufFile) -> None:
+        self.file, self.data, self.at = file, b"", 0
+
+    def fail(self, cause: str) -> NoReturn:
+        raise UnreadableGguf(f"{self.file.label} is damaged: {cause}. {REMEDY}")
+
+    def reach(self, end: int) -> None:
+        if end > self.file.size:
+            raise UnreadableGguf(
+                f"{self.file.label} is truncated or damaged: its header runs past the end of its "
+                f"{self.file.size:,} bytes. {REMEDY}"
+            )
+        if end > _LARGEST_HEADER:
+            self.fail(f"its header claims more than {_LARGEST_HEADER:,} bytes")
+        if end > (held := len(self.data)):
+            self.data += self.file.read(held, min(self.file.size, max(end, 3 * held, 1 << 20)) - held)
+            if end > len(self.data):
+                self.fail("it shrank while it was being read")
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        first, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
+        self.reach(self.at)
+        return struct.unpack_from(f"<{count}{code}", self.data, first)
+
+    def count(self, what: str, least_bytes: int) -> int:
+        [count] = self.numbers("Q")
+        if count * least_bytes > self.file.size - self.at:
+            raise UnreadableGguf(
+                f"{self.file.label} is truncated or damaged: it counts {count:,} {what}, more than its "
+                f"{self.file.size:,} bytes can hold. {REMEDY}"
+            )
+        if count > _LONGEST_LIST:
+            self.fail(f"it counts {count:,} {what}")
+        return count
+
+    def strings(self, count: int) -> list[str]:
+        found, data, at, length_at = [], self.data, self.at, struct.Struct("<Q").unpack_from
+        for _ in range(count):
+            if (first := at + 8) > len(data):
+                self.reach(first)
+                data = self.data
+            if (at := first + length_at(data, at)[0]) > len(data):
+                self.reach(at)
+                data = self.data
+            found.append(data[first:at].decode(errors="replace"))
+        self.at = at
+        return found
+
+    def values(self, key: str, kind: int, count: int, depth: int = 0) -> list[Any]:
+        if kind in _SCALARS:
+            return list(self.numbers(_SCALARS[kind], count))
+        if kind == _STRING:
+            return self.strings(count)
+        if kind != _ARRAY or depth > _DEEPEST_LIST:
+            self.fail(f"the value of {key[:80]!r} has the unknown type {kind}, or is nested too deeply")
+        lists = []
+        for _ in range(count):
+            [inner] = self.numbers("I")
+            size = struct.calcsize(_SCALARS.get(inner, "Q"))
+            lists.append(self.values(key, inner, self.count(f"items in {key[:80]!r}", size), depth + 1))
+        return lists
+
+
+def parse_header(file: GgufFile) -> GgufHeader:
+    cursor = _Cursor(file)
+    _check_start(cursor)
+    tensor_count, key_count = cursor.count("tensors", 24), cursor.count("metadata entries", 13)
+    metadata: dict[str, Any] = {}
+    for _ in range(key_count):
+        [key] = cursor.strings(1)
+        if key in metadata:
+            cursor.fail(f"it has {key[:80]!r} twice")
+        [metadata[key]] = cursor.values(key, cursor.numbers("I")[0], 1)
+    entries: dict[str, tuple[tuple[int, ...], int, int]] = {}
+    for _ in range(tensor_count):
+        [name], [rank] = cursor.strings(1), cursor.numbers("I")
+        if name in entries or not 1 <= rank <= 4:
+            cursor.fail(
+                f"the tensor {name[:80]!r} "
+                + ("comes twice" if name in entries else f"has {rank} dimensions")
+            )
+        entries[name] = cursor.numbers("Q", rank)[::-1], cursor.numbers("I")[0], cursor.numbers("Q")[0]
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
+        cursor.fail("general.alignment is not a power of two")
+    start = round_up(cursor.at, alignment)
+    tensors = [
+        _tensor(cursor, name, shape, kind, start + offset) for name, (shape, kind, offset) in entries.items()
+    ]
+    if (needed := max((tensor.offset + tensor.bytes for tensor in tensors), default=0)) > file.size:
+        raise UnreadableGguf(f"{file.label} is truncated: it has {file.size:,} of {needed:,} bytes. {REMEDY}")
+    for before, after in pairwise(sorted(tensors, key=lambda tensor: tensor.offset)):
+        if before.offset + before.bytes > after.offset:
+            cursor.fail(f"the tensors {before.name[:80]!r} and {after.name[:80]!r} overlap")
+    if crooked := [tensor for tensor in tensors if tensor.offset % alignment]:
+        cursor.fail(f"the tensor {crooked[0].name[:80]!r} is not aligned")
+    return GgufHeader(metadata, tensors, cursor.data[: cursor.at])
+
+
+def _check_start(cursor: _Cursor) -> None:
+    label = cursor.file.label
+    cursor.reach(min(cursor.file.size, 64))
+    if not MAGIC.startswith(cursor.data[:4]):
+        known = (cause for start, cause in _OTHER_FILES.items() if cursor.data.startswith(start))  # type: ignore[arg-type]
+        raise UnreadableGguf(
+            f"{label} " + next(known, f"is not a GGUF file: it does not start with GGUF. {REMEDY}")
+        )
+    _, version = cursor.numbers("I", 2)
+    if version and not version & 0xFFFF:
+        raise UnreadableGguf(
+            f"{label} is big-endian. Download the usual file, or convert it with `gguf-convert-endian FILE little`."
+        )
+    if version not in (2, 3):
+        raise UnreadableGguf(
+            f"{label} is GGUF version {version}, and infc reads 2 and 3. Download a current file."
+        )
+
+
+def _tensor(cursor: _Cursor, name: str, shape: tuple[int, ...], number: int, offset: int) -> GgufTensor:
+    import gguf
+
+    if number not in gguf.GGML_QUANT_SIZES:
+        return GgufTensor(name, cursor.file, f"type {number}", shape, offset, 0)
+    kind = gguf.GGMLQuantizationType(number)
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    if shape[-1] % block or not all(shape):
+        cursor.fail(f"the tensor {name[:80]!r} has the shape {list(shape)}, which {kind.name} cannot hold")
+    return GgufTensor(name, cursor.file, kind.name, shape, offset, math.prod(shape) // block * size)

@@ -1,0 +1,1 @@
+"""Pairs a GGUF file's tensors with a traced model's parameters."""

@@ -1,0 +1,1 @@
+"""Makes a tokenizer and chat templates from GGUF metadata, as llama.cpp reads it."""

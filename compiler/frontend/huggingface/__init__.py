@@ -1,0 +1,1 @@
+"""The frontend for Hugging Face folders: config.json and safetensors files."""

@@ -1,0 +1,1 @@
+"""Reads quantised checkpoints: each library's config, and the tensors that it describes."""

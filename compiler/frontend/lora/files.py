@@ -1,0 +1,147 @@
+"""Finds, checks and hashes the adapters of `--lora`, with no heavy import."""
+
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from infc.build_cache.store import BuildCache
+from infc.compiler.frontend.common.checkpoint import Checkpoint
+from infc.compiler.frontend.lora.config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
+from infc.compiler.frontend.lora.tensors import AdapterTensors, sort_tensors
+from infc.compiler.options import PathLike
+from infc.errors import InfcError
+from infc.files.records import FileDigest
+from infc.files.safetensors import read_header
+from infc.hub.folder import ModelFolder
+from infc.hub.names import parse_hub_name
+from infc.hub.snapshots import open_snapshot
+from infc.utils.paths import user_path
+
+Lora = Mapping[str, PathLike] | Sequence[str]
+"""Paths by name, or a list of "NAME=PATH"."""
+
+_WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
+_PROMPT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.j*",
+    "additional_chat_templates/*.jinja",
+)
+_NAME = re.compile(r"\w[\w.:/-]{0,127}", re.ASCII)
+_NO_PICKLE = (
+    "infc does not open pickled weights, since they can run code. Load the adapter with PEFT, and save it again "
+    "with save_pretrained(), which writes safetensors."
+)
+
+
+@dataclass(frozen=True)
+class LoraAdapter:
+    name: str
+    config: AdapterConfig
+    contents: AdapterTensors
+    folder: Path
+    """It may hold the tokenizer and the chat template that the adapter was trained with."""
+    files: tuple[FileDigest, ...]
+    """These and the name are its part of the build's key."""
+
+    @property
+    def label(self) -> str:
+        return _label(self.name)
+
+
+def named_paths(lora: Lora | None) -> dict[str, str]:
+    if isinstance(lora, Mapping):
+        pairs = [(name, os.fspath(path)) for name, path in lora.items()]
+    else:
+        listed = [lora] if isinstance(lora, str | os.PathLike) else lora or ()
+        pairs = [(name, path) for name, _, path in (str(each).partition("=") for each in listed)]
+    paths: dict[str, str] = {}
+    for name, path in pairs:
+        if not path:
+            raise InfcError(
+                f"--lora {name} lacks a name or a path. Give NAME=PATH, as in --lora sql=./adapter."
+            )
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise InfcError(
+                f"{name!r} cannot name an adapter. Use up to 128 ASCII letters, digits and _ . : / -, and start "
+                "with a letter or a digit."
+            )
+        if name in paths:
+            raise InfcError(f"Two adapters are named {name}. Give each --lora a name of its own.")
+        paths[name] = path
+    return paths
+
+
+def refuse_unused_adapter(model: str, checkpoint: Checkpoint, adapters: Sequence[LoraAdapter]) -> None:
+    """transformers applies an adapter that lies beside a model, but the model may have been merged with it."""
+    beside = checkpoint.small_files.get(ADAPTER_CONFIG)
+    if beside and checkpoint.kind == "pretrained" and not any(beside in each.files for each in adapters):
+        hub = parse_hub_name(model)
+        alone = f"{hub}:{Path(hub.folder, 'config.json')}" if hub else Path(model, "config.json")
+        raise InfcError(
+            f"{model} holds both a model and an adapter ({ADAPTER_CONFIG}), which transformers would apply. To use "
+            f"the adapter, add --lora NAME={model}. For the model alone, as when it was merged, give {alone}."
+        )
+
+
+def open_adapter(name: str, place: str, base: Checkpoint, store: BuildCache) -> LoraAdapter:
+    label = _label(name)
+    if base.kind == "onnx":
+        raise InfcError(
+            "An ONNX file does not keep the names that adapters go by. Give --lora the model's safetensors "
+            "checkpoint or GGUF file."
+        )
+    if name == base.name:
+        raise InfcError(f"{label} has the model's own name, so no request could tell them apart. Rename it.")
+    if hub := parse_hub_name(place):
+        weights = hub.file if hub.file.endswith(".safetensors") else _WEIGHTS
+        adapter = open_snapshot(hub, lambda root: _open(name, root.inner(hub.folder), weights, store))
+    else:
+        adapter = _open(name, *_locate(place), store)
+    trained_on = adapter.config.original_base
+    if _letters(trained_on.rpartition("/")[2].removeprefix("Meta-")) not in _letters(base.name):
+        logging.getLogger("infc").warning(
+            f"{label} was trained on {trained_on}. Its answers are right only if {base.name} is that model."
+        )
+    return adapter
+
+
+def _open(name: str, folder: ModelFolder, weights: str, store: BuildCache) -> LoraAdapter:
+    if not folder.has(ADAPTER_CONFIG):
+        inner = [folder.inner(file.partition("/")[0]) for file in folder.glob(f"*/{ADAPTER_CONFIG}")]
+        fix = f"Did you mean {inner[-1]}?" if inner else "Give the folder that PEFT or Unsloth saved."
+        raise InfcError(f"{folder} has no {ADAPTER_CONFIG}, which holds an adapter's scaling. {fix}")
+    config = read_adapter_config(folder.fetch(ADAPTER_CONFIG), _label(name))
+    if not folder.has(weights):
+        if folder.has(_PICKLED):
+            raise InfcError(f"{folder} has only {_PICKLED}. {_NO_PICKLE}")
+        raise InfcError(f"{folder} has no {weights}. Give the path of the adapter's safetensors file.")
+    tensors = read_header(folder.fetch(weights), "Download or copy the adapter again.")
+    contents = sort_tensors(tensors, config, _label(name))
+    paths = map(folder.fetch, (ADAPTER_CONFIG, weights, *folder.glob(*_PROMPT_FILES)))
+    return LoraAdapter(name, config, contents, folder.path, tuple(map(store.describe, paths)))
+
+
+def _label(name: str) -> str:
+    return f"The adapter {name}"
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _locate(place: str) -> tuple[ModelFolder, str]:
+    """Its folder on disk, and the name of its weights' file."""
+    path, weights = user_path(place), _WEIGHTS
+    if path.is_file():
+        if path.suffix.lower() in (".bin", ".pt", ".pth"):
+            raise InfcError(f"{place} is a pickle. {_NO_PICKLE}")
+        if path.suffix.lower() != ".safetensors" and path.name != ADAPTER_CONFIG:
+            raise InfcError(f"{place} is not a safetensors file. Give the folder that PEFT or Unsloth saved.")
+        path, weights = path.parent, _WEIGHTS if path.name == ADAPTER_CONFIG else path.name
+    if not path.is_dir():
+        raise InfcError(f"There is no {place}. Give --lora a folder, a safetensors file or a hub name.")
+    return ModelFolder(path), weights

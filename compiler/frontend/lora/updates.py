@@ -1,0 +1,148 @@
+"""Matches an adapter's matrices with a traced base, and rounds them to f16."""
+
+import logging
+
+import numpy as np
+
+from infc.compiler.frontend.common.checkpoint import Checkpoint
+from infc.compiler.frontend.common.imported_model import ImportedModel
+from infc.compiler.frontend.lora.config import MERGE
+from infc.compiler.frontend.lora.files import LoraAdapter
+from infc.compiler.frontend.lora.tensors import LoraPair
+from infc.errors import InfcError
+from infc.files.safetensors import StoredTensor
+from infc.formats.weights import FORMATS, QuantizedFormat
+from infc.passes.attach_adapters import adapter_targets
+from infc.passes.options import AdapterTarget, LowRankUpdate
+
+_ROWS_AT_ONCE = 4096
+_log = logging.getLogger("infc")
+
+
+def updates_for(
+    adapter: LoraAdapter, checkpoint: Checkpoint, source: ImportedModel
+) -> dict[AdapterTarget, LowRankUpdate]:
+    base = _Base(adapter, checkpoint, source)
+    for name, copy in adapter.contents.copies.items():
+        base.check_unchanged(name, copy)
+    updates, unused = {}, []
+    for pair in adapter.contents.pairs:
+        target, update = base.target(pair), _update(pair, adapter.label)
+        if target is None and not update.gains.any():
+            # Older releases of some models have projections that nothing reads, so training leaves them at zero.
+            unused.append(pair.module)
+        elif target is None:
+            raise base.no_place_for(pair)
+        elif target in updates:
+            raise InfcError(f"{adapter.label} adapts {target.tensor} twice. Save one adapter in each folder.")
+        else:
+            updates[target] = update
+    if unused:
+        _log.warning(
+            f"{adapter.label} has untrained matrices that the model has no place for, such as {unused[0]}."
+        )
+    if not any(update.gains.any() for update in updates.values()):
+        _log.warning(f"{adapter.label} is all zeros, as before training, so it answers as the base does.")
+    return updates
+
+
+class _Base:
+    def __init__(self, adapter: LoraAdapter, checkpoint: Checkpoint, source: ImportedModel) -> None:
+        self._adapter, self._checkpoint, self._source = adapter, checkpoint, source
+        [model] = source.module.functions
+        self._matrices = dict(adapter_targets(model).values())
+        self._weights = {op["tensor"]: op for op in model.ops[::-1] if "tensor" in op.attributes}
+
+    def target(self, pair: LoraPair) -> AdapterTarget | None:
+        target = AdapterTarget(self._tensor(f"{pair.module}.weight") or "", pair.is_lookup)
+        if target not in self._matrices:
+            return None
+        shape = self._matrices[target].result.type.shape[:: -1 if pair.is_lookup else 1]
+        if (own := (pair.b.shape[0], pair.a.shape[1])) != shape:
+            raise self._misfit(f"is for a {pair.module} of {list(own)}, and the model's is {list(shape)}")
+        return target
+
+    def check_unchanged(self, name: str, copy: StoredTensor) -> None:
+        """PEFT would put the copy in place of the base's tensor, which all adapters share here."""
+        label, weight = self._adapter.label, self._weights.get(self._tensor(name) or "")
+        if weight is None:
+            raise InfcError(f"{label} has the tensor {name}, which the model has no place for. {MERGE}")
+        if copy.shape != (shape := weight.result.type.shape):
+            raise InfcError(
+                f"{label} has its own {name} of {list(copy.shape)}, and the model's is {list(shape)}. If tokens were "
+                "added for training, merge it into its base with merge_and_unload(), and compile the merged model. "
+                "If not, compile the base that it was trained on."
+            )
+        if not self._source.recipes:
+            return
+        tolerance = _rounding(self._source.formats[weight["tensor"]])
+        recipe, sources, rows = (
+            self._source.recipe(weight),
+            self._checkpoint.sources(),
+            np.atleast_2d(copy.map()),
+        )
+        for first in range(0, len(rows), _ROWS_AT_ONCE):
+            theirs = rows[first : first + _ROWS_AT_ONCE].astype(np.float32)
+            ours = sources.values(recipe, shape, first, first + _ROWS_AT_ONCE).astype(np.float32)
+            errors, lengths = (np.linalg.norm(each, axis=1) for each in (theirs - ours, theirs))
+            # Rounding takes more from the nearly empty rows of unused tokens.
+            allowed = tolerance * np.maximum(lengths, 0.1 * lengths.mean())
+            if not (close := errors <= allowed).all():
+                raise InfcError(
+                    f"{label} has its own {name}, which differs from the model's in row {first + close.argmin()}. "
+                    "Compile the base that it was trained on; or if that tensor was changed for training, merge the "
+                    "adapter with merge_and_unload(), and compile the merged model."
+                )
+
+    def no_place_for(self, pair: LoraPair) -> InfcError:
+        if not self._tensor(f"{pair.module}.weight"):
+            return self._misfit(f"adapts {pair.module}, and the model has no such matrix")
+        return InfcError(
+            f"{self._adapter.label} adapts {pair.module}, which is neither a projection nor a table of tokens. {MERGE}"
+        )
+
+    def _misfit(self, problem: str) -> InfcError:
+        base = self._adapter.config.original_base
+        return InfcError(
+            f"{self._adapter.label} {problem}. Compile the base that it was trained on{f', {base}' * bool(base)}."
+        )
+
+    def _tensor(self, saved: str) -> str | None:
+        """The text model may have been trained inside a multimodal one, or without its head."""
+        name = saved.replace("language_model.", "", 1)
+        for each in name, f"model.{name}", f"transformer.{name}":
+            if each in self._weights:
+                return each
+        tied = (
+            each.tensor
+            for each in self._matrices
+            if AdapterTarget(each.tensor, not each.is_lookup) in self._matrices
+        )
+        return next(tied, None) if name == "lm_head.weight" else None
+
+
+def _rounding(name: str) -> float:
+    """How far rounding can take a row in this format from an unchanged copy of it, as a share of its length."""
+    if not isinstance(format := FORMATS[name], QuantizedFormat):
+        # Either may have been through bf16, which moves a number by up to one part in 256.
+        return 0.005
+    return float(min(0.5, 16 * 2 ** -(32 * format.words / format.span)))
+
+
+def _update(pair: LoraPair, label: str) -> LowRankUpdate:
+    """Each rank is scaled by a power of two until its largest number is near 1, so that f16 keeps the small ones."""
+    factors, gains = [], np.full(pair.a.shape[0], pair.scaling)
+    for tensor, axis in (pair.a, 1), (pair.b, 0):
+        values = tensor.map().astype(np.float64)
+        if not np.isfinite(values).all():
+            raise InfcError(
+                f"{label} has NaN or infinity in {tensor.name}, so its training diverged. Use an earlier checkpoint."
+            )
+        peaks, exponents = np.frexp(np.abs(values).max(axis, keepdims=True))
+        factors.append(np.ldexp(values, -exponents).astype(np.float16))
+        gains = gains * np.ldexp(np.sign(peaks), exponents).ravel()
+    if not np.abs(gains).max() <= np.finfo(np.float32).max:
+        raise InfcError(
+            f"{label} overflows in {pair.module}. Check lora_alpha, or use an earlier checkpoint."
+        )
+    return LowRankUpdate(factors[0], factors[1], gains.astype(np.float32))

@@ -1,0 +1,1 @@
+"""Finds and parses an ONNX model's files: the graph, its external data and its configs."""

@@ -1,0 +1,1 @@
+"""Translates ONNX ops into the IR."""

@@ -1,0 +1,147 @@
+"""What an ONNX tensor can stand for while it is traced, beyond the builder's operands."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from infc.compiler.frontend.onnx.ops.initializers import Initializers
+from infc.compiler.frontend.torch.builder import IRBuilder, Parameter, TracedTensor, UnsupportedOp
+from infc.ir.graph import Op, Value
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class UntracedValue:
+    """A tensor that has no IR. It is an error only if the logits depend on it."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class PastCache:
+    """An input with the keys or the values of earlier tokens."""
+
+    name: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class MergedHeads:
+    """A tensor whose token axis has been merged with the heads after it, in order to normalise each head."""
+
+    apart: TracedTensor
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class KVOperand:
+    """Keys or values on their way to attention: behind those of the past, repeated, turned and scaled."""
+
+    new: Value
+    index: np.ndarray
+    """Which element of a token's row lies where. The token axis has size 1 here."""
+    axis: int
+    length: int
+    scale: float = 1.0
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.index.shape[: self.axis], self.length, *self.index.shape[self.axis + 1 :])
+
+    def reshaped(self, shape: Shape) -> "KVOperand":
+        before = math.prod(self.shape[: self.axis])
+        for axis, size in enumerate(shape):
+            if size == self.length and math.prod(shape[:axis]) == before:
+                return replace(
+                    self, index=self.index.reshape(*shape[:axis], 1, *shape[axis + 1 :]), axis=axis
+                )
+        raise UnsupportedOp("merges the token axis with another")
+
+    def expanded(self, shape: Shape) -> "KVOperand":
+        axis = self.axis + len(shape) - self.index.ndim
+        return replace(
+            self, index=np.broadcast_to(self.index, (*shape[:axis], 1, *shape[axis + 1 :])), axis=axis
+        )
+
+    def permuted(self, order: Shape) -> "KVOperand":
+        return replace(self, index=self.index.transpose(order), axis=order.index(self.axis))
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionScores:
+    """The products of queries and keys."""
+
+    query: TracedTensor
+    keys: KVOperand
+    shape: Shape
+    scale: float = 1.0
+    masks: tuple[np.ndarray, ...] = ()
+    normalized: bool = False
+
+
+@dataclass(frozen=True)
+class NeverTrue:
+    """Whether a share of attention is NaN, which it is only in rows of padding."""
+
+    shape: Shape
+
+
+class OnnxBuilder(IRBuilder):
+    """One pass through a graph, with some new tokens behind some past ones."""
+
+    def __init__(self, tokens: int, past: int, weights: Initializers) -> None:
+        self.made: dict[Value, Op] = {}
+        super().__init__(tokens)
+        self.past, self.weights = past, weights
+        self.embedding: Parameter | None = None
+        self.last_rows: list[Value] = []
+        """The values of which the graph keeps only the last token's row."""
+        self.caches: dict[str, Value] = {}
+        self.has_masks = self.trims_cache = False
+        self.memo: dict[object, Any] = {}
+
+    def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
+        result = super().emit(kind, *operands, **attributes)
+        self.made[result] = self.ops[-1]
+        return result
+
+    def weight(self, parameter: Parameter) -> Value:
+        if not self.weights.is_float(parameter):
+            raise UnsupportedOp(f"computes with a tensor of {self.weights.stored[parameter.name].dtype}")
+        if parameter.transposed and parameter.name in self.weights.quantized:
+            raise UnsupportedOp("uses a matrix that is quantised along its outputs")
+        return super().weight(parameter)
+
+    def constant(self, value: Value) -> float | None:
+        return self.made[value]["value"] if self.made[value].kind == "constant" else None
+
+    def are_positions(self, data: object) -> bool:
+        wanted = np.arange(self.past, self.past + self.tokens)
+        return (
+            isinstance(data, np.ndarray)
+            and self.tokens in data.shape
+            and np.array_equal(data.ravel(), wanted)
+        )
+
+    def context(self, operand: object) -> KVOperand:
+        if isinstance(operand, KVOperand):
+            return operand
+        if not isinstance(operand, TracedTensor) or self.tokens not in operand.shape:
+            raise UnsupportedOp("attends to something other than the tokens' keys and values")
+        row = [1 if size == self.tokens else size for size in operand.shape]
+        index = np.arange(math.prod(row)).reshape(row)
+        return KVOperand(operand.value, index, operand.shape.index(self.tokens), self.tokens)
+
+    def extend(self, past: object, new: object) -> KVOperand:
+        """The keys or values of the past, and then the new ones."""
+        context = self.context(new)
+        if past is None:
+            return context
+        if not isinstance(past, PastCache) or context.length != self.tokens or context.axis != 2:
+            raise UnsupportedOp("does not append the new tokens to a cache of [batch, heads, tokens, width]")
+        if self.caches.setdefault(past.name, context.new) is not context.new:
+            raise UnsupportedOp(f"appends to the cache {past.name} a second time")
+        return replace(context, length=self.past + self.tokens)

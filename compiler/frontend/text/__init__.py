@@ -1,0 +1,1 @@
+"""Reads a model's tokenizer, chat templates and generation settings, for every frontend."""

@@ -1,0 +1,1 @@
+"""Traces the PyTorch code of a transformers model into the IR."""

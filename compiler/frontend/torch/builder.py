@@ -1,0 +1,192 @@
+"""Builds IR from tensors of any rank.
+
+A traced tensor is an IR value and a PyTorch shape. The token axis is the dimension whose size is the
+traced token count, a prime that no model has as a width. The value holds the remaining dimensions in
+order, so a view that only moves the token axis or dimensions of size 1 costs no op.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from infc.ir.graph import STATES, Op, Value
+from infc.ir.ops import make_op
+
+
+class UnsupportedOp(Exception):
+    """Says what an op does that the IR cannot express."""
+
+
+MIXES_TOKENS = "mixes tokens outside attention"
+
+
+@dataclass(frozen=True)
+class TracedTensor:
+    value: Value
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A view of a checkpoint tensor. It becomes a weight op where it is used."""
+
+    name: str
+    shape: tuple[int, ...]
+    transposed: bool = False
+
+
+@dataclass(frozen=True)
+class TokenIds:
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class PartialValue:
+    """A tensor that only certain ops can go on with. Any other gives the `problem`."""
+
+    shape: tuple[int, ...]
+    problem: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class MultiAxisPositions(PartialValue):
+    """Copies of the positions, as models that also take images have one for each axis."""
+
+    problem = "computes with several kinds of position"
+
+
+@dataclass(frozen=True)
+class PaddedConvolution(PartialValue):
+    """A causal convolution, before the outputs past the last token are cut off."""
+
+    whole: TracedTensor
+    problem = MIXES_TOKENS
+
+
+@dataclass(frozen=True)
+class RepeatedHeads(PartialValue):
+    once: TracedTensor
+    problem = "uses repeated heads"
+
+
+@dataclass(frozen=True)
+class FusedGateUp(PartialValue):
+    """The products with an expert's gate and up matrices, which its code takes for one."""
+
+    parts: tuple[tuple[range, TracedTensor], ...]
+    problem = "does not take the experts' gate and up products apart"
+
+
+Operand = TracedTensor | Parameter | TokenIds | PartialValue | np.ndarray | float
+
+
+class IRBuilder:
+    def __init__(self, tokens: int) -> None:
+        self.tokens = tokens
+        self.ops: list[Op] = []
+        self.constants: dict[str, np.ndarray] = {}
+        self.positions = self.emit("positions")
+        self.choices: set[Value] = set()
+        """The values that hold indices."""
+        self._states = 0
+
+    def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
+        self.ops.append(make_op(kind, *operands, **attributes))
+        return self.ops[-1].result
+
+    def state(self, *shape: int) -> Value:
+        self._states += 1
+        return self.emit("cache", cache=f"state.{self._states - 1}", format="f32", shape=shape, axis=STATES)
+
+    def unmerged(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """A dimension that holds some rows of every token counts as two."""
+        tokens = self.tokens
+        parts = (
+            (tokens, size // tokens) if size > tokens and size % tokens == 0 else (size,) for size in shape
+        )
+        return tuple(size for part in parts for size in part)
+
+    def inner(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(size for size in shape if size not in (1, self.tokens))
+
+    def weight(self, parameter: Parameter) -> Value:
+        return self.emit(
+            "weight",
+            name=parameter.name + ".T" * parameter.transposed,
+            dtype="f32",
+            shape=parameter.shape if len(parameter.shape) == 2 else self.inner(parameter.shape),
+            tensor=parameter.name,
+            transposed=parameter.transposed,
+            first_row=0,
+        )
+
+    def traced(self, operand: Operand) -> TracedTensor:
+        match operand:
+            case TracedTensor():
+                return operand
+            case Parameter():
+                return TracedTensor(self.weight(operand), operand.shape)
+            case TokenIds():
+                raise UnsupportedOp("computes with token ids")
+            case PartialValue():
+                raise UnsupportedOp(operand.problem)
+        data = np.asarray(operand, np.float32)
+        if self.tokens in data.shape:
+            raise UnsupportedOp("depends on a token's place in the batch")
+        if data.size == 1:
+            return TracedTensor(self.emit("constant", value=float(data.item())), data.shape)
+        return TracedTensor(self.table(data.reshape(self.inner(data.shape))), data.shape)
+
+    def table(self, data: np.ndarray) -> Value:
+        same = (name for name, known in self.constants.items() if np.array_equal(known, data))
+        name = next(same, f"constant.{len(self.constants)}")
+        self.constants[name] = data.copy()
+        return self.emit("weight", name=name, dtype="f32", shape=data.shape)
+
+    def shaped(self, operand: TracedTensor, shape: tuple[int, ...]) -> Value:
+        if operand.value.type.shape == shape:
+            return operand.value
+        return self.emit("reshape", operand.value, shape=shape)
+
+    def rows(self, operand: Operand, axis: int = -1) -> Value:
+        """The value, with the dimension `axis` last."""
+        traced = self.traced(operand)
+        axis %= len(traced.shape)
+        if traced.shape[axis] == self.tokens:
+            raise UnsupportedOp(MIXES_TOKENS)
+        if self.inner(traced.shape[axis + 1 :]):
+            raise UnsupportedOp("works along a dimension other than the last")
+        return self.shaped(traced, (*self.inner(traced.shape[:axis]), traced.shape[axis]))
+
+    def apply(self, kind: str, *operands: Operand) -> TracedTensor:
+        """An elementwise op, with PyTorch's broadcasting."""
+        parts = [self.traced(operand) for operand in operands]
+        shape = np.broadcast_shapes(*(part.shape for part in parts))
+        if shape.count(self.tokens) > 1:
+            raise UnsupportedOp(MIXES_TOKENS)
+        kept = [axis for axis, size in enumerate(shape) if size not in (1, self.tokens)]
+        values = []
+        for part in parts:
+            aligned = (1,) * (len(shape) - len(part.shape)) + part.shape
+            scalar = not part.value.type.shape
+            values.append(part.value if scalar else self.shaped(part, tuple(aligned[axis] for axis in kept)))
+        return TracedTensor(self.emit(kind, *values), shape)
+
+    def total(self, operand: Operand, axis: int, kind: str = "sum") -> TracedTensor:
+        traced = self.traced(operand)
+        shape = list(traced.shape)
+        shape[axis] = 1
+        return TracedTensor(self.emit(kind, self.rows(traced, axis)), tuple(shape))
+
+    def check_view(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+        """A reshape must leave the token axis whole, with the same elements before it."""
+        if math.prod(old) != math.prod(new):
+            raise UnsupportedOp("repeats its operand")
+        if self.tokens in old and (
+            self.tokens not in new
+            or math.prod(old[: old.index(self.tokens)]) != math.prod(new[: new.index(self.tokens)])
+        ):
+            raise UnsupportedOp("merges the token axis with another")

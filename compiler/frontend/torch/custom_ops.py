@@ -1,0 +1,177 @@
+"""The parts of a model that are recorded as whole ops: attention, experts, the delta rule and position tables."""
+
+import inspect
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import transformers
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map
+from transformers import masking_utils
+from transformers.integrations.moe import ExpertsInterface
+
+from infc.compiler.frontend.torch.builder import (
+    MultiAxisPositions,
+    RepeatedHeads,
+    TracedTensor,
+    UnsupportedOp,
+)
+from infc.compiler.frontend.torch.experts import record_experts
+from infc.compiler.frontend.torch.recorder import UntracedValue, untraced
+
+IMPLEMENTATION = "infc"
+_WIDEST_STATE = 256
+
+
+@contextmanager
+def custom_ops(model: Any) -> Iterator[None]:
+    transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+    transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
+    ExpertsInterface.register(IMPLEMENTATION, record_experts)
+    with ExitStack() as undo:
+        # The search for packed sequences reads data, and the attention op does that job anyway.
+        undo.enter_context(patch.object(masking_utils, "find_packed_sequence_indices", return_value=None))
+        # Its advice to install faster kernels is not for infc's users.
+        undo.enter_context(
+            patch.object(logging.getLogger("transformers.integrations.hub_kernels"), "disabled", True)
+        )
+        modules = list(model.modules())
+        # The delta rule has no interface. It is a function of the model's file, which older layers keep a copy of.
+        files = {sys.modules[type(module).__module__] for module in modules}
+        for owners, name in (files, "torch_chunk_gated_delta_rule"), (modules, "chunk_gated_delta_rule"):
+            for owner in owners:
+                if name in vars(owner):
+                    undo.enter_context(patch.object(owner, name, _delta_rule))
+        for module in modules:
+            if (
+                not list(module.parameters())
+                and "position_ids" in inspect.signature(module.forward).parameters
+            ):
+                undo.enter_context(module.register_forward_hook(_tabulate, with_kwargs=True))
+        yield
+
+
+@dataclass(frozen=True)
+class CausalMask:
+    """What a layer gets in place of a mask tensor. A window of 0 means no limit."""
+
+    window: int
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "CausalMask":
+        if any(part.start or part.stop for part in index):
+            raise UnsupportedOp("takes a part of the attention mask")
+        return self
+
+
+def _mask(mask_function: Any, local_size: int | None = None, **unused: object) -> CausalMask | UntracedValue:
+    """Some models tell their window to nothing but the mask, so probe it."""
+    window = local_size or 0
+    query = (window or 4096) + 1
+    keys = torch.arange(query + 2)
+    with _disable_current_modes():
+        visible = mask_function(torch.tensor(0), torch.tensor(0), torch.tensor(query), keys)
+        if not torch.equal(visible, (keys <= query) & (query - keys < (window or query + 1))):
+            return untraced("the attention mask", "is neither causal nor a sliding window")
+    return CausalMask(window)
+
+
+def _attention(
+    module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
+) -> tuple[Any, None]:
+    """Takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
+    recorder = _get_current_dispatch_mode()
+    build, (_, heads, tokens, width) = recorder.build, query.shape
+    shape, sinks, cap = (
+        (1, tokens, heads, value.shape[-1]),
+        options.pop("s_aux", None),
+        options.get("softcap"),
+    )
+    operands = [recorder.meaning(tensor) for tensor in (query, key, value, sinks) if tensor is not None]
+    extras = [
+        name
+        for name, option in options.items()
+        if name not in ("position_ids", "cache_position") and isinstance(option, torch.Tensor)
+    ]
+    if failures := [operand for operand in (*operands, attention_mask) if isinstance(operand, UntracedValue)]:
+        meaning: TracedTensor | UntracedValue = failures[0]
+    elif extras:
+        meaning = untraced("attention", f"with {extras[0]} has no kernel")
+    elif not isinstance(attention_mask, CausalMask):
+        meaning = untraced("attention", "is not causal")
+    elif value.shape[-1] != width or width % 8 or width > 512:
+        meaning = untraced("attention", "needs heads of one width, a multiple of 8 up to 512")
+    else:
+        values = [build.shaped(build.traced(part), (part.shape[1], width)) for part in operands[:3]]
+        values += [build.shaped(build.traced(part), (heads,)) for part in operands[3:]]
+        settings = {"scale": float(options.get("scaling") or width**-0.5), "window": attention_mask.window}
+        meaning = TracedTensor(
+            build.emit("attention", *values, **settings, **({"cap": float(cap)} if cap else {})), shape
+        )
+    return recorder.fresh(meaning, *shape), None
+
+
+def _delta_rule(
+    query: Any, key: Any, value: Any, g: Any, beta: Any, use_qk_l2norm_in_kernel: bool = False, **options: Any
+) -> tuple[Any, None]:
+    """Takes [1, tokens, heads, width], and the logarithms of the decays."""
+    recorder = _get_current_dispatch_mode()
+    build, (_, _, heads, width), key_width = recorder.build, value.shape, key.shape[-1]
+    operands = [recorder.meaning(tensor) for tensor in (query, key, value, g, beta)]
+    if all(isinstance(operand, RepeatedHeads) for operand in operands[:2]):
+        operands[:2] = (operand.once for operand in operands[:2])
+    if failures := [operand for operand in operands if isinstance(operand, UntracedValue)]:
+        return recorder.fresh(failures[0], *value.shape), None
+    if g.shape != value.shape[:3] or width % 8 or key_width % 8 or max(width, key_width) > _WIDEST_STATE:
+        problem = f"needs one decay for each head, and widths that are multiples of 8 up to {_WIDEST_STATE}"
+        return recorder.fresh(untraced("the delta rule", problem), *value.shape), None
+
+    def normal(x: TracedTensor) -> TracedTensor:
+        squares = build.apply("add", build.total(build.apply("mul", x, x), -1), 1e-6)
+        return build.apply("mul", x, build.apply("rsqrt", squares)) if use_qk_l2norm_in_kernel else x
+
+    queries, keys = build.apply("mul", normal(operands[0]), key_width**-0.5), normal(operands[1])
+    parts = queries, keys, operands[2], build.apply("exp", operands[3]), operands[4]
+    values = [build.shaped(part, part.shape[2:]) for part in parts]
+    result = build.emit("delta_rule", *values, build.state(heads, key_width, width))
+    return recorder.fresh(TracedTensor(result, tuple(value.shape)), *value.shape), None
+
+
+def _tabulate(module: Any, args: tuple, kwargs: dict, outputs: Any) -> Any:
+    """A module with no weights whose ops have no rules can still be run for every position, if that is all it reads."""
+    recorder = _get_current_dispatch_mode()
+    build, context = recorder.build, recorder.max_context
+    if not any(isinstance(recorder.meaning(each), UntracedValue) for each in tree_leaves(outputs)):
+        return None
+
+    def real(argument: Any) -> Any:
+        if not (isinstance(argument, torch.Tensor) and argument.is_meta):
+            return argument
+        meaning = recorder.meaning(argument)
+        if isinstance(meaning, MultiAxisPositions) or getattr(meaning, "value", None) is build.positions:
+            return torch.arange(context).expand(*argument.shape[:-1], context)
+        # Rotary embeddings are given the hidden states for their number type. Any use of them spoils the table.
+        return torch.full((1,) * argument.ndim, torch.nan)
+
+    def looked_up(output: Any, table: Any) -> Any:
+        rows = table.numpy().reshape(context, -1)
+        halves = np.array_split(rows, 2, axis=1)
+        doubled = np.array_equal(halves[0], halves[1])
+        row = build.emit("gather", build.table(halves[0] if doubled else rows), by="positions")
+        row = build.emit("concat", row, row) if doubled else row
+        return recorder.fresh(TracedTensor(row, tuple(output.shape)), *output.shape)
+
+    with _disable_current_modes():
+        real_args, real_kwargs = tree_map(real, (args, kwargs))
+        tables = module.forward(*real_args, **real_kwargs)
+        if not all(
+            table.shape[:-1] == (1, context) and table.isfinite().all() for table in tree_leaves(tables)
+        ):
+            return None
+        return tree_map(looked_up, outputs, tables)

@@ -1,0 +1,1 @@
+"""Turns each fused op into the description of a kernel, which the back ends render."""

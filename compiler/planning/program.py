@@ -1,0 +1,168 @@
+"""Reads the runtime's plan, and the distinct kernels that it calls, off the finished IR."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from infc.artifact.schema.caches import CacheSpec
+from infc.artifact.schema.program import (
+    Block,
+    BufferSpec,
+    ExpertCalls,
+    KernelCall,
+    ModelInfo,
+    Program,
+    WeightSpec,
+)
+from infc.artifact.schema.program import BoundaryValue as Boundary
+from infc.ir.graph import SAMPLES, STATES, TOKENS, Function, Module, Op, Value, producers, users, walk
+from infc.ir.ops import DECLARATIONS
+from infc.ir.printer import print_function
+
+CONSTANTS = "constants"
+"""The weight file of what the model's code computes."""
+_SHORT_NAMES = {
+    "quantized_gather": "embedding",
+    "paged_attention": "attention",
+    "rows_attention": "attention",
+    "delta_rule": "delta",
+}
+
+
+@dataclass(frozen=True)
+class ProgramPlan:
+    program: Program
+    kernels: Module
+    """One function for each kernel. Layers that compute the same thing share one."""
+    weight_ops: dict[str, Op]
+
+
+@dataclass(frozen=True)
+class CompiledProgram:
+    """The model or its draft, with all that its kernels are made from."""
+
+    module: Module
+    plan: ProgramPlan
+    description: ModelInfo
+
+
+def is_constant(weight: WeightSpec) -> bool:
+    return str(weight.file).endswith(f"/{CONSTANTS}.safetensors")
+
+
+def plan_program(module: Module, random_weights: bool, folder: str) -> ProgramPlan:
+    """`folder` is where in the artifact the weights will lie. The program has no stages yet."""
+    planner = _ProgramBuilder(random_weights, folder)
+    embedding, *layers, head = map(planner.block, module.functions)
+    program = Program(
+        embedding=embedding,
+        layers=tuple(layers),
+        head=head,
+        weights=planner.weights,
+        buffers=planner.buffers,
+        caches=planner.caches,
+        stages=(),
+    )
+    return ProgramPlan(program, Module(tuple(planner.kernels.values())), planner.weight_ops)
+
+
+def _boundary(value: Value, places: Mapping[Value, str]) -> Boundary:
+    return Boundary(buffer=places[value].removeprefix("buffer:"), row_bytes=4 * value.type.size)
+
+
+def _experts(function: Function, places: Mapping[Value, str]) -> Iterator[ExpertCalls]:
+    """The runs of routed products, with the kernels that add up each token's choices: less then crosses the bus."""
+    kernels = [op for op in function.ops if op.kind not in DECLARATIONS]
+    routed = producers(
+        op for op in kernels if any(inner.kind == "quantized_expert_matmul" for inner in op.body)
+    )
+
+    def belongs(index: int) -> bool:
+        op = kernels[index]
+        adds_up = op.kind == "rows" and not routed.keys().isdisjoint(op.operands)
+        return op.results[0] in routed or (adds_up and all(value.type.axis == TOKENS for value in op.results))
+
+    for is_run, indices in groupby(range(len(kernels)), belongs):
+        first, *others = indices
+        end = first + 1 + len(others)
+        made, later = producers(kernels[first:end]), {*users(kernels[end:]), *function.results}
+        read = (value for value in users(kernels[first:end]) if value.type.axis and value not in made)
+        if is_run:
+            yield ExpertCalls(
+                calls=(first, end),
+                inputs=tuple(_boundary(value, places) for value in read),
+                outputs=tuple(_boundary(value, places) for value in made if value in later),
+            )
+
+
+class _ProgramBuilder:
+    def __init__(self, random_weights: bool, folder: str) -> None:
+        self.random_weights, self.folder = random_weights, folder
+        self.weights: dict[str, WeightSpec] = {}
+        self.weight_ops: dict[str, Op] = {}
+        self.buffers: dict[str, BufferSpec] = {}
+        self.caches: dict[str, CacheSpec] = {}
+        self.kernels: dict[str, Function] = {}
+        self.handed_on: list[str] = []
+
+    def block(self, function: Function) -> Block:
+        places = dict(zip(function.parameters, self.handed_on, strict=True))
+        made, calls = producers(walk(function.ops)), []
+        for op in function.ops:
+            if op.kind in DECLARATIONS:
+                places[op.result] = self.weight(op, function.name) if op.kind == "weight" else self.cache(op)
+                continue
+            for result, buffer in zip(op.results, op["buffers"], strict=True):
+                places[result] = self.buffer(buffer, result) if buffer else self.cache(made[result])
+            arguments = tuple(places[value] for value in (*op.operands, *op.results))
+            calls.append(KernelCall(kernel=self.kernel(op), arguments=arguments))
+        self.handed_on = [places[result] for result in function.results]
+        outputs = tuple(_boundary(result, places) for result in function.results)
+        return Block(calls=tuple(calls), outputs=outputs, experts=tuple(_experts(function, places)))
+
+    def weight(self, op: Op, block: str) -> str:
+        type, name = op.result.type, op["name"]
+        assert name not in self.weights or self.weights[name].format == type.weight_format, name
+        random = self.random_weights and "tensor" in op.attributes
+        stem = block if "tensor" in op.attributes else CONSTANTS
+        file = None if random else f"{self.folder}/{stem}.safetensors"
+        share = op.attributes.get("share", 1.0)
+        self.weights.setdefault(
+            name, WeightSpec(format=type.weight_format, shape=type.shape, file=file, share=share)
+        )
+        self.weight_ops.setdefault(name, op)
+        return "weight:" + name
+
+    def buffer(self, name: str, value: Value) -> str:
+        row_bytes = max(4 * value.type.size, self.buffers[name].row_bytes if name in self.buffers else 0)
+        self.buffers[name] = BufferSpec(
+            axis="samples" if value.type.axis == SAMPLES else "tokens", row_bytes=row_bytes
+        )
+        return "buffer:" + name
+
+    def cache(self, op: Op) -> str:
+        type, window = op.result.type, op.attributes.get("window", 0)
+        self.caches[op["cache"]] = CacheSpec(
+            kind="state" if type.axis == STATES else "window" if window else "pages",
+            format=type.dtype,
+            heads=type.shape[0],
+            width=type.size // type.shape[0],
+            window=window,
+        )
+        return "cache:" + op["cache"]
+
+    def kernel(self, op: Op) -> str:
+        """Names come from a hash of the op, so no text from a model reaches generated source."""
+        body = tuple(
+            inner.with_attributes(cache=f"cache{index}") if inner.kind == "kv_write" else inner
+            for index, inner in enumerate(op.body)
+        )
+        attributes = {name: value for name, value in op.attributes.items() if name != "buffers"}
+        function = Function(
+            "kernel", op.operands, (replace(op, attributes=attributes, body=body),), op.results
+        )
+        digest = hashlib.sha256(print_function(function).encode()).hexdigest()[:8]
+        name = f"{_SHORT_NAMES.get(op.kind, op.kind)}_{digest}"
+        self.kernels.setdefault(name, replace(function, name=name))
+        return name

@@ -1,0 +1,117 @@
+"""Puts the weights into an artifact: packed, or as recipes for the first load."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from infc.artifact.schema.kernels import CpuLibrary
+from infc.artifact.schema.program import Program
+from infc.artifact.schema.sources import CheckpointRef
+from infc.build_cache.store import BuildCache
+from infc.build_cache.watched import WatchedBuildCache
+from infc.compiler.backends.cpu.c_compiler import best_instruction_set, instruction_sets
+from infc.compiler.backends.cpu.libraries import LibraryBuilder
+from infc.compiler.programs import TracedProgram
+from infc.files.safetensors import write_tensors
+from infc.formats.packing import pack_dense
+from infc.formats.weights import FORMATS, DenseFormat
+from infc.templates.c.library import render_quantizer
+from infc.utils.progress import Progress
+from infc.weights.quantizer import Quantizer, needs_search
+from infc.weights.weight_packer import pack_weights, stored_as
+
+_QUANTIZER = "kernels/quantizer/quantize"
+
+
+def write_weights(
+    parts: Mapping[str, TracedProgram],
+    how: str,
+    folder: Path,
+    cpu: LibraryBuilder,
+    bulk: BuildCache,
+    progress: Progress,
+) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
+    """Packs into `bulk`. Returns the manifest's links and quantisers."""
+    for part in parts.values():
+        _write_constants(part, folder)
+    if how == "random":
+        return {}, ()
+    links = {role: _link(part) for role, part in parts.items()}
+    programs = {role: part.plan.program for role, part in parts.items()}
+    if how == "link":
+        return links, build_quantizers(programs, links, folder, cpu)
+
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = build_quantizers(programs, links, Path(scratch), cpu, for_here=True)
+        quantizer = Quantizer(Path(scratch, built[0].file).read_bytes() if built else None)
+    for role, part in parts.items():
+        link, places = links[role], [] if part.checkpoint.hub else [part.checkpoint.folder]
+        for name, path in pack_weights(
+            part.plan.program.weights,
+            link,
+            places,
+            WatchedBuildCache(cpu.store.folder),
+            quantizer,
+            bulk,
+            cpu.pool,
+            progress,
+        ):
+            bulk.share(path, folder / name)
+    return {}, ()
+
+
+def build_quantizers(
+    programs: Mapping[str, Program],
+    links: Mapping[str, CheckpointRef],
+    folder: Path,
+    cpu: LibraryBuilder,
+    for_here: bool = False,
+) -> tuple[CpuLibrary, ...]:
+    """None, if the weights' formats need no search."""
+    used = {
+        format
+        for role, link in links.items()
+        for name, recipe in link.recipes.items()
+        if (format := programs[role].weights[name].format) != recipe.format
+    }
+    if not (formats := [format for name, format in FORMATS.items() if name in used and needs_search(format)]):
+        return ()
+    sets = [best_instruction_set()] if for_here else instruction_sets()
+    return cpu.libraries(render_quantizer(formats), folder, _QUANTIZER, sets)()
+
+
+def _link(part: TracedProgram) -> CheckpointRef:
+    recipes = {
+        name: part.source.recipe(op) for name, op in part.plan.weight_ops.items() if "tensor" in op.attributes
+    }
+    checkpoint, needed = part.checkpoint, {file for recipe in recipes.values() for file in recipe.files}
+    files = {name: file for name, file in checkpoint.weight_files.items() if name in needed}
+    return CheckpointRef(
+        hub=checkpoint.hub,
+        revision=checkpoint.revision,
+        files=files,
+        recipes=recipes,
+        subfolder=checkpoint.subfolder,
+    )
+
+
+def _write_constants(part: TracedProgram, folder: Path) -> None:
+    """What the model's code computes, such as the rotary tables, and the adapters' matrices."""
+    weights = part.plan.program.weights
+    if names := [name for name, op in part.plan.weight_ops.items() if "tensor" not in op.attributes]:
+        path = folder / str(weights[names[0]].file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+        def data(name: str) -> np.ndarray:
+            values, format = part.module.constants[name], FORMATS.get(weights[name].format)
+            return (
+                pack_dense(format, values).words
+                if isinstance(format, DenseFormat)
+                else values.astype(np.float32)
+            )
+
+        # Matrices come first, as their sizes keep every one of them aligned.
+        names.sort(key=lambda name: weights[name].format == "table")
+        write_tensors(path, {name: stored_as(weights[name]) for name in names}, map(data, names))

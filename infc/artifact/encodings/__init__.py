@@ -1,6 +1,0 @@
-"""Takes other programs' quantised tensors apart, into the fields of a format that holds them exactly."""
-
-from infc.artifact.encodings import gguf_blocks, nbits, safetensors
-from infc.artifact.encodings.base import Encoding
-
-ENCODINGS: dict[str, Encoding] = gguf_blocks.ENCODINGS | nbits.ENCODINGS | safetensors.ENCODINGS

@@ -1,0 +1,29 @@
+"""Split from folders.py: say what this holds."""
+
+import os
+from pathlib import Path
+
+from infc.errors import InfcError
+
+
+def refuse_archive(path: Path) -> None:
+    """Artifacts travel as tar files, as the example workflow publishes them."""
+    if path.name.endswith((".tar", ".tar.gz", ".tgz")) and path.is_file():
+        raise InfcError(f"{path} is an archive. Unpack it with `tar -xf`, and give the folder.")
+
+
+def is_artifact(path: Path) -> bool:
+    """A model's folder may have a manifest.json of its own."""
+    has = {
+        name: os.access(path / name, os.F_OK)
+        for name in ("manifest.json", "config.json", MODEL_IR, "kernels")
+    }
+    return has["manifest.json"] and not has["config.json"] and (has[MODEL_IR] or has["kernels"])
+
+
+KERNEL_IR, MODEL_IR = "kernels/kernels.ir", "model.ir"
+PROGRAM_IR = {"model": MODEL_IR, "draft": "draft.ir"}
+"""Every kernel can be made again from these."""
+TOKENIZER, RESPONSE_TEMPLATE = "tokenizer.json", "response_template.json"
+CHAT_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
+"""The file of each template that a request can select, by transformers' name for it."""

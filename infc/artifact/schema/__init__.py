@@ -1,0 +1,1 @@
+"""The schema of an artifact's `manifest.json`, as frozen pydantic models."""

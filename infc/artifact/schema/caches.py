@@ -1,0 +1,24 @@
+"""Split from manifest.py: say what this holds."""
+
+from typing import Literal
+
+from infc.files.records import FrozenModel
+from infc.formats.kv_cache import CACHE_FORMATS, PageLayout
+
+CacheKind = Literal["pages", "window", "state"]
+"""Each has a pool of its own: pages for every position, pages for the latest ones, or recurrent states."""
+
+
+class CacheSpec(FrozenModel):
+    kind: CacheKind = "pages"
+    format: str
+    heads: int
+    width: int
+    window: int = 0
+
+    @property
+    def page_bytes(self) -> int:
+        """Of a page, or of one state."""
+        if self.kind == "state":
+            return 4 * self.heads * self.width
+        return PageLayout(CACHE_FORMATS[self.format], self.heads, self.width).page_bytes

@@ -1,0 +1,56 @@
+"""The schema of `manifest.json`: the plan, the kernels and the hash of every file."""
+
+from typing import Final, Literal
+
+from infc.artifact.schema.kernels import CpuKernels, CpuLibrary, CudaKernels, TuningRanking
+from infc.artifact.schema.program import ModelInfo, Program
+from infc.artifact.schema.sources import CheckpointRef
+from infc.artifact.schema.stages import PlannerSettings
+from infc.files.records import FileDigest, FrozenModel, RelativePath
+
+FORMAT_VERSION = 5
+WEIGHT_LAYOUT: Final = "interleaved8"
+
+
+class CacheLineage(FrozenModel):
+    """The checksums of older artifacts, under which this one finds and keeps its pages in a disk cache."""
+
+    cpu: str | None = None
+    cards: str | None = None
+    """For pages that any card had a part in."""
+
+
+class Manifest(FrozenModel):
+    format_version: int = FORMAT_VERSION
+    toolchain: dict[str, str]
+    model: ModelInfo
+    weight_layout: Literal["interleaved8"] = WEIGHT_LAYOUT
+    programs: dict[str, Program]
+    cards: dict[str, CudaKernels]
+    cpu: CpuKernels
+    files: dict[RelativePath, FileDigest]
+    draft: ModelInfo | None = None
+    """Describes `programs["draft"]`, which runs whole on one stage's device."""
+    deterministic: bool = False
+    """Whether the cards' kernels have one arithmetic at every token count."""
+    activation_bits: int = 16
+    """The narrowest activations that the cards' kernels were allowed."""
+    planning: PlannerSettings
+    links: dict[str, CheckpointRef] = {}
+    """By program, with `--weights link`."""
+    quantizers: tuple[CpuLibrary, ...] = ()
+    """They pack linked weights."""
+    candidates: int = 2
+    tuning: dict[str, dict[str, TuningRanking]] = {}
+    """The user's records that bore on the build, by target and job."""
+    lineage: CacheLineage = CacheLineage()
+    source: str | None = None
+    """A hash of the checkpoint and adapters that it was compiled from. Format 4 and random weights have none."""
+
+    @property
+    def program(self) -> Program:
+        return self.programs["model"]
+
+    @property
+    def weight_files(self) -> list[str]:
+        return [name for name in self.files if name.startswith("weights/")]

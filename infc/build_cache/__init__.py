@@ -1,0 +1,1 @@
+"""The cache on disk of builds, packed weights, kernels and passed checks."""

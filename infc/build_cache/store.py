@@ -1,0 +1,210 @@
+"""The build cache: folders of files, each under a hash of all that went into it.
+
+An entry is `KIND/KEY/files/`, beside an index of those files' hashes that is written last. Whoever makes, reads
+or removes an entry holds the lock on `KIND/KEY`, so builds that run together make each entry once. A shared
+lock on `files` only keeps the entry from being pruned.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import RootModel
+
+from infc.build_cache.check_cache import cache_folder
+from infc.errors import InfcError
+from infc.files.folders import list_files, open_descriptor
+from infc.files.hashes import HashCache, file_stamp
+from infc.files.records import FileDigest, RelativePath
+from infc.utils.paths import user_path, writing_to
+from infc.utils.progress import Progress, silent
+from infc.utils.sizes import GB, parse_size
+
+KINDS = "artifacts", "weights", "kernels"
+DEFAULT_BYTES = 50 * GB
+_DAY = 86400
+
+_Index = RootModel[dict[RelativePath, FileDigest]]
+
+
+def digest(*facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def size_limit() -> int:
+    return parse_size(text, least=0) if (text := os.environ.get("INFC_CACHE_SIZE")) else DEFAULT_BYTES
+
+
+def listed_files(folder: Path) -> dict[str, FileDigest]:
+    """What an entry's folder held when it was made."""
+    return _Index.model_validate_json(folder.with_name("index.json").read_bytes()).root
+
+
+@contextmanager
+def pinned(folder: Path) -> Iterator[Path]:
+    """Keep an entry from being pruned, without making others wait. Enter this while the entry is held."""
+    with open_descriptor(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield folder
+
+
+@dataclass(frozen=True)
+class BuildCacheUsage:
+    kind: str
+    path: Path
+    last_used: float
+    sizes: dict[int, int]
+    """By inode, since entries share files."""
+
+
+class BuildCache:
+    def __init__(self, folder: str | os.PathLike[str] | None = None, afresh: bool = False) -> None:
+        """With `afresh`, no remembered hash is trusted."""
+        self.folder = user_path(folder) if folder else cache_folder()
+        self._root = self.folder / "builds-v1"
+        self.hashes = HashCache(self._root / "hashes", afresh)
+
+    def is_writable(self) -> bool:
+        with suppress(OSError):
+            self._root.mkdir(parents=True, exist_ok=True)
+        return os.access(self._root, os.W_OK)
+
+    def describe(self, path: Path, progress: Progress = silent) -> FileDigest:
+        with path.open("rb") as file:
+            return self.hashes.describe(file.fileno(), path.name, progress)
+
+    def share(self, source: Path, destination: Path) -> None:
+        """A hard link where possible. Never between the cache and a user's folder, or a write would reach both."""
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with open_descriptor(source) as descriptor:
+            known = self.hashes.recall(descriptor, before := file_stamp(descriptor))
+            try:
+                destination.hardlink_to(source)
+            except OSError:
+                shutil.copyfile(source, destination)
+            # The link has changed the file's ctime, which is no reason to hash it again.
+            if known and not (after := file_stamp(descriptor)).differs_beyond_ctime(before):
+                self.hashes.remember(descriptor, after, known)
+
+    def has(self, kind: str, key: str) -> bool:
+        return self._is_whole(self._root / kind / key)
+
+    def was_made(self, kind: str, key: str) -> bool:
+        """Unlike `has`, it is also true of an entry that is damaged."""
+        return (self._root / kind / key / "index.json").exists()
+
+    def has_room_for(self, size: int) -> bool:
+        """Within its limit, and with as much again left on its disk."""
+        return self.is_writable() and size <= min(size_limit(), shutil.disk_usage(self._root).free // 2)
+
+    def list_files(self, folder: Path) -> dict[str, FileDigest]:
+        """Of an entry, or of one that is being made."""
+        return list_files(folder, self.describe)
+
+    @contextmanager
+    def entry(
+        self, kind: str, key: str, make: Callable[[Path], object], again: bool = False
+    ) -> Iterator[Path]:
+        """The entry's folder, which stays until the block ends. `make` fills it if it is absent or damaged."""
+        place = self._root / kind / key
+        folder, index = place / "files", place / "index.json"
+        if not (self.is_writable() or self._is_whole(place)):
+            raise InfcError(
+                f"The build cache {self.folder} is not writable. Give --cache-dir another folder."
+            )
+        with _locked(place):
+            if again or not self._is_whole(place):
+                index.unlink(missing_ok=True)
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                try:
+                    with writing_to(self.folder):
+                        make(folder)
+                        index.write_text(_Index(self.list_files(folder)).model_dump_json())
+                except BaseException:
+                    shutil.rmtree(place, ignore_errors=True)
+                    raise
+            with suppress(OSError):
+                os.utime(place)
+            yield folder
+
+    def _is_whole(self, place: Path) -> bool:
+        try:
+            return listed_files(place / "files") == self.list_files(place / "files")
+        except (OSError, ValueError):
+            return False
+
+    def usage(self) -> list[BuildCacheUsage]:
+        """Every entry, the longest unused first."""
+        found = []
+        for kind in KINDS:
+            for place in self._root.glob(f"{kind}/*"):
+                # Another process may be removing it.
+                with suppress(FileNotFoundError):
+                    files = (path.stat() for path in place.rglob("*") if path.is_file())
+                    found.append(
+                        BuildCacheUsage(
+                            kind, place, place.stat().st_mtime, {f.st_ino: f.st_size for f in files}
+                        )
+                    )
+        return sorted(found, key=lambda usage: usage.last_used)
+
+    def prune(self, most_bytes: int, min_days: float = 0, max_days: float | None = None) -> tuple[int, int]:
+        """Remove entries that are not in use, oldest first. Returns how many went, and their bytes."""
+        entries, now, removed, freed = self.usage(), time.time(), 0, 0
+        holders = Counter(inode for entry in entries for inode in entry.sizes)
+        total = total_bytes(entries)
+        for entry in entries:
+            days = (now - entry.last_used) / _DAY
+            too_large = (total - freed > most_bytes or not most_bytes) and days >= min_days
+            if too_large or (max_days is not None and days > max_days):
+                with suppress(BlockingIOError), _locked(entry.path, fcntl.LOCK_NB):
+                    with suppress(FileNotFoundError), open_descriptor(entry.path / "files") as pin:
+                        fcntl.flock(pin, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(entry.path)
+                    holders.subtract(entry.sizes.keys())
+                    freed += sum(size for inode, size in entry.sizes.items() if not holders[inode])
+                    removed += 1
+        for memo in self.hashes.folder.glob("*"):
+            with suppress(FileNotFoundError):
+                if not most_bytes or now - memo.stat().st_mtime > 90 * _DAY:
+                    memo.unlink()
+        return removed, freed
+
+    def trim(self) -> None:
+        """Keep to the size limit after making entries, but never at the cost of today's."""
+        with suppress(OSError):
+            self.prune(size_limit(), min_days=1)
+
+
+def total_bytes(entries: list[BuildCacheUsage]) -> int:
+    return sum({inode: size for entry in entries for inode, size in entry.sizes.items()}.values())
+
+
+@contextmanager
+def _locked(place: Path, flags: int = 0) -> Iterator[None]:
+    """The last holder may have removed the folder, and then the lock is on nothing."""
+    while True:
+        with suppress(FileExistsError):
+            place.mkdir(parents=True)
+        try:
+            descriptor = os.open(place, os.O_RDONLY)
+        except FileNotFoundError:
+            if place.parent.is_dir() and not place.is_symlink():
+                continue
+            raise
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
+            if os.fstat(descriptor).st_nlink:
+                yield
+                return
+        finally:
+            os.close(descriptor)

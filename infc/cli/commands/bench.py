@@ -1,0 +1,217 @@
+"""`infc bench`"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from infc.cli.engine_options import engine_options, open_engine
+from infc.cli.terminal import print_table
+from infc.errors import InfcError
+
+if TYPE_CHECKING:
+    from infc.bench.metrics import BenchMetrics
+    from infc.bench.workload import BenchClient, Workload
+
+_MAX_TOKENS = 1 << 20
+_COLUMNS = {
+    "Streams": "{concurrency}",
+    "Output\ntokens/s": "{output_tokens_per_second:,.1f}",
+    "Prompt\ntokens/s": "{prompt_tokens_per_second:,.0f}",
+    "First token\nms, median": "{first_token_ms_median:,.0f}",
+    "\np99": "{first_token_ms_p99:,.0f}",
+    "Gap ms,\nmedian": "{gap_ms_median:,.1f}",
+    " \np99": "{gap_ms_p99:,.1f}",
+    "Cache\nhits": "{cache_hit_rate:.0%}",
+    "Drafts\naccepted": "{acceptance_rate:.0%}",
+    "Tokens\n/joule": "{output_tokens_per_joule:.2f}",
+}
+
+
+def _span(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= _MAX_TOKENS:
+        raise click.BadParameter(f"give a count from 1 to {_MAX_TOKENS:,}, or a range like 100-500.")
+    return int(found[1]), int(found[2] or found[1])
+
+
+@click.command("bench")
+@click.argument("subject", metavar="ARTIFACT|URL")
+@click.option(
+    "-c", "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="Clients at once."
+)
+@click.option(
+    "--requests", type=click.IntRange(1, 1 << 20), help="[default: two for each client, and at least 4]"
+)
+@click.option("--prompt-tokens", default="256", show_default=True, callback=_span, metavar="N[-M]")
+@click.option("--output-tokens", default="64", show_default=True, callback=_span, metavar="N[-M]")
+@click.option(
+    "--shared-prefix", type=click.IntRange(0), default=0, help="The tokens that all prompts start with."
+)
+@click.option("--temperature", type=click.FloatRange(0, 100), default=1.0, show_default=True)
+@click.option("--seed", default=0, show_default=True, help="Fixes the lengths.")
+@click.option("--sweep", is_flag=True, help="Run 1, 2, 4 and so on up to --concurrency, and plot them.")
+@click.option(
+    "--plot",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="The sweep's picture.  [default: sweep.png]",
+)
+@click.option(
+    "--profile", is_flag=True, help="Time each kernel of a decode and a prefill step, beside its floor."
+)
+@click.option("--model", help="For a URL.  [default: the first that it lists]")
+@click.option("--api-key", envvar="INFC_API_KEY", help="For a URL.  [default: $INFC_API_KEY]")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print one JSON line for each concurrency, or for each kernel."
+)
+@engine_options
+def command(
+    subject: str,
+    requests: int | None,
+    seed: int,
+    sweep: bool,
+    plot: Path | None,
+    profile: bool,
+    model: str | None,
+    api_key: str | None,
+    as_json: bool,
+    placement: dict[str, Any],
+    **shape: Any,
+) -> None:
+    """Measure an artifact, or any OpenAI-compatible server, under a load of random prompts."""
+    import asyncio
+
+    from infc.bench.workload import Workload
+
+    load, is_url = Workload(requests=0, **shape), bool(re.match(r"https?://", subject, re.IGNORECASE))
+    _check_options(subject, is_url, load, list(placement))
+    if profile:
+        from infc.cli.profile import OPTIONS, run_profile
+
+        if is_url:
+            raise click.UsageError("--profile times an artifact's kernels, so it cannot take a URL.")
+        others = "requests", "shared_prefix", "seed", "sweep", "plot", "model", *placement
+        if flag := _first_given(name for name in others if name not in OPTIONS):
+            raise click.UsageError(f"--profile runs no requests, so leave out {flag}.")
+        run_profile(subject, load, placement, as_json)
+        return
+    plot = _check_plot(plot, sweep)
+    most = load.concurrency
+    levels = [1 << power for power in range((most - 1).bit_length())] * (sweep or bool(plot)) + [most]
+    loads = [replace(load, concurrency=level, requests=requests or max(4, 2 * level)) for level in levels]
+    results = asyncio.run(
+        _measure_server(subject, model, api_key, loads, seed)
+        if is_url
+        else _measure_artifact(subject, placement, loads, seed)
+    )
+    if as_json:
+        click.echo("\n".join(json.dumps(asdict(figures)) for figures in results))
+    else:
+        print_table(
+            list(_COLUMNS), [[_cell(form, figures) for form in _COLUMNS.values()] for figures in results]
+        )
+    if plot:
+        from infc.bench.plot import plot_sweep
+
+        plot_sweep(results, subject, plot)
+        click.echo(f"Wrote {plot}.", err=True)
+    raise SystemExit(1 if any(figures.failed for figures in results) else 0)
+
+
+def _first_given(names: Iterable[str]) -> str | None:
+    """The first of these options that is on the command line, as a flag."""
+    source = click.get_current_context().get_parameter_source
+    given = (name for name in names if source(name) == ParameterSource.COMMANDLINE)
+    return next((f"--{name.replace('_', '-')}" for name in given), None)
+
+
+def _check_options(subject: str, is_url: bool, load: "Workload", of_engines: list[str]) -> None:
+    if load.shared_prefix > load.prompt_tokens[0]:
+        raise click.UsageError(
+            "--shared-prefix is part of the prompt, so it cannot be longer than --prompt-tokens."
+        )
+    if is_url and (flag := _first_given(of_engines)):
+        raise click.UsageError(f"{flag} is the server's to choose, so leave it out.")
+    if not is_url and re.match(r"[\w.-]+:\d+", subject) and not Path(subject).exists():
+        raise InfcError(f"{subject} is not a folder. For a server, write http://{subject}.")
+
+
+def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
+    """Before the load, which may take minutes."""
+    if not find_spec("matplotlib"):
+        if plot:
+            raise InfcError('--plot needs matplotlib. In a clone, run `pip install ".[plot]"`.')
+        if sweep:
+            click.echo(
+                'note: the sweep is only printed. `pip install ".[plot]"` in a clone adds its plot.', err=True
+            )
+        return None
+    plot = plot or (Path("sweep.png") if sweep else None)
+    if plot:
+        if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise InfcError(f"The plot cannot be {plot}. Give --plot a .png, .svg or .pdf.")
+        was_there = plot.is_symlink() or plot.exists()
+        plot.open("ab").close()
+        if not was_there:
+            plot.unlink()
+    return plot
+
+
+async def _measure_server(
+    url: str, model: str | None, api_key: str | None, loads: list["Workload"], seed: int
+) -> list["BenchMetrics"]:
+    from infc.bench.clients import HttpClient
+
+    is_here = bool(re.match(r"\w+://(localhost|127\.0\.0\.1|\[::1])([:/]|$)", url))
+    async with HttpClient.connect(url, model, api_key) as server:
+        return await _measure(server, loads, seed, with_energy=is_here)
+
+
+async def _measure_artifact(
+    name: str, placement: dict[str, Any], loads: list["Workload"], seed: int
+) -> list["BenchMetrics"]:
+    from infc.bench.clients import InProcessClient
+    from infc.runtime.async_engine import AsyncEngine
+
+    with open_engine(name, **placement) as engine:
+        if (longest := loads[0].prompt_tokens[1] + loads[0].output_tokens[1]) > engine.max_context:
+            raise InfcError(
+                f"A request may take {longest:,} tokens, and the context holds {engine.max_context:,}. "
+                "Lower --prompt-tokens or --output-tokens."
+            )
+        # A cluster's other cards would work without being counted.
+        on_cards = engine.uses_cards and placement["device"] != "simulated" and not placement["cluster"]
+        return await _measure(InProcessClient(AsyncEngine(engine)), loads, seed, with_energy=on_cards)
+
+
+async def _measure(
+    client: "BenchClient", loads: list["Workload"], seed: int, with_energy: bool
+) -> list["BenchMetrics"]:
+    from infc.bench.metrics import summarize
+    from infc.bench.workload import run_workload
+
+    results = []
+    for load in loads:
+        click.echo(f"Running {load.requests} requests, {load.concurrency} at a time...", err=True)
+        outcomes, seconds, joules = await run_workload(client, load, seed, with_energy)
+        results.append(summarize(outcomes, load.concurrency, seconds, joules))
+        if errors := [outcome.error for outcome in outcomes if outcome.error]:
+            click.echo(
+                f"note: {len(errors)} requests failed, and are left out. The first said: {errors[0]}",
+                err=True,
+            )
+    return results
+
+
+def _cell(form: str, figures: "BenchMetrics") -> str:
+    known = {name: value for name, value in asdict(figures).items() if value is not None}
+    try:
+        return form.format(**known)
+    except KeyError:
+        return "-"

@@ -1,0 +1,186 @@
+"""`infc eval`"""
+
+import json
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+
+from infc.cli.build_options import BUILD_NAMES, BUILD_OPTIONS, artifact_for
+from infc.cli.engine_options import open_engine, simulated_driver
+from infc.cli.options import ExistingPath, cache_option, weights_option
+from infc.cli.terminal import progress_bars
+
+
+@dataclass(frozen=True)
+class _Threshold:
+    flag: str
+    figure: str
+    """Its key in the report."""
+    needs: str
+    help: str
+
+    @property
+    def name(self) -> str:
+        return self.flag[2:].replace("-", "_")
+
+    @property
+    def is_floor(self) -> bool:
+        return self.flag.startswith("--min")
+
+
+_THRESHOLDS = (
+    _Threshold("--max-perplexity", "perplexity", "text", "The highest perplexity that passes."),
+    _Threshold("--max-perplexity-ratio", "perplexity_ratio", "reference", "The same, over the reference's."),
+    _Threshold("--max-kl", "kl", "reference", "The highest mean KL divergence that passes."),
+    _Threshold("--max-kl-p99", "kl_p99", "reference", "The same, for its 99th percentile."),
+    _Threshold("--min-top1", "top1", "reference", "The least share of positions with the same best token."),
+    _Threshold(
+        "--min-canaries", "canaries_passed", "canaries", "The least share that must pass.  [default: 1]"
+    ),
+)
+_FILE = ExistingPath(dir_okay=False, path_type=Path)
+
+
+def _more_options(command: Callable[..., None]) -> Callable[..., None]:
+    limits = [
+        click.option(
+            each.flag, type=click.FloatRange(0, 1 if each.is_floor else None), metavar="X", help=each.help
+        )
+        for each in _THRESHOLDS
+    ]
+    for option in reversed((*limits, weights_option, cache_option, *BUILD_OPTIONS)):
+        command = option(command)
+    return command
+
+
+@click.command("eval")
+@click.argument("artifact")
+@click.option("--text", type=_FILE, help="UTF-8 text to measure perplexity on.")
+@click.option(
+    "--reference", metavar="ARTIFACT", help="Compare predictions with this artifact's, or this model's."
+)
+@click.option("--canaries", type=_FILE, metavar="FILE.jsonl", help="Requests with expected answers.")
+@click.option("--context", type=int, help="Tokens in a chunk, whose second half is scored.  [default: 512]")
+@click.option("--chunks", type=int, help="Stop after this many.  [default: the whole text]")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--device", type=click.Choice(["auto", "cpu", "simulated"]), default="auto")
+@click.option(
+    "--reference-device",
+    type=click.Choice(["auto", "cpu"]),
+    help="cpu, if both do not fit the cards at once.",
+)
+@click.option("--threads", type=int, help="CPU threads.  [default: one for each core]")
+@_more_options
+def command(as_json: bool, **options: Any) -> None:
+    """Measure an artifact's quality. Exits 1 if it misses a threshold or fails a canary.
+
+    ARTIFACT may also be a model, which is compiled through the build cache.
+    """
+    if not (options["text"] or options["canaries"]):
+        raise click.UsageError("Give --text FILE, --canaries FILE.jsonl, or both.")
+    needs = {"reference": "text", "context": "text", "chunks": "text", "reference_device": "reference"}
+    for name, needed in (needs | {each.name: each.needs for each in _THRESHOLDS}).items():
+        if options[name] is not None and not options[needed]:
+            raise click.UsageError(f"--{name.replace('_', '-')} needs --{needed}.")
+    if options["canaries"] and options["min_canaries"] is None:
+        options["min_canaries"] = 1.0
+
+    report = _measure(**options)
+    failures = list(_failures(report, options))
+    if as_json:
+        # JSON has no NaN.
+        finite = {name: None if _is_broken(value) else value for name, value in report.items()}
+        click.echo(json.dumps(finite | {"passed": not failures, "failures": failures}, indent=2))
+    else:
+        click.echo("\n".join(_lines(report)))
+    for failure in failures:
+        click.echo(f"failed: {failure}", err=True)
+    sys.exit(1 if failures else 0)
+
+
+def _measure(
+    artifact: str,
+    reference: str | None,
+    text: Path | None,
+    canaries: Path | None,
+    device: str,
+    **options: Any,
+) -> dict[str, Any]:
+    from infc.evaluation.canaries import CanarySuite
+    from infc.evaluation.scoring import evaluate, open_artifacts
+
+    suite, building = canaries and CanarySuite.read(canaries), {name: options[name] for name in BUILD_NAMES}
+    reference_device = options["reference_device"] or ("auto" if device == "auto" else "cpu")
+    report: dict[str, Any] = {}
+    outcomes = []
+    with ExitStack() as held:
+        with progress_bars(at_once=True) as progress:
+            paths = [held.enter_context(artifact_for(artifact, device == "cpu", building, progress))]
+            if reference:
+                paths.append(
+                    held.enter_context(artifact_for(reference, reference_device == "cpu", {}, progress))
+                )
+            opened = open_artifacts(paths, options["weights_from"], progress)[0]
+        # These go first, as a mistake in one shows only when it runs, and a text can take hours.
+        if suite:
+            placement = {"threads": options["threads"], "weights_from": opened.weights_from}
+            unused = dict.fromkeys((*BUILD_NAMES, "kv_memory", "disk_cache_key"))
+            with (
+                open_engine(str(paths[0]), device, **placement, **unused) as engine,
+                progress_bars() as progress,
+            ):
+                outcomes = suite.run(engine, progress)
+        if text:
+            with progress_bars() as progress:
+                figures = evaluate(
+                    paths[0],
+                    text,
+                    reference=paths[1] if reference else None,
+                    device="cpu" if device == "cpu" else "auto",
+                    reference_device="cpu" if reference_device == "cpu" else "auto",
+                    driver=simulated_driver(paths[0]) if device == "simulated" else None,
+                    progress=progress,
+                    **{name: options[name] for name in ("context", "chunks", "threads", "weights_from")},
+                )
+            report |= {name: value for name, value in asdict(figures).items() if value is not None}
+    if outcomes:
+        report["canaries_passed"] = sum(not each.unmet for each in outcomes) / len(outcomes)
+        report["canaries"] = [asdict(each) | {"passed": not each.unmet} for each in outcomes]
+    return report
+
+
+def _is_broken(value: object) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _failures(report: dict[str, Any], options: dict[str, Any]) -> Iterator[str]:
+    if broken := [name for name, value in report.items() if _is_broken(value)]:
+        yield f"{broken[0]} is {report[broken[0]]}, so some logits are NaN or far out of range."
+    for each in _THRESHOLDS:
+        if (limit := options[each.name]) is not None:
+            value = report[each.figure]
+            if not (value >= limit if each.is_floor else value <= limit):
+                yield f"{each.figure} is {value:.6g}, and {each.flag} is {limit:g}."
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    if "perplexity" in report:
+        yield "Scored:          {scored_tokens:,} tokens, of {chunks:,} x {context:,}".format(**report)
+        yield "Perplexity:      {perplexity:.4f} +/- {perplexity_error:.4f}".format(**report)
+    if "kl" in report:
+        yield "Reference's:     {reference_perplexity:.4f} (ratio {perplexity_ratio:.4f})".format(**report)
+        yield "KL divergence:   {kl:.6f} +/- {kl_error:.6f} (99th percentile {kl_p99:.4f})".format(**report)
+        yield "Top-1 agreement: {top1:.2%}".format(**report)
+    if canaries := report.get("canaries"):
+        failed = [each for each in canaries if not each["passed"]]
+        yield f"Canaries:        {len(canaries) - len(failed)} of {len(canaries)} passed"
+        for each in failed:
+            name = f" ({each['id']!r})" * (each["id"] is not None)
+            cut = ", cut at its limit," * (each["finish_reason"] == "length")
+            yield f"  line {each['line']}{name}: {each['text']!r}{cut} {' and '.join(each['unmet'])}"

@@ -1,0 +1,93 @@
+"""`infc run`"""
+
+import os
+import sys
+from typing import Any, BinaryIO
+
+import click
+
+from infc.cli.engine_options import engine_options, open_engine
+
+
+@click.command("run")
+@click.argument("artifact")
+@click.option("-p", "--prompt", help="The prompt.  [default: standard input, or a chat on a terminal]")
+@click.option(
+    "--batch",
+    type=click.File("rb"),
+    metavar="FILE.jsonl",
+    help="One request on each line; - is standard input.",
+)
+@click.option(
+    "--adapter", "model", metavar="NAME", help="One of the artifact's adapters.  [default: the base]"
+)
+@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@click.option("--system", help="A system message.")
+@click.option(
+    "-n", "--max-tokens", type=int, help="The longest answer.  [default: until the context is full]"
+)
+@click.option("--temperature", type=float, help="[default: 0, which is greedy]")
+@click.option("--top-k", type=int)
+@click.option("--top-p", type=float)
+@click.option("--min-p", type=float)
+@click.option("--repetition-penalty", type=float)
+@click.option("--presence-penalty", type=float)
+@click.option("--frequency-penalty", type=float)
+@click.option("--seed", type=int)
+@click.option("--stop", multiple=True, help="End the answer before this text. May be repeated.")
+@click.option("--ignore-eos", is_flag=True, default=None, help="Go on past the end of the turn.")
+@click.option(
+    "--logprobs", type=int, metavar="N", help="Report logprobs, with N alternatives. Implies --json."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON line, with token ids and usage.")
+@engine_options
+def command(
+    artifact: str,
+    prompt: str | None,
+    batch: BinaryIO | None,
+    raw: bool,
+    system: str | None,
+    as_json: bool,
+    placement: dict[str, Any],
+    **options: Any,
+) -> None:
+    """Answer a prompt, a file of requests or a chat. In a batch, the sampling options are each line's defaults.
+
+    ARTIFACT may also be a model, which is compiled through the build cache.
+    """
+    from infc.cli import answers
+    from infc.runtime.requests.request import Request
+
+    if batch and (prompt is not None or system is not None):
+        raise click.UsageError("--batch takes its prompts from the file, so leave out -p and --system.")
+    if raw and system is not None:
+        raise click.UsageError("--system needs the chat template, so leave out --raw.")
+    fields = {
+        name: list(value) if name == "stop" else value for name, value in options.items() if value is not None
+    }
+    Request.parse({"prompt": "", **fields})
+    if not batch and "temperature" not in fields and fields.keys() & {"top_k", "top_p", "min_p"}:
+        click.echo(
+            "note: --top-k, --top-p and --min-p need a --temperature, as the default is greedy.", err=True
+        )
+    for option, text in ("-p", prompt), ("--system", system):
+        answers.decode(os.fsencode(text or ""), f"The text of {option}")
+    if prompt is None and not batch and sys.stdin is None:
+        raise click.UsageError("Standard input is closed, so give the prompt with -p.")
+    if prompt is None and not batch and not sys.stdin.isatty():
+        prompt = answers.decode(sys.stdin.buffer.read(), "Standard input")
+
+    with open_engine(artifact, **placement) as engine:
+        engine.setting.adapter(options["model"])
+        if engine.model.adapters and not batch and "model" not in fields:
+            names = ", ".join(engine.model.adapters)
+            click.echo(f"note: the base answers. --adapter chooses one of {names}.", err=True)
+        history = [] if system is None else [{"role": "system", "content": system}]
+        raw = raw or not (engine.has_chat_template or history)
+        as_json = as_json or "logprobs" in fields
+        if batch:
+            answers.run_batch(engine, batch, fields)
+        elif prompt is not None:
+            answers.answer(engine, prompt, None if raw else history, fields, as_json)
+        else:
+            answers.chat(engine, None if raw else history, fields, as_json)

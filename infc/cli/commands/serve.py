@@ -1,0 +1,140 @@
+"""`infc serve`"""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import click
+
+from infc.cli.engine_options import engine_options, open_engine
+from infc.cli.server_config import mentions_keys, read_keys, use_config
+from infc.cli.server_log import server_log
+from infc.errors import InfcError, StuckError
+
+
+@click.command("serve")
+@click.argument("artifact")
+@click.option(
+    "--config", metavar="FILE", is_eager=True, callback=use_config, help="Options and named keys, in TOML."
+)
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port."
+)
+@click.option("--api-key", metavar="KEY", multiple=True, help="May be repeated. $INFC_API_KEY adds more.")
+@click.option(
+    "--api-key-file", metavar="FILE", multiple=True, help="One key on each line. SIGHUP reads it again."
+)
+@click.option("--alias", metavar="NAME", help="The model's name in responses.")
+@click.option(
+    "--cors-origin", metavar="URL", multiple=True, help="A site whose pages may call the server, or *."
+)
+@click.option(
+    "--allowed-host",
+    metavar="NAME",
+    multiple=True,
+    help="A name by which a server with no keys is reached, like llm.example.com.",
+)
+@click.option("--check", is_flag=True, help="Read the options and the keys, and exit.")
+@click.option(
+    "--reasoning-budget",
+    type=click.IntRange(0),
+    metavar="TOKENS",
+    help="For requests that give none. 0 switches reasoning off.",
+)
+@click.option(
+    "--max-queue", type=int, default=1024, show_default=True, help="Requests that may wait. Others get a 429."
+)
+@click.option(
+    "--drain-seconds",
+    type=click.FloatRange(0),
+    default=30,
+    show_default=True,
+    help="How long open requests may go on after SIGTERM.",
+)
+@click.option(
+    "--step-timeout",
+    type=click.FloatRange(0, min_open=True),
+    default=120,
+    show_default=True,
+    metavar="SECONDS",
+    help="A step that takes longer ends the server, or restarts one of several workers.",
+)
+@engine_options
+def command(
+    artifact: str,
+    config: str | None,
+    host: str,
+    port: int,
+    api_key: tuple[str, ...],
+    api_key_file: tuple[str, ...],
+    cors_origin: tuple[str, ...],
+    allowed_host: tuple[str, ...],
+    check: bool,
+    max_queue: int,
+    placement: dict[str, Any],
+    **others: Any,
+) -> None:
+    """Serve OpenAI's and Anthropic's APIs, and a chat page. It prints its address once it is ready.
+
+    ARTIFACT may also be a model, which is compiled through the build cache.
+    """
+    import asyncio
+
+    from infc.runtime.server.accounts.keys import Keyring
+    from infc.runtime.server.config import ServerConfig
+    from infc.runtime.server.launcher import bind, is_loopback, serve
+
+    keyring = Keyring()
+    # From before the first reading, so that no reload is lost.
+    signal.signal(signal.SIGHUP, lambda number, frame: setattr(keyring, "is_stale", True))
+    keyring.read = partial(read_keys, api_key, api_key_file, config)
+    keyring.reload()
+    if check:
+        click.echo(f"The options can be read, and there are {len(keyring)} keys.", err=True)
+        return
+    if not keyring.is_required and (api_key_file or mentions_keys(config)):
+        raise InfcError(
+            f"{', '.join(api_key_file) or config} gives no keys. Add one, or leave the setting out."
+        )
+    settings = ServerConfig(
+        keyring, cors_origins=cors_origin, host=host, allowed_hosts=allowed_host, **others
+    )
+    with bind(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        if not (is_loopback(listener) or keyring.is_required):
+            click.echo("note: the server has no API keys, so anyone who can reach it can use it.", err=True)
+        # The engine's thread must not wait the usual 5 ms for the GIL while the event loop is busy.
+        sys.setswitchinterval(0.0005)
+        placement |= {"max_queue": max_queue, "step_timeout": settings.step_timeout}
+        with open_engine(artifact, cpu_fallback=False, **placement) as engine:
+            workers = engine.statistics().workers
+
+            def ready() -> None:
+                name = settings.alias or engine.model.name
+                click.echo(f"Serving {name}, with a context of {engine.max_context:,} tokens.", err=True)
+                if engine.model.adapters:
+                    click.echo(f"Adapters: {', '.join(engine.model.adapters)}.", err=True)
+                for worker in workers:
+                    click.echo(worker, err=True)
+                click.echo(url)
+                _tell_systemd("READY=1")
+
+            try:
+                with server_log():
+                    asyncio.run(serve(engine, listener, ready, settings))
+            except StuckError as error:
+                click.echo(f"error: {error}", err=True)
+                os._exit(2)
+
+
+def _tell_systemd(state: str) -> None:
+    """As sd_notify(3) does. systemd holds a reload back until the service is ready."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel, suppress(OSError):
+            channel.sendto(state.encode(), "\0" + address[1:] if address.startswith("@") else address)

@@ -1,0 +1,57 @@
+"""`infc targets`"""
+
+import json
+
+import click
+
+from infc.cli.terminal import print_table
+
+
+@click.command("targets")
+@click.argument("name", required=False)
+def command(name: str | None) -> None:
+    """List the devices that infc compiles for. With a NAME, or auto for the cards here, print its TOML file."""
+    from infc.targets.catalog import cards
+
+    if name:
+        _describe(name)
+        return
+    rows = [
+        [
+            card.name,
+            card.title,
+            f"sm_{card.capability}",
+            str(card.multiprocessors),
+            f"{card.memory_gb:g} GB",
+            f"{card.bandwidth_gb_per_second:g} GB/s",
+            "yes" if card.has_fp8 else "in software",
+        ]
+        for card in sorted(cards().values(), key=lambda card: card.bandwidth_gb_per_second)
+    ]
+    rows.append(["cpu", "AVX-512, AVX2 or portable C", "", "", "", "", "in software"])
+    print_table(["Target", "Device", "Code", "SMs", "Memory", "Bandwidth", "FP8 KV"], rows)
+
+
+def _describe(name: str) -> None:
+    from infc.errors import InfcError
+    from infc.runtime.devices.cuda.discovery import describe_cards, local_cards
+    from infc.targets.catalog import find_card
+
+    is_auto = name.strip().lower() == "auto"
+    if name.strip().lower() == "cpu" or not (
+        found := describe_cards(local_cards()).values() if is_auto else [find_card(name)]
+    ):
+        raise InfcError("There is no card to describe, and the cpu target has no file. Name a card.")
+    files = []
+    for card in dict.fromkeys(found):
+        # A JSON string, number or list of strings is TOML too.
+        fields = card.model_dump(exclude={"name", "aliases"})
+        files.append(
+            "\n".join(
+                [
+                    f"# {card.name}.toml",
+                    *(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()),
+                ]
+            )
+        )
+    click.echo("\n\n".join(files))

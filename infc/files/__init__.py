@@ -1,0 +1,1 @@
+"""Files on disk: their hashes, safe memory mappings, and the safetensors container."""

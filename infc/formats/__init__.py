@@ -1,0 +1,1 @@
+"""Number formats of weights, activations and the KV cache, with their NumPy reference code."""

@@ -1,0 +1,65 @@
+"""What this machine's processor offers."""
+
+import math
+import os
+import platform
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from infc.host import cgroups
+
+_WORKER_BYTES = 1 << 30
+"""For each of the compiler's workers, which may run Triton or `cc`. The compiler itself takes as much."""
+
+
+def _described(fields: tuple[str, ...]) -> str:
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(fields)), "").partition(":")[2]
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    return frozenset(_described(("flags", "Features")).split())
+
+
+def usable_cores() -> int:
+    """The physical cores that this process may use, within its quota. A second thread on a core slows the first."""
+    siblings = [
+        Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        for cpu in os.sched_getaffinity(0)
+    ]
+    cores = len({path.read_text() if path.exists() else path for path in siblings})
+    return math.ceil(min(cores, cgroups.cpu_limit()))
+
+
+def usable_memory() -> int:
+    """The machine's RAM, or the limit of this process's container or service."""
+    return int(min(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), cgroups.memory_limit()))
+
+
+def processor_name() -> str:
+    return _described(("model name",)).strip() or platform.machine()
+
+
+def last_level_cache_bytes() -> int:
+    """Over all its slices that this process may use."""
+    slices = {
+        (cache / "shared_cpu_list").read_text(): int((cache / "size").read_text().strip().rstrip("K")) << 10
+        for cpu in os.sched_getaffinity(0)
+        for cache in sorted(Path(f"/sys/devices/system/cpu/cpu{cpu}/cache").glob("index[23]"))[-1:]
+        if (cache / "size").exists()
+    }
+    return sum(slices.values()) or 64 << 20
+
+
+@contextmanager
+def worker_threads() -> Iterator[Executor]:
+    """For work that releases the GIL: the quantiser, and waiting for Triton's processes or for `cc`."""
+    pool = ThreadPoolExecutor(max(1, min(16, usable_cores(), usable_memory() // _WORKER_BYTES - 1)))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,96 @@
+"""The cases in which two ways to run a model must give the same bits."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+
+import numpy as np
+
+from infc.artifact.reader import Artifact
+from infc.artifact.step import Chunk, SamplingMetadata, Step
+from infc.bench.steps import fill_caches, synthetic_step
+from infc.formats.kv_cache import pages_for
+from infc.runtime.devices.cuda.device import CudaDevice, LaunchOptions
+from infc.runtime.engine import Engine
+from infc.runtime.executor.local import LocalExecutor
+from infc.runtime.requests.outputs import Completion
+from infc.selftest.checks.correctness import engine_requests
+from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_at, loaded
+from infc.selftest.tasks import Check, Skipped, TaskContext
+
+_CONTEXT, _STREAMS = 150, 16
+_OVERLAP_STEPS = (1, 1), (2, 1), (3, 1), (1, 24), (1, _CONTEXT), (5, 1), (_STREAMS, 1)
+"""Streams, and the tokens of each."""
+_CHUNKS = (150,), (149, 1), (70, 64, 16), (130, 13, 4, 2, 1), (1, 2, 3, 7, 17, 120)
+
+
+def _equal(subject: str, expected: list[np.ndarray], others: dict[str, list[np.ndarray]]) -> Check:
+    """NaN equals nothing, so it fails too."""
+    failures = [
+        f"{name}, step {index + 1}: a logit differs by {np.abs(own - wanted).max():.1e}"
+        for name, listed in others.items()
+        for index, (own, wanted) in enumerate(zip(listed, expected, strict=True))
+        if not np.array_equal(own, wanted)
+    ]
+    count = len(others) * len(expected)
+    return Check(subject, count, f"{count - len(failures)} of {count} steps have equal bits", tuple(failures))
+
+
+def overlap(place: TaskContext) -> Iterator[Check]:
+    """A kernel that reads too early is wrong only now and then, so the overlapped steps are repeated."""
+    artifact = RepeatedLayers(place.artifact)
+    shapes = _OVERLAP_STEPS if place.is_real else _OVERLAP_STEPS[:4]
+    steps = [synthetic_step(*shape, _CONTEXT, artifact.manifest.model.vocabulary) for shape in shapes]
+
+    def logits(pipeline: LocalExecutor) -> list[np.ndarray]:
+        for stage in pipeline.stages:
+            fill_caches(stage, _STREAMS * pages_for(_CONTEXT), _STREAMS)
+        return [np.array([pipeline.logits(row) for row in range(len(pipeline.run(step)))]) for step in steps]
+
+    with loaded(place, artifact, max_batch=_STREAMS, context=_CONTEXT) as pipeline:
+        cards = [stage.device for stage in pipeline.stages if isinstance(stage.device, CudaDevice)]
+        if not any(card.overlaps for card in cards):
+            raise Skipped("Launches overlap from sm_90, with a driver for CUDA 12.3.")
+        overlapped = {f"run {run + 1}": logits(pipeline) for run in range(10 if place.is_real else 1)}
+        for card in cards:
+            card.set_launch_options(LaunchOptions(overlap=False))
+        yield _equal("overlap on against off", logits(pipeline), overlapped)
+
+
+def deterministic(place: TaskContext) -> Iterator[Check]:
+    """A prompt is read in chunks of every tile class, alone and beside another."""
+    artifact = Artifact(place.artifact)
+    tokens = np.random.default_rng(0).integers(0, artifact.manifest.model.vocabulary, _CONTEXT, np.int32)
+    own, others = np.arange(2 * pages_for(_CONTEXT), dtype=np.int32).reshape(2, -1)
+    found = {}
+    with loaded(place, artifact, max_batch=2, context=_CONTEXT) as pipeline:
+        for number, lengths in enumerate(_CHUNKS):
+            beside = (Chunk(tokens[-5:], 0, others, state=1),) * (number % 2)
+            for end, length in zip(accumulate(lengths), lengths, strict=True):
+                pipeline.run(
+                    Step((*beside, Chunk(tokens[end - length : end], end - length, own, SamplingMetadata())))
+                )
+            found[f"chunks of {lengths}"] = [pipeline.logits(0)]
+    yield _equal("every step size", found.pop(f"chunks of {_CHUNKS[0]}"), found)
+
+
+def drafts(place: TaskContext) -> Iterator[Check]:
+    """On a deterministic artifact, neither drafts nor a batch may change an answer."""
+    artifact = Artifact(place.artifact)
+    driver, requests = driver_at(place, artifact), engine_requests(artifact.manifest.model.vocabulary)[1:]
+    with Engine(artifact.path, driver=driver, max_batch=1, speculate="off") as engine:
+        expected = [engine.generate(**fields) for fields in requests]  # type: ignore[arg-type]
+    with Engine(artifact.path, driver=driver, max_batch=2, speculate="draft") as engine:
+        answers = [each for each in engine.generate_batch(requests) if isinstance(each, Completion)]
+    failures = [
+        f"tokens {own.token_ids} or their logprobs are not those of {wanted.token_ids}"
+        for own, wanted in zip(answers, expected, strict=True)
+        if (own.token_ids, own.logprobs) != (wanted.token_ids, wanted.logprobs)
+    ]
+    drafted, accepted = (
+        sum(getattr(each.usage, f"{kind}_tokens") for each in answers) for kind in ("drafted", "accepted")
+    )
+    is_own_draft = not artifact.manifest.programs["draft"].borrowed
+    if not drafted or (is_own_draft and accepted < drafted):
+        failures.append("a model must draft, and must accept all that it drafts for itself")
+    summary = f"{accepted} of {drafted} drafted tokens accepted"
+    yield Check("drafts and a batch against neither", len(answers) + 1, summary, tuple(failures))

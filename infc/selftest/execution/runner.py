@@ -1,0 +1,205 @@
+"""Runs cases in processes of their own, so that a fault or a hang of the card ends only one."""
+
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr, suppress
+from dataclasses import asdict, dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+import infc
+from infc.selftest.checks import sanitizer
+from infc.selftest.execution.worker import perform
+from infc.selftest.reporting.results import SelftestResult, Status, redacted
+from infc.selftest.tasks import Check, Figure, SelftestTask, Skipped, TaskContext
+
+_HOME = str(Path(infc.__file__).parent.parent)
+_SANITIZER_SHARE = 0.25
+"""Of a time budget, when other cases come after."""
+_OFF_CARD_SLOWDOWN = 20
+_LOG_CHARACTERS = 3000
+_CHECK = TypeAdapter(Check)
+
+
+@dataclass(frozen=True)
+class RunLimits:
+    jobs: int
+    """Processes at once. With 0, cases run in this process, with no time limit."""
+    card_gb: float = math.inf
+    budget: float = math.inf
+    """Seconds for them all."""
+    case_seconds: float | None = None
+    """In place of each case's own limit."""
+
+
+@dataclass
+class _Running:
+    task: SelftestTask
+    folder: Path
+    began: float
+    limit: float
+    process: subprocess.Popen[bytes] | None = None
+
+    def kill(self) -> None:
+        """With what it has started. A driver may never let go of a process, so the wait has an end."""
+        if self.process:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(10)
+            with suppress(OSError):
+                assert self.process.stdin
+                self.process.stdin.close()
+
+
+class TaskRunner:
+    def __init__(
+        self,
+        place: TaskContext,
+        artifacts: Mapping[str, Path],
+        limits: RunLimits,
+        key: str,
+        finished: Callable[[SelftestResult], None],
+        wheels: Path | None = None,
+    ) -> None:
+        """`wheels` is a folder on the Python path, which would hide from PyTorch the packages that it came with."""
+        self._place, self._artifacts, self._limits = place, artifacts, limits
+        self._key, self._finished, self._wheels = key, finished, wheels
+
+    def run(self, tasks: Sequence[SelftestTask]) -> None:
+        """In their order, but that a small case may pass one that waits for memory."""
+        waiting, budget = [task for task in tasks if self._can_run(task)], self._limits.budget
+        end, running = time.monotonic() + budget, list[_Running]()
+        ends: dict[str, float] = {}
+        with tempfile.TemporaryDirectory(prefix="infc-selftest-") as scratch:
+            try:
+                while waiting or running:
+                    now = time.monotonic()
+                    waiting = [task for task in waiting if now < ends.get(task.phase, end)]
+                    running = [each for each in running if not self._has_ended(each, ends[each.task.phase])]
+                    if not (task := self._next(waiting, [each.task for each in running])):
+                        time.sleep(0.02)
+                        continue
+                    is_capped = task.phase == "sanitizer" and waiting[-1].phase != task.phase
+                    ends.setdefault(
+                        task.phase, min(end, now + _SANITIZER_SHARE * budget) if is_capped else end
+                    )
+                    waiting.remove(task)
+                    running.append(self._start(task, Path(tempfile.mkdtemp(dir=scratch))))
+            finally:
+                for each in running:
+                    each.kill()
+
+    def _can_run(self, task: SelftestTask) -> bool:
+        try:
+            if lacking := [name for name in task.packages if not find_spec(name)]:
+                raise Skipped(f"It needs {' and '.join(lacking)}.")
+            if task.card_gb > self._limits.card_gb:
+                raise Skipped(
+                    f"It needs {task.card_gb:g} GB, and the card has {self._limits.card_gb:.1f} GB free."
+                )
+            self._wrapper(task)
+        except Skipped as reason:
+            self._finished(
+                SelftestResult(name=task.name, key=self._key, status="skipped", message=str(reason))
+            )
+            return False
+        return True
+
+    def _wrapper(self, task: SelftestTask) -> list[str]:
+        return sanitizer.command_for(task.sanitizer) if task.sanitizer and self._place.is_real else []
+
+    def _next(self, waiting: Sequence[SelftestTask], running: Sequence[SelftestTask]) -> SelftestTask | None:
+        if not running:
+            return waiting[0] if waiting else None
+        if len(running) >= self._limits.jobs or running[0].runs_alone:
+            return None
+        room = self._limits.card_gb - sum(task.card_gb for task in running)
+        fitting = (task for task in waiting if task.phase == waiting[0].phase and task.card_gb <= room)
+        return next((task for task in fitting if not task.runs_alone), None)
+
+    def _start(self, task: SelftestTask, folder: Path) -> _Running:
+        place = replace(self._place, artifact=str(self._artifacts[task.model]) if task.model else "")
+        limit = self._limits.case_seconds or task.seconds * (1 if place.is_real else _OFF_CARD_SLOWDOWN)
+        running, wrapper = _Running(task, folder, time.monotonic(), limit), self._wrapper(task)
+        with (folder / "log").open("w") as log:
+            if not (self._limits.jobs or wrapper):
+                with redirect_stderr(log):
+                    perform(task, place, folder / "output")
+                return running
+            running.process = process = subprocess.Popen(
+                [*wrapper, sys.executable, "-P", "-m", "infc.selftest.execution.worker"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._environment(task),
+                start_new_session=True,
+            )
+        assert process.stdin
+        with suppress(BrokenPipeError):
+            process.stdin.write(
+                json.dumps([asdict(task), asdict(place), str(folder / "output")]).encode() + b"\n"
+            )
+            process.stdin.flush()
+        return running
+
+    def _environment(self, task: SelftestTask) -> dict[str, str]:
+        hidden = {"", str(self._wheels)} if "torch" in task.packages else {""}
+        path = [
+            _HOME,
+            *(each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in hidden),
+        ]
+        one_thread = {} if task.runs_alone else {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(path), "PYTHONFAULTHANDLER": "1"}
+
+    def _has_ended(self, running: _Running, end: float) -> bool:
+        code, now = running.process.poll() if running.process else 0, time.monotonic()
+        is_late = now > running.began + running.limit
+        if code is None and not is_late and now < end:
+            return False
+        running.kill()
+        self._finished(self._result(running, code, is_late, now - running.began))
+        return True
+
+    def _result(self, running: _Running, code: int | None, is_late: bool, seconds: float) -> SelftestResult:
+        output, log = running.folder / "output", (running.folder / "log").read_text(errors="replace")
+        # A kill may leave part of a last line.
+        rows = [json.loads(line) for line in output.read_text().split("\n")[:-1]] if output.exists() else []
+        checks = tuple(_CHECK.validate_python(content) for kind, content in rows if kind == "Check")
+        status: Status
+        status, message = next((row for row in rows if isinstance(row[1], str)), ("failed", ""))
+        findings = "\n".join(line for line in log.splitlines() if line.startswith(sanitizer.PREFIX))[
+            :_LOG_CHARACTERS
+        ]
+        tail = "\n".join(line for line in log.splitlines()[-12:] if not line.startswith(sanitizer.PREFIX))
+        if code is None:
+            status = "timed out" if is_late else "cut short"
+            cause = f"It had not ended after {running.limit:g} s." if is_late else "The time budget ran out."
+            message = "\n".join([cause, *tail.splitlines()[-1:], findings])
+        elif sanitizer.UNSUPPORTED in findings:
+            status, message = "skipped", "compute-sanitizer does not support this device."
+        elif code or (status == "failed" and not message):
+            cause = message or findings or f"Its process ended with status {code}.\n{tail[-_LOG_CHARACTERS:]}"
+            status, message = "failed", "\n".join([cause, findings * bool(message)])
+        if status in ("passed", "skipped") and any(check.failures for check in checks):
+            status = "failed"
+        return SelftestResult(
+            name=running.task.name,
+            key=self._key,
+            status=status,
+            seconds=round(seconds, 1),
+            message=redacted(
+                message.strip(), [_HOME, *(path.absolute() for path in self._artifacts.values())]
+            ),
+            checks=checks,
+            figures=tuple(Figure(**content) for kind, content in rows if kind == "Figure"),
+        )

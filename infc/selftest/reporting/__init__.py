@@ -1,0 +1,1 @@
+"""Stores the results of a run, and writes its report."""

@@ -1,0 +1,89 @@
+"""Holds infc's figures against the card's measured bandwidth, against PyTorch, and against the project's goals."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from infc.selftest.tasks import Figure, Group
+
+_DECODE_GOALS = {"f16": 0.8, "q5_k": 0.7, "q6_k": 0.6}
+
+
+@dataclass(frozen=True)
+class Goal:
+    work: str
+    least: float
+    against: str
+    """What it is a multiple of. Without it, it is a share of bandwidth."""
+    figure: float | None
+
+    def show(self, value: float) -> str:
+        return f"{value:.2f} times {self.against}" if self.against else f"{value:.1%} of bandwidth"
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        if self.figure is None:
+            return self.work, self.show(self.least), "not measured", ""
+        return (
+            self.work,
+            self.show(self.least),
+            self.show(self.figure),
+            "met" if self.figure >= self.least else "MISSED",
+        )
+
+
+class SpeedFigures:
+    def __init__(self, figures: Sequence[Figure]) -> None:
+        self._figures, self._peers = (
+            figures,
+            {each.work: each.seconds for each in figures if each.group == "peer"},
+        )
+        rates = [each.bytes_read / each.seconds for each in self.of("bandwidth") if each.bytes_read]
+        self.bandwidth = max(rates, default=None)
+
+    def of(self, *groups: Group) -> list[Figure]:
+        return [each for each in self._figures if each.group in groups]
+
+    def share(self, figure: Figure) -> float | None:
+        return (
+            figure.bytes_read / figure.seconds / self.bandwidth
+            if figure.bytes_read and self.bandwidth
+            else None
+        )
+
+    def peer_seconds(self, figure: Figure) -> float | None:
+        return self._peers.get(figure.peer or "")
+
+    def _speedup(self, figures: Sequence[Figure]) -> float | None:
+        """Of all of them together."""
+        peers = [seconds for each in figures if (seconds := self.peer_seconds(each))]
+        return (
+            sum(peers) / sum(each.seconds for each in figures)
+            if peers and len(peers) == len(figures)
+            else None
+        )
+
+    def _find(self, group: Group, format: str, is_decode: bool, is_single: bool = False) -> list[Figure]:
+        return [
+            each
+            for each in self.of(group)
+            if (each.format, bool(each.bytes_read), each.rows == 1) == (format, is_decode, is_single)
+        ]
+
+    def goals(self) -> Iterator[Goal]:
+        for quant, least in _DECODE_GOALS.items():
+            shares = map(self.share, self._find("model", quant, True, True))
+            yield Goal(f"Whole-model decode, one stream, {quant}", least, "", next(shares, None))
+        for is_single, tokens in (True, "1 token"), (False, "16 tokens"):
+            speedup = self._speedup(self._find("matmul", "q4_k", True, is_single))
+            yield Goal(f"q4_k matmuls of a layer, {tokens}", 2.5, "cuBLAS", speedup)
+        for quant in "q4_k", "q5_k", "q6_k":
+            speedup = self._speedup(self._find("matmul", quant, False))
+            yield Goal(f"{quant} matmuls of a layer, 2,048 tokens", 0.8, "cuBLAS", speedup)
+        for kv in "f16", "fp8":
+            shares = map(self.share, self._find("attention", kv, True))
+            yield Goal(
+                f"Paged decode attention, 32 streams of 8,000 tokens, {kv} KV", 0.85, "", next(shares, None)
+            )
+        for kv in "f16", "fp8":
+            speedup = self._speedup(self._find("attention", kv, False))
+            yield Goal(f"Paged prefill attention, {kv} KV", 0.9, "PyTorch's flash attention", speedup)

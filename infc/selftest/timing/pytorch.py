@@ -1,0 +1,110 @@
+"""PyTorch as a peer: the card's bandwidth, cuBLAS, flash attention and a transformers model, all in fp16."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.nn.functional import linear, scaled_dot_product_attention
+
+from infc.selftest.tasks import (
+    Figure,
+    Skipped,
+    TaskContext,
+    attention_work,
+    best_seconds,
+    matmul_work,
+    model_work,
+)
+
+
+class TorchPeer:
+    def __init__(self, place: TaskContext) -> None:
+        self.on_card, self.budget, self.cold_bytes = place.is_real, place.sizes.budget, place.sizes.cold_bytes
+        self.device = torch.device(f"cuda:{place.ordinal}" if self.on_card else "cpu")
+        if self.on_card:
+            if not torch.cuda.is_available():
+                raise Skipped("This build of PyTorch cannot use the card.")
+            torch.cuda.set_device(self.device)
+
+    def _random(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=torch.float16)
+
+    def _seconds(self, work: Callable[[], object], as_graph: bool = True) -> float:
+        if not self.on_card:
+            return best_seconds(work, lambda: None, self.budget)
+        if as_graph:
+            # infc replays graphs, so the peer is spared its launch costs too.
+            work()
+            torch.cuda.synchronize()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                work()
+            work = graph.replay
+        return best_seconds(work, torch.cuda.synchronize, self.budget)
+
+    def bandwidths(self) -> Iterator[Figure]:
+        source = torch.ones(self.cold_bytes, device=self.device)
+        target = torch.empty_like(source)
+        yield Figure(
+            "bandwidth", "PyTorch's copy", self._seconds(lambda: target.copy_(source)), 2 * source.nbytes
+        )
+        yield Figure("bandwidth", "PyTorch's sum", self._seconds(source.sum), source.nbytes)
+
+    def matmul(self, tokens: int, rows: int, columns: int) -> float:
+        copies = [self._random(rows, columns) for _ in range(-(-self.cold_bytes // (2 * rows * columns)))]
+        inputs = self._random(tokens, columns)
+        return self._seconds(lambda: [linear(inputs, weights).shape for weights in copies]) / len(copies)
+
+    def attention(
+        self, streams: int, tokens: int, context: int, heads: int, kv_heads: int, width: int
+    ) -> float:
+        query = self._random(streams, heads, tokens, width)
+        keys, values = (self._random(streams, kv_heads, context, width) for _ in range(2))
+        return self._seconds(
+            lambda: scaled_dot_product_attention(query, keys, values, is_causal=tokens > 1, enable_gqa=True)
+        )
+
+    @torch.inference_mode()
+    def model(self, settings: Mapping[str, Any], prompt: int, context: int) -> tuple[float, float]:
+        """Seconds for a prompt, and for one token at a context, in transformers' eager mode."""
+        import transformers
+
+        config = transformers.LlamaConfig.from_dict(dict(settings))
+        with self.device:
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+        tokens = torch.randint(config.vocab_size, (1, prompt), device=self.device)
+        prefill = self._seconds(lambda: model(tokens, use_cache=False, logits_to_keep=1), as_graph=False)
+        cache = model(tokens[:, : context - 1], use_cache=True, logits_to_keep=1)[1]
+
+        # transformers is renaming this argument.
+        keyword = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+        def decode() -> None:
+            model(tokens[:, :1], use_cache=True, **{keyword: cache}).logits.argmax().item()
+            cache.crop(-1)
+
+        return prefill, self._seconds(decode, as_graph=False)
+
+
+def kernels(place: TaskContext, config: Mapping[str, Any]) -> Iterator[Figure]:
+    peer, hidden, inner = TorchPeer(place), config["hidden_size"], config["intermediate_size"]
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    yield from peer.bandwidths()
+    layer = (
+        (hidden + 2 * kv_heads * hidden // heads, hidden),
+        (hidden, hidden),
+        (2 * inner, hidden),
+        (hidden, inner),
+    )
+    for streams, tokens, _ in place.sizes.steps:
+        for shape in *layer, *[(config["vocab_size"], hidden)] * (tokens == 1):
+            yield Figure("peer", matmul_work(streams * tokens, shape), peer.matmul(streams * tokens, *shape))
+    for step in place.sizes.attention_steps:
+        yield Figure("peer", attention_work(*step), peer.attention(*step, heads, kv_heads, hidden // heads))
+
+
+def model(place: TaskContext, config: Mapping[str, Any]) -> Iterator[Figure]:
+    prefill, decode = TorchPeer(place).model(config, place.sizes.prompt, place.sizes.decode_context)
+    yield Figure("peer", model_work(1, place.sizes.prompt), prefill)
+    yield Figure("peer", model_work(1, 1), decode)

@@ -1,0 +1,1 @@
+"""An artifact's tokenizer and chat template."""

@@ -1,0 +1,52 @@
+"""What the passes are told about a build."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from infc.ir.graph import Op
+
+QUANT_MIXES = {"q5_k_m": ("q5_k", "q6_k"), "q4_k_m": ("q4_k", "q6_k")}
+"""The format of most matrices, and that of the sensitive ones."""
+
+
+@dataclass(frozen=True)
+class AdapterTarget:
+    tensor: str
+    is_lookup: bool
+    """A tied embedding and head are one tensor, and each has updates of its own."""
+
+
+@dataclass(frozen=True)
+class LowRankUpdate:
+    """It adds `b @ diag(gains) @ a` to a matrix, or the transpose of that to a table of tokens."""
+
+    a: np.ndarray
+    b: np.ndarray
+    gains: np.ndarray
+
+
+AdapterUpdates = Mapping[AdapterTarget, LowRankUpdate]
+"""One adapter's."""
+
+
+@dataclass(frozen=True)
+class PassOptions:
+    max_context: int
+    quant: str | None = None
+    source_formats: Mapping[str, str] = field(default_factory=dict)
+    kv: str = "f16"
+    column_places: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For tensors whose groups are not runs of columns: where each column is once the groups are together."""
+    overrides: Mapping[str, str] = field(default_factory=dict)
+    """By tensor, in place of `quant`."""
+    read_weight: Callable[[Op], np.ndarray] | None = None
+    """Gives the values of small tensors. Without it, every layer's cache has the format `kv`."""
+    frees_windows: bool = True
+    """A draft has no pool of its own, and so keeps every page."""
+    keeps_hidden: bool = False
+    """For a model with a built-in draft, and for that draft."""
+    adapters: Sequence[AdapterUpdates] = ()
+    narrow: bool = False
+    """Whether cards may multiply quantised weights in fewer than 16 bits."""

@@ -1,0 +1,1 @@
+"""Renders probe conversations with a chat template to learn its format and its capabilities."""

@@ -1,0 +1,149 @@
+"""Derives the markup around a model's reasoning and its text from what its chat template writes."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+
+from infc.runtime.chat.analysis.probes import SIMPLE_CALL, THOUGHT, TemplateProber, message, slotted
+from infc.runtime.chat.formats.markup import (
+    ID,
+    KEY,
+    MARKER,
+    NAME,
+    TEXT,
+    common_start,
+    distinct,
+    leading_space,
+    trailing_space,
+)
+from infc.runtime.chat.formats.output import ContentTags, ReasoningTags
+
+_SLOT = re.compile(f"[{TEXT}{NAME}{ID}{KEY}]")
+_SPLIT_AT = re.compile(r"""split\(\s*(['"])([^'"\\\s]{3,64})\1""")
+_NAMED_CLOSER = re.compile(r"[<\[◁][|]?/[\w:]*(?:think|thought|reason)[\w:]*[|]?[>\]▷]", re.I)
+_CLOSES = re.compile(r"/|end|\|>$(?<!<\|)", re.I)
+_OTHER_PAIRS = {"<|inner_suffix|>": "<|inner_prefix|>"}
+"""Apertus's template writes these only for messages of a shape of its own."""
+
+
+def _opened_by(before: str, closer: str, gap: str, plain_turn: str = "") -> ReasoningTags:
+    """`before` is all that precedes the reasoning. A bare word after its marker is the name of a channel."""
+    lead, opener = leading_space(before), before.strip()
+    found = MARKER.match(opener)
+    if found and opener[found.end() :].isalpha() and found[0] not in plain_turn:
+        opener = found[0]
+    return ReasoningTags(opener, closer, gap, before[len(lead + opener) :], lead)
+
+
+def _end_of(prompt: str) -> str:
+    """The prompt from its last marker on, or else its last line."""
+    line = prompt.rstrip().rpartition("\n")[2] + trailing_space(prompt)
+    return line[max((found.start() for found in MARKER.finditer(line)), default=0) :]
+
+
+def _opener_in_prompt(probes: TemplateProber) -> str:
+    """The end of the prompt, far enough back to tell it from the prompt with reasoning off."""
+    on, off = probes.prompt, probes.generation_prompt(is_thinking=False)
+    return on[len(common_start(on, off)) :] if on != off and off.endswith(_end_of(on)) else _end_of(on)
+
+
+def _from_history(probes: TemplateProber) -> ReasoningTags | None:
+    answers = message(has_text=True, has_reasoning=True), message([SIMPLE_CALL], has_reasoning=True)
+    turns = [slotted(probes.turn(each)).split(THOUGHT) for each in answers]
+    turns = [turn for turn in turns if len(turn) == 2 and not _SLOT.search(turn[0])]
+    afters = [_SLOT.split(after)[0].lstrip() for _, after in turns]
+    if not afters or not (shared := common_start(*afters).strip()):
+        return None
+    found = MARKER.match(shared)
+    closer = found[0] if found and found["open"] is None else shared.partition("\n")[0]
+    gap = common_start(*(leading_space(after[len(closer) :]) for after in afters))
+    before = turns[0][0] if turns[0][0].strip() else _opener_in_prompt(probes)
+    return _opened_by(before, closer, gap, probes.turn(message(has_text=True)))
+
+
+def _from_switch(probes: TemplateProber) -> ReasoningTags | None:
+    """With reasoning switched off, many templates write an empty one, or only its closer."""
+    off = probes.generation_prompt(is_thinking=False)
+    shared = common_start(probes.prompt, off)
+    added, markers = off[len(shared) :], list(MARKER.finditer(off, len(shared)))
+    if not (0 < len(markers) <= 2 and MARKER.match(added.lstrip()) and not off[markers[-1].end() :].strip()):
+        return None
+    # A model that begins its reasoning on a new line leaves an empty one after it.
+    closer, gap = markers[-1][0], trailing_space(off) or "\n\n" * shared.endswith("\n")
+    if len(markers) == 2:
+        return (
+            _opened_by(off[len(shared) : markers[1].start()], closer, gap)
+            if shared == probes.prompt
+            else None
+        )
+    return _opened_by(_end_of(probes.prompt), closer, gap) if _CLOSES.search(probes.spelled(closer)) else None
+
+
+def _mentioned(probes: TemplateProber, source: str, vocabulary: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of markers that the template cuts old answers at, or whose names tell what they are for."""
+    prompt = probes.spelled(_end_of(probes.prompt)).strip()
+    for closer in distinct(found[2] for found in _SPLIT_AT.finditer(source))[:8]:
+        if probes.drops_before(closer):
+            yield closer.replace("/", "", 1) if "/" in closer else prompt, closer
+    for closer in *_NAMED_CLOSER.findall(source), *sorted(filter(_NAMED_CLOSER.fullmatch, vocabulary)):
+        yield closer.replace("/", "", 1), closer
+    yield from ((opener, closer) for closer, opener in _OTHER_PAIRS.items() if closer in source)
+    if prompt == "<think>":
+        yield prompt, "</think>"
+
+
+def derive_reasoning(
+    probes: TemplateProber, source: str, vocabulary: Collection[str]
+) -> ReasoningTags | None:
+    """Control tokens are not spelled out in it yet."""
+    if found := _from_history(probes) or _from_switch(probes):
+        return found
+    for opener, closer in _mentioned(probes, source, vocabulary):
+        return ReasoningTags(
+            probes.marked(opener), probes.marked(closer), gap="\n\n" * (closer == "</think>")
+        )
+    return None
+
+
+def without_reasoning(turn: str, tags: ReasoningTags | None) -> str:
+    """A probe's turn from the end of its reasoning, or of an empty one."""
+    if not tags:
+        return turn
+    opener, label, closer = map(re.escape, (tags.opener, tags.label.strip(), tags.closer))
+    return re.sub(rf"^(?:\s*{opener}(?:{label})?)?(?:\s*{THOUGHT})?\s*{closer}", "", turn)
+
+
+def _as_opener(text: str) -> str:
+    """White space after a word belongs to it, since the word alone would also begin others."""
+    return text.lstrip() if text.rstrip()[-1:].isalnum() else text.strip()
+
+
+def _as_closers(text: str) -> list[str]:
+    """One for each marker, with the white space before it and the words after it."""
+    cuts = [len(text[: found.start()].rstrip()) for found in MARKER.finditer(text)][1:]
+    pieces = (text[first:end].rstrip() for first, end in zip([0, *cuts], [*cuts, None], strict=True))
+    return list(filter(None, pieces))
+
+
+def derive_wrappers(probes: TemplateProber, tags: ReasoningTags | None) -> ContentTags:
+    answers = [message(has_text=True, has_reasoning=each) for each in (False, True)]
+    answers.append(message([SIMPLE_CALL], has_text=True))
+    turns = [without_reasoning(slotted(probes.turn(each)), tags).split(TEXT) for each in answers]
+    turns = [turn for turn in turns if len(turn) == 2 and not re.search(f"[{NAME}{THOUGHT}]", turn[0])]
+    endings = [probes.up_to_stop(after) for _, after in turns if NAME not in after]
+    return with_wrappers(ContentTags(), [before for before, _ in turns], endings[:1])
+
+
+def with_wrappers(wrappers: ContentTags, openers: Sequence[str], closers: Sequence[str] = ()) -> ContentTags:
+    return ContentTags(
+        distinct([*wrappers.openers, *(_as_opener(each) for each in openers if each.strip())]),
+        distinct([*wrappers.closers, *(part for each in closers for part in _as_closers(each))]),
+        wrappers.lead or "".join(trailing_space(each.removesuffix(_as_opener(each))) for each in openers[:1]),
+    )
+
+
+def without_wrappers(turn: str, wrappers: ContentTags) -> str:
+    """A probe's turn from the end of its text, or of an empty one."""
+    texts = sorted(
+        (each.strip() for each in (*wrappers.openers, *wrappers.closers, TEXT)), key=len, reverse=True
+    )
+    return re.sub(rf"^(?:\s*(?:{'|'.join(map(re.escape, texts))}))*\s*", "", turn)

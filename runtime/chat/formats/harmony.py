@@ -1,0 +1,29 @@
+"""The form of gpt-oss's calls. It is written by hand, since the model does not write them as its template does.
+
+    <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{…}<|call|>
+
+The template has the channel after the name. An answer has one call at most, as `<|call|>` is a stop token.
+"""
+
+from collections.abc import Callable
+
+from infc.runtime.chat.formats.markup import END, NAME
+from infc.runtime.chat.formats.output import CallSuffixes, ToolCallFormat, ValueSyntax
+
+MARKERS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>"
+RECIPIENT, ANALYSIS = " to=functions", "<|channel|>analysis<|message|>"
+ENDS_OF_HEADER = tuple(
+    kind + "<|message|>" for kind in ("", " json", "<|constrain|>json", " <|constrain|>json")
+)
+
+
+def is_written_in(turn: str) -> bool:
+    return RECIPIENT in turn and "<|channel|>" in turn and "<|message|>" in turn
+
+
+def form(marked: Callable[[str], str]) -> ToolCallFormat:
+    channels = "", "<|channel|>commentary", "<|channel|>analysis"
+    heads = tuple(NAME + marked(channel + end) for channel in channels for end in ENDS_OF_HEADER)
+    return ToolCallFormat(
+        (RECIPIENT + ".",), heads, ValueSyntax(), CallSuffixes(ends=(END, "<|call|>" + END))
+    )

@@ -1,0 +1,1 @@
+"""Structured output: llguidance grammars for schemas and tool calls, and the token masks they give."""

@@ -1,0 +1,133 @@
+"""Collects the rules of a grammar in llguidance's Lark syntax."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from infc.errors import RequestError
+from infc.runtime.chat.formats.markup import (
+    CONTROL,
+    END,
+    ID,
+    INDEX,
+    KEY,
+    MOST_SPACES,
+    SPACE,
+    TEXT,
+    id_pattern,
+    token_of,
+)
+
+ANY = "/(?s:.*)/"
+ANY_BYTES = r"(~/[^\s\S]/)"
+"""For use under `~`. There `ANY` would leave invalid UTF-8, which llguidance rules out only by a long search."""
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+"""Otherwise a fixed text is allowed in only one spelling, which may hold a control token."""
+_LONGEST_GRAMMAR = 200_000
+_SLOTS = f"[{ID}{INDEX}{KEY}{SPACE}{TEXT}]"
+_LEXEMES = re.compile(rf'(?s){CONTROL.pattern}|"\w+"|\w+|\s+|.')
+_RUNS = re.compile(f"{CONTROL.pattern}|{_SLOTS}|(?:(?!{_SLOTS})[^\ud800-\udfff])+")
+
+
+@dataclass(frozen=True)
+class MatcherVocabulary:
+    """What llguidance needs to know of a tokenizer."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    bos_token_id = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance tokenises only the text that it forces."""
+        return []
+
+
+def check_length(characters: int) -> None:
+    if characters > _LONGEST_GRAMMAR:
+        raise RequestError(f"The schemas to enforce are over {_LONGEST_GRAMMAR:,} characters. Shorten them.")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def containing(expression: str) -> str:
+    return f"({ANY_BYTES} ({expression}) {ANY_BYTES})"
+
+
+@lru_cache(1024)
+def _spelled(text: str, key: str, lexemes: re.Pattern[str]) -> str:
+    text = re.sub(f"{SPACE}+", SPACE, text.replace(END, ""))
+    slots = {SPACE: "SPACE?", INDEX: "/[0-9]{1,6}/", KEY: key, TEXT: "LATER_TEXT"}
+
+    def spell(part: re.Match[str]) -> str:
+        if CONTROL.match(part[0]):
+            return f"<[{token_of(part[0])}]>"
+        return (
+            f"/{id_pattern(text[part.end() :])}/" if part[0] == ID else slots.get(part[0]) or quoted(part[0])
+        )
+
+    return " ".join(map(spell, lexemes.finditer(text)))
+
+
+def expression(text: str, key: str = "") -> str:
+    """A text with no control token, for use in a terminal."""
+    return _spelled(text, key, _RUNS)
+
+
+class LarkBuilder:
+    """Equal rules get one name. Its methods take texts in the notation of markup.py, with the tool's name put in."""
+
+    def __init__(self, joins_lexemes: bool = False) -> None:
+        """llguidance's lexer keeps to the longest lexeme that still fits, and never goes back. So a fixed text is cut
+        where JSON would be, to be told from a JSON answer. Beside a regular expression, it is better left whole."""
+        self._joins_lexemes = joins_lexemes
+        self.lines = [rf"SPACE: /[ \t\r\n]{{1,{MOST_SPACES}}}/"]
+        self._names: dict[tuple[str, str], str] = {}
+        self._length = self._declared = 0
+
+    def count(self, characters: int) -> None:
+        """A reference can bring in the same schema many times, so the limit is checked on the way."""
+        self._length += characters
+        check_length(self._length)
+
+    def declare(self) -> str:
+        """The name of a rule that is defined later, as it refers to itself."""
+        self._declared += 1
+        return f"r{self._declared}"
+
+    def define(self, name: str, body: str) -> None:
+        self.count(len(name) + len(body))
+        self.lines.append(f"{name}: {body}")
+
+    def source(self, start: str) -> str:
+        self.define("start", start)
+        return "\n".join([_NO_FORCING, *self.lines])
+
+    def _named(self, kind: str, body: str) -> str:
+        if (kind, body) not in self._names:
+            name = self._names[kind, body] = self.declare().upper() if kind == "terminal" else self.declare()
+            self.define(name + "[lazy]" * (kind == "lazy"), body)
+        return self._names[kind, body]
+
+    def rule(self, *alternatives: str) -> str:
+        return self._named("rule", " | ".join(dict.fromkeys(each.strip() or '""' for each in alternatives)))
+
+    def terminal(self, body: str) -> str:
+        return self._named("terminal", body)
+
+    def sequence(self, text: str, key: str = "") -> str:
+        """The text, for use in a rule. `key` is the terminal for an argument's name."""
+        return _spelled(text, key, _RUNS if self._joins_lexemes else _LEXEMES)
+
+    def up_to(self, value: str, ending: str, key: str = "") -> str:
+        """A terminal's text, as far as the first place where `ending` follows it."""
+        cut = found.start() if (found := CONTROL.search(ending)) else len(ending)
+        body = f"({value}) {expression(ending[:cut], key)}"
+        return (
+            f"{self.terminal(body)} {self.sequence(ending[cut:], key)}"
+            if found
+            else self._named("lazy", body)
+        )

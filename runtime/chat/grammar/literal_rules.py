@@ -1,0 +1,223 @@
+"""Grammar rules for nested values that are not JSON: Gemma 4's `{days:3,tags:[<|"|>a<|"|>]}`, or Python's."""
+
+import json
+import re
+from typing import Any
+
+from infc.errors import RequestError
+from infc.runtime.chat.formats.markup import CONTROL
+from infc.runtime.chat.formats.output import ValueSyntax
+from infc.runtime.chat.grammar.lark import ANY, LarkBuilder, containing, quoted
+from infc.runtime.chat.grammar.value_rules import json_rule, text_terminal
+from infc.runtime.chat.parsing.literals import AFTER_STRING
+from infc.runtime.chat.schemas.lookup import kind_of, properties_of, referred
+from infc.runtime.requests.conversation import Json
+
+_BARE_KEY = r"""[^\s:,{}\[\]"']([^\n:,{}\[\]]*[^\s:,{}\[\]])?"""
+_KEYWORDS = {
+    "object": {"properties", "required", "additionalProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
+    "boolean": set(),
+    "null": set(),
+}
+_UNENFORCED = {
+    *("allOf", "oneOf", "not", "if", "uniqueItems", "contains", "unevaluatedItems"),
+    *("minProperties", "maxProperties", "patternProperties", "propertyNames", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas"),
+}
+_DEMANDS = _UNENFORCED.union({"type", "enum", "const", "anyOf", "$ref"}, *_KEYWORDS.values())
+_DEEPEST, _LONGEST_COUNTED = 64, 1000
+_ESCAPE = r"""\\(["'\\bfnrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})"""
+_WORDS = {True: '("true" | "True")', False: '("false" | "False")', None: '("null" | "None")'}
+"""Templates write Python's words in earlier calls."""
+
+
+class LiteralRules:
+    """Rules for strings and keys in one syntax, and for values that follow no schema."""
+
+    def __init__(self, rules: LarkBuilder, syntax: ValueSyntax) -> None:
+        self.rules, self.syntax = rules, syntax
+        rules.define("COMMA", "/, ?/")
+        rules.define("COLON", "/: ?/")
+        rules.define("NUMBER", r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/")
+        escaped = " | ".join(rf"/{quote}([^{quote}\\]|{_ESCAPE})*{quote}/" for quote in "\"'")
+        raw = [self._raw(ANY, *syntax.quotes)] if syntax.quotes else []
+        rules.define("any_string", " | ".join(raw + [escaped] * (syntax.is_python or not raw)))
+        rules.define("any_key", f"/{_BARE_KEY}/ | " * syntax.has_bare_keys + "any_string")
+        rules.define("any_object", '"{" (any_key COLON any_value (COMMA any_key COLON any_value)*)? "}"')
+        rules.define("any_array", '"[" (any_value (COMMA any_value)*)? "]"')
+        rules.define("any_but_string", " | ".join(["any_object | any_array | NUMBER", *_WORDS.values()]))
+        rules.define("any_value", "any_string | any_but_string")
+
+    def string(self, schema: Json, exact: bool) -> str:
+        if (text := text_terminal(schema, exact)) == ANY:
+            return "any_string"
+        if self.syntax.quotes:
+            return self._raw(text, *self.syntax.quotes)
+        single = self.rules.terminal(rf"""/'/ (({text}) & /[^'\\]*/) /'/""")
+        limits = {name: schema[name] for name in sorted(schema.keys() & _KEYWORDS["string"])}
+        return f"{single} | {json_rule({'type': 'string'} | limits, exact)}"
+
+    def _raw(self, text: str, opener: str, closer: str) -> str:
+        rules = self.rules
+        if CONTROL.search(opener + closer):
+            return f"{rules.sequence(opener)} {rules.up_to(text, closer)}"
+        ended = containing(f"{quoted(closer)} /{AFTER_STRING}/")
+        return rules.terminal(f"{quoted(opener)} ((({text}) {quoted(closer)}) & ~{ended})")
+
+    def key(self, name: str) -> str:
+        return (
+            quoted(name)
+            if self.syntax.has_bare_keys and re.fullmatch(_BARE_KEY, name)
+            else self.constant(name)
+        )
+
+    def constant(self, value: Any) -> str:
+        match value:
+            case str() if quotes := self.syntax.quotes:
+                return self.rules.rule(self._raw(quoted(value), *quotes))
+            case str():
+                return f"({quoted(json.dumps(value, ensure_ascii=False))} | {quoted(repr(value))})"
+            case list():
+                return f'"[" {" COMMA ".join(map(self.constant, value))} "]"'
+            case dict():
+                names = sorted(value, key=str.lower) if self.syntax.quotes else value
+                members = (f"{self.key(name)} COLON {self.constant(value[name])}" for name in names)
+                return f'"{{" {" COMMA ".join(members)} "}}"'
+        return _WORDS[value] if value is None or isinstance(value, bool) else quoted(json.dumps(value))
+
+
+class SchemaRules:
+    """Rules for the values of one tool, which follow its schema."""
+
+    def __init__(self, literals: LiteralRules, root: Json, exact: bool, is_sorted: bool) -> None:
+        self._literals, self._root, self._exact, self._is_sorted = literals, root, exact, is_sorted
+        self._rules = literals.rules
+        self._references: dict[str, str] = {}
+
+    def rule(self, schema: Any) -> str:
+        return self._value(schema, 0)
+
+    def _cannot(self, what: str) -> None:
+        if self._exact:
+            raise RequestError(
+                f"This model does not write a tool's arguments as JSON, so a strict one cannot have {what}. "
+                "Leave that out, or leave out strict."
+            )
+
+    def _value(self, schema: Any, depth: int) -> str:
+        if schema is False or depth > _DEEPEST:
+            self._cannot("a schema of false" if schema is False else "references this deep")
+        if not isinstance(schema, dict) or depth > _DEEPEST or not schema.keys() & _DEMANDS:
+            return "any_value"
+        if schema.keys() & _DEMANDS == {"$ref"}:
+            return self._reference(str(schema["$ref"]), depth)
+        if (branches := self._branches(schema)) is not None:
+            return self._rules.rule(*(self._value(each, depth + 1) for each in branches))
+        if unenforced := [name for name in schema if name in _UNENFORCED and schema[name] is not False]:
+            self._cannot(unenforced[0])
+        kinds = schema.get("type", list(_KEYWORDS))
+        kinds = kinds if isinstance(kinds, list) else [kinds]
+        if isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+            options = [self._literals.constant(each) for each in choices if _is_of(each, kinds)]
+        else:
+            options = [self._of_kind(kind, schema, depth + 1) for kind in kinds]
+        if not options:
+            self._cannot("a schema that no value fits")
+        return self._rules.rule(*options) if options else "any_value"
+
+    def _reference(self, reference: str, depth: int) -> str:
+        if reference not in self._references:
+            # Its name comes first, as the schema may refer to itself.
+            name = self._references[reference] = self._rules.declare()
+            self._rules.define(name, self._value(self._target(reference), depth + 1))
+        return self._references[reference]
+
+    def _target(self, reference: Any) -> Any:
+        if (target := referred(reference, self._root)) is None:
+            self._cannot("a $ref that leads outside its schema")
+        return target
+
+    def _branches(self, schema: Json) -> list[Json] | None:
+        """The schemas of which a value fits any, each with the keywords that stood beside it."""
+        for keyword in "$ref", "anyOf", "oneOf", "allOf":
+            if keyword not in schema:
+                continue
+            branches = [self._target(schema[keyword])] if keyword == "$ref" else schema[keyword]
+            is_choice = keyword == "anyOf" or (keyword == "oneOf" and not self._exact)
+            if not (isinstance(branches, list) and branches and (is_choice or len(branches) == 1)):
+                continue
+            beside = {name: value for name, value in schema.items() if name in _DEMANDS and name != keyword}
+            # Each branch has a copy, so the limit is checked on the way.
+            self._rules.count(len(branches) * len(json.dumps(beside)))
+            branches = [each if isinstance(each, dict) else {} for each in branches if each is not False]
+            if any(each.get(name, value) != value for each in branches for name, value in beside.items()):
+                self._cannot(f"one keyword both in and beside {keyword}")
+            return [each | beside for each in branches] or None
+        return None
+
+    def _of_kind(self, kind: Any, schema: Json, depth: int) -> str:
+        match kind:
+            case "object":
+                return self._object(schema, depth)
+            case "array":
+                return self._array(schema, depth)
+            case "string":
+                return self._literals.string(schema, self._exact)
+            case "boolean":
+                return f"{_WORDS[True]} | {_WORDS[False]}"
+            case "null":
+                return _WORDS[None]
+        bounds = {name: value for name, value in schema.items() if name in _KEYWORDS["number"]}
+        return json_rule({"type": kind, **bounds}, self._exact)
+
+    def _object(self, schema: Json, depth: int) -> str:
+        others, required = schema.get("additionalProperties", True), schema.get("required")
+        required = list(map(str, required)) if isinstance(required, list) else []
+        properties = dict.fromkeys(required, others) | properties_of(schema)
+        if not properties and others is not False and (others is not True or "properties" not in schema):
+            member = self._rules.rule(f"any_key COLON {self._value(others, depth)}")
+            return f'"{{" ({member} (COMMA {member})*)? "}}"'
+        # From the last property back: how the members go on after an earlier one, and how they can begin.
+        rest, first, may_be_empty = "", "", True
+        for name in reversed(sorted(properties, key=str.lower) if self._is_sorted else list(properties)):
+            if properties[name] is False and name not in required:
+                continue
+            member = f"{self._literals.key(name)} COLON {self._value(properties[name], depth)}"
+            if name in required:
+                first, may_be_empty = "", False
+            first = self._rules.rule(f"{member} {rest}" + f" | {first}" * bool(first))
+            rest = self._rules.rule(f"(COMMA {member}){'?' * (name not in required)} {rest}")
+        return f'"{{" {first}{"?" * (may_be_empty and bool(first))} "}}"'
+
+    def _array(self, schema: Json, depth: int) -> str:
+        fixed, others = schema.get("prefixItems"), schema.get("items", True)
+        fixed = fixed if isinstance(fixed, list) else []
+        if isinstance(others, list):
+            fixed, others = others, schema.get("additionalItems", True)
+        least, most = schema.get("minItems"), schema.get("maxItems")
+        least, most = least if isinstance(least, int) else 0, most if isinstance(most, int) else None
+        if others is False:
+            most = len(fixed) if most is None else min(most, len(fixed))
+        if not 0 <= least <= (_LONGEST_COUNTED if most is None else min(most, _LONGEST_COUNTED)):
+            self._cannot("this minItems")
+            return "any_array"
+        if most == 0:
+            return '"[" "]"'
+        items = [self._value(each, depth) for each in fixed[:most]]
+        tail = ""
+        if most is None or most > len(items):
+            item = self._value(others, depth)
+            items = items or [item]
+            upper = "" if most is None else min(most, _LONGEST_COUNTED + len(items)) - len(items)
+            tail = "" if upper == 0 else f"(COMMA {item}){{{max(least - len(items), 0)},{upper}}}"
+        for index in reversed(range(len(items))):
+            tail = self._rules.rule(f"{'COMMA' * bool(index)} {items[index]} {tail}") + "?" * (index >= least)
+        return f'"[" {tail} "]"'
+
+
+def _is_of(value: Any, kinds: list[Any]) -> bool:
+    kind = kind_of(value)
+    return kind in kinds or (kind == "integer" and "number" in kinds)

@@ -1,0 +1,1 @@
+"""Streaming parsers that split a model's output into reasoning, text and tool calls."""

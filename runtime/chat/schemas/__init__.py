@@ -1,0 +1,1 @@
+"""Helpers that read JSON schemas, regular expressions and Lark grammars."""

@@ -1,0 +1,1 @@
+"""Compares what a device computes with the IR evaluator."""

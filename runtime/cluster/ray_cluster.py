@@ -1,0 +1,126 @@
+"""A Ray cluster, as a place for a fleet's workers."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import ClassVar
+
+import ray
+from ray.exceptions import AuthenticationError
+
+from infc.artifact.reader import Artifact
+from infc.errors import InfcError
+from infc.runtime.cluster.actors import SIDE, ActorRef, on_machine
+from infc.runtime.cluster.files import ArtifactHandle, FileServer, files_of
+from infc.runtime.cluster.machines import DriverFactory, survey_nodes
+from infc.runtime.cluster.stages import StageActor
+from infc.runtime.cluster.workers import EXPORTS, READS, RemoteWorker, WorkerActor
+from infc.runtime.fleet.cluster_backend import DriverMaker
+from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
+from infc.runtime.fleet.placement import DeviceAssignment, Machine
+from infc.utils.progress import Progress
+
+_FIRST_SURVEY_SECONDS, _LATER_SURVEY_SECONDS = 60, 10
+"""Ray takes longer than infc to give up a machine that is silent, and a restart should not wait for that."""
+_Depot = ray.remote(max_concurrency=4, max_restarts=-1, max_task_retries=2)(FileServer)
+_Stage = ray.remote(concurrency_groups={SIDE: 4})(StageActor)
+_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE: 1, READS: 32, EXPORTS: 8})(WorkerActor)
+
+
+class _Connection:
+    """Ray has one for each process. One that the program made itself is left alone."""
+
+    _lock: ClassVar = threading.Lock()
+    _users: ClassVar = 0
+
+    @classmethod
+    @contextmanager
+    def to(cls, address: str) -> Iterator[None]:
+        with cls._lock:
+            if is_ours := bool(cls._users) or not ray.is_initialized():
+                if not cls._users:
+                    _connect(address)
+                cls._users += 1
+        try:
+            yield
+        finally:
+            with cls._lock:
+                cls._users -= is_ours
+                if is_ours and not cls._users:
+                    ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except AuthenticationError:
+        raise InfcError(
+            f"This machine lacks the token of the cluster at {address}. Copy ~/.ray/auth_token from its head, or "
+            "set RAY_AUTH_TOKEN."
+        ) from None
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        cause = " ".join(str(error).split()).rstrip(".") or "Ray does not answer"
+        advice = (
+            "Install the same releases of Python and Ray on every machine."
+            if "Version mismatch" in cause
+            else "Check that Ray's head is there, and that this machine has joined it with `ray start`."
+        )
+        raise InfcError(f"Cannot join the cluster at {address}: {cause}. {advice}") from None
+
+
+class RayCluster:
+    def __init__(
+        self,
+        address: str,
+        artifacts: Sequence[Artifact],
+        on_cpu: bool,
+        driver: DriverMaker | None,
+        progress: Progress,
+    ) -> None:
+        self._on_cpu, files = on_cpu, {each: files_of(each, progress) for each in dict.fromkeys(artifacts)}
+        self._patience = _FIRST_SURVEY_SECONDS
+        paths = {stored.sha256: path for own in files.values() for path, stored in own.values()}
+        with ExitStack() as undo:
+            undo.enter_context(_Connection.to(address))
+            here = on_machine(ray.get_runtime_context().get_node_id())
+            depot = ActorRef(
+                _Depot.options(**here).remote(paths), "The sender of files", "the serving machine"
+            )
+            undo.callback(depot.kill)
+            self._sent = {
+                each: ArtifactHandle(each.path, each.checksum, each.manifest, own, depot)
+                for each, own in files.items()
+            }
+            uses_cards = not all(map(self.runs_on_cpu, artifacts))
+            self._outfit = DriverFactory(
+                uses_cards, driver, [self._sent[each] for each in artifacts if driver]
+            )
+            self.close = undo.pop_all().close
+
+    def runs_on_cpu(self, artifact: Artifact) -> bool:
+        return self._on_cpu or not artifact.manifest.cards
+
+    def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]:
+        patience, self._patience = self._patience, _LATER_SURVEY_SECONDS
+        return survey_nodes(self._outfit, taken, patience)
+
+    def start(self, artifact: Artifact, worker_config: WorkerConfig, progress: Progress) -> WorkerHandle:
+        assignments, sent = worker_config.assignments, self._sent[artifact]
+        is_spread = len({assignment.machine for assignment in assignments}) > 1
+        stages = [
+            self._actor(_Stage, f"Stage {index + 1}", assignment, sent, self._outfit, assignment)
+            for index, assignment in enumerate(assignments if is_spread else ())
+        ]
+        worker = RemoteWorker(self._actor(_Worker, "The engine", assignments[0]), stages)
+        with ExitStack() as undo:
+            undo.callback(worker.kill)
+            worker.start(sent, self._outfit, worker_config, progress)
+            undo.pop_all()
+        return worker
+
+    def _actor(
+        self, kind: "ray.actor.ActorClass", role: str, assignment: DeviceAssignment, *arguments: object
+    ) -> ActorRef:
+        chosen = kind.options(**on_machine(assignment.machine), runtime_env=self._outfit.environment)
+        return ActorRef(chosen.remote(*arguments), role, assignment.machine_name)

@@ -1,0 +1,133 @@
+"""The CPU as a device: an artifact's shared library, run by its own thread pool."""
+
+import ctypes
+import mmap
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from ctypes import c_int, c_size_t, c_void_p
+from functools import partial
+
+import numpy as np
+
+from infc.artifact.libraries import load_library, usable_libraries
+from infc.artifact.reader import Artifact
+from infc.artifact.schema.kernels import CpuLibrary
+from infc.formats.arithmetic import Arithmetic
+from infc.formats.weights import round_up
+from infc.host.processor import usable_memory
+from infc.runtime.devices.base import BoundCall, Pace, StoredWeight
+from infc.runtime.devices.cpu.queue import CpuQueue
+from infc.targets.memory import CPU_STEP_TOKENS
+
+_NO_RESERVE = 0x4000
+_HUGE_FROM = 32 << 20
+
+
+class CpuDevice(CpuQueue):
+    is_card = False
+    spare = 0
+    pace = Pace(15e9, 8)
+    step_tokens = CPU_STEP_TOKENS
+
+    def __init__(
+        self, artifact: Artifact, threads: int, room: int | None = None, library: CpuLibrary | None = None
+    ) -> None:
+        library = library or usable_libraries(artifact.manifest.cpu.libraries)[0]
+        self.name = f"cpu ({library.name})"
+        self.room = room or usable_memory()
+        self._library = load_library(artifact.read(library.file))
+        self._library.infc_open.argtypes, self._library.infc_open.restype = (
+            [c_int, c_void_p, c_size_t],
+            c_void_p,
+        )
+        self._library.infc_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p]
+        self._library.infc_close.argtypes = [c_void_p]
+        self._held: dict[int, np.ndarray] = {}
+        kernels = artifact.manifest.cpu.kernels.values()
+        own = round_up(max(kernel.thread_scratch_bytes for kernel in kernels), 64)
+        self._shared = self.allocate(self.step_tokens * max(kernel.row_scratch_bytes for kernel in kernels))
+        self._pool = self._library.infc_open(threads, self.allocate(threads * own), own)
+        super().__init__()
+        self._queues: list[CpuQueue] = [self]
+
+    def check_sizes(self, kernel: str) -> list[int]:
+        return [1, 8, 135]
+
+    def arithmetic(self, kernel: str, rows: int) -> Arithmetic:
+        return "int8"
+
+    def reset_scratch(self) -> bool:
+        self.synchronize()
+        self._held[self._shared].fill(0xFF)
+        return True
+
+    def allocate(self, size: int) -> int:
+        return self.place(self.allocate_host(size))
+
+    def place(self, data: np.ndarray) -> int:
+        # Kernels read a mapped file where it lies.
+        data = np.ascontiguousarray(data)
+        self._held[data.ctypes.data] = data
+        self.room -= data.nbytes
+        return data.ctypes.data
+
+    @contextmanager
+    def loading(self, weights: Sequence[StoredWeight], loaded: Callable[[int], None]) -> Iterator[list[int]]:
+        addresses = []
+        for weight in weights:
+            addresses.append(self.place(weight.read()))
+            loaded(weight.bytes)
+        yield addresses
+
+    def free(self, address: int) -> None:
+        self.room += self._held.pop(address).nbytes
+
+    def allocate_host(self, size: int, must_pin: bool = False) -> np.ndarray:
+        # Pages take memory only once they are written, so a large pool costs nothing until it is used.
+        memory = mmap.mmap(-1, max(1, size), mmap.MAP_PRIVATE | _NO_RESERVE)
+        if size >= _HUGE_FROM:
+            # Attention reads a few kilobytes from each KV page, and would wait for the TLB at every one.
+            with suppress(OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return np.frombuffer(memory, np.uint8)
+
+    def segment(self, table: int, calls: Sequence[BoundCall]) -> "CpuSegment":
+        arguments = [np.array(call.addresses, np.uintp) for call in calls]
+        functions = [ctypes.cast(self._library[call.kernel], c_void_p).value for call in calls]
+        listing = np.array([functions, [each.ctypes.data for each in arguments]], np.uintp).T.copy()
+        return CpuSegment(self, table, listing, arguments)
+
+    def copy_queue(self) -> CpuQueue:
+        self._queues.append(queue := CpuQueue())
+        return queue
+
+    def drain(self) -> None:
+        while self._queues:
+            self._queues.pop().stop()
+
+    def close(self) -> None:
+        self.drain()
+        if self._pool:
+            self._library.infc_close(self._pool)
+        self._pool = None
+        self._held.clear()
+
+
+class CpuSegment:
+    """One native call, which releases the GIL."""
+
+    def __init__(
+        self, device: CpuDevice, table: int, listing: np.ndarray, arguments: list[np.ndarray]
+    ) -> None:
+        self._device, self._kept = device, [listing, *arguments]
+        job = device._pool, listing.ctypes.data, len(listing), table, device._shared
+        self._call = partial(device._library.infc_run, *job)
+
+    def prepare(self, most_rows: int) -> None:
+        """One call serves every size."""
+
+    def run(self, rows: int) -> None:
+        self._device.put(self._call)
+
+    def close(self) -> None:
+        self._kept.clear()

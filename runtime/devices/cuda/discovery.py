@@ -1,0 +1,105 @@
+"""Finds this machine's NVIDIA driver and cards."""
+
+import ctypes
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from infc.errors import DeviceError
+from infc.runtime.devices.cuda.driver import CudaError, Driver, PhysicalCard
+from infc.targets.catalog import cards
+from infc.targets.cuda.card import ARCHITECTURES, Card, plain_name
+from infc.targets.cuda.cubin import runs_on
+from infc.utils.sizes import GB
+
+
+def has_nvidia_hardware() -> bool:
+    """Whether a card is on the bus, with or without a driver."""
+    return any(
+        (device / "vendor").read_text().strip() == "0x10de"
+        and (device / "class").read_text().startswith("0x03")
+        for device in Path("/sys/bus/pci/devices").glob("*")
+    )
+
+
+def open_driver() -> Driver | None:
+    """None where there is no NVIDIA hardware at all. Hardware with a broken driver is an error."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        from infc.runtime.devices.cuda.bindings import BindingsDriver
+
+        return BindingsDriver()
+    except (OSError, RuntimeError, CudaError) as error:
+        absent = not isinstance(error, CudaError) or error.code in (
+            "CUDA_ERROR_NO_DEVICE",
+            "CUDA_ERROR_STUB_LIBRARY",
+        )
+        if absent and not has_nvidia_hardware():
+            return None
+        raise DeviceError(
+            f"The NVIDIA driver does not work ({str(error).rstrip('.')}). Check it with `nvidia-smi`, and check "
+            "CUDA_VISIBLE_DEVICES. To go without cards, use `run --device cpu` or `compile --target cpu`."
+        ) from None
+
+
+def local_cards() -> list[PhysicalCard]:
+    driver = open_driver()
+    return driver.cards() if driver else []
+
+
+def describe_card(found: PhysicalCard) -> Card | None:
+    """A shipped target if it is one, with the memory that a desktop leaves it. None if infc has no code for it."""
+    capability = max((known for known in ARCHITECTURES if runs_on(known, found.capability)), default=None)
+    if capability is None:
+        return None
+
+    def bandwidth_error(card: Card) -> float:
+        return (
+            abs(found.bytes_per_second / 1e9 / card.bandwidth_gb_per_second - 1)
+            if found.bytes_per_second
+            else 0
+        )
+
+    def distance(card: Card) -> tuple[float, ...]:
+        sizes = (
+            abs(card.multiprocessors - found.multiprocessors),
+            bandwidth_error(card),
+            abs(card.memory - found.memory),
+        )
+        return abs(card.capability - capability), *sizes
+
+    like = min(cards().values(), key=distance)
+    memory = found.memory - found.desktop_headroom
+    own = {"memory_gb": memory / GB, "shared_bytes_per_block": found.shared_bytes_per_block}
+    if distance(like)[:2] == (0, 0) and bandwidth_error(like) < 0.1:
+        return like.model_copy(update=own)
+    # The driver does not tell the tensor cores' rate.
+    scale, clock = found.multiprocessors / like.multiprocessors, found.clock_khz / 1e6 or like.clock_ghz
+    return Card.model_validate(
+        {
+            "name": plain_name(found.title) or "card",
+            "title": found.title,
+            "capability": capability,
+            "multiprocessors": found.multiprocessors,
+            "l2_mb": found.l2_bytes / 2**20 or like.l2_mb,
+            "clock_ghz": clock,
+            "bandwidth_gb_per_second": round(
+                found.bytes_per_second / 1e9 or like.bandwidth_gb_per_second * scale
+            ),
+            "fp16_tflops": round(like.fp16_tflops * scale * clock / like.clock_ghz, 1),
+            "int8_speedup": like.int8_speedup,
+            "source": f"The card's driver. fp16_tflops is scaled from the {like.title}'s.",
+            **own,
+        }
+    )
+
+
+def describe_cards(found: Sequence[PhysicalCard]) -> dict[PhysicalCard, Card]:
+    """Leaves out, with a notice, a card that is too old or too new, as one for a display may be."""
+    described = {real: card for real in found if (card := describe_card(real))}
+    if left_out := " and ".join(str(real) for real in found if real not in described):
+        problem = f"No target has the architecture of this machine's {left_out}"
+        if not described:
+            raise DeviceError(f"{problem}. Use the CPU or other cards; `infc targets` lists them.")
+        logging.getLogger("infc").warning("%s, which will not be used.", problem)
+    return described

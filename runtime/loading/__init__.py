@@ -1,0 +1,1 @@
+"""Takes an artifact from its folder to an executor that is ready for steps."""

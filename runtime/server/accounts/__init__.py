@@ -1,0 +1,1 @@
+"""API keys, and each key's limits, usage and share of the server."""

@@ -1,0 +1,184 @@
+"""API keys. Each is a tenant, and may have caps."""
+
+import asyncio
+import hashlib
+import hmac
+import math
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
+
+from infc.errors import InfcError, QueueFull, RequestError
+from infc.runtime.generation.request_state import RequestState
+from infc.runtime.server.accounts.usage import KeyUsage
+
+
+def _fit_for_a_header(secret: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,1024}", secret) or set(secret) & set("\"',"):
+        raise ValueError("a key is 1 to 1,024 ASCII characters, with no spaces, quotes or commas")
+    return secret
+
+
+Name = Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
+
+
+class ApiKey(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    key: Annotated[str, AfterValidator(_fit_for_a_header)] = Field(repr=False)
+    name: Name | None = None
+    group: Name | None = None
+    max_requests: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+    tokens_per_minute: PositiveInt | None = None
+    priority: int = 0
+    """What its requests have, unless they ask for a later turn."""
+    operator: bool = False
+    """Whether it may read the whole server's metrics."""
+
+    @property
+    def digest(self) -> bytes:
+        return _digest(self.key)
+
+    @property
+    def tenant(self) -> str:
+        """A name outlasts a change of the secret, and so does what is cached under it."""
+        return f"name:{self.name}" if self.name else f"key:{self.digest.hex()}"
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="surrogatepass")).digest()
+
+
+@dataclass(eq=False)
+class Account:
+    """What one key is using. It belongs to the event loop."""
+
+    key: ApiKey
+    usage: KeyUsage = field(default_factory=KeyUsage)
+    workers: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(2))
+    """Its share of the threads that tokenise."""
+    _owed: float = 0.0
+    _charged_at: float = field(default_factory=time.monotonic)
+
+    @property
+    def label(self) -> str:
+        return self.key.name or self.key.digest.hex()[:8]
+
+    def confine(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields of a valid request that the key decides."""
+        key, limits = self.key, (fields["max_tokens"], self.key.max_tokens)
+        return {
+            "tenant": key.tenant,
+            "cache_group": key.group,
+            "priority": max(key.priority, fields["priority"]) if fields["priority"] else key.priority,
+            "max_tokens": min((limit for limit in limits if limit is not None), default=None),
+        }
+
+    @property
+    def open(self) -> int:
+        """Its choices that have not been settled."""
+        return sum(job.request.n for job in self.usage.open)
+
+    @contextmanager
+    def admitted(self, jobs: Sequence[RequestState]) -> Iterator[None]:
+        """Until they end, jobs count against the key with the most that they can use. Then it pays what they used."""
+        self._check_caps(sum(job.request.n for job in jobs))
+        self.usage.begin(jobs)
+        try:
+            yield
+        finally:
+            self.usage.end(jobs)
+            if self.key.tokens_per_minute:
+                used = sum(_uncached(job) + job.usage().completion_tokens for job in jobs if job.first_step)
+                self._owed, self._charged_at = self._debt() + used, time.monotonic()
+
+    def _check_caps(self, choices: int) -> None:
+        if most := self.key.max_requests:
+            if choices > most:
+                raise RequestError(
+                    f"The request has {choices} choices, and this key may have {most} open. Split it."
+                )
+            if self.open + choices > most:
+                raise QueueFull(
+                    f"This key has {self.open} requests open, and may have {most}. Try again soon."
+                )
+        if not (rate := self.key.tokens_per_minute):
+            return
+        if (excess := self._debt() - rate) > 0:
+            seconds = math.ceil(60 * excess / rate)
+            raise QueueFull(
+                f"This key has used its {rate:,} tokens a minute. Try again in {seconds} s.", seconds
+            )
+        if excess + sum(map(_most_tokens, self.usage.open)) >= 0:
+            raise QueueFull(
+                f"This key's open requests may use the rest of its {rate:,} tokens a minute. "
+                "Try again when one has ended, or send a lower max_tokens with each."
+            )
+
+    def _debt(self) -> float:
+        minutes = (time.monotonic() - self._charged_at) / 60
+        return max(0.0, self._owed - minutes * (self.key.tokens_per_minute or 0))
+
+
+def _uncached(job: RequestState) -> int:
+    return len(job.prompt.tokens) - min(each.sequence.cached for each in job.choices)
+
+
+def _most_tokens(job: RequestState) -> int:
+    return _uncached(job) + job.request.n * (job.choices[0].sequence.end - len(job.prompt.tokens))
+
+
+class Keyring:
+    def __init__(self, read: Callable[[], Sequence[ApiKey]] = tuple) -> None:
+        self.read = read
+        self._accounts: dict[bytes, Account] = {}
+        self._tenants: set[str] = set()
+        """All that there have ever been."""
+        self.is_stale = False
+        """Set by a signal's handler. The server then reloads before it lets another request in."""
+        self.reload()
+
+    def __len__(self) -> int:
+        return len(self._accounts)
+
+    @property
+    def is_required(self) -> bool:
+        """Once there has been a key, taking all of them away lets nobody in."""
+        return bool(self._tenants)
+
+    def share_of(self, size: int) -> int:
+        return size // max(1, len(self))
+
+    def may_see_all(self, account: Account) -> bool:
+        return account.key.operator or len(self._tenants) == 1
+
+    def reload(self) -> None:
+        """If it raises, the keys stay as they were."""
+        self.is_stale = False
+        keys: dict[bytes, ApiKey] = {}
+        for key in self.read():
+            other = keys.setdefault(key.digest, key)
+            if key.name and other.name and other.name != key.name:
+                raise InfcError(
+                    f"The keys {other.name} and {key.name} have the same secret. Give each its own."
+                )
+            keys[key.digest] = key if key.name else other
+        earlier = {account.key.tenant: account for account in self._accounts.values()}
+        self._accounts = {digest: earlier.get(key.tenant) or Account(key) for digest, key in keys.items()}
+        for digest, key in keys.items():
+            self._accounts[digest].key = key
+        self._tenants.update(key.tenant for key in keys.values())
+
+    def find(self, secret: str) -> Account | None:
+        """It takes the same time whichever key matches, and however nearly."""
+        offered = _digest(secret)
+        found = [
+            account for digest, account in self._accounts.items() if hmac.compare_digest(digest, offered)
+        ]
+        return found[0] if found else None

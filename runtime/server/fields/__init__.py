@@ -1,0 +1,1 @@
+"""Reads the fields of request bodies by one table, which all APIs share."""

@@ -1,0 +1,1 @@
+"""NVIDIA cards: their descriptions, their cost model and the cubin format."""

@@ -1,0 +1,141 @@
+"""What the compiler knows about a card. Each TOML file in this folder is one."""
+
+import re
+import tomllib
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
+
+from infc.errors import InfcError, explain_validation_error
+from infc.formats.arithmetic import Arithmetic
+from infc.utils.sizes import GB
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The limits of one multiprocessor, from the CUDA programming guide."""
+
+    shared_bytes: int
+    warps: int
+    blocks: int
+    least_driver: int = 0
+
+
+ARCHITECTURES = {
+    80: Architecture(164 << 10, 64, 32),
+    86: Architecture(100 << 10, 48, 16),
+    89: Architecture(100 << 10, 48, 24),
+    90: Architecture(228 << 10, 64, 32),
+    100: Architecture(228 << 10, 64, 32, 12080),
+    120: Architecture(100 << 10, 48, 24, 12080),
+    121: Architecture(100 << 10, 48, 24, 12090),
+}
+SHARED_BYTES_RESERVED = 1024
+"""What the driver takes of a multiprocessor's shared memory for each block."""
+
+
+def _shared_bytes(known: dict[str, Any]) -> int:
+    return ARCHITECTURES[known.get("capability", 86)].shared_bytes
+
+
+class Card(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: Annotated[str, StringConstraints(pattern=r"^[a-z0-9]{1,64}$")]
+    title: str
+    aliases: tuple[str, ...] = ()
+    """Other names that the driver gives it."""
+    capability: int
+    multiprocessors: int = Field(gt=0, le=4096)
+    shared_bytes_per_block: int = Field(
+        default_factory=lambda known: _shared_bytes(known) - SHARED_BYTES_RESERVED, ge=48 << 10
+    )
+    shared_bytes_per_multiprocessor: int = Field(default_factory=_shared_bytes, ge=48 << 10)
+    l2_mb: float = Field(32, gt=0, le=4096)
+    clock_ghz: float = Field(2, gt=0, le=20)
+    memory_gb: float = Field(gt=0, le=8192)
+    bandwidth_gb_per_second: float = Field(ge=1)
+    fp16_tflops: float = Field(ge=0.1)
+    """Dense, with fp32 accumulation."""
+    int8_speedup: float = Field(2, ge=1, le=16)
+    """The tensor cores' int8 rate, over that."""
+    source: str = ""
+
+    @field_validator("capability", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, written: object) -> int:
+        for known in ARCHITECTURES:
+            if str(written) in (f"{known}", f"sm_{known}", f"{known / 10}", f"{known / 10:g}"):
+                return known
+        raise ValueError(f"choose from {', '.join(map(str, ARCHITECTURES))}, not {written!r}")
+
+    @property
+    def kind(self) -> str:
+        """Cards of one kind differ in nothing but memory, and so share their kernels."""
+        return self.model_dump_json(exclude={"memory_gb"})
+
+    @property
+    def memory(self) -> int:
+        return int(self.memory_gb * GB)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
+
+    @property
+    def has_fp4(self) -> bool:
+        """In the warp-level instructions. sm_100 has it only through tensor memory."""
+        return self.capability >= 120
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper's asynchronous tensor-core instruction for four warps at once."""
+        return self.capability == 90
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= 90
+
+    def speedup(self, arithmetic: Arithmetic) -> float:
+        """Of the tensor cores, over fp16 with fp32 accumulation. GeForce cards run that at half their rate."""
+        int8 = self.int8_speedup
+        return {"f16": 1, "f16acc": max(1, int8 / 2), "int8": int8, "fp8": 2, "fp4": 2 * int8}[arithmetic]
+
+    @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.capability]
+
+
+def plain_name(text: str) -> str:
+    """ "NVIDIA GeForce RTX 4060 Ti" is "rtx4060ti"."""
+    return re.sub(r"nvidia|geforce|[^a-z0-9]", "", text.lower())[:64]
+
+
+def read_card(data: bytes, file: str, stem: str) -> Card:
+    """The card is named after its file, unless the file has a `name`."""
+    remedy = "`infc targets rtx4090` prints a file to start from."
+    try:
+        fields = {
+            "name": plain_name(stem) or "card",
+            "title": stem,
+            **tomllib.loads(data.decode("utf-8-sig")),
+        }
+        card = Card.model_validate(fields)
+    except ValidationError as error:
+        raise InfcError(
+            f"{file} does not describe a card: {explain_validation_error(error)}. {remedy}"
+        ) from None
+    except ValueError as error:
+        raise InfcError(f"{file} is not TOML in UTF-8: {error}. {remedy}") from None
+    whole = card.architecture.shared_bytes
+    limits = {
+        "shared_bytes_per_block": whole - SHARED_BYTES_RESERVED,
+        "shared_bytes_per_multiprocessor": whole,
+    }
+    for field, most in limits.items():
+        if getattr(card, field) > most:
+            raise InfcError(
+                f"{file} does not describe a card: {field} is at most {most} on sm_{card.capability}."
+            )
+    return card

@@ -1,0 +1,84 @@
+"""Prints row expressions as plain C loops, which the C compiler vectorises."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+
+from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Span, Sum, address, varies
+
+_FORMS = {
+    "exp": "exponential({})",
+    "log": "logf({})",
+    "rsqrt": "1.0f / sqrtf({})",
+    "erf": "erff({})",
+    "cos": "cosf({})",
+    "sin": "sinf({})",
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "maximum": "larger({}, {})",
+    "minimum": "smaller({}, {})",
+}
+
+
+def fill(target: str, spans: tuple[Span, ...]) -> str:
+    """Statements that write a group of a row to an array. `row` and `group` are in scope."""
+    printer = CPrinter()
+    printer.fill(target, spans)
+    return "\n".join(printer.lines)
+
+
+def fill_tile(target: str, value: Expression) -> str:
+    """Statements that write the columns from `first` to `end`, whose products start at `products[i][token]`."""
+    printer = CPrinter()
+    printer.loop(f"{target}[column]", "first", "end", value)
+    return "\n".join(printer.lines)
+
+
+class CPrinter:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.numbers: Iterator[int] = count()
+        self.hoisted: dict[Expression, str] = {}
+
+    def fill(self, target: str, spans: tuple[Span, ...]) -> None:
+        for span in spans:
+            place = f"{span.start} + column" if span.start else "column"
+            self.loop(f"{target}[{place}]", "0", str(span.width), span.value)
+
+    def loop(self, target: str, first: str, end: str, value: Expression) -> None:
+        body: list[str] = []
+        body.append(f"{target} = {self.name(value, body, {})};")
+        self.lines += [
+            f"for (int column = {first}; column < {end}; column++) {{",
+            *("  " + line for line in body),
+            "}",
+        ]
+
+    def name(self, expression: Expression, body: list[str], local: dict[Expression, str]) -> str:
+        """A variable that holds the value. What is equal for all columns goes before the loop."""
+        known, lines = (local, body) if varies(expression) else (self.hoisted, self.lines)
+        if expression in known:
+            return known[expression]
+        match expression:
+            case Constant(value):
+                return (
+                    f"{value!r}f" if math.isfinite(value) else repr(value).upper().replace("INF", "INFINITY")
+                )
+            case Product(index):
+                return f"products[{index}][token][column - first]"
+            case Load():
+                row = f"(long)FIELD({expression.through.upper()}, row)" if expression.through else "row"
+                pick = f"(long){self.name(expression.pick, body, local)}" if expression.pick else ""
+                text = f"{expression.pointer}[{address(expression, row, 'group', 'column', pick)}]"
+            case Apply(kind, operands):
+                text = _FORMS[kind].format(*(self.name(operand, body, local) for operand in operands))
+            case Sum(spans, largest):
+                terms, width = f"terms{next(self.numbers)}", sum(span.width for span in spans)
+                self.lines.append(f"_Alignas(64) float {terms}[{width}];")
+                self.fill(terms, spans)
+                text = f"{'largest' if largest else 'sum'}_of({terms}, {width})"
+        known[expression] = f"v{next(self.numbers)}"
+        lines.append(f"float {known[expression]} = {text};")
+        return known[expression]

@@ -1,0 +1,1 @@
+"""Paged attention in Triton: its launches, configurations, costs and templates."""

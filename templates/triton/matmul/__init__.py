@@ -1,0 +1,1 @@
+"""The Triton matmul: its launches, configurations, costs and templates."""

@@ -1,0 +1,277 @@
+"""Prints row expressions as Triton statements over whole tiles."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from infc.templates.expressions import (
+    Apply,
+    Constant,
+    Expression,
+    Load,
+    Product,
+    Row,
+    Sum,
+    address,
+    summed_width,
+    varies,
+)
+from infc.templates.kernels import RowOutput
+from infc.templates.render import field_address, power_of_two
+from infc.templates.triton.matmul.fused_prologue import FusedPrologue
+
+_MOST_IN_A_PROGRAM = 2048
+"""A lone token waits for its slowest program, so longer rows are shared out."""
+_MOST_LOADED = 128
+"""The numbers that a thread may load ahead. With more, each load stays beside its use."""
+_FORMS = {
+    "exp": "tl.exp({})",
+    "log": "tl.log({})",
+    "rsqrt": "tl.rsqrt({})",
+    "erf": "tl.erf({})",
+    "cos": "tl.cos({})",
+    "sin": "tl.sin({})",
+    "add": "{} + {}",
+    "sub": "{} - {}",
+    "mul": "{} * {}",
+    "div": "{} / {}",
+    "maximum": "tl.maximum({}, {})",
+    "minimum": "tl.minimum({}, {})",
+}
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The names of one span's values, of its column numbers and of the mask of its real columns."""
+
+    start: int
+    value: str
+    columns: str
+    mask: str
+
+
+@dataclass(frozen=True)
+class Printed:
+    statements: str
+    tiles: tuple[Tile, ...]
+
+
+@dataclass(frozen=True)
+class RowPartition:
+    """The part of a row that one of several programs computes: some of its groups, or of its only group's columns."""
+
+    groups: int
+    columns: int
+    parts: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.groups * self.columns
+
+
+def partition_of(output: RowOutput) -> RowPartition:
+    row = output.row
+    groups, columns = power_of_two(row.groups), power_of_two(row.width)
+    if groups * columns > _MOST_IN_A_PROGRAM and row.groups > 1:
+        groups = max(1, _MOST_IN_A_PROGRAM // columns)
+        return RowPartition(groups, columns, -(-row.groups // groups))
+    # A norm would have every program read the whole row.
+    is_plain = len(row.spans) == 1 and not (output.cache or output.top) and summed_width(row) <= 64
+    if columns > _MOST_IN_A_PROGRAM and is_plain:
+        return RowPartition(1, _MOST_IN_A_PROGRAM // 2, -(-row.width // (_MOST_IN_A_PROGRAM // 2)))
+    return RowPartition(groups, columns)
+
+
+def print_row(row: Row, share: RowPartition | None = None) -> Printed:
+    """A row, or a program's share of it, as one [groups, width] tile for each span. `row` and `step` are in scope."""
+    printer, share = (
+        TritonPrinter(row_mask=None),
+        share or RowPartition(power_of_two(row.groups), power_of_two(row.width)),
+    )
+    skipped = f"tl.program_id(2) * {share.groups} + " * (share.groups < row.groups)
+    printer.lines.append(f"group = {skipped}tl.arange(0, {share.groups})[:, None]")
+    printer.lines.append(f"group_mask = group < {row.groups}")
+    tiles = []
+    for span in row.spans:
+        columns = printer.columns(span.width, share.columns)
+        value = printer.name(span.value, columns)
+        shape = f"({share.groups}, {min(share.columns, power_of_two(span.width))})"
+        tile = printer.assign(
+            f"tl.where(group_mask & {columns}_mask, {value}, tl.zeros({shape}, tl.float32))"
+        )
+        tiles.append(Tile(span.start, tile, columns, f"group_mask & {columns}_mask"))
+    return Printed("\n".join(printer.lines), tuple(tiles))
+
+
+def print_columns(*rows: Row, row_mask: str | None = None) -> Printed:
+    """Any columns of rows with one group, a tile for each. `row`, `step`, `columns` and its mask are in scope."""
+    printer, tiles = TritonPrinter(row_mask), []
+    printer.lines.append("group, group_mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)")
+    for row in rows:
+        tile = f"tl.zeros((columns + {row_mask or 0}).shape, tl.float32)"
+        for span in row.spans:
+            own = f"from{span.start}_to{span.start + span.width}" if span.width < row.width else "columns"
+            if own != "columns":
+                printer.lines += [
+                    f"{own} = columns - {span.start}",
+                    f"{own}_mask = columns_mask & ({own} >= 0) & ({own} < {span.width})",
+                ]
+            tile = printer.assign(f"tl.where({own}_mask, {printer.name(span.value, own)}, {tile})")
+        tiles.append(Tile(0, tile, "columns", "columns_mask"))
+    return Printed("\n".join(printer.lines), tuple(tiles))
+
+
+def print_factor(fused: FusedPrologue) -> Printed:
+    """`row`, its mask and the total of each sum are in scope."""
+    printer = TritonPrinter(row_mask="row_mask")
+    printer.known = {(each, False): f"total{index}" for index, each in enumerate(fused.sums)}
+    name = printer.name(fused.factor, "columns")
+    return Printed("\n".join(printer.lines), (Tile(0, name, "columns", "row_mask"),))
+
+
+def print_epilogue(value: Expression, in_branch: bool = False) -> Printed:
+    """`row`, `columns`, their masks and the products are in scope.
+
+    Triton refuses a branch that gives a name from before it another shape, so a branch has names of its own.
+    """
+    printer = TritonPrinter(row_mask="row_mask", prefix="e" if in_branch else "v")
+    name = printer.name(value, "columns")
+    return Printed("\n".join(printer.lines), (Tile(0, name, "columns", "row_mask & columns_mask"),))
+
+
+@dataclass(frozen=True)
+class PrintedHeads:
+    """Statements in three runs, so that all loads are in flight before the first is needed."""
+
+    tables: list[str]
+    """They read only weights."""
+    loads: list[str]
+    arithmetic: list[str]
+    tiles: tuple[Tile, ...]
+
+
+def print_heads(rows: Sequence[Row], height: int, least_columns: int, warps: int) -> PrintedHeads:
+    """Each row as one whole tile, whose `height` goes over tokens or over groups.
+
+    `row`, `position` and `group` are in scope, and are all in range. `group_mask` is for the stores.
+    """
+    printer = _HeadPrinter(height)
+    tiles = {row: printer.tile(row, least_columns) for row in dict.fromkeys(rows)}
+    tables, loads = printer.tables, printer.loads
+    if (len(tables) + len(loads)) * height * least_columns > 32 * warps * _MOST_LOADED:
+        tables, loads = [], []
+    arithmetic = [line for line in printer.lines if line not in tables + loads]
+    return PrintedHeads(printer.indices + tables, loads, arithmetic, tuple(tiles[row] for row in rows))
+
+
+class TritonPrinter:
+    def __init__(self, row_mask: str | None, prefix: str = "v") -> None:
+        self.row_mask, self.prefix = row_mask, prefix
+        self.lines: list[str] = []
+        self.known: dict[object, str] = {}
+
+    def assign(self, text: str) -> str:
+        name = f"{self.prefix}{len(self.lines)}"
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def columns(self, width: int, most: float = math.inf) -> str:
+        if width not in self.known:
+            name = self.known[width] = f"columns{width}"
+            skipped = f"tl.program_id(2) * {most} + " * (most < width)
+            self.lines += [
+                f"{name} = {skipped}tl.arange(0, {min(most, power_of_two(width))})[None, :]",
+                f"{name}_mask = {name} < {width}",
+            ]
+        return self.known[width]
+
+    def name(self, expression: Expression, columns: str) -> str:
+        key = expression, varies(expression) and columns
+        if key in self.known:
+            return self.known[key]
+        match expression:
+            case Constant(value):
+                return repr(value) if math.isfinite(value) else f'float("{value}")'
+            case Product(index):
+                return f"product{index}"
+            case Load():
+                text = self.load(expression, columns)
+            case Apply(kind, operands):
+                names = [self.name(operand, columns) for operand in operands]
+                if all(isinstance(operand, Constant) for operand in operands):
+                    names[0] = f"tl.full((1, 1), {names[0]}, tl.float32)"
+                text = _FORMS[kind].format(*names)
+            case Sum(spans, True):
+                inner = [(self.columns(span.width), span.value) for span in spans]
+                terms = [
+                    f'tl.where({own}_mask, {self.name(value, own)}, float("-inf"))' for own, value in inner
+                ]
+                text = reduce(_FORMS["maximum"].format, (f"tl.max({term}, 1)[:, None]" for term in terms))
+            case Sum(spans):
+                inner = [(self.columns(span.width), span.value) for span in spans]
+                terms = [f"tl.where({own}_mask, {self.name(value, own)}, 0.0)" for own, value in inner]
+                text = " + ".join(f"tl.sum({term}, 1)[:, None]" for term in terms)
+        self.known[key] = self.assign(text)
+        return self.known[key]
+
+    def load(self, load: Load, columns: str) -> str:
+        row = "row"
+        if load.through:
+            guard = f", {self.row_mask}, 0" if self.row_mask else ""
+            row = f"tl.load({field_address(load.through.upper(), 'row')}{guard}).to(tl.int64)"
+        used = (
+            (self.row_mask, load.row_stride),
+            ("group_mask", load.group_stride),
+            (f"{columns}_mask", load.column_stride),
+        )
+        mask = " & ".join(name for name, stride in used if name and stride)
+        pick = f"{self.name(load.pick, columns)}.to(tl.int32)" if load.pick else ""
+        place = address(load, row, "group", columns, pick)
+        return f"tl.load({load.pointer} + {place}{f', {mask}, 0.0' if mask else ''})"
+
+
+class _HeadPrinter(TritonPrinter):
+    def __init__(self, height: int) -> None:
+        super().__init__(row_mask=None)
+        self.height = height
+        self.indices: list[str] = []
+        self.tables: list[str] = []
+        self.loads: list[str] = []
+
+    def tile(self, row: Row, least_columns: int) -> Tile:
+        size = max(least_columns, power_of_two(row.width))
+        value = f"tl.zeros(({self.height}, {size}), tl.float32)"
+        for span in row.spans:
+            columns = self.placed(span.start, span.width, size)
+            value = self.assign(f"tl.where({columns}_mask, {self.name(span.value, columns)}, {value})")
+        columns = self.placed(0, row.width, size)
+        return Tile(0, value, columns, f"group_mask & {columns}_mask")
+
+    def placed(self, start: int, width: int, size: int) -> str:
+        """A span's column numbers, at its place in a tile. Loads of one shape get one layout, and need no exchange."""
+        if (key := (start, width, size)) not in self.known:
+            name = self.known[key] = f"columns{start}_{start + width}_of_{size}"
+            self.indices += [
+                f"{name} = (tl.arange(0, {size})[None, :] - {start}).broadcast_to({self.height}, {size})",
+                f"{name}_mask = ({name} >= 0) & ({name} < {width})",
+            ]
+        return self.known[key]
+
+    def columns(self, width: int, most: float = math.inf) -> str:
+        return self.placed(0, width, power_of_two(width))
+
+    def name(self, expression: Expression, columns: str) -> str:
+        before, name = len(self.lines), super().name(expression, columns)
+        if isinstance(expression, Load) and len(self.lines) > before:
+            is_table = not expression.pick and bool(expression.through or not expression.row_stride)
+            (self.tables if is_table else self.loads).append(self.lines[-1])
+        return name
+
+    def load(self, load: Load, columns: str) -> str:
+        row = "position" if load.through == "positions" else "row"
+        if load.through not in (None, "positions"):
+            row = f"tl.load({field_address(str(load.through).upper(), 'row')}).to(tl.int64)"
+        pick = f"{self.name(load.pick, columns)}.to(tl.int32)" if load.pick else ""
+        mask = f", {columns}_mask, 0.0" if load.column_stride else ""
+        return f"tl.load({load.pointer} + ({address(load, row, 'group', columns, pick)}){mask})"
