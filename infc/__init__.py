@@ -32,8 +32,8 @@ _HOMES = {
     "evaluate": "infc.evaluation.scoring",
     "AsyncEngine": "infc.runtime.async_engine",
     "Engine": "infc.runtime.engine",
-    "Completion": "infc.runtime.requests.request",
-    "Delta": "infc.runtime.requests.request",
+    "Completion": "infc.runtime.requests.outputs",
+    "Delta": "infc.runtime.requests.outputs",
     "Request": "infc.runtime.requests.request",
 }
 

@@ -22,8 +22,8 @@ from infc.targets.catalog import TargetDevice
 from infc.targets.records import TuningRecords, read_records
 
 SOURCE = Path(infc.__file__).parent
-_FOLDERS = "artifact", "compiler", "ir", "passes", "targets", "templates"
-"""Those whose code can change an artifact."""
+_RUNNING_FOLDERS = "bench", "cli", "evaluation", "runtime", "selftest", "simulator"
+"""The only folders whose code cannot change an artifact."""
 _KERNEL_PACKAGES = "triton", "numpy", "jinja2"
 _MODEL_PACKAGES = "torch", "transformers", "tokenizers", "gguf", "onnx", "ml-dtypes"
 _FEWEST_BITS, _WIDENED = 1.5, "iq1_wide"
@@ -124,6 +124,7 @@ class BuildInputs(BuildSettings):
 
 
 def _source_hashes() -> dict[str, str]:
-    paths = (path for folder in _FOLDERS for path in (SOURCE / folder).rglob("*.*"))
+    folders = (folder for folder in SOURCE.iterdir() if folder.name not in _RUNNING_FOLDERS)
+    paths = (path for folder in folders for path in folder.rglob("*.*"))
     kinds = ".py", ".j2", ".toml", ".jsonl"
     return {path.relative_to(SOURCE).as_posix(): file_hash(path) for path in paths if path.suffix in kinds}

@@ -36,7 +36,7 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        return import_module(f"infc.cli.{name}").command if name in _COMMANDS else None
+        return import_module(f"infc.cli.commands.{name}").command if name in _COMMANDS else None
 
     def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -77,7 +77,8 @@ class CanarySuite:
                         canaries[number] = Canary.model_validate_json(line.strip())
                 except ValidationError as error:
                     raise InfcError(
-                        f"Line {number} of {path} is no canary: {explain_validation_error(error).replace(' line 1 ', ' ')}. "
+                        f"Line {number} of {path} is no canary: "
+                        f"{explain_validation_error(error).replace(' line 1 ', ' ')}. "
                         'Each line is one object, like {"prompt": "2 + 2 =", "contains": "4"}.'
                     ) from None
         if not canaries:

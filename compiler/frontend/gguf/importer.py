@@ -48,7 +48,8 @@ def read_gguf(checkpoint: Checkpoint, reading: ReadOptions) -> ImportedModel:
         unused = [name for name in tensors.unused if not name.startswith(described.spare)]
     if unused:
         raise InfcError(
-            f"{contents.label} has tensors that a {architecture} model does not use: {abbreviate(unused)}. Leaving them "
+            f"{contents.label} has tensors that a {architecture} model does not use: {abbreviate(unused)}. "
+            "Leaving them "
             "out would change its answers, so compile the model's safetensors checkpoint instead."
         )
     _report_widening(tensor for name, tensor in tensors.stored.items() if name not in tensors.unused)

@@ -52,7 +52,8 @@ def match_cards(
     )
     if best is None:
         raise DeviceError(
-            f"The artifact needs {required_cards(manifest)}, and this machine has {' and '.join(map(str, cards)) or 'none'}. "
+            f"The artifact needs {required_cards(manifest)}, and this machine has "
+            f"{' and '.join(map(str, cards)) or 'none'}. "
             "Compile it for these cards with `infc compile --target auto`, or run it with --device cpu."
         )
     for stage in best:

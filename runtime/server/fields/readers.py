@@ -1,4 +1,4 @@
-"""Turns the values of fields into settings: the fields of a `Request`, and a few more that `RequestBuilder` works out."""
+"""Turns fields' values into settings: the fields of a `Request`, and a few more that `RequestBuilder` works out."""
 
 import secrets
 from collections.abc import Callable

@@ -50,7 +50,8 @@ def refuse_unsupported_keys(
             stated.append(f"{architecture}.{key} = {value}")
     if stated:
         raise InfcError(
-            f"{contents.label} has {abbreviate(stated)}, which infc does not apply to a {architecture} model. Ignoring that "
+            f"{contents.label} has {abbreviate(stated)}, which infc does not apply to a {architecture} "
+            "model. Ignoring that "
             f"would change its answers. {RECONVERT}"
         )
 

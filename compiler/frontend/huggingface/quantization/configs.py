@@ -279,7 +279,8 @@ def read_quantization(folder: Path) -> QuantizationConfig | None:
     file, method, settings = found
     if method == "bitsandbytes":
         raise InfcError(
-            f"{file} describes bitsandbytes weights, which infc does not read. {QUANTIZATION_REMEDY} For a QLoRA adapter that was "
+            f"{file} describes bitsandbytes weights, which infc does not read. {QUANTIZATION_REMEDY} "
+            "For a QLoRA adapter that was "
             "trained on these, give the original or a GGUF copy as the model, and add --lora NAME=PATH."
         )
     if method not in _METHODS:
@@ -294,7 +295,8 @@ def read_quantization(folder: Path) -> QuantizationConfig | None:
                 raise _Variant(rule.scheme.obstacle)
     except ValidationError as error:
         raise InfcError(
-            f"{file} has {method} settings that infc cannot use ({explain_validation_error(error)}). {QUANTIZATION_REMEDY}"
+            f"{file} has {method} settings that infc cannot use ({explain_validation_error(error)}). "
+            f"{QUANTIZATION_REMEDY}"
         ) from None
     except _Variant as variant:
         raise InfcError(
