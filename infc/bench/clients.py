@@ -1,4 +1,4 @@
-"""The two things that a load can run against."""
+"""The clients that send a workload: one to an engine in this process, and one over HTTP."""
 
 import time
 from collections.abc import AsyncIterator
@@ -27,24 +27,18 @@ class InProcessClient:
     def __init__(self, engine: AsyncEngine) -> None:
         self._engine = engine
 
-    async def ask(self, pieces: list[int], tokens: int, temperature: float, outcome: RequestTiming) -> None:
+    async def send(self, pieces: list[int], tokens: int, temperature: float, timing: RequestTiming) -> None:
         prompt = [piece % self._engine.model.vocabulary for piece in pieces]
         stream = self._engine.stream(prompt, max_tokens=tokens, temperature=temperature, ignore_eos=True)
         usage = None
         async with aclosing(stream):
             async for delta in stream:
-                outcome.arrivals.append(time.perf_counter())
+                timing.arrivals.append(time.perf_counter())
                 usage = delta.usage
         assert usage
-        outcome.prompt_tokens, outcome.output_tokens = (
-            usage.prompt_tokens,
-            usage.completion_tokens,
-        )
-        outcome.cached_tokens = usage.cached_tokens
-        outcome.drafted_tokens, outcome.accepted_tokens = (
-            usage.drafted_tokens,
-            usage.accepted_tokens,
-        )
+        timing.prompt_tokens, timing.output_tokens = (usage.prompt_tokens, usage.completion_tokens)
+        timing.cached_tokens = usage.cached_tokens
+        timing.drafted_tokens, timing.accepted_tokens = (usage.drafted_tokens, usage.accepted_tokens)
 
 
 class _TokenDetails(BaseModel):
@@ -123,7 +117,7 @@ class HttpClient:
             raise InfcError(f"{self._base} lists no models. Name one with --model.")
         return listed[0].id
 
-    async def ask(self, pieces: list[int], tokens: int, temperature: float, outcome: RequestTiming) -> None:
+    async def send(self, pieces: list[int], tokens: int, temperature: float, timing: RequestTiming) -> None:
         body = {
             "model": self.model,
             "prompt": " ".join(_WORDS[piece % len(_WORDS)] for piece in pieces),
@@ -143,21 +137,20 @@ class HttpClient:
                     raise InfcError(f"The server failed in mid-stream: {str(chunk.error)[:300]!r}")
                 # Some servers end with an empty chunk that only gives the reason.
                 if any(
-                    choice.text or not choice.finish_reason or not outcome.arrivals
-                    for choice in chunk.choices
+                    choice.text or not choice.finish_reason or not timing.arrivals for choice in chunk.choices
                 ):
-                    outcome.arrivals.append(time.perf_counter())
+                    timing.arrivals.append(time.perf_counter())
                 finished |= any(choice.finish_reason for choice in chunk.choices)
                 usage = chunk.usage or usage
         if not finished:
             raise InfcError(
                 "The server's stream ended with no finish reason. Check that it streams completions."
             )
-        usage = usage or _StreamUsage(prompt_tokens=len(pieces), completion_tokens=len(outcome.arrivals))
-        outcome.prompt_tokens, outcome.output_tokens = usage.prompt_tokens, usage.completion_tokens
-        outcome.cached_tokens = (usage.prompt_tokens_details or _TokenDetails()).cached_tokens
+        usage = usage or _StreamUsage(prompt_tokens=len(pieces), completion_tokens=len(timing.arrivals))
+        timing.prompt_tokens, timing.output_tokens = usage.prompt_tokens, usage.completion_tokens
+        timing.cached_tokens = (usage.prompt_tokens_details or _TokenDetails()).cached_tokens
         if (drafts := usage.completion_tokens_details) and drafts.accepted_prediction_tokens is not None:
-            outcome.accepted_tokens = drafts.accepted_prediction_tokens
-            outcome.drafted_tokens = drafts.accepted_prediction_tokens + (
+            timing.accepted_tokens = drafts.accepted_prediction_tokens
+            timing.drafted_tokens = drafts.accepted_prediction_tokens + (
                 drafts.rejected_prediction_tokens or 0
             )

@@ -1,4 +1,4 @@
-"""The figures of one load."""
+"""Throughput and latency, summed up from the timings of a workload's requests."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -30,31 +30,31 @@ class BenchMetrics:
 
 
 def summarize(
-    outcomes: list[RequestTiming], concurrency: int, seconds: float, joules: float | None
+    timings: list[RequestTiming], concurrency: int, seconds: float, joules: float | None
 ) -> BenchMetrics:
-    good = [outcome for outcome in outcomes if not outcome.error]
-    firsts = [outcome.arrivals[0] - outcome.sent for outcome in good]
-    gaps = [later - earlier for outcome in good for earlier, later in pairwise(outcome.arrivals)]
+    good = [timing for timing in timings if not timing.error]
+    firsts = [timing.arrivals[0] - timing.sent for timing in good]
+    gaps = [later - earlier for timing in good for earlier, later in pairwise(timing.arrivals)]
     paces = [
-        (outcome.arrivals[-1] - outcome.arrivals[0]) / (outcome.output_tokens - 1)
-        for outcome in good
-        if outcome.output_tokens > 1
+        (timing.arrivals[-1] - timing.arrivals[0]) / (timing.output_tokens - 1)
+        for timing in good
+        if timing.output_tokens > 1
     ]
-    output = sum(outcome.output_tokens for outcome in good)
+    output = sum(timing.output_tokens for timing in good)
     return BenchMetrics(
         concurrency=concurrency,
-        requests=len(outcomes),
-        failed=len(outcomes) - len(good),
+        requests=len(timings),
+        failed=len(timings) - len(good),
         seconds=seconds,
-        prompt_tokens_per_second=sum(outcome.prompt_tokens for outcome in good) / seconds,
+        prompt_tokens_per_second=sum(timing.prompt_tokens for timing in good) / seconds,
         output_tokens_per_second=output / seconds,
         first_token_ms_median=_milliseconds(firsts, 50),
         first_token_ms_p99=_milliseconds(firsts, 99),
         gap_ms_median=_milliseconds(gaps, 50),
         gap_ms_p99=_milliseconds(gaps, 99),
         token_ms_median=_milliseconds(paces, 50),
-        cache_hit_rate=_rate([(outcome.cached_tokens, outcome.prompt_tokens) for outcome in good]),
-        acceptance_rate=_rate([(outcome.accepted_tokens, outcome.drafted_tokens) for outcome in good]),
+        cache_hit_rate=_rate([(timing.cached_tokens, timing.prompt_tokens) for timing in good]),
+        acceptance_rate=_rate([(timing.accepted_tokens, timing.drafted_tokens) for timing in good]),
         output_tokens_per_joule=output / joules if joules else None,
     )
 

@@ -1,4 +1,4 @@
-"""A closed load: a fixed number of clients, each of which sends its next request when its last one ends."""
+"""A closed-loop workload: a fixed number of clients, each of which sends its next request when its last one ends."""
 
 import asyncio
 import random
@@ -10,7 +10,7 @@ from infc.bench.energy import measure_energy
 from infc.errors import InfcError
 
 TokenRange = tuple[int, int]
-"""The least and the most."""
+"""The shortest and the longest length, both included."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,14 @@ class RequestTiming:
 
 
 class BenchClient(Protocol):
-    async def ask(self, pieces: list[int], tokens: int, temperature: float, outcome: RequestTiming) -> None:
+    async def send(self, pieces: list[int], tokens: int, temperature: float, timing: RequestTiming) -> None:
         """Each piece is a random number, which stands for one token of the prompt."""
 
 
 async def run_workload(
     client: BenchClient, load: Workload, seed: int, with_energy: bool
 ) -> tuple[list[RequestTiming], float, float | None]:
-    """The outcomes, and the seconds and joules that they took. The seed fixes the lengths.
+    """The timings, and the seconds and joules that they took. The seed fixes the lengths.
 
     The words are new each time, or a second run would find the first one's prompts in the cache.
     """
@@ -54,27 +54,27 @@ async def run_workload(
         return [words.getrandbits(30) for _ in range(count)]
 
     # One request first, which loads what is lazy and shows a wrong address at once.
-    await client.ask(pieces(8), 2, load.temperature, RequestTiming(0))
+    await client.send(pieces(8), 2, load.temperature, RequestTiming(0))
     prefix = pieces(load.shared_prefix)
     sizes = [
         (lengths.randint(*load.prompt_tokens), lengths.randint(*load.output_tokens))
         for _ in range(load.requests)
     ]
-    pending, outcomes = iter(sizes), []
+    pending, timings = iter(sizes), []
 
     async def user() -> None:
         for prompt_tokens, output_tokens in pending:
             prompt = prefix + pieces(prompt_tokens - len(prefix))
-            outcomes.append(outcome := RequestTiming(time.perf_counter()))
+            timings.append(timing := RequestTiming(time.perf_counter()))
             try:
-                await client.ask(prompt, output_tokens, load.temperature, outcome)
+                await client.send(prompt, output_tokens, load.temperature, timing)
             except InfcError as error:
-                outcome.error = str(error)
+                timing.error = str(error)
 
     with measure_energy(with_energy) as energy:
         began = time.perf_counter()
         await asyncio.gather(*(user() for _ in range(load.concurrency)))
         seconds = time.perf_counter() - began
-    if all(outcome.error for outcome in outcomes):
-        raise InfcError(f"Every request failed. The first said: {outcomes[0].error}")
-    return outcomes, seconds, energy.joules
+    if all(timing.error for timing in timings):
+        raise InfcError(f"Every request failed. The first said: {timings[0].error}")
+    return timings, seconds, energy.joules

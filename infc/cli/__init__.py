@@ -31,7 +31,9 @@ _COMMANDS = {
 _OPEN_FILES = 65536
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """Imports only the command that is run, and turns its errors into a message and exit status 2."""
+
     def list_commands(self, context: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -73,7 +75,7 @@ class _Commands(click.Group):
         sys.exit(2)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="infc")
 def infc() -> None:
     """Compile language models for the cards you have, and run them."""

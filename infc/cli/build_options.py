@@ -1,4 +1,4 @@
-"""Lets `run`, `serve`, `bench` and `eval` take a model in place of an artifact."""
+"""The options of a build, and the build that lets other commands take a model in place of an artifact."""
 
 from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from infc.cli.options import generation_option, template_option, tuning_option
+from infc.cli.options import ExistingPath, json_object
 from infc.errors import InfcError
 from infc.utils.paths import user_path
 from infc.utils.progress import Progress
@@ -19,39 +19,88 @@ def _not_for_eval(context: click.Context, option: click.Parameter, given: tuple[
     return given
 
 
+def _complete_target(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
+    from infc.targets.catalog import cards
+
+    earlier, comma, last = typed.rpartition(",")
+    return [earlier + comma + name for name in ("auto", "cpu", *cards()) if name.startswith(last)]
+
+
+def _complete_quant(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
+    from infc.formats.weights import QUANT_TARGETS
+    from infc.passes.options import QUANT_MIXES
+
+    return [name for name in (*QUANT_TARGETS, *QUANT_MIXES) if name.startswith(typed)]
+
+
 BUILD_OPTIONS = (
-    click.option("--target", help="With a MODEL: as for `infc compile`, and so are the next eleven."),
-    click.option("--quant", metavar="FORMAT"),
-    click.option("--quant-override", multiple=True, metavar="PATTERN=FORMAT"),
-    click.option("--kv", metavar="FORMAT"),
-    click.option("--force-kv", is_flag=True, default=None),
-    click.option("--activation-bits", type=int, metavar="16|8|4"),
-    click.option("--max-context", type=int),
-    click.option("--draft", metavar="MODEL"),
-    click.option("--lora", multiple=True, metavar="NAME=PATH", callback=_not_for_eval),
-    template_option,
-    generation_option,
-    tuning_option,
+    click.Option(
+        ["--target"],
+        metavar="DEVICES",
+        shell_complete=_complete_target,
+        help="A card, a .toml file, cpu, or a list of them for a pipeline. A size after a colon, as in "
+        "rtx4090:20GB, is that device's memory.  [default: auto, the cards here or else cpu]",
+    ),
+    click.Option(
+        ["--quant"],
+        metavar="FORMAT",
+        shell_complete=_complete_quant,
+        help="The weights' format: q8_0, q6_k, q5_k_m, q4_k_m, fp8, nvfp4, f16 and others.  [default: the model's]",
+    ),
+    click.Option(
+        ["--quant-override"],
+        multiple=True,
+        metavar="PATTERN=FORMAT",
+        help="The format of the matrices whose names match. May be repeated, and the last match wins.",
+    ),
+    click.Option(["--kv"], metavar="FORMAT", help="The KV cache's format: f16, fp8 or int8.  [default: f16]"),
+    click.Option(
+        ["--force-kv"], is_flag=True, default=None, help="Use --kv even in layers that it would harm."
+    ),
+    click.Option(
+        ["--activation-bits"],
+        type=int,
+        metavar="16|8|4",
+        help="The narrowest numbers in which cards may multiply quantised weights by a long prompt.  "
+        "[default: 8 for weights of 5 bits or fewer, else 16]",
+    ),
+    click.Option(["--max-context"], type=int, help="The longest prompt plus answer.  [default: the model's]"),
+    click.Option(
+        ["--draft"],
+        metavar="MODEL",
+        help="For speculation: a small model with the same tokenizer, or `builtin` for the model's own draft head.",
+    ),
+    click.Option(
+        ["--lora"],
+        multiple=True,
+        metavar="NAME=PATH",
+        callback=_not_for_eval,
+        help="A LoRA adapter's folder, safetensors file or hub name, for requests that name it. May be repeated.",
+    ),
+    click.Option(
+        ["--chat-template"],
+        type=ExistingPath(dir_okay=False),
+        help="A Jinja file or a tokenizer_config.json that replaces the model's chat templates.",
+    ),
+    click.Option(
+        ["--override-generation-config"],
+        callback=json_object,
+        metavar="JSON",
+        help="Replaces the model's generation settings. A null removes one.",
+    ),
+    click.Option(
+        ["--tuning"],
+        multiple=True,
+        type=ExistingPath(dir_okay=False),
+        help="A file of records from `infc tune`. May be repeated.",
+    ),
 )
-BUILD_NAMES = (
-    "target",
-    "quant",
-    "quant_override",
-    "kv",
-    "force_kv",
-    "activation_bits",
-    "max_context",
-    "draft",
-    "lora",
-    "chat_template",
-    "override_generation_config",
-    "tuning",
-)
+"""`infc compile` has these and more. The other commands take them only with a model."""
 _SUFFIXES = ".gguf", ".onnx"
 
 
 def is_model(name: str) -> bool:
-    """As opposed to an artifact."""
+    """Whether a name on the command line means a model that has to be compiled, or else an artifact."""
     from infc.artifact.layout import refuse_archive
     from infc.hub.names import parse_hub_name, split_tag
 

@@ -1,7 +1,8 @@
-"""Options that several commands share."""
+"""Parameter types, and the single options that several commands share."""
 
 import json
 import os
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,14 @@ from typing import Any
 import click
 
 from infc.errors import explain_os_error
+from infc.utils.paths import user_path
+
+ANY_PATH = click.Path(readable=False)
+"""Text that may name a file or a folder. It is not checked here, but the shell completes it as a path."""
 
 
 class ExistingPath(click.Path):
-    """click says that a path does not exist, whatever the reason for which it cannot be reached."""
+    """A path that must exist. Unlike click's own type, it names other causes too, such as a missing permission."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(exists=True, **options)
@@ -26,9 +31,29 @@ class ExistingPath(click.Path):
         return super().convert(value, param, ctx)
 
 
+def with_options(*options: click.Option) -> Callable[[click.Command], click.Command]:
+    """A decorator that adds shared options to a command, after its own."""
+
+    def add(command: click.Command) -> click.Command:
+        command.params += options
+        return command
+
+    return add
+
+
+def pop_options(arguments: dict[str, Any], options: Iterable[click.Option]) -> dict[str, Any]:
+    """Take the values of these options out of a command's arguments, as far as it has them."""
+    return {option.name: arguments.pop(option.name) for option in options if option.name in arguments}
+
+
+def device_option(help: str) -> click.Option:
+    choices = click.Choice(["auto", "cpu", "simulated"])
+    return click.Option(["--device"], type=choices, default="auto", show_default=True, help=help)
+
+
 def _use_cache(context: click.Context, option: click.Parameter, folder: str | None) -> None:
     if folder:
-        os.environ["INFC_CACHE"] = os.path.expanduser(folder)  # noqa: PTH111
+        os.environ["INFC_CACHE"] = str(user_path(folder))
 
 
 def json_object(context: click.Context, option: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -41,31 +66,20 @@ def json_object(context: click.Context, option: click.Parameter, text: str | Non
     raise click.BadParameter(f"give a JSON object, like '{json.dumps(example)}'.")
 
 
-cache_option = click.option(
-    "--cache-dir",
+CACHE_OPTION = click.Option(
+    ["--cache-dir"],
+    type=ANY_PATH,
     metavar="DIR",
     expose_value=False,
     callback=_use_cache,
-    help="The build cache.  [default: $INFC_CACHE, or ~/.cache/infc]",
+    help="The folder of the build cache.  [default: $INFC_CACHE, or ~/.cache/infc]",
 )
-template_option = click.option(
-    "--chat-template", type=ExistingPath(dir_okay=False), help="Replaces the model's template."
-)
-generation_option = click.option(
-    "--override-generation-config",
-    callback=json_object,
-    metavar="JSON",
-    help="Replaces the model's generation settings. A null removes one.",
-)
-tuning_option = click.option(
-    "--tuning",
-    multiple=True,
-    type=ExistingPath(dir_okay=False),
-    help="Records from `infc tune`. May be repeated.",
-)
-weights_option = click.option(
-    "--weights-from",
+WEIGHTS_OPTION = click.Option(
+    ["--weights-from"],
     multiple=True,
     type=ExistingPath(),
     help="The checkpoint of an artifact with linked weights. Repeat it for the draft's.  [default: the hub]",
+)
+THREADS_OPTION = click.Option(
+    ["--threads"], type=int, help="CPU threads.  [default: one for each core that the process may use]"
 )

@@ -12,28 +12,29 @@ from infc.artifact.step import MAX_SEQUENCES
 from infc.bench.profile import KernelTime, profile
 from infc.bench.steps import synthetic_step
 from infc.bench.workload import Workload
-from infc.cli.build_options import BUILD_NAMES, artifact_for
+from infc.cli.build_options import BUILD_OPTIONS, artifact_for
 from infc.cli.engine_options import simulated_driver
+from infc.cli.options import pop_options
 from infc.cli.terminal import print_table, progress_bars
 from infc.errors import InfcError
 from infc.formats.kv_cache import pages_for
 from infc.runtime.loading.loader import load_executor
 from infc.runtime.loading.migration import open_artifact
 
-OPTIONS = "device", "threads", "weights_from", *BUILD_NAMES
-"""Those of an engine's that bear on kernels."""
+OPTIONS = "device", "threads", "weights_from", *(option.name for option in BUILD_OPTIONS)
+"""The engine's options that bear on kernels."""
 _COLUMNS = "Kernel", "Calls", "ms", "Share", "MB", "G multiply-adds", "Floor ms", "Set by", "Floor/time"
 
 
-def run_profile(name: str, load: Workload, placement: dict[str, Any], as_json: bool) -> None:
-    """Of a decode step halfway through the load's answers, and of the last chunk of one prompt."""
-    streams, prompt, device = load.concurrency, sum(load.prompt_tokens) // 2, placement["device"]
+def run_profile(name: str, load: Workload, options: dict[str, Any], as_json: bool) -> None:
+    """Print the kernels' times in a decode step halfway through the answers, and in a prompt's last chunk."""
+    streams, prompt, device = load.concurrency, sum(load.prompt_tokens) // 2, options["device"]
     context = prompt + max(1, sum(load.output_tokens) // 4)
     if streams > MAX_SEQUENCES:
         raise InfcError(f"A step holds at most {MAX_SEQUENCES} streams. Lower --concurrency.")
-    building = {key: placement[key] for key in BUILD_NAMES}
+    building = pop_options(options, BUILD_OPTIONS)
     with progress_bars() as progress, artifact_for(name, device == "cpu", building, progress) as folder:
-        artifact = open_artifact(folder, placement["weights_from"], progress)
+        artifact = open_artifact(folder, options["weights_from"], progress)
         if context > (model := artifact.manifest.model).max_context:
             raise InfcError(
                 f"A step would reach {context:,} tokens, and the context holds {model.max_context:,}. "
@@ -43,10 +44,10 @@ def run_profile(name: str, load: Workload, placement: dict[str, Any], as_json: b
             artifact,
             on_cpu=device == "cpu",
             driver=simulated_driver(folder) if device == "simulated" else None,
-            threads=placement["threads"],
+            threads=options["threads"],
             max_batch=streams,
             context=context,
-            overlap=placement["overlap"],
+            overlap=options["overlap"],
             progress=progress,
         )
     with closing(pipeline):

@@ -11,7 +11,9 @@ _MAX_LINES = 10_000
 _FLUSH_SECONDS = 2
 
 
-class _Lines(logging.Handler):
+class _DroppingHandler(logging.Handler):
+    """A bounded queue of lines. logging's own queue handler and listener would wait for a blocked reader."""
+
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
@@ -32,7 +34,7 @@ class _Lines(logging.Handler):
 
 @contextmanager
 def server_log() -> Iterator[None]:
-    logger, lines = logging.getLogger("infc"), _Lines()
+    logger, lines = logging.getLogger("infc"), _DroppingHandler()
     writer = threading.Thread(target=lines.write_all, name="infc-log", daemon=True)
     writer.start()
     before, logger.handlers = logger.handlers, [lines]

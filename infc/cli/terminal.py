@@ -15,13 +15,13 @@ _PROGRESS_DELAY = 0.5
 """Work that ends sooner than this many seconds shows nothing."""
 
 
-class _Notices(logging.Handler):
+class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         click.echo(f"note: {record.getMessage()}", err=True)
 
 
 def show_notices() -> None:
-    logging.getLogger("infc").handlers = [_Notices()]
+    logging.getLogger("infc").handlers = [_NoticeHandler()]
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from infc.cli.engine_options import engine_options, open_engine
+from infc.cli.engine_options import ENGINE_OPTIONS, open_engine
+from infc.cli.options import ANY_PATH, pop_options, with_options
 from infc.cli.terminal import print_table
 from infc.errors import InfcError
 
@@ -34,28 +35,47 @@ _COLUMNS = {
 }
 
 
-def _span(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
+def _token_range(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= _MAX_TOKENS:
         raise click.BadParameter(f"give a count from 1 to {_MAX_TOKENS:,}, or a range like 100-500.")
     return int(found[1]), int(found[2] or found[1])
 
 
+@with_options(*ENGINE_OPTIONS)
 @click.command("bench")
-@click.argument("subject", metavar="ARTIFACT|URL")
+@click.argument("subject", type=ANY_PATH, metavar="ARTIFACT|URL")
 @click.option(
     "-c", "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="Clients at once."
 )
 @click.option(
-    "--requests", type=click.IntRange(1, 1 << 20), help="[default: two for each client, and at least 4]"
+    "--requests",
+    type=click.IntRange(1, 1 << 20),
+    help="Requests in all.  [default: two for each client, and at least 4]",
 )
-@click.option("--prompt-tokens", default="256", show_default=True, callback=_span, metavar="N[-M]")
-@click.option("--output-tokens", default="64", show_default=True, callback=_span, metavar="N[-M]")
+@click.option(
+    "--prompt-tokens",
+    default="256",
+    show_default=True,
+    callback=_token_range,
+    metavar="N[-M]",
+    help="The length of each prompt, or a range to draw it from.",
+)
+@click.option(
+    "--output-tokens",
+    default="64",
+    show_default=True,
+    callback=_token_range,
+    metavar="N[-M]",
+    help="The length of each answer, or a range to draw it from.",
+)
 @click.option(
     "--shared-prefix", type=click.IntRange(0), default=0, help="The tokens that all prompts start with."
 )
-@click.option("--temperature", type=click.FloatRange(0, 100), default=1.0, show_default=True)
-@click.option("--seed", default=0, show_default=True, help="Fixes the lengths.")
+@click.option(
+    "--temperature", type=click.FloatRange(0, 100), default=1.0, show_default=True, help="For sampling."
+)
+@click.option("--seed", default=0, show_default=True, help="The same seed draws the same lengths.")
 @click.option("--sweep", is_flag=True, help="Run 1, 2, 4 and so on up to --concurrency, and plot them.")
 @click.option(
     "--plot",
@@ -65,12 +85,13 @@ def _span(context: click.Context, option: click.Parameter, text: str) -> tuple[i
 @click.option(
     "--profile", is_flag=True, help="Time each kernel of a decode and a prefill step, beside its floor."
 )
-@click.option("--model", help="For a URL.  [default: the first that it lists]")
-@click.option("--api-key", envvar="INFC_API_KEY", help="For a URL.  [default: $INFC_API_KEY]")
+@click.option("--model", help="The model to ask a server for.  [default: the first that it lists]")
+@click.option(
+    "--api-key", envvar="INFC_API_KEY", help="The key to send to a server.  [default: $INFC_API_KEY]"
+)
 @click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON line for each concurrency, or for each kernel."
 )
-@engine_options
 def command(
     subject: str,
     requests: int | None,
@@ -81,7 +102,6 @@ def command(
     model: str | None,
     api_key: str | None,
     as_json: bool,
-    placement: dict[str, Any],
     **shape: Any,
 ) -> None:
     """Measure an artifact, or any OpenAI-compatible server, under a load of random prompts."""
@@ -89,17 +109,18 @@ def command(
 
     from infc.bench.workload import Workload
 
+    engine_options = pop_options(shape, ENGINE_OPTIONS)
     load, is_url = Workload(requests=0, **shape), bool(re.match(r"https?://", subject, re.IGNORECASE))
-    _check_options(subject, is_url, load, list(placement))
+    _check_options(subject, is_url, load, list(engine_options))
     if profile:
         from infc.cli.profile import OPTIONS, run_profile
 
         if is_url:
             raise click.UsageError("--profile times an artifact's kernels, so it cannot take a URL.")
-        others = "requests", "shared_prefix", "seed", "sweep", "plot", "model", *placement
+        others = "requests", "shared_prefix", "seed", "sweep", "plot", "model", *engine_options
         if flag := _first_given(name for name in others if name not in OPTIONS):
             raise click.UsageError(f"--profile runs no requests, so leave out {flag}.")
-        run_profile(subject, load, placement, as_json)
+        run_profile(subject, load, engine_options, as_json)
         return
     plot = _check_plot(plot, sweep)
     most = load.concurrency
@@ -108,7 +129,7 @@ def command(
     results = asyncio.run(
         _measure_server(subject, model, api_key, loads, seed)
         if is_url
-        else _measure_artifact(subject, placement, loads, seed)
+        else _measure_artifact(subject, engine_options, loads, seed)
     )
     if as_json:
         click.echo("\n".join(json.dumps(asdict(figures)) for figures in results))
@@ -131,19 +152,19 @@ def _first_given(names: Iterable[str]) -> str | None:
     return next((f"--{name.replace('_', '-')}" for name in given), None)
 
 
-def _check_options(subject: str, is_url: bool, load: "Workload", of_engines: list[str]) -> None:
+def _check_options(subject: str, is_url: bool, load: "Workload", engine_names: list[str]) -> None:
     if load.shared_prefix > load.prompt_tokens[0]:
         raise click.UsageError(
             "--shared-prefix is part of the prompt, so it cannot be longer than --prompt-tokens."
         )
-    if is_url and (flag := _first_given(of_engines)):
+    if is_url and (flag := _first_given(engine_names)):
         raise click.UsageError(f"{flag} is the server's to choose, so leave it out.")
     if not is_url and re.match(r"[\w.-]+:\d+", subject) and not Path(subject).exists():
         raise InfcError(f"{subject} is not a folder. For a server, write http://{subject}.")
 
 
 def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
-    """Before the load, which may take minutes."""
+    """The file to plot into, checked before the load is run, which may take minutes."""
     if not find_spec("matplotlib"):
         if plot:
             raise InfcError('--plot needs matplotlib. In a clone, run `pip install ".[plot]"`.')
@@ -174,19 +195,21 @@ async def _measure_server(
 
 
 async def _measure_artifact(
-    name: str, placement: dict[str, Any], loads: list["Workload"], seed: int
+    name: str, engine_options: dict[str, Any], loads: list["Workload"], seed: int
 ) -> list["BenchMetrics"]:
     from infc.bench.clients import InProcessClient
     from infc.runtime.async_engine import AsyncEngine
 
-    with open_engine(name, **placement) as engine:
+    with open_engine(name, **engine_options) as engine:
         if (longest := loads[0].prompt_tokens[1] + loads[0].output_tokens[1]) > engine.max_context:
             raise InfcError(
                 f"A request may take {longest:,} tokens, and the context holds {engine.max_context:,}. "
                 "Lower --prompt-tokens or --output-tokens."
             )
         # A cluster's other cards would work without being counted.
-        on_cards = engine.uses_cards and placement["device"] != "simulated" and not placement["cluster"]
+        on_cards = (
+            engine.uses_cards and engine_options["device"] != "simulated" and not engine_options["cluster"]
+        )
         return await _measure(InProcessClient(AsyncEngine(engine)), loads, seed, with_energy=on_cards)
 
 

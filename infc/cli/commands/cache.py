@@ -4,7 +4,7 @@ import json
 
 import click
 
-from infc.cli.options import cache_option
+from infc.cli.options import CACHE_OPTION, with_options
 from infc.cli.terminal import print_table
 from infc.utils.sizes import format_size, parse_size
 
@@ -14,9 +14,9 @@ def command() -> None:
     """Show or shrink the build cache."""
 
 
+@with_options(CACHE_OPTION)
 @command.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@cache_option
 def info(as_json: bool) -> None:
     """Show where the cache is, and what it holds."""
     from infc.build_cache.store import KINDS, BuildCache, size_limit, total_bytes
@@ -39,6 +39,7 @@ def info(as_json: bool) -> None:
     print_table(["Kind", "Entries", "Size (kinds share files)"], rows)
 
 
+@with_options(CACHE_OPTION)
 @command.command()
 @click.option(
     "--size",
@@ -47,7 +48,6 @@ def info(as_json: bool) -> None:
 )
 @click.option("--days", type=click.FloatRange(0), help="Also remove what has not been used for this long.")
 @click.option("--all", "everything", is_flag=True, help="Remove everything.")
-@cache_option
 def prune(size: str | None, days: float | None, everything: bool) -> None:
     """Remove the entries that were used longest ago. Artifacts outside the cache stay whole."""
     from infc.build_cache.store import BuildCache, size_limit, total_bytes

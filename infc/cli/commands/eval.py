@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,9 +11,18 @@ from typing import Any
 
 import click
 
-from infc.cli.build_options import BUILD_NAMES, BUILD_OPTIONS, artifact_for
+from infc.cli.build_options import BUILD_OPTIONS, artifact_for
 from infc.cli.engine_options import open_engine, simulated_driver
-from infc.cli.options import ExistingPath, cache_option, weights_option
+from infc.cli.options import (
+    ANY_PATH,
+    CACHE_OPTION,
+    THREADS_OPTION,
+    WEIGHTS_OPTION,
+    ExistingPath,
+    device_option,
+    pop_options,
+    with_options,
+)
 from infc.cli.terminal import progress_bars
 
 
@@ -33,12 +42,23 @@ class _Threshold:
     def is_floor(self) -> bool:
         return self.flag.startswith("--min")
 
+    def option(self) -> click.Option:
+        limits = click.FloatRange(0, 1 if self.is_floor else None)
+        return click.Option([self.flag], type=limits, metavar="X", help=self.help)
+
 
 _THRESHOLDS = (
     _Threshold("--max-perplexity", "perplexity", "text", "The highest perplexity that passes."),
-    _Threshold("--max-perplexity-ratio", "perplexity_ratio", "reference", "The same, over the reference's."),
+    _Threshold(
+        "--max-perplexity-ratio",
+        "perplexity_ratio",
+        "reference",
+        "The highest perplexity that passes, over the reference's.",
+    ),
     _Threshold("--max-kl", "kl", "reference", "The highest mean KL divergence that passes."),
-    _Threshold("--max-kl-p99", "kl_p99", "reference", "The same, for its 99th percentile."),
+    _Threshold(
+        "--max-kl-p99", "kl_p99", "reference", "The highest 99th percentile of KL divergence that passes."
+    ),
     _Threshold("--min-top1", "top1", "reference", "The least share of positions with the same best token."),
     _Threshold(
         "--min-canaries", "canaries_passed", "canaries", "The least share that must pass.  [default: 1]"
@@ -47,36 +67,32 @@ _THRESHOLDS = (
 _FILE = ExistingPath(dir_okay=False, path_type=Path)
 
 
-def _more_options(command: Callable[..., None]) -> Callable[..., None]:
-    limits = [
-        click.option(
-            each.flag, type=click.FloatRange(0, 1 if each.is_floor else None), metavar="X", help=each.help
-        )
-        for each in _THRESHOLDS
-    ]
-    for option in reversed((*limits, weights_option, cache_option, *BUILD_OPTIONS)):
-        command = option(command)
-    return command
-
-
+@with_options(
+    *(each.option() for each in _THRESHOLDS),
+    device_option("cpu leaves the cards unused. simulated runs their kernels' PTX on the CPU."),
+    THREADS_OPTION,
+    WEIGHTS_OPTION,
+    CACHE_OPTION,
+    *BUILD_OPTIONS,
+)
 @click.command("eval")
-@click.argument("artifact")
+@click.argument("artifact", type=ANY_PATH)
 @click.option("--text", type=_FILE, help="UTF-8 text to measure perplexity on.")
 @click.option(
-    "--reference", metavar="ARTIFACT", help="Compare predictions with this artifact's, or this model's."
+    "--reference",
+    type=ANY_PATH,
+    metavar="ARTIFACT",
+    help="Compare predictions with this artifact's, or this model's.",
 )
 @click.option("--canaries", type=_FILE, metavar="FILE.jsonl", help="Requests with expected answers.")
 @click.option("--context", type=int, help="Tokens in a chunk, whose second half is scored.  [default: 512]")
-@click.option("--chunks", type=int, help="Stop after this many.  [default: the whole text]")
+@click.option("--chunks", type=int, help="Stop after this many chunks.  [default: the whole text]")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--device", type=click.Choice(["auto", "cpu", "simulated"]), default="auto")
 @click.option(
     "--reference-device",
     type=click.Choice(["auto", "cpu"]),
-    help="cpu, if both do not fit the cards at once.",
+    help="Where the reference runs. Give cpu if the cards cannot hold both.",
 )
-@click.option("--threads", type=int, help="CPU threads.  [default: one for each core]")
-@_more_options
 def command(as_json: bool, **options: Any) -> None:
     """Measure an artifact's quality. Exits 1 if it misses a threshold or fails a canary.
 
@@ -115,7 +131,7 @@ def _measure(
     from infc.evaluation.canaries import CanarySuite
     from infc.evaluation.scoring import evaluate, open_artifacts
 
-    suite, building = canaries and CanarySuite.read(canaries), {name: options[name] for name in BUILD_NAMES}
+    suite, building = canaries and CanarySuite.read(canaries), pop_options(options, BUILD_OPTIONS)
     reference_device = options["reference_device"] or ("auto" if device == "auto" else "cpu")
     report: dict[str, Any] = {}
     outcomes = []
@@ -129,12 +145,10 @@ def _measure(
             opened = open_artifacts(paths, options["weights_from"], progress)[0]
         # These go first, as a mistake in one shows only when it runs, and a text can take hours.
         if suite:
-            placement = {"threads": options["threads"], "weights_from": opened.weights_from}
-            unused = dict.fromkeys((*BUILD_NAMES, "kv_memory", "disk_cache_key"))
-            with (
-                open_engine(str(paths[0]), device, **placement, **unused) as engine,
-                progress_bars() as progress,
-            ):
+            engine = open_engine(
+                str(paths[0]), device, threads=options["threads"], weights_from=opened.weights_from
+            )
+            with engine, progress_bars() as progress:
                 outcomes = suite.run(engine, progress)
         if text:
             with progress_bars() as progress:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from infc.cli.options import cache_option, weights_option
+from infc.cli.options import ANY_PATH, CACHE_OPTION, WEIGHTS_OPTION, with_options
 from infc.cli.terminal import print_table, progress_bars
 from infc.utils.sizes import format_size
 
@@ -18,16 +18,15 @@ if TYPE_CHECKING:
 _COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV tokens", "ms/token", "Kernels"
 
 
+@with_options(WEIGHTS_OPTION, CACHE_OPTION)
 @click.command("inspect")
-@click.argument("artifact")
+@click.argument("artifact", type=ANY_PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--kernels", is_flag=True, help="List every kernel with its configuration.")
 @click.option("--tensors", is_flag=True, help="List every matrix with its format.")
 @click.option(
     "--verify", is_flag=True, help="Check every file's hash, and with --weights-from the checkpoint's."
 )
-@weights_option
-@cache_option
 def command(
     artifact: str, as_json: bool, kernels: bool, tensors: bool, verify: bool, weights_from: tuple[str, ...]
 ) -> None:
@@ -62,7 +61,7 @@ def command(
 
 
 def _verify(artifact: "Artifact") -> None:
-    """It reads every byte, and corrects the hashes that the cache remembers."""
+    """Hash every file again. This also corrects the hashes that the cache remembers."""
     from infc.build_cache.store import BuildCache
     from infc.weights.loader import check_sources, verify_packed
 

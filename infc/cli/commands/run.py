@@ -6,11 +6,13 @@ from typing import Any, BinaryIO
 
 import click
 
-from infc.cli.engine_options import engine_options, open_engine
+from infc.cli.engine_options import ENGINE_OPTIONS, open_engine
+from infc.cli.options import ANY_PATH, pop_options, with_options
 
 
+@with_options(*ENGINE_OPTIONS)
 @click.command("run")
-@click.argument("artifact")
+@click.argument("artifact", type=ANY_PATH)
 @click.option("-p", "--prompt", help="The prompt.  [default: standard input, or a chat on a terminal]")
 @click.option(
     "--batch",
@@ -26,21 +28,24 @@ from infc.cli.engine_options import engine_options, open_engine
 @click.option(
     "-n", "--max-tokens", type=int, help="The longest answer.  [default: until the context is full]"
 )
-@click.option("--temperature", type=float, help="[default: 0, which is greedy]")
-@click.option("--top-k", type=int)
-@click.option("--top-p", type=float)
-@click.option("--min-p", type=float)
-@click.option("--repetition-penalty", type=float)
-@click.option("--presence-penalty", type=float)
-@click.option("--frequency-penalty", type=float)
-@click.option("--seed", type=int)
+@click.option("--temperature", type=float, help="How freely to sample.  [default: 0, which is greedy]")
+@click.option("--top-k", type=int, help="Sample among this many likeliest tokens.")
+@click.option(
+    "--top-p", type=float, help="Sample among the likeliest tokens that together have this probability."
+)
+@click.option("--min-p", type=float, help="Sample among tokens at least this fraction as likely as the best.")
+@click.option("--repetition-penalty", type=float, help="Above 1, avoid the tokens of the prompt and answer.")
+@click.option("--presence-penalty", type=float, help="Lower the logit of each token that the answer has.")
+@click.option(
+    "--frequency-penalty", type=float, help="Lower a token's logit for each time that the answer has it."
+)
+@click.option("--seed", type=int, help="The same seed samples the same answer.  [default: random]")
 @click.option("--stop", multiple=True, help="End the answer before this text. May be repeated.")
 @click.option("--ignore-eos", is_flag=True, default=None, help="Go on past the end of the turn.")
 @click.option(
     "--logprobs", type=int, metavar="N", help="Report logprobs, with N alternatives. Implies --json."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line, with token ids and usage.")
-@engine_options
 def command(
     artifact: str,
     prompt: str | None,
@@ -48,7 +53,6 @@ def command(
     raw: bool,
     system: str | None,
     as_json: bool,
-    placement: dict[str, Any],
     **options: Any,
 ) -> None:
     """Answer a prompt, a file of requests or a chat. In a batch, the sampling options are each line's defaults.
@@ -58,6 +62,7 @@ def command(
     from infc.cli import answers
     from infc.runtime.requests.request import Request
 
+    engine_options = pop_options(options, ENGINE_OPTIONS)
     if batch and (prompt is not None or system is not None):
         raise click.UsageError("--batch takes its prompts from the file, so leave out -p and --system.")
     if raw and system is not None:
@@ -77,7 +82,7 @@ def command(
     if prompt is None and not batch and not sys.stdin.isatty():
         prompt = answers.decode(sys.stdin.buffer.read(), "Standard input")
 
-    with open_engine(artifact, **placement) as engine:
+    with open_engine(artifact, **engine_options) as engine:
         engine.setting.adapter(options["model"])
         if engine.model.adapters and not batch and "model" not in fields:
             names = ", ".join(engine.model.adapters)

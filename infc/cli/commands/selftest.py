@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from infc.cli.options import ExistingPath
+from infc.cli.options import ANY_PATH, ExistingPath, device_option, with_options
 from infc.errors import InfcError
 from infc.selftest.tasks import PHASES
 
@@ -16,69 +16,67 @@ if TYPE_CHECKING:
     from infc.selftest.reporting.results import SelftestResult
 
 _SECONDS = click.FloatRange(0, 1e9, min_open=True)
-_RUN_OPTIONS = (
-    click.option(
-        "--only", multiple=True, metavar="PATTERN", help="Cases with this in their names. May be repeated."
+RUN_OPTIONS = (
+    click.Option(
+        ["--only"],
+        multiple=True,
+        metavar="PATTERN",
+        help="Run the cases with this in their names. May be repeated.",
     ),
-    click.option("--skip", multiple=True, metavar="PATTERN", help="Leave out such cases. May be repeated."),
-    click.option("--list", "only_list", is_flag=True, help="Print the chosen cases, and run none."),
-    click.option(
-        "-o",
-        "--output",
+    click.Option(
+        ["--skip"],
+        multiple=True,
+        metavar="PATTERN",
+        help="Leave out the cases with this in their names. May be repeated.",
+    ),
+    click.Option(["--list", "only_list"], is_flag=True, help="Print the chosen cases, and run none."),
+    click.Option(
+        ["-o", "--output"],
         type=click.Path(file_okay=False, path_type=Path),
         help="A folder for the results and the report. Cases that it has are not run again.",
     ),
-    click.option(
-        "--resume",
+    click.Option(
+        ["--resume"],
         type=ExistingPath(path_type=Path),
         help="Also take the results of this folder or results.jsonl, as from another machine.",
     ),
-    click.option("--again", is_flag=True, help="Run cases that have a result too."),
-    click.option("--budget", type=_SECONDS, metavar="SECONDS", help="Stop after this long."),
-    click.option(
-        "--case-seconds",
+    click.Option(["--again"], is_flag=True, help="Run cases that have a result too."),
+    click.Option(["--budget"], type=_SECONDS, metavar="SECONDS", help="Stop after this long."),
+    click.Option(
+        ["--case-seconds"],
         type=_SECONDS,
         metavar="SECONDS",
         help="Each case's time limit, in place of its own.",
     ),
-    click.option(
-        "--jobs",
+    click.Option(
+        ["--jobs"],
         type=click.IntRange(0, 256),
         help="Cases at once, where none is timed. 0 stays in this process.  [default: one for each core]",
     ),
 )
+"""`only` and `skip` choose the cases, and the rest are for `run_plan`."""
 
 
-def run_options(command: Callable[..., None]) -> Callable[..., None]:
-    """`only` and `skip` are for the `SelftestOptions`, and the rest for `run_plan`."""
-    for option in reversed(_RUN_OPTIONS):
-        command = option(command)
-    return command
-
-
-@click.command("selftest")
-@click.argument("artifact", required=False)
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "simulated"]),
-    default="auto",
-    help="auto is the cards here, else the CPU.",
+@with_options(
+    device_option("auto is the cards here, else the CPU. simulated runs the cards' PTX on the CPU."),
+    *RUN_OPTIONS,
 )
+@click.command("selftest")
+@click.argument("artifact", type=ANY_PATH, required=False)
 @click.option("--target", help="The cards to simulate.  [default: rtx3090,rtx5090, or a kit's first]")
-@click.option("--quick", is_flag=True, help="One small model only, in this process.")
+@click.option("--quick", is_flag=True, help="Check one small model only, in this process.")
 @click.option(
     "--phase",
     "phases",
     multiple=True,
     type=click.Choice(PHASES),
-    help="May be repeated.  [default: correctness, and in a kit all]",
+    help="The kind of cases to run. May be repeated.  [default: correctness, and in a kit all]",
 )
 @click.option(
     "--kit",
     type=click.Path(path_type=Path),
     help="An unpacked card kit, whose artifacts are compiled already.",
 )
-@run_options
 def command(
     artifact: str | None,
     device: str,

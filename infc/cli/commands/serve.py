@@ -10,44 +10,71 @@ from typing import Any
 
 import click
 
-from infc.cli.engine_options import engine_options, open_engine
+from infc.cli.engine_options import ENGINE_OPTIONS, open_engine
+from infc.cli.options import ANY_PATH, pop_options, with_options
 from infc.cli.server_config import mentions_keys, read_keys, use_config
 from infc.cli.server_log import server_log
 from infc.errors import InfcError, StuckError
 
 
+@with_options(*ENGINE_OPTIONS)
 @click.command("serve")
-@click.argument("artifact")
+@click.argument("artifact", type=ANY_PATH)
 @click.option(
-    "--config", metavar="FILE", is_eager=True, callback=use_config, help="Options and named keys, in TOML."
+    "--config",
+    type=ANY_PATH,
+    metavar="FILE",
+    is_eager=True,
+    callback=use_config,
+    help="A TOML file with any of these options, the artifact and named keys. The command line overrides it.",
 )
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
-    "--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes any free port."
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8000,
+    show_default=True,
+    help="The port, or 0 for any free one.",
 )
-@click.option("--api-key", metavar="KEY", multiple=True, help="May be repeated. $INFC_API_KEY adds more.")
 @click.option(
-    "--api-key-file", metavar="FILE", multiple=True, help="One key on each line. SIGHUP reads it again."
+    "--api-key",
+    metavar="KEY",
+    multiple=True,
+    help="A key that clients must send. May be repeated, and $INFC_API_KEY adds more.",
 )
-@click.option("--alias", metavar="NAME", help="The model's name in responses.")
 @click.option(
-    "--cors-origin", metavar="URL", multiple=True, help="A site whose pages may call the server, or *."
+    "--api-key-file",
+    type=ANY_PATH,
+    metavar="FILE",
+    multiple=True,
+    help="A file with one key on each line, and # comments. May be repeated. SIGHUP reads it again.",
+)
+@click.option("--alias", metavar="NAME", help="The model's name in responses.  [default: the artifact's]")
+@click.option(
+    "--cors-origin",
+    metavar="URL",
+    multiple=True,
+    help="A site whose pages may call the server, or *. May be repeated.",
 )
 @click.option(
     "--allowed-host",
     metavar="NAME",
     multiple=True,
-    help="A name by which a server with no keys is reached, like llm.example.com.",
+    help="A name by which a server with no keys is reached, like llm.example.com or *.example.com. May be repeated.",
 )
 @click.option("--check", is_flag=True, help="Read the options and the keys, and exit.")
 @click.option(
     "--reasoning-budget",
     type=click.IntRange(0),
     metavar="TOKENS",
-    help="For requests that give none. 0 switches reasoning off.",
+    help="The most reasoning for a request that gives no budget. 0 switches it off.  [default: no limit]",
 )
 @click.option(
-    "--max-queue", type=int, default=1024, show_default=True, help="Requests that may wait. Others get a 429."
+    "--max-queue",
+    type=int,
+    default=1024,
+    show_default=True,
+    help="Requests that may wait beyond --max-batch. Others get a 429.",
 )
 @click.option(
     "--drain-seconds",
@@ -64,7 +91,6 @@ from infc.errors import InfcError, StuckError
     metavar="SECONDS",
     help="A step that takes longer ends the server, or restarts one of several workers.",
 )
-@engine_options
 def command(
     artifact: str,
     config: str | None,
@@ -76,7 +102,6 @@ def command(
     allowed_host: tuple[str, ...],
     check: bool,
     max_queue: int,
-    placement: dict[str, Any],
     **others: Any,
 ) -> None:
     """Serve OpenAI's and Anthropic's APIs, and a chat page. It prints its address once it is ready.
@@ -89,6 +114,7 @@ def command(
     from infc.runtime.server.config import ServerConfig
     from infc.runtime.server.launcher import bind, is_loopback, serve
 
+    engine_options = pop_options(others, ENGINE_OPTIONS)
     keyring = Keyring()
     # From before the first reading, so that no reload is lost.
     signal.signal(signal.SIGHUP, lambda number, frame: setattr(keyring, "is_stale", True))
@@ -111,8 +137,8 @@ def command(
             click.echo("note: the server has no API keys, so anyone who can reach it can use it.", err=True)
         # The engine's thread must not wait the usual 5 ms for the GIL while the event loop is busy.
         sys.setswitchinterval(0.0005)
-        placement |= {"max_queue": max_queue, "step_timeout": settings.step_timeout}
-        with open_engine(artifact, cpu_fallback=False, **placement) as engine:
+        engine_options |= {"max_queue": max_queue, "step_timeout": settings.step_timeout}
+        with open_engine(artifact, cpu_fallback=False, **engine_options) as engine:
             workers = engine.statistics().workers
 
             def ready() -> None:

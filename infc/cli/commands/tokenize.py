@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from infc.cli.options import ANY_PATH
 from infc.errors import InfcError
 from infc.utils.paths import user_path
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @click.command("tokenize")
-@click.argument("model")
+@click.argument("model", type=ANY_PATH)
 @click.option("--no-special", is_flag=True, help="Add no BOS or EOS.")
 def command(model: str, no_special: bool) -> None:
     """Read a JSON string from each line of standard input, and print a JSON list of its token ids.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from infc.cli.options import cache_option
+from infc.cli.options import ANY_PATH, CACHE_OPTION, device_option, with_options
 from infc.cli.terminal import progress_bars
 from infc.selftest.fixtures.hardware import find_cards
 from infc.utils.paths import resolved
@@ -17,8 +17,12 @@ if TYPE_CHECKING:
     from infc.targets.records import TuningRecord
 
 
+@with_options(
+    device_option("auto is the devices that the artifact would run on. simulated is a rehearsal."),
+    CACHE_OPTION,
+)
 @click.command("tune")
-@click.argument("artifact")
+@click.argument("artifact", type=ANY_PATH)
 @click.option(
     "-o",
     "--output",
@@ -26,12 +30,6 @@ if TYPE_CHECKING:
     default="tuning.jsonl",
     show_default=True,
     help="The file to add records to. Jobs that it has are skipped.",
-)
-@click.option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "simulated"]),
-    default="auto",
-    help="auto is the devices that the artifact would run on. simulated is a rehearsal.",
 )
 @click.option(
     "--candidates",
@@ -45,7 +43,6 @@ if TYPE_CHECKING:
 )
 @click.option("--again", is_flag=True, help="Measure jobs that have a record too.")
 @click.option("--threads", type=click.IntRange(1, 1024), help="CPU threads.  [default: one for each core]")
-@cache_option
 def command(
     artifact: str,
     output: Path,
