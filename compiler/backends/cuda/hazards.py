@@ -11,7 +11,7 @@ from infc.compiler.backends.cuda.sass import SassCode, SassInstruction
 from infc.targets.cuda.cubin import Cubin
 
 Scan = Callable[[SassCode, Cubin], Iterator[str]]
-"""It gives a sentence for each instruction at fault."""
+"""A check for one miscompilation. It yields a sentence for each instruction at fault."""
 
 _WAIT = "WARPGROUP.DEPBAR"
 _WARP_GROUP_THREADS = 128
@@ -67,7 +67,7 @@ def busy_registers(code: SassCode, cubin: Cubin) -> Iterator[str]:
     return (found[index] for index in sorted(found))
 
 
-def _where(code: SassCode, accepts: Callable[[SassInstruction], bool]) -> list[int]:
+def _indices_where(code: SassCode, accepts: Callable[[SassInstruction], bool]) -> list[int]:
     return [index for index, each in enumerate(code.instructions) if accepts(each)]
 
 
@@ -87,11 +87,11 @@ def unwritten_registers(code: SassCode, cubin: Cubin) -> Iterator[str]:
     """An instruction reads a register that no path to it has written, when it first runs."""
     successors, written = list(code.successors), [each.written for each in code.instructions]
     # A call counts as one instruction that writes all that its function does.
-    for index in _where(code, lambda each: each.operation == "CALL"):
+    for index in _indices_where(code, lambda each: each.operation == "CALL"):
         called = code.reached([index], lambda each: each.operation == "RET")
         successors[index] = [index + 1, *successors[index]]
         written[index] = frozenset(name for each in called for name in each.written)
-    for index in _where(code, lambda each: each.operation == "RET"):
+    for index in _indices_where(code, lambda each: each.operation == "RET"):
         successors[index] = [index + 1] if code.instructions[index].guard else []
     before: dict[int, frozenset[str]] = {0: frozenset()}
     for index in _reverse_postorder(successors):
@@ -105,7 +105,7 @@ def unwritten_registers(code: SassCode, cubin: Cubin) -> Iterator[str]:
 
 def missing_fences(code: SassCode, cubin: Cubin) -> Iterator[str]:
     """A wgmma follows a store to shared memory, or the wait for a copy there, with no proxy fence between."""
-    writes = _where(code, lambda each: each.operation in ("STS", "STSM", "DEPBAR"))
+    writes = _indices_where(code, lambda each: each.operation in ("STS", "STSM", "DEPBAR"))
     for each in code.reached(writes, lambda each: each.name.startswith("FENCE.VIEW.ASYNC")):
         if each.is_wgmma:
             yield f"{each} may read shared memory that was written since the last proxy fence"
@@ -114,7 +114,7 @@ def missing_fences(code: SassCode, cubin: Cubin) -> Iterator[str]:
 def missing_barriers(code: SassCode, cubin: Cubin) -> Iterator[str]:
     """Shared memory is written after a wait that covers only one of the program's warp groups."""
     if cubin.threads > _WARP_GROUP_THREADS:
-        waits = _where(code, lambda each: each.name.startswith(_WAIT))
+        waits = _indices_where(code, lambda each: each.name.startswith(_WAIT))
         for each in code.reached(waits, lambda each: each.name.startswith("BAR.SYNC")):
             if each.operation in ("STS", "STSM", "LDGSTS"):
                 yield f"{each} may overwrite what another warp group's wgmma still reads"

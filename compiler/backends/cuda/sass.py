@@ -77,6 +77,8 @@ class SassInstruction:
 
 @dataclass(frozen=True)
 class SassCode:
+    """A kernel's instructions, and the control flow between them."""
+
     instructions: Sequence[SassInstruction]
     labels: Mapping[str, int]
     """The index of the instruction that follows each."""

@@ -19,26 +19,26 @@ import infc
 from infc.build_cache.store import BuildCache, digest
 from infc.errors import InfcError, explain_process_failure
 
-_HOME = str(Path(infc.__file__).parent.parent)
+_IMPORT_ROOT = str(Path(infc.__file__).parent.parent)
 """Workers must find this very infc, which may be a bare checkout."""
 _ASSEMBLERS = "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"
-_KEPT = {*_ASSEMBLERS, "TRITON_CACHE_DIR", "TRITON_HOME"}
-_SWITCHES = "TRITON_", "PTXAS_", "DISABLE_", "LLVM_", "MLIR_", "USE_IR_LOC"
+_KEPT_VARIABLES = {*_ASSEMBLERS, "TRITON_CACHE_DIR", "TRITON_HOME"}
+_DEBUG_PREFIXES = "TRITON_", "PTXAS_", "DISABLE_", "LLVM_", "MLIR_", "USE_IR_LOC"
 """Triton's debugging switches change its output, and a build's key holds no environment."""
-_WORKER = "triton_worker", "workarounds", "hazards", "sass"
-"""The modules that decide what a worker answers."""
+_WORKER_MODULES = "triton_worker", "workarounds", "hazards", "sass"
+"""The modules that decide what a worker returns. Their text is part of every cubin's cache key."""
 _FAILED_PASS = "PassManager::run failed"
 """A fault in Triton's own passes recurs for the same source, so it is cached. A full disk or a killed worker is not."""
 
 
 def triton_identity(store: BuildCache) -> list[str]:
-    """Its release, and any assembler that replaces its own."""
+    """Triton's release, and the hash of any assembler that replaces its own."""
     paths = (Path(os.environ.get(name, "")) for name in _ASSEMBLERS)
     return [version("triton"), *(store.describe(path).sha256 if path.is_file() else "" for path in paths)]
 
 
 class CompileError(InfcError):
-    pass
+    """Triton failed on a kernel, or miscompiled it."""
 
 
 @dataclass(frozen=True)
@@ -60,14 +60,14 @@ class CompileResult:
     toolkit: int
     """The major version of CUDA that the assembler belongs to."""
     hazard: str | None
-    """Why the cubin may give wrong results, if a scan found a known miscompilation that could not be mended."""
+    """Why the cubin may give wrong results, if a scan found a known miscompilation that has no workaround."""
 
 
 class TritonPool:
-    """Each thread that needs a kernel which the cache lacks gets a process of its own."""
+    """Compiles through the build cache. Each thread that misses the cache gets a worker process of its own."""
 
     def __init__(self, store: BuildCache) -> None:
-        worker = [Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _WORKER]
+        worker = [Path(__file__).with_name(f"{name}.py").read_text("utf-8") for name in _WORKER_MODULES]
         self._store, self._identity = store, digest(triton_identity(store), worker)
         self._workers: dict[int, subprocess.Popen[bytes]] = {}
         self._lock, self._closed = threading.Lock(), False
@@ -80,54 +80,54 @@ class TritonPool:
                 environment = {
                     name: value
                     for name, value in os.environ.items()
-                    if name in _KEPT or not name.startswith(_SWITCHES)
+                    if name in _KEPT_VARIABLES or not name.startswith(_DEBUG_PREFIXES)
                 } | {
-                    "PYTHONPATH": os.pathsep.join(filter(None, [_HOME, os.environ.get("PYTHONPATH")])),
+                    "PYTHONPATH": os.pathsep.join(filter(None, [_IMPORT_ROOT, os.environ.get("PYTHONPATH")])),
                     # Line information would put the source's path and time into the cubin.
                     "TRITON_DISABLE_LINE_INFO": "1",
                 }
-                command = [sys.executable, "-P", "-m", "infc.compiler.backends.cuda.triton_worker"]
+                command = [sys.executable, "-P", "-m", f"{__package__}.triton_worker"]
                 self._workers[thread] = subprocess.Popen(
                     command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
                 )
             return self._workers[thread]
 
-    def compile(self, order: CompileRequest) -> CompileResult:
+    def compile(self, request: CompileRequest) -> CompileResult:
         def make(folder: Path) -> None:
             try:
-                made = self._ask_worker(order)
+                result = self._ask_worker(request)
             except CompileError as error:
                 if _FAILED_PASS not in str(error):
                     raise
                 (folder / "failure.txt").write_text(str(error), "utf-8")
                 return
-            (folder / "kernel.cubin").write_bytes(made.cubin)
-            (folder / "kernel.json").write_text(json.dumps(astuple(made)[1:]))
+            (folder / "kernel.cubin").write_bytes(result.cubin)
+            (folder / "kernel.json").write_text(json.dumps(astuple(result)[1:]))
 
-        with self._store.entry("kernels", digest(self._identity, astuple(order)), make) as folder:
+        with self._store.entry("kernels", digest(self._identity, astuple(request)), make) as folder:
             if (failure := folder / "failure.txt").exists():
                 raise CompileError(failure.read_text("utf-8"))
             return CompileResult(
                 (folder / "kernel.cubin").read_bytes(), *json.loads((folder / "kernel.json").read_bytes())
             )
 
-    def _ask_worker(self, order: CompileRequest) -> CompileResult:
+    def _ask_worker(self, request: CompileRequest) -> CompileResult:
         worker = self._worker()
         assert worker.stdin and worker.stdout
         try:
-            pickle.dump(order, worker.stdin)
+            pickle.dump(request, worker.stdin)
             worker.stdin.flush()
-            answer = pickle.load(worker.stdout)
+            reply = pickle.load(worker.stdout)
         except (EOFError, OSError, ValueError):
-            answer = f"Its process ended with status {worker.wait()}."
-        if isinstance(answer, str):
-            advice = explain_process_failure(worker.returncode or 0, answer) or (
+            reply = f"Its process ended with status {worker.wait()}."
+        if isinstance(reply, str):
+            advice = explain_process_failure(worker.returncode or 0, reply) or (
                 "Check that its cache (TRITON_CACHE_DIR) is writable, or try Triton 3.7.1, which infc is tested on."
             )
             raise CompileError(
-                f"Triton could not compile {order.entry} for sm_{order.capability}. {advice}\n{answer[-2000:]}"
+                f"Triton could not compile {request.entry} for sm_{request.capability}. {advice}\n{reply[-2000:]}"
             )
-        return answer
+        return reply
 
     def close(self) -> None:
         with self._lock:

@@ -84,7 +84,7 @@ def add_proxy_fences(ptx: str) -> str:
 
 
 def add_barriers(ptx: str) -> str:
-    """Anything may be written after a branch, and threads may part there."""
+    """Anything may be written after a branch, and threads may diverge there."""
     writes = r"\bbra\b|st\.shared|stmatrix|cp\.async\.c[ag]"
     return _separate(ptx, r"wgmma\.wait_group", writes, "bar.sync 0")
 
@@ -112,13 +112,13 @@ _REWRITES: dict[hazards.Scan, tuple[Callable[[str], str], ...]] = {
     hazards.packed_additions: (split_packed_additions,),
     hazards.fused_clamps: (hide_lower_bounds,),
 }
-"""For each scan, in the order to try them."""
+"""The rewrites for each scan's hazard, in the order to try them."""
 
 
 def apply_workarounds(
     ptx: str, cubin: bytes, assemble: Callable[[str], bytes]
 ) -> tuple[str, bytes, str | None]:
-    """The PTX, the cubin that was assembled from exactly that, and any hazard that no rewrite removed."""
+    """Returns the PTX, the cubin that was assembled from exactly that, and any hazard that no rewrite removed."""
     if not _AT_RISK.search(ptx):
         return ptx, cubin, None
     untried = {scan: list(rewrites) for scan, rewrites in _REWRITES.items()}
