@@ -13,7 +13,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import click
 
 from infc.cli.commands.selftest import RUN_OPTIONS, run_plan
-from infc.cli.options import with_options
 from infc.errors import InfcError
 from infc.runtime.devices.cuda.discovery import local_cards
 from infc.selftest.plan import SelftestOptions, SelftestPlan
@@ -36,8 +35,7 @@ def document(title: str, results: list[SelftestResult]) -> dict[str, object]:
     return {"device": title, "bandwidth": figures.bandwidth, "rows": rows + errors}
 
 
-@with_options(*RUN_OPTIONS)
-@click.command(help=__doc__)
+@click.command(help=__doc__, params=list(RUN_OPTIONS))
 @click.option("--simulated", metavar="CARD", help="Rehearse on this simulated card.")
 @click.option("--json", "json_file", type=click.Path(path_type=Path), help="Also write the figures here.")
 def main(

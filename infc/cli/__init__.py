@@ -38,7 +38,11 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        return import_module(f"infc.cli.commands.{name}").command if name in _COMMANDS else None
+        if name not in _COMMANDS:
+            return None
+        command = import_module(f"infc.cli.commands.{name}").command
+        command.name = name
+        return command
 
     def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from infc.cli.options import ExistingPath, json_object
+from infc.cli.options import CACHE_OPTION, ExistingPath, json_object
 from infc.errors import InfcError
 from infc.utils.paths import user_path
 from infc.utils.progress import Progress
@@ -96,6 +96,7 @@ BUILD_OPTIONS = (
     ),
 )
 """`infc compile` has these and more. The other commands take them only with a model."""
+BUILD_SECTION = {"Build options, for a model in place of an artifact": (*BUILD_OPTIONS, CACHE_OPTION)}
 _SUFFIXES = ".gguf", ".onnx"
 
 

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
-from infc.cli.build_options import BUILD_OPTIONS, artifact_for
+from infc.cli.build_options import BUILD_OPTIONS, BUILD_SECTION, artifact_for
 from infc.cli.options import (
     ANY_PATH,
-    CACHE_OPTION,
     THREADS_OPTION,
     WEIGHTS_OPTION,
     device_option,
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 
 _SIMULATED_KV_MEMORY = "256MB"
 """A simulated card's memory is this process's, so its pool does not fill the card."""
-ENGINE_OPTIONS = (
+_OPTIONS = (
     device_option(
         "cpu leaves the cards unused. simulated runs their kernels' PTX on the CPU, for small models."
     ),
@@ -105,9 +104,9 @@ ENGINE_OPTIONS = (
         help="A prompt with at least this many uncached tokens goes to a prefill worker.",
     ),
     WEIGHTS_OPTION,
-    CACHE_OPTION,
-    *BUILD_OPTIONS,
 )
+ENGINE_SECTIONS = {"Engine options": _OPTIONS, **BUILD_SECTION}
+ENGINE_OPTIONS = *_OPTIONS, *BUILD_OPTIONS
 
 
 def open_engine(name: str, device: str, **options: Any) -> "Engine":

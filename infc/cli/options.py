@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import click
 from infc.errors import explain_os_error
 from infc.utils.paths import user_path
 
+Sections = Mapping[str, Sequence[click.Option]]
 ANY_PATH = click.Path(readable=False)
 """Text that may name a file or a folder. It is not checked here, but the shell completes it as a path."""
 
@@ -31,14 +32,27 @@ class ExistingPath(click.Path):
         return super().convert(value, param, ctx)
 
 
-def with_options(*options: click.Option) -> Callable[[click.Command], click.Command]:
-    """A decorator that adds shared options to a command, after its own."""
+class SectionedCommand(click.Command):
+    """A command with shared options after its own. Those of `sections` stand under their own headings in the help."""
 
-    def add(command: click.Command) -> click.Command:
-        command.params += options
-        return command
+    def __init__(self, shared: Sequence[click.Option], sections: Sections, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.headings = {option: heading for heading, options in sections.items() for option in options}
+        self.params += *shared, *self.headings
 
-    return add
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for option in self.get_params(context):
+            if isinstance(option, click.Option) and (record := option.get_help_record(context)):
+                sections.setdefault(self.headings.get(option, "Options"), []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records)
+
+
+def command_with(*shared: click.Option, sections: Sections | None = None) -> Callable[..., SectionedCommand]:
+    """A decorator like `click.command()`, which also adds options that other commands have too."""
+    return click.command(cls=SectionedCommand, shared=shared, sections=sections or {})
 
 
 def pop_options(arguments: dict[str, Any], options: Iterable[click.Option]) -> dict[str, Any]:

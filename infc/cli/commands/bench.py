@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
-from infc.cli.engine_options import ENGINE_OPTIONS, open_engine
-from infc.cli.options import ANY_PATH, pop_options, with_options
+from infc.cli.engine_options import ENGINE_OPTIONS, ENGINE_SECTIONS, open_engine
+from infc.cli.options import ANY_PATH, command_with, pop_options
 from infc.cli.terminal import print_table
 from infc.errors import InfcError
 
@@ -42,8 +42,7 @@ def _token_range(context: click.Context, option: click.Parameter, text: str) -> 
     return int(found[1]), int(found[2] or found[1])
 
 
-@with_options(*ENGINE_OPTIONS)
-@click.command("bench")
+@command_with(sections=ENGINE_SECTIONS)
 @click.argument("subject", type=ANY_PATH, metavar="ARTIFACT|URL")
 @click.option(
     "-c", "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="Clients at once."

@@ -4,18 +4,17 @@ import json
 
 import click
 
-from infc.cli.options import CACHE_OPTION, with_options
+from infc.cli.options import CACHE_OPTION
 from infc.cli.terminal import print_table
 from infc.utils.sizes import format_size, parse_size
 
 
-@click.group("cache")
+@click.group()
 def command() -> None:
     """Show or shrink the build cache."""
 
 
-@with_options(CACHE_OPTION)
-@command.command()
+@command.command(params=[CACHE_OPTION])
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def info(as_json: bool) -> None:
     """Show where the cache is, and what it holds."""
@@ -39,8 +38,7 @@ def info(as_json: bool) -> None:
     print_table(["Kind", "Entries", "Size (kinds share files)"], rows)
 
 
-@with_options(CACHE_OPTION)
-@command.command()
+@command.command(params=[CACHE_OPTION])
 @click.option(
     "--size",
     metavar="SIZE",

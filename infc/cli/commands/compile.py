@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from infc.cli.build_options import BUILD_OPTIONS
-from infc.cli.options import ANY_PATH, CACHE_OPTION, json_object, with_options
+from infc.cli.options import ANY_PATH, CACHE_OPTION, command_with, json_object
 from infc.cli.terminal import progress_bars
 
 
@@ -19,8 +19,7 @@ def _counts(context: click.Context, option: click.Parameter, text: str | None) -
         raise click.BadParameter("give one layer count for each target, like 12,18.") from None
 
 
-@with_options(CACHE_OPTION)
-@click.command("compile", params=list(BUILD_OPTIONS))
+@command_with(sections={"Build options": (*BUILD_OPTIONS, CACHE_OPTION)})
 @click.argument("model", type=ANY_PATH)
 @click.option(
     "-o", "--output", type=ANY_PATH, metavar="DIR", help="The artifact's folder.  [default: NAME.infc]"

@@ -11,17 +11,16 @@ from typing import Any
 
 import click
 
-from infc.cli.build_options import BUILD_OPTIONS, artifact_for
+from infc.cli.build_options import BUILD_OPTIONS, BUILD_SECTION, artifact_for
 from infc.cli.engine_options import open_engine, simulated_driver
 from infc.cli.options import (
     ANY_PATH,
-    CACHE_OPTION,
     THREADS_OPTION,
     WEIGHTS_OPTION,
     ExistingPath,
+    command_with,
     device_option,
     pop_options,
-    with_options,
 )
 from infc.cli.terminal import progress_bars
 
@@ -67,15 +66,12 @@ _THRESHOLDS = (
 _FILE = ExistingPath(dir_okay=False, path_type=Path)
 
 
-@with_options(
-    *(each.option() for each in _THRESHOLDS),
+@command_with(
     device_option("cpu leaves the cards unused. simulated runs their kernels' PTX on the CPU."),
     THREADS_OPTION,
     WEIGHTS_OPTION,
-    CACHE_OPTION,
-    *BUILD_OPTIONS,
+    sections={"Thresholds": [each.option() for each in _THRESHOLDS], **BUILD_SECTION},
 )
-@click.command("eval")
 @click.argument("artifact", type=ANY_PATH)
 @click.option("--text", type=_FILE, help="UTF-8 text to measure perplexity on.")
 @click.option(

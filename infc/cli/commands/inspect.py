@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from infc.cli.options import ANY_PATH, CACHE_OPTION, WEIGHTS_OPTION, with_options
+from infc.cli.options import ANY_PATH, CACHE_OPTION, WEIGHTS_OPTION, command_with
 from infc.cli.terminal import print_table, progress_bars
 from infc.utils.sizes import format_size
 
@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 _COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV tokens", "ms/token", "Kernels"
 
 
-@with_options(WEIGHTS_OPTION, CACHE_OPTION)
-@click.command("inspect")
+@command_with(WEIGHTS_OPTION, CACHE_OPTION)
 @click.argument("artifact", type=ANY_PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--kernels", is_flag=True, help="List every kernel with its configuration.")

@@ -6,12 +6,11 @@ from typing import Any, BinaryIO
 
 import click
 
-from infc.cli.engine_options import ENGINE_OPTIONS, open_engine
-from infc.cli.options import ANY_PATH, pop_options, with_options
+from infc.cli.engine_options import ENGINE_OPTIONS, ENGINE_SECTIONS, open_engine
+from infc.cli.options import ANY_PATH, command_with, pop_options
 
 
-@with_options(*ENGINE_OPTIONS)
-@click.command("run")
+@command_with(sections=ENGINE_SECTIONS)
 @click.argument("artifact", type=ANY_PATH)
 @click.option("-p", "--prompt", help="The prompt.  [default: standard input, or a chat on a terminal]")
 @click.option(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from infc.cli.options import ANY_PATH, ExistingPath, device_option, with_options
+from infc.cli.options import ANY_PATH, ExistingPath, command_with, device_option
 from infc.errors import InfcError
 from infc.selftest.tasks import PHASES
 
@@ -57,11 +57,10 @@ RUN_OPTIONS = (
 """`only` and `skip` choose the cases, and the rest are for `run_plan`."""
 
 
-@with_options(
+@command_with(
     device_option("auto is the cards here, else the CPU. simulated runs the cards' PTX on the CPU."),
     *RUN_OPTIONS,
 )
-@click.command("selftest")
 @click.argument("artifact", type=ANY_PATH, required=False)
 @click.option("--target", help="The cards to simulate.  [default: rtx3090,rtx5090, or a kit's first]")
 @click.option("--quick", is_flag=True, help="Check one small model only, in this process.")

@@ -10,15 +10,14 @@ from typing import Any
 
 import click
 
-from infc.cli.engine_options import ENGINE_OPTIONS, open_engine
-from infc.cli.options import ANY_PATH, pop_options, with_options
+from infc.cli.engine_options import ENGINE_OPTIONS, ENGINE_SECTIONS, open_engine
+from infc.cli.options import ANY_PATH, command_with, pop_options
 from infc.cli.server_config import mentions_keys, read_keys, use_config
 from infc.cli.server_log import server_log
 from infc.errors import InfcError, StuckError
 
 
-@with_options(*ENGINE_OPTIONS)
-@click.command("serve")
+@command_with(sections=ENGINE_SECTIONS)
 @click.argument("artifact", type=ANY_PATH)
 @click.option(
     "--config",

@@ -7,7 +7,7 @@ import click
 from infc.cli.terminal import print_table
 
 
-@click.command("targets")
+@click.command()
 @click.argument("name", required=False)
 def command(name: str | None) -> None:
     """List the devices that infc compiles for. With a NAME, or auto for the cards here, print its TOML file."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
 
-@click.command("tokenize")
+@click.command()
 @click.argument("model", type=ANY_PATH)
 @click.option("--no-special", is_flag=True, help="Add no BOS or EOS.")
 def command(model: str, no_special: bool) -> None:

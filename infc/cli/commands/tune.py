@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from infc.cli.options import ANY_PATH, CACHE_OPTION, device_option, with_options
+from infc.cli.options import ANY_PATH, CACHE_OPTION, command_with, device_option
 from infc.cli.terminal import progress_bars
 from infc.selftest.fixtures.hardware import find_cards
 from infc.utils.paths import resolved
@@ -17,11 +17,10 @@ if TYPE_CHECKING:
     from infc.targets.records import TuningRecord
 
 
-@with_options(
+@command_with(
     device_option("auto is the devices that the artifact would run on. simulated is a rehearsal."),
     CACHE_OPTION,
 )
-@click.command("tune")
 @click.argument("artifact", type=ANY_PATH)
 @click.option(
     "-o",
