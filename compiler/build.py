@@ -206,7 +206,7 @@ class Build:
         from infc.compiler.programs import trace_programs
 
         with suppress_warnings():
-            programs = [part.plan.program for part in trace_programs(self.inputs, None).values()]
+            programs = [part.program for part in trace_programs(self.inputs, None).values()]
         return sum(weight.bytes for program in programs for weight in program.weights.values())
 
     def _unnamed(

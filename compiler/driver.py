@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from infc.artifact.layout import KERNEL_IR, PROGRAM_IR
+from infc.artifact.layout import KERNEL_IR, program_ir
 from infc.artifact.schema.kernels import CpuLibrary
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.sources import CheckpointRef
@@ -21,7 +21,7 @@ from infc.compiler.backends.rankings import is_current
 from infc.compiler.caching.inputs import BuildInputs, BuildSettings, Rankings
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.activation_bits import default_activation_bits
-from infc.compiler.planning.memory import MemoryRequirements
+from infc.compiler.planning.memory import PlacementProblem
 from infc.compiler.planning.program import CompiledProgram
 from infc.compiler.planning.stages import plan_stages
 from infc.compiler.programs import TracedProgram, trace_programs
@@ -30,7 +30,7 @@ from infc.host.processor import worker_threads
 from infc.ir.graph import Module
 from infc.ir.printer import print_module
 from infc.targets.catalog import TargetDevice
-from infc.targets.memory import CPU_STEP_TOKENS, has_draft
+from infc.targets.memory import CPU_STEP_TOKENS
 from infc.targets.placement import PreviousPlan
 from infc.targets.records import shipped_records
 from infc.templates.c.library import describe, multiplies_bytes
@@ -73,10 +73,10 @@ def assemble(
 ) -> Manifest:
     """Writes the IR and the kernels. `weights` gives the links and quantisers. The manifest lists no files yet."""
     options = inputs.options
-    model, draft = parts["model"], parts.get("draft")
-    # A kernel's name is its hash, so the two programs share the kernels that are alike.
-    functions = {each.name: each for part in parts.values() for each in part.plan.kernels.functions}
-    kernels = [lower(function, model.description.max_context) for function in functions.values()]
+    main = next(iter(parts.values())).program
+    # A kernel's name is its hash, so programs share the kernels that are alike.
+    functions = {each.name: each for part in parts.values() for each in part.kernels.functions}
+    kernels = [lower(function, main.model.max_context) for function in functions.values()]
 
     cards = list({slot.name: slot.card for slot in inputs.slots if slot.card}.values())
     shipped = shipped_records()
@@ -85,11 +85,7 @@ def assemble(
         | inputs.rankings.get(slot.name, {})
         for slot in (TargetDevice(), *map(TargetDevice, cards))
     }
-    bits = (
-        16
-        if options.deterministic
-        else options.activation_bits or default_activation_bits(model.plan.program)
-    )
+    bits = 16 if options.deterministic else options.activation_bits or default_activation_bits(main)
     jobs = {
         card: [job for kernel in kernels for job in jobs_for(kernel, card, options.deterministic, bits)]
         for card in cards
@@ -101,21 +97,11 @@ def assemble(
     scratch = {"cpu": CPU_STEP_TOKENS * max(describe(each).row_scratch_bytes for each in on_cpu)}
     for card in cards:
         scratch[card.name] = max(each.scratch_bytes for job in jobs[card] for each in job.candidates.values())
-    context, vocabulary = model.description.max_context, model.description.vocabulary
-    choices = {role: part.choices for role, part in parts.items() if isinstance(part, TracedProgram)}
-    demand = MemoryRequirements(
-        model.plan.program, draft.plan.program if draft else None, context, vocabulary, scratch, choices
+    choices = {name: part.choices for name, part in parts.items() if isinstance(part, TracedProgram)}
+    unplaced = {name: part.program for name, part in parts.items()}
+    programs, planning = plan_stages(
+        PlacementProblem(unplaced, inputs.slots, options, scratch, choices), earlier
     )
-    placed, planning = plan_stages(demand, inputs.slots, options, earlier)
-    programs, stages = {"model": placed}, placed.stages
-    if draft:
-        [beside] = (
-            stage for stage in stages if has_draft(model.plan.program, draft.plan.program, stage.layers)
-        )
-        whole = beside.model_copy(
-            update={"layers": (0, len(draft.plan.program.layers)), "experts_in_ram": ()}
-        )
-        programs["draft"] = draft.plan.program.model_copy(update={"stages": (whole,)})
 
     # Triton's processes end first, so that an interrupted build does not wait for them.
     with worker_threads() as pool, closing(TritonPool(store)) as triton:
@@ -127,8 +113,8 @@ def assemble(
         triton.close()
         links, quantizers = weights(cpu)
         cpu_kernels = finish_cpu()
-    for role, part in parts.items():
-        (folder / PROGRAM_IR[role]).write_text(print_module(part.module), "utf-8")
+    for name, part in parts.items():
+        (folder / program_ir(name)).write_text(print_module(part.module), "utf-8")
     (folder / KERNEL_IR).write_text(print_module(Module(tuple(functions.values()))), "utf-8")
     if dump:
         binaries = shutil.ignore_patterns("*.cubin", "*.xz", "*.so")
@@ -136,8 +122,6 @@ def assemble(
 
     return Manifest(
         toolchain=inputs.toolchain(),
-        model=model.description,
-        draft=draft.description if draft else None,
         deterministic=options.deterministic,
         activation_bits=bits,
         programs=programs,

@@ -11,12 +11,12 @@ from infc.passes.rewrite import clone
 
 
 def module_from_calls(program: Program, kernels: Module) -> Module:
-    """The reverse of `make_plan`, but for the buffers, which `plan_buffers` names again."""
+    """The reverse of `plan_program`, but for the buffers, which `plan_buffers` names again."""
     by_name = {kernel.name: kernel for kernel in kernels.functions}
     names = "embedding", *(f"layer{index}" for index in range(len(program.layers))), "head"
     functions: list[Function] = []
     given: dict[str, Value] = {}
-    for name, block in zip(names, program.blocks(0, len(program.layers)), strict=True):
+    for name, block in zip(names, program.blocks, strict=True):
         functions.append(function := _function(name, block, given, program, by_name))
         outputs = zip(block.outputs, function.results, strict=True)
         given = {f"buffer:{output.buffer}": Value(result.type) for output, result in outputs}

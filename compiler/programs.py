@@ -1,4 +1,4 @@
-"""Takes the model, and its draft, from their checkpoints to finished IR and a plan."""
+"""Takes each program of a build from its checkpoint, through the passes, to a `CompiledProgram`."""
 
 import gc
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +18,8 @@ from infc.compiler.frontend.lora.updates import updates_for
 from infc.compiler.frontend.registry import read_model
 from infc.compiler.frontend.text.generation_config import draft_overrides
 from infc.compiler.options import CompileOptions
-from infc.compiler.planning.precision import FormatChoices, settings_for, warn_about_formats
-from infc.compiler.planning.program import CompiledProgram, plan_program
+from infc.compiler.planning.precision import FormatChoices, pass_options, warn_about_formats
+from infc.compiler.planning.program import CompiledProgram, Signature, plan_program
 from infc.ir.graph import HIDDEN
 from infc.ir.printer import print_module
 from infc.passes.pipeline import LAST_SIMPLIFICATION, run_passes
@@ -28,6 +28,8 @@ from infc.utils.paths import writing_to
 
 @dataclass(frozen=True)
 class TracedProgram(CompiledProgram):
+    """A compiled program that comes from a checkpoint, and not from an artifact's stored IR."""
+
     checkpoint: Checkpoint
     source: ImportedModel
     choices: FormatChoices
@@ -53,68 +55,71 @@ def trace_programs(inputs: BuildInputs, dump: Path | None) -> dict[str, TracedPr
     for adapter in inputs.adapters:
         folder = checkpoint.folder if checkpoint.kind == "pretrained" else None
         check_prompts(adapter, model.text, folder, is_chosen=inputs.chat_template is not None)
-    parts = {"model": _part("model", checkpoint, model, options, dump, adapters=inputs.adapters)}
+    main = compile_program("model", Signature(), checkpoint, model, options, dump, adapters=inputs.adapters)
+    programs = {"model": main}
     if options.builtin_draft:
-        parts["draft"] = _draft_head(parts["model"], replace(reading, draft_head=True), options)
+        programs["draft"] = _builtin_draft(main, replace(reading, draft_head=True), options)
     elif small := inputs.checkpoints.get("draft"):
         overrides = draft_overrides(model.text.suppressed)
         draft = read_model(small, ReadOptions(real, generation=overrides, context_cap=model.max_context))
         check_same_tokens(model, draft)
-        parts["draft"] = _part("draft", small, draft, options, None)
-        check_keeps_no_state(parts["draft"].plan.program)
-    return parts
+        programs["draft"] = compile_program("draft", Signature("draft"), small, draft, options)
+        check_keeps_no_state(programs["draft"].program)
+    return programs
 
 
-def _draft_head(model: TracedProgram, reading: ReadOptions, options: CompileOptions) -> TracedProgram:
-    """It has the model's own embedding and head, whatever formats they have."""
-    theirs = model.plan.program
-    ends = argument_names((theirs.embedding, theirs.head), "weight")
-    stored = (name for name in ends if "tensor" in model.plan.weight_ops[name].attributes)
-    shared = {name: weight for name in stored if (weight := theirs.weights[name]).format != "table"}
-    formats = {model.plan.weight_ops[name]["tensor"]: weight.format for name, weight in shared.items()}
-    # The model's notices have been given.
+def _builtin_draft(main: TracedProgram, reading: ReadOptions, options: CompileOptions) -> TracedProgram:
+    """Compiles the model's multi-token-prediction layer, which borrows the matrices of its embedding and head."""
+    ends = argument_names((block for block in main.program.blocks if block.kind != "layer"), "weight")
+    stored = (name for name in ends if "tensor" in main.weight_ops[name].attributes)
+    shared = {name: weight for name in stored if (weight := main.program.weights[name]).format != "table"}
+    formats = {main.weight_ops[name]["tensor"]: weight.format for name, weight in shared.items()}
+    # The model's warnings have been given.
     with suppress_warnings():
-        source = read_model(model.checkpoint, reading)
-    part = _part("draft", model.checkpoint, source, options, None, formats)
+        source = read_model(main.checkpoint, reading)
+    draft = compile_program("draft", Signature("draft"), main.checkpoint, source, options, formats=formats)
     borrowed = (*(f"weight:{name}" for name in shared), f"cache:{HIDDEN}")
-    program = part.plan.program.model_copy(
-        update={"weights": part.plan.program.weights | shared, "borrowed": borrowed}
+    return replace(
+        draft,
+        program=draft.program.model_copy(
+            update={"weights": draft.program.weights | shared, "borrowed": borrowed}
+        ),
+        weight_ops={name: op for name, op in draft.weight_ops.items() if name not in shared},
     )
-    own = {name: op for name, op in part.plan.weight_ops.items() if name not in shared}
-    return replace(part, plan=replace(part.plan, program=program, weight_ops=own))
 
 
-def _part(
-    role: str,
+def compile_program(
+    name: str,
+    signature: Signature,
     checkpoint: Checkpoint,
     source: ImportedModel,
     options: CompileOptions,
-    dump: Path | None,
+    dump: Path | None = None,
     formats: Mapping[str, str] | None = None,
     adapters: Sequence[LoraAdapter] = (),
 ) -> TracedProgram:
-    settings = settings_for(role, checkpoint, source, options)
+    """Runs the passes of the signature's task. `formats` fixes those of some tensors, whatever the options say."""
+    settings = pass_options(signature.task, checkpoint, source, options)
     updates = [updates_for(adapter, checkpoint, source) for adapter in adapters]
     settings = replace(settings, overrides=formats or settings.overrides, adapters=updates)
-    for number, (name, module) in enumerate(run_passes(source.module, settings)):
-        if name == LAST_SIMPLIFICATION:
+    for number, (last_pass, module) in enumerate(run_passes(source.module, settings, signature.task)):
+        if last_pass == LAST_SIMPLIFICATION:
             choices = FormatChoices(module, settings)
         if dump:
             dump.mkdir(parents=True, exist_ok=True)
             with writing_to(dump):
-                (dump / f"{number:02}-{name}.ir").write_text(print_module(module), "utf-8")
-    description = ModelInfo(
-        name=role,
+                (dump / f"{number:02}-{last_pass}.ir").write_text(print_module(module), "utf-8")
+    model = ModelInfo(
+        name=name,
         architecture=source.architecture,
-        vocabulary=module.functions[-1].results[1].type.size,
+        vocabulary=0,
         max_context=source.max_context,
         stop_tokens=source.text.stop_tokens,
         special_tokens=source.text.special_tokens,
         sampling=source.text.sampling,
         adapters=tuple(adapter.name for adapter in adapters),
     )
-    plan = plan_program(
-        module, options.weights == "random", "weights" if role == "model" else f"weights/{role}"
-    )
-    warn_about_formats(role, plan, settings)
-    return TracedProgram(module, plan, description, checkpoint, source, choices)
+    folder = "weights" if signature.task == "generate" else f"weights/{name}"
+    compiled = plan_program(module, signature, model, folder, options.weights == "random")
+    warn_about_formats(compiled, settings)
+    return TracedProgram(**vars(compiled), checkpoint=checkpoint, source=source, choices=choices)

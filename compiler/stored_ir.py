@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from infc.artifact.layout import KERNEL_IR, PROGRAM_IR
+from infc.artifact.layout import KERNEL_IR, program_ir
 from infc.artifact.reader import REMEDY, Artifact
 from infc.artifact.schema.program import Program
 from infc.compiler.format4_ir import module_from_calls
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.planning.program import CompiledProgram, ProgramPlan, plan_program
+from infc.compiler.planning.program import CompiledProgram, Signature, plan_program
 from infc.errors import InfcError
 from infc.formats.kv_cache import CACHE_FORMATS
 from infc.formats.weights import FORMATS
@@ -32,39 +32,36 @@ _NAMES = "name", "tensor", "cache"
 
 
 def stored_programs(artifact: Artifact) -> dict[str, CompiledProgram]:
-    """The model and any draft, as a build of this release would have planned them."""
-    parts = {}
-    for role, program in artifact.manifest.programs.items():
+    """Every program of an artifact, as a build of this release would have compiled it."""
+    programs = {}
+    for name, program in artifact.manifest.programs.items():
         try:
-            parts[role] = _part(artifact, role, program)
+            programs[name] = _recompile(artifact, name, program)
         except (IRError, LookupError, TypeError, ValueError, AssertionError, RecursionError) as error:
             cause = str(error).partition("\n")[0][:200]
             raise InfcError(
-                f"{artifact.path} is damaged: the IR of its {role!r} is not valid ({cause}). {REMEDY}"
+                f"{artifact.path} is damaged: the IR of its {name!r} is not valid ({cause}). {REMEDY}"
             ) from None
-    return parts
+    return programs
 
 
-def _part(artifact: Artifact, role: str, program: Program) -> CompiledProgram:
-    manifest = artifact.manifest
-    description = {"model": manifest.model, "draft": manifest.draft}[role]
-    if description is None:
-        raise IRError("the manifest does not describe it")
-    if role == "draft" and manifest.format_version == 4:
-        module = module_from_calls(program, _read(artifact, KERNEL_IR))
+def _recompile(artifact: Artifact, name: str, stored: Program) -> CompiledProgram:
+    if stored.task == "draft" and artifact.manifest.format_version == 4:
+        module = module_from_calls(stored, _read(artifact, KERNEL_IR))
     else:
-        module = _read(artifact, PROGRAM_IR[role])
+        module = _read(artifact, program_ir(name))
     verify(module)
     for transform in LATE_PASSES:
-        verify(module := transform(module, PassOptions(description.max_context)))
-    plan = _with_weights_of(program, plan_program(module, False, "weights"))
-    logits = [value.type.size for value in module.functions[-1].results[1:]]
-    found = len(plan.program.layers), plan.program.caches, logits
-    if found != (len(program.layers), program.caches, [description.vocabulary]):
+        verify(module := transform(module, PassOptions(stored.model.max_context)))
+    compiled = plan_program(
+        module, Signature(stored.task, (*stored.inputs,), (*stored.outputs,)), stored.model
+    )
+    new = _with_weights_of(stored, compiled.program)
+    if (len(new.blocks), new.caches, new.model) != (len(stored.blocks), stored.caches, stored.model):
         raise IRError("its layers, caches or vocabulary are not the manifest's")
-    for kernel in plan.kernels.functions:
-        lower(kernel, description.max_context)
-    return CompiledProgram(module, plan, description)
+    for kernel in compiled.kernels.functions:
+        lower(kernel, stored.model.max_context)
+    return replace(compiled, program=new)
 
 
 def _read(artifact: Artifact, file: str) -> Module:
@@ -97,13 +94,11 @@ def _is_allowed(name: str, value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _with_weights_of(stored: Program, plan: ProgramPlan) -> ProgramPlan:
+def _with_weights_of(stored: Program, new: Program) -> Program:
     """The weights stay in their files, so kernels have to read them as what they are."""
-    for name, weight in plan.program.weights.items():
+    for name, weight in new.weights.items():
         own = stored.weights.get(name)
         if not own or (own.format, own.shape) != (weight.format, weight.shape):
             raise IRError(f"the manifest has no weight {name!r} of that format and shape")
-    weights = {name: stored.weights[name] for name in (*plan.program.weights, *stored.weights)}
-    return replace(
-        plan, program=plan.program.model_copy(update={"weights": weights, "borrowed": stored.borrowed})
-    )
+    weights = {name: stored.weights[name] for name in (*new.weights, *stored.weights)}
+    return new.model_copy(update={"weights": weights, "borrowed": stored.borrowed})

@@ -39,7 +39,7 @@ def write_weights(
     if how == "random":
         return {}, ()
     links = {role: _link(part) for role, part in parts.items()}
-    programs = {role: part.plan.program for role, part in parts.items()}
+    programs = {role: part.program for role, part in parts.items()}
     if how == "link":
         return links, build_quantizers(programs, links, folder, cpu)
 
@@ -49,7 +49,7 @@ def write_weights(
     for role, part in parts.items():
         link, places = links[role], [] if part.checkpoint.hub else [part.checkpoint.folder]
         for name, path in pack_weights(
-            part.plan.program.weights,
+            part.program.weights,
             link,
             places,
             WatchedBuildCache(cpu.store.folder),
@@ -84,7 +84,7 @@ def build_quantizers(
 
 def _link(part: TracedProgram) -> CheckpointRef:
     recipes = {
-        name: part.source.recipe(op) for name, op in part.plan.weight_ops.items() if "tensor" in op.attributes
+        name: part.source.recipe(op) for name, op in part.weight_ops.items() if "tensor" in op.attributes
     }
     checkpoint, needed = part.checkpoint, {file for recipe in recipes.values() for file in recipe.files}
     files = {name: file for name, file in checkpoint.weight_files.items() if name in needed}
@@ -99,8 +99,8 @@ def _link(part: TracedProgram) -> CheckpointRef:
 
 def _write_constants(part: TracedProgram, folder: Path) -> None:
     """What the model's code computes, such as the rotary tables, and the adapters' matrices."""
-    weights = part.plan.program.weights
-    if names := [name for name, op in part.plan.weight_ops.items() if "tensor" not in op.attributes]:
+    weights = part.program.weights
+    if names := [name for name, op in part.weight_ops.items() if "tensor" not in op.attributes]:
         path = folder / str(weights[names[0]].file)
         path.parent.mkdir(parents=True, exist_ok=True)
 

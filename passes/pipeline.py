@@ -1,7 +1,8 @@
-"""Every pass, in order."""
+"""The passes that each task takes, in order."""
 
 from collections.abc import Callable, Iterator
 
+from infc.artifact.schema.program import Task
 from infc.ir.graph import Module
 from infc.ir.verifier import verify
 from infc.passes.attach_adapters import attach_adapters
@@ -21,36 +22,29 @@ from infc.passes.split_layers import split_layers
 from infc.passes.split_matmuls import split_matmuls
 from infc.passes.tabulate_positions import tabulate_positions
 
+Pass = Callable[[Module, PassOptions], Module]
+
 LATE_PASSES = fuse_attention_rows, plan_buffers
 """They also take finished IR, and so bring an older artifact's up to date."""
-PASSES: tuple[Callable[[Module, PassOptions], Module], ...] = (
-    # Simplify.
-    canonicalize,
-    tabulate_positions,
-    split_matmuls,
-    # Decide how things are stored.
-    choose_formats,
-    page_attention,
-    # Cut into units.
-    split_layers,
-    keep_hidden,
-    attach_adapters,
-    attach_sampling,
-    # Fuse.
-    fuse_attention,
-    fuse_dequantization,
-    fuse_epilogues,
-    fuse_rows,
-    *LATE_PASSES,
-)
-LAST_SIMPLIFICATION = PASSES[PASSES.index(choose_formats) - 1].__name__
+_SIMPLIFY = canonicalize, tabulate_positions, split_matmuls
+_DECODER = page_attention, split_layers, keep_hidden, attach_adapters, attach_sampling
+"""They give a causal model its KV cache, its layers and its sampler."""
+_FUSE = fuse_attention, fuse_dequantization, fuse_epilogues, fuse_rows, *LATE_PASSES
+PASSES: dict[Task, tuple[Pass, ...]] = {
+    "generate": (*_SIMPLIFY, choose_formats, *_DECODER, *_FUSE),
+    "draft": (*_SIMPLIFY, choose_formats, *_DECODER, *_FUSE),
+    "encode": (*_SIMPLIFY, choose_formats, *_FUSE),
+}
+LAST_SIMPLIFICATION = _SIMPLIFY[-1].__name__
 
 
-def run_passes(module: Module, settings: PassOptions) -> Iterator[tuple[str, Module]]:
+def run_passes(
+    module: Module, settings: PassOptions, task: Task = "generate"
+) -> Iterator[tuple[str, Module]]:
     """Yield the traced module, then the module after each pass, each one verified."""
     verify(module)
     yield "trace", module
-    for transform in PASSES:
+    for transform in PASSES[task]:
         module = transform(module, settings)
         verify(module)
         yield transform.__name__, module

@@ -31,7 +31,7 @@ def split_layers(module: Module, settings: PassOptions) -> Module:
 
     names = ["embedding", *(f"layer{index}" for index in range(len(cuts) - 1)), "head"]
     functions = []
-    for name, (starts, ends) in zip(names, pairwise([(), *cuts, model.results]), strict=True):
+    for name, (starts, ends) in zip(names, pairwise([model.parameters, *cuts, model.results]), strict=True):
         given = {start: Value(start.type) for start in starts}
         ops, renamed = clone(backward_slice(model.ops, set(ends).difference(given), given), given)
         functions.append(

@@ -118,7 +118,7 @@ class MemoryModel:
             )
 
         card = self._on_card
-        return list(map(holdings, program.blocks(0, len(program.layers))))
+        return list(map(holdings, program.blocks))
 
     def of(self, first: int, end: int, experts_in_ram: tuple[int, ...] = ()) -> StageMemory:
         numbers = range(first or -1, end + (end == len(self._model.layers)))

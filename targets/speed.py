@@ -53,7 +53,7 @@ class SpeedModel:
         # The embedding reads one row, and a prompt passes the head only with its last token.
         layers, self._head = (
             list(starmap(speed, enumerate(program.layers))),
-            _speed(program, program.head, card).decode_seconds,
+            _speed(program, program.head, card).decode_seconds if program.head else 0,
         )
         self._decode = [0.0, *accumulate(layer.decode_seconds for layer in layers)]
         self._prefill = [0.0, *accumulate(layer.prefill_seconds for layer in layers)]

@@ -37,8 +37,8 @@ class CachedBuild:
     def __init__(self, built: Path, names: Mapping[str, str]) -> None:
         self._built, self._document = built, json.loads((built / "manifest.json").read_bytes())
         del self._document["infc_checksum"]
-        for role, name in names.items():
-            self._document[role]["name"] = name
+        for program, name in names.items():
+            self._document["programs"][program]["model"]["name"] = name
         self._files = {name: FileDigest(**file) for name, file in self._document["files"].items()}
 
     def is_at(self, folder: Path, store: BuildCache) -> bool:

@@ -25,7 +25,7 @@ def _page_contents(manifest: Manifest) -> dict[str, object]:
     return {
         role: [
             [(name, program.caches.get(name)) for name in argument_names((block,), "cache")]
-            for block in program.blocks(0, len(program.layers))
+            for block in program.blocks
         ]
         for role, program in manifest.programs.items()
     }

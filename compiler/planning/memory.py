@@ -1,11 +1,11 @@
-"""What a model asks of its devices: as it was traced, or with other formats and a shorter context."""
+"""What a build's programs need of its targets' memory: as compiled, or with other formats and a shorter context."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from typing import Any
 
-from infc.artifact.schema.program import Program
+from infc.artifact.schema.program import Program, find_draft
 from infc.artifact.step import table_words
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.precision import FormatChoices
@@ -21,57 +21,68 @@ MIN_KV_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class MemoryRequirements:
-    model: Program
-    draft: Program | None
-    context: int
-    vocabulary: int
+class PlacementProblem:
+    """The programs of a build, the main one first, and the targets that must hold them."""
+
+    programs: Mapping[str, Program]
+    targets: Sequence[TargetDevice]
+    options: CompileOptions
     scratch_bytes: Mapping[str, int]
     """The most that each target's kernels can need, whichever candidates are chosen."""
     choices: Mapping[str, FormatChoices] = field(default_factory=dict)
-    """By role. A program with none has one format for all its weights, and one for its caches."""
+    """By program. One that has none has one format for all its weights, and one for its caches."""
 
+    @property
+    def main_name(self) -> str:
+        return next(iter(self.programs))
 
-class PlacementProblem:
-    """A demand on some targets."""
+    @property
+    def main(self) -> Program:
+        return self.programs[self.main_name]
 
-    def __init__(
-        self, demand: MemoryRequirements, slots: Sequence[TargetDevice], options: CompileOptions
-    ) -> None:
-        self.demand, self.options = demand, options
-        self.needed = options.max_context or min(demand.context, MIN_KV_TOKENS)
-        self.fixed = split_by_counts(options.split or None, len(slots), len(demand.model.layers))
-        self.rooms, self.target = [self._room(slot) for slot in slots], ",".join(map(str, slots))
-        self._cache_formats = cache(
-            lambda role, kv: demand.choices[role].caches(kv) if role in demand.choices else {}
+    @property
+    def min_tokens(self) -> int:
+        """A plan whose KV memory holds fewer does not fit."""
+        return self.options.max_context or min(self.main.model.max_context, MIN_KV_TOKENS)
+
+    def _budget(self, target: TargetDevice) -> DeviceBudget:
+        if target.memory is None:
+            return DeviceBudget(target.name, None, math.inf)
+        scratch = footprint(self.scratch_bytes[target.name], target.card is not None)
+        return DeviceBudget(
+            target.name, target.card, max(0, target.memory - reserve(target.memory) - scratch)
         )
-
-    def _room(self, slot: TargetDevice) -> DeviceBudget:
-        if slot.memory is None:
-            return DeviceBudget(slot.name, None, math.inf)
-        scratch = footprint(self.demand.scratch_bytes[slot.name], slot.card is not None)
-        return DeviceBudget(slot.name, slot.card, max(0, slot.memory - reserve(slot.memory) - scratch))
 
     def planner(
         self,
         quant: str | None = None,
-        kv: str | None = None,
+        fp8_kv: bool = False,
         by_hand: bool = True,
         context: int | None = None,
         experts_in_ram: tuple[int, ...] = (),
     ) -> SplitPlanner:
-        demand, context = self.demand, context or self.demand.context
+        """A planner for the programs as they are, or as they would be under other options."""
+        model, draft_name = self.main.model, find_draft(self.programs)
+        context = context or model.max_context
 
-        def changed(role: str) -> Program:
-            return _with_context(self.stored_as(role, quant, kv), demand.context, context)
+        def changed(name: str) -> Program:
+            return _with_context(self.with_formats(name, quant, fp8_kv), model.max_context, context)
 
-        model, draft = changed("model"), demand.draft and changed("draft")
-        words = table_words(context, demand.vocabulary, bool(model.window))
-        return SplitPlanner(model, draft, words, self.rooms, self.fixed if by_hand else None, experts_in_ram)
+        main, draft = changed(self.main_name), changed(draft_name) if draft_name else None
+        fixed = split_by_counts((by_hand and self.options.split) or None, len(self.targets), len(main.layers))
+        words, budgets = (
+            table_words(context, model.vocabulary, bool(main.window)),
+            [*map(self._budget, self.targets)],
+        )
+        return SplitPlanner(main, draft, words, budgets, fixed, experts_in_ram)
 
-    def stored_as(self, role: str, quant: str | None, kv: str | None) -> Program:
-        """The program's sizes with other formats."""
-        program, choices = getattr(self.demand, role), self.demand.choices.get(role)
+    def fits(self, **changes: Any) -> bool:
+        """Whether some split holds `min_tokens`, with these arguments of `planner`."""
+        return self.planner(**changes).most_tokens() >= self.min_tokens
+
+    def with_formats(self, program_name: str, quant: str | None, fp8_kv: bool = False) -> Program:
+        """A program with the sizes that it would have under another --quant, or --kv fp8."""
+        program, choices = self.programs[program_name], self.choices.get(program_name)
         weights, caches = dict(program.weights), dict(program.caches)
         chosen = choices.weights(quant) if choices and quant else {}
         for name, weight in weights.items():
@@ -80,8 +91,8 @@ class PlacementProblem:
                     chosen.get(name) or format_for(QUANT_MIXES.get(quant, [quant])[0], weight.shape[1]).name
                 )
                 weights[name] = weight.model_copy(update={"format": format})
-        for name, pages in caches.items() if kv else ():
-            format = self._cache_formats(role, kv).get(name, pages.format if choices else str(kv))
+        for name, pages in caches.items() if fp8_kv else ():
+            format = choices.fp8_caches.get(name, pages.format) if choices else "fp8"
             caches[name] = pages.model_copy(update={"format": format})
         return program.model_copy(update={"weights": weights, "caches": caches})
 

@@ -3,15 +3,16 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from infc.artifact.schema.program import argument_names
+from infc.artifact.schema.program import Task, argument_names
 from infc.compiler.frontend.common.checkpoint import Checkpoint
 from infc.compiler.frontend.common.imported_model import ImportedModel
 from infc.compiler.frontend.common.small_tensors import SmallTensorReader
 from infc.compiler.options import CompileOptions
-from infc.compiler.planning.program import ProgramPlan
+from infc.compiler.planning.program import CompiledProgram
 from infc.compiler.quant_overrides import overridden
 from infc.formats.weights import FORMATS, QuantizedFormat
 from infc.ir.graph import HIDDEN, Module, Op
@@ -22,8 +23,8 @@ from infc.passes.page_attention import page_attention
 _log = logging.getLogger("infc")
 
 
-def settings_for(
-    role: str, checkpoint: Checkpoint, source: ImportedModel, options: CompileOptions
+def pass_options(
+    task: Task, checkpoint: Checkpoint, source: ImportedModel, options: CompileOptions
 ) -> PassOptions:
     """The overrides name the model's tensors, so the draft does not follow them."""
     names = {
@@ -43,9 +44,9 @@ def settings_for(
         source.formats,
         options.kv,
         source.column_places,
-        overridden(options.quant_override if role == "model" else (), names),
+        overridden(options.quant_override if task == "generate" else (), names),
         read if source.recipes and not options.force_kv else None,
-        frees_windows=role == "model",
+        frees_windows=task == "generate",
         keeps_hidden=options.builtin_draft,
         narrow=options.activation_bits != 16 and not options.deterministic,
     )
@@ -61,14 +62,16 @@ class FormatChoices:
     def weights(self, quant: str) -> Mapping[str, str]:
         return weight_formats(self.simplified, replace(self.settings, quant=quant))
 
-    def caches(self, kv: str) -> Mapping[str, str]:
-        [paged] = page_attention(self.simplified, replace(self.settings, kv=kv)).functions
+    @cached_property
+    def fp8_caches(self) -> Mapping[str, str]:
+        [paged] = page_attention(self.simplified, replace(self.settings, kv="fp8")).functions
         return {op["cache"]: op["format"] for op in paged.ops if op.kind == "kv_write"}
 
 
-def warn_about_formats(role: str, plan: ProgramPlan, settings: PassOptions) -> None:
-    program, again, narrow = plan.program, {}, {}
-    for name, op in plan.weight_ops.items():
+def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None:
+    """Tells the user where a matrix or a cache has not got the format that was asked for, or may lose quality."""
+    program, role, again, narrow = compiled.program, compiled.program.model.name, {}, {}
+    for name, op in compiled.weight_ops.items():
         if (chosen := program.weights[name].format) == "table" or "tensor" not in op.attributes:
             continue
         tensor = op["tensor"]

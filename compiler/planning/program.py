@@ -1,21 +1,24 @@
-"""Reads the runtime's plan, and the distinct kernels that it calls, off the finished IR."""
+"""Reads the runtime's `Program`, and the distinct kernels that it calls, off the final IR."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from infc.artifact.schema.caches import CacheSpec
 from infc.artifact.schema.program import (
+    SAMPLER_OUTPUTS,
     Block,
+    BlockKind,
+    BoundaryValue,
     BufferSpec,
     ExpertCalls,
     KernelCall,
     ModelInfo,
     Program,
+    Task,
     WeightSpec,
 )
-from infc.artifact.schema.program import BoundaryValue as Boundary
 from infc.ir.graph import SAMPLES, STATES, TOKENS, Function, Module, Op, Value, producers, users, walk
 from infc.ir.ops import DECLARATIONS
 from infc.ir.printer import print_function
@@ -31,44 +34,60 @@ _SHORT_NAMES = {
 
 
 @dataclass(frozen=True)
-class ProgramPlan:
+class Signature:
+    """A program's task, and names for the parameters of its first function and the results of its last."""
+
+    task: Task = "generate"
+    inputs: tuple[str, ...] = ()
+    outputs: tuple[str, ...] = SAMPLER_OUTPUTS
+
+
+@dataclass(frozen=True)
+class CompiledProgram:
+    """A program that has been through the passes, and has no stages yet."""
+
+    module: Module
     program: Program
     kernels: Module
     """One function for each kernel. Layers that compute the same thing share one."""
     weight_ops: dict[str, Op]
 
 
-@dataclass(frozen=True)
-class CompiledProgram:
-    """The model or its draft, with all that its kernels are made from."""
-
-    module: Module
-    plan: ProgramPlan
-    description: ModelInfo
-
-
 def is_constant(weight: WeightSpec) -> bool:
     return str(weight.file).endswith(f"/{CONSTANTS}.safetensors")
 
 
-def plan_program(module: Module, random_weights: bool, folder: str) -> ProgramPlan:
-    """`folder` is where in the artifact the weights will lie. The program has no stages yet."""
-    planner = _ProgramBuilder(random_weights, folder)
-    embedding, *layers, head = map(planner.block, module.functions)
+def plan_program(
+    module: Module,
+    signature: Signature,
+    model: ModelInfo,
+    folder: str = "weights",
+    random_weights: bool = False,
+) -> CompiledProgram:
+    """`folder` is where in the artifact the weights will lie. The vocabulary is taken from the logits."""
+    builder = _ProgramBuilder(random_weights, folder)
+    inputs = builder.inputs(module.functions[0].parameters)
+    kinds: list[BlockKind] = ["layer"] * len(module.functions)
+    if signature.task != "encode":
+        kinds[0], kinds[-1] = "embedding", "head"
+        model = model.model_copy(update={"vocabulary": module.functions[-1].results[1].type.size})
+    blocks = tuple(map(builder.block, module.functions, kinds))
     program = Program(
-        embedding=embedding,
-        layers=tuple(layers),
-        head=head,
-        weights=planner.weights,
-        buffers=planner.buffers,
-        caches=planner.caches,
+        task=signature.task,
+        model=model,
+        inputs=dict(zip(signature.inputs, inputs, strict=True)),
+        blocks=blocks,
+        outputs=dict(zip(signature.outputs, blocks[-1].outputs, strict=True)),
+        weights=builder.weights,
+        buffers=builder.buffers,
+        caches=builder.caches,
         stages=(),
     )
-    return ProgramPlan(program, Module(tuple(planner.kernels.values())), planner.weight_ops)
+    return CompiledProgram(module, program, Module(tuple(builder.kernels.values())), builder.weight_ops)
 
 
-def _boundary(value: Value, places: Mapping[Value, str]) -> Boundary:
-    return Boundary(buffer=places[value].removeprefix("buffer:"), row_bytes=4 * value.type.size)
+def _boundary(value: Value, places: Mapping[Value, str]) -> BoundaryValue:
+    return BoundaryValue(buffer=places[value].removeprefix("buffer:"), row_bytes=4 * value.type.size)
 
 
 def _experts(function: Function, places: Mapping[Value, str]) -> Iterator[ExpertCalls]:
@@ -106,7 +125,13 @@ class _ProgramBuilder:
         self.kernels: dict[str, Function] = {}
         self.handed_on: list[str] = []
 
-    def block(self, function: Function) -> Block:
+    def inputs(self, parameters: Sequence[Value]) -> list[BoundaryValue]:
+        """Gives each parameter of the first function a buffer of its own."""
+        places = {value: self.buffer(f"input.{index}", value) for index, value in enumerate(parameters)}
+        self.handed_on = list(places.values())
+        return [_boundary(value, places) for value in parameters]
+
+    def block(self, function: Function, kind: BlockKind) -> Block:
         places = dict(zip(function.parameters, self.handed_on, strict=True))
         made, calls = producers(walk(function.ops)), []
         for op in function.ops:
@@ -119,7 +144,9 @@ class _ProgramBuilder:
             calls.append(KernelCall(kernel=self.kernel(op), arguments=arguments))
         self.handed_on = [places[result] for result in function.results]
         outputs = tuple(_boundary(result, places) for result in function.results)
-        return Block(calls=tuple(calls), outputs=outputs, experts=tuple(_experts(function, places)))
+        return Block(
+            kind=kind, calls=tuple(calls), outputs=outputs, experts=tuple(_experts(function, places))
+        )
 
     def weight(self, op: Op, block: str) -> str:
         type, name = op.result.type, op["name"]

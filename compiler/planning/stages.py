@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from infc.artifact.schema.program import Program
 from infc.artifact.schema.stages import PlannerSettings, StagePlan
-from infc.compiler.options import CompileOptions
 from infc.compiler.planning.fit_errors import advice, shortfall
-from infc.compiler.planning.memory import MemoryRequirements, PlacementProblem
+from infc.compiler.planning.memory import PlacementProblem
 from infc.errors import InfcError
 from infc.targets.catalog import TargetDevice
 from infc.targets.memory import reserve
@@ -21,97 +20,103 @@ _POOL_SHARES = 1, 1 / 2, 1 / 4, 1 / 8
 
 
 def plan_stages(
-    demand: MemoryRequirements,
-    slots: Sequence[TargetDevice],
-    options: CompileOptions,
-    earlier: PreviousPlan | None = None,
-) -> tuple[Program, PlannerSettings]:
-    """The model with its stages."""
-    wanted = earlier.tokens if earlier else options.max_context or min(demand.context, DEFAULT_KV_TOKENS)
-    held_first = demand.context if options.optimize == "context" else wanted
-    host = _host_of_experts(demand, slots, options)
-    slots = [slot for slot in slots if slot is not host]
-    fit = (
-        PlacementProblem(demand, slots, options)
-        if host
-        else _with_room_for(held_first, demand, slots, options)
-    )
-    planner, in_ram = fit.planner(), tuple[int, ...]()
-    if host and planner.most_tokens() < held_first:
-        split, in_ram = _offload(fit, host, held_first)
-        planner = fit.planner(experts_in_ram=in_ram)
-    elif planner.most_tokens() < fit.needed:
-        needs_model = " --quant, --kv and --max-context need the source model." * bool(earlier)
-        raise InfcError(f"{shortfall(fit, planner)}\n{advice(fit)}{needs_model}")
+    problem: PlacementProblem, previous: PreviousPlan | None = None
+) -> tuple[dict[str, Program], PlannerSettings]:
+    """Returns every program with its stages, and what a load needs in order to plan again."""
+    options, context = problem.options, problem.main.model.max_context
+    wanted = previous.tokens if previous else options.max_context or min(context, DEFAULT_KV_TOKENS)
+    goal_tokens = context if options.optimize == "context" else wanted
+    if host := _host_of_experts(problem):
+        problem = replace(problem, targets=[target for target in problem.targets if target is not host])
+    else:
+        problem = _shrink_pools(problem, goal_tokens)
+    planner, in_ram = problem.planner(), tuple[int, ...]()
+    if host and planner.most_tokens() < goal_tokens:
+        split, in_ram = _offload(problem, host, goal_tokens)
+        planner = problem.planner(experts_in_ram=in_ram)
+    elif planner.most_tokens() < problem.min_tokens:
+        needs_model = " --quant, --kv and --max-context need the source model." * bool(previous)
+        raise InfcError(f"{shortfall(problem, planner)}\n{advice(problem)}{needs_model}")
     else:
         split = planner.choose(options.optimize, wanted)
         # Pages in a disk cache belong to one split, so it stays while it holds enough.
-        if earlier and earlier.split and not options.split and len(earlier.split) == len(split):
-            holds_enough = planner.tokens(earlier.split) >= min(held_first, planner.tokens(split))
-            split = earlier.split if holds_enough else split
-    if (held := planner.tokens(split)) < demand.context:
+        if previous and previous.split and not options.split and len(previous.split) == len(split):
+            holds_enough = planner.tokens(previous.split) >= min(goal_tokens, planner.tokens(split))
+            split = previous.split if holds_enough else split
+    if (held := planner.tokens(split)) < context:
         logging.getLogger("infc").warning(
             "The plan holds about %s tokens of the model's context of %s. For more, try --kv fp8, a smaller --quant%s.",
             f"{held:,.0f}",
-            f"{demand.context:,}",
+            f"{context:,}",
             " or --optimize context" if planner.most_tokens() > held else " or more memory",
         )
     stages = tuple(
         StagePlan(
-            target=slot.name,
-            memory=slot.cap,
+            target=target.name,
+            memory=target.cap,
             layers=layers,
             kv_tokens=None if tokens == math.inf else int(tokens),
             experts_in_ram=tuple(layer for layer in in_ram if layer in range(*layers)),
         )
-        for slot, layers, tokens in zip(slots, split, planner.stage_tokens(split), strict=True)
+        for target, layers, tokens in zip(problem.targets, split, planner.stage_tokens(split), strict=True)
     )
-    cards = tuple(slot.card.model_dump(mode="json") if slot.card else None for slot in slots)
-    return fit.demand.model.model_copy(update={"stages": stages}), PlannerSettings(
+    programs = {
+        name: program.model_copy(
+            update={"stages": stages if program is problem.main else _beside(stages, program)}
+        )
+        for name, program in problem.programs.items()
+    }
+    return programs, PlannerSettings(
         goal=options.optimize,
         by_hand=bool(options.split),
         tokens=wanted,
-        cards=cards,
+        cards=tuple(
+            target.card.model_dump(mode="json") if target.card else None for target in problem.targets
+        ),
         hosts_experts=bool(host),
         host_memory=host.cap if host else None,
     )
 
 
-def _with_room_for(
-    tokens: int, demand: MemoryRequirements, slots: Sequence[TargetDevice], options: CompileOptions
-) -> PlacementProblem:
-    """Window pages and states give up memory, and so streams, for as long as the context does not fit."""
-    for share in _POOL_SHARES if demand.model.window or demand.model.has_states else (1,):
-        fit = PlacementProblem(
-            replace(demand, model=demand.model.model_copy(update={"pool_share": share})), slots, options
-        )
-        if fit.planner().most_tokens() >= tokens:
+def _beside(stages: Sequence[StagePlan], program: Program) -> tuple[StagePlan]:
+    """The one stage of a program other than the main one: on the first device, or on the last if it borrows from it."""
+    stage = stages[-1 if program.borrowed else 0]
+    return (stage.model_copy(update={"layers": (0, len(program.layers)), "experts_in_ram": ()}),)
+
+
+def _shrink_pools(problem: PlacementProblem, tokens: int) -> PlacementProblem:
+    """Window pages and states give up memory, and so streams, for as long as these tokens do not fit."""
+    for share in _POOL_SHARES if problem.main.window or problem.main.has_states else (1,):
+        main = problem.main.model_copy(update={"pool_share": share})
+        problem = replace(problem, programs={**problem.programs, problem.main_name: main})
+        if problem.planner().most_tokens() >= tokens:
             break
-    return fit
+    return problem
 
 
-def _host_of_experts(
-    demand: MemoryRequirements, slots: Sequence[TargetDevice], options: CompileOptions
-) -> TargetDevice | None:
+def _host_of_experts(problem: PlacementProblem) -> TargetDevice | None:
     """A CPU beside cards takes experts in place of layers, if the cards hold all the rest and --split gives it none."""
-    movable, cards = layers_with_experts(demand.model), [slot for slot in slots if slot.card]
-    if not (movable and cards) or len(slots) != len(cards) + 1 or len(options.split or cards) != len(cards):
+    targets, split = problem.targets, problem.options.split
+    movable, cards = layers_with_experts(problem.main), [target for target in targets if target.card]
+    if not (movable and cards) or len(targets) != len(cards) + 1 or len(split or cards) != len(cards):
         return None
-    fit = PlacementProblem(demand, cards, options)
-    holds_the_rest = fit.planner(experts_in_ram=movable).most_tokens() >= fit.needed
-    return next(slot for slot in slots if not slot.card) if holds_the_rest or options.split else None
+    holds_the_rest = replace(problem, targets=cards).fits(experts_in_ram=movable)
+    return next(target for target in targets if not target.card) if holds_the_rest or split else None
 
 
-def _offload(fit: PlacementProblem, host: TargetDevice, wanted: int) -> tuple[LayerSplit, tuple[int, ...]]:
-    program = fit.demand.model
-    whole, bare = fit.planner(), fit.planner(experts_in_ram=layers_with_experts(program))
-    if (tokens := int(min(wanted, bare.most_tokens()))) < fit.needed:
+def _offload(
+    problem: PlacementProblem, host: TargetDevice, wanted: int
+) -> tuple[LayerSplit, tuple[int, ...]]:
+    """Chooses the split, and the layers whose experts stay in RAM."""
+    program = problem.main
+    whole, bare = problem.planner(), problem.planner(experts_in_ram=layers_with_experts(program))
+    if (tokens := int(min(wanted, bare.most_tokens()))) < problem.min_tokens:
         raise InfcError(
-            f"{shortfall(fit, bare)}\nThat is with every expert in RAM. Try a smaller --quant, or --kv fp8."
+            f"{shortfall(problem, bare)}\nThat is with every expert in RAM. Try a smaller --quant, or --kv fp8."
         )
 
     def moved(split: LayerSplit) -> tuple[int, ...]:
-        stages = zip(split, fit.rooms, strict=True)
+        stages = zip(split, whole.rooms, strict=True)
         return sum(
             (experts_in_ram(program, whole.ledgers[True], own, room.bytes, tokens) for own, room in stages),
             (),

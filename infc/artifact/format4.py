@@ -9,6 +9,7 @@ from pydantic import ConfigDict
 
 from infc.artifact.schema.kernels import CpuKernels, CudaKernels, TuningRanking
 from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.program import SAMPLER_OUTPUTS, Task
 from infc.files.records import FrozenModel, RelativePath
 from infc.formats.arithmetic import Arithmetic
 
@@ -42,8 +43,18 @@ class _Manifest(Manifest):
 
 
 def read_format4(document: dict[str, Any]) -> Manifest:
+    for name, program in document["programs"].items():
+        _upgrade_program(program, "draft" if name == "draft" else "generate", document.pop(name))
+    document.pop("draft", None)
     manifest = _Manifest.model_validate(document)
     return manifest.model_copy(update={"tuning": _measured(manifest)})
+
+
+def _upgrade_program(program: dict[str, Any], task: Task, model: dict[str, Any]) -> None:
+    """Format 4 has a field for each kind of block, and keeps a program's `model` at the top of the manifest."""
+    embedding, head = (program.pop(kind) | {"kind": kind} for kind in ("embedding", "head"))
+    outputs = dict(zip(SAMPLER_OUTPUTS, head["outputs"], strict=True))
+    program.update(task=task, model=model, blocks=[embedding, *program.pop("layers"), head], outputs=outputs)
 
 
 def _measured(manifest: Manifest) -> dict[str, dict[str, TuningRanking]]:

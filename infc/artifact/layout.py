@@ -1,9 +1,19 @@
-"""Split from folders.py: say what this holds."""
+"""The names of the files in an artifact's folder, and how to tell such a folder from a model's."""
 
 import os
 from pathlib import Path
 
 from infc.errors import InfcError
+
+KERNEL_IR, MODEL_IR = "kernels/kernels.ir", "model.ir"
+TOKENIZER, RESPONSE_TEMPLATE = "tokenizer.json", "response_template.json"
+CHAT_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
+"""The file of each template that a request can select, by transformers' name for it."""
+
+
+def program_ir(name: str) -> str:
+    """The file with a program's final IR, from which all its kernels can be made again."""
+    return f"{name}.ir"
 
 
 def refuse_archive(path: Path) -> None:
@@ -19,11 +29,3 @@ def is_artifact(path: Path) -> bool:
         for name in ("manifest.json", "config.json", MODEL_IR, "kernels")
     }
     return has["manifest.json"] and not has["config.json"] and (has[MODEL_IR] or has["kernels"])
-
-
-KERNEL_IR, MODEL_IR = "kernels/kernels.ir", "model.ir"
-PROGRAM_IR = {"model": MODEL_IR, "draft": "draft.ir"}
-"""Every kernel can be made again from these."""
-TOKENIZER, RESPONSE_TEMPLATE = "tokenizer.json", "response_template.json"
-CHAT_TEMPLATES = {"default": "chat_template.jinja", "tool_use": "chat_template.tool_use.jinja"}
-"""The file of each template that a request can select, by transformers' name for it."""

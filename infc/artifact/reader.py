@@ -116,7 +116,7 @@ class Artifact:
 
     def _check_kernel_lists(self) -> None:
         manifest = self.manifest
-        blocks = (block for each in manifest.programs.values() for block in each.blocks(0, len(each.layers)))
+        blocks = (block for each in manifest.programs.values() for block in each.blocks)
         called = {call.kernel for block in blocks for call in block.calls}
         present = {target: filter(card.kernels.get, card.kernels) for target, card in manifest.cards.items()}
         for target, listed in (*present.items(), ("cpu", manifest.cpu.kernels)):

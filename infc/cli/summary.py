@@ -18,7 +18,7 @@ from infc.targets.speed import SpeedModel, StageTime, tokens_per_second
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
     program, planning, slots = manifest.program, manifest.planning, targets_of(manifest)
-    draft = manifest.programs.get("draft")
+    draft = manifest.draft
     speeds = [
         SpeedModel(program, slot.card, stage.experts_in_ram).of(*stage.layers)
         for stage, slot in zip(program.stages, slots, strict=True)
@@ -27,7 +27,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     formats: Counter[str] = Counter()
     for weight in program.weights.values():
         formats[weight.format] += weight.bytes
-    used = argument_names(program.blocks(0, len(program.layers)), "weight")
+    used = argument_names(program.blocks, "weight")
     paged = {name: cache.format for name, cache in program.caches.items() if cache.kind != "state"}
     tokens = min(stage["kv_tokens"] for stage in stages)
     kv_layers: dict[str, list[int]] = {}
@@ -37,7 +37,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     return {
         "format_version": manifest.format_version,
         "model": manifest.model.model_dump(exclude={"special_tokens"}),
-        "draft": manifest.draft and manifest.draft.model_dump(exclude={"special_tokens"}),
+        "draft": draft and draft.model.model_dump(exclude={"special_tokens"}),
         "deterministic": manifest.deterministic,
         "toolchain": manifest.toolchain,
         "weight_formats": dict(formats.most_common()),
@@ -73,9 +73,7 @@ def _stage(manifest: Manifest, stage: StagePlan, slot: TargetDevice, speed: Stag
             for name, kernel in manifest.cpu.kernels.items()
         ]
     words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
-    memory = MemoryModel(program, manifest.programs.get("draft"), words, bool(card)).of(
-        *stage.layers, stage.experts_in_ram
-    )
+    memory = MemoryModel(program, manifest.draft, words, bool(card)).of(*stage.layers, stage.experts_in_ram)
     pool = cpu_pool(stage, program.weight_bytes(*stage.layers), len(program.stages))
     here = int(memory.tokens_in(memory.total(0) + pool))
     in_ram = ram_bytes(program, stage.experts_in_ram)

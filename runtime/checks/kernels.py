@@ -81,9 +81,12 @@ def kernel_functions(artifact: Artifact) -> tuple[Function, ...]:
 
 
 def step_limits(artifact: Artifact) -> tuple[int, int]:
-    """A context and a vocabulary that suit the tables of the model and of its draft."""
-    models = list(filter(None, (artifact.manifest.model, artifact.manifest.draft)))
-    context, vocabulary = min(each.max_context for each in models), min(each.vocabulary for each in models)
+    """A context and a vocabulary that suit the tables of every program."""
+    models = [program.model for program in artifact.manifest.programs.values()]
+    context, vocabulary = (
+        min(each.max_context for each in models),
+        min((each.vocabulary for each in models if each.vocabulary), default=1),
+    )
     return context, vocabulary
 
 

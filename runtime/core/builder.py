@@ -100,12 +100,12 @@ def assemble(
         costs, drafter, draft_model = _guess_costs(pipeline), None, None
         if pipeline.draft and manifest.draft:
             draft_costs = _guess_costs(pipeline.draft)
-            is_builtin = bool(manifest.programs["draft"].borrowed)
+            is_builtin = bool(manifest.draft.borrowed)
             draft_model = DraftModel(
-                draft_costs, manifest.draft.max_context, pipeline.step_tokens, tiers.pool, is_builtin
+                draft_costs, manifest.draft.model.max_context, pipeline.step_tokens, tiers.pool, is_builtin
             )
             drafter = DraftModelProposer(
-                pipeline.draft, draft_model, manifest.draft.vocabulary, manifest.model.vocabulary
+                pipeline.draft, draft_model, manifest.draft.model.vocabulary, manifest.model.vocabulary
             )
         chooser = (
             None
@@ -156,7 +156,7 @@ def _guess_costs(pipeline: Executor) -> CostModel:
 
     def weight_bytes(stage: StageInfo, with_layers: bool = True) -> float:
         first, end = stage.layers
-        blocks = program.layers[first:end] * with_layers + (program.head,) * (end == len(program.layers))
+        blocks = program.layers[first:end] * with_layers + program.blocks[-1:] * (end == len(program.layers))
         weights = (program.weights[name] for name in argument_names(blocks, "weight"))
         return sum(weight.bytes * weight.share for weight in weights)
 

@@ -33,7 +33,7 @@ class Placement:
     def blocks(self) -> list[tuple[Block, bool]]:
         """Each, and whether its experts are in RAM."""
         first = self.layers[0] or -1
-        blocks = enumerate(self.program.blocks(*self.layers), first)
+        blocks = enumerate(self.program.stage_blocks(*self.layers), first)
         return [(block, index in self.experts_in_ram) for index, block in blocks]
 
     def own_blocks(self) -> tuple[Block, ...]:
@@ -129,7 +129,7 @@ class Stage:
 
     def _allocate(self, pools: Mapping[CacheKind, int]) -> None:
         placed, program, device = self.placement, self.placement.program, self.device
-        for name in argument_names(program.blocks(*placed.layers), "buffer"):
+        for name in argument_names(program.stage_blocks(*placed.layers), "buffer"):
             self.addresses["buffer:" + name] = device.allocate(
                 buffer_bytes(program.buffers[name], device.is_card)
             )

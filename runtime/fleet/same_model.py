@@ -51,7 +51,7 @@ def _same_weights(one: Artifact, other: Artifact, by_position: bool) -> bool:
     names, other_names = (
         {
             name
-            for name in argument_names(program.blocks(0, len(program.layers)), "weight")
+            for name in argument_names(program.blocks, "weight")
             if name.startswith(_BY_POSITION) == by_position
         }
         for program in (one.manifest.program, other.manifest.program)

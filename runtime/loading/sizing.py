@@ -67,7 +67,7 @@ class LoadPlanner:
     ) -> None:
         model, program = manifest.model, manifest.program
         self.manifest, self._context = manifest, context or model.max_context
-        self.draft = manifest.programs.get("draft") if with_draft else None
+        self.draft = manifest.draft if with_draft else None
         self.words = table_words(model.max_context, model.vocabulary, bool(program.window))
         self._pools = PoolSizer(program, self.draft, max_batch, frees=scheduled)
         self._pages = _wanted_pages(self._pools, max_batch * pages_for(self._context), kv_memory)

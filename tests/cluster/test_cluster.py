@@ -89,7 +89,7 @@ def test_two_stages_give_the_tokens_of_one_process_and_each_gets_only_its_layers
     files = {
         name: (artifact / weight.file).read_bytes() in contents for name, weight in program.weights.items()
     }
-    own = argument_names(program.blocks(*program.stages[1].layers), "weight")
+    own = argument_names(program.stage_blocks(*program.stages[1].layers), "weight")
     assert files == {name: name in own for name in files}
     assert not sent_files(cluster, "first")
 

@@ -24,7 +24,10 @@ def test_a_second_build_replaces_the_first_with_the_same_bytes_and_dumps_every_p
     infc.compile(checkpoint("llama"), "cpu", artifact, dump=tmp_path / "dump")
     assert list_files(artifact) == list_files(cpu_artifact)
     dumps = sorted((tmp_path / "dump").glob("*.ir"))
-    assert [path.stem[3:] for path in dumps] == ["trace", *(transform.__name__ for transform in PASSES)]
+    assert [path.stem[3:] for path in dumps] == [
+        "trace",
+        *(transform.__name__ for transform in PASSES["generate"]),
+    ]
     for path in dumps:
         verify(parse_module(path.read_text()))
     source = (tmp_path / "dump/kernels/cpu/kernels.c").read_text()

@@ -17,9 +17,11 @@ from infc.compiler.build import Build
 from infc.compiler.frontend.common.small_tensors import SmallTensorReader
 from infc.compiler.frontend.registry import open_model
 from infc.compiler.options import CompileOptions
-from infc.compiler.planning.precision import settings_for
-from infc.compiler.planning.stages import MemoryRequirements, plan_stages
-from infc.compiler.programs import _part, trace_programs
+from infc.compiler.planning.memory import PlacementProblem
+from infc.compiler.planning.precision import pass_options
+from infc.compiler.planning.program import Signature
+from infc.compiler.planning.stages import plan_stages
+from infc.compiler.programs import compile_program, trace_programs
 from infc.compiler.quant_overrides import as_rules, overridden
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.ir.evaluator import Evaluator
@@ -107,7 +109,7 @@ def test_the_draft_follows_quant_but_not_the_overrides(checkpoint, caplog):
         Build(model, "cpu", draft=model, quant="q4_0", quant_override=["down=q6_k"]).inputs, None
     )
     name = "model.layers.0.mlp.down_proj.weight"
-    assert [part.plan.program.weights[name].format for part in parts.values()] == ["q8_0", "q4_0"]
+    assert [part.program.weights[name].format for part in parts.values()] == ["q8_0", "q4_0"]
     assert f"{name} is q8_0" in caplog.text
 
 
@@ -117,7 +119,9 @@ def test_a_quantised_source_keeps_its_formats_or_gets_a_notice(checkpoint, caplo
 
     def formats(**options):
         inputs = Build(checkpoint("llama"), "cpu", **options).inputs
-        program = _part("model", inputs.checkpoints["model"], source, inputs.options, None).plan.program
+        program = compile_program(
+            "model", Signature(), inputs.checkpoints["model"], source, inputs.options, None
+        ).program
         return {weight.format for weight in program.weights.values()} - {"table"}
 
     assert formats(quant_override=["lm_head=f16"]) == {"q5_0", "f16"} and not caplog.text
@@ -128,7 +132,7 @@ def test_a_quantised_source_keeps_its_formats_or_gets_a_notice(checkpoint, caplo
 def test_room_in_the_cache_is_judged_by_the_real_size(checkpoint, tmp_path, monkeypatch):
     options = {"quant": "q4_0", "quant_override": ["lm_head=f32"], "cache_dir": tmp_path}
     build = Build(checkpoint("llama"), "cpu", **options)
-    real = trace_programs(build.inputs, None)["model"].plan.program.weight_bytes(0, 2)
+    real = trace_programs(build.inputs, None)["model"].program.weight_bytes(0, 2)
     assert build.inputs.max_packed_bytes() > real
     monkeypatch.setattr(BuildCache, "has_room_for", lambda _, size: size <= real)
     assert build._packed_bytes() == real
@@ -173,7 +177,7 @@ def paged(folder, *choices):
 
     [exact] = Evaluator(weight).run(module, step)
     for options in choices:
-        changed = page_attention(module, settings_for("model", opened, source, CompileOptions(**options)))
+        changed = page_attention(module, pass_options("generate", opened, source, CompileOptions(**options)))
         formats = [op["format"] for op in changed.functions[0].ops if op.attributes.get("role") == "keys"]
         yield (
             formats,
@@ -208,11 +212,13 @@ def test_advice_counts_on_the_overrides_and_on_layers_that_stay_f16(biased, opti
         return trace_programs(Build(biased, "cpu", **options | changes).inputs, None)["model"]
 
     def refusal(traced, memory):
-        demand = MemoryRequirements(
-            traced.plan.program, None, support.CONTEXT, 300, {"cpu": 0}, {"model": traced.choices}
-        )
+        targets, limits = [TargetDevice(None, memory)], CompileOptions(max_context=support.CONTEXT)
         try:
-            plan_stages(demand, [TargetDevice(None, memory)], CompileOptions(max_context=support.CONTEXT))
+            plan_stages(
+                PlacementProblem(
+                    {"model": traced.program}, targets, limits, {"cpu": 0}, {"model": traced.choices}
+                )
+            )
         except infc.InfcError as error:
             return str(error)
 

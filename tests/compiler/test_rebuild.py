@@ -126,7 +126,8 @@ def test_it_is_cached_by_content_and_damaged_weights_are_still_found(cpu_artifac
 
 def test_the_default_folder_is_here_whatever_the_models_name(cpu_artifact, copy_of, tmp_path, monkeypatch):
     support.rewrite_manifest(
-        old := copy_of(cpu_artifact), lambda document: document["model"].update(name="../a/b")
+        old := copy_of(cpu_artifact),
+        lambda document: document["programs"]["model"]["model"].update(name="../a/b"),
     )
     monkeypatch.chdir(tmp_path)
     assert infc.compile(old).resolve().parent == tmp_path.resolve()
@@ -170,7 +171,7 @@ def test_names_stay_out_of_source_and_a_card_is_checked(cpu_artifact, copy_of, t
     file.write_text(re.sub(r'(cache="|tensor="|func )', r"\1planted", file.read_text()))
 
     def plant(document):
-        document["model"].update(name="planted", architecture="planted")
+        document["programs"]["model"]["model"].update(name="planted", architecture="planted")
         program = document["programs"]["model"]
         program["caches"] = {"planted" + name: cache for name, cache in program["caches"].items()}
 
@@ -200,14 +201,15 @@ def test_cards_share_pages_only_with_the_same_arithmetic(cards_artifact, before,
 
 def test_no_pages_are_shared_if_their_caches_change_places(cpu_artifact):
     old = Artifact(cpu_artifact)
-    program = old.manifest.program.model_copy(update={"layers": old.manifest.program.layers[::-1]})
+    embedding, *layers, head = old.manifest.program.blocks
+    program = old.manifest.program.model_copy(update={"blocks": (embedding, *layers[::-1], head)})
     lineage = with_lineage(old.manifest.model_copy(update={"programs": {"model": program}}), old).lineage
     assert lineage.cpu is lineage.cards is None
 
 
 @pytest.fixture
 def job(cpu_artifact):
-    kernels = stored_programs(Artifact(cpu_artifact))["model"].plan.kernels.functions
+    kernels = stored_programs(Artifact(cpu_artifact))["model"].kernels.functions
     return next(job for each in kernels for job in cpu_jobs_for(lower(each, support.CONTEXT)))
 
 

@@ -18,7 +18,7 @@ from infc.cli import infc as cli
 from infc.compiler.backends.rankings import measured_configs
 from infc.compiler.format4_ir import module_from_calls
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.planning.program import plan_program
+from infc.compiler.planning.program import Signature, plan_program
 from infc.compiler.rebuild import Rebuild
 from infc.compiler.stored_ir import stored_programs
 from infc.files.folders import describe_file, list_files
@@ -65,8 +65,8 @@ def test_a_drafts_ir_is_recovered_from_its_calls(released, name):
     old = Artifact(released / name, to_run=False)
     program = old.manifest.programs["draft"]
     module = module_from_calls(program, parse_module(old.text(KERNEL_IR)))
-    again = plan_program(plan_buffers(module, None), False, "weights").program
-    assert again.blocks(0, len(again.layers)) == program.blocks(0, len(program.layers))
+    again = plan_program(plan_buffers(module, None), Signature("draft"), program.model).program
+    assert (again.blocks, again.outputs) == (program.blocks, program.outputs)
     assert (again.buffers, again.caches) == (program.buffers, program.caches)
 
 
@@ -226,9 +226,7 @@ def test_tuning_still_guides_the_kernels_that_are_the_same(released, given):
     records = TuningRecords(read_records(released / "tuning.jsonl")).for_device(None)
     source = Artifact(released / ("plain" if given else "tuned"), to_run=False)
     rankings = Rebuild(source, tuning=released / "tuning.jsonl" if given else None)._setup.rankings["cpu"]
-    kernels = (
-        lower(each, support.CONTEXT) for each in stored_programs(source)["model"].plan.kernels.functions
-    )
+    kernels = (lower(each, support.CONTEXT) for each in stored_programs(source)["model"].kernels.functions)
     jobs = [job for kernel in kernels for job in cpu_jobs_for(kernel) if job.name.startswith("linear")]
     chosen = {job.name: measured_configs(job, rankings[job.name])[0][0] for job in jobs}
     assert all(config.settings == records[name].ranked()[0].config for name, config in chosen.items())

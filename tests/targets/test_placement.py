@@ -7,9 +7,10 @@ import pytest
 
 import infc
 from infc.artifact.schema.caches import CacheSpec
-from infc.artifact.schema.program import Block, BufferSpec, KernelCall, Program, WeightSpec
+from infc.artifact.schema.program import Block, BufferSpec, KernelCall, ModelInfo, Program, WeightSpec
 from infc.compiler.options import CompileOptions
-from infc.compiler.planning.stages import MemoryRequirements, plan_stages
+from infc.compiler.planning.memory import PlacementProblem
+from infc.compiler.planning.stages import plan_stages
 from infc.errors import InfcError
 from infc.targets.catalog import parse_targets
 from infc.targets.pools import PoolSizer
@@ -19,16 +20,25 @@ from infc.utils.sizes import GB
 def program(layers, quant="f16", kv="f16", vocabulary=4096):
     """Each layer is its f16 weights in eighths of a GB and its KV heads, which take 512 bytes a token in f16."""
 
-    def block(*arguments):
+    def block(*arguments, kind="layer"):
         return Block(
-            calls=(KernelCall(kernel="kernel", arguments=(*arguments, "buffer:stream")),), outputs=()
+            kind=kind,
+            calls=(KernelCall(kernel="kernel", arguments=(*arguments, "buffer:stream")),),
+            outputs=(),
         )
 
     weights = {f"w{index}": (4096 * eighths, 16384) for index, (eighths, _) in enumerate(layers)}
     return Program(
-        embedding=block("weight:tied"),
-        layers=tuple(block(f"weight:w{index}", f"cache:c{index}") for index in range(len(layers))),
-        head=block("weight:tied"),
+        task="generate",
+        model=ModelInfo(
+            name="", architecture="", vocabulary=4096, max_context=0, stop_tokens=(), special_tokens={}
+        ),
+        blocks=(
+            block("weight:tied", kind="embedding"),
+            *(block(f"weight:w{index}", f"cache:c{index}") for index in range(len(layers))),
+            block("weight:tied", kind="head"),
+        ),
+        outputs={},
         weights={
             name: WeightSpec(format=quant, shape=shape, file=None)
             for name, shape in (weights | {"tied": (vocabulary, 16384)}).items()
@@ -42,12 +52,19 @@ def program(layers, quant="f16", kv="f16", vocabulary=4096):
     )
 
 
-def plan(model, target, context=4096, draft=None, scratch=0, **options):
-    slots = parse_targets(target)
-    demand = MemoryRequirements(
-        model, draft, options.get("max_context", context), 4096, {slot.name: scratch for slot in slots}
+def place(model, target, context=4096, draft=None, scratch=0, **options):
+    slots, info = parse_targets(target), model.model.model_copy(update={"max_context": context})
+    programs = {"model": model.model_copy(update={"model": info})}
+    if draft:
+        programs["draft"] = draft.model_copy(update={"task": "draft"})
+    problem = PlacementProblem(
+        programs, slots, CompileOptions(**options), {slot.name: scratch for slot in slots}
     )
-    return plan_stages(demand, slots, CompileOptions(**options))[0].stages
+    return plan_stages(problem)[0]["model"]
+
+
+def plan(model, target, context=4096, **options):
+    return place(model, target, options.get("max_context", context), **options).stages
 
 
 def counts(stages):
@@ -168,9 +185,13 @@ def test_advice_counts_on_smaller_position_tables_for_a_shorter_context():
         model = program([(4, 8)] * 40)
         table = WeightSpec(format="table", shape=(context, 256), file="weights/constants.safetensors")
         embedding = Block(
-            calls=(KernelCall(kernel="kernel", arguments=("weight:tied", "weight:table")),), outputs=()
+            kind="embedding",
+            calls=(KernelCall(kernel="kernel", arguments=("weight:tied", "weight:table")),),
+            outputs=(),
         )
-        return model.model_copy(update={"embedding": embedding, "weights": model.weights | {"table": table}})
+        return model.model_copy(
+            update={"blocks": (embedding, *model.blocks[1:]), "weights": model.weights | {"table": table}}
+        )
 
     with pytest.raises(InfcError, match=r"fit with --max-context \d+") as refusal:
         plan(with_table(1 << 23), "rtx4090", max_context=1 << 23)
@@ -200,11 +221,12 @@ def test_states_take_half_of_the_caches_memory_unless_the_context_needs_it():
     states = {
         f"s{index}": CacheSpec(kind="state", format="f32", heads=256, width=16384) for index in range(4)
     }
-    hybrid = dense.model_copy(update={"layers": tuple(layers), "caches": dense.caches | states})
+    hybrid = dense.model_copy(
+        update={"blocks": (dense.blocks[0], *layers, dense.head), "caches": dense.caches | states}
+    )
 
     def pools(**options):
-        demand = MemoryRequirements(hybrid, None, 1 << 20, 4096, {"rtx4090": 0})
-        placed, _ = plan_stages(demand, parse_targets("rtx4090"), CompileOptions(**options))
+        placed = place(hybrid, "rtx4090", 1 << 20, **options)
         counts = PoolSizer(placed).counts(placed.stages[0].kv_tokens // 16)
         return counts["pages"] * 512 / 2**20, counts["state"] * 64 / 2**10
 

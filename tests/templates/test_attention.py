@@ -10,6 +10,7 @@ import pytest
 
 import support
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.program import ModelInfo
 from infc.artifact.step import Chunk, Step
 from infc.build_cache.store import BuildCache
 from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set
@@ -17,7 +18,7 @@ from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
 from infc.compiler.backends.cuda.cubins import build, cuda_kernels
 from infc.compiler.backends.cuda.triton_pool import TritonPool
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.planning.program import plan_program
+from infc.compiler.planning.program import Signature, plan_program
 from infc.compiler.tuning.harnesses import _bare_artifact
 from infc.formats.kv_cache import pages_for
 from infc.host.processor import worker_threads
@@ -55,7 +56,7 @@ MANY_TOKENS = (
 def kernel_of(folder, kv, index=-1):
     source = support.read_source(folder, with_weights=False)
     *_, (_, module) = run_passes(source.module, PassOptions(CONTEXT, kv=kv))
-    kernels = plan_program(module, True, "weights").kernels.functions
+    kernels = plan_program(module, Signature(), ModelInfo.model_construct()).kernels.functions
     return [each for each in kernels if each.ops[0].kind == "rows_attention"][index]
 
 

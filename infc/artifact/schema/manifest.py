@@ -3,7 +3,7 @@
 from typing import Final, Literal
 
 from infc.artifact.schema.kernels import CpuKernels, CpuLibrary, CudaKernels, TuningRanking
-from infc.artifact.schema.program import ModelInfo, Program
+from infc.artifact.schema.program import ModelInfo, Program, find_draft
 from infc.artifact.schema.sources import CheckpointRef
 from infc.artifact.schema.stages import PlannerSettings
 from infc.files.records import FileDigest, FrozenModel, RelativePath
@@ -21,16 +21,16 @@ class CacheLineage(FrozenModel):
 
 
 class Manifest(FrozenModel):
+    """All that `manifest.json` holds but its own checksum."""
+
     format_version: int = FORMAT_VERSION
     toolchain: dict[str, str]
-    model: ModelInfo
     weight_layout: Literal["interleaved8"] = WEIGHT_LAYOUT
-    programs: dict[str, Program]
+    programs: dict[RelativePath, Program]
+    """The main program comes first. Each of the others runs whole on the device of one of its stages."""
     cards: dict[str, CudaKernels]
     cpu: CpuKernels
     files: dict[RelativePath, FileDigest]
-    draft: ModelInfo | None = None
-    """Describes `programs["draft"]`, which runs whole on one stage's device."""
     deterministic: bool = False
     """Whether the cards' kernels have one arithmetic at every token count."""
     activation_bits: int = 16
@@ -48,8 +48,24 @@ class Manifest(FrozenModel):
     """A hash of the checkpoint and adapters that it was compiled from. Format 4 and random weights have none."""
 
     @property
+    def main_name(self) -> str:
+        return next(iter(self.programs))
+
+    @property
     def program(self) -> Program:
-        return self.programs["model"]
+        return self.programs[self.main_name]
+
+    @property
+    def model(self) -> ModelInfo:
+        return self.program.model
+
+    @property
+    def draft_name(self) -> str | None:
+        return find_draft(self.programs)
+
+    @property
+    def draft(self) -> Program | None:
+        return self.programs.get(self.draft_name or "")
 
     @property
     def weight_files(self) -> list[str]:

@@ -1,6 +1,7 @@
-"""Split from manifest.py: say what this holds."""
+"""A program as the runtime sees it: blocks of kernel calls, the memory that they name, and its inputs and outputs."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from infc.artifact.schema.caches import CacheKind, CacheSpec
@@ -8,17 +9,24 @@ from infc.artifact.schema.stages import StagePlan
 from infc.files.records import FrozenModel, RelativePath
 from infc.formats.weights import FORMATS, packed_bytes
 
+Task = Literal["generate", "draft", "encode"]
+"""What a program is for: it samples the next token, proposes tokens for one that does, or turns rows into rows."""
+BlockKind = Literal["embedding", "layer", "head"]
 RowAxis = Literal["tokens", "samples"]
+SAMPLER_OUTPUTS = "tokens", "logits"
+"""The outputs of every program that samples."""
 
 
 class WeightSpec(FrozenModel):
+    """The format, shape and file of one weight."""
+
     format: str
     """A weight format, or "table" for plain fp32 in row order."""
     shape: tuple[int, ...]
     file: RelativePath | None
     """None for a weight that is filled with random numbers at load. A linked weight's file is made at load."""
     share: float = 1.0
-    """What one token reads of it: less than all for a stack of experts."""
+    """The fraction that one token reads, which is below 1 for a stack of experts."""
 
     @property
     def bytes(self) -> int:
@@ -28,6 +36,8 @@ class WeightSpec(FrozenModel):
 
 
 class BufferSpec(FrozenModel):
+    """Device memory for activations, with a row for each of a step's tokens or samples."""
+
     axis: RowAxis
     row_bytes: int
 
@@ -40,7 +50,7 @@ class KernelCall(FrozenModel):
 
 
 class BoundaryValue(FrozenModel):
-    """A value that leaves a block, in rows of `row_bytes` at the start of a buffer."""
+    """A value that enters or leaves a block, in rows of `row_bytes` at the start of a buffer."""
 
     buffer: str
     row_bytes: int
@@ -55,8 +65,10 @@ class ExpertCalls(FrozenModel):
 
 
 class Block(FrozenModel):
-    """The embedding, one layer or the head: the unit that is placed on a device."""
+    """The unit that is placed on a device. Stages share out the layers, the first stage also takes the embedding,
+    and the last the head. Only a head runs on the sampled rows."""
 
+    kind: BlockKind = "layer"
     calls: tuple[KernelCall, ...]
     outputs: tuple[BoundaryValue, ...]
     experts: tuple[ExpertCalls, ...] = ()
@@ -74,18 +86,39 @@ class Block(FrozenModel):
         return rest, experts
 
 
-def argument_names(blocks: tuple[Block, ...], kind: str) -> list[str]:
+def argument_names(blocks: Iterable[Block], kind: str) -> list[str]:
     """The distinct weights, buffers or caches that some blocks use, in order of first use."""
     arguments = (argument for block in blocks for call in block.calls for argument in call.arguments)
     prefix = kind + ":"
     return list(dict.fromkeys(name.removeprefix(prefix) for name in arguments if name.startswith(prefix)))
 
 
+class ModelInfo(FrozenModel):
+    """What is known of the model that a program was compiled from."""
+
+    name: str
+    architecture: str
+    vocabulary: int
+    """The width of the logits, or 0 for a program that does not sample."""
+    max_context: int
+    stop_tokens: tuple[int, ...]
+    special_tokens: dict[str, str]
+    """Variables for the chat template, such as `bos_token`."""
+    sampling: dict[str, float] = {}
+    """What the model's makers advise, by the names of a request's fields."""
+    adapters: tuple[str, ...] = ()
+    """The names of the LoRA adapters. In a step, the first has the number 1."""
+
+
 class Program(FrozenModel):
-    embedding: Block
-    layers: tuple[Block, ...]
-    head: Block
-    """Its outputs are the sampled tokens and the logits."""
+    """An entry point of an artifact: a list of blocks, each of which takes the outputs of the one before."""
+
+    task: Task
+    model: ModelInfo
+    inputs: dict[str, BoundaryValue] = {}
+    """What the caller writes before a step, beside the step table."""
+    blocks: tuple[Block, ...]
+    outputs: dict[str, BoundaryValue]
     weights: dict[str, WeightSpec]
     buffers: dict[str, BufferSpec]
     caches: dict[str, CacheSpec]
@@ -95,18 +128,35 @@ class Program(FrozenModel):
     pool_share: float = 1
     """The memory of the window pages and states, over that of the pages."""
 
-    def blocks(self, first: int, end: int) -> tuple[Block, ...]:
-        """What a stage with these layers runs."""
-        embedding = (self.embedding,) if first == 0 else ()
-        return embedding + self.layers[first:end] + ((self.head,) if end == len(self.layers) else ())
+    @property
+    def layers(self) -> tuple[Block, ...]:
+        return tuple(block for block in self.blocks if block.kind == "layer")
+
+    @property
+    def head(self) -> Block | None:
+        return self.blocks[-1] if self.blocks[-1].kind == "head" else None
+
+    def block_range(self, first: int, end: int) -> range:
+        """The indices of the blocks that a stage with these layers runs."""
+        layers = [index for index, block in enumerate(self.blocks) if block.kind == "layer"]
+        return range(layers[first] if first else 0, layers[end] if end < len(layers) else len(self.blocks))
+
+    def stage_blocks(self, first: int, end: int) -> tuple[Block, ...]:
+        return tuple(self.blocks[index] for index in self.block_range(first, end))
+
+    def stage_inputs(self, first: int) -> tuple[BoundaryValue, ...]:
+        """What is written to a stage that starts at this layer, before each step."""
+        return self.layers[first - 1].outputs if first else tuple(self.inputs.values())
 
     def weight_bytes(self, first: int, end: int) -> int:
-        return sum(self.weights[name].bytes for name in argument_names(self.blocks(first, end), "weight"))
+        return sum(
+            self.weights[name].bytes for name in argument_names(self.stage_blocks(first, end), "weight")
+        )
 
     def cache_groups(self, first: int, end: int) -> dict[tuple[CacheKind, int], list[str]]:
         """Caches with pages of one size share an allocation, so that one strided copy moves a page of each."""
         groups: dict[tuple[CacheKind, int], list[str]] = {}
-        for name in argument_names(self.blocks(first, end), "cache"):
+        for name in argument_names(self.stage_blocks(first, end), "cache"):
             if "cache:" + name not in self.borrowed:
                 cache = self.caches[name]
                 groups.setdefault((cache.kind, cache.page_bytes), []).append(name)
@@ -126,15 +176,6 @@ class Program(FrozenModel):
         return any(cache.kind == "state" for cache in self.caches.values())
 
 
-class ModelInfo(FrozenModel):
-    name: str
-    architecture: str
-    vocabulary: int
-    max_context: int
-    stop_tokens: tuple[int, ...]
-    special_tokens: dict[str, str]
-    """Variables for the chat template, such as `bos_token`."""
-    sampling: dict[str, float] = {}
-    """What the model's makers advise, by the names of a request's fields."""
-    adapters: tuple[str, ...] = ()
-    """Their names. In a step, the first has the number 1."""
+def find_draft(programs: Mapping[str, Program]) -> str | None:
+    """The name of the program whose task is to draft."""
+    return next((name for name, program in programs.items() if program.task == "draft"), None)

@@ -89,7 +89,7 @@ def drafts(place: TaskContext) -> Iterator[Check]:
     drafted, accepted = (
         sum(getattr(each.usage, f"{kind}_tokens") for each in answers) for kind in ("drafted", "accepted")
     )
-    is_own_draft = not artifact.manifest.programs["draft"].borrowed
+    is_own_draft = not any(program.borrowed for program in artifact.manifest.programs.values())
     if not drafted or (is_own_draft and accepted < drafted):
         failures.append("a model must draft, and must accept all that it drafts for itself")
     summary = f"{accepted} of {drafted} drafted tokens accepted"

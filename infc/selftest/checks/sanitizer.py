@@ -40,7 +40,7 @@ def command_for(tool: str) -> list[str]:
 def kernels(place: TaskContext, layers_only: bool = False) -> Iterator[Check]:
     """Other cases compare the numbers. `layers_only` leaves out the matrices that are as tall as the vocabulary."""
     artifact = open_artifact(place.artifact)
-    embedding = {call.kernel for call in artifact.manifest.program.embedding.calls}
+    embedding = {call.kernel for call in artifact.manifest.program.blocks[0].calls}
     functions = [
         each
         for each in kernel_functions(artifact)

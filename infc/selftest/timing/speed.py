@@ -137,7 +137,7 @@ def model(place: TaskContext, quant: str, with_sampling: bool = False) -> Iterat
     shapes = place.sizes.steps
     with _bench(place, shapes) as bench:
         program, decodes = bench.program, [shape for shape in shapes if shape[1] == 1]
-        held = map(program.weights.__getitem__, argument_names((*program.layers, program.head), "weight"))
+        held = map(program.weights.__getitem__, argument_names(program.blocks[1:], "weight"))
         weights = sum(weight.bytes for weight in held if weight.file is None)
 
         def read_in(streams: int, tokens: int, context: int) -> float | None:
@@ -167,14 +167,14 @@ def model(place: TaskContext, quant: str, with_sampling: bool = False) -> Iterat
                 yield Figure(
                     "sampling", f"{quant} {model_work(rows, 1)}, {name}", seconds, read_in(*shape), rows=rows
                 )
-                seconds = bench.call_seconds(program.head.calls[-1:] * len(program.layers), rows)
+                seconds = bench.call_seconds(program.blocks[-1].calls[-1:] * len(program.layers), rows)
                 yield Figure("sampling", f"sampling alone, {rows} rows, {name}", seconds, rows=rows)
         # These go last, since a kernel that is repeated alone leaves numbers that no step would.
         for streams, tokens, context in shapes:
             bench.pipeline.run(bench.step((streams, tokens, context)))
             for calls in zip(*(layer.calls for layer in program.layers), strict=True):
                 yield bench.kernel(calls, quant, streams * tokens, tokens == 1)
-            for call in program.head.calls[:-1] if tokens == 1 else ():
+            for call in program.blocks[-1].calls[:-1] if tokens == 1 else ():
                 yield bench.kernel([call], quant, streams, True, head=True)
 
 

@@ -94,15 +94,13 @@ def test_a_request_whose_logits_turn_nan_fails_alone_and_its_pages_are_never_hit
 def test_a_prompt_that_turns_nan_midway_shares_nothing(cpu_artifact):
     with infc.Engine(cpu_artifact, step_budget=1e-6) as engine:
         stage = engine._stepper.pipeline.stages[0]
-        [table] = [name for name in stage.placement.program.embedding.calls[0].arguments if "weight" in name]
+        [table] = [name for name in stage.placement.program.blocks[0].calls[0].arguments if "weight" in name]
         weights = stage.device._held[stage.addresses[table]].copy()
         # Eight rows are interleaved, so this spoils tokens 0 to 7.
         weights.reshape(-1)[: 8 * 64] = 0xFFFFFFFF
         stage.addresses[table] = stage.device.place(weights)
         program = stage.placement.program
-        stage.body = stage.segment(
-            call for block in (program.embedding, *program.layers) for call in block.calls
-        )
+        stage.body = stage.segment(call for block in program.blocks[:-1] for call in block.calls)
         results = together(engine, [{"prompt": [20] * 40 + [3] + [20] * 40}] * 2)
         assert all(isinstance(result, RequestError) for result in results)
         assert engine.statistics().pages_cached == 0

@@ -11,7 +11,8 @@ import support
 from infc.artifact.reader import Artifact
 from infc.compiler.build import Build
 from infc.compiler.options import CompileOptions
-from infc.compiler.planning.stages import MemoryRequirements, plan_stages
+from infc.compiler.planning.memory import PlacementProblem
+from infc.compiler.planning.stages import plan_stages
 from infc.compiler.programs import trace_programs
 from infc.runtime.loading.loader import load_executor
 from infc.selftest.shapes import SHAPES
@@ -27,12 +28,14 @@ def plan(tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(SHAPES["qwen3-235b-a22b"] | {"num_hidden_layers": 20}))
     program = trace_programs(Build(folder, "cpu", quant="q4_k", weights="random").inputs, None)[
         "model"
-    ].plan.program
+    ].program
 
     def stages(target, **options):
         slots = parse_targets(target)
-        demand = MemoryRequirements(program, None, 40960, 151936, {slot.name: 0 for slot in slots})
-        return plan_stages(demand, slots, CompileOptions(**options))[0].stages
+        problem = PlacementProblem(
+            {"model": program}, slots, CompileOptions(**options), {slot.name: 0 for slot in slots}
+        )
+        return plan_stages(problem)[0]["model"].stages
 
     return stages
 

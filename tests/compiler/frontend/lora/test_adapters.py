@@ -37,8 +37,8 @@ def assert_ir_matches(part, models):
 
 
 def calls(part):
-    program = part.plan.program
-    return [len(block.calls) for block in (program.embedding, *program.layers, program.head)]
+    program = part.program
+    return [len(block.calls) for block in program.blocks]
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,8 @@ def test_adapters_change_no_format_and_without_narrow_arithmetic_add_half_the_la
         finished(checkpoint("llama"), lora, **options, **more)["model"]
         for lora, more in ((None, {}), ({"a": tmp_path}, {}), ({"a": tmp_path}, {"activation_bits": 16}))
     )
-    assert base.plan.program.weights.items() <= adapted.plan.program.weights.items()
-    assert base.plan.program.caches == adapted.plan.program.caches
+    assert base.program.weights.items() <= adapted.program.weights.items()
+    assert base.program.caches == adapted.program.caches
     assert [calls(each)[1] for each in (base, exact, adapted)] == [5, 9, 13]
 
 
@@ -113,7 +113,7 @@ def test_numbers_outside_the_range_of_f16_are_kept(checkpoint, llama, tmp_path):
 def test_a_built_in_draft_shares_the_bases_embedding_and_head_but_no_adapter(checkpoint, tmp_path):
     _, lora = two_adapters(support.random_model(*support.FAMILIES["qwen3_5"]), tmp_path)
     parts = finished(checkpoint("qwen3_5"), lora, draft="builtin", weights="random")
-    model, draft = (parts[role].plan.program for role in ("model", "draft"))
+    model, draft = (parts[role].program for role in ("model", "draft"))
     assert set(draft.borrowed) == {
         "weight:model.embed_tokens.weight",
         "weight:lm_head.weight",
