@@ -6,7 +6,7 @@ from dataclasses import replace
 from infc.artifact.schema.program import Block, Program
 from infc.compiler.planning.program import is_constant
 from infc.ir.graph import Function, Module, Op, Value
-from infc.ir.ops import make_op
+from infc.ir.ops.base import make_op
 from infc.passes.rewrite import clone
 
 
@@ -46,7 +46,7 @@ def _called(kernel: Function, operands: list[Value], writes: tuple[str, ...]) ->
     places = dict(zip(kernel.results, writes, strict=True))
     named = (
         each.with_attributes(cache=places[each.result].removeprefix("cache:"))
-        if each.kind == "kv_write"
+        if "cache" in each.attributes
         else each
         for each in op.body or (op,)
     )

@@ -12,8 +12,8 @@ from infc.compiler.planning.program import CompiledProgram, Signature, plan_prog
 from infc.errors import InfcError
 from infc.formats.kv_cache import CACHE_FORMATS
 from infc.formats.weights import FORMATS
-from infc.ir.graph import HIDDEN, PAGED, STATES, Module, Op
-from infc.ir.ops import DECLARATIONS, GROUPS, IRError
+from infc.ir.graph import HIDDEN, PAGED, STATES, IRError, Module, Op
+from infc.ir.ops.base import Trait, has_trait
 from infc.ir.parser import parse_module
 from infc.ir.verifier import verify
 from infc.passes.options import PassOptions
@@ -70,7 +70,7 @@ def _read(artifact: Artifact, file: str) -> Module:
         for op in function.ops:
             _check(op)
             for inner in op.body:
-                if inner.body or inner.kind in DECLARATIONS:
+                if inner.body or has_trait(inner, Trait.DECLARATION):
                     raise IRError(f"a kernel cannot hold a {inner.kind}")
                 _check(inner)
     return module
@@ -78,7 +78,7 @@ def _read(artifact: Artifact, file: str) -> Module:
 
 def _check(op: Op) -> None:
     """The verifier knows every kind of op, and the types. This leaves no attribute that could be taken for code."""
-    if bool(op.body) != (op.kind in GROUPS):
+    if bool(op.body) != has_trait(op, Trait.GROUP):
         raise IRError(f"only a group has a body, and every group has one, unlike this {op.kind}")
     for name, value in op.attributes.items():
         if not _is_allowed(name, value):

@@ -1,3 +1,5 @@
+"""The pass that adds LoRA adapters."""
+
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -6,11 +8,11 @@ import numpy as np
 from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, round_up
 from infc.ir.graph import Function, Module, Op, Value, producers
 from infc.passes.options import AdapterTarget, AdapterUpdates, LowRankUpdate, PassOptions
-from infc.passes.rewrite import Rewriter, backward_slice
+from infc.passes.rewrite import Rewriter, backward_slice, rewrite_function
 
 
-def attach_adapters(module: Module, settings: PassOptions) -> Module:
-    """Add to each product and token lookup the low-rank update of each token's own adapter.
+def attach_adapters(module: Module, options: PassOptions) -> Module:
+    """Add to each matmul and token lookup the low-rank update of each token's own adapter.
 
         %1 = matmul(%0, %q)                   %1 = matmul(%0, %a)
         %2 = matmul(%0, %v)              =>   %2 = gather(%gains) <by="adapters">
@@ -20,25 +22,23 @@ def attach_adapters(module: Module, settings: PassOptions) -> Module:
                                               %6 = add(%5, %4)
                                               ... and the same for %v
 
-    The products of one input share %a, which stacks the ranks of every adapter. A token's gains are zero but for
+    The matmuls of one input share %a, which stacks the ranks of every adapter. A token's gains are zero but for
     its own adapter's ranks, so the base's sums gain an exact zero.
 
     It follows the passes that read the graph's structure, so formats and cuts are those of the base alone.
     """
-    if not settings.adapters:
+    if not options.adapters:
         return module
     constants = dict(module.constants)
-    *earlier, last, head = (
-        _adapted(each, settings.adapters, constants, settings.narrow) for each in module.functions
-    )
-    return Module((*earlier, *_with_gains_handed_on(last, head)), constants)
+    *earlier, last, head = (_adapted(each, options, constants) for each in module.functions)
+    return Module((*earlier, *_pass_gains_to_head(last, head)), constants)
 
 
-def _with_gains_handed_on(last: Function, head: Function) -> tuple[Function, Function]:
+def _pass_gains_to_head(last: Function, head: Function) -> tuple[Function, Function]:
     """The head's rows are not the step's tokens, so the last layer looks up its gains for it."""
     if not (gains := [op.result for op in head.ops if op.attributes.get("by") == "adapters"]):
         return last, head
-    # A result's place is its buffer, so what the embedding made for all layers has to keep its own.
+    # A result's place is its buffer, so what the embedding producer for all layers has to keep its own.
     lookups, carried = backward_slice(head.ops, gains), last.parameters[1:]
     parameters = (*head.parameters, *(Value(value.type) for value in carried), *gains)
     return (
@@ -48,45 +48,43 @@ def _with_gains_handed_on(last: Function, head: Function) -> tuple[Function, Fun
 
 
 def adapter_targets(function: Function) -> dict[Op, tuple[AdapterTarget, Op]]:
-    """The products and token lookups, each with what it reads of the checkpoint and the weight op for that."""
-    made, found = producers(function.ops), {}
+    """The matmuls and token lookups, each with what it reads of the checkpoint and the weight op for that."""
+    producer, found = producers(function.ops), {}
     for op in function.ops:
         if op.kind == "matmul" or op.attributes.get("by") == "tokens":
-            weight = made[op.operands[-1]]
-            weight = made[weight.operands[0]] if weight.kind == "dequantize" else weight
+            weight = producer[op.operands[-1]]
+            weight = producer[weight.operands[0]] if weight.kind == "dequantize" else weight
             if "tensor" in weight.attributes:
                 found[op] = AdapterTarget(weight["tensor"], op.kind != "matmul"), weight
     return found
 
 
-def _adapted(
-    function: Function, adapters: Sequence[AdapterUpdates], constants: dict[str, np.ndarray], narrow: bool
-) -> Function:
-    reads, rewriter, renamed = adapter_targets(function), Rewriter(), dict[Value, Value]()
-    sharers: dict[Value, list[tuple[AdapterTarget, Op]]] = {}
-    for op, read in reads.items():
-        sharers.setdefault(op.operands[0], []).append(read)
-    stacks: dict[Value, tuple[_Stack, Value]] = {}
+def _adapted(function: Function, options: PassOptions, constants: dict[str, np.ndarray]) -> Function:
+    reads = {op.result: (op.operands[0], *read) for op, read in adapter_targets(function).items()}
+    stacks: dict[Value, tuple[_AdapterStack, Value]] = {}
 
-    for old in function.ops:
-        op = replace(old, operands=tuple(renamed.get(value, value) for value in old.operands))
-        if old not in reads or not any(reads[old][0] in adapter for adapter in adapters):
-            rewriter.add(op)
-            continue
-        if (shared := old.operands[0]) not in stacks:
+    def pattern(rewriter: Rewriter, op: Op) -> Value | None:
+        if op.result not in reads:
+            return None
+        source, target, weight = reads[op.result]
+        if not any(target in adapter for adapter in options.adapters):
+            return None
+        if source not in stacks:
+            targets, weights = zip(*(read[1:] for read in reads.values() if read[0] is source), strict=True)
             name = f"adapters.{function.name}.{len(stacks)}"
-            stack = _Stack(name, adapters, [target for target, _ in sharers[shared]], rewriter, constants)
-            formats = (FORMATS[weight.result.type.weight_format] for _, weight in sharers[shared])
-            apart = narrow and any(isinstance(format, QuantizedFormat) for format in formats)
-            stacks[shared] = stack, stack.ranks_of(op, apart)
-        stack, ranks = stacks[shared]
-        update = stack.update(ranks, *reads[old], rows=op.result.type.size)
-        renamed[op.result] = rewriter.emit("add", rewriter.add(op), update)
-    results = tuple(renamed.get(value, value) for value in function.results)
-    return replace(function, ops=tuple(rewriter.ops), results=results)
+            stack = _AdapterStack(name, options.adapters, targets, rewriter, constants)
+            quantized = any(
+                isinstance(FORMATS[each.result.type.weight_format], QuantizedFormat) for each in weights
+            )
+            stacks[source] = stack, stack.ranks_of(op, apart=options.low_precision and quantized)
+        stack, ranks = stacks[source]
+        update = stack.update(ranks, target, weight, rows=op.result.type.size)
+        return rewriter.emit("add", rewriter.add(op), update)
+
+    return rewrite_function(function, pattern)
 
 
-class _Stack:
+class _AdapterStack:
     """Every adapter's ranks for the matrices that share an input."""
 
     def __init__(
@@ -98,7 +96,7 @@ class _Stack:
         constants: dict[str, np.ndarray],
     ) -> None:
         self._name, self._rewriter, self._constants = name, rewriter, constants
-        self._adapters, self._products = len(adapters), 0
+        self._adapters, self._matmuls = len(adapters), 0
         self._members: list[tuple[int, AdapterTarget, LowRankUpdate, slice]] = []
         end = 0
         for number, adapter in enumerate(adapters, 1):
@@ -109,7 +107,7 @@ class _Stack:
         self._width = round_up(end, ROW_MULTIPLE)
 
     def ranks_of(self, op: Op, apart: bool) -> Value:
-        """The input of a product, or a lookup's token, in its adapter's ranks."""
+        """The input of a matmul, or a lookup's token, in its adapter's ranks."""
         a = np.zeros((self._width, self._members[0][2].a.shape[1]), np.float16)
         gains = np.zeros((1 + self._adapters, self._width), np.float32)
         for number, _, update, place in self._members:
@@ -127,8 +125,8 @@ class _Stack:
         for _, updated, update, place in self._members:
             if updated == target:
                 b[:, place] = update.b[first : first + rows]
-        self._products += 1
-        return self._rewriter.emit("matmul", ranks, self._matrix(f"b{self._products}", b))
+        self._matmuls += 1
+        return self._rewriter.emit("matmul", ranks, self._matrix(f"b{self._matmuls}", b))
 
     def _matrix(self, part: str, values: np.ndarray, **attributes: object) -> Value:
         return self._rewriter.emit("dequantize", self._weight(part, values, "packed.f16", **attributes))

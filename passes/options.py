@@ -13,6 +13,8 @@ QUANT_MIXES = {"q5_k_m": ("q5_k", "q6_k"), "q4_k_m": ("q4_k", "q6_k")}
 
 @dataclass(frozen=True)
 class AdapterTarget:
+    """A matrix of the checkpoint that an adapter may update."""
+
     tensor: str
     is_lookup: bool
     """A tied embedding and head are one tensor, and each has updates of its own."""
@@ -20,7 +22,7 @@ class AdapterTarget:
 
 @dataclass(frozen=True)
 class LowRankUpdate:
-    """It adds `b @ diag(gains) @ a` to a matrix, or the transpose of that to a table of tokens."""
+    """A LoRA update, which adds `b @ diag(gains) @ a` to a matrix, or the transpose of that to a table of tokens."""
 
     a: np.ndarray
     b: np.ndarray
@@ -28,7 +30,7 @@ class LowRankUpdate:
 
 
 AdapterUpdates = Mapping[AdapterTarget, LowRankUpdate]
-"""One adapter's."""
+"""All that one adapter changes."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,13 @@ class PassOptions:
     column_places: Mapping[str, np.ndarray] = field(default_factory=dict)
     """For tensors whose groups are not runs of columns: where each column is once the groups are together."""
     overrides: Mapping[str, str] = field(default_factory=dict)
-    """By tensor, in place of `quant`."""
+    """The formats that some tensors get in place of `quant`."""
     read_weight: Callable[[Op], np.ndarray] | None = None
     """Gives the values of small tensors. Without it, every layer's cache has the format `kv`."""
     frees_windows: bool = True
-    """A draft has no pool of its own, and so keeps every page."""
+    """Whether pages behind a window are freed. A draft has no pool for them, and so keeps every page."""
     keeps_hidden: bool = False
-    """For a model with a built-in draft, and for that draft."""
+    """Whether the head's input is cached, as it is for a model with a built-in draft, and for that draft."""
     adapters: Sequence[AdapterUpdates] = ()
-    narrow: bool = False
+    low_precision: bool = False
     """Whether cards may multiply quantised weights in fewer than 16 bits."""

@@ -1,13 +1,22 @@
-from infc.ir.graph import Module, Op, Value
+"""The pass that gives attention its KV caches, and chooses their formats."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from infc.artifact.step import Chunk, Step
+from infc.formats.kv_cache import CACHE_FORMATS
+from infc.ir.evaluator import Evaluator
+from infc.ir.graph import Function, Module, Op, Value, producers
 from infc.passes.options import PassOptions
-from infc.passes.rewrite import Rewriter, rewrite
-from infc.passes.sensitivity import score_error
+from infc.passes.rewrite import Rewriter, backward_slice, nearest_origins, rewrite
 
-HARMFUL_ERROR = 0.15
+_MAX_SCORE_ERROR = 0.15
 """In attention's scores, which are logarithms. Keys and queries of unit size have 0.03 in fp8."""
+_PROBES = 96
 
 
-def page_attention(module: Module, settings: PassOptions) -> Module:
+def page_attention(module: Module, options: PassOptions) -> Module:
     """Keep keys and values in paged caches, so that a step holds only the new tokens.
 
         %3 = attention(%q, %k, %v)       =>   %0 = kv_write(%k) <cache="keys.0", format="fp8">
@@ -19,40 +28,71 @@ def page_attention(module: Module, settings: PassOptions) -> Module:
     A cache belongs to a value, so layers that share keys share their pages. A layer whose keys
     the format would harm keeps f16. A cache that is read only through windows keeps no more than the longest.
     """
-    read, fragile = settings.read_weight, set[Value]()
     attentions = [op for function in module.functions for op in function.ops if op.kind == "attention"]
-    if read and settings.kv != "f16":
-        harmed = {
-            op.operands[1]
-            for op in attentions
-            if score_error(module, op, settings.kv, read, settings.max_context) > HARMFUL_ERROR
-        }
-        fragile = {op.result for op in attentions if op.operands[1] in harmed}
-
-    def window(attention: Op) -> int:
-        sharers = (op for op in attentions if set(op.operands[1:3]) & set(attention.operands[1:3]))
-        longest = max(op["window"] or settings.max_context for op in sharers)
-        return longest if longest < settings.max_context and settings.frees_windows else 0
-
-    windows = {op.result: {"window": size} for op in attentions if (size := window(op))}
+    read = options.read_weight if options.kv != "f16" else None
+    harmed = {
+        op.operands[1]
+        for op in attentions
+        if read and _score_error(module, op, options.kv, read, options.max_context) > _MAX_SCORE_ERROR
+    }
     caches: dict[str, dict[Value, Value]] = {"keys": {}, "values": {}}
 
-    def context(rewriter: Rewriter, role: str, value: Value, format: str, **kept: int) -> Value:
-        written = caches[role]
-        if value not in written:
-            name = f"{role}.{len(written)}"
-            written[value] = rewriter.emit("kv_write", value, cache=name, format=format, role=role, **kept)
-        return rewriter.emit("dequantize", rewriter.emit("kv_gather", written[value]))
+    def window(keys: Value, values: Value) -> dict[str, int]:
+        sharers = (op for op in attentions if {keys, values} & set(op.operands[1:3]))
+        longest = max(op["window"] or options.max_context for op in sharers)
+        return {"window": longest} if longest < options.max_context and options.frees_windows else {}
 
-    def rule(rewriter: Rewriter, op: Op) -> Value | None:
+    # A pattern sees new operands, so this goes by results.
+    storage = {
+        op.result: ("f16" if op.operands[1] in harmed else options.kv, window(*op.operands[1:3]))
+        for op in attentions
+    }
+
+    def pattern(rewriter: Rewriter, op: Op) -> Value | None:
         if op.kind != "attention":
             return None
-        (query, keys, values, *sinks), kept = op.operands, windows.get(op.result, {})
-        format = "f16" if op.result in fragile else settings.kv
-        gathered = (
-            context(rewriter, "keys", keys, format, **kept),
-            context(rewriter, "values", values, format, **kept),
-        )
-        return rewriter.emit("attend", query, *gathered, *sinks, **op.attributes)
+        (query, keys, values, *sinks), (format, kept) = op.operands, storage[op.result]
+        contexts = []
+        for role, value in ("keys", keys), ("values", values):
+            if value not in (written := caches[role]):
+                name = f"{role}.{len(written)}"
+                written[value] = rewriter.emit(
+                    "kv_write", value, cache=name, format=format, role=role, **kept
+                )
+            contexts.append(rewriter.emit("dequantize", rewriter.emit("kv_gather", written[value])))
+        return rewriter.emit("attend", query, *contexts, *sinks, **op.attributes)
 
-    return rewrite(module, rule)
+    return rewrite(module, pattern)
+
+
+def _score_error(
+    module: Module, attention: Op, format: str, read: Callable[[Op], np.ndarray], context: int
+) -> float:
+    """Predicts the noise that keys in this format add to attention's scores, in the worst head.
+
+    A head's channels share one scale, so a few that a bias or a norm's weight makes large drown the rest, or carry
+    a large error themselves. The ops between the projections and the attention are run on noise of unit size.
+    Keys with no such weights give 0.
+    """
+    [model] = module.functions
+    producer, (query, keys, *_) = producers(model.ops), attention.operands
+    given = dict.fromkeys(op.result for value in (query, keys) for op in nearest_origins(producer, value))
+    ops = [op for op in backward_slice(model.ops, [query, keys], given) if op.result not in given]
+    if not any("tensor" in op.attributes for op in backward_slice(ops, [keys])):
+        return 0.0
+
+    def weight(op: Op) -> np.ndarray:
+        return read(op) if "tensor" in op.attributes else module.constants[op["name"]]
+
+    generator, (heads, width) = np.random.default_rng(0), keys.type.shape
+    noise = [generator.standard_normal((_PROBES, *value.type.shape), np.float32) for value in given]
+    positions = generator.integers(0, context, _PROBES).tolist()
+    step = Step([Chunk(np.zeros(1, np.int32), position, np.empty(0, np.int32)) for position in positions])
+    with np.errstate(invalid="ignore"):
+        queries, exact = Evaluator(weight).call(
+            Function("probe", (*given,), (*ops,), (query, keys)), noise, step
+        )
+        errors = (CACHE_FORMATS[format].rounded(exact) - exact).transpose(1, 2, 0)[:, None]
+        scores = queries.reshape(_PROBES, heads, -1, width).transpose(1, 2, 0, 3) @ errors
+        # The softmax ignores what all of a query's scores share.
+        return attention["scale"] * float(np.sqrt(scores.var(-1).mean(-1).max()))

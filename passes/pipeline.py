@@ -6,21 +6,16 @@ from infc.artifact.schema.program import Task
 from infc.ir.graph import Module
 from infc.ir.verifier import verify
 from infc.passes.attach_adapters import attach_adapters
-from infc.passes.attach_sampling import attach_sampling
-from infc.passes.canonicalize import canonicalize
+from infc.passes.attach_head import attach_sampling, keep_hidden
 from infc.passes.choose_formats import choose_formats
-from infc.passes.fuse_attention import fuse_attention
-from infc.passes.fuse_attention_rows import fuse_attention_rows
-from infc.passes.fuse_dequantization import fuse_dequantization
-from infc.passes.fuse_epilogues import fuse_epilogues
+from infc.passes.fuse_attention import fuse_attention, fuse_attention_rows
+from infc.passes.fuse_matmuls import fuse_dequantization, fuse_epilogues
 from infc.passes.fuse_rows import fuse_rows
-from infc.passes.keep_hidden import keep_hidden
 from infc.passes.options import PassOptions
 from infc.passes.page_attention import page_attention
 from infc.passes.plan_buffers import plan_buffers
+from infc.passes.simplify import canonicalize, split_matmuls, tabulate_positions
 from infc.passes.split_layers import split_layers
-from infc.passes.split_matmuls import split_matmuls
-from infc.passes.tabulate_positions import tabulate_positions
 
 Pass = Callable[[Module, PassOptions], Module]
 
@@ -38,13 +33,11 @@ PASSES: dict[Task, tuple[Pass, ...]] = {
 LAST_SIMPLIFICATION = _SIMPLIFY[-1].__name__
 
 
-def run_passes(
-    module: Module, settings: PassOptions, task: Task = "generate"
-) -> Iterator[tuple[str, Module]]:
+def run_passes(module: Module, options: PassOptions, task: Task = "generate") -> Iterator[tuple[str, Module]]:
     """Yield the traced module, then the module after each pass, each one verified."""
     verify(module)
     yield "trace", module
     for transform in PASSES[task]:
-        module = transform(module, settings)
+        module = transform(module, options)
         verify(module)
         yield transform.__name__, module

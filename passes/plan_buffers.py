@@ -1,12 +1,14 @@
+"""The pass that assigns memory to the values between kernels."""
+
 from dataclasses import replace
 from itertools import count
 
 from infc.ir.graph import PAGED, Function, Module, Value, users
-from infc.ir.ops import DECLARATIONS
+from infc.ir.ops.base import Trait, has_trait
 from infc.passes.options import PassOptions
 
 
-def plan_buffers(module: Module, settings: PassOptions) -> Module:
+def plan_buffers(module: Module, options: PassOptions) -> Module:
     """Name the buffer of every kernel's results. A buffer is reused once its value is dead.
 
         %4 = linear { ... }              =>   %4 = linear <buffers=["T.0"]> { ... }
@@ -37,7 +39,9 @@ def _plan(function: Function, parity: int) -> Function:
     ops = []
     for op in function.ops:
         ops.append(
-            op if op.kind in DECLARATIONS else op.with_attributes(buffers=tuple(map(buffer_for, op.results)))
+            op
+            if has_trait(op, Trait.DECLARATION)
+            else op.with_attributes(buffers=tuple(map(buffer_for, op.results)))
         )
         for value in (*op.operands, *op.results):
             if last_user.get(value, op) is op:

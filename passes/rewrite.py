@@ -5,28 +5,28 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 
-from infc.ir.graph import HIDDEN, Function, Module, Op, Value, producers
-from infc.ir.ops import make_op
+from infc.ir.graph import HIDDEN, Function, Module, Op, Value
+from infc.ir.ops.base import Trait, has_trait, make_op
 
 
 class Rewriter:
-    """Rebuilds a function op by op. A rule sees each op with its operands already rewritten."""
+    """Rebuilds a function op by op. A pattern sees each op with its operands already rewritten."""
 
     def __init__(self) -> None:
         self.ops: list[Op] = []
-        self.made: dict[Value, Op] = {}
+        self.producer: dict[Value, Op] = {}
 
     def add(self, op: Op) -> Value:
         self.ops.append(op)
-        self.made[op.result] = op
+        self.producer[op.result] = op
         return op.result
 
     def emit(self, kind: str, *operands: Value, **attributes: object) -> Value:
         return self.add(make_op(kind, *operands, **attributes))
 
-    def source(self, value: Value, kind: str) -> Op | None:
-        """The op that made a value, if it is of this kind."""
-        op = self.made.get(value)
+    def match(self, value: Value, kind: str) -> Op | None:
+        """The op that produced a value, if it is of this kind."""
+        op = self.producer.get(value)
         return op if op and op.kind == kind else None
 
 
@@ -38,17 +38,19 @@ def map_functions(module: Module, change: Callable[[Function], Function]) -> Mod
     return replace(module, functions=tuple(map(change, module.functions)))
 
 
-def rewrite(module: Module, rule: RewritePattern) -> Module:
-    def rewritten(function: Function) -> Function:
-        rewriter, renamed = Rewriter(), dict[Value, Value]()
-        for old in function.ops:
-            op = replace(old, operands=tuple(renamed.get(value, value) for value in old.operands))
-            renamed[op.result] = rule(rewriter, op) or rewriter.add(op)
-        results = tuple(renamed.get(value, value) for value in function.results)
-        kept = (op.result for op in rewriter.ops if op.attributes.get("role") == HIDDEN)
-        return replace(function, ops=tuple(backward_slice(rewriter.ops, (*results, *kept))), results=results)
+def rewrite(module: Module, pattern: RewritePattern) -> Module:
+    return map_functions(module, lambda function: rewrite_function(function, pattern))
 
-    return map_functions(module, rewritten)
+
+def rewrite_function(function: Function, pattern: RewritePattern) -> Function:
+    """Apply a pattern to each op in turn, and drop the ops that are then dead."""
+    rewriter, renamed = Rewriter(), dict[Value, Value]()
+    for old in function.ops:
+        op = replace(old, operands=tuple(renamed.get(value, value) for value in old.operands))
+        renamed[op.result] = pattern(rewriter, op) or rewriter.add(op)
+    results = tuple(renamed.get(value, value) for value in function.results)
+    kept = (op.result for op in rewriter.ops if op.attributes.get("role") == HIDDEN)
+    return replace(function, ops=tuple(backward_slice(rewriter.ops, (*results, *kept))), results=results)
 
 
 def backward_slice(ops: Sequence[Op], results: Iterable[Value], given: Container[Value] = ()) -> list[Op]:
@@ -97,7 +99,14 @@ def topological_sort(ops: Sequence[Op]) -> tuple[Op, ...]:
     return tuple(ordered)
 
 
-def token_dependent(function: Function) -> set[Value]:
-    """Values that depend on the text. The rest follow from weights and positions, and are cheap to redo."""
-    lookups = [value for value, op in producers(function.ops).items() if op.attributes.get("by") == "tokens"]
-    return forward_slice(function.ops, [*function.parameters, *lookups])
+def nearest_origins(producer: Mapping[Value, Op], value: Value) -> list[Op]:
+    """The nearest matmuls, token mixers and token lookups from which row-wise ops compute a value."""
+    found, seen, waiting = [], {value}, [value]
+    while waiting:
+        op = producer[waiting.pop()]
+        if has_trait(op, Trait.ROW_WISE) and op.attributes.get("by") != "tokens":
+            waiting += [operand for operand in dict.fromkeys(op.operands) if operand not in seen]
+            seen.update(op.operands)
+        elif op.operands:
+            found.append(op)
+    return found

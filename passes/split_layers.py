@@ -1,14 +1,16 @@
+"""The pass that cuts a model into the blocks that stages share out."""
+
 from dataclasses import replace
 from itertools import pairwise
 
 from infc.errors import InfcError
 from infc.ir.graph import TOKENS, Function, Module, Op, Value
-from infc.ir.ops import RECURRENT
+from infc.ir.ops.base import Trait, has_trait
 from infc.passes.options import PassOptions
-from infc.passes.rewrite import backward_slice, clone, token_dependent
+from infc.passes.rewrite import backward_slice, clone, forward_slice
 
 
-def split_layers(module: Module, settings: PassOptions) -> Module:
+def split_layers(module: Module, options: PassOptions) -> Module:
     """Cut the model into the embedding, the layers and the head. Nothing fuses across a cut.
 
         func model() { ... }             =>   func embedding() { ... }
@@ -20,9 +22,12 @@ def split_layers(module: Module, settings: PassOptions) -> Module:
     for all layers is passed along too. What does not depend on the text is repeated in each function.
     """
     [model] = module.functions
-    dependent = token_dependent(model)
+    dependent = forward_slice(
+        model.ops,
+        [*model.parameters, *(op.result for op in model.ops if op.attributes.get("by") == "tokens")],
+    )
     chain = [op for op in model.ops if op.result in dependent]
-    mixers = [index for index, op in enumerate(chain) if op.kind in RECURRENT | {"attend"}]
+    mixers = [index for index, op in enumerate(chain) if has_trait(op, Trait.MIXES_TOKENS)]
     if not any(op.kind == "attend" for op in chain):
         raise InfcError("This model has no attention layer, so it cannot read a prompt. Choose a decoder.")
     live = _live_after(chain, dependent)

@@ -3,9 +3,11 @@
 An expression gives one number for a row (a token), a group (a head) and a column.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache
+
+from infc.errors import InfcError
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,19 @@ class Product:
 
 @dataclass(frozen=True)
 class Apply:
+    """An elementwise op."""
+
     kind: str
     operands: tuple["Expression", ...]
+    code: Mapping[str, str] = field(compare=False)
+    """Its definition's expression in each language, with `{}` for each operand."""
+
+    def format(self, language: str, operands: Iterable[str]) -> str:
+        if language not in self.code:
+            raise InfcError(
+                f"The op {self.kind} has no `{language}` expression. Add one in infc/ir/ops/elementwise.py."
+            )
+        return self.code[language].format(*operands)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def pass_options(
         read if source.recipes and not options.force_kv else None,
         frees_windows=task == "generate",
         keeps_hidden=options.builtin_draft,
-        narrow=options.activation_bits != 16 and not options.deterministic,
+        low_precision=options.activation_bits != 16 and not options.deterministic,
     )
 
 

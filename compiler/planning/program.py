@@ -19,18 +19,12 @@ from infc.artifact.schema.program import (
     Task,
     WeightSpec,
 )
-from infc.ir.graph import SAMPLES, STATES, TOKENS, Function, Module, Op, Value, producers, users, walk
-from infc.ir.ops import DECLARATIONS
+from infc.ir.graph import SAMPLES, TOKENS, Function, Module, Op, Value, producers, users, walk
+from infc.ir.ops.base import OPS, Trait, has_trait
 from infc.ir.printer import print_function
 
 CONSTANTS = "constants"
 """The weight file of what the model's code computes."""
-_SHORT_NAMES = {
-    "quantized_gather": "embedding",
-    "paged_attention": "attention",
-    "rows_attention": "attention",
-    "delta_rule": "delta",
-}
 
 
 @dataclass(frozen=True)
@@ -92,10 +86,8 @@ def _boundary(value: Value, places: Mapping[Value, str]) -> BoundaryValue:
 
 def _experts(function: Function, places: Mapping[Value, str]) -> Iterator[ExpertCalls]:
     """The runs of routed products, with the kernels that add up each token's choices: less then crosses the bus."""
-    kernels = [op for op in function.ops if op.kind not in DECLARATIONS]
-    routed = producers(
-        op for op in kernels if any(inner.kind == "quantized_expert_matmul" for inner in op.body)
-    )
+    kernels = [op for op in function.ops if not has_trait(op, Trait.DECLARATION)]
+    routed = producers(op for op in kernels if any(has_trait(inner, Trait.ROUTED) for inner in op.body))
 
     def belongs(index: int) -> bool:
         op = kernels[index]
@@ -135,7 +127,7 @@ class _ProgramBuilder:
         places = dict(zip(function.parameters, self.handed_on, strict=True))
         made, calls = producers(walk(function.ops)), []
         for op in function.ops:
-            if op.kind in DECLARATIONS:
+            if has_trait(op, Trait.DECLARATION):
                 places[op.result] = self.weight(op, function.name) if op.kind == "weight" else self.cache(op)
                 continue
             for result, buffer in zip(op.results, op["buffers"], strict=True):
@@ -169,20 +161,13 @@ class _ProgramBuilder:
         return "buffer:" + name
 
     def cache(self, op: Op) -> str:
-        type, window = op.result.type, op.attributes.get("window", 0)
-        self.caches[op["cache"]] = CacheSpec(
-            kind="state" if type.axis == STATES else "window" if window else "pages",
-            format=type.dtype,
-            heads=type.shape[0],
-            width=type.size // type.shape[0],
-            window=window,
-        )
+        self.caches[op["cache"]] = OPS[op.kind].cache_spec(op)
         return "cache:" + op["cache"]
 
     def kernel(self, op: Op) -> str:
         """Names come from a hash of the op, so no text from a model reaches generated source."""
         body = tuple(
-            inner.with_attributes(cache=f"cache{index}") if inner.kind == "kv_write" else inner
+            inner.with_attributes(cache=f"cache{index}") if "cache" in inner.attributes else inner
             for index, inner in enumerate(op.body)
         )
         attributes = {name: value for name, value in op.attributes.items() if name != "buffers"}
@@ -190,6 +175,6 @@ class _ProgramBuilder:
             "kernel", op.operands, (replace(op, attributes=attributes, body=body),), op.results
         )
         digest = hashlib.sha256(print_function(function).encode()).hexdigest()[:8]
-        name = f"{_SHORT_NAMES.get(op.kind, op.kind)}_{digest}"
+        name = f"{OPS[op.kind].kernel_prefix or OPS[op.kind].title or op.kind}_{digest}"
         self.kernels.setdefault(name, replace(function, name=name))
         return name

@@ -13,7 +13,7 @@ import numpy as np
 from infc.artifact.step import MAX_SEQUENCES, Chunk, SamplingMetadata, Step
 from infc.formats.kv_cache import pages_for
 from infc.ir.graph import PAGED, STATES, Function
-from infc.ir.ops import attention_in
+from infc.ir.ops.attention import attention_in
 from infc.runtime.checks.kernels import KernelCheck
 from infc.runtime.devices.base import BoundCall, Device, Segment
 from infc.templates.jobs import TuningShape

@@ -5,17 +5,17 @@ from contextlib import closing
 from dataclasses import dataclass
 from statistics import median
 
-import numpy as np
-
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.program import KernelCall
 from infc.artifact.step import Step
 from infc.bench.peaks import PeakRates, card_peaks, cpu_peaks, time_segment
 from infc.bench.steps import fill_caches
-from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout
-from infc.formats.weights import FORMATS, QuantizedFormat, packed_bytes
-from infc.ir.graph import PAGED, STATES, Function, Op, Type, runs_on_samples, walk
-from infc.ir.ops import PRODUCTS, attention_in, matrix_of
+from infc.formats.kv_cache import PAGE_TOKENS
+from infc.formats.weights import FORMATS, QuantizedFormat
+from infc.ir.graph import PAGED, STATES, Function, Op, row_count, walk
+from infc.ir.ops.attention import page_layout
+from infc.ir.ops.base import OPS, Trait, has_trait
+from infc.ir.ops.matmul import matrix_of
 from infc.runtime.checks.kernels import kernel_functions
 from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.devices.cuda.discovery import describe_card
@@ -25,7 +25,7 @@ from infc.runtime.executor.stage import Stage
 
 @dataclass(frozen=True)
 class KernelTime:
-    """Of all the calls that one step makes of a kernel on one stage."""
+    """The time and work of all the calls that one step makes of a kernel on one stage."""
 
     step: str
     stage: int
@@ -41,65 +41,45 @@ class KernelTime:
     """"bytes", or the number type whose operations set the floor."""
 
 
-def _products(function: Function) -> list[Op]:
-    return [op for op in walk(function.ops) if op.kind in PRODUCTS]
-
-
-def _matrices(function: Function) -> list[Type]:
-    return [matrix_of(op).type for op in _products(function)]
-
-
-def _rows(function: Function, step: Step) -> int:
-    return len(step.samplings if runs_on_samples(function) else step.tokens)
+def _matmuls(function: Function) -> list[Op]:
+    return [op for op in walk(function.ops) if has_trait(op, Trait.PACKED_MATMUL)]
 
 
 def kernel_cost(function: Function, step: Step) -> tuple[int, int]:
-    """The bytes that one call must move, and its multiply-adds. Small tables are left out.
-
-    Experts are taken to be chosen evenly.
-    """
-    [op], rows = function.ops, _rows(function, step)
-    size, products, cached = 0, 0, rows
-    for product, matrix in zip(_products(function), _matrices(function), strict=True):
-        share = product.operands[1].type.size / product["experts"] if "experts" in product.attributes else 1
-        size += int(packed_bytes(FORMATS[matrix.weight_format], *matrix.shape) * (1 - (1 - share) ** rows))
-        products += rows * product.result.type.size * matrix.shape[1]
-    if op.kind == "delta_rule":
-        products = 3 * rows * op.operands[-1].type.size
-    if attention := attention_in(op):
-        window = attention["window"] or max(chunk.end for chunk in step.chunks)
-        cached = sum(min(chunk.end, window + len(chunk.tokens) - 1) for chunk in step.chunks)
-        products = 2 * attention.result.type.size * int(np.minimum(step.positions + 1, window).sum())
+    """The bytes that one call must move, and its multiply-adds. Small tables are left out."""
+    rows = row_count(function, step)
+    size, multiply_adds = map(
+        sum, zip(*(OPS[op.kind].cost(op, step, rows) for op in walk(function.ops)), strict=True)
+    )
     for type in (value.type for value in (*function.parameters, *function.results)):
         if type.axis == STATES:
             size += 8 * len(step.chunks) * type.size
         elif type.axis in PAGED:
-            size += (
-                cached
-                * PageLayout(CACHE_FORMATS[type.dtype], type.shape[0], type.shape[1]).page_bytes
-                // PAGE_TOKENS
-            )
+            size += rows * page_layout(type).page_bytes // PAGE_TOKENS
         elif type.axis:
             size += 4 * rows * type.size
-    return size, products
+    return size, multiply_adds
 
 
 def _title(function: Function) -> str:
-    if not (matrices := _matrices(function)):
+    if not (matmuls := _matmuls(function)):
         [op] = function.ops
-        return "attention" if attention_in(op) else {"quantized_gather": "embedding"}.get(op.kind, op.kind)
+        return OPS[op.kind].title or op.kind
+    first, matrices = matmuls[0], [matrix_of(op).type for op in matmuls]
+    rows = sum(op.attributes.get("rows", matrix_of(op).type.shape[0]) for op in matmuls)
+    routing = (
+        f"{first.operands[1].type.size} of {first['experts']} experts, "
+        if has_trait(first, Trait.ROUTED)
+        else ""
+    )
     formats = " ".join(dict.fromkeys(each.weight_format for each in matrices))
-    first, *_ = products = _products(function)
-    if "experts" in first.attributes:
-        chosen, rows = first.operands[1].type.size, sum(product["rows"] for product in products)
-        return f"{chosen} of {first['experts']} experts, {rows} x {matrices[0].shape[1]} {formats}"
-    return f"{sum(each.shape[0] for each in matrices)} x {matrices[0].shape[1]} {formats}"
+    return f"{routing}{rows} x {matrices[0].shape[1]} {formats}"
 
 
 def _number_type(function: Function, stage: Stage, rows: int) -> str:
     if stage.device.is_card:
         return stage.device.arithmetic(function.name, rows)
-    formats = [FORMATS[each.weight_format] for each in _matrices(function)]
+    formats = [FORMATS[matrix_of(op).type.weight_format] for op in _matmuls(function)]
     return (
         "int8"
         if any(isinstance(each, QuantizedFormat) and each.activation_block for each in formats)
@@ -131,14 +111,14 @@ def profile(
                     by_kernel.setdefault(call.kernel, []).append(call)
             for name, calls in by_kernel.items():
                 function = functions[name]
-                rows = _rows(function, step)
+                rows = row_count(function, step)
                 with closing(stage.segment(calls)) as segment:
                     seconds = median(time_segment(stage.device, segment, rows, rounds))
-                size, products = (len(calls) * each for each in kernel_cost(function, step))
+                size, multiply_adds = (len(calls) * each for each in kernel_cost(function, step))
                 floor = limit = None
                 if peak:
                     kind = _number_type(function, stage, rows)
-                    floors = size / peak.bytes_per_second, products / peak.multiply_adds_per_second[kind]
+                    floors = size / peak.bytes_per_second, multiply_adds / peak.multiply_adds_per_second[kind]
                     floor, limit = max(zip(floors, ("bytes", kind), strict=True))
                 where = title, index, stage.device.name, name, _title(function)
-                yield KernelTime(*where, len(calls), seconds, size, products, floor, limit)
+                yield KernelTime(*where, len(calls), seconds, size, multiply_adds, floor, limit)

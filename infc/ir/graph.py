@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from infc.artifact.step import Step
+
 TOKENS, SAMPLES, CONTEXT, SLOTS = "T", "S", "C", "P"
 """The leading axes whose length is known only at run time: the step's tokens, the tokens that are
 sampled from, every token of the step's sequences, and the slots of the page pool."""
@@ -15,10 +17,17 @@ WINDOW, STATES = "W", "Q"
 PAGED = SLOTS, WINDOW
 HIDDEN = "hidden"
 """The name and the role of the cache through which a model feeds its built-in draft head."""
+Attributes = Mapping[str, Any]
+
+
+class IRError(Exception):
+    """Malformed IR, which is a fault of infc and not of its user."""
 
 
 @dataclass(frozen=True)
 class Type:
+    """A value's number type, the shape of one row, and the leading axis, if it has one, that its rows lie along."""
+
     dtype: str
     """f32 or i32, a cache format, or `packed.FORMAT` for a weight matrix."""
     shape: tuple[int, ...]
@@ -44,12 +53,12 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A primitive, or a fused group whose results are defined by ops in its body."""
+    """A primitive, or a fused group whose results are defined by ops in its body. `kind` names its OpDef."""
 
     kind: str
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Attributes = field(default_factory=dict)
     body: tuple["Op", ...] = ()
 
     @property
@@ -70,7 +79,7 @@ class Function:
     parameters: tuple[Value, ...]
     ops: tuple[Op, ...]
     results: tuple[Value, ...]
-    attributes: Mapping[str, Any] = field(default_factory=dict)
+    attributes: Attributes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ class Module:
 
 
 def make_group(kind: str, body: Iterable[Op], results: Iterable[Value], **attributes: Any) -> Op:
-    """Group ops. The group's operands are what its body uses and does not define."""
+    """A fused group of ops. Its operands are what its body uses and does not define."""
     body = tuple(body)
     defined = producers(body)
     operands = dict.fromkeys(value for op in body for value in op.operands if value not in defined)
@@ -111,3 +120,7 @@ def walk(ops: Iterable[Op]) -> Iterator[Op]:
 def runs_on_samples(kernel: Function) -> bool:
     """Whether a kernel's rows are the sampled tokens."""
     return any(value.type.axis == SAMPLES for op in walk(kernel.ops) for value in op.results)
+
+
+def row_count(kernel: Function, step: Step) -> int:
+    return len(step.samplings if runs_on_samples(kernel) else step.tokens)

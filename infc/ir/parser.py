@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from infc.ir.graph import Function, Module, Op, Type, Value, make_group
-from infc.ir.ops import IRError
+from infc.ir.graph import Function, IRError, Module, Op, Type, Value, make_group
 
 _TYPE = r"[\w.]+\[[\w,]*\]"
 _ATTRIBUTES = r"(?: <(?P<attributes>.*)>)?"

@@ -1,10 +1,9 @@
 """The IR's text form, which `parser` reads back."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
-from infc.ir.graph import Function, Module, Op, Value
+from infc.ir.graph import Attributes, Function, Module, Op, Value
 
 
 def print_module(module: Module) -> str:
@@ -35,7 +34,7 @@ def print_function(function: Function, mark: Op | None = None) -> str:
     return "\n".join([*text, f"  return {names(function.results)}", "}", ""])
 
 
-def _attributes(attributes: Mapping[str, Any]) -> str:
+def _attributes(attributes: Attributes) -> str:
     pairs = ", ".join(
         f"{name}={json.dumps(value, separators=(',', ':'))}" for name, value in attributes.items()
     )

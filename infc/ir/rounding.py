@@ -15,10 +15,12 @@ _FP4_SIZES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 
 
 def tensor_core_rounding(arithmetic: Arithmetic) -> Rounding | None:
-    return None if ARITHMETIC_BITS[arithmetic] == 16 else partial(_round_on_card, arithmetic)
+    """What tensor cores do to activations in some arithmetic. Rounding to fp16 is left to the tolerances."""
+    return None if ARITHMETIC_BITS[arithmetic] == 16 else partial(_round_for_tensor_cores, arithmetic)
 
 
 def round_to_int8_blocks(inputs: np.ndarray, format: QuantizedFormat) -> np.ndarray:
+    """The CPU's rounding. A block shares a scale, which each run of 32 small values may halve a few times."""
     if not (block := format.activation_block):
         return inputs
     rows, columns = inputs.shape
@@ -29,7 +31,9 @@ def round_to_int8_blocks(inputs: np.ndarray, format: QuantizedFormat) -> np.ndar
     return (np.rint(units * (127 / peaks)) * (peaks / 127)).reshape(rows, -1)[:, :columns]
 
 
-def _round_on_card(arithmetic: Arithmetic, inputs: np.ndarray, format: QuantizedFormat) -> np.ndarray:
+def _round_for_tensor_cores(
+    arithmetic: Arithmetic, inputs: np.ndarray, format: QuantizedFormat
+) -> np.ndarray:
     """Each token is first scaled to a peak between 2**13 and 2**14, and rounded to fp16."""
     rows, columns = inputs.shape
     shifts = 14 - np.frexp(np.abs(inputs).max(1, keepdims=True))[1]

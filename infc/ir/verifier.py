@@ -2,8 +2,9 @@
 
 from itertools import pairwise
 
-from infc.ir.graph import Function, Module, Op, Value, producers
-from infc.ir.ops import GROUPS, IRError, attention_in, result_type
+from infc.ir.graph import Function, IRError, Module, Op, Value, producers
+from infc.ir.ops.attention import attention_in
+from infc.ir.ops.base import Trait, has_trait, result_type
 from infc.ir.printer import print_function
 
 
@@ -26,7 +27,7 @@ def verify_function(function: Function) -> None:
     def check(op: Op, visible: set[Value]) -> None:
         if not visible.issuperset(op.operands):
             raise fail(op, "an operand is not defined before this op")
-        if op.kind in GROUPS:
+        if has_trait(op, Trait.GROUP):
             inside = set(op.operands)
             for inner in op.body:
                 check(inner, inside)
@@ -40,7 +41,7 @@ def verify_function(function: Function) -> None:
             if op.result in defined:
                 raise fail(op, "this value is defined twice")
             try:
-                expected = result_type(op.kind, [value.type for value in op.operands], op.attributes)
+                expected = result_type(op.kind, op.operands, op.attributes)
             except KeyError as error:
                 raise fail(op, f"the attribute {error} is missing") from None
             except IRError as error:

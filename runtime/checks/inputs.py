@@ -7,8 +7,9 @@ import numpy as np
 from infc.artifact.step import Chunk, SamplingMetadata, Step, mask_words
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, pages_for
 from infc.formats.packing import PackedMatrix
-from infc.ir.graph import PAGED, WINDOW, Function, Value, runs_on_samples, walk
-from infc.ir.ops import attention_in
+from infc.ir.graph import PAGED, WINDOW, Function, Value, runs_on_samples, users, walk
+from infc.ir.ops.attention import attention_in
+from infc.ir.ops.base import OPS
 from infc.weights.random_weights import random_weight
 
 _LONGEST_CONTEXT = 600
@@ -99,28 +100,14 @@ def random_input(
 ) -> PackedMatrix | np.ndarray:
     """For one of a kernel's parameters."""
     value, generator = function.parameters[index], np.random.default_rng(index)
-    type, uses = (
-        value.type,
-        [(op, op.operands.index(value)) for op in walk(function.ops) if value in op.operands],
-    )
-    for op, place in uses:
-        match op.kind, place:
-            case "quantized_matmul", 2:
-                return generator.permutation(type.size).astype(np.float32)
-            case (("take" | "quantized_expert_matmul"), 1):
-                experts = op.attributes.get("experts", op.operands[0].type.shape[0])
-                return generator.random((rows, experts)).argsort()[:, : type.size].astype(np.float32)
-            case "take", 0 if type.axis:
-                # Routers divide by the sum of what they take.
-                return generator.uniform(0.1, 1, (rows, *type.shape)).astype(np.float32)
-            case "delta_rule", 1:
-                # A state stays bounded only with short keys, and with decays and rates below 1.
-                scale = type.shape[-1] ** -0.5
-            case "delta_rule", (3 | 4):
-                return generator.uniform(0.5, 1, (rows, *type.shape)).astype(np.float32)
+    type = value.type
+    shape = (rows, *type.shape) if type.axis else type.shape
+    for op in users(walk(function.ops)).get(value, ()):
+        if (own := OPS[op.kind].random_operand(op, op.operands.index(value), shape, generator)) is not None:
+            return own.astype(np.float32)
     if type.axis is None:
         return random_weight(f"input{index}", type.weight_format, type.shape or (1,))
-    values = generator.standard_normal((rows, *type.shape), np.float32)
+    values = generator.standard_normal(shape, np.float32)
     if function.ops[0].kind == "linear" and not on_card and type.shape:
         # Runs of unequal size reach every shift of the activations' scale.
         values *= np.float32(0.5) ** (np.arange(type.shape[-1]) // 32 % 5).astype(np.float32)

@@ -30,7 +30,9 @@ from infc.ir.graph import (
     runs_on_samples,
     walk,
 )
-from infc.ir.ops import PRODUCTS, attention_in, matrix_of
+from infc.ir.ops.attention import attention_in
+from infc.ir.ops.base import Trait, has_trait
+from infc.ir.ops.matmul import matrix_of
 from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
 from infc.runtime.checks.inputs import random_cache, random_input, random_step
@@ -332,10 +334,10 @@ class KernelCheck(Cleanup):
             return _ONE_CODE[value.type.dtype]
         if self._attention and value is not self._attention.result:
             return _FP32
-        dots = [
-            op for op in walk(self.function.ops) if op.kind in PRODUCTS | {"paged_attention", "delta_rule"}
-        ]
+        dots = [op for op in walk(self.function.ops) if has_trait(op, Trait.DOT)]
         if dots and self.device.is_card:
             return _INT8_WEIGHTS if arithmetic == "int8" else _FP16_DOT
-        formats = [FORMATS[matrix_of(op).type.weight_format] for op in dots if op.kind in PRODUCTS]
+        formats = [
+            FORMATS[matrix_of(op).type.weight_format] for op in dots if has_trait(op, Trait.PACKED_MATMUL)
+        ]
         return _INT8_DOT if any(isinstance(format, QuantizedFormat) for format in formats) else _FP32

@@ -6,21 +6,6 @@ from itertools import count
 
 from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Span, Sum, address, varies
 
-_FORMS = {
-    "exp": "exponential({})",
-    "log": "logf({})",
-    "rsqrt": "1.0f / sqrtf({})",
-    "erf": "erff({})",
-    "cos": "cosf({})",
-    "sin": "sinf({})",
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "maximum": "larger({}, {})",
-    "minimum": "smaller({}, {})",
-}
-
 
 def fill(target: str, spans: tuple[Span, ...]) -> str:
     """Statements that write a group of a row to an array. `row` and `group` are in scope."""
@@ -72,8 +57,8 @@ class CPrinter:
                 row = f"(long)FIELD({expression.through.upper()}, row)" if expression.through else "row"
                 pick = f"(long){self.name(expression.pick, body, local)}" if expression.pick else ""
                 text = f"{expression.pointer}[{address(expression, row, 'group', 'column', pick)}]"
-            case Apply(kind, operands):
-                text = _FORMS[kind].format(*(self.name(operand, body, local) for operand in operands))
+            case Apply(_, operands):
+                text = expression.format("c", [self.name(operand, body, local) for operand in operands])
             case Sum(spans, largest):
                 terms, width = f"terms{next(self.numbers)}", sum(span.width for span in spans)
                 self.lines.append(f"_Alignas(64) float {terms}[{width}];")

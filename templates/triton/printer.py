@@ -25,20 +25,6 @@ _MOST_IN_A_PROGRAM = 2048
 """A lone token waits for its slowest program, so longer rows are shared out."""
 _MOST_LOADED = 128
 """The numbers that a thread may load ahead. With more, each load stays beside its use."""
-_FORMS = {
-    "exp": "tl.exp({})",
-    "log": "tl.log({})",
-    "rsqrt": "tl.rsqrt({})",
-    "erf": "tl.erf({})",
-    "cos": "tl.cos({})",
-    "sin": "tl.sin({})",
-    "add": "{} + {}",
-    "sub": "{} - {}",
-    "mul": "{} * {}",
-    "div": "{} / {}",
-    "maximum": "tl.maximum({}, {})",
-    "minimum": "tl.minimum({}, {})",
-}
 
 
 @dataclass(frozen=True)
@@ -197,17 +183,17 @@ class TritonPrinter:
                 return f"product{index}"
             case Load():
                 text = self.load(expression, columns)
-            case Apply(kind, operands):
+            case Apply(_, operands):
                 names = [self.name(operand, columns) for operand in operands]
                 if all(isinstance(operand, Constant) for operand in operands):
                     names[0] = f"tl.full((1, 1), {names[0]}, tl.float32)"
-                text = _FORMS[kind].format(*names)
+                text = expression.format("triton", names)
             case Sum(spans, True):
                 inner = [(self.columns(span.width), span.value) for span in spans]
                 terms = [
                     f'tl.where({own}_mask, {self.name(value, own)}, float("-inf"))' for own, value in inner
                 ]
-                text = reduce(_FORMS["maximum"].format, (f"tl.max({term}, 1)[:, None]" for term in terms))
+                text = reduce("tl.maximum({}, {})".format, (f"tl.max({term}, 1)[:, None]" for term in terms))
             case Sum(spans):
                 inner = [(self.columns(span.width), span.value) for span in spans]
                 terms = [f"tl.where({own}_mask, {self.name(value, own)}, 0.0)" for own, value in inner]

@@ -1,6 +1,6 @@
 import pytest
 
-from infc.ir.ops import IRError
+from infc.ir.graph import IRError
 from infc.ir.parser import parse_module
 from infc.ir.printer import print_module
 from infc.ir.verifier import verify

@@ -12,12 +12,12 @@ from infc.ir.graph import walk
 from infc.ir.parser import parse_module
 from infc.ir.printer import print_module
 from infc.ir.verifier import verify
-from infc.passes.canonicalize import canonicalize
-from infc.passes.fuse_epilogues import fuse_epilogues
+from infc.passes.fuse_matmuls import fuse_epilogues
 from infc.passes.fuse_rows import fuse_rows
 from infc.passes.options import PassOptions
 from infc.passes.pipeline import LATE_PASSES, run_passes
 from infc.passes.plan_buffers import plan_buffers
+from infc.passes.simplify import canonicalize
 from infc.weights.checkpoint_reader import CheckpointReader
 
 

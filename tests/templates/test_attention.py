@@ -23,7 +23,7 @@ from infc.compiler.tuning.harnesses import _bare_artifact
 from infc.formats.kv_cache import pages_for
 from infc.host.processor import worker_threads
 from infc.ir.graph import WINDOW, Function, make_group
-from infc.ir.ops import attention_in
+from infc.ir.ops.attention import attention_in
 from infc.ir.parser import parse_module
 from infc.passes.options import PassOptions
 from infc.passes.pipeline import run_passes

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from infc.ir.graph import Module
-from infc.ir.ops import make_op
+from infc.ir.ops.base import make_op
 
 _PENALTY = -1000
 """It leaves a token no probability in fp32. A logit that is not finite would count as a fault of the model."""

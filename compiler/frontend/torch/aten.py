@@ -210,7 +210,7 @@ def convolution(
     if not 2 <= taps <= MAX_TAPS:
         raise UnsupportedOp(f"has {taps} taps, not 2 to {MAX_TAPS}")
     inputs, weights = build.shaped(build.traced(x), (channels,)), build.traced(weights).value
-    whole = TracedTensor(build.emit("convolve", inputs, weights, build.state(taps - 1, channels)), x.shape)
+    whole = TracedTensor(build.recurrent("convolve", inputs, weights), x.shape)
     if bias is not None:
         whole = build.apply("add", whole, replace(build.traced(bias), shape=(channels, 1)))
     return PaddedConvolution(shape, whole)

@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from infc.ir.graph import STATES, Op, Value
-from infc.ir.ops import make_op
+from infc.ir.ops.base import OPS, make_op
+from infc.ir.ops.recurrent import RecurrentOp
 
 
 class UnsupportedOp(Exception):
@@ -97,9 +98,14 @@ class IRBuilder:
         self.ops.append(make_op(kind, *operands, **attributes))
         return self.ops[-1].result
 
-    def state(self, *shape: int) -> Value:
+    def recurrent(self, kind: str, *operands: Value) -> Value:
+        """Emit a recurrent op, with a new cache for the states that its definition asks for."""
+        definition = OPS[kind]
+        assert isinstance(definition, RecurrentOp)
+        shape, _ = definition.infer_shapes(*(operand.type for operand in operands))
+        states = self.emit("cache", cache=f"state.{self._states}", format="f32", shape=shape, axis=STATES)
         self._states += 1
-        return self.emit("cache", cache=f"state.{self._states - 1}", format="f32", shape=shape, axis=STATES)
+        return self.emit(kind, *operands, states)
 
     def unmerged(self, shape: Sequence[int]) -> tuple[int, ...]:
         """A dimension that holds some rows of every token counts as two."""

@@ -122,7 +122,7 @@ def _delta_rule(
 ) -> tuple[Any, None]:
     """Takes [1, tokens, heads, width], and the logarithms of the decays."""
     recorder = _get_current_dispatch_mode()
-    build, (_, _, heads, width), key_width = recorder.build, value.shape, key.shape[-1]
+    build, width, key_width = recorder.build, value.shape[-1], key.shape[-1]
     operands = [recorder.meaning(tensor) for tensor in (query, key, value, g, beta)]
     if all(isinstance(operand, RepeatedHeads) for operand in operands[:2]):
         operands[:2] = (operand.once for operand in operands[:2])
@@ -139,7 +139,7 @@ def _delta_rule(
     queries, keys = build.apply("mul", normal(operands[0]), key_width**-0.5), normal(operands[1])
     parts = queries, keys, operands[2], build.apply("exp", operands[3]), operands[4]
     values = [build.shaped(part, part.shape[2:]) for part in parts]
-    result = build.emit("delta_rule", *values, build.state(heads, key_width, width))
+    result = build.recurrent("delta_rule", *values)
     return recorder.fresh(TracedTensor(result, tuple(value.shape)), *value.shape), None
 
 

@@ -1,4 +1,4 @@
-"""Split from manifest.py: say what this holds."""
+"""The schema of the caches, in which a program keeps what it needs of earlier tokens."""
 
 from typing import Literal
 

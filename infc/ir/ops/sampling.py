@@ -1,11 +1,23 @@
-"""The definition of the `sample` op, which both back ends follow."""
+"""The op that chooses the next token from a row of logits."""
 
 import numpy as np
 
 from infc.artifact.step import SamplingMetadata
+from infc.ir.graph import SAMPLES, Attributes, Op, Type
+from infc.ir.ops.base import EvalContext, OpDef, register, require
 
 NOT_FINITE = -1
 """The token sampled from logits that hold a NaN or an infinity."""
+
+
+@register("sample")
+class SampleOp(OpDef):
+    def infer_type(self, attributes: Attributes, logits: Type) -> Type:
+        require(logits.axis == SAMPLES and len(logits.shape) == 1, "sample takes sampled logits")
+        return Type("i32", (), SAMPLES)
+
+    def evaluate(self, op: Op, context: EvalContext, logits: np.ndarray) -> np.ndarray:
+        return np.array(list(map(sample, logits, context.step.samplings)), np.int32)
 
 
 def uniforms(key: tuple[int, int], count: int) -> np.ndarray:
@@ -19,25 +31,27 @@ def uniforms(key: tuple[int, int], count: int) -> np.ndarray:
     return ((bits >> 9) + 0.5) / 2**23
 
 
-def kept_weights(logits: np.ndarray, how: SamplingMetadata) -> np.ndarray:
+def kept_weights(logits: np.ndarray, sampling: SamplingMetadata) -> np.ndarray:
     """Each token's probability relative to the likeliest, or 0 once top-k, top-p or min-p drops it."""
-    weights = np.exp((logits.astype(np.float64) - logits.max()) / how.temperature)
+    weights = np.exp((logits.astype(np.float64) - logits.max()) / sampling.temperature)
     ranked = np.sort(weights)[::-1]
-    if 0 < how.top_k < len(ranked):
-        ranked = ranked[ranked >= ranked[how.top_k - 1]]
-    if how.top_p < 1:
-        ranked = ranked[: np.searchsorted(ranked.cumsum(), how.top_p * ranked.sum()) + 1]
-    return np.where(weights >= max(ranked[-1], how.min_p), weights, 0)
+    if 0 < sampling.top_k < len(ranked):
+        ranked = ranked[ranked >= ranked[sampling.top_k - 1]]
+    if sampling.top_p < 1:
+        ranked = ranked[: np.searchsorted(ranked.cumsum(), sampling.top_p * ranked.sum()) + 1]
+    return np.where(weights >= max(ranked[-1], sampling.min_p), weights, 0)
 
 
-def sample(logits: np.ndarray, how: SamplingMetadata) -> int:
+def sample(logits: np.ndarray, sampling: SamplingMetadata) -> int:
     if not np.isfinite(logits).all():
         return NOT_FINITE
-    logits, seen = logits.copy(), logits[how.adjusted]
-    logits[how.adjusted] = np.where(seen > 0, seen / how.penalties, seen * how.penalties) + how.biases
-    if how.mask is not None:
-        logits[np.unpackbits(how.mask.view(np.uint8), count=len(logits), bitorder="little") == 0] = -np.inf
-    if how.temperature == 0:
+    logits, seen = logits.copy(), logits[sampling.adjusted]
+    penalized = np.where(seen > 0, seen / sampling.penalties, seen * sampling.penalties)
+    logits[sampling.adjusted] = penalized + sampling.biases
+    if sampling.mask is not None:
+        allowed = np.unpackbits(sampling.mask.view(np.uint8), count=len(logits), bitorder="little")
+        logits[allowed == 0] = -np.inf
+    if sampling.temperature == 0:
         return int(logits.argmax())
     # Gumbel-max without the outer logarithm.
-    return int((kept_weights(logits, how) / -np.log(uniforms(how.key, len(logits)))).argmax())
+    return int((kept_weights(logits, sampling) / -np.log(uniforms(sampling.key, len(logits)))).argmax())

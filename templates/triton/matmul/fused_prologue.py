@@ -64,9 +64,11 @@ def _part(value: Expression) -> tuple[Expression, Expression]:
         return _ONE, value
     if isinstance(value, Apply) and value.kind in ("mul", "div"):
         (left, left_factor), (right, right_factor) = map(_part, value.operands)
-        return _joined(value.kind, left, right), _joined(value.kind, left_factor, right_factor)
+        return _joined(value, left, right), _joined(value, left_factor, right_factor)
     return value, _ONE
 
 
-def _joined(kind: str, left: Expression, right: Expression) -> Expression:
-    return left if right == _ONE else right if (kind, left) == ("mul", _ONE) else Apply(kind, (left, right))
+def _joined(op: Apply, left: Expression, right: Expression) -> Expression:
+    if right == _ONE:
+        return left
+    return right if (op.kind, left) == ("mul", _ONE) else replace(op, operands=(left, right))

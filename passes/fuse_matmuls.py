@@ -1,14 +1,32 @@
+"""The passes that make `linear` kernels of matmuls."""
+
 from dataclasses import replace
 
 from infc.formats.weights import FORMATS, round_up
 from infc.ir.graph import Function, Module, Op, Value, make_group, users
-from infc.ir.ops import ELEMENTWISE, PRODUCTS, matrix_of
+from infc.ir.ops.base import OPS, Trait, has_trait
+from infc.ir.ops.matmul import matrix_of
 from infc.passes.options import PassOptions
-from infc.passes.rewrite import forward_slice, map_functions, topological_sort
+from infc.passes.rewrite import Rewriter, forward_slice, map_functions, rewrite, topological_sort
 
 
-def fuse_epilogues(module: Module, settings: PassOptions) -> Module:
-    """Group the products of one input, with the elementwise ops after them: biases, gates, residual adds.
+def fuse_dequantization(module: Module, options: PassOptions) -> Module:
+    """Decode weights inside the kernel that uses them, so that they never exist as floats in memory.
+
+    %d = dequantize(%w)              =>   %1 = quantized_matmul(%0, %w)
+    %1 = matmul(%0, %d)
+    """
+
+    def pattern(rewriter: Rewriter, op: Op) -> Value | None:
+        if (kind := OPS[op.kind].packed_form) and (decode := rewriter.match(matrix_of(op), "dequantize")):
+            return rewriter.emit(kind, *op.operands[:-1], *decode.operands, **op.attributes)
+        return None
+
+    return rewrite(module, pattern)
+
+
+def fuse_epilogues(module: Module, options: PassOptions) -> Module:
+    """Group the matmuls of one input, with the elementwise ops after them: biases, gates, residual adds.
 
         %1 = quantized_matmul(%0, %gate)      %4 = linear {
         %2 = quantized_matmul(%0, %up)          %1 = quantized_matmul(%0, %gate)
@@ -16,37 +34,39 @@ def fuse_epilogues(module: Module, settings: PassOptions) -> Module:
         %4 = mul(%3, %2)                        %4 = mul(%3, %2)
                                               }
 
-    The matrices may differ in format. One that is marked `apart` would hold back the others' narrow arithmetic.
+    The matrices may differ in format. One that is marked `apart` would hold back the others' low-precision arithmetic.
     """
-    return map_functions(module, _fuse)
+    return map_functions(module, _fuse_epilogues)
 
 
-def _fuse(function: Function) -> Function:
+def _fuse_epilogues(function: Function) -> Function:
     apart = {op.result for op in function.ops if op.attributes.get("apart")}
-    while first := next((op for op in function.ops if op.kind in PRODUCTS), None):
+    while first := next((op for op in function.ops if has_trait(op, Trait.PACKED_MATMUL)), None):
         group = _group(function, first, apart)
         ops = [group if op is first else op for op in function.ops if op is first or op not in group.body]
         function = replace(function, ops=topological_sort(ops))
     return function
 
 
-def _operand(product: Op, apart: set[Value]) -> tuple[object, ...]:
+def _input_form(matmul: Op, apart: set[Value]) -> tuple[object, ...]:
     """What decides the form in which a kernel reads the input: its padding, and the order of its columns or rows."""
-    matrix = matrix_of(product)
+    matrix = matrix_of(matmul)
     padded = round_up(matrix.type.shape[1], FORMATS[matrix.type.weight_format].span)
     return (
-        product.kind,
+        matmul.kind,
         padded,
         matrix in apart,
-        *(value for value in product.operands if value is not matrix),
+        *(value for value in matmul.operands if value is not matrix),
     )
 
 
 def _group(function: Function, first: Op, apart: set[Value]) -> Op:
     """The longest run of ops after which every value is used either inside the group or outside it."""
-    form = _operand(first, apart)
-    products = [op for op in function.ops if op.kind in PRODUCTS and _operand(op, apart) == form]
-    body = products + _elementwise_after(products, function.ops)
+    form = _input_form(first, apart)
+    matmuls = [
+        op for op in function.ops if has_trait(op, Trait.PACKED_MATMUL) and _input_form(op, apart) == form
+    ]
+    body = matmuls + _elementwise_after(matmuls, function.ops)
     while True:
         inside = users(body)
         outside = {*function.results, *users(op for op in function.ops if op not in body)}
@@ -56,17 +76,17 @@ def _group(function: Function, first: Op, apart: set[Value]) -> Op:
         body.pop()
 
 
-def _elementwise_after(products: list[Op], ops: tuple[Op, ...]) -> list[Op]:
-    """The ops that a tile of the products is enough for."""
-    inside = {product.result for product in products}
+def _elementwise_after(matmuls: list[Op], ops: tuple[Op, ...]) -> list[Op]:
+    """The ops that a tile of the matmuls is enough for."""
+    inside = {matmul.result for matmul in matmuls}
     later = forward_slice(ops, inside)
-    # An epilogue would need these in memory, and the next product's prologue looks them up itself.
+    # An epilogue would need these in memory, and the next matmul's prologue looks them up itself.
     gains = {op.result for op in ops if op.attributes.get("by") in ("adapters", "sampled")}
     found = []
     for op in ops:
         tiles = inside.intersection(op.operands)
         if (
-            op.kind in ELEMENTWISE
+            has_trait(op, Trait.ELEMENTWISE)
             and tiles
             and gains.isdisjoint(op.operands)
             and later.intersection(op.operands) == tiles

@@ -1,0 +1,138 @@
+"""Products with weight matrices. A `quantized_` op reads its matrix packed, where the plain one reads floats."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from infc.artifact.step import Step
+from infc.formats.packing import PackedMatrix
+from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, packed_bytes, round_up
+from infc.ir.graph import Attributes, Op, Type, Value
+from infc.ir.ops.base import OPS, EvalContext, OpDef, Trait, register, require
+from infc.ir.ops.rows import random_choices
+
+_PACKED = Trait.PACKED_MATMUL | Trait.DOT | Trait.DECODES
+
+
+def matrix_of(op: Op) -> Value:
+    """The weight matrix of a matmul or the table of a gather."""
+    index = OPS[op.kind].weight_index
+    assert index is not None, op.kind
+    return op.operands[index]
+
+
+@register("dequantize")
+class DequantizeOp(OpDef):
+    """The floats of a packed matrix or of a cache. A second operand says where each column is stored."""
+
+    traits, arity = Trait.DECODES, (1, 2)
+
+    def infer_type(self, attributes: Attributes, packed: Type, *places: Type) -> Type:
+        _require_places(packed, places)
+        return replace(packed, dtype="f32")
+
+    def evaluate(
+        self, op: Op, context: EvalContext, packed: PackedMatrix | np.ndarray, *places: np.ndarray
+    ) -> np.ndarray:
+        values = packed.dense() if isinstance(packed, PackedMatrix) else packed
+        return values[:, places[0].astype(int)] if places else values
+
+
+@register("matmul")
+class MatmulOp(OpDef):
+    """Each token's row times a transposed matrix."""
+
+    arity, weight_index, packed_form = range(2, 3), 1, "quantized_matmul"
+
+    def infer_type(self, attributes: Attributes, inputs: Type, matrix: Type, *places: Type) -> Type:
+        _require_places(matrix, places)
+        require(matrix.axis is None and len(matrix.shape) == 2, "weights are a fixed matrix")
+        require(inputs.axis and inputs.shape == matrix.shape[1:], "the columns must agree")
+        return replace(inputs, shape=matrix.shape[:1])
+
+    def evaluate(
+        self,
+        op: Op,
+        context: EvalContext,
+        inputs: np.ndarray,
+        matrix: PackedMatrix | np.ndarray,
+        *places: np.ndarray,
+    ) -> np.ndarray:
+        inputs = _rounded(context, inputs[:, np.argsort(places[0])] if places else inputs, matrix)
+        return matrix.multiply(inputs) if isinstance(matrix, PackedMatrix) else inputs @ matrix.T
+
+
+@register("quantized_matmul")
+class QuantizedMatmulOp(MatmulOp):
+    """A third operand says where each column is stored."""
+
+    traits, arity = _PACKED, range(2, 4)
+
+    def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
+        return _cost(op, rows, share=1)
+
+    def random_operand(
+        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
+    ) -> np.ndarray | None:
+        return generator.permutation(shape[0]) if index == 2 else None
+
+
+@register("expert_matmul")
+class ExpertMatmulOp(OpDef):
+    """A matmul for each expert that a token chose. One matrix stacks `rows` rows for each of the `experts`."""
+
+    traits, arity, weight_index, packed_form = Trait.ROUTED, (3,), 2, "quantized_expert_matmul"
+
+    def infer_type(self, attributes: Attributes, inputs: Type, choices: Type, stack: Type) -> Type:
+        rows = attributes["experts"] * round_up(attributes["rows"], ROW_MULTIPLE)
+        require(stack.shape == (rows, inputs.shape[-1]), "a stack holds each expert's rows, padded")
+        require(inputs.shape[:-1] in ((), choices.shape), "the choices share a row, or have one each")
+        return replace(choices, shape=(*choices.shape, attributes["rows"]))
+
+    def evaluate(
+        self,
+        op: Op,
+        context: EvalContext,
+        inputs: np.ndarray,
+        choices: np.ndarray,
+        stack: PackedMatrix | np.ndarray,
+    ) -> np.ndarray:
+        rows, columns = op["rows"], inputs.shape[-1]
+        inputs = np.broadcast_to(inputs.reshape(len(inputs), -1, columns), (*choices.shape, columns))
+        products = np.empty((*choices.shape, rows), np.float32)
+        for expert in np.unique(choices.astype(int)):
+            own = expert * round_up(rows, ROW_MULTIPLE) + np.arange(rows)
+            weights = stack.take(own) if isinstance(stack, PackedMatrix) else stack[own]
+            products[choices == expert] = _rounded(context, inputs[choices == expert], stack) @ weights.T
+        return products
+
+
+@register("quantized_expert_matmul")
+class QuantizedExpertMatmulOp(ExpertMatmulOp):
+    traits = _PACKED | Trait.ROUTED
+
+    def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
+        """Experts are taken to be chosen evenly."""
+        return _cost(op, rows, share=1 - (1 - op.operands[1].type.size / op["experts"]) ** rows)
+
+    def random_operand(
+        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
+    ) -> np.ndarray | None:
+        return random_choices(op["experts"], shape, generator) if index == 1 else None
+
+
+def _require_places(matrix: Type, places: tuple[Type, ...]) -> None:
+    require(places in ((), (Type("f32", matrix.shape[1:]),)), "each column has a place in the matrix")
+
+
+def _rounded(context: EvalContext, inputs: np.ndarray, matrix: PackedMatrix | np.ndarray) -> np.ndarray:
+    if context.rounding and isinstance(matrix, PackedMatrix) and isinstance(matrix.format, QuantizedFormat):
+        return context.rounding(inputs, matrix.format)
+    return inputs
+
+
+def _cost(op: Op, rows: int, share: float) -> tuple[int, int]:
+    """Of a matmul that reads some share of its matrix."""
+    matrix = matrix_of(op).type
+    size = packed_bytes(FORMATS[matrix.weight_format], *matrix.shape)
+    return int(size * share), rows * op.result.type.size * matrix.shape[1]

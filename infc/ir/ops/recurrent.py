@@ -1,0 +1,98 @@
+"""The token mixers that keep one state for each sequence."""
+
+from typing import Any
+
+import numpy as np
+
+from infc.artifact.step import Step
+from infc.ir.graph import STATES, TOKENS, Attributes, Op, Type
+from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
+
+
+class RecurrentOp(OpDef):
+    """An op whose last operand is a cache of f32 states, which it reads and writes.
+
+    A subclass gives the types and the arithmetic of one token. Loading and saving states is the same for all.
+    """
+
+    traits = Trait.MIXES_TOKENS
+
+    def infer_shapes(self, *operands: Any, **unused: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The shapes of a state and of a token's result, from the types of the operands before the states."""
+        raise NotImplementedError
+
+    def advance(self, state: np.ndarray, *operands: Any, **unused: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The next state and the result, from one token's operands."""
+        raise NotImplementedError
+
+    def infer_type(self, attributes: Attributes, *operands: Type) -> Type:
+        state, result = self.infer_shapes(*operands[:-1])
+        require(operands[-1] == (states := Type("f32", state, STATES)), f"the states should be {states}")
+        return Type("f32", result, TOKENS)
+
+    def evaluate(self, op: Op, context: EvalContext, *operands: np.ndarray) -> np.ndarray:
+        *inputs, states = operands
+        outputs: list[np.ndarray] = []
+        for chunk in context.step.chunks:
+            state = states[chunk.state].copy() if chunk.first_position else np.zeros_like(states[0])
+            saves = dict(chunk.saved_states)
+            for count in range(chunk.first_position + 1, chunk.end + 1):
+                pairs = zip(op.operands, inputs, strict=False)
+                state, output = self.advance(
+                    state, *(data[len(outputs)] if value.type.axis else data for value, data in pairs)
+                )
+                outputs.append(output)
+                if count in saves:
+                    states[saves[count]] = state
+        return np.stack(outputs)
+
+
+@register("convolve")
+class ConvolveOp(RecurrentOp):
+    """A causal convolution of each channel, whose state is the latest inputs. The last tap is the newest."""
+
+    arity = (3,)
+
+    def infer_shapes(self, inputs: Type, taps: Type) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        require(inputs.axis == TOKENS and inputs.shape == taps.shape[:1], "each channel has its taps")
+        return (taps.shape[1] - 1, inputs.size), inputs.shape
+
+    def advance(
+        self, state: np.ndarray, inputs: np.ndarray, taps: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        latest = np.concatenate([state, inputs[None]])
+        return latest[1:], (latest * taps.T).sum(0)
+
+
+@register("delta_rule")
+class DeltaRuleOp(RecurrentOp):
+    """Gated DeltaNet: a head's state decays, learns to give the value for the key, and then answers the query."""
+
+    traits, arity, kernel_prefix = Trait.MIXES_TOKENS | Trait.DOT, (6,), "delta"
+
+    def infer_shapes(
+        self, query: Type, keys: Type, values: Type, decays: Type, rates: Type
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        (heads, width), (key_heads, key_width) = values.shape, keys.shape
+        require(query == keys and heads % key_heads == 0, "each key head serves a whole group of values")
+        require(decays == rates == Type("f32", (heads,), TOKENS), "each head has a decay and a rate")
+        return (heads, key_width, width), values.shape
+
+    def advance(self, state: np.ndarray, *operands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        query, keys, values, decays, rates = operands
+        query, keys = (each.repeat(len(values) // len(each), 0)[..., None] for each in (query, keys))
+        state = state * decays[:, None, None]
+        change = (values - (state * keys).sum(1)) * rates[:, None]
+        state = state + keys * change[:, None]
+        return state, (state * query).sum(1)
+
+    def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
+        return 0, 3 * rows * op.operands[-1].type.size
+
+    def random_operand(
+        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
+    ) -> np.ndarray | None:
+        """A state stays bounded only with short keys, and with decays and rates below 1."""
+        if index == 1:
+            return generator.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
+        return generator.uniform(0.5, 1, shape) if index in (3, 4) else None

@@ -1,0 +1,137 @@
+"""The ops that reduce, rearrange or look up each token's row."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from infc.formats.packing import PackedMatrix
+from infc.ir.graph import SAMPLES, TOKENS, Attributes, Op, Type
+from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
+
+
+@register("sum", np.sum)
+@register("max", np.max)
+class ReduceOp(OpDef):
+    """Reduces the last axis to length 1."""
+
+    traits = Trait.ROW_WISE
+
+    def __init__(self, reference: Callable[..., np.ndarray]) -> None:
+        self.reference = reference
+
+    def infer_type(self, attributes: Attributes, row: Type) -> Type:
+        require(row.shape, f"{self.reference.__name__} needs an axis")
+        return replace(row, shape=(*row.shape[:-1], 1))
+
+    def evaluate(self, op: Op, context: EvalContext, row: np.ndarray) -> np.ndarray:
+        return self.reference(row, -1, keepdims=True)
+
+
+@register("reshape")
+class ReshapeOp(OpDef):
+    traits = Trait.ROW_WISE
+
+    def infer_type(self, attributes: Attributes, row: Type) -> Type:
+        result = replace(row, shape=tuple(attributes["shape"]))
+        require(result.size == row.size, "reshape keeps the size")
+        return result
+
+    def evaluate(self, op: Op, context: EvalContext, row: np.ndarray) -> np.ndarray:
+        return row.reshape(row.shape[: bool(op.result.type.axis)] + op.result.type.shape)
+
+
+@register("slice")
+class SliceOp(OpDef):
+    traits = Trait.ROW_WISE
+
+    def infer_type(self, attributes: Attributes, row: Type) -> Type:
+        axis, start, stop = attributes["axis"], attributes["start"], attributes["stop"]
+        require(0 <= start < stop <= row.shape[axis], "a slice lies inside its operand")
+        return replace(row, shape=(*row.shape[:axis], stop - start, *row.shape[axis + 1 :]))
+
+    def evaluate(self, op: Op, context: EvalContext, row: np.ndarray) -> np.ndarray:
+        return row.take(range(op["start"], op["stop"]), bool(op.result.type.axis) + op["axis"])
+
+
+@register("concat")
+class ConcatOp(OpDef):
+    """Joins its operands along the last axis."""
+
+    traits, arity = Trait.ROW_WISE, range(1, 2**31)
+
+    def infer_type(self, attributes: Attributes, *parts: Type) -> Type:
+        require(len({(part.axis, part.shape[:-1]) for part in parts}) == 1, "parts differ in shape")
+        return replace(parts[0], shape=(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)))
+
+    def evaluate(self, op: Op, context: EvalContext, *parts: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts, -1)
+
+
+@register("gather")
+class GatherOp(OpDef):
+    """Looks up a table's rows by the field of the step that `by` names, such as the token ids."""
+
+    traits, weight_index, packed_form = Trait.ROW_WISE | Trait.LOOKUP, 0, "quantized_gather"
+
+    def infer_type(self, attributes: Attributes, table: Type) -> Type:
+        if attributes["by"] == "sampled":
+            require(table.axis == TOKENS, "only tokens can be sampled")
+            return replace(table, axis=SAMPLES)
+        require(table.axis is None and len(table.shape) > 1, "a table has fixed rows")
+        require(attributes["by"] in ("tokens", "positions", "adapters"), "rows go by a field of the step")
+        return Type("f32", table.shape[1:], TOKENS)
+
+    def evaluate(self, op: Op, context: EvalContext, table: PackedMatrix | np.ndarray) -> np.ndarray:
+        rows = getattr(context.step, op["by"])
+        return table.take(rows) if isinstance(table, PackedMatrix) else table[rows]
+
+
+@register("quantized_gather")
+class QuantizedGatherOp(GatherOp):
+    traits, title = Trait.DECODES, "embedding"
+
+
+@register("top")
+class TopOp(OpDef):
+    """The indices of a row's `count` largest numbers, as floats. Of equal numbers the first wins."""
+
+    traits = Trait.STORE
+
+    def infer_type(self, attributes: Attributes, scores: Type) -> Type:
+        require(len(scores.shape) == 1 and attributes["count"] <= scores.size, "top picks from a row")
+        return replace(scores, shape=(attributes["count"],))
+
+    def evaluate(self, op: Op, context: EvalContext, scores: np.ndarray) -> np.ndarray:
+        return np.argsort(-scores, kind="stable")[:, : op["count"]].astype(np.float32)
+
+
+@register("take")
+class TakeOp(OpDef):
+    """Looks up the indices that `top` gave, in the token's own row or in a table."""
+
+    traits, arity = Trait.ROW_WISE | Trait.LOOKUP, (2,)
+
+    def infer_type(self, attributes: Attributes, table: Type, choices: Type) -> Type:
+        require(choices.axis and table.shape and len(choices.shape) == 1, "choices are a row of indices")
+        require(table.axis in (None, choices.axis), "the leading axes differ")
+        return replace(choices, shape=(*choices.shape, *table.shape[1:]))
+
+    def evaluate(self, op: Op, context: EvalContext, table: np.ndarray, choices: np.ndarray) -> np.ndarray:
+        if op.operands[0].type.axis:
+            return table[np.arange(len(table))[:, None], choices.astype(int)]
+        return table[choices.astype(int)]
+
+    def random_operand(
+        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
+    ) -> np.ndarray | None:
+        table = op.operands[0].type
+        if index == 1:
+            return random_choices(table.shape[0], shape, generator)
+        # Routers divide by the sum of what they take.
+        return generator.uniform(0.1, 1, shape) if table.axis else None
+
+
+def random_choices(count: int, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+    """Rows of distinct indices below `count`."""
+    return generator.random((shape[0], count)).argsort()[:, : shape[1]]
