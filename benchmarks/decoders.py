@@ -42,10 +42,12 @@ def main(names: tuple[str, ...]) -> None:
             kernels = [lower(each, 4096) for each in parse_module(KERNELS.replace("FORMAT", name)).functions]
             cells = []
             for target in TARGETS:
-                jobs = [job for kernel in kernels for job in jobs_for(kernel, cards()[target])]
+                jobs = [
+                    job for kernel in kernels for job in jobs_for(kernel, cards()[target], activation_bits=8)
+                ]
                 built = list(pool.map(lambda job: choose_launch(job, triton, 1)[0], jobs))
                 [one] = [each for each in built if each.job.part == "one"]
-                config, own = one.candidate.config.settings, sum(not each.is_sound for each in built)
+                config, own = one.candidate.config.settings, sum(not each.is_usable for each in built)
                 weights = (
                     config["tile_rows"] * config["tile_columns"] * config["warp_splits"] / one.cubin.threads
                 )

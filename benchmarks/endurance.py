@@ -265,4 +265,6 @@ async def soak(
         again = Clients(session, process, late.known, patience)
         await again.ordinary(range(4 * CLIENTS))
         print(f"After a restart on that disk cache: {again.summary()}")
-    return faults + faults_in(again.outcomes) + [fault for fault, is_sound in checks.items() if not is_sound]
+    return (
+        faults + faults_in(again.outcomes) + [fault for fault, is_usable in checks.items() if not is_usable]
+    )

@@ -15,7 +15,7 @@ from infc.artifact.schema.stages import OptimizationGoal
 from infc.artifact.writer import atomic_folder, check_outside
 from infc.build_cache.store import BuildCache, digest, pinned, size_limit
 from infc.build_cache.watched import WatchedBuildCache
-from infc.compiler.backends.cpu.c_compiler import CCompiler
+from infc.compiler.backends.registry import open_backends
 from infc.compiler.caching.build_warnings import entry_with_warnings, suppress_warnings
 from infc.compiler.caching.cached_build import CachedBuild, retry_if_damaged
 from infc.compiler.caching.inputs import BuildInputs, rankings_in
@@ -119,7 +119,11 @@ class Build:
         draft = None if self._options.builtin_draft else draft
         self._models = {"model": os.fspath(model)} | ({"draft": os.fspath(draft)} if draft else {})
         self._adapters = named_paths(lora)
-        self._slots, self._compiler, self._store = resolve_targets(target), CCompiler(), BuildCache(cache_dir)
+        self._slots, self._backends, self._store = (
+            resolve_targets(target),
+            open_backends(),
+            BuildCache(cache_dir),
+        )
         check_memory_is_known(self._slots, self._options)
         self._chat_template = Path(chat_template) if chat_template else None
         self._rankings = rankings_in(tuning, self._slots)
@@ -143,7 +147,7 @@ class Build:
             self._slots,
             self._options,
             self._rankings,
-            self._compiler,
+            self._backends,
             checkpoints,
             self._chat_template,
             adapters,

@@ -1,9 +1,7 @@
 """The outline of a build that the cache does not hold."""
 
-import logging
 import shutil
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,12 +11,9 @@ from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.sources import CheckpointRef
 from infc.artifact.writer import write_manifest
 from infc.build_cache.store import BuildCache
-from infc.compiler.backends.cpu.c_compiler import instruction_sets
-from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
-from infc.compiler.backends.cuda.cubins import build_cards
-from infc.compiler.backends.cuda.triton_pool import TritonPool
-from infc.compiler.backends.rankings import is_current
-from infc.compiler.caching.inputs import BuildInputs, BuildSettings, Rankings
+from infc.compiler.backends.base import BuildContext
+from infc.compiler.backends.builder import KernelBuilder
+from infc.compiler.caching.inputs import BuildInputs, BuildSettings
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.activation_bits import default_activation_bits
 from infc.compiler.planning.memory import PlacementProblem
@@ -29,16 +24,8 @@ from infc.compiler.write_weights import write_weights
 from infc.host.processor import worker_threads
 from infc.ir.graph import Module
 from infc.ir.printer import print_module
-from infc.targets.catalog import TargetDevice
-from infc.targets.memory import CPU_STEP_TOKENS
 from infc.targets.placement import PreviousPlan
-from infc.targets.records import shipped_records
-from infc.templates.c.library import describe, multiplies_bytes
-from infc.templates.jobs import TuningJob
-from infc.templates.triton.launches import jobs_for
 from infc.utils.progress import Progress
-
-_log = logging.getLogger("infc")
 
 
 def assemble_model(
@@ -64,7 +51,7 @@ def assemble_model(
 def assemble(
     inputs: BuildSettings,
     parts: Mapping[str, CompiledProgram],
-    weights: Callable[[LibraryBuilder], tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]],
+    weights: Callable[[BuildContext], tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]],
     folder: Path,
     store: BuildCache,
     dump: Path | None,
@@ -78,41 +65,20 @@ def assemble(
     functions = {each.name: each for part in parts.values() for each in part.kernels.functions}
     kernels = [lower(function, main.model.max_context) for function in functions.values()]
 
-    cards = list({slot.name: slot.card for slot in inputs.slots if slot.card}.values())
-    shipped = shipped_records()
-    records = {
-        slot.card: {job: each.ranking for job, each in shipped.for_device(slot.card).items()}
-        | inputs.rankings.get(slot.name, {})
-        for slot in (TargetDevice(), *map(TargetDevice, cards))
-    }
     bits = 16 if options.deterministic else options.activation_bits or default_activation_bits(main)
-    jobs = {
-        card: [job for kernel in kernels for job in jobs_for(kernel, card, options.deterministic, bits)]
-        for card in cards
-    }
-    on_cpu = [configure(kernel, records[None]) for kernel in kernels]
-    cpu_jobs = [choice.job for each in on_cpu for choice in each.choices]
-    tuning = _used(inputs.rankings, {"cpu": cpu_jobs, **{card.name: jobs[card] for card in cards}})
-
-    scratch = {"cpu": CPU_STEP_TOKENS * max(describe(each).row_scratch_bytes for each in on_cpu)}
-    for card in cards:
-        scratch[card.name] = max(each.scratch_bytes for job in jobs[card] for each in job.candidates.values())
+    builder = KernelBuilder(inputs.backends, kernels, inputs.slots, options, bits, inputs.rankings)
+    tuning, scratch = builder.used_rankings(), builder.scratch_bytes()
     choices = {name: part.choices for name, part in parts.items() if isinstance(part, TracedProgram)}
     unplaced = {name: part.program for name, part in parts.items()}
     programs, planning = plan_stages(
         PlacementProblem(unplaced, inputs.slots, options, scratch, choices), earlier
     )
 
-    # Triton's processes end first, so that an interrupted build does not wait for them.
-    with worker_threads() as pool, closing(TritonPool(store)) as triton:
-        cpu = LibraryBuilder(inputs.compiler, store, pool)
-        sets = instruction_sets(wide=multiplies_bytes(kernels)) if options.cpu_libraries else ()
-        finish_cpu = cpu.kernels(on_cpu, folder, sets)
-        listed = [(job, records[card].get(job.name)) for card in cards for job in jobs[card]]
-        card_kernels = build_cards(listed, folder, options.candidates, triton, pool, progress)
-        triton.close()
-        links, quantizers = weights(cpu)
-        cpu_kernels = finish_cpu()
+    with worker_threads() as pool:
+        context = BuildContext(store, pool, progress)
+        wait_for_kernels = builder.build(folder, context)
+        links, quantizers = weights(context)
+        built = wait_for_kernels()
     for name, part in parts.items():
         (folder / program_ir(name)).write_text(print_module(part.module), "utf-8")
     (folder / KERNEL_IR).write_text(print_module(Module(tuple(functions.values()))), "utf-8")
@@ -126,35 +92,10 @@ def assemble(
         activation_bits=bits,
         programs=programs,
         planning=planning,
-        cards=card_kernels,
-        cpu=cpu_kernels,
+        kernels=built,
         links=links,
         quantizers=quantizers,
         candidates=options.candidates,
         tuning=tuning,
         files={},
     )
-
-
-def _used(rankings: Rankings, jobs: Mapping[str, Sequence[TuningJob]]) -> Rankings:
-    """The records that are for these jobs. The user is told if they do less than they once did."""
-    used = {
-        target: {job.name: found[job.name] for job in jobs[target] if job.name in found}
-        for target, found in rankings.items()
-    }
-    stale, given_stale = (
-        sum(not is_current(record) for found in each.values() for record in found.values())
-        for each in (used, rankings)
-    )
-    if rankings and not any(used.values()):
-        _log.warning(
-            "No record in --tuning is for these kernels and devices. Records hold for one shape, format and kind of "
-            "card, and those of simulated cards for none."
-        )
-    elif given_stale:
-        _log.warning(
-            "%d tuning records are from older kernels: %d only guide the choice, and %d are for kernels that this "
-            "build does not have. Run `infc tune` again.",
-            *(given_stale, stale, given_stale - stale),
-        )
-    return {target: found for target, found in used.items() if found}

@@ -19,8 +19,8 @@ from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.sources import CheckpointRef
 from infc.artifact.writer import atomic_folder, check_outside, write_manifest
 from infc.build_cache.store import BuildCache, digest, pinned, size_limit
-from infc.compiler.backends.cpu.c_compiler import CCompiler
-from infc.compiler.backends.cpu.libraries import LibraryBuilder
+from infc.compiler.backends.base import BuildContext
+from infc.compiler.backends.registry import open_backends
 from infc.compiler.caching.build_warnings import entry_with_warnings
 from infc.compiler.caching.cached_build import CachedBuild, retry_if_damaged
 from infc.compiler.caching.inputs import BuildSettings, rankings_in
@@ -77,7 +77,7 @@ class Rebuild:
         for slot in (TargetDevice(), *slots):
             if (slot.card and slot.card.kind) in same and (earlier := manifest.tuning.get(slot.name)):
                 rankings[slot.name] = earlier | rankings.get(slot.name, {})
-        self._setup = BuildSettings(slots, options, rankings, CCompiler())
+        self._setup = BuildSettings(slots, options, rankings, open_backends())
         self._earlier, self.was_cached = PreviousPlan(planning.tokens, split), True
         size_limit()
 
@@ -140,9 +140,9 @@ class Rebuild:
 
         source, old = self._source, self._source.manifest
 
-        def weights(cpu: LibraryBuilder) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
+        def weights(context: BuildContext) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
             if any(library.machine != platform.machine() for library in old.quantizers):
-                return old.links, build_quantizers(old.programs, old.links, folder, cpu)
+                return old.links, build_quantizers(old.programs, old.links, folder, context)
             # Weights that an earlier load has packed are cached under the hash of this very library.
             copy(name for name in old.files if name.startswith("kernels/quantizer/"))
             return old.links, old.quantizers

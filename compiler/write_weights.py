@@ -11,7 +11,8 @@ from infc.artifact.schema.program import Program
 from infc.artifact.schema.sources import CheckpointRef
 from infc.build_cache.store import BuildCache
 from infc.build_cache.watched import WatchedBuildCache
-from infc.compiler.backends.cpu.c_compiler import best_instruction_set, instruction_sets
+from infc.compiler.backends.base import BuildContext
+from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set, instruction_sets
 from infc.compiler.backends.cpu.libraries import LibraryBuilder
 from infc.compiler.programs import TracedProgram
 from infc.files.safetensors import write_tensors
@@ -29,7 +30,7 @@ def write_weights(
     parts: Mapping[str, TracedProgram],
     how: str,
     folder: Path,
-    cpu: LibraryBuilder,
+    context: BuildContext,
     bulk: BuildCache,
     progress: Progress,
 ) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
@@ -41,10 +42,10 @@ def write_weights(
     links = {role: _link(part) for role, part in parts.items()}
     programs = {role: part.program for role, part in parts.items()}
     if how == "link":
-        return links, build_quantizers(programs, links, folder, cpu)
+        return links, build_quantizers(programs, links, folder, context)
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = build_quantizers(programs, links, Path(scratch), cpu, for_here=True)
+        built = build_quantizers(programs, links, Path(scratch), context, for_here=True)
         quantizer = Quantizer(Path(scratch, built[0].file).read_bytes() if built else None)
     for role, part in parts.items():
         link, places = links[role], [] if part.checkpoint.hub else [part.checkpoint.folder]
@@ -52,10 +53,10 @@ def write_weights(
             part.program.weights,
             link,
             places,
-            WatchedBuildCache(cpu.store.folder),
+            WatchedBuildCache(context.store.folder),
             quantizer,
             bulk,
-            cpu.pool,
+            context.pool,
             progress,
         ):
             bulk.share(path, folder / name)
@@ -66,7 +67,7 @@ def build_quantizers(
     programs: Mapping[str, Program],
     links: Mapping[str, CheckpointRef],
     folder: Path,
-    cpu: LibraryBuilder,
+    context: BuildContext,
     for_here: bool = False,
 ) -> tuple[CpuLibrary, ...]:
     """None, if the weights' formats need no search."""
@@ -79,7 +80,8 @@ def build_quantizers(
     if not (formats := [format for name, format in FORMATS.items() if name in used and needs_search(format)]):
         return ()
     sets = [best_instruction_set()] if for_here else instruction_sets()
-    return cpu.libraries(render_quantizer(formats), folder, _QUANTIZER, sets)()
+    builder = LibraryBuilder(CCompiler(), context.store, context.pool)
+    return builder.libraries(render_quantizer(formats), folder, _QUANTIZER, sets)()
 
 
 def _link(part: TracedProgram) -> CheckpointRef:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from infc.artifact.schema.kernels import HOST
 from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError
 from infc.targets.cuda.card import Card, plain_name, read_card
@@ -13,7 +14,7 @@ from infc.utils.paths import user_path
 from infc.utils.sizes import GB, parse_size
 
 FOLDER = Path(__file__).parent
-_LARGEST_FILE = 1 << 16
+_MAX_FILE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -22,14 +23,19 @@ class TargetDevice:
 
     card: Card | None = None
     cap: int | None = None
-    """The size after the colon."""
+    """The memory that it may use, which is the size after the colon in `--target`."""
 
     def __str__(self) -> str:
         return self.name + (f":{self.cap / GB:g}GB" if self.cap else "")
 
     @property
     def name(self) -> str:
-        return self.card.name if self.card else "cpu"
+        return self.card.name if self.card else HOST
+
+    @property
+    def backend(self) -> str:
+        """The name of the back end that builds and runs its kernels."""
+        return self.card.backend if self.card else HOST
 
     @property
     def memory(self) -> int | None:
@@ -42,10 +48,10 @@ def cards() -> dict[str, Card]:
 
 
 def _read(path: Path) -> Card:
-    if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
+    if not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
         raise InfcError(f"There is no target file {path} of up to 64 KB. Check the path.")
     card = read_card(path.read_bytes(), str(path), path.stem)
-    if card.name == "cpu":
+    if card.name == HOST:
         raise InfcError(f"{path} describes a card, so it cannot be named cpu. Rename it.")
     return card
 
@@ -75,16 +81,16 @@ def find_card(spelled: str) -> Card:
 
 
 def parse_targets(text: str) -> tuple[TargetDevice, ...]:
-    slots = []
+    targets = []
     for entry in text.split(","):
         spelled, colon, size = (part.strip() for part in entry.partition(":"))
-        card = None if spelled.lower() == "cpu" else find_card(spelled)
-        slots.append(TargetDevice(card, parse_size(size) if colon else None))
-    return tuple(slots)
+        card = None if spelled.lower() == HOST else find_card(spelled)
+        targets.append(TargetDevice(card, parse_size(size) if colon else None))
+    return tuple(targets)
 
 
 def targets_of(manifest: Manifest) -> list[TargetDevice]:
-    """What an artifact was compiled for."""
+    """The target of each of an artifact's stages."""
     stages = manifest.program.stages
     described = [Card.model_validate(card) if card else None for card in manifest.planning.cards]
     return [TargetDevice(card, stage.memory) for card, stage in zip(described, stages, strict=True)]

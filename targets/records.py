@@ -16,13 +16,15 @@ from infc.targets import catalog
 from infc.targets.cuda.card import Card
 
 RECORD_VERSION = 1
-_LONGEST_LINE = 1 << 20
-_LEAST_GAIN = 0.02
+_MAX_LINE_BYTES = 1 << 20
+_MIN_GAIN = 0.02
 
-Settings = dict[str, int]
+ConfigSettings = dict[str, int]
 
 
 class TunedDevice(FrozenModel):
+    """The device that a record was measured on."""
+
     title: str
     capability: int | None
     """None for a processor."""
@@ -40,13 +42,15 @@ class TunedDevice(FrozenModel):
 
 
 class ConfigTiming(FrozenModel):
-    config: Settings
+    config: ConfigSettings
     seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     noise: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     """The standard error of its ratio to the estimate's time."""
 
 
 class TuningRecord(FrozenModel):
+    """What `infc tune` measured for one job on one device."""
+
     version: Literal[1] = 1
     job: str
     """A kernel's name, which is a hash of its ops, shapes and formats, and its token class."""
@@ -55,22 +59,20 @@ class TuningRecord(FrozenModel):
     templates: str
     """A hash of the back end's templates."""
     toolchain: str
-    estimate: Settings
+    estimate: ConfigSettings
     """What a build with no record chooses."""
     tried: int
     timings: tuple[ConfigTiming, ...]
     """The finalists. There are none if a fault of the device cut the job short, or if none was right."""
-    wrong: tuple[Settings, ...] = ()
+    wrong: tuple[ConfigSettings, ...] = ()
 
     def ranked(self) -> list[ConfigTiming]:
         """The fastest first. Another choice has to beat the estimate's by 2%, and by twice the noise."""
 
-        def doubted(timing: ConfigTiming) -> float:
-            return timing.seconds * (
-                1 + (timing.config != self.estimate) * max(_LEAST_GAIN, 2 * timing.noise)
-            )
+        def with_margin(timing: ConfigTiming) -> float:
+            return timing.seconds * (1 + (timing.config != self.estimate) * max(_MIN_GAIN, 2 * timing.noise))
 
-        return sorted(self.timings, key=doubted)
+        return sorted(self.timings, key=with_margin)
 
     @property
     def gain(self) -> float | None:
@@ -91,17 +93,20 @@ class TuningRecord(FrozenModel):
 
 
 class TuningRecords:
-    def __init__(self, measurements: Iterable[TuningRecord] = ()) -> None:
-        """Whatever the order of files and lines, the newest measurement of a job wins."""
-        self.measurements = sorted(measurements, key=lambda each: (each.time, each.model_dump_json()))
+    """The records of any number of files and devices."""
+
+    def __init__(self, records: Iterable[TuningRecord] = ()) -> None:
+        """Whatever the order of files and lines, the newest record of a job wins."""
+        self.records = sorted(records, key=lambda each: (each.time, each.model_dump_json()))
 
     def for_device(self, card: Card | None) -> dict[str, TuningRecord]:
-        """By job. A simulated device's times mean nothing."""
+        """The records for a card or for the host, by job. A simulated device's times mean nothing."""
         return {
-            each.job: each
-            for each in self.measurements
-            if each.device.is_like(card) and not each.device.simulated
+            each.job: each for each in self.records if each.device.is_like(card) and not each.device.simulated
         }
+
+    def rankings(self, target: catalog.TargetDevice) -> dict[str, TuningRanking]:
+        return {job: record.ranking for job, record in self.for_device(target.card).items()}
 
 
 def shipped_records() -> TuningRecords:
@@ -111,7 +116,7 @@ def shipped_records() -> TuningRecords:
 def read_records(path: Path) -> Iterator[TuningRecord]:
     refuse_lfs_pointer(path)
     with path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+        for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
             place = f"Line {number} of {path}"
             try:
                 # Files that were joined may have a byte order mark on any line.
@@ -138,12 +143,12 @@ def read_records(path: Path) -> Iterator[TuningRecord]:
                 ) from None
 
 
-def append_record(path: Path, measurement: TuningRecord) -> None:
-    """In one write, so that an interruption leaves whole lines, and two tuners can share a file."""
+def append_record(path: Path, record: TuningRecord) -> None:
+    """Appends a line in one write, so that an interruption leaves whole lines, and two tuners can share a file."""
     with path.open("a+b", buffering=0) as file:
         size = file.seek(0, os.SEEK_END)
         unended = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        line = b"\n" * bool(unended) + measurement.model_dump_json().encode() + b"\n"
+        line = b"\n" * bool(unended) + record.model_dump_json().encode() + b"\n"
         if file.write(line) != len(line):
             file.truncate(size)
             raise InfcError(f"{path} could not grow. Free some space, and run the command again.")

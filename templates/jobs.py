@@ -47,6 +47,8 @@ class TuningJob:
     """A configuration's merit is the geometric mean of its times for these."""
     configs: tuple[KernelConfig, ...]
     """The most promising first."""
+    templates: str
+    """The `templates_digest` of its back end."""
 
     @property
     def name(self) -> str:

@@ -191,7 +191,9 @@ def save_with_draft_head(model, folder):
 
 def one_c_library():
     """Builds make only the library that would be loaded here. The portable one takes twice as long."""
-    return patch("infc.compiler.driver.instruction_sets", lambda wide: [best_instruction_set(wide)])
+    return patch(
+        "infc.compiler.backends.cpu.backend.instruction_sets", lambda wide: [best_instruction_set(wide)]
+    )
 
 
 def compile_for_here(*arguments, **options):

@@ -1,1 +1,1 @@
-"""From kernel descriptions to machine code."""
+"""The back ends, which turn kernel descriptions into machine code. `base.py` has their interface."""

@@ -1,25 +1,25 @@
-"""How a tuning record bears on a job, for either back end."""
+"""Applies a tuning record to a job's configurations, for any back end."""
 
 from infc.artifact.schema.kernels import TuningRanking
 from infc.errors import InfcError
-from infc.templates.jobs import KernelConfig, TuningJob, templates_digest
+from infc.templates.jobs import KernelConfig, TuningJob
 
 
-def is_current(record: TuningRanking) -> bool:
-    """A record from other templates still guides the choice, but that kernel has not been measured."""
-    return record.templates in (templates_digest("c"), templates_digest("triton"))
+def is_current(job: TuningJob, record: TuningRanking | None) -> bool:
+    """Whether a record measured today's templates. An older one guides the choice, but counts as an estimate."""
+    return record is not None and record.templates == job.templates
 
 
 def measured_configs(
     job: TuningJob, record: TuningRanking | None
 ) -> tuple[list[KernelConfig], list[KernelConfig]]:
-    """The record's finalists, the fastest first, and all the configurations that were not found to be wrong.
+    """Returns the record's finalists, fastest first, and all the configurations that were not found to be wrong.
 
     A record only picks among the job's own configurations, so none of its content reaches generated source.
     """
     if record is None:
         return [], list(job.configs)
-    current = is_current(record)
+    current = is_current(job, record)
     allowed = [config for config in job.configs if not (current and config.settings in record.wrong)]
     if not allowed:
         raise InfcError(

@@ -7,10 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import infc
-from infc.artifact.schema.kernels import TuningRanking
+from infc.artifact.schema.kernels import Rankings
 from infc.build_cache.store import BuildCache, digest
-from infc.compiler.backends.cpu.c_compiler import CCompiler
-from infc.compiler.backends.cuda.triton_pool import triton_identity
+from infc.compiler.backends.registry import Backends
 from infc.compiler.frontend.common.checkpoint import Checkpoint
 from infc.compiler.frontend.lora.files import LoraAdapter
 from infc.compiler.options import CompileOptions, PathLike
@@ -24,25 +23,17 @@ from infc.targets.records import TuningRecords, read_records
 SOURCE = Path(infc.__file__).parent
 _RUNNING_FOLDERS = "bench", "cli", "evaluation", "runtime", "selftest", "simulator"
 """The only folders whose code cannot change an artifact."""
-_KERNEL_PACKAGES = "triton", "numpy", "jinja2"
+_KERNEL_PACKAGES = "numpy", "jinja2"
 _MODEL_PACKAGES = "torch", "transformers", "tokenizers", "gguf", "onnx", "ml-dtypes"
 _FEWEST_BITS, _WIDENED = 1.5, "iq1_wide"
 """For each weight of any file, and the format that such weights are widened to."""
-
-
-Rankings = dict[str, dict[str, TuningRanking]]
-"""By target and job."""
 
 
 def rankings_in(tuning: PathLike | Sequence[PathLike] | None, slots: Sequence[TargetDevice]) -> Rankings:
     """What the user's files say of the CPU and of these targets. With any file, each of those has an entry."""
     files = [tuning] if isinstance(tuning, str | os.PathLike) else tuning or ()
     records = TuningRecords(each for file in files for each in read_records(Path(file)))
-    return {
-        slot.name: {job: each.ranking for job, each in records.for_device(slot.card).items()}
-        for slot in (TargetDevice(), *slots)
-        if files
-    }
+    return {slot.name: records.rankings(slot) for slot in (TargetDevice(), *slots) if files}
 
 
 @dataclass(frozen=True)
@@ -53,12 +44,11 @@ class BuildSettings:
     options: CompileOptions
     rankings: Rankings
     """The user's own."""
-    compiler: CCompiler
+    backends: Backends
 
     def toolchain(self) -> dict[str, str]:
-        return {"infc": infc.__version__, "cc": self.compiler.version} | {
-            name: version(name) for name in _KERNEL_PACKAGES
-        }
+        tools = {name: each for backend in self.backends.values() for name, each in backend.toolchain.items()}
+        return {"infc": infc.__version__} | tools | {name: version(name) for name in _KERNEL_PACKAGES}
 
     def key(self, store: BuildCache) -> str:
         return digest(
@@ -69,8 +59,7 @@ class BuildSettings:
                 for name, jobs in self.rankings.items()
             },
             self.toolchain(),
-            self.compiler.identity,
-            triton_identity(store),
+            [backend.identity(store) for backend in self.backends.values()],
             _source_hashes(),
         )
 

@@ -1,9 +1,9 @@
 """Decides which of an artifact's pages in disk caches also serve the artifact that is made from it."""
 
 from infc.artifact.reader import Artifact, checksum
+from infc.artifact.schema.kernels import HOST
 from infc.artifact.schema.manifest import CacheLineage, Manifest
 from infc.artifact.schema.program import argument_names
-from infc.formats.arithmetic import ARITHMETIC_BITS
 
 
 def with_lineage(new: Manifest, source: Artifact) -> Manifest:
@@ -31,22 +31,16 @@ def _page_contents(manifest: Manifest) -> dict[str, object]:
     }
 
 
-def _has_narrow_prompts(manifest: Manifest) -> bool:
-    return any(
-        ARITHMETIC_BITS[launch.arithmetic] < 16
-        for card in manifest.cards.values()
-        for launch in card.launches
-    )
-
-
 def _cards_agree(old: Manifest, new: Manifest) -> bool:
     """Whether pages from the old kernels of cards are as good as the new ones'. The CPU's have the same bits."""
-    # In format 4, ptxas may have overwritten an operand of a running wgmma (triton-lang/triton#9433).
-    if old.format_version == 4 and any(card.capability == 90 for card in old.cards.values()):
+    on_cards = [
+        each for manifest in (old, new) for target, each in manifest.kernels.items() if target != HOST
+    ]
+    if any(each.is_miscompiled for each in on_cards):
         return False
     if old.deterministic != new.deterministic:
         return False
-    if old.activation_bits != new.activation_bits and (_has_narrow_prompts(old) or _has_narrow_prompts(new)):
+    if old.activation_bits != new.activation_bits and any(each.activation_bits < 16 for each in on_cards):
         return False
     # Other kernels add in another order, and a deterministic answer must not depend on what was cached.
-    return not (new.deterministic and (old.cards or new.cards))
+    return not (new.deterministic and on_cards)

@@ -1,1 +1,1 @@
-"""`infc tune`: measures kernels on a device. This is the one part of the compiler that runs what it builds."""
+"""`infc tune`: times the candidates of an artifact's kernels on a device, and records the fastest."""

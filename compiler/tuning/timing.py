@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from infc.artifact.step import MAX_SEQUENCES, Chunk, SamplingMetadata, Step
+from infc.compiler.backends.harness import TimingBudget
 from infc.formats.kv_cache import pages_for
 from infc.ir.graph import PAGED, STATES, Function
 from infc.ir.ops.attention import attention_in
@@ -19,27 +20,19 @@ from infc.runtime.devices.base import BoundCall, Device, Segment
 from infc.templates.jobs import TuningShape
 
 _Key = TypeVar("_Key")
-_MOST_COPIES, _ROUND_SECONDS = 256, 0.25
+_MAX_COPIES, _ROUND_SECONDS = 256, 0.25
 _ERROR_OF_A_MEDIAN = 1.86
-"""Of normal samples, in median absolute deviations over the root of their count."""
+"""The standard error of the median of normal samples, in median absolute deviations over the root of their count."""
 
 
-@dataclass(frozen=True)
-class TimingBudget:
-    rounds: int
-    least_calls: int
-    """In one timed run, so that starting it does not count."""
-    cold_bytes: int
-
-
-def step_for(load: TuningShape, max_context: int, vocabulary: int) -> Step:
-    """Over shuffled pages. A prompt that is longer than the context becomes several.
+def step_for(shape: TuningShape, max_context: int, vocabulary: int) -> Step:
+    """Makes a step of a shape, over shuffled pages. A prompt that is longer than the context becomes several.
 
     Streams sample as models advise: the first with top-k and top-p, the next with top-p alone, and so on.
     """
-    generator, end = np.random.default_rng(0), min(load.context, max_context)
-    whole, rest = divmod(load.prompt, end)
-    lengths = ([1] * load.decodes + [end] * whole + [rest] * bool(rest))[:MAX_SEQUENCES]
+    generator, end = np.random.default_rng(0), min(shape.context, max_context)
+    whole, rest = divmod(shape.prompt, end)
+    lengths = ([1] * shape.decodes + [end] * whole + [rest] * bool(rest))[:MAX_SEQUENCES]
     pages = generator.permutation(len(lengths) * pages_for(end)).astype(np.int32).reshape(len(lengths), -1)
     return Step(
         tuple(
@@ -56,7 +49,7 @@ def step_for(load: TuningShape, max_context: int, vocabulary: int) -> Step:
 
 
 class KernelTimer(KernelCheck):
-    """One kernel and one step. Calls take turns through copies of the weights and pages that outgrow the cache.
+    """Times one kernel on one step. Calls take turns through copies of the weights and pages that outgrow the cache.
 
     So each call finds those cold and its activations warm, as one layer does after another.
     """
@@ -66,7 +59,7 @@ class KernelTimer(KernelCheck):
         function: Function,
         step: Step,
         device: Device,
-        effort: TimingBudget,
+        budget: TimingBudget,
         lender: KernelCheck | None = None,
     ) -> None:
         super().__init__(function, step, device, lender=lender)
@@ -83,9 +76,9 @@ class KernelTimer(KernelCheck):
                 self._copy(arguments[index]) if index in cold else address
                 for index, address in enumerate(self.addresses)
             )
-            for _ in range(min(_MOST_COPIES, -(-effort.cold_bytes // size)) if size else 0)
+            for _ in range(min(_MAX_COPIES, -(-budget.cold_bytes // size)) if size else 0)
         ] or [self.addresses]
-        self._calls = copies * -(-effort.least_calls // len(copies))
+        self._calls = copies * -(-budget.min_calls // len(copies))
         self._begin, self._end = device.event(), device.event()
         self._segments: dict[str, Segment] = {}
 
@@ -120,36 +113,37 @@ class TimingResult:
 
 
 def compare(
-    watches: Sequence[KernelTimer],
+    timers: Sequence[KernelTimer],
     whole: str,
     kernels: Mapping[_Key, str],
     rounds: int,
     running: Callable[[_Key | None], None],
 ) -> dict[_Key, TimingResult]:
-    """`whole` prepares the scratch memory for the kernels. Quick rounds are repeated up to five times as often.
+    """Times kernels on every timer's step. Quick rounds are repeated up to five times as often.
 
+    `whole` prepares their scratch memory.
     `running` is told which kernel is about to run. A machine's speed drifts, so the kernels take turns in
     changing order, and each is judged within its round.
     """
     results: dict[_Key, list[TimingResult]] = {key: [] for key in kernels}
     shuffler, first = random.Random(0), next(iter(kernels))
-    for watch in watches:
+    for timer in timers:
         running(None)
-        watch.run(whole)
-        laps: list[dict[_Key, float]] = []
+        timer.run(whole)
+        samples: list[dict[_Key, float]] = []
         end = time.monotonic() + rounds * _ROUND_SECONDS
-        while len(laps) < rounds or (len(laps) < 5 * rounds and rounds > 1 and time.monotonic() < end):
-            laps.append({})
+        while len(samples) < rounds or (len(samples) < 5 * rounds and rounds > 1 and time.monotonic() < end):
+            samples.append({})
             for key in shuffler.sample(list(kernels), len(kernels)):
                 running(key)
-                laps[-1][key] = watch.seconds(kernels[key])
-        paces = [geometric_mean(lap.values()) for lap in laps]
+                samples[-1][key] = timer.seconds(kernels[key])
+        means = [geometric_mean(sample.values()) for sample in samples]
         for key, own in results.items():
-            share = median(lap[key] / pace for lap, pace in zip(laps, paces, strict=True))
-            ratios = [math.log(lap[key] / lap[first]) for lap in laps]
+            share = median(sample[key] / mean for sample, mean in zip(samples, means, strict=True))
+            ratios = [math.log(sample[key] / sample[first]) for sample in samples]
             deviation = median(abs(ratio - median(ratios)) for ratio in ratios)
             own.append(
-                TimingResult(median(paces) * share, _ERROR_OF_A_MEDIAN * deviation / math.sqrt(len(laps)))
+                TimingResult(median(means) * share, _ERROR_OF_A_MEDIAN * deviation / math.sqrt(len(samples)))
             )
     return {
         key: TimingResult(

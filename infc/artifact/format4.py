@@ -5,9 +5,9 @@ Its kernels read another step table, and those for sm_90 can give wrong numbers.
 
 from typing import Any, Literal
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, Field
 
-from infc.artifact.schema.kernels import CpuKernels, CudaKernels, TuningRanking
+from infc.artifact.schema.kernels import HOST, CpuKernels, CudaKernels, TuningRanking
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.program import SAMPLER_OUTPUTS, Task
 from infc.files.records import FrozenModel, RelativePath
@@ -29,16 +29,24 @@ class _Launch(FrozenModel):
     arithmetic: Arithmetic = "f16"
 
 
-class _CardKernels(CudaKernels):
+class _CudaKernels(CudaKernels):
+    min_driver: int = Field(validation_alias="least_driver")
     kernels: dict[str, tuple[_Launch, ...]]  # type: ignore[assignment]
+
+    @property
+    def is_miscompiled(self) -> bool:
+        """ptxas may have overwritten an operand of a running wgmma (triton-lang/triton#9433)."""
+        return self.capability == 90
 
 
 class _CpuKernels(CpuKernels):
     model_config = ConfigDict(extra="ignore")
 
 
-class _Manifest(Manifest):
-    cards: dict[str, _CardKernels]  # type: ignore[assignment]
+class _Kernels(FrozenModel):
+    model_config = ConfigDict(extra="ignore")
+
+    cards: dict[str, _CudaKernels]
     cpu: _CpuKernels
 
 
@@ -46,7 +54,9 @@ def read_format4(document: dict[str, Any]) -> Manifest:
     for name, program in document["programs"].items():
         _upgrade_program(program, "draft" if name == "draft" else "generate", document.pop(name))
     document.pop("draft", None)
-    manifest = _Manifest.model_validate(document)
+    old = _Kernels.model_validate(document)
+    rest = {name: value for name, value in document.items() if name not in _Kernels.model_fields}
+    manifest = Manifest.model_validate(rest | {"kernels": {HOST: old.cpu, **old.cards}})
     return manifest.model_copy(update={"tuning": _measured(manifest)})
 
 
@@ -67,7 +77,7 @@ def _measured(manifest: Manifest) -> dict[str, dict[str, TuningRanking]]:
         for field, value in kernel.config.items() if kernel.tuned == "measured" else ():
             part, _, setting = field.partition("_")
             job, setting = (f"{name}_{part}", setting) if part in ("few", "some", "many") else (name, field)
-            chosen.setdefault("cpu", {}).setdefault(job, {})[setting] = value
+            chosen.setdefault(HOST, {}).setdefault(job, {})[setting] = value
     return {
         target: {job: TuningRanking(templates="", fastest=(config,)) for job, config in configs.items()}
         for target, configs in chosen.items()

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from infc.artifact.format4 import read_format4
 from infc.artifact.layout import refuse_archive
-from infc.artifact.schema.kernels import KernelLaunch
+from infc.artifact.schema.kernels import HOST, KernelLaunch
 from infc.artifact.schema.manifest import FORMAT_VERSION, Manifest
 from infc.build_cache.store import BuildCache
 from infc.errors import DamagedArtifact, InfcError, explain_validation_error
@@ -118,9 +118,9 @@ class Artifact:
         manifest = self.manifest
         blocks = (block for each in manifest.programs.values() for block in each.blocks)
         called = {call.kernel for block in blocks for call in block.calls}
-        present = {target: filter(card.kernels.get, card.kernels) for target, card in manifest.cards.items()}
-        for target, listed in (*present.items(), ("cpu", manifest.cpu.kernels)):
-            if lacking := sorted(called.difference(listed)):
+        for target in (*sorted(manifest.kernels.keys() - {HOST}), HOST):
+            listed = manifest.kernels[target].kernels if target in manifest.kernels else {}
+            if lacking := sorted(name for name in called if not listed.get(name)):
                 raise InfcError(
                     f"The artifact is damaged: it lacks the kernel {lacking[0]} for {target}. {REMEDY}"
                 )

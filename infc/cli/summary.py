@@ -63,36 +63,27 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
 
 
 def _stage(manifest: Manifest, stage: StagePlan, slot: TargetDevice, speed: StageTime) -> dict[str, Any]:
-    program, card = manifest.program, manifest.cards.get(stage.target)
-    if card:
-        shown = {"name", "config", "tuned", "rows", "registers", "shared_bytes", "cubin", "source"}
-        kernels = [launch.model_dump(include=shown) for launch in card.launches]
-    else:
-        kernels = [
-            {"name": name, **kernel.model_dump(include={"config", "tuned"})}
-            for name, kernel in manifest.cpu.kernels.items()
-        ]
+    program, kernels = manifest.program, manifest.kernels[stage.target]
     words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
-    memory = MemoryModel(program, manifest.draft, words, bool(card)).of(*stage.layers, stage.experts_in_ram)
+    memory = MemoryModel(program, manifest.draft, words, bool(slot.card)).of(
+        *stage.layers, stage.experts_in_ram
+    )
     pool = cpu_pool(stage, program.weight_bytes(*stage.layers), len(program.stages))
     here = int(memory.tokens_in(memory.total(0) + pool))
     in_ram = ram_bytes(program, stage.experts_in_ram)
     return {
         "target": stage.target,
-        "architecture": f"sm_{card.capability}"
-        if card
-        else "/".join(build.name for build in manifest.cpu.libraries),
+        "architecture": kernels.architecture,
         "layers": stage.layers,
         "memory_bytes": slot.memory,
         "weight_bytes": program.weight_bytes(*stage.layers) - in_ram,
         "experts_in_ram": stage.experts_in_ram,
         "expert_bytes_in_ram": in_ram,
-        "fixed_bytes": memory.total(0)
-        + (max(launch.scratch_bytes for launch in card.launches) if card else 0),
+        "fixed_bytes": memory.total(0) + kernels.scratch_bytes,
         "kv_bytes_per_token": memory.unit_bytes("pages") // PAGE_TOKENS,
         "window_bytes_per_token": memory.unit_bytes("window") // PAGE_TOKENS,
         "state_bytes": memory.unit_bytes("state"),
         "kv_tokens": here if stage.kv_tokens is None else stage.kv_tokens,
         "estimated_decode_seconds": speed.decode_seconds,
-        "kernels": kernels,
+        "kernels": kernels.summary(),
     }

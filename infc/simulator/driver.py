@@ -320,7 +320,7 @@ class SimulatedDriver:
         _require(
             fits, "NO_BINARY_FOR_GPU", f"{known.cubin.entry} is for sm_{built_for}, and the card is {card}."
         )
-        _require(known.least_driver <= self._version, "INVALID_IMAGE", "the image needs a newer driver.")
+        _require(known.min_driver <= self._version, "INVALID_IMAGE", "the image needs a newer driver.")
         # Unlike a cubin, PTX needs a driver as new as its toolkit. PTX 8.7 came with CUDA 12.8, and 9.1 with 13.1.
         if ptx := known.is_ptx and re.search(rb"\.version (\d+)\.(\d+)", image):
             major, minor = int(ptx[1]) + 4, int(ptx[2])

@@ -12,7 +12,7 @@ class ModuleImage:
     is_ptx: bool
     ptx: bytes
     shared_bytes: int
-    least_driver: int
+    min_driver: int
 
 
 def images_of(artifact: Artifact) -> dict[bytes, ModuleImage]:
@@ -22,5 +22,5 @@ def images_of(artifact: Artifact) -> dict[bytes, ModuleImage]:
             assembled, ptx = artifact.read(launch.cubin), artifact.ptx(launch)
             cubin = read_cubin(assembled)
             for data in assembled, ptx:
-                images[data] = ModuleImage(cubin, data is ptx, ptx, launch.shared_bytes, kernels.least_driver)
+                images[data] = ModuleImage(cubin, data is ptx, ptx, launch.shared_bytes, kernels.min_driver)
     return images

@@ -1,9 +1,9 @@
-"""What the compiler knows about a card. Each TOML file in this folder is one."""
+"""What the compiler knows about a card. Each TOML file in `targets/` describes one."""
 
 import re
 import tomllib
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
 
@@ -19,7 +19,7 @@ class Architecture:
     shared_bytes: int
     warps: int
     blocks: int
-    least_driver: int = 0
+    min_driver: int = 0
 
 
 ARCHITECTURES = {
@@ -40,6 +40,9 @@ def _shared_bytes(known: dict[str, Any]) -> int:
 
 
 class Card(BaseModel):
+    """The published figures of one model of card."""
+
+    backend: ClassVar[str] = "cuda"
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     name: Annotated[str, StringConstraints(pattern=r"^[a-z0-9]{1,64}$")]
@@ -133,9 +136,9 @@ def read_card(data: bytes, file: str, stem: str) -> Card:
         "shared_bytes_per_block": whole - SHARED_BYTES_RESERVED,
         "shared_bytes_per_multiprocessor": whole,
     }
-    for field, most in limits.items():
-        if getattr(card, field) > most:
+    for field, limit in limits.items():
+        if getattr(card, field) > limit:
             raise InfcError(
-                f"{file} does not describe a card: {field} is at most {most} on sm_{card.capability}."
+                f"{file} does not describe a card: {field} is at most {limit} on sm_{card.capability}."
             )
     return card

@@ -6,7 +6,7 @@ from itertools import product
 
 from infc.formats.weights import ROW_MULTIPLE, DenseFormat
 from infc.targets.memory import CPU_STEP_TOKENS
-from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, shape_of
+from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, shape_of, templates_digest
 from infc.templates.kernels import Attention, Kernel, Linear
 
 MOST_TASK_ROWS, MOST_TASK_TOKENS = ROW_MULTIPLE, 128
@@ -42,7 +42,14 @@ def cpu_jobs_for(kernel: Kernel) -> Iterator[TuningJob]:
         default: KernelConfig,
         space: Iterable[KernelConfig],
     ) -> TuningJob:
-        return TuningJob(kernel, part, rows, tuple(loads), tuple(sorted(space, key=default.differences)))
+        return TuningJob(
+            kernel,
+            part,
+            rows,
+            tuple(loads),
+            tuple(sorted(space, key=default.differences)),
+            templates_digest("c"),
+        )
 
     if isinstance(kernel, Linear):
         # Dense weights are multiplied four tiles at a time.

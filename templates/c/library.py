@@ -15,18 +15,13 @@ from infc.templates.render import render
 
 
 @dataclass(frozen=True)
-class ChosenConfig:
-    job: TuningJob
-    config: KernelConfig
-    measured: bool = False
-
-
-@dataclass(frozen=True)
 class ConfiguredKernel:
-    """A kernel, with a choice for each of its jobs."""
+    """A kernel, with one configuration for each of its jobs."""
 
     kernel: Kernel
-    choices: tuple[ChosenConfig, ...]
+    configs: dict[TuningJob, KernelConfig]
+    is_measured: bool = False
+    """Whether all of them come from current tuning records."""
 
 
 @dataclass(frozen=True)
@@ -55,35 +50,34 @@ def multiplies_bytes(kernels: Iterable[Kernel]) -> bool:
     return any(operand_of(f).block for each in kernels if isinstance(each, Linear) for f in each.formats)
 
 
+def row_scratch_bytes(kernel: Kernel) -> int:
+    """The shared scratch memory for each row of a step. It holds a matmul's operands, which are at most floats."""
+    if not isinstance(kernel, Linear):
+        return 0
+    choices = kernel.routing.choices if kernel.routing else 1
+    return 4 * kernel.columns * len(operands_of(kernel.formats)) * choices
+
+
 def describe(configured: ConfiguredKernel) -> CpuKernel:
-    """With the scratch memory that the kernel's template uses."""
-    kernel, choices, shared, own = configured.kernel, configured.choices, 0, 0
+    """The kernel's entry in the manifest, with the scratch memory that its template uses."""
+    kernel, own = configured.kernel, 0
     config = {
-        f"{choice.job.part}_{name}".lstrip("_"): value
-        for choice in choices
-        for name, value in choice.config.settings.items()
+        f"{job.part}_{name}".lstrip("_"): value
+        for job, each in configured.configs.items()
+        for name, value in each.settings.items()
     }
-    if isinstance(kernel, Linear):
-        # No form is larger than floats.
-        shared = (
-            4
-            * kernel.columns
-            * len(operands_of(kernel.formats))
-            * (kernel.routing.choices if kernel.routing else 1)
-        )
-    elif isinstance(kernel, Attention):
+    if isinstance(kernel, Attention):
         # The spare page keeps rows from competing for the same cache sets.
         own = 4 * config["tile_rows"] * (round_up(kernel.max_context, PAGE_TOKENS) + PAGE_TOKENS)
     elif isinstance(kernel, Delta):
         own = 4 * kernel.key_width * kernel.width
     elif isinstance(kernel, Sample):
         own = 2 * 4 * round_up(kernel.vocabulary, 8)
-    measured = choices and all(choice.measured for choice in choices)
     return CpuKernel(
-        row_scratch_bytes=shared,
+        row_scratch_bytes=row_scratch_bytes(kernel),
         thread_scratch_bytes=own,
         config=config,
-        tuned="measured" if measured else "estimated",
+        tuned="measured" if configured.is_measured else "estimated",
     )
 
 
@@ -95,7 +89,7 @@ def render_library(configured: Sequence[ConfiguredKernel]) -> str:
     looked_up = [kernel.format for kernel in kernels if isinstance(kernel, Embedding)]
     return render(
         "c/library.c.j2",
-        kernels=[(type(each.kernel).__name__.lower(), each.kernel, each.choices) for each in configured],
+        kernels=[(type(each.kernel).__name__.lower(), each.kernel, each.configs) for each in configured],
         formats=list(dict.fromkeys(multiplied + looked_up)),
         multiplied=multiplied,
         operand_of=operand_of,

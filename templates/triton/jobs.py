@@ -12,7 +12,7 @@ from infc.targets.cuda import costs
 from infc.targets.cuda.card import Card
 from infc.targets.cuda.cubin import Cubin
 from infc.templates.expressions import constant_loads
-from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, shape_of
+from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, shape_of, templates_digest
 from infc.templates.kernels import (
     Kernel,
 )
@@ -119,7 +119,7 @@ def ranked_job(
     ranked: dict[KernelConfig, Candidate] = {
         candidate.config: candidate for candidate in sorted(small, key=rank)
     }
-    return TritonJob(kernel, part, rows, loads, tuple(ranked), card, ranked)
+    return TritonJob(kernel, part, rows, loads, tuple(ranked), templates_digest("triton"), card, ranked)
 
 
 def max_rows(kernel: Kernel) -> int:

@@ -28,7 +28,7 @@ from infc.templates.triton.sampling import sample_jobs
 
 
 def jobs_for(
-    kernel: Kernel, card: Card, deterministic: bool = False, activation_bits: int = 8
+    kernel: Kernel, card: Card, deterministic: bool = False, activation_bits: int = 16
 ) -> Iterator[TritonJob]:
     """In launch order. A step runs those whose range holds its rows.
 

@@ -59,7 +59,7 @@ def test_an_artifact_that_lacks_a_kernel_exits_2_and_names_it(cards_artifact, co
     name, [launch, *_] = next(iter(Artifact(artifact).manifest.cards["rtx5090"].kernels.items()))
     (artifact / launch.cubin).unlink()
     support.assert_refused(support.infc_command("run", artifact, "-p", "a"), f"{launch.cubin} is missing")
-    support.rewrite_manifest(artifact, lambda document: document["cards"]["rtx5090"]["kernels"].pop(name))
+    support.rewrite_manifest(artifact, lambda document: document["kernels"]["rtx5090"]["kernels"].pop(name))
     support.assert_refused(
         support.infc_command("run", artifact, "-p", "a"), f"lacks the kernel {name} for rtx5090"
     )

@@ -14,12 +14,15 @@ import support
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.cli import infc as cli
+from infc.compiler.backends.cpu import harness as cpu_harness
 from infc.compiler.backends.cpu import libraries
 from infc.compiler.backends.cuda import cubins
+from infc.compiler.backends.cuda import harness as cuda_harness
 from infc.compiler.backends.cuda.sass import disassemble
 from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.backends.harness import TimingBudget
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.tuning import harnesses, search, timing
+from infc.compiler.tuning import search, timing
 from infc.runtime.checks.kernels import KernelCheck, kernel_functions
 from infc.runtime.devices.cpu.device import CpuDevice
 from infc.runtime.devices.cuda.driver import CudaError
@@ -201,7 +204,7 @@ def test_no_cpu_configuration_changes_a_bit(deep_checkpoint, tmp_path):
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
     """Runs the command in this process, briefly."""
-    monkeypatch.setattr(harnesses, "last_level_cache_bytes", lambda: 1 << 14)
+    monkeypatch.setattr(cpu_harness, "last_level_cache_bytes", lambda: 1 << 14)
     monkeypatch.setattr(timing, "_ROUND_SECONDS", 0)
 
     def run(artifact, *arguments):
@@ -262,7 +265,7 @@ def test_timed_calls_take_turns_through_more_weights_than_the_cache_holds(cpu_ar
     step = timing.step_for(TuningShape(decodes=1), 160, 300)
     with (
         closing(CpuDevice(artifact, 1)) as device,
-        timing.KernelTimer(head, step, device, timing.TimingBudget(1, 1, 1 << 20)) as watch,
+        timing.KernelTimer(head, step, device, TimingBudget(1, 1, 1 << 20)) as watch,
     ):
         distinct = [len({call[index] for call in watch._calls}) for index in range(len(watch.data))]
         assert sum(count * data.nbytes for count, data in zip(distinct, watch.data, strict=True)) > 1 << 20
@@ -329,7 +332,7 @@ def test_a_launch_that_writes_nothing_is_blamed_and_the_one_beside_it_is_not(
     names, idle = {}, prologue.configs[0].settings
     monkeypatch.setattr(SimulatedDriver, "launch", launch)
     monkeypatch.setattr(SimulatedDriver, "get_function", get_function)
-    monkeypatch.setattr(harnesses, "DEFAULT_CANDIDATES", 1)
+    monkeypatch.setattr(cuda_harness, "DEFAULT_CANDIDATES", 1)
     status, record = last_record(job, "--candidates", "1")
     assert (status, record.timings, record.wrong) == (1, (), ())
     status, record = last_record(prologue)

@@ -52,7 +52,7 @@ def matmul_job(name, rows, columns):
     }}"""
     return next(
         job
-        for job in jobs_for(lower(parse_module(text).functions[0], 4096), cards()[name])
+        for job in jobs_for(lower(parse_module(text).functions[0], 4096), cards()[name], activation_bits=8)
         if job.part == "few"
     )
 

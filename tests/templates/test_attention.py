@@ -17,9 +17,9 @@ from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_se
 from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
 from infc.compiler.backends.cuda.cubins import build, cuda_kernels
 from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.backends.harness import kernels_only_artifact
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.program import Signature, plan_program
-from infc.compiler.tuning.harnesses import _bare_artifact
 from infc.formats.kv_cache import pages_for
 from infc.host.processor import worker_threads
 from infc.ir.graph import WINDOW, Function, make_group
@@ -84,7 +84,7 @@ def on_card(like, folder, function, target, deterministic=False, **wanted):
         jobs = jobs_for(lower(function, CONTEXT), card, deterministic)
         built = [build(job, nearest(job), triton) for job in jobs]
     launches = {function.name: [each.write(folder, each.job.name) for each in built]}
-    artifact = _bare_artifact(Artifact(like), folder, cards={card.name: cuda_kernels(card, built, launches)})
+    artifact = kernels_only_artifact(Artifact(like), folder, {card.name: cuda_kernels(built, launches)})
     driver = SimulatedDriver([simulated_card(card)], [artifact])
     with closing(CudaDevice(driver, driver.cards()[0], artifact, card.name)) as device:
         yield device
@@ -187,7 +187,7 @@ def test_the_cpu_gives_the_bits_of_the_two_kernels_apart(cpu_artifact, model, tm
         kernels = LibraryBuilder(CCompiler(), BuildCache(), pool).kernels(
             configured, tmp_path / "out", sets
         )()
-    artifact = _bare_artifact(Artifact(cpu_artifact), tmp_path / "out", cpu=kernels)
+    artifact = kernels_only_artifact(Artifact(cpu_artifact), tmp_path / "out", {"cpu": kernels})
     step = step_of(function, MANY_TOKENS[2])
 
     def result(trial):

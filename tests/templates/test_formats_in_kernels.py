@@ -15,8 +15,8 @@ from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_se
 from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
 from infc.compiler.backends.cuda.cubins import build, cuda_kernels
 from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.backends.harness import kernels_only_artifact
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.tuning.harnesses import _bare_artifact
 from infc.formats.packing import QuantizedFields, pack
 from infc.formats.weights import FORMATS
 from infc.host.processor import worker_threads
@@ -70,7 +70,7 @@ def cpu_results(like, folder, listed, sets, counts):
     with worker_threads() as pool:
         builder = LibraryBuilder(CCompiler(), BuildCache(), pool)
         kernels = builder.kernels([configure(lower(each, 320), {}) for each in listed], folder, sets)()
-    artifact, results = _bare_artifact(Artifact(like), folder, cpu=kernels), {}
+    artifact, results = kernels_only_artifact(Artifact(like), folder, {"cpu": kernels}), {}
     for library in usable_libraries(kernels.libraries):
         with closing(CpuDevice(artifact, 1, library=library)) as device:
             results[library.name] = [assert_right(each, device, rows) for each in listed for rows in counts]
@@ -107,7 +107,7 @@ def test_on_a_simulated_card(cpu_artifact, tmp_path, index, name):
     """Each width of tile takes another path through a record."""
     card = cards()[("rtx3090", "rtx4090", "h100", "rtx5090")[index % 4]]
     product, lookup = functions(name)
-    jobs = {job.part: job for job in jobs_for(lower(product, 320), card)}
+    jobs = {job.part: job for job in jobs_for(lower(product, 320), card, activation_bits=8)}
     prologue = jobs["prologue"]
     [embedding] = jobs_for(lower(lookup, 320), card)
 
@@ -136,7 +136,7 @@ def assert_right_on_card(like, tmp_path, function, built, rows, scales=(1.0,)):
 def card_with(like, tmp_path, function, built):
     card, folder = built[-1].job.card, tmp_path / built[-1].job.name
     launches = {function.name: [each.write(folder, each.job.name) for each in built]}
-    artifact = _bare_artifact(Artifact(like), folder, cards={card.name: cuda_kernels(card, built, launches)})
+    artifact = kernels_only_artifact(Artifact(like), folder, {card.name: cuda_kernels(built, launches)})
     driver = SimulatedDriver([simulated_card(card)], [artifact])
     return CudaDevice(driver, driver.cards()[0], artifact, card.name)
 
@@ -222,10 +222,10 @@ def test_a_prompt_in_narrow_numbers_is_within_their_bound(
 @pytest.mark.parametrize(
     ("name", "target", "options"),
     [
-        ("q4_k", "rtx4090", {"deterministic": True}),
+        ("q4_k", "rtx4090", {"deterministic": True, "activation_bits": 8}),
         ("q4_k", "l40s", {"activation_bits": 16}),
-        ("bf16", "rtx4090", {}),
-        ("fp8", "a100", {}),
+        ("bf16", "rtx4090", {"activation_bits": 8}),
+        ("fp8", "a100", {"activation_bits": 8}),
     ],
 )
 def test_fp16_is_the_only_choice_where_narrow_numbers_are_barred_or_useless(name, target, options):
@@ -287,7 +287,7 @@ def test_every_way_of_sharing_out_a_normed_product_of_joined_rows(
     cpu_artifact, tmp_path, name, columns, target, part, wanted
 ):
     [function] = parse_module(JOINED.format(name=name, columns=columns, rest=columns - 200)).functions
-    jobs = {job.part: job for job in jobs_for(lower(function, 320), cards()[target])}
+    jobs = {job.part: job for job in jobs_for(lower(function, 320), cards()[target], activation_bits=8)}
     config = next(each for each in jobs[part].configs if wanted.items() <= each.settings.items())
     chosen = [(jobs["prologue"], jobs["prologue"].configs[0])] * (part != "one") + [(jobs[part], config)]
     with closing(TritonPool(BuildCache())) as triton:

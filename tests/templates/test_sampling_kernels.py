@@ -9,12 +9,13 @@ import pytest
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step, mask_words
 from infc.build_cache.store import BuildCache
+from infc.compiler.backends.base import BuildContext, TargetJobs
 from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set
 from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
-from infc.compiler.backends.cuda.cubins import build_cards
-from infc.compiler.backends.cuda.triton_pool import TritonPool
+from infc.compiler.backends.cuda.backend import CudaBackend
+from infc.compiler.backends.harness import kernels_only_artifact
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.tuning.harnesses import _bare_artifact
+from infc.compiler.options import CompileOptions
 from infc.ir.ops.sampling import sample, uniforms
 from infc.ir.parser import parse_module
 from infc.runtime.checks.kernels import KernelCheck
@@ -22,9 +23,8 @@ from infc.runtime.devices.cpu.device import CpuDevice
 from infc.runtime.devices.cuda.device import CudaDevice
 from infc.simulator.counters import Counters
 from infc.simulator.driver import SimulatedDriver, simulated_card
-from infc.targets.catalog import cards
+from infc.targets.catalog import TargetDevice, cards
 from infc.templates.triton.launches import jobs_for
-from infc.utils.progress import silent
 
 
 def sampling(vocabulary):
@@ -34,13 +34,17 @@ def sampling(vocabulary):
 
 def device_with(kernel, target, like, folder):
     """A device that has only this kernel."""
-    with ThreadPoolExecutor(1) as pool, closing(TritonPool(BuildCache())) as triton:
+    with ThreadPoolExecutor(1) as pool:
         if target == "cpu":
             builder = LibraryBuilder(CCompiler(), BuildCache(), pool)
             kernels = builder.kernels([configure(kernel, {})], folder, [best_instruction_set(wide=True)])()
-            return CpuDevice(_bare_artifact(like, folder, cpu=kernels), 1)
-        jobs = [(job, None) for job in jobs_for(kernel, cards()[target])]
-        artifact = _bare_artifact(like, folder, cards=build_cards(jobs, folder, 1, triton, pool, silent))
+            return CpuDevice(kernels_only_artifact(like, folder, {"cpu": kernels}), 1)
+        card = cards()[target]
+        work = TargetJobs(TargetDevice(card), [kernel], list(jobs_for(kernel, card)), {})
+        built = CudaBackend().build(
+            [work], CompileOptions(candidates=1), folder, BuildContext(BuildCache(), pool)
+        )
+        artifact = kernels_only_artifact(like, folder, built())
     driver = SimulatedDriver([simulated_card(cards()[target])], [artifact])
     return CudaDevice(driver, driver.cards()[0], artifact, target)
 

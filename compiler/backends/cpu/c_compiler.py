@@ -22,9 +22,11 @@ _REMEDY = "Install GCC or Clang (Debian and Ubuntu: `apt install gcc`), or point
 
 @dataclass(frozen=True)
 class InstructionSet:
+    """A set of processor features that one library is built for."""
+
     name: str
     features: tuple[str, ...] = ()
-    """As /proc/cpuinfo spells them."""
+    """Their names, as /proc/cpuinfo spells them."""
 
     @property
     def flags(self) -> list[str]:
@@ -38,17 +40,19 @@ _AVX512 = InstructionSet(
 
 
 def instruction_sets(wide: bool = False) -> tuple[InstructionSet, ...]:
-    """Those that this machine's compiler can build, the fastest first. `wide` is for code that multiplies bytes."""
+    """The sets that this machine's compiler can build, fastest first. `wide` is for code that multiplies bytes."""
     own = (*[_AVX512] * wide, _AVX2) if platform.machine() == "x86_64" else ()
     return (*own, InstructionSet("portable"))
 
 
 def best_instruction_set(wide: bool = False) -> InstructionSet:
-    """For code that runs on this machine."""
+    """The fastest set that this machine's processor runs."""
     return next(each for each in instruction_sets(wide) if processor_features().issuperset(each.features))
 
 
 class CCompiler:
+    """The compiler that $CC names. Its output goes through the build cache."""
+
     def __init__(self) -> None:
         self.command = shlex.split(os.environ.get("CC") or "cc")
         if not self.command or shutil.which(self.command[0]) is None:

@@ -1,4 +1,4 @@
-"""Builds the CPU kernels that every artifact carries, and the quantiser."""
+"""Builds shared libraries from C: the CPU's kernels, and the quantiser."""
 
 import platform
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,22 +11,23 @@ from infc.build_cache.store import BuildCache
 from infc.compiler.backends.cpu.c_compiler import CCompiler, InstructionSet
 from infc.compiler.backends.rankings import is_current, measured_configs
 from infc.templates.c.configs import cpu_jobs_for
-from infc.templates.c.library import ChosenConfig, ConfiguredKernel, describe, render_library
+from infc.templates.c.library import ConfiguredKernel, describe, render_library
 from infc.templates.kernels import Kernel
 
 
 def configure(kernel: Kernel, records: Mapping[str, TuningRanking]) -> ConfiguredKernel:
-    choices = []
+    """Gives each of a kernel's jobs the fastest configuration of its record, or else its default."""
+    configs, measured = {}, []
     for job in cpu_jobs_for(kernel):
-        fastest, others = measured_configs(job, records.get(job.name))
-        measured = bool(fastest) and is_current(records[job.name])
-        choices.append(ChosenConfig(job, [*fastest, *others][0], measured))
-    return ConfiguredKernel(kernel, tuple(choices))
+        fastest, others = measured_configs(job, record := records.get(job.name))
+        configs[job] = (fastest or others)[0]
+        measured.append(bool(fastest) and is_current(job, record))
+    return ConfiguredKernel(kernel, configs, bool(measured) and all(measured))
 
 
 @dataclass(frozen=True)
 class LibraryBuilder:
-    """Its methods queue the builds, and return the function that waits for them."""
+    """Builds one library for each instruction set. Its methods queue the builds, and return a function that waits."""
 
     compiler: CCompiler
     store: BuildCache
@@ -48,8 +49,8 @@ class LibraryBuilder:
     def kernels(
         self, kernels: Sequence[ConfiguredKernel], folder: Path, sets: Iterable[InstructionSet]
     ) -> Callable[[], CpuKernels]:
-        finish = self.libraries(render_library(kernels), folder, "kernels/cpu/kernels", sets)
+        wait = self.libraries(render_library(kernels), folder, "kernels/cpu/kernels", sets)
         return lambda: CpuKernels(
-            libraries=finish(),
+            libraries=wait(),
             kernels={each.kernel.name: describe(each) for each in kernels},
         )

@@ -1,8 +1,7 @@
 """Compiles each launch's most promising candidates to cubins, with no GPU, and keeps the best."""
 
 import lzma
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Executor, as_completed
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,19 +10,17 @@ from infc.artifact.schema.kernels import CudaKernels, KernelLaunch, TuningRankin
 from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, CompileResult, TritonPool
 from infc.compiler.backends.rankings import is_current, measured_configs
 from infc.errors import InfcError
-from infc.targets.cuda.card import Card
 from infc.targets.cuda.costs import occupancy
 from infc.targets.cuda.cubin import Cubin, read_cubin
 from infc.templates.jobs import KernelConfig
 from infc.templates.triton.jobs import Candidate, TritonJob, in_compile_order
-from infc.utils.progress import Progress
 
-_MOST_FAILURES = 8
+_MAX_FAILURES = 8
 
 
 @dataclass(frozen=True)
 class BuiltLaunch:
-    """Triton does not check a kernel against the card, so the cubin's own figures decide."""
+    """One candidate, compiled. Triton does not check a kernel against the card, so the cubin's own figures decide."""
 
     job: TritonJob
     candidate: Candidate
@@ -36,10 +33,12 @@ class BuiltLaunch:
         return occupancy(self.candidate.works[0], self.job.card) > 0
 
     @property
-    def is_sound(self) -> bool:
+    def is_usable(self) -> bool:
+        """Whether it fits the card and spills no registers."""
         return self.fits and not self.cubin.stack_bytes
 
     def write(self, folder: Path, stem: str, measured: bool = False) -> KernelLaunch:
+        """Writes its source, cubin and PTX, and returns its entry in the manifest."""
         (folder / stem).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{stem}.py").write_text(self.source)
         (folder / f"{stem}.cubin").write_bytes(self.compiled.cubin)
@@ -64,15 +63,15 @@ class BuiltLaunch:
 
 
 def build(job: TritonJob, config: KernelConfig, triton: TritonPool) -> BuiltLaunch:
-    """Raises CompileError for a miscompiled kernel too, so that nothing can ship or run one."""
+    """Compiles one candidate. A miscompiled one raises CompileError too, so that nothing can ship or run it."""
     candidate = job.candidates[config]
     source, launch = job.source(candidate), candidate.config
-    order = CompileRequest(
+    request = CompileRequest(
         source, job.name, job.card.capability, launch.warps, launch.stages, candidate.warp_groups
     )
-    compiled = triton.compile(order)
+    compiled = triton.compile(request)
     if compiled.hazard and "wgmma" in compiled.ptx:
-        compiled = triton.compile(replace(order, warp_groups=False))
+        compiled = triton.compile(replace(request, warp_groups=False))
     if compiled.hazard:
         raise CompileError(
             f"Triton compiled {job.name} for {job.card.name} to code that may give wrong results: "
@@ -85,7 +84,7 @@ def build(job: TritonJob, config: KernelConfig, triton: TritonPool) -> BuiltLaun
 def choose_launch(
     job: TritonJob, triton: TritonPool, candidates: int, record: TuningRanking | None = None
 ) -> tuple[BuiltLaunch, bool]:
-    """The launch's kernel, and whether it was measured. Candidates that fail, spill or overflow do not count.
+    """Returns the best of a job's first usable `candidates`, and whether a current tuning record chose it.
 
     One that spills is the last resort. One that is miscompiled has failed.
     """
@@ -93,8 +92,8 @@ def choose_launch(
     for config in fastest:
         # The record may be of another Triton.
         with suppress(CompileError):
-            if (built := build(job, config, triton)).is_sound:
-                return built, record is not None and is_current(record)
+            if (built := build(job, config, triton)).is_usable:
+                return built, is_current(job, record)
     fitting: list[BuiltLaunch] = []
     failures = 0
     for config in in_compile_order(others):
@@ -102,11 +101,11 @@ def choose_launch(
             built = build(job, config, triton)
         except CompileError:
             # Triton's own passes break on a few tiles. If it fails on many, the cause is another.
-            if (failures := failures + 1) == min(_MOST_FAILURES, len(in_compile_order(others))):
+            if (failures := failures + 1) == min(_MAX_FAILURES, len(in_compile_order(others))):
                 raise
             continue
         fitting += [built] * built.fits
-        if sum(each.is_sound for each in fitting) == candidates:
+        if sum(each.is_usable for each in fitting) == candidates:
             break
     if not fitting:
         raise InfcError(
@@ -116,33 +115,10 @@ def choose_launch(
     return min(fitting, key=lambda each: (each.cubin.stack_bytes, each.candidate.seconds(job.card))), False
 
 
-def cuda_kernels(
-    card: Card, built: Iterable[BuiltLaunch], kernels: Mapping[str, Sequence[KernelLaunch]]
-) -> CudaKernels:
+def cuda_kernels(built: Sequence[BuiltLaunch], kernels: Mapping[str, Sequence[KernelLaunch]]) -> CudaKernels:
+    """One card's entry in the manifest."""
+    card = built[0].job.card
     # A cubin loads on any driver of its toolkit's major version that knows the architecture.
-    least = max(card.architecture.least_driver, *(1000 * each.compiled.toolkit for each in built))
+    driver = max(card.architecture.min_driver, *(1000 * each.compiled.toolkit for each in built))
     launches = {name: tuple(listed) for name, listed in kernels.items()}
-    return CudaKernels(capability=card.capability, least_driver=least, kernels=launches)
-
-
-def build_cards(
-    jobs: Sequence[tuple[TritonJob, TuningRanking | None]],
-    folder: Path,
-    candidates: int,
-    triton: TritonPool,
-    pool: Executor,
-    progress: Progress,
-) -> dict[str, CudaKernels]:
-    choices = [pool.submit(choose_launch, job, triton, candidates, record) for job, record in jobs]
-    for done, choice in enumerate(as_completed(choices), 1):
-        choice.result()
-        progress("Compiling GPU kernels", done, len(choices))
-    cards = {}
-    for card in dict.fromkeys(job.card for job, _ in jobs):
-        own = [choice.result() for choice in choices if choice.result()[0].job.card == card]
-        kernels: dict[str, list[KernelLaunch]] = {}
-        for built, measured in own:
-            launch = built.write(folder, f"kernels/{card.name}/{built.job.name}", measured)
-            kernels.setdefault(built.job.kernel.name, []).append(launch)
-        cards[card.name] = cuda_kernels(card, (built for built, _ in own), kernels)
-    return cards
+    return CudaKernels(capability=card.capability, min_driver=driver, kernels=launches)

@@ -1,14 +1,65 @@
-"""Split from manifest.py: say what this holds."""
+"""The manifest's record of the compiled kernels of each target. Every back end has a `KernelSet` of its own."""
 
-from typing import Literal
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, SerializeAsAny
 
 from infc.artifact.step import MAX_SEQUENCES
 from infc.files.records import FrozenModel, RelativePath
-from infc.formats.arithmetic import Arithmetic
+from infc.formats.arithmetic import ARITHMETIC_BITS, Arithmetic
+
+HOST = "cpu"
+"""The name of the target, and of the back end, whose kernels every artifact has."""
+
+
+class KernelSet(FrozenModel):
+    """One target's compiled kernels. The default of `backend` in a subclass is the name that selects it."""
+
+    backend: str
+    kernels: dict[str, Any]
+    """By the name in a `KernelCall`."""
+
+    @property
+    @abstractmethod
+    def architecture(self) -> str:
+        """The name of its machine code, such as sm_89."""
+
+    @abstractmethod
+    def summary(self) -> list[dict[str, Any]]:
+        """The rows of `infc inspect --kernels`. Each has at least a `name`, a `config` and `tuned`."""
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory that the device sets aside for them, whatever the steps."""
+        return 0
+
+    @property
+    def activation_bits(self) -> int:
+        """The narrowest activations that `--activation-bits` made any of them use."""
+        return 16
+
+    @property
+    def is_miscompiled(self) -> bool:
+        """Whether an older infc built them with a known fault, so that what they computed must not be reused."""
+        return False
+
+
+def _read_kernel_set(fields: Any) -> Any:
+    if not isinstance(fields, dict):
+        return fields
+    for kind in KernelSet.__subclasses__():
+        if kind.model_fields["backend"].default == fields.get("backend"):
+            return kind.model_validate(fields)
+    raise ValueError(f"there is no back end named {fields.get('backend')!r}")
+
+
+BackendKernels = Annotated[SerializeAsAny[KernelSet], BeforeValidator(_read_kernel_set)]
+"""A field that is read and written as the subclass of its back end."""
 
 
 class LaunchGrid(FrozenModel):
-    """The first dimension follows the step's rows; the other two are fixed."""
+    """The grid of a launch. The first dimension follows the step's rows; the other two are fixed."""
 
     rows_per_program: int = 1
     """0 for a kernel whose programs do not follow tokens."""
@@ -33,7 +84,7 @@ class KernelLaunch(FrozenModel):
 
     name: str
     rows: tuple[int, int]
-    """The least and the most rows of the steps that it serves."""
+    """The fewest and the most rows of the steps that it serves."""
     cubin: RelativePath
     source: RelativePath
     ptx: RelativePath
@@ -54,18 +105,39 @@ class KernelLaunch(FrozenModel):
         return self.rows[0] <= rows <= self.rows[1]
 
 
-class CudaKernels(FrozenModel):
+class CudaKernels(KernelSet):
+    """A card's kernels. Each is a sequence of launches, of which a step runs those that serve its rows."""
+
+    backend: str = "cuda"
     capability: int
-    least_driver: int
-    """As cuDriverGetVersion gives it: 12080 for CUDA 12.8."""
+    min_driver: int
+    """The oldest driver that loads them, as cuDriverGetVersion gives it: 12080 for CUDA 12.8."""
     kernels: dict[str, tuple[KernelLaunch, ...]]
 
     @property
     def launches(self) -> list[KernelLaunch]:
         return [launch for launches in self.kernels.values() for launch in launches]
 
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}"
+
+    def summary(self) -> list[dict[str, Any]]:
+        shown = {"name", "config", "tuned", "rows", "registers", "shared_bytes", "cubin", "source"}
+        return [launch.model_dump(include=shown) for launch in self.launches]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return max(launch.scratch_bytes for launch in self.launches)
+
+    @property
+    def activation_bits(self) -> int:
+        return min(ARITHMETIC_BITS[launch.arithmetic] for launch in self.launches)
+
 
 class CpuLibrary(FrozenModel):
+    """A shared library that was built for one instruction set."""
+
     name: str
     machine: str
     features: tuple[str, ...]
@@ -79,10 +151,23 @@ class CpuKernel(FrozenModel):
     tuned: Literal["estimated", "measured"] = "estimated"
 
 
-class CpuKernels(FrozenModel):
+class CpuKernels(KernelSet):
+    """The host's kernels. Each is a function that all of the libraries export."""
+
+    backend: str = HOST
     libraries: tuple[CpuLibrary, ...]
     """The fastest first."""
     kernels: dict[str, CpuKernel]
+
+    @property
+    def architecture(self) -> str:
+        return "/".join(library.name for library in self.libraries)
+
+    def summary(self) -> list[dict[str, Any]]:
+        return [
+            {"name": name, **each.model_dump(include={"config", "tuned"})}
+            for name, each in self.kernels.items()
+        ]
 
 
 class TuningRanking(FrozenModel):
@@ -92,3 +177,7 @@ class TuningRanking(FrozenModel):
     """A hash of the templates that were measured."""
     fastest: tuple[dict[str, int], ...]
     wrong: tuple[dict[str, int], ...] = ()
+
+
+Rankings = dict[str, dict[str, TuningRanking]]
+"""By target and job."""

@@ -1,8 +1,8 @@
 """The schema of `manifest.json`: the plan, the kernels and the hash of every file."""
 
-from typing import Final, Literal
+from typing import Final, Literal, cast
 
-from infc.artifact.schema.kernels import CpuKernels, CpuLibrary, CudaKernels, TuningRanking
+from infc.artifact.schema.kernels import HOST, BackendKernels, CpuKernels, CpuLibrary, CudaKernels, Rankings
 from infc.artifact.schema.program import ModelInfo, Program, find_draft
 from infc.artifact.schema.sources import CheckpointRef
 from infc.artifact.schema.stages import PlannerSettings
@@ -28,8 +28,8 @@ class Manifest(FrozenModel):
     weight_layout: Literal["interleaved8"] = WEIGHT_LAYOUT
     programs: dict[RelativePath, Program]
     """The main program comes first. Each of the others runs whole on the device of one of its stages."""
-    cards: dict[str, CudaKernels]
-    cpu: CpuKernels
+    kernels: dict[str, BackendKernels]
+    """By target. The host is always among them."""
     files: dict[RelativePath, FileDigest]
     deterministic: bool = False
     """Whether the cards' kernels have one arithmetic at every token count."""
@@ -41,7 +41,7 @@ class Manifest(FrozenModel):
     quantizers: tuple[CpuLibrary, ...] = ()
     """They pack linked weights."""
     candidates: int = 2
-    tuning: dict[str, dict[str, TuningRanking]] = {}
+    tuning: Rankings = {}
     """The user's records that bore on the build, by target and job."""
     lineage: CacheLineage = CacheLineage()
     source: str | None = None
@@ -66,6 +66,15 @@ class Manifest(FrozenModel):
     @property
     def draft(self) -> Program | None:
         return self.programs.get(self.draft_name or "")
+
+    @property
+    def cpu(self) -> CpuKernels:
+        return cast(CpuKernels, self.kernels[HOST])
+
+    @property
+    def cards(self) -> dict[str, CudaKernels]:
+        """The CUDA back end's part of `kernels`."""
+        return {target: each for target, each in self.kernels.items() if isinstance(each, CudaKernels)}
 
     @property
     def weight_files(self) -> list[str]:

@@ -53,14 +53,10 @@ def command(
 ) -> None:
     """Time an artifact's kernels on this machine, for `infc compile --tuning`. Exits 1 if one gives wrong numbers."""
     from infc.build_cache.store import BuildCache
-    from infc.compiler.backends.cpu.c_compiler import CCompiler
-    from infc.compiler.backends.cpu.libraries import LibraryBuilder
-    from infc.compiler.backends.cuda.triton_pool import TritonPool
-    from infc.compiler.tuning.harnesses import CpuHarness, CudaHarness, TuningHarness
-    from infc.compiler.tuning.search import tune
+    from infc.compiler.backends.base import BuildContext, TuningOptions
+    from infc.compiler.tuning.search import open_harnesses, tune
     from infc.errors import InfcError
-    from infc.host.processor import usable_cores, worker_threads
-    from infc.runtime.devices.cuda.discovery import describe_cards
+    from infc.host.processor import worker_threads
     from infc.runtime.loading.migration import open_artifact
     from infc.targets.catalog import targets_of
 
@@ -69,25 +65,18 @@ def command(
     store, simulated = BuildCache(), device == "simulated"
     if resolved(output).is_relative_to(resolved(opened.path)):
         raise InfcError("An artifact is replaced whole when it is compiled again. Give -o a file outside it.")
-    slots, wrong, open_jobs = targets_of(opened.manifest), 0, 0
-    found, drivers = find_cards(device if opened.manifest.cards or simulated else "cpu", slots)
-    with worker_threads() as pool, closing(TritonPool(store)) as triton:
-        kinds = {card.name: (real, card) for real, card in reversed(describe_cards(found).items())}
-        workshops: list[TuningHarness] = [
-            CudaHarness(opened, real, card, drivers, simulated, triton, pool)
-            for real, card in reversed(kinds.values())
-            if drivers
-        ]
-        if not workshops or (not simulated and any(slot.card is None for slot in slots)):
-            workshops.append(
-                CpuHarness(opened, LibraryBuilder(CCompiler(), store, pool), threads or usable_cores())
-            )
-        for workshop in workshops:
-            click.echo(workshop.device.title + ": these times say nothing about any GPU" * simulated)
+    simulator = find_cards(device, targets_of(opened.manifest))[1] if simulated else None
+    options, wrong, open_jobs = TuningOptions(threads, simulator), 0, 0
+    with (
+        worker_threads() as pool,
+        closing(open_harnesses(opened, options, BuildContext(store, pool), device == "cpu")) as harnesses,
+    ):
+        for harness in harnesses:
+            click.echo(harness.device.title + ": these times say nothing about any GPU" * simulated)
             click.echo(
                 f"{'':7} {'Job':28} {'Tried':>5} {'Estimate, µs':>13} {'Best, µs':>10} {'Ratio':>6}  Change"
             )
-            records = [_print(outcome) for outcome in tune(opened, workshop, output, candidates, only, again)]
+            records = [_print(result) for result in tune(opened, harness, output, candidates, only, again)]
             wrong += sum(len(record.wrong) for record in records)
             open_jobs += sum(not record.timings for record in records)
             if ratios := [record.gain for record in records if record.gain]:
@@ -110,11 +99,11 @@ def command(
     raise SystemExit(1 if wrong or open_jobs else 0)
 
 
-def _print(outcome: "TuningResult") -> "TuningRecord":
-    record = outcome.measurement
+def _print(result: "TuningResult") -> "TuningRecord":
+    record = result.record
     cells, notes = (
         "",
-        [f"{len(record.wrong)} WRONG"] * bool(record.wrong) + ["(from the file)"] * (not outcome.is_new),
+        [f"{len(record.wrong)} WRONG"] * bool(record.wrong) + ["(from the file)"] * (not result.is_new),
     )
     if not record.timings:
         notes.append("NONE RIGHT")
@@ -124,6 +113,6 @@ def _print(outcome: "TuningResult") -> "TuningRecord":
         cells = f"{estimated:>13} {best.seconds * 1e6:>10,.1f} {gain:>6}"
         notes[:0] = record.changes
     click.echo(
-        f"{outcome.done:>3}/{outcome.total:<3} {record.job:28} {record.tried:>5} {cells}  {' '.join(notes)}".rstrip()
+        f"{result.done:>3}/{result.total:<3} {record.job:28} {record.tried:>5} {cells}  {' '.join(notes)}".rstrip()
     )
     return record

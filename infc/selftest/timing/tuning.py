@@ -6,8 +6,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cuda.harness import CudaHarness
 from infc.compiler.backends.cuda.triton_pool import TritonPool
-from infc.compiler.tuning.harnesses import CudaHarness
 from infc.compiler.tuning.search import tune
 from infc.host.processor import worker_threads
 from infc.runtime.devices.cuda.discovery import describe_cards
@@ -26,9 +26,9 @@ def jobs(place: TaskContext, pattern: str = "*") -> Iterator[Check | Figure]:
         raise Skipped(f"No job is named like {pattern}.")
     assert drivers
     with worker_threads() as pool, closing(TritonPool(BuildCache())) as triton:
-        workshop = CudaHarness(artifact, real, card, drivers, not place.is_real, triton, pool)
-        for outcome in tune(artifact, workshop, Path(place.records), 8 if place.is_real else 2, only):
-            record = outcome.measurement
+        harness = CudaHarness(artifact, real, card, drivers, not place.is_real, triton, pool)
+        for outcome in tune(artifact, harness, Path(place.records), 8 if place.is_real else 2, only):
+            record = outcome.record
             if record.timings:
                 best, gain = (
                     record.ranked()[0],

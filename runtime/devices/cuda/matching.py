@@ -68,7 +68,7 @@ def required_cards(manifest: Manifest) -> str:
 
 
 def check_driver(manifest: Manifest, stage: StagePlan, version: int, machine: str = "this machine") -> None:
-    if (needed := manifest.cards[stage.target].least_driver) > version:
+    if (needed := manifest.cards[stage.target].min_driver) > version:
         release = (
             f", which is release {_DRIVER_RELEASES[needed]} or later" if needed in _DRIVER_RELEASES else ""
         )

@@ -18,10 +18,10 @@ import support
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.compiler.backends.cuda import cubins, hazards, workarounds
+from infc.compiler.backends.cuda.harness import CudaHarness
 from infc.compiler.backends.cuda.sass import disassemble, parse
 from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, TritonPool
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.tuning.harnesses import CudaHarness
 from infc.runtime.checks.kernels import kernel_functions
 from infc.selftest.audit import audit
 from infc.simulator.driver import simulated_card
@@ -175,9 +175,9 @@ def test_missing_synchronisation_is_put_back(jobs, pool, assemble, dropped, scan
 
 @pinned
 def test_a_lost_descriptor_is_reported_and_mma_sync_has_none(pool):
-    order = CompileRequest(MASKED_PRODUCT, "kernel", 90, 4, 3)
-    assert re.search(r"reads UR\d+, which nothing has written", pool.compile(order).hazard)
-    compiled = pool.compile(replace(order, warp_groups=False))
+    request = CompileRequest(MASKED_PRODUCT, "kernel", 90, 4, 3)
+    assert re.search(r"reads UR\d+, which nothing has written", pool.compile(request).hazard)
+    compiled = pool.compile(replace(request, warp_groups=False))
     assert compiled.hazard is None and "mma.sync" in compiled.ptx and "wgmma" not in compiled.ptx
 
 
@@ -187,14 +187,14 @@ def test_sm_100_multiplies_with_mma_sync(pool):
 
 
 class Miscompiling:
-    """Answers every order with one real cubin, and a hazard for the orders that `is_wrong` picks."""
+    """Answers every request with one real cubin, and a hazard for the requests that `is_wrong` picks."""
 
     def __init__(self, compiled, is_wrong):
-        self.compiled, self.is_wrong, self.orders = compiled, is_wrong, []
+        self.compiled, self.is_wrong, self.requests = compiled, is_wrong, []
 
-    def compile(self, order):
-        self.orders.append(order)
-        return replace(self.compiled, hazard="a planted hazard" if self.is_wrong(order) else None)
+    def compile(self, request):
+        self.requests.append(request)
+        return replace(self.compiled, hazard="a planted hazard" if self.is_wrong(request) else None)
 
 
 @pytest.fixture
@@ -203,9 +203,9 @@ def miscompiling(jobs, pool):
 
 
 def test_a_wgmma_that_cannot_be_mended_gives_way_to_mma_sync(jobs, miscompiling):
-    stand_in = miscompiling(lambda order: order.warp_groups)
+    stand_in = miscompiling(lambda request: request.warp_groups)
     assert cubins.choose_launch(jobs["many"], stand_in, 1)[0].compiled.hazard is None
-    assert [order.warp_groups for order in stand_in.orders] == [True, False]
+    assert [request.warp_groups for request in stand_in.requests] == [True, False]
 
 
 @pytest.mark.parametrize("is_measured", [False, True])
@@ -215,17 +215,19 @@ def test_a_hazard_rules_out_the_best_candidate_and_is_no_last_resort(jobs, misco
     timings = (ConfigTiming(config=best.settings, seconds=1e-6, noise=0),)
     record = support.measurement(job=job.name, timings=timings).ranking if is_measured else None
     source = job.source(job.candidates[best])
-    built, measured = cubins.choose_launch(job, miscompiling(lambda order: order.source == source), 1, record)
+    built, measured = cubins.choose_launch(
+        job, miscompiling(lambda request: request.source == source), 1, record
+    )
     assert built.source != source and not measured
     with pytest.raises(CompileError, match="may give wrong results: a planted hazard"):
-        cubins.choose_launch(job, miscompiling(lambda order: True), 1, record)
+        cubins.choose_launch(job, miscompiling(lambda request: True), 1, record)
 
 
 def test_tuning_does_not_time_a_candidate_with_a_hazard(jobs, miscompiling, cards_artifact):
     job = jobs["many"]
     best, second = in_compile_order(job.configs)[:2]
-    stand_in = miscompiling(lambda order: order.source == job.source(job.candidates[best]))
+    stand_in = miscompiling(lambda request: request.source == job.source(job.candidates[best]))
     with ThreadPoolExecutor(1) as threads:
         found = simulated_card(job.card)
-        workshop = CudaHarness(Artifact(cards_artifact), found, job.card, None, True, stand_in, threads)
-        assert workshop.sound(job, [best, second]) == [second]
+        harness = CudaHarness(Artifact(cards_artifact), found, job.card, None, True, stand_in, threads)
+        assert harness.usable(job, [best, second]) == [second]

@@ -133,7 +133,7 @@ def test_cards_of_one_architecture_each_get_the_stage_that_was_planned_for_them(
     ]
     planned = {
         "programs": {"model": manifest.program.model_copy(update={"stages": stages})},
-        "cards": dict.fromkeys(names, manifest.cards["rtx3090"]),
+        "kernels": dict.fromkeys(names, manifest.cards["rtx3090"]),
         "planning": manifest.planning.model_copy(
             update={"cards": [cards()[name].model_dump() for name in names]}
         ),
