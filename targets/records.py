@@ -14,6 +14,7 @@ from infc.files.records import FrozenModel
 from infc.files.safetensors import refuse_lfs_pointer
 from infc.targets import catalog
 from infc.targets.cuda.card import Card
+from infc.utils.text import decode_text
 
 RECORD_VERSION = 1
 _MAX_LINE_BYTES = 1 << 20
@@ -120,7 +121,7 @@ def read_records(path: Path) -> Iterator[TuningRecord]:
             place = f"Line {number} of {path}"
             try:
                 # Files that were joined may have a byte order mark on any line.
-                if not (text := line.decode("utf-8-sig").strip()):
+                if not (text := decode_text(line).strip()):
                     continue
                 document = json.loads(text)
                 if (

@@ -5,9 +5,12 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from infc.utils.paths import user_path
+
 
 def cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    """The default folder of all that infc caches."""
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or user_path("~/.cache"))
     return Path(os.environ.get("INFC_CACHE") or caches / "infc")
 
 
@@ -20,7 +23,7 @@ def has_passed(*facts: object) -> bool:
 
 
 def mark_passed(*facts: object) -> None:
-    """With no writable cache, the check just runs again next time."""
+    """Records that the check which these facts identify has passed. With no writable cache, it just runs again."""
     with suppress(OSError):
         _path(facts).parent.mkdir(parents=True, exist_ok=True)
         _path(facts).touch()

@@ -12,6 +12,7 @@ import click
 
 from infc.errors import RequestError
 from infc.runtime.requests.outputs import Completion, Delta
+from infc.utils.text import decode_text
 
 if TYPE_CHECKING:
     from infc.runtime.engine import Engine
@@ -24,12 +25,9 @@ _CONTROLS = {code: "\ufffd" for code in (*range(32), *range(127, 160)) if chr(co
 
 def decode(data: bytes, origin: str) -> str:
     try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise RequestError(f"{origin} is not UTF-8 text. Save it as UTF-8.")
-    return text
+        return decode_text(data)
+    except UnicodeError:
+        raise RequestError(f"{origin} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def _print_json(completion: Completion) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from infc.errors import InfcError, explain_os_error, explain_validation_error
-from infc.utils.paths import user_path
+from infc.utils.paths import expand_user, user_path
+from infc.utils.text import decode_text
 
 if TYPE_CHECKING:
     from infc.runtime.server.accounts.keys import ApiKey
@@ -20,14 +21,11 @@ _MAX_FILE_BYTES = 4 << 20
 
 def _read_text(path: str) -> str:
     try:
-        with user_path(path).open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_FILE_BYTES + 1)
+        text = decode_text(user_path(path), _MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InfcError(f"Cannot read {explain_os_error(error, path)}") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise InfcError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    except UnicodeError:
+        raise InfcError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if len(text) > _MAX_FILE_BYTES:
         raise InfcError(f"{path} is over {_MAX_FILE_BYTES >> 20} MB. Check that it is the right file.")
     return text
@@ -72,7 +70,7 @@ def use_config(context: click.Context, option: click.Parameter, path: str | None
         if any(isinstance(each, list | dict) for each in values):
             raise InfcError(f"{path}: {name} must be text or a number.")
         # As text, a value is checked just as if it had been typed, and a shell would have expanded its `~`.
-        typed = [os.path.expanduser(str(each)) for each in values]  # noqa: PTH111
+        typed = [expand_user(str(each)) for each in values]
         try:
             defaults[str(parameter.name)] = parameter.type_cast_value(
                 context, typed if parameter.multiple else typed[0]

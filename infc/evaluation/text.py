@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from infc.artifact.layout import TOKENIZER
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError, explain_os_error
+from infc.utils.text import TEXT_ENCODING
 
 MIN_CONTEXT = 4
 _BLOCK, _MARGIN = 1 << 16, 1 << 12
@@ -27,7 +28,7 @@ def not_utf8(path: Path) -> InfcError:
 def open_text(path: Path) -> Iterator[TextIO]:
     """Without a byte order mark, and with Unix line ends."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding=TEXT_ENCODING) as file:
             yield file
     except UnicodeDecodeError:
         raise not_utf8(path) from None

@@ -1,4 +1,4 @@
-"""Paths as users give them."""
+"""Paths that users give, and the errors of writing to them."""
 
 import os
 from collections.abc import Iterator
@@ -8,13 +8,17 @@ from pathlib import Path
 from infc.errors import NO_SPACE_ERRNOS
 
 
+def expand_user(given: str | os.PathLike[str]) -> str:
+    """Expands `~` as a shell does, which leaves an unknown `~name` alone. `Path.expanduser` would raise an error."""
+    return os.path.expanduser(given)  # noqa: PTH111
+
+
 def user_path(given: str | os.PathLike[str]) -> Path:
-    """As in a shell, `~name` stays as it is if there is no such user. `Path.expanduser` raises a RuntimeError."""
-    return Path(os.path.expanduser(given))  # noqa: PTH111
+    return Path(expand_user(given))
 
 
 def resolved(path: str | os.PathLike[str]) -> Path:
-    """It need not exist. A loop of links is an OSError, for which `Path.resolve` raises a RuntimeError."""
+    """The absolute path with no links, which need not exist. A loop of links is an OSError, and not a RuntimeError."""
     try:
         return Path(os.path.realpath(path, strict=True))
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -23,7 +27,7 @@ def resolved(path: str | os.PathLike[str]) -> Path:
 
 @contextmanager
 def writing_to(place: Path) -> Iterator[None]:
-    """A write that finds no room has no path in its error, so this adds the place that it was for."""
+    """Adds `place` to the error of a full disk, which otherwise names no path."""
     try:
         yield
     except OSError as error:

@@ -19,6 +19,7 @@ from infc.tokenizer.codec import TextCodec
 from infc.utils.paths import resolved, user_path
 from infc.utils.progress import Progress
 from infc.utils.sizes import format_size
+from infc.utils.text import decode_text
 
 VERSION = 1
 """An index is one .npy file of int32: the number of tokens, the tokens, and the hash table."""
@@ -91,10 +92,10 @@ def _tokenize(files: dict[Path, bool], codec: TextCodec, vocabulary: int, progre
     tokens, skipped = array("i"), 0
     for done, (file, named) in enumerate(files.items(), 1):
         try:
-            text = file.read_text("utf-8-sig")
-        except UnicodeDecodeError:
-            text = "\0"
-        if "\0" not in text:
+            text = decode_text(file)
+        except UnicodeError:
+            text = None
+        if text is not None:
             for piece in _pieces(text):
                 tokens.extend(token if token < vocabulary else BREAK for token in codec.encode(piece, False))
             tokens.append(BREAK)

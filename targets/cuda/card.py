@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from infc.errors import InfcError, explain_validation_error
 from infc.formats.arithmetic import Arithmetic
 from infc.utils.sizes import GB
+from infc.utils.text import decode_text
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def read_card(data: bytes, file: str, stem: str) -> Card:
         fields = {
             "name": plain_name(stem) or "card",
             "title": stem,
-            **tomllib.loads(data.decode("utf-8-sig")),
+            **tomllib.loads(decode_text(data)),
         }
         card = Card.model_validate(fields)
     except ValidationError as error:

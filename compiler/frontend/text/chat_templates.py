@@ -12,6 +12,7 @@ from infc.compiler.frontend.common.config_files import read_json
 from infc.errors import InfcError, RequestError
 from infc.files.safetensors import refuse_lfs_pointer
 from infc.tokenizer.chat_template import ChatTemplate
+from infc.utils.text import decode_text
 
 _ANSWER = "0123456789"
 PROBE_TURNS = {"role": "user", "content": "Count."}, {"role": "assistant", "content": _ANSWER}
@@ -84,8 +85,8 @@ def choose_templates(stored: Mapping[str, str], template_file: Path | None) -> d
 def read_template(path: Path) -> str:
     refuse_lfs_pointer(path)
     try:
-        return path.read_text("utf-8-sig")
-    except UnicodeDecodeError:
+        return decode_text(path)
+    except UnicodeError:
         raise InfcError(f"The chat template {path} is not UTF-8. Save it as UTF-8.") from None
 
 

@@ -9,6 +9,7 @@ import click
 from infc.cli.options import ANY_PATH
 from infc.errors import InfcError
 from infc.utils.paths import user_path
+from infc.utils.text import decode_text
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -27,7 +28,7 @@ def command(model: str, no_special: bool) -> None:
         if not line.strip():
             continue
         try:
-            text = json.loads(line.decode("utf-8-sig"))
+            text = json.loads(decode_text(line))
             text.encode()
         except (ValueError, AttributeError, RecursionError):
             raise InfcError(

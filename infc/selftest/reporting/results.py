@@ -2,7 +2,6 @@
 
 import fcntl
 import getpass
-import os
 import re
 import socket
 import sys
@@ -17,6 +16,8 @@ from pydantic import ValidationError
 from infc.errors import InfcError
 from infc.files.records import FrozenModel
 from infc.selftest.tasks import Check, Figure
+from infc.utils.paths import expand_user
+from infc.utils.text import TEXT_ENCODING
 
 RESULTS, RECORDS, REPORT = "results.jsonl", "tuning.jsonl", "report.md"
 Status = Literal["passed", "failed", "timed out", "skipped", "cut short"]
@@ -48,7 +49,7 @@ class SelftestResult(FrozenModel):
 
 def redacted(text: str, folders: Sequence[str | Path] = ()) -> str:
     """With no folder, and no name of the user or the machine. A file keeps its name."""
-    known = {*map(str, folders), str(Path.cwd()), os.path.expanduser("~"), sys.prefix, tempfile.gettempdir()}  # noqa: PTH111
+    known = {*map(str, folders), str(Path.cwd()), expand_user("~"), sys.prefix, tempfile.gettempdir()}
     # These may hold spaces, where the pattern below would stop.
     for folder in sorted((each for each in known if len(each) > 1), key=len, reverse=True):
         text = text.replace(folder, "/…")
@@ -64,7 +65,7 @@ def redacted(text: str, folders: Sequence[str | Path] = ()) -> str:
 
 def _read(file: BinaryIO, path: Path) -> Iterator[SelftestResult]:
     for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
-        if not (text := line.decode("utf-8-sig", "replace").strip()):
+        if not (text := line.decode(TEXT_ENCODING, "replace").strip()):
             continue
         try:
             yield SelftestResult.model_validate_json(text)

@@ -12,6 +12,7 @@ from urllib.parse import unquote_to_bytes
 from infc.errors import RequestError
 from infc.runtime.chat.rendering.pdf import PdfReader, UnreadableFile
 from infc.runtime.requests.text_parts import TEXT_TYPES, joined, whole_characters
+from infc.utils.text import decode_text
 
 ENCRYPTED_REASONING = "[Encrypted reasoning that this server cannot read.]"
 _MEDIA = {
@@ -124,12 +125,11 @@ class ContentReader:
         if b"%PDF-" in data[:1024]:
             return self._pdfs.text(data)
         try:
-            text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            text = "\0"
-        if "\0" in text:
-            raise UnreadableFile("file", "it is neither a PDF nor text in UTF-8")
-        return text
+            return decode_text(
+                data.decode("utf-16").encode() if data[:2] in (b"\xff\xfe", b"\xfe\xff") else data
+            )
+        except UnicodeError:
+            raise UnreadableFile("file", "it is neither a PDF nor text in UTF-8") from None
 
 
 def _refusal(subject: str, cause: str) -> RequestError:
