@@ -30,15 +30,13 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not thorough"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow and not confined"
 
-# Ray runs only in a network namespace that has nothing but loopback.
+# Ray and the agents run only in a network namespace that has nothing but loopback.
 test-cluster: $(READY)
-	$(CONFINED) $(BIN)/pytest -q tests/cluster -m "not thorough"
+	$(CONFINED) $(BIN)/pytest -q -m confined
 
-test-thorough: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m thorough
-	$(CONFINED) $(BIN)/pytest -q tests/cluster tests/server/test_real_agents.py -m thorough
+test-thorough: test-slow test-cluster
 
 audit: $(READY)
 	$(BIN)/python benchmarks/targets.py

@@ -13,7 +13,6 @@ from typing import Literal
 
 import click
 import numpy as np
-from prose import write_prose
 
 import infc
 from infc.artifact.layout import MODEL_IR
@@ -30,6 +29,7 @@ from infc.formats.weights import QuantizedFormat
 from infc.ir.evaluator import Evaluator
 from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
+from prose import write_prose
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 """Its widths are whole blocks, so every matmul of a layer can be narrow."""

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import click
-from serving import LARGE, LONG, SMALL, Streams, report, seconds, tokens, toy_checkpoint
 
 import infc
 import local_cluster
+from serving import LARGE, LONG, SMALL, Streams, report, seconds, tokens, toy_checkpoint
 
 BUILDS: dict[str, dict[str, Any]] = {
     "whole": {"model": LARGE},

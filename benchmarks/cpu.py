@@ -16,15 +16,15 @@ from pathlib import Path
 
 import aiohttp
 import click
-import llama_peer
-from prose import PROSE
-from served import metrics, server_process
 
 import infc
+import llama_peer
 from infc.artifact.reader import Artifact
 from infc.compiler.frontend.registry import local_copy
 from infc.host.processor import processor_name, usable_cores
 from infc.tokenizer.codec import TextCodec
+from prose import PROSE
+from served import metrics, server_process
 
 LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 

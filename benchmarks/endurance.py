@@ -17,10 +17,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
-from served import metrics, server_process
-from traffic import CHAT, CLIENTS, NO_ADVICE, Case, Json, cases, one_visit, said
 
 import infc
+from served import metrics, server_process
+from traffic import CHAT, CLIENTS, NO_ADVICE, Case, Json, cases, one_visit, said
 
 ROUNDS, USERS, MAX_BATCH = 5, 4, 96
 MOST_GROWTH_MB = 32

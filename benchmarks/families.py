@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
-import cpu
 import gguf
-import llama_peer
 import numpy as np
 import tokenizers
-from prose import PROSE
 
+import cpu
+import llama_peer
 from infc.host.processor import usable_cores
+from prose import PROSE
 
 QUANT, END = "q4_k_m", "<|endoftext|>"
 Tensors = Iterator[tuple[str, np.ndarray]]

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import click
 import numpy as np
-from prose import write_prose
 
 import infc
 from infc.artifact.reader import Artifact
@@ -22,6 +21,7 @@ from infc.formats.weights import QUANT_TARGETS
 from infc.host.processor import usable_cores
 from infc.passes.options import QUANT_MIXES
 from infc.utils.sizes import format_size
+from prose import write_prose
 
 ROWS = [
     *((quant, "f16") for quant in (*QUANT_TARGETS, *QUANT_MIXES)),

@@ -10,15 +10,15 @@ import tempfile
 from pathlib import Path
 
 import click
-import llama_peer
-from prose import write_prose
 
 import infc
+import llama_peer
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.registry import local_copy
 from infc.host.processor import usable_cores
 from infc.utils.sizes import format_size
+from prose import write_prose
 
 TYPES = "Q2_K", "Q3_K_M", "Q4_0", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import click
 import gguf
-import llama_peer
 import numpy as np
 
 import infc
+import llama_peer
 from infc.artifact.reader import Artifact
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
 from infc.compiler.frontend.registry import local_copy

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import click
+
+import infc
 from endurance import soak
 from served import server
 from traffic import CHAT, CLIENTS, COMPLETIONS, Json, pieces
-
-import infc
 
 
 async def overhead(artifact: Path, rounds: int, threads: int) -> None:

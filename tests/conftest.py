@@ -2,13 +2,17 @@ import fcntl
 import gc
 import os
 import shutil
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import hypothesis
 import pytest
 
 import infc
+import local_cluster
 import support
+from infc.build_cache.store import BuildCache
+from infc.compiler.backends.cuda.triton_pool import TritonPool
 from infc.selftest.fixtures.model_cases import CASES
 
 hypothesis.settings.register_profile(
@@ -26,6 +30,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("confined") and not local_cluster.is_confined():
+        pytest.skip("It runs in the network namespace of `make test-cluster`.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared(tmp_path_factory, pytestconfig):
     """A folder for the whole run, which parallel workers share. It also stands in for the user's cache.
@@ -40,6 +49,21 @@ def shared(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("INFC_CACHE", str(folder / "cache"))
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _lasting_triton_workers(shared):
+    """All builds in this process share two Triton processes, since starting one costs as much as two kernels."""
+    ask_worker = TritonPool._ask_worker
+    with (
+        ThreadPoolExecutor(2) as threads,
+        closing(TritonPool(BuildCache())) as pool,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setattr(
+            TritonPool, "_ask_worker", lambda _, request: threads.submit(ask_worker, pool, request).result()
+        )
+        yield
 
 
 @pytest.fixture(scope="session")

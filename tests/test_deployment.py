@@ -16,11 +16,11 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import raw_http
 
+import raw_http
 import support
 
-pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+pytestmark = pytest.mark.slow
 
 LIBCUDA = r"""
 #include <stdlib.h>

@@ -51,7 +51,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize(("source", "target"), [support.thorough("wheel", "rtx4090"), ("git", "cpu")])
+@pytest.mark.parametrize(("source", "target"), [("wheel", "rtx4090"), ("git", "cpu")])
 def test_an_installed_copy_compiles_and_runs(
     checkout, python, checkpoint, cpu_artifact, tmp_path, source, target
 ):
@@ -112,7 +112,6 @@ def test_selftest_rehearses_offline_from_a_bare_checkout(checkout, python):
         assert phrase in output
 
 
-@pytest.mark.thorough
 def test_the_gpu_benchmark_rehearses_offline_from_a_bare_checkout(checkout, python, tmp_path):
     output = run(
         python,

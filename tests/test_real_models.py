@@ -68,9 +68,9 @@ def logits_of(artifact, driver, tokens, prompt_length):
     ("model", "target"),
     [
         (SMOL, "rtx4090,rtx5090"),
-        support.thorough(SMOL, "rtx3090,h100"),
-        support.thorough(GRANITE, "rtx4090,rtx5090"),
-        support.thorough(GRANITE, "rtx3090,h100"),
+        (SMOL, "rtx3090,h100"),
+        (GRANITE, "rtx4090,rtx5090"),
+        (GRANITE, "rtx3090,h100"),
     ],
 )
 def test_simulated_cards_answer_the_question_with_logits_as_near_to_transformers_as_the_cpus(
@@ -95,7 +95,6 @@ def test_simulated_cards_answer_the_question_with_logits_as_near_to_transformers
     assert on_cards <= 1.1 * on_cpu
 
 
-@pytest.mark.thorough
 def test_a_linked_artifact_is_small_compiles_without_the_weights_and_finds_them_by_name(smol, tmp_path):
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub")}
     flags = "--target", "rtx4090,rtx5090", "--quant", "q5_k", "--weights", "link"
@@ -111,7 +110,7 @@ def test_a_linked_artifact_is_small_compiles_without_the_weights_and_finds_them_
     )
 
 
-@pytest.mark.parametrize("name", [SMOL, support.thorough("openai-community/gpt2")])
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
 def test_each_of_200_greedy_tokens_is_within_a_tenth_of_the_best_fp32_logit(tmp_path, name):
     text = "The history of the printing press begins in"
     with infc.Engine(infc.compile(name, "cpu", tmp_path / "out")) as engine:

@@ -67,7 +67,7 @@ class Suite:
         for tool in TOOLS:
             self._add(
                 f"sanitizer/{name}/{tool}",
-                "sanitizer.kernels",
+                "checks.sanitizer.kernels",
                 model,
                 {"layers_only": wide},
                 seconds=60,
@@ -84,7 +84,7 @@ class Suite:
             )
             self._add(
                 f"correctness/{name}/{title}",
-                "correctness.kernels",
+                "checks.correctness.kernels",
                 model,
                 {"part": part, "parts": parts},
                 **limits,
@@ -96,7 +96,7 @@ class Suite:
                 arguments = {"pattern": _TUNED[part]}
                 self._add(
                     f"tuning/{name}/{part}",
-                    "tuning.jobs",
+                    "timing.tuning.jobs",
                     model,
                     arguments,
                     seconds=600,
@@ -105,7 +105,7 @@ class Suite:
                 )
 
     def add_own(self, on_cards: bool) -> None:
-        self._add(f"correctness/{OWN}/kernels", "correctness.kernels", OWN, seconds=600)
+        self._add(f"correctness/{OWN}/kernels", "checks.correctness.kernels", OWN, seconds=600)
         if on_cards:
             self._sanitize(OWN, OWN, wide=True)
             self._tune({OWN: OWN})
@@ -126,8 +126,8 @@ class Suite:
                 model = self._model(
                     name, ArtifactSpec(case, slots, {"deterministic": True}, is_own_draft=not case.draft)
                 )
-                self._add(f"correctness/{name}{suffix}/equality", "equality.deterministic", model)
-                self._add(f"correctness/{name}{suffix}/drafts", "equality.drafts", model)
+                self._add(f"correctness/{name}{suffix}/equality", "checks.equality.deterministic", model)
+                self._add(f"correctness/{name}{suffix}/drafts", "checks.equality.drafts", model)
 
     def _add_shape(
         self, case: ModelCase, name: str, slots: tuple[TargetDevice, ...], real: bool, quick: bool
@@ -136,14 +136,14 @@ class Suite:
         self._kernels(name, model, case.full_size)
         if case.end_to_end:
             limits = {"seconds": 240, "card_gb": 6} if case.full_size else {}
-            self._add(f"correctness/{name}/model", "correctness.model", model, {}, **limits)
+            self._add(f"correctness/{name}/model", "checks.correctness.model", model, {}, **limits)
         if on_cards and not case.full_size and (real or case is CASES[0]):
             self._sanitize(name, model)
         if case in (CASES[0], _HYBRID) and not quick:
-            self._add(f"correctness/{name}/sampling", "correctness.sampling", model)
-            self._add(f"correctness/{name}/engine", "correctness.engine", model)
+            self._add(f"correctness/{name}/sampling", "checks.correctness.sampling", model)
+            self._add(f"correctness/{name}/engine", "checks.correctness.engine", model)
             if on_cards:
-                self._add(f"correctness/{name}/overlap", "equality.overlap", model)
+                self._add(f"correctness/{name}/overlap", "checks.equality.overlap", model)
 
     def add_older_cards(self, kinds: Sequence[Card], ordinal: int, wide: bool) -> None:
         """`ordinal` is the newest card's. With `wide`, the last of the older ones also has the tiles of an 8B."""
@@ -153,13 +153,13 @@ class Suite:
             for case in (CASES[0], _WIDE) if wide and card is older[-1] else CASES[:1]:
                 model = self._model(f"{case.name}-ptx", ArtifactSpec(case, (TargetDevice(card),)))
                 name, limits = f"correctness/{case.name}/ptx-{card.name}", {"seconds": 240, "card_gb": 3}
-                self._add(name, "correctness.kernels_from_ptx", model, {"ordinal": ordinal}, **limits)
+                self._add(name, "checks.correctness.kernels_from_ptx", model, {"ordinal": ordinal}, **limits)
 
     def add_known_answer(self, card: Card, name: str) -> None:
         options = {"quant": "q6_k", "max_context": known_answer.CONTEXT, "candidates": 1}
         self._add(
             "correctness/real-model/answer",
-            "known_answer.check",
+            "checks.known_answer.check",
             self._model("real", ArtifactSpec(name, (TargetDevice(card),), options)),
         )
 
@@ -171,23 +171,23 @@ class Suite:
             case = ModelCase("llama", quant, kv, layers, full_size=real)
             models[quant] = self._model(f"{stem}-{quant}", ArtifactSpec(case, (TargetDevice(card),)))
         config = {"config": replace(case, quant="f16").config}
-        self._add("speed/bandwidth", "speed.bandwidth", models["q5_k"], card_gb=3)
+        self._add("speed/bandwidth", "timing.speed.bandwidth", models["q5_k"], card_gb=3)
         for index, (quant, (kv, size)) in enumerate(timed.items()):
             name, model, is_main = f"{stem}-{quant}", models[quant], index < 2
             self._add(
                 f"speed/{name}/model",
-                "speed.model",
+                "timing.speed.model",
                 model,
                 {"quant": quant, "with_sampling": not index},
                 seconds=180,
                 card_gb=size,
             )
             if is_main:
-                self._add(f"speed/{name}/attention-{kv}", "speed.attention", model, card_gb=7)
+                self._add(f"speed/{name}/attention-{kv}", "timing.speed.attention", model, card_gb=7)
             if not index:
                 self._add(
                     "speed/pytorch/kernels",
-                    "peers.kernels",
+                    "timing.pytorch.kernels",
                     None,
                     config,
                     seconds=180,
@@ -197,16 +197,22 @@ class Suite:
             if real:
                 self._kernels(name, model, wide=True)
             if real and is_main:
-                self._add(f"correctness/{name}/overlap", "equality.overlap", model, seconds=240, card_gb=size)
+                self._add(
+                    f"correctness/{name}/overlap", "checks.equality.overlap", model, seconds=240, card_gb=size
+                )
                 self._sanitize(name, model, wide=True)
         if real:
             self._add(
-                "correctness/8b-q5_k/sampling", "correctness.sampling", models["q5_k"], seconds=240, card_gb=8
+                "correctness/8b-q5_k/sampling",
+                "checks.correctness.sampling",
+                models["q5_k"],
+                seconds=240,
+                card_gb=8,
             )
         packages = "torch", "transformers"
         self._add(
             "speed/pytorch/transformers",
-            "peers.model",
+            "timing.pytorch.model",
             None,
             config,
             seconds=180,

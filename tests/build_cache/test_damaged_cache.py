@@ -151,7 +151,7 @@ def on_first(wanted, action):
     [
         ("Packing weights", "model.safetensors", change_bytes),
         ("Packing weights", "model.safetensors", lambda path: os.truncate(path, 3000)),
-        support.thorough(
+        (
             "Tracing the model",
             "config.json",
             lambda path: path.write_text(path.read_text().replace("1e-06", "1e-02")),

@@ -115,7 +115,6 @@ def test_a_profile_counts_only_the_chosen_experts_and_the_window(window_artifact
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_card_s_floor_comes_from_its_datasheet(cards_artifact):
     load = "-c", 1, "--prompt-tokens", 4, "--output-tokens", 2
     times = profile_of(cards_artifact, "--device", "simulated", *load)

@@ -4,13 +4,9 @@ import errno
 
 import pytest
 
-import local_cluster
 from infc.errors import DeviceError
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not local_cluster.is_confined(), reason="run by `make test-cluster`"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.confined]
 
 
 def test_each_of_rays_errors_is_given_its_own_cause(monkeypatch):

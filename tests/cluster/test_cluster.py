@@ -28,10 +28,7 @@ from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards
 from support import MIXED, alone, answers, kv_memory, sequences, wait_until
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not local_cluster.is_confined(), reason="run by `make test-cluster`"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.confined]
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +98,6 @@ def test_two_stages_give_the_tokens_of_one_process_and_each_gets_only_its_layers
     }
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("model", ["hybrid_artifact", "window_artifact"])
 def test_states_and_windows_cross_machines_in_stages_and_from_a_prefill_worker(cluster, model, request):
     artifact = request.getfixturevalue(model)
@@ -110,7 +106,6 @@ def test_states_and_windows_cross_machines_in_stages_and_from_a_prefill_worker(c
         assert engine.statistics().page_hits["prefill"] >= 24
 
 
-@pytest.mark.thorough
 def test_a_sent_file_that_is_damaged_is_sent_again_unless_the_artifact_has_been_replaced(
     cluster, hidden, staged_artifact
 ):
@@ -215,7 +210,6 @@ def test_the_server_fails_clearly_without_its_only_stage_and_then_recovers(clust
         assert 'stage="replica-1/1"' in metrics
 
 
-@pytest.mark.thorough
 def test_a_server_that_is_paused_for_longer_than_a_silence_keeps_its_workers(cluster, staged_artifact):
     fields = {"model": "any", "prompt": [1, 2, 3], "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
     with served(staged_artifact, "--cluster", cluster.address, "--speculate", "off") as url:
@@ -244,7 +238,6 @@ def test_a_machine_that_goes_silent_fails_its_requests_within_ten_seconds(cluste
                 process.resume()
 
 
-@pytest.mark.thorough
 def test_each_stage_finds_the_machine_with_its_card(cluster, cards_artifact):
     def driver(artifacts):
         return SimulatedDriver([simulated_card(cards()[os.environ["TEST_CARD"]])], artifacts)
@@ -277,7 +270,6 @@ def test_mistakes_are_named(cluster, hidden, whole_artifact, cards_artifact):
         on(cluster, damaged)
 
 
-@pytest.mark.thorough
 def test_an_actor_that_ray_ends_for_memory_is_reported_as_that(cluster):
     """The third node counts its memory as full from the start, so nothing has to fill it."""
     import ray

@@ -36,7 +36,6 @@ def test_a_second_build_replaces_the_first_with_the_same_bytes_and_dumps_every_p
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_an_interrupted_compile_leaves_the_old_artifact_whole(
     checkpoint, cpu_artifact, copy_of, tmp_path_factory, monkeypatch
 ):
@@ -115,7 +114,6 @@ def write_deep_model(folder, layers):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_peak_memory_does_not_grow_with_the_number_of_layers(tmp_path):
     script = (
         "import sys, infc; infc.compile(sys.argv[1], 'cpu', sys.argv[2], quant='q8_0')\n"

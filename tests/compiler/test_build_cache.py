@@ -326,7 +326,6 @@ def test_a_name_that_is_no_folder_is_tried_on_the_hub_even_if_its_owner_is_a_fol
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_two_cold_builds_in_other_folders_and_homes_have_the_same_bytes(checkpoint, tmp_path):
     def start(home, **more):
         model = shutil.copytree(checkpoint("llama"), home / "model")

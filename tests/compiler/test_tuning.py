@@ -177,7 +177,6 @@ def test_a_shipped_record_picks_a_cards_kernel_and_inspect_says_so(
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_no_cpu_configuration_changes_a_bit(deep_checkpoint, tmp_path):
     """The builds differ in every setting of every job, on dense and quantised weights."""
     answers = []
@@ -305,7 +304,6 @@ def test_tuning_rehearses_on_a_simulated_card_and_goes_on_after_a_fault(
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_launch_that_writes_nothing_is_blamed_and_the_one_beside_it_is_not(
     tune, job, tmp_path, monkeypatch
 ):

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from mock_hub import files_of
 
 import infc
 import support
@@ -19,6 +18,7 @@ from infc.errors import InfcError
 from infc.hub.names import HubName, parse_hub_name
 from infc.utils.progress import silent
 from infc.weights.checkpoint_files import find_checkpoint_file
+from mock_hub import files_of
 
 NAME, PAGE = "ann/tiny", "https://huggingface.co/ann/tiny"
 WEIGHTS = "model.safetensors"

@@ -154,7 +154,6 @@ def test_quantised_weights_and_fp8_pages_are_as_exact(cards_artifact, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_deterministic_kernels_on_two_different_cards(tmp_path):
     settings = {
         "hidden_size": 64,

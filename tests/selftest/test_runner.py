@@ -33,7 +33,7 @@ def run(monkeypatch):
         ).run(tasks)
         return {result.name.rpartition("/")[2]: result for result in found}
 
-    monkeypatch.setenv("PYTHONPATH", str(support.ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(support.ROOT / "tests/helpers"))
     return results
 
 
@@ -118,7 +118,7 @@ def test_a_case_ends_when_its_runner_is_killed(tmp_path):
     done = subprocess.run(
         [sys.executable, "-m", "infc.selftest.execution.worker"],
         input=json.dumps([*order, str(tmp_path / "output")]).encode() + b"\n",
-        env=os.environ | {"PYTHONPATH": f"{support.ROOT}:{support.ROOT / 'tests'}"},
+        env=os.environ | {"PYTHONPATH": f"{support.ROOT}:{support.ROOT / 'tests/helpers'}"},
         start_new_session=True,
         timeout=60,
     )

@@ -14,17 +14,12 @@ from itertools import pairwise
 
 import pytest
 
-import local_cluster
 import mcp_server
 import scripted
 import support
 from infc.runtime.generation.request_state import InputProcessor
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.thorough,
-    pytest.mark.skipif(not local_cluster.is_confined(), reason="run by `make test-thorough`"),
-]
+pytestmark = [pytest.mark.slow, pytest.mark.confined]
 CONTEXT = 65536
 MCP_COMMAND = [sys.executable, mcp_server.__file__]
 BEFORE, AFTER = "tide: unknown\n", 'tide: "06:42" \\ Köln 😀\n'

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import openai
 import pytest
-import raw_http
 
+import raw_http
 import support
 from infc.runtime import timeouts
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import record_card
+from declared_skips import NO_INSTRUCTION_SET
 from infc.compiler.backends.cpu.c_compiler import instruction_sets
 from infc.host.processor import processor_features
 from infc.simulator import executor, library
@@ -30,7 +31,7 @@ def results():
 @pytest.mark.parametrize("instructions", instruction_sets(), ids=lambda each: each.name)
 def test_every_build_of_the_core_gives_the_same_bits(monkeypatch, instructions):
     if not processor_features().issuperset(instructions.features):
-        pytest.skip("this processor cannot run it")
+        pytest.skip(NO_INSTRUCTION_SET)
     expected = results()
     monkeypatch.setattr(executor, "core", lambda: library.core(instructions))
     assert [each.tobytes() for each in results()] == [each.tobytes() for each in expected]

@@ -38,9 +38,9 @@ def test_the_first_case_on_sm_90(toy):
     [
         ("llama-awq-f16", "rtx4090", {"int8", "fp8"}),
         ("llama-nvfp4-f16", "rtx5090", {"fp4"}),
-        support.thorough("gemma2-q8_0-f16", "rtx3090", {"f16acc"}),
-        support.thorough("llama-awq-f16", "h100", {"fp8"}),
-        support.thorough("llama-awq-f16", "rtx5090", {"fp8"}),
+        ("gemma2-q8_0-f16", "rtx3090", {"f16acc"}),
+        ("llama-awq-f16", "h100", {"fp8"}),
+        ("llama-awq-f16", "rtx5090", {"fp8"}),
     ],
 )
 def test_a_case_with_narrow_prompts(tmp_path, name, target, narrow):
@@ -48,7 +48,6 @@ def test_a_case_with_narrow_prompts(tmp_path, name, target, narrow):
     assert_runs_every_launch_and_passes(Artifact(tmp_path / "out"), narrow)
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["rtx3090", "rtx4090", "h100", "rtx5090"])
 @pytest.mark.parametrize("name", SMALL)
 def test_every_case_on_every_architecture(name, target):

@@ -118,11 +118,11 @@ def model(tmp_path):
         ("qwen3_5", -1, "fp8", "h100"),
         # A window and sinks.
         ("gpt_oss", 0, "int8", "rtx4090"),
-        support.thorough("llama", -1, "f16", "rtx5090"),
-        support.thorough("gpt2", -1, "fp8", "rtx3090"),
-        support.thorough("gemma2", 0, "f16", "h100"),
-        support.thorough("gemma4", -1, "int8", "rtx3090"),
-        support.thorough("gemma4_shared", -2, "f16", "h100"),
+        ("llama", -1, "f16", "rtx5090"),
+        ("gpt2", -1, "fp8", "rtx3090"),
+        ("gemma2", 0, "f16", "h100"),
+        ("gemma4", -1, "int8", "rtx3090"),
+        ("gemma4_shared", -2, "f16", "h100"),
     ],
 )
 def test_every_kind_of_step_matches_the_evaluator_on_a_card(
@@ -140,9 +140,9 @@ def test_every_kind_of_step_matches_the_evaluator_on_a_card(
     ("kv", "target", "tile"),
     [
         ("f16", "h100", (8, 128, 128)),
-        support.thorough("fp8", "h100", (8, 128, 64)),
-        support.thorough("f16", "rtx4090", (4, 64, 64)),
-        support.thorough("f16", "rtx5090", (8, 128, 32)),
+        ("fp8", "h100", (8, 128, 64)),
+        ("f16", "rtx4090", (4, 64, 64)),
+        ("f16", "rtx5090", (8, 128, 32)),
     ],
 )
 def test_the_tiles_of_real_models_match_the_evaluator(cpu_artifact, model, tmp_path, kv, target, tile):
@@ -156,7 +156,6 @@ def test_the_tiles_of_real_models_match_the_evaluator(cpu_artifact, model, tmp_p
         assert_right(function, device, ([(3, 1200), (1, 5)], [(1, 1100), (1, 9), (100, 400), (2, 2)]))
 
 
-@pytest.mark.thorough
 def test_heads_too_wide_to_load_ahead_match_the_evaluator(cpu_artifact, model, tmp_path):
     function = kernel_of(model("gemma4", global_head_dim=512), "f16")
     with on_card(cpu_artifact, tmp_path / "out", function, "h100", warps=4, tile_keys=16) as device:
@@ -164,7 +163,7 @@ def test_heads_too_wide_to_load_ahead_match_the_evaluator(cpu_artifact, model, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("deterministic", [False, support.thorough(True)])
+@pytest.mark.parametrize("deterministic", [False, True])
 def test_a_draft_head_hides_the_first_position(cpu_artifact, model, tmp_path, deterministic):
     function = kernel_of(model("llama"), "f16")
     [op] = function.ops

@@ -66,7 +66,7 @@ def test_a_layer_decodes_in_five_launches(layer, target):
 
 @pytest.mark.parametrize(
     ("turn", "target"),
-    [support.thorough(0, "rtx3090"), (1, "rtx4090"), support.thorough(2, "h100"), (3, "rtx5090")],
+    [(0, "rtx3090"), (1, "rtx4090"), (2, "h100"), (3, "rtx5090")],
 )
 def test_matmuls_pass(layer, triton, tmp_path, turn, target):
     """Between them, the targets take each format through each matrix."""
@@ -109,7 +109,7 @@ def test_prompts_use_the_tensor_cores_for_their_weights(layer, triton, tmp_path,
     assert built.candidate.arithmetic == arithmetic and report(built, tmp_path).faults == []
 
 
-@pytest.mark.parametrize(("quant", "target"), [("q8_0", "rtx3090"), support.thorough("q6_k", "rtx5090")])
+@pytest.mark.parametrize(("quant", "target"), [("q8_0", "rtx3090"), ("q6_k", "rtx5090")])
 def test_geforce_cards_accumulate_16_bit_prompts_in_fp16(layer, triton, tmp_path, quant, target):
     built, _ = cubins.choose_launch(
         job_of(layer(quant)[2], target, "many", bits=16), triton, DEFAULT_CANDIDATES

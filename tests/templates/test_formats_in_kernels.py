@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
-import support
+from declared_skips import NO_INSTRUCTION_SET
 from infc.artifact.libraries import usable_libraries
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
@@ -33,8 +33,6 @@ SAMPLE = (
     *("q2_k", "q3_k", "q4_0", "q4_1", "iq4_nl", "iq4_xs", "fp8", "nvfp4", "mxfp4", "iq1_wide", "iq2_wide"),
     *("iq3_xxs_wide", "iq3_s_wide", "int4_g128z", "int8_g256", "int3_g64zw", "int2_g32z"),
 )
-ALIKE = "iq4_nl", "iq2_wide", "iq3_xxs_wide", "int2_g32z"
-"""Each is close to another of the sample."""
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
@@ -85,7 +83,7 @@ def test_on_the_cpu(cpu_artifact, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(best_instruction_set(wide=True).name != "avx512", reason="needs AVX-512 with VNNI")
+@pytest.mark.skipif(best_instruction_set(wide=True).name != "avx512", reason=NO_INSTRUCTION_SET)
 def test_avx512_gives_the_bits_of_avx2(cpu_artifact, tmp_path):
     listed = [functions(name)[0] for name in ("q4_k", "q5_k", "q6_k", "q8_0")]
     for kv, width in ("f16", 64), ("fp8", 80), ("int8", 128), ("f16", 40):
@@ -101,7 +99,7 @@ def test_avx512_gives_the_bits_of_avx2(cpu_artifact, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("index", "name"),
-    [support.thorough(*case) if case[1] in ALIKE else case for case in enumerate((*SAMPLE, "q6_k"))],
+    list(enumerate((*SAMPLE, "q6_k"))),
 )
 def test_on_a_simulated_card(cpu_artifact, tmp_path, index, name):
     """Each width of tile takes another path through a record."""
@@ -152,7 +150,7 @@ def with_f16acc(product, target):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target"),
-    [("q6_k", "rtx5090"), support.thorough("fp8", "rtx3090"), support.thorough("int8_g256", "rtx4090")],
+    [("q6_k", "rtx5090"), ("fp8", "rtx3090"), ("int8_g256", "rtx4090")],
 )
 def test_a_prompt_accumulated_in_fp16_is_right_at_any_scale(cpu_artifact, tmp_path, name, target):
     product, _ = functions(name)
@@ -199,12 +197,12 @@ def test_accumulating_in_fp16_adds_little_to_the_error_of_q8_0_and_does_not_over
     [
         ("q2_k", "rtx3090", 8, "int8"),
         ("q4_1", "h100", 8, "int8"),
-        support.thorough("int3_g64zw", "rtx4090", 8, "int8"),
+        ("int3_g64zw", "rtx4090", 8, "int8"),
         ("nvfp4", "rtx4090", 4, "int8"),
         ("mxfp4", "rtx5090", 8, "int8"),
         ("fp8", "rtx4090", 8, "fp8"),
         ("nvfp4", "rtx5090", 4, "fp4"),
-        support.thorough("mxfp4", "rtx5090", 4, "fp4"),
+        ("mxfp4", "rtx5090", 4, "fp4"),
     ],
 )
 def test_a_prompt_in_narrow_numbers_is_within_their_bound(

@@ -60,9 +60,9 @@ def test_every_array_of_numbers_on_the_stack_states_its_alignment(request, name)
     [
         (CASES[1], "rtx5090"),
         (CASES[3], "rtx3090"),
-        support.thorough(CASES[2], "h100"),
-        support.thorough(CASES[4], "rtx4090"),
-        support.thorough(CASES[5], "h100"),
+        (CASES[2], "h100"),
+        (CASES[4], "rtx4090"),
+        (CASES[5], "h100"),
     ],
     ids=str,
 )
@@ -142,7 +142,7 @@ def compiled(text, target, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", [*map(support.thorough, ["rtx3090", "rtx4090"]), "rtx5090"])
+@pytest.mark.parametrize("target", ["rtx3090", "rtx4090", "rtx5090"])
 @pytest.mark.parametrize(("width", "kv"), [(256, "fp8"), (512, "f16")])
 def test_wide_heads_fit_shared_memory(tmp_path, target, width, kv):
     text = f"""func attention(%0: f32[T,8,{width}], %1: {kv}[P,2,{width}], %2: {kv}[P,2,{width}]) {{

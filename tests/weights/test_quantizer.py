@@ -45,7 +45,7 @@ def weights(tails):
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(each, id=each.name, marks=[pytest.mark.slow, pytest.mark.thorough] * bool(index))
+        pytest.param(each, id=each.name, marks=[pytest.mark.slow] * bool(index))
         for index, each in enumerate(instruction_sets())
     ],
 )

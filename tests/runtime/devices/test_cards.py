@@ -292,7 +292,6 @@ def test_the_command_line_runs_through_the_real_bindings_and_checks_kernels_once
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_a_4090_stage_runs_on_an_l40s_beside_a_3090_and_a_cpu_but_not_on_a_3090(tmp_path):
     model = replace(CASES[0], settings={"num_hidden_layers": 3}).write_config(tmp_path / "model")
     artifact = Artifact(

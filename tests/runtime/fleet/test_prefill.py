@@ -171,7 +171,6 @@ def test_a_page_means_the_same_on_a_card_and_on_the_cpu(format):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_cards_and_the_cpu_read_for_each_other(cards_artifact, shared, tmp_path, monkeypatch):
     """The two round differently, so a mixed answer can only be about as near to each as they are to each other."""
     on_cpu = infc.compile(

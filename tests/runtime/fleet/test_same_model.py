@@ -43,7 +43,6 @@ def test_artifacts_that_name_no_source_match_by_their_weights(cpu_artifact, merg
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 def test_formats_contexts_and_shards_may_differ_and_nothing_that_changes_a_page(
     checkpoint, llama, cpu_artifact, merged_artifact, copy_of, tmp_path
 ):

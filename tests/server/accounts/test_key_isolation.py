@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-import raw_http
 from prometheus_client.parser import text_string_to_metric_families
 
+import raw_http
 import support
 from infc.errors import DeviceError
 from infc.runtime.server.accounts.keys import ApiKey, Keyring

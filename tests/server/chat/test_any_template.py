@@ -6,11 +6,12 @@ import pytest
 
 import scripted
 import support
+from declared_skips import SAMPLE_DATA
 from infc.runtime.server.tools.registry import ToolRegistry
 from made_up_templates import LAYOUTS, made_up
 from written_turns import CONTEXT, MARKER_KINDS, QUESTION, TOOLS, TURNS, VOCABULARY, Case, Turn
 
-SAMPLE = sorted((support.ROOT.parent / "shared/data/templates").glob("*.jinja"))
+SAMPLE = sorted(SAMPLE_DATA.glob("templates/*.jinja"))
 
 
 def made_up_case(seed):
@@ -26,7 +27,6 @@ def test_a_made_up_templates_turns_read_back(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(6 * len(LAYOUTS)))
 def test_many_made_up_templates_read_back_with_every_kind_of_marker(seed):
     case = made_up_case(seed)
@@ -46,7 +46,6 @@ def real_case(path):
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 @every_real_template
 def test_a_real_templates_turns_read_back_with_every_kind_of_marker(path):
     case = real_case(path)
@@ -118,16 +117,13 @@ def through_the_sdk(server, monkeypatch, case, kind, turns):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.thorough] * (seed % 6 > 0)) for seed in range(15)]
-)
+@pytest.mark.parametrize("seed", range(15))
 def test_a_made_up_templates_turns_reach_the_sdk(server, monkeypatch, seed):
     case = made_up_case(seed)
     through_the_sdk(server, monkeypatch, case, MARKER_KINDS[seed // 6], case.turns[:2])
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 @every_real_template
 def test_a_real_templates_turns_reach_the_sdk(server, monkeypatch, path):
     case = real_case(path)

@@ -10,14 +10,14 @@ import pytest
 
 import channel_forms
 import scripted
-import support
+from declared_skips import NO_SAMPLE_DATA, SAMPLE_DATA
 from infc.errors import RequestError
 from infc.runtime.chat.rendering.builder import PromptBuilder
 from infc.runtime.requests.request import Request
 from infc.tokenizer.codec import TextCodec
 from written_turns import Model
 
-SAMPLE = support.ROOT.parent / "shared" / "data" / "templates"
+SAMPLE = SAMPLE_DATA / "templates"
 REAL = [pytest.param(path.name, marks=pytest.mark.slow) for path in sorted(SAMPLE.glob("*.jinja"))]
 every_template = pytest.mark.parametrize("name", ["xml", "mistral", "gemma-3", "gemma-4", "harmony", *REAL])
 CONTROL = re.compile(r"<[|\uff5c][^<>\s]+>|<[a-z_]+\|>|\[/?[A-Z_]{4,}\]|<\w+_of_turn>")
@@ -163,7 +163,7 @@ def test_results_come_in_the_order_of_their_calls(name):
 
 def test_qwen_takes_a_call_and_its_result_with_no_message_of_a_user():
     if not (SAMPLE / "Qwen3.5-4B.jinja").exists():
-        pytest.skip("The sample of templates is not here.")
+        pytest.skip(NO_SAMPLE_DATA)
     prompt = prompt_of("Qwen3.5-4B.jinja", history("s c1 r1"), TOOLS)
     assert "kept0.<|im_end|>\n<|im_start|>user\n<|im_end|>\n<|im_start|>assistant\n" in prompt
     wrapped = scripted.user("<tool_response>\nkept1.\n</tool_response>")

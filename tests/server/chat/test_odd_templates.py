@@ -1,10 +1,10 @@
 """Templates that take their tools in a way of their own, and forms of call that are hard or impossible to read."""
 
 import pytest
-from short_templates import ARGUMENTS, BARE, NAME, each_argument, each_call, template
 
 from infc.errors import RequestError
 from infc.tokenizer.chat_template import ChatTemplate
+from short_templates import ARGUMENTS, BARE, NAME, each_argument, each_call, template
 from written_turns import BARE_CALL, QUESTION, RICH_CALL, TOOLS, WORDS, Case, Model, Turn
 
 CALLS = each_call(f"<do>{NAME}:{ARGUMENTS}</do>")

@@ -8,7 +8,6 @@ from itertools import product
 import jsonschema
 import numpy as np
 import pytest
-from short_templates import ARGUMENTS, BARE, NAME, each_argument, each_call, template
 
 import scripted
 from infc.errors import RequestError
@@ -16,6 +15,7 @@ from infc.runtime.generation.request_state import RequestState
 from infc.runtime.requests.outputs import Completion
 from infc.runtime.requests.request import Request
 from made_up_templates import LAYOUTS, made_up
+from short_templates import ARGUMENTS, BARE, NAME, each_argument, each_call, template
 from written_turns import (
     BARE_CALL,
     MARKER_KINDS,
@@ -208,9 +208,7 @@ STRICT = {
 every_layout = pytest.mark.parametrize(
     "seed",
     [
-        pytest.param(
-            seed, marks=[pytest.mark.slow] * (seed not in (7, 11)) + [pytest.mark.thorough] * (seed >= 15)
-        )
+        pytest.param(seed, marks=[pytest.mark.slow] * (seed not in (7, 11)))
         for seed in range(3 * len(LAYOUTS))
     ],
 )

@@ -4,10 +4,10 @@ import importlib
 import typing
 from collections.abc import Iterable
 
-import field_docs
 import pytest
 from typing_extensions import is_typeddict
 
+import field_docs
 from infc.runtime.server.api.anthropic.messages import MessagesHandler
 from infc.runtime.server.api.openai.chat import ChatHandler
 from infc.runtime.server.api.openai.completions import CompletionsHandler

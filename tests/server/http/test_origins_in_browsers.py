@@ -10,7 +10,7 @@ from browsers import DRIVERS, open_browser
 from infc.runtime.server.http.origins import OriginPolicy
 from support import wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.thorough]
+pytestmark = pytest.mark.slow
 
 ATTEMPTS = """
 const url = arguments[0], post = {method: "POST", mode: "no-cors", body: '{"prompt": "a"}'};

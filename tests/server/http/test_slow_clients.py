@@ -7,8 +7,8 @@ import time
 from contextlib import ExitStack, suppress
 
 import pytest
-import raw_http
 
+import raw_http
 import support
 from infc.runtime.server.accounts.keys import ApiKey, Keyring
 from infc.runtime.server.config import ServerConfig

@@ -3,8 +3,6 @@
 import json
 import logging
 import math
-import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -12,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import infc
+import llama_cpp_tools
 import support
 from gguf_cases import evaluated
 from gguf_writer import ALPHABET, Type, metadata_of, plain_llama, random_blocks, tensors_of, write
@@ -119,23 +118,13 @@ def test_rope_scaling_replaces_the_files_own(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp's tools")
 @pytest.mark.parametrize("case", [case for case in CASES if case not in ("mistral", "qwen2_windows")])
 def test_an_architecture_matches_llama_cpp(tmp_path, case):
     """llama.cpp applies no sliding window to these architectures, so the text is shorter than Phi-3's."""
     _, path = convert(case, tmp_path)
     flags = ["-t", "1", "-c", "256", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--save-logits"]
-    command = [
-        "llama-debug",
-        "-m",
-        path,
-        "-p",
-        "The quick fox, 42 times.",
-        "--logits-output-dir",
-        tmp_path,
-        *flags,
-    ]
-    subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL)
+    flags += "-p", "The quick fox, 42 times.", "--logits-output-dir", tmp_path
+    llama_cpp_tools.run(llama_cpp_tools.find("llama-debug"), "-m", path, *flags)
     tokens = np.fromfile(tmp_path / "llamacpp-model-tokens.bin", np.int32)
     expected = np.fromfile(tmp_path / "llamacpp-model.bin", np.float32)
     # Its GELU is a table of fp16.
@@ -269,14 +258,13 @@ def test_run_takes_a_gguf_and_its_draft_and_stops_where_the_template_ends_a_turn
 
 
 @pytest.mark.slow
-def test_smollm2_as_gguf_has_the_tokens_template_and_logits_of_its_checkpoint(tmp_path, monkeypatch):
+def test_smollm2_as_gguf_has_the_tokens_template_and_logits_of_its_checkpoint(tmp_path):
     from tokenizers import Tokenizer
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from infc.compiler.frontend.registry import local_copy
 
     folder = local_copy("HuggingFaceTB/SmolLM2-135M-Instruct", with_weights=True)
-    monkeypatch.syspath_prepend(support.ROOT / "benchmarks")
     import llama_peer
 
     llama_peer.write_gguf(folder, path := tmp_path / "smol.gguf")

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-from record_llama_words import RECORD, TEXT, lengths, vocabulary_for
 from tokenizers import Tokenizer
 
 import infc
@@ -20,6 +19,7 @@ from infc.compiler.frontend.gguf.vocab.tokenizer import build_tokenizer
 from infc.compiler.frontend.gguf.vocab.vocabulary import GgufVocabulary
 from infc.compiler.frontend.text.chat_templates import PROBE_TOOLS
 from infc.tokenizer.chat_template import ChatTemplate
+from record_llama_words import RECORD, TEXT, lengths, vocabulary_for
 
 RECORDED = json.loads(RECORD.read_text())
 # Later builds of llama.cpp than the recorded one treat each of these as the value beside it.

@@ -3,14 +3,15 @@
 import json
 import subprocess
 import sys
-from importlib.util import find_spec
 
 import pytest
 from click.testing import CliRunner
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
+import llama_cpp_tools
 import support
+from declared_skips import NO_SAMPLE_DATA, SAMPLE_DATA
 from gguf_writer import ALPHABET, BYTE_TOKENS, metadata_of, write
 from infc import InfcError
 from infc.cli import infc as cli
@@ -22,8 +23,7 @@ from infc.compiler.frontend.tokenizers import open_tokenizer
 from infc.tokenizer.chat_template import ChatTemplate
 from support import BEGIN, END_OF_TEXT, END_OF_TURN
 
-VECTORS = support.ROOT.parent / "shared" / "data" / "vocab"
-HAS_LLAMA_CPP = find_spec("llama_cpp") is not None
+VECTORS = SAMPLE_DATA / "vocab"
 AWKWARD = (
     "I'LL don't camelCase ÉTÉé 12345 ٣½\n\n1. b  \r\n\t~#`$x ./\n/a e\u0301 कि 中文。ア\u3000한\xa0ა😀 <=>  "
 )
@@ -66,19 +66,12 @@ def lengths(tokenizer, ids):
     return "".join("0123456789abcdefghijklmnopqrstuvwxyz"[len(tokenizer.id_to_token(token))] for token in ids)
 
 
-def llama_cpp_ids(path, text):
-    from llama_cpp import Llama
-
-    return Llama(path, vocab_only=True, verbose=False).tokenize(text.encode(), special=True)
-
-
 @pytest.mark.parametrize("pre", WORDS)
 def test_a_pre_tokenizer_cuts_words_where_llama_cpp_does(tmp_path, pre):
     tokenizer = Tokenizer.from_str(open_tokenizer(path := whole_words(tmp_path, pre)).to_str())
     ids = tokenizer.encode(AWKWARD).ids
     assert (lengths(tokenizer, ids), tokenizer.decode(ids)) == (WORDS[pre], AWKWARD)
-    if HAS_LLAMA_CPP:
-        assert llama_cpp_ids(path, AWKWARD) == ids
+    assert llama_cpp_tools.tokenize(path, AWKWARD) == ids
 
 
 def tokenize(model, texts, *flags):
@@ -90,7 +83,7 @@ def tokenize(model, texts, *flags):
 @pytest.mark.parametrize("name", ["gpt-2", "llama-spm", "starcoder"])
 def test_llama_cpps_own_vectors_match(name):
     if not (path := VECTORS / f"{name}.gguf").is_file():
-        pytest.skip("the vectors are not here")
+        pytest.skip(NO_SAMPLE_DATA)
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     expected = [
         list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()
@@ -120,8 +113,7 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes(tmp_path, keys, te
     bare = dict.fromkeys(["bos_token_id", "eos_token_id", "add_bos_token", "merges", "pre"])
     path = vocabulary(tmp_path, model="llama", tokens=tokens, token_type=kinds, scores=scores, **bare | keys)
     assert [tokens[token] for token in tokenize(path, [text])[0]] == pieces
-    if HAS_LLAMA_CPP:
-        assert [tokens[token] for token in llama_cpp_ids(path, text)] == pieces
+    assert [tokens[token] for token in llama_cpp_tools.tokenize(path, text)] == pieces
 
 
 @pytest.mark.parametrize(
@@ -198,8 +190,7 @@ def test_gemmas_tokens_and_endings_are_llama_cpps(tmp_path, keys, kinds, text, p
     assert [tokens[token] for token in ids] == ["<bos>", *pieces]
     assert [tokens[token] for token in read.stop_tokens] == stops
     assert tokenizer.decode(ids) == text.replace("<end_of_turn>", "").replace('<|"|>', "")
-    if HAS_LLAMA_CPP:
-        assert llama_cpp_ids(path, text) == ids
+    assert llama_cpp_tools.tokenize(path, text) == ids
 
 
 @pytest.mark.parametrize(("markers", "stops"), [(HARMONY, HARMONY[:3]), (["<|end|>"], ["<|end|>"])])

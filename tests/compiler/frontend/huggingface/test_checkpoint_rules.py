@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from mock_hub import files_of
 from safetensors.torch import load_file, save_file
 
 import support
@@ -17,6 +16,7 @@ from infc.compiler.build import Build
 from infc.compiler.frontend.huggingface.quantization.configs import read_quantization
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError
+from mock_hub import files_of
 from onnx_support import traced_logits
 from support import read_source
 

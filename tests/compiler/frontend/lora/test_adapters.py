@@ -48,10 +48,7 @@ def calls(part):
         pytest.param("phi3", marks=slow),
         pytest.param("qwen3_5_moe", marks=slow),
         pytest.param("gemma3", marks=slow),
-        *(
-            pytest.param(each, marks=[slow, pytest.mark.thorough])
-            for each in ("llama3", "qwen3_next", "gpt_oss", "gemma4_moe")
-        ),
+        *(pytest.param(each, marks=slow) for each in ("llama3", "qwen3_next", "gpt_oss", "gemma4_moe")),
     ],
 )
 def test_the_ir_of_a_family_matches_peft(checkpoint, tmp_path, family):
@@ -156,7 +153,6 @@ def dequantized(model, artifact):
 
 
 @slow
-@pytest.mark.thorough
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_over_quantised_weights_cards_match_peft_over_their_values(
     checkpoint, llama, tmp_path, deterministic
@@ -169,7 +165,6 @@ def test_over_quantised_weights_cards_match_peft_over_their_values(
 
 
 @slow
-@pytest.mark.thorough
 @pytest.mark.parametrize("family", ["gemma4_shared", "qwen3_5_moe", "gpt2"])
 def test_a_family_compiled_for_the_cpu_matches_peft_and_keeps_the_bases_bits(checkpoint, tmp_path, family):
     models, lora = two_adapters(support.random_model(*support.FAMILIES[family]), tmp_path)
@@ -185,7 +180,6 @@ def test_a_family_compiled_for_the_cpu_matches_peft_and_keeps_the_bases_bits(che
 
 
 @slow
-@pytest.mark.thorough
 def test_over_quantised_weights_the_cpu_matches_peft_over_their_values(checkpoint, llama, tmp_path):
     _, lora = two_adapters(llama, tmp_path / "first")
     artifact = Artifact(
@@ -203,7 +197,6 @@ def test_over_quantised_weights_the_cpu_matches_peft_over_their_values(checkpoin
 
 
 @slow
-@pytest.mark.thorough
 def test_linked_quantised_weights_and_a_draft_leave_every_answer_as_it_is(checkpoint, llama, tmp_path):
     _, lora = two_adapters(llama, tmp_path)
     base, names = checkpoint("llama"), [None, "whole", "some"] * 2

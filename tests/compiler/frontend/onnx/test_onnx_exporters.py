@@ -118,7 +118,7 @@ def test_genais_graphs_match_onnx_runtime_and_fuse_as_their_checkpoints(
     assert len(matrices) == (1 if family == "llama3" else 2)
 
 
-@pytest.mark.parametrize("family", ["mistral", support.thorough("qwen2")])
+@pytest.mark.parametrize("family", ["mistral", "qwen2"])
 def test_a_genai_export_has_its_checkpoints_logits_past_the_sliding_window(tmp_path, checkpoint, family):
     """The builder states Mistral's window in genai_config.json alone."""
     path = export_with_genai(checkpoint(family), tmp_path, "fp32", "cpu")
@@ -130,7 +130,7 @@ def test_a_genai_export_has_its_checkpoints_logits_past_the_sliding_window(tmp_p
 
 @pytest.mark.parametrize(
     ("family", "dynamo"),
-    [support.thorough("mistral", True), ("llama3", False), ("phi3", False), ("gpt2", False)],
+    [("mistral", True), ("llama3", False), ("phi3", False), ("gpt2", False)],
 )
 def test_torchs_graphs_match_onnx_runtime_and_fuse_as_their_checkpoints(tmp_path, checkpoint, family, dynamo):
     assert_same_model(export_with_torch(family, tmp_path / "model.onnx", dynamo), checkpoint(family))

@@ -24,11 +24,7 @@ def test_a_hybrid_with_experts_and_gpt_oss_match_too(hybrid_artifact, window_art
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
-    [
-        name if name in ("qwen3_5_moe", "gpt_oss") else support.thorough(name)
-        for name in support.FAMILIES
-        if name not in support.DENSE
-    ],
+    [name for name in support.FAMILIES if name not in support.DENSE],
 )
 def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_path, family):
     path = infc.compile(checkpoint(family), "rtx3090,rtx5090", tmp_path / "out", candidates=1)
@@ -63,7 +59,6 @@ OTHERS = {
 
 
 @pytest.mark.slow
-@pytest.mark.thorough
 @pytest.mark.parametrize("model_type", OTHERS)
 def test_other_decoders_need_no_code_either(tmp_path, model_type):
     model = support.random_model(model_type, OTHERS[model_type])

@@ -1,6 +1,7 @@
 """Records where llama.cpp cuts words, for each value of `tokenizer.ggml.pre` that its build knows.
 
-With `llama-tokenize` on the PATH, run `python tests/record_llama_words.py`. The record is of build 9222.
+With `llama-tokenize` on the PATH, run `python tests/helpers/models/record_llama_words.py`.
+The record is of build 9222.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Records what a real card gives for hard inputs to its tensor cores and its approximate instructions.
 
-    PYTHONPATH=.:tests python tests/record_card.py FILE.npz
-    PYTHONPATH=.:tests python tests/record_card.py --compare FILE.npz
+    PYTHONPATH=. python tests/helpers/ptx/record_card.py FILE.npz
+    PYTHONPATH=. python tests/helpers/ptx/record_card.py --compare FILE.npz
 
 The second command needs no card. It says how far the simulator is from a recording.
 """

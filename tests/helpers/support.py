@@ -27,7 +27,7 @@ from infc.targets.pools import PoolSizer
 from infc.targets.records import TuningRecord
 from infc.templates.jobs import templates_digest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 VOCABULARY, CONTEXT = 300, 160
 BEGIN, END_OF_TEXT, END_OF_TURN = 256, 257, 258
 CHAT_TEMPLATE = (
@@ -433,7 +433,7 @@ def infc_command(*arguments, **options):
 
 def stub_driver_environment(folder):
     library = folder / "libcuda.so.1"
-    source = ROOT / "tests/runtime/stub_libcuda.c"
+    source = ROOT / "tests/helpers/stub_libcuda.c"
     subprocess.run(
         ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", source, "-o", library], check=True
     )
@@ -442,7 +442,7 @@ def stub_driver_environment(folder):
 
 def with_stub_driver(folder, cards, *arguments, fault="", **options):
     """`infc ARGUMENTS` through the real bindings, on simulated cards."""
-    command = [sys.executable, ROOT / "tests/runtime/stub_libcuda.py", cards, *map(str, arguments)]
+    command = [sys.executable, ROOT / "tests/helpers/stub_libcuda.py", cards, *map(str, arguments)]
     environment = stub_driver_environment(folder) | {"STUB_FAULT": fault}
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400, **options)
 
@@ -452,7 +452,3 @@ def assert_refused(done, *phrases):
     assert "Traceback" not in done.stderr
     for phrase in phrases:
         assert phrase in done.stderr
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=pytest.mark.thorough)
