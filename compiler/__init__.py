@@ -1,1 +1,1 @@
-"""From a model to an artifact: frontends, kernel emission and weight packing."""
+"""The compiler. `build.py` starts from a model and `rebuild.py` from an artifact; both end in `driver.py`."""

@@ -23,7 +23,7 @@ DEFAULT_CANDIDATES, MAX_CANDIDATES = 2, 64
 
 @dataclass(frozen=True, kw_only=True)
 class CompileOptions:
-    """Those that name no file. Every one is part of the build's key."""
+    """The options that name no file. Every one is part of the build's key."""
 
     quant: str | None = None
     quant_override: Sequence[str] = ()
@@ -41,7 +41,7 @@ class CompileOptions:
     """None leaves the choice to `default_activation_bits`."""
     builtin_draft: bool = False
     cpu_libraries: bool = True
-    """Without them an artifact runs only on its cards, as those that check a card do."""
+    """Whether to build kernels for the CPU. The artifacts that check a card need none."""
 
     def __post_init__(self) -> None:
         for flag, value, known in (
@@ -63,7 +63,7 @@ class CompileOptions:
 
 
 def resolve_targets(target: str | Sequence[str | TargetDevice]) -> tuple[TargetDevice, ...]:
-    """`auto` in a list stands for the cards here, as in `auto,cpu`."""
+    """Parses --target. `auto` in a list stands for the cards here, as in `auto,cpu`."""
     slots: list[TargetDevice] = []
     for entry in target.split(",") if isinstance(target, str) else target:
         if isinstance(entry, TargetDevice):

@@ -1,4 +1,4 @@
-"""`--quant-override PATTERN=FORMAT`: the one place where a tensor's name decides anything."""
+"""`--quant-override PATTERN=FORMAT`, which chooses the formats of matrices by their names."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,8 +10,8 @@ from infc.formats.weights import QUANT_TARGETS
 
 QuantOverrides = str | Sequence[str] | Mapping[str, str]
 _NAMES_SHOWN = 8
-_VIEW = re.compile(r"(\.T)?(\[\d+:\d+\])*$")
-"""What a matrix's name has after its tensor's."""
+_VIEW_SUFFIX = re.compile(r"(\.T)?(\[\d+:\d+\])*$")
+"""The suffix that names a transposed or sliced view of a tensor."""
 
 
 def as_rules(given: QuantOverrides | None) -> tuple[str, ...]:
@@ -35,7 +35,7 @@ def overridden(rules: Iterable[str], names: Mapping[str, Sequence[str]]) -> dict
     """The format of each matrix that a rule matches by one of its names. The last rule wins."""
     formats: dict[str, str] = {}
     for pattern, format in map(parse_rule, rules):
-        pattern = _VIEW.sub("", pattern) or pattern
+        pattern = _VIEW_SUFFIX.sub("", pattern) or pattern
         # GGUF's output.weight is a whole name, and also part of every attn_output.weight.
         matched = [tensor for tensor, own in names.items() if pattern in own] or [
             tensor

@@ -27,7 +27,7 @@ __all__ = [
 ]
 
 # Loaded on first use, so that running an artifact never imports the compiler.
-_HOMES = {
+_LAZY_IMPORTS = {
     "compile": "infc.compiler.build",
     "evaluate": "infc.evaluation.scoring",
     "AsyncEngine": "infc.runtime.async_engine",
@@ -39,6 +39,6 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_IMPORTS:
         raise AttributeError(f"module 'infc' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_LAZY_IMPORTS[name]), name)

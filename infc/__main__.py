@@ -1,4 +1,4 @@
-"""The `infc` command's entry point. It imports nothing slow before it has seen to SIGHUP."""
+"""The `infc` command's entry point. It imports nothing slow before it has a handler for SIGHUP."""
 
 import signal
 import sys

@@ -27,7 +27,7 @@ _OS_ADVICE = {
 
 
 class InfcError(Exception):
-    """Something that the user can mend; the command line prints it and exits 2."""
+    """An error that the user can fix. The command line prints it and exits 2."""
 
 
 class RequestError(InfcError):
@@ -35,8 +35,9 @@ class RequestError(InfcError):
 
 
 class PromptTooLong(RequestError):
+    """A prompt exceeds the context. `tokens` is a lower bound if it was far too long to count."""
+
     def __init__(self, message: str, tokens: int = 0, most: int = 0) -> None:
-        """`tokens` is a lower bound for a prompt that was far too long to count."""
         super().__init__(message)
         self.tokens, self.most = tokens, most
 
@@ -62,7 +63,7 @@ class DeviceError(InfcError):
 
 
 class StuckError(DeviceError):
-    """A step or a kernel never ended. Nothing can wait for it, so the process must end without tidying up."""
+    """A step or a kernel never ended. Nothing can wait for it, so the process must end without cleaning up."""
 
 
 def explain_validation_error(error: "ValidationError", spellings: Mapping[str, str] | None = None) -> str:

@@ -63,7 +63,7 @@ class CachedBuild:
                 shutil.copyfile(source, destination)
             # The artifact's first start finds this hash, and need not read the file again.
             if store.describe(destination) != self._files[name]:
-                BuildCache(store.folder, afresh=True).describe(source)
+                BuildCache(store.folder, rehash=True).describe(source)
                 raise DamagedArtifact(f"{source} is damaged, or changed while it was being copied.")
 
         with worker_threads() as pool:

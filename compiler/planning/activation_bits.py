@@ -17,8 +17,9 @@ def _squared_error(format: WeightFormat) -> float:
 
 
 def default_activation_bits(program: Program) -> int:
-    """The errors of all matrices add up in the answer, so the mean over the weights that a token meets decides.
+    """8 if the weights' own error hides that of eight-bit arithmetic, and 16 otherwise.
 
+    The errors of all matrices add up in the answer, so the mean over the weights that a token meets decides.
     A mix such as q4_k_m therefore takes eight bits in its few wider matrices too.
     """
     weights = (program.weights[name] for name in argument_names(program.layers, "weight"))

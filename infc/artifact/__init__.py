@@ -1,1 +1,1 @@
-"""What the compiler writes and the runtime reads: formats, the manifest and the text files."""
+"""An artifact's folder, which the compiler writes and the runtime reads, and the step table of its kernels."""

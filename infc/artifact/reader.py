@@ -167,9 +167,9 @@ class Artifact:
         """The path of a file that has the size it was written with."""
         return self._checked(name, lambda path, stored: path)
 
-    def file(self, name: str, afresh: bool = False) -> Path:
+    def file(self, name: str, rehash: bool = False) -> Path:
         """The path of a file that is right at this moment. To use its contents, call `read` or `weight`."""
-        describe = BuildCache(afresh=afresh).describe
+        describe = BuildCache(rehash=rehash).describe
         return self._checked(name, lambda path, stored: path if describe(path) == stored else None)
 
     def read(self, name: str) -> bytes:

@@ -72,7 +72,7 @@ class RecordField(IntEnum):
 
 
 MAX_FIXED_WORDS = TableHeader.RECORDS + RECORD_WORDS * MAX_STEP_TOKENS
-"""The most that comes before the heap."""
+"""The size of the header and the records in the largest step."""
 
 # An enum's members are slow to look up.
 _TOKENS, _POSITIONS, _SLOTS, _OWNERS, _ADAPTERS, _WINDOW_SLOTS, _SAVES = map(
@@ -82,9 +82,9 @@ _STARTS, _, _, _WINDOW_LISTS, _STATES, _SAMPLED = map(RecordField.at, list(Recor
 _pack_header, _pack_token, _pack_sequence, _pack_sample = (
     struct.Struct(words).pack_into for words in ("8i", "5i", "3i", "ififfIIii")
 )
-_USUAL_HEAP = 2 << 20
+_TYPICAL_HEAP_WORDS = 2 << 20
 _NO_TOKENS, _NO_NUMBERS = np.empty(0, np.int32), np.empty(0, np.float32)
-_NUMPY_FROM = 24
+_MIN_NUMPY_TOKENS = 24
 """A plain loop is quicker for chunks shorter than this, which nearly all are."""
 
 
@@ -96,7 +96,7 @@ class SamplingMetadata(NamedTuple):
     top_p: float = 1.0
     min_p: float = 0.0
     key: tuple[int, int] = (0, 0)
-    """Selects the noise."""
+    """The key of the random number generator."""
     adjusted: np.ndarray = _NO_TOKENS
     """Distinct tokens whose logit is shrunk by its penalty, then moved by its bias."""
     penalties: np.ndarray = _NO_NUMBERS
@@ -146,6 +146,8 @@ class Chunk(NamedTuple):
 
 @dataclass(frozen=True)
 class Step:
+    """The chunks that one forward pass computes together."""
+
     chunks: Sequence[Chunk]
 
     @cached_property
@@ -174,10 +176,10 @@ class Step:
 
     @cached_property
     def samplings(self) -> list[SamplingMetadata]:
-        return [how for chunk in self.chunks for how in chunk.samplings]
+        return [params for chunk in self.chunks for params in chunk.samplings]
 
     def encode(self, table: np.ndarray, windows: bool = False, states: bool = False) -> int:
-        """Fill an int32 table, for a model that may have those. Returns the number of words that a device needs."""
+        """Fills an int32 table, with the fields for windows and states if asked. Returns the words that it used."""
         words: Any = table.data
         rows = 0
         for chunk in self.chunks:
@@ -195,7 +197,7 @@ class Step:
                 _column(table, _SAVES, row, length)[:] = -1
                 for count, slot in chunk.saved_states:
                     words[_SAVES + RECORD_WORDS * (row + count - 1 - position)] = slot
-            if length < _NUMPY_FROM:
+            if length < _MIN_NUMPY_TOKENS:
                 for token in tokens:
                     slot = pages[position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
                     _pack_token(
@@ -212,14 +214,14 @@ class Step:
             if sampling is None:
                 continue
             sampled = row - 1 - len(earlier)
-            for how in (*earlier, sampling):
-                temperature, top_k, top_p, min_p, (low, high), adjusted, _, _, mask = how
+            for params in (*earlier, sampling):
+                temperature, top_k, top_p, min_p, (low, high), adjusted, _, _, mask = params
                 place, count = 4 * (_SAMPLED + RECORD_WORDS * sample), len(adjusted)
                 extras = count if mask is None else count | MASKED
                 _pack_sample(words, place, sampled, temperature, top_k, top_p, min_p, low, high, end, extras)
                 sample, sampled = sample + 1, sampled + 1
                 if count:
-                    for values in how.adjusted, how.penalties.view("i4"), how.biases.view("i4"):
+                    for values in params.adjusted, params.penalties.view("i4"), params.biases.view("i4"):
                         table[end : (end := end + count)] = values
                 if mask is not None:
                     table[end : (end := end + len(mask))] = mask
@@ -255,15 +257,15 @@ def mask_words(vocabulary: int) -> int:
 
 
 def heap_words(pages: int, samples: int, adjusted: int, mask: int = 0) -> int:
-    """What one chunk takes of the table's heap."""
+    """The words that one chunk takes of the table's heap."""
     return pages + samples * (3 * adjusted + mask)
 
 
 def table_words(context: int, vocabulary: int, windows: bool = False) -> int:
-    """A table in which the largest chunk fits alone, and a full batch of usual ones together.
+    """The size of a table in which the largest chunk fits alone, and a full batch of typical ones.
 
     The lists of a model with windows take at most as much again.
     """
     pages = pages_for(context)
     largest = heap_words(pages, 1, min(vocabulary, context + MAX_BIASES), mask_words(vocabulary))
-    return MAX_FIXED_WORDS + (1 + windows) * max(largest, min(MAX_SEQUENCES * largest, _USUAL_HEAP))
+    return MAX_FIXED_WORDS + (1 + windows) * max(largest, min(MAX_SEQUENCES * largest, _TYPICAL_HEAP_WORDS))

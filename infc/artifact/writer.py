@@ -17,10 +17,10 @@ from infc.errors import InfcError, explain_os_error
 from infc.files.folders import file_names, open_descriptor
 from infc.utils.paths import resolved, writing_to
 
-_CURRENT_FOLDER, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def check_replaceable(destination: Path) -> None:
+def _check_replaceable(destination: Path) -> None:
     """Allow a new path, an empty folder, or an artifact that holds nothing but its own files."""
     if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
         return
@@ -42,7 +42,7 @@ def check_replaceable(destination: Path) -> None:
 
 
 def check_outside(artifact: Path, folders: Mapping[str, str | os.PathLike[str] | None]) -> None:
-    """`folders` are by what the user calls them."""
+    """Refuses folders that lie inside an artifact. Their keys are what the user calls them."""
     for called, folder in folders.items():
         if folder and resolved(folder).is_relative_to(resolved(artifact)):
             raise InfcError(
@@ -63,7 +63,7 @@ def write_manifest(folder: Path, document: dict[str, Any]) -> None:
 def atomic_folder(destination: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the destination's place if the block fills it and ends without an error."""
     destination = resolved(destination)
-    check_replaceable(destination)
+    _check_replaceable(destination)
     if Path.cwd().is_relative_to(destination):
         raise InfcError(
             "The artifact's folder is replaced whole, so it cannot be the current one. Use -o NAME."
@@ -95,7 +95,7 @@ def atomic_folder(destination: Path) -> Iterator[Path]:
             for path in folder.rglob("*"):
                 with open_descriptor(path) as descriptor:
                     os.fsync(descriptor)
-            check_replaceable(destination)
+            _check_replaceable(destination)
             _swap(folder, destination)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -106,7 +106,7 @@ def _swap(new: Path, destination: Path) -> None:
         new.rename(destination)
         return
     exchange = ctypes.CDLL(None).renameat2
-    if exchange(_CURRENT_FOLDER, bytes(new), _CURRENT_FOLDER, bytes(destination), _RENAME_EXCHANGE):
+    if exchange(_AT_FDCWD, bytes(new), _AT_FDCWD, bytes(destination), _RENAME_EXCHANGE):
         # Network file systems cannot exchange. Between these renames the old artifact is whole, but aside.
         aside = destination.rename(new.with_name(new.name.replace("-partial-", "-replaced-")))
         new.rename(destination)

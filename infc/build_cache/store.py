@@ -36,6 +36,7 @@ _Index = RootModel[dict[RelativePath, FileDigest]]
 
 
 def digest(*facts: object) -> str:
+    """A cache key for any values that JSON can hold."""
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
 
@@ -58,19 +59,22 @@ def pinned(folder: Path) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class BuildCacheUsage:
+    """The disk space of one entry."""
+
     kind: str
     path: Path
     last_used: float
     sizes: dict[int, int]
-    """By inode, since entries share files."""
+    """The size of each file by its inode, since entries share files."""
 
 
 class BuildCache:
-    def __init__(self, folder: str | os.PathLike[str] | None = None, afresh: bool = False) -> None:
-        """With `afresh`, no remembered hash is trusted."""
+    """The build cache in a folder, by default the user's. With `rehash`, no remembered hash is trusted."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None, rehash: bool = False) -> None:
         self.folder = user_path(folder) if folder else cache_folder()
         self._root = self.folder / "builds-v1"
-        self.hashes = HashCache(self._root / "hashes", afresh)
+        self.hashes = HashCache(self._root / "hashes", rehash)
 
     def is_writable(self) -> bool:
         with suppress(OSError):
@@ -82,31 +86,30 @@ class BuildCache:
             return self.hashes.describe(file.fileno(), path.name, progress)
 
     def share(self, source: Path, destination: Path) -> None:
-        """A hard link where possible. Never between the cache and a user's folder, or a write would reach both."""
+        """Hard-links a file, or copies it. Never link the cache to a user's folder: a write would reach both."""
         destination.parent.mkdir(parents=True, exist_ok=True)
         with open_descriptor(source) as descriptor:
-            known = self.hashes.recall(descriptor, before := file_stamp(descriptor))
+            known = self.hashes.lookup(descriptor, before := file_stamp(descriptor))
             try:
                 destination.hardlink_to(source)
             except OSError:
                 shutil.copyfile(source, destination)
             # The link has changed the file's ctime, which is no reason to hash it again.
             if known and not (after := file_stamp(descriptor)).differs_beyond_ctime(before):
-                self.hashes.remember(descriptor, after, known)
+                self.hashes.store(descriptor, after, known)
 
     def has(self, kind: str, key: str) -> bool:
-        return self._is_whole(self._root / kind / key)
+        return self._is_intact(self._root / kind / key)
 
     def was_made(self, kind: str, key: str) -> bool:
-        """Unlike `has`, it is also true of an entry that is damaged."""
+        """Whether an entry exists, even a damaged one."""
         return (self._root / kind / key / "index.json").exists()
 
     def has_room_for(self, size: int) -> bool:
-        """Within its limit, and with as much again left on its disk."""
+        """Whether that many bytes are within its limit, and leave as much again free on its disk."""
         return self.is_writable() and size <= min(size_limit(), shutil.disk_usage(self._root).free // 2)
 
     def list_files(self, folder: Path) -> dict[str, FileDigest]:
-        """Of an entry, or of one that is being made."""
         return list_files(folder, self.describe)
 
     @contextmanager
@@ -114,14 +117,14 @@ class BuildCache:
         self, kind: str, key: str, make: Callable[[Path], object], again: bool = False
     ) -> Iterator[Path]:
         """The entry's folder, which stays until the block ends. `make` fills it if it is absent or damaged."""
-        place = self._root / kind / key
-        folder, index = place / "files", place / "index.json"
-        if not (self.is_writable() or self._is_whole(place)):
+        entry_path = self._root / kind / key
+        folder, index = entry_path / "files", entry_path / "index.json"
+        if not (self.is_writable() or self._is_intact(entry_path)):
             raise InfcError(
                 f"The build cache {self.folder} is not writable. Give --cache-dir another folder."
             )
-        with _locked(place):
-            if again or not self._is_whole(place):
+        with _locked(entry_path):
+            if again or not self._is_intact(entry_path):
                 index.unlink(missing_ok=True)
                 shutil.rmtree(folder, ignore_errors=True)
                 folder.mkdir()
@@ -130,15 +133,15 @@ class BuildCache:
                         make(folder)
                         index.write_text(_Index(self.list_files(folder)).model_dump_json())
                 except BaseException:
-                    shutil.rmtree(place, ignore_errors=True)
+                    shutil.rmtree(entry_path, ignore_errors=True)
                     raise
             with suppress(OSError):
-                os.utime(place)
+                os.utime(entry_path)
             yield folder
 
-    def _is_whole(self, place: Path) -> bool:
+    def _is_intact(self, entry_path: Path) -> bool:
         try:
-            return listed_files(place / "files") == self.list_files(place / "files")
+            return listed_files(entry_path / "files") == self.list_files(entry_path / "files")
         except (OSError, ValueError):
             return False
 
@@ -146,25 +149,25 @@ class BuildCache:
         """Every entry, the longest unused first."""
         found = []
         for kind in KINDS:
-            for place in self._root.glob(f"{kind}/*"):
+            for entry_path in self._root.glob(f"{kind}/*"):
                 # Another process may be removing it.
                 with suppress(FileNotFoundError):
-                    files = (path.stat() for path in place.rglob("*") if path.is_file())
+                    files = (path.stat() for path in entry_path.rglob("*") if path.is_file())
                     found.append(
                         BuildCacheUsage(
-                            kind, place, place.stat().st_mtime, {f.st_ino: f.st_size for f in files}
+                            kind, entry_path, entry_path.stat().st_mtime, {f.st_ino: f.st_size for f in files}
                         )
                     )
         return sorted(found, key=lambda usage: usage.last_used)
 
-    def prune(self, most_bytes: int, min_days: float = 0, max_days: float | None = None) -> tuple[int, int]:
+    def prune(self, max_bytes: int, min_days: float = 0, max_days: float | None = None) -> tuple[int, int]:
         """Remove entries that are not in use, oldest first. Returns how many went, and their bytes."""
         entries, now, removed, freed = self.usage(), time.time(), 0, 0
         holders = Counter(inode for entry in entries for inode in entry.sizes)
         total = total_bytes(entries)
         for entry in entries:
             days = (now - entry.last_used) / _DAY
-            too_large = (total - freed > most_bytes or not most_bytes) and days >= min_days
+            too_large = (total - freed > max_bytes or not max_bytes) and days >= min_days
             if too_large or (max_days is not None and days > max_days):
                 with suppress(BlockingIOError), _locked(entry.path, fcntl.LOCK_NB):
                     with suppress(FileNotFoundError), open_descriptor(entry.path / "files") as pin:
@@ -175,7 +178,7 @@ class BuildCache:
                     removed += 1
         for memo in self.hashes.folder.glob("*"):
             with suppress(FileNotFoundError):
-                if not most_bytes or now - memo.stat().st_mtime > 90 * _DAY:
+                if not max_bytes or now - memo.stat().st_mtime > 90 * _DAY:
                     memo.unlink()
         return removed, freed
 
@@ -190,15 +193,15 @@ def total_bytes(entries: list[BuildCacheUsage]) -> int:
 
 
 @contextmanager
-def _locked(place: Path, flags: int = 0) -> Iterator[None]:
-    """The last holder may have removed the folder, and then the lock is on nothing."""
+def _locked(entry_path: Path, flags: int = 0) -> Iterator[None]:
+    """Locks an entry's folder, and starts again if the last holder has removed it."""
     while True:
         with suppress(FileExistsError):
-            place.mkdir(parents=True)
+            entry_path.mkdir(parents=True)
         try:
-            descriptor = os.open(place, os.O_RDONLY)
+            descriptor = os.open(entry_path, os.O_RDONLY)
         except FileNotFoundError:
-            if place.parent.is_dir() and not place.is_symlink():
+            if entry_path.parent.is_dir() and not entry_path.is_symlink():
                 continue
             raise
         try:

@@ -14,7 +14,7 @@ from infc.utils.progress import Progress, silent
 
 
 class WatchedBuildCache(BuildCache):
-    """A store that keeps a list of the files that it has hashed.
+    """A build cache that keeps a list of the files that it has hashed.
 
     Their hashes are the keys of cache entries. An entry that was made from other bytes would be served for ever.
     """
@@ -31,7 +31,7 @@ class WatchedBuildCache(BuildCache):
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """For a block that reads those files. If one has changed, that is also the cause of any error in the block."""
+        """Raises if one of those files changes during the block, in place of any error that the change caused."""
         try:
             yield
         except Exception:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from infc.files.records import FileDigest
 from infc.utils.progress import Progress, silent
 
-_REMEMBERED_FROM = 1 << 20
+_MIN_CACHED_BYTES = 1 << 20
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 _PIECE_BYTES = 1 << 20
 _CLOCK_REALTIME_COARSE = 5
@@ -20,7 +20,7 @@ TMPFS = 0x01021994
 
 
 class FileStamp(NamedTuple):
-    """Every write changes a file's stamp before it changes the bytes. Unlike mtime, ctime cannot be set back."""
+    """A file's identity, size and times. A write changes them before the bytes, and ctime cannot be set back."""
 
     device: int
     inode: int
@@ -39,10 +39,10 @@ def file_stamp(file: Path | int) -> FileStamp:
 
 
 def file_system_of(descriptor: int) -> int:
-    """Its magic number, as in `statfs(2)`."""
-    facts = (ctypes.c_long * 16)()
-    ctypes.CDLL(None).fstatfs(descriptor, facts)
-    return facts[0] & 0xFFFFFFFF
+    """The magic number of an open file's file system, as in `statfs(2)`."""
+    status = (ctypes.c_long * 16)()
+    ctypes.CDLL(None).fstatfs(descriptor, status)
+    return status[0] & 0xFFFFFFFF
 
 
 def wait_past(descriptor: int, stamp: FileStamp) -> None:
@@ -58,50 +58,51 @@ def wait_past(descriptor: int, stamp: FileStamp) -> None:
 
 
 class HashCache:
-    def __init__(self, folder: Path, afresh: bool = False) -> None:
-        """With `afresh`, every file is read, and what was remembered of it is corrected."""
-        self.folder, self._afresh = folder, afresh
+    """A folder with the hashes of large files, by their stamps. With `rehash` they are corrected, and not trusted."""
+
+    def __init__(self, folder: Path, rehash: bool = False) -> None:
+        self.folder, self._rehash = folder, rehash
 
     def describe(self, descriptor: int, name: str = "", progress: Progress = silent) -> FileDigest:
         """The size and hash of an open file."""
         stamp = file_stamp(descriptor)
-        if stamp.size < _REMEMBERED_FROM:
-            return _read(descriptor)
-        if known := self.recall(descriptor, stamp):
+        if stamp.size < _MIN_CACHED_BYTES:
+            return _digest(descriptor)
+        if known := self.lookup(descriptor, stamp):
             return known
         progress(task := f"Hashing {name}", 0, 1)
         wait_past(descriptor, stamp)
         # A hash must not outlive, through a power cut, bytes that never reached the disk.
         with suppress(OSError):
             os.fsync(descriptor)
-        self.remember(descriptor, stamp, found := _read(descriptor))
+        self.store(descriptor, stamp, found := _digest(descriptor))
         progress(task, 1, 1)
         return found
 
-    def recall(self, descriptor: int, stamp: FileStamp) -> FileDigest | None:
+    def lookup(self, descriptor: int, stamp: FileStamp) -> FileDigest | None:
         with suppress(OSError, ValueError):
             # On tmpfs, an editor that maps the file, as gguf's own does, leaves all its times as they were.
-            if not self._afresh and file_system_of(descriptor) != TMPFS:
-                return FileDigest.model_validate_json(self._record(descriptor, stamp).read_bytes())
+            if not self._rehash and file_system_of(descriptor) != TMPFS:
+                return FileDigest.model_validate_json(self._record_path(descriptor, stamp).read_bytes())
         return None
 
-    def remember(self, descriptor: int, stamp: FileStamp, found: FileDigest) -> None:
+    def store(self, descriptor: int, stamp: FileStamp, found: FileDigest) -> None:
         """With no writable cache, the file is hashed again next time."""
         with suppress(OSError):
-            record = self._record(descriptor, stamp)
+            record = self._record_path(descriptor, stamp)
             if file_stamp(descriptor) == stamp:
                 record.parent.mkdir(parents=True, exist_ok=True)
                 record.write_text(found.model_dump_json())
 
-    def _record(self, descriptor: int, stamp: FileStamp) -> Path:
-        """A few samples go into its name, because disk images and object stores have no true ctime."""
+    def _record_path(self, descriptor: int, stamp: FileStamp) -> Path:
+        """Where a hash is kept. Samples of the data are in its name, since not every file system has a true ctime."""
         name = hashlib.sha256(repr(tuple(stamp)).encode())
         for part in range(1, _SAMPLES + 1):
             name.update(os.pread(descriptor, _SAMPLE_BYTES, stamp.size * part // (_SAMPLES + 1)))
         return self.folder / name.hexdigest()
 
 
-def _read(descriptor: int) -> FileDigest:
+def _digest(descriptor: int) -> FileDigest:
     digest, size, piece = hashlib.sha256(), 0, memoryview(bytearray(_PIECE_BYTES))
     while count := os.preadv(descriptor, [piece], size):
         digest.update(piece[:count])

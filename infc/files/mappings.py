@@ -29,22 +29,24 @@ _live: "weakref.WeakValueDictionary[range, MappedFile]" = weakref.WeakValueDicti
 _lock = threading.Lock()
 
 
-class _Action(ctypes.Structure):
+class _SignalAction(ctypes.Structure):
     """`struct sigaction`, which is the same on x86-64 and Arm."""
 
     _fields_ = ("handler", _Handler), ("mask", ctypes.c_char * 128), ("flags", c_int), ("restorer", c_void_p)
 
 
 class MappedFile(mmap.mmap):
+    """A read-only mapping that turns into zeros, and sets `has_faulted`, where another would raise SIGBUS."""
+
     path: Path
     addresses: range
     has_faulted = False
 
     @classmethod
     def of(cls, descriptor: int, path: Path, offset: int = 0, length: int = 0) -> Self:
-        """A read-only mapping. With no length, it is of the whole file.
+        """Maps a part of an open file, or with no length, all of it.
 
-        Python's own would hold a descriptor, of which a process has few. So the file is laid over an empty mapping.
+        Python's own mapping would hold one of the process's few descriptors. So the file is laid over an empty one.
         """
         mapping = cls(-1, length or os.fstat(descriptor).st_size - offset, mmap.MAP_PRIVATE, mmap.PROT_READ)
         start = np.frombuffer(mapping, np.uint8).ctypes.data
@@ -53,22 +55,24 @@ class MappedFile(mmap.mmap):
             raise OSError(code := ctypes.get_errno(), os.strerror(code), str(path))
         mapping.path, mapping.addresses = path, range(start, start + len(mapping))
         with _lock:
-            _replaced_action()
+            _install_handler()
             _live[mapping.addresses] = mapping
         return mapping
 
 
 @cache
-def _replaced_action() -> _Action:
-    """Installs the handler, once."""
-    before = _Action()
-    _libc.sigaction(signal.SIGBUS, ctypes.byref(_Action(_on_fault, b"", _SA_SIGINFO)), ctypes.byref(before))
+def _install_handler() -> _SignalAction:
+    """Installs the handler once, and returns the action that it replaced."""
+    before = _SignalAction()
+    _libc.sigaction(
+        signal.SIGBUS, ctypes.byref(_SignalAction(_on_fault, b"", _SA_SIGINFO)), ctypes.byref(before)
+    )
     return before
 
 
 @_Handler
 def _on_fault(number: int, information: "ctypes._Pointer[c_void_p]", context: int) -> None:
-    """It may run Python, because it interrupts only the thread that read the page, in a copy or in a kernel."""
+    """This handler may run Python: it interrupts only the thread that read the page, in a copy or in a kernel."""
     address = information[2] or 0  # si_addr
     for reference in _live.valuerefs():
         if (mapping := reference()) is not None and not mapping.closed and address in mapping.addresses:
@@ -77,5 +81,5 @@ def _on_fault(number: int, information: "ctypes._Pointer[c_void_p]", context: in
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
             _libc.mmap(mapping.addresses.start, len(mapping), mmap.PROT_READ, flags, -1, 0)
             return
-    _libc.sigaction(number, ctypes.byref(_replaced_action()), None)
+    _libc.sigaction(number, ctypes.byref(_install_handler()), None)
     signal.raise_signal(number)

@@ -1,4 +1,4 @@
-"""Split from manifest.py: say what this holds."""
+"""The base class of JSON records on disk, and the record of one file."""
 
 from typing import Annotated
 
@@ -8,9 +8,13 @@ RelativePath = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)
 
 
 class FrozenModel(BaseModel):
+    """An immutable record that refuses unknown fields."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
 
 class FileDigest(FrozenModel):
+    """A file's size and hash."""
+
     bytes: int
     sha256: str

@@ -19,17 +19,17 @@ from infc.errors import InfcError
 from infc.files import mappings
 from infc.formats.dtypes import numpy_type
 
-_SIZES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "BOOL": 1, "C64": 8} | {
+_DTYPE_BYTES = {"F64": 8, "F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "BOOL": 1, "C64": 8} | {
     f"{kind}{8 * size}": size for kind in "IU" for size in (1, 2, 4, 8)
 }
 _AS_BYTES = "F8_E8M0", "BOOL"
-_LARGEST_HEADER = 100_000_000
-_POINTER = b"version https://git-lfs"
+_MAX_HEADER_BYTES = 100_000_000
+_LFS_POINTER = b"version https://git-lfs"
 
 _Count = Annotated[int, Field(ge=0, lt=1 << 63, strict=True)]
 
 
-class _Entry(BaseModel):
+class _HeaderEntry(BaseModel):
     dtype: str
     shape: Annotated[tuple[_Count, ...], Field(max_length=32)]
     data_offsets: tuple[_Count, _Count]
@@ -65,7 +65,7 @@ def refuse_lfs_pointer(path: Path) -> None:
     if path.is_fifo():
         return
     with path.open("rb") as file:
-        if file.read(len(_POINTER)) == _POINTER:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise InfcError(
                 f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository, or "
                 "download it with `hf download`."
@@ -84,21 +84,21 @@ def read_header(path: Path, remedy: str) -> dict[str, StoredTensor]:
 def parse_header(
     path: Path, size: int, read: Callable[[int, int], bytes], remedy: str
 ) -> dict[str, StoredTensor]:
-    """For a file that need not be on disk. `read` takes an offset and a count."""
+    """Lists the tensors of a file that need not be on disk. `read` takes an offset and a count."""
     length = int.from_bytes(read(0, 8), "little")
-    if length > min(size - 8, _LARGEST_HEADER):
+    if length > min(size - 8, _MAX_HEADER_BYTES):
         raise InfcError(f"{path} is truncated or is not a safetensors file. {remedy}")
     try:
         header = TypeAdapter(dict[str, object]).validate_json(read(8, length))
         header.pop("__metadata__", None)
-        entries = TypeAdapter(dict[str, _Entry]).validate_python(header)
+        entries = TypeAdapter(dict[str, _HeaderEntry]).validate_python(header)
     except ValueError:
         raise InfcError(f"{path} has a damaged safetensors header. {remedy}") from None
     needed = 8 + length + max((entry.data_offsets[1] for entry in entries.values()), default=0)
     if needed > size:
         raise InfcError(f"{path} is truncated: it has {size:,} of {needed:,} bytes. {remedy}")
     if unknown := [
-        f"{name!r} ({entry.dtype[:20]})" for name, entry in entries.items() if entry.dtype not in _SIZES
+        f"{name!r} ({entry.dtype[:20]})" for name, entry in entries.items() if entry.dtype not in _DTYPE_BYTES
     ]:
         more = f" and {len(unknown) - 5:,} more" if len(unknown) > 5 else ""
         raise InfcError(
@@ -107,7 +107,7 @@ def parse_header(
         )
     for name, entry in entries.items():
         start, end = entry.data_offsets
-        if end - start != math.prod(entry.shape) * _SIZES[entry.dtype]:
+        if end - start != math.prod(entry.shape) * _DTYPE_BYTES[entry.dtype]:
             raise InfcError(f"In {path}, the size of {name!r} does not match its shape. {remedy}")
     return {
         name: StoredTensor(name, path, 8 + length + entry.data_offsets[0], entry.dtype, entry.shape)
@@ -121,7 +121,7 @@ def write_tensors(
     """Write tensors, given by dtype and shape, whose bytes arrive in order. Data starts on a cache line."""
     header, end = {}, 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * _SIZES[dtype]
+        start, end = end, end + math.prod(shape) * _DTYPE_BYTES[dtype]
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(header).encode()
     text += b" " * (-(8 + len(text)) % 64)

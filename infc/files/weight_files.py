@@ -47,7 +47,7 @@ def is_local(descriptor: int) -> bool:
 
 
 class WeightFile(MappedFile):
-    """It stays open while any of its tensors lives, whatever happens to its name."""
+    """A weight file, mapped or copied. It stays open while any of its tensors lives, whatever happens to its name."""
 
     descriptor: int | None = None
     """None for a copy, which nobody else can change."""
@@ -60,7 +60,7 @@ class WeightFile(MappedFile):
 
     @classmethod
     def open(cls, path: Path, stored: FileDigest, hashes: HashCache) -> "WeightFile | None":
-        """None if the file does not hold the `stored` bytes."""
+        """Returns None if the file does not hold the `stored` bytes."""
         with path.open("rb") as source:
             if file_stamp(source.fileno()).size != stored.bytes:
                 return None
@@ -76,14 +76,14 @@ class WeightFile(MappedFile):
         while file.is_whole():
             file._data_start = 8 + int.from_bytes(file[:8], "little")
             header = file[8 : file._data_start]
-            if file.is_as_checked():
+            if file.is_unchanged():
                 file._header = json.loads(header)
                 return file
         return None
 
     @classmethod
     def _for_copy(cls, path: Path, size: int) -> "WeightFile":
-        """Unlike a mapped file, a copy cannot give way to other uses of the memory."""
+        """Allocates memory for a copy, within a limit: unlike a mapped file, it cannot be paged out."""
         with _copying:
             if sum(map(len, _copies)) + size > (memory := usable_memory()) * 7 // 8:
                 raise InfcError(
@@ -98,7 +98,7 @@ class WeightFile(MappedFile):
         offset, count = self._data_start + entry["data_offsets"][0], math.prod(entry["shape"])
         return np.frombuffer(self, numpy_type(entry["dtype"].lower()), count, offset).reshape(entry["shape"])
 
-    def is_as_checked(self) -> bool:
+    def is_unchanged(self) -> bool:
         return self.descriptor is None or (
             file_stamp(self.descriptor) == self._checked and not self.has_faulted
         )
@@ -106,7 +106,7 @@ class WeightFile(MappedFile):
     def is_whole(self) -> bool:
         """Whether it holds the right bytes. A `touch`, `chmod` or link changes its stamp too, so this may hash."""
         with self._lock:
-            if self.descriptor is None or self.is_as_checked():
+            if self.descriptor is None or self.is_unchanged():
                 return True
             wait_past(self.descriptor, stamp := file_stamp(self.descriptor))
             # On overlayfs a write goes to a copy of the file, and the mapping keeps the old bytes.
@@ -118,7 +118,7 @@ class WeightFile(MappedFile):
     def _has_right_hash(self) -> bool:
         return hashlib.sha256(self).hexdigest() == self._stored.sha256
 
-    def check_in_use(self) -> None:
+    def require_intact(self) -> None:
         if self.is_whole():
             return
         if self.descriptor is not None and file_stamp(self.descriptor) == self._checked:
@@ -145,7 +145,7 @@ class WeightFileWatcher:
         self.check_again()
 
     def check(self) -> None:
-        """Call it after a step has ended, and before anything is made of its results."""
+        """Raises if any file has changed. Call it after a step has ended, and before its results are used."""
         if self._files and self._state() != self._checked:
             raise WeightsChanged(
                 f"A file in {self._files[0].path.parent} changed while the model was using it. Run it again."
@@ -154,9 +154,9 @@ class WeightFileWatcher:
     def check_again(self) -> None:
         """Hash the files whose stamps have changed. Steps that start afterwards pass `check` again."""
         state = self._state()
-        if changed := [file for file in self._files if not file.is_as_checked()]:
+        if changed := [file for file in self._files if not file.is_unchanged()]:
             with worker_threads() as pool:
-                list(pool.map(WeightFile.check_in_use, changed))
+                list(pool.map(WeightFile.require_intact, changed))
         self._checked = state
 
     def close(self) -> None:

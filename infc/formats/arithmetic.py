@@ -9,4 +9,4 @@ ACTIVATION_BITS = 16, 8, 4
 SCALE_BLOCK = 128
 """In int8 and fp8, this many activations of a token share a scale. In int8, so do as many weights of a row."""
 FP4_STEPS = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0
-"""Halfway between fp4's sizes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A size's code is the number of these below it."""
+"""The midpoints of fp4's magnitudes 0, 0.5, 1, 1.5, 2, 3, 4 and 6. A value's code is the number of these below it."""

@@ -21,6 +21,8 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class CacheFormat:
+    """The number type of cached keys or values, with a scale for each head of a token if it has one byte."""
+
     name: str
     code_bytes: int
     largest_code: int = 0
@@ -50,6 +52,8 @@ CACHE_FORMATS = {
 
 @dataclass(frozen=True)
 class PageLayout:
+    """Converts between values and the bytes of pages, as the reference for kernels."""
+
     format: CacheFormat
     heads: int
     width: int

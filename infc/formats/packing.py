@@ -9,14 +9,14 @@ from infc.formats.dtypes import numpy_type
 from infc.formats.weights import (
     LANES,
     DenseFormat,
+    GroupPlane,
     Plane,
     QuantizedFormat,
-    SmallPlane,
     WeightFormat,
     packed_shape,
 )
 
-_ROWS_AT_ONCE = 2048
+_CHUNK_ROWS = 2048
 _SPREAD = np.array([0, 4, 8, 12, 2, 6, 10, 14], np.uint16)
 """Which two bits of a spread scale each of the first eight bytes holds."""
 _NONE = partial(np.empty, (0, 0), np.uint8)
@@ -24,7 +24,7 @@ _NONE = partial(np.empty, (0, 0), np.uint8)
 
 @dataclass(frozen=True)
 class QuantizedFields:
-    """A quantised matrix taken apart. Each array is [rows, items], and is ignored where the format has none.
+    """An unpacked quantised matrix. Each array is [rows, items], and is ignored if the format has no such field.
 
     Codes, zeros and the groups' fields are bytes as they are stored. A last block may be short.
     """
@@ -62,7 +62,7 @@ class PackedMatrix:
     def multiply(self, inputs: np.ndarray) -> np.ndarray:
         """`inputs @ matrix.T`, without holding the whole matrix as floats."""
         distinct = np.arange(min(self.rows, len(self.words) * LANES))
-        chunks = np.split(distinct, range(_ROWS_AT_ONCE, len(distinct), _ROWS_AT_ONCE))
+        chunks = np.split(distinct, range(_CHUNK_ROWS, len(distinct), _CHUNK_ROWS))
         products = np.concatenate([inputs @ self.take(chunk).T for chunk in chunks], axis=1)
         return products[:, np.arange(self.rows) % len(distinct)]
 
@@ -83,7 +83,7 @@ def pack_dense(format: DenseFormat, values: np.ndarray) -> PackedMatrix:
 
 
 def _swap_middle(quads: np.ndarray) -> np.ndarray:
-    """Between words of four neighbours and words in BYTE_ORDER, either way."""
+    """Converts words of four neighbouring bytes to BYTE_ORDER, or back."""
     moved = (quads ^ quads >> 8) & 0xFF00
     return quads ^ moved * 0x101
 
@@ -110,12 +110,12 @@ def pack(format: QuantizedFormat, fields: QuantizedFields) -> PackedMatrix:
         mask = (2**plane.bits - 1) * 0x01010101
         for index in range(8 // plane.bits):
             put(plane, (parts[:, :, :, index] >> plane.shift & mask) << index * plane.bits)
-    for small, place in (
+    for values, place in (
         (fields.group_scales, format.group_scales),
         (fields.group_offsets, format.group_offsets),
     ):
         if place.words:
-            put(place, _swap_middle(lanes(small, "u1", 4 * place.words)) << place.shift)
+            put(place, _swap_middle(lanes(values, "u1", 4 * place.words)) << place.shift)
     blocks = format.span // format.block
     if format.scale_type == "spread f16":
         pairs = fields.scales.astype("f2").view("u2")[:, :, None] >> _SPREAD << 6 & 0xC0
@@ -141,7 +141,7 @@ def unpack(format: QuantizedFormat, words: np.ndarray) -> QuantizedFields:
         part = words[:, :, plane.first : plane.first + plane.words].transpose(0, 3, 1, 2)
         return np.ascontiguousarray(part).reshape(rows, records * plane.words)
 
-    def smalls(plane: SmallPlane) -> np.ndarray:
+    def group_bytes(plane: GroupPlane) -> np.ndarray:
         return _swap_middle(by_row(plane)).view("u1") >> plane.shift & plane.mask
 
     codes = np.zeros((rows, records * format.span), np.uint8)
@@ -161,12 +161,12 @@ def unpack(format: QuantizedFormat, words: np.ndarray) -> QuantizedFields:
         scales, offsets = (halves[:, :, index::each].reshape(rows, -1) for index in (0, each - 1))
     zeros = by_row(format.zeros).astype(np.uint8)
     return QuantizedFields(
-        codes, scales, offsets, smalls(format.group_scales), smalls(format.group_offsets), zeros
+        codes, scales, offsets, group_bytes(format.group_scales), group_bytes(format.group_offsets), zeros
     )
 
 
 def dequantize(format: QuantizedFormat, fields: QuantizedFields) -> np.ndarray:
-    """In fp32."""
+    """The matrix in fp32."""
     rows, columns = fields.codes.shape
     groups = -(-columns // format.group)
 
@@ -196,7 +196,7 @@ def _fp8_values() -> np.ndarray:
 
 
 def group_scale_values(format: QuantizedFormat) -> np.ndarray:
-    """What each byte stands for."""
+    """The value of a group scale for each of the 256 bytes."""
     if format.group_scale_type == "e4m3":
         return _fp8_values()
     if format.group_scale_type == "e8m0":

@@ -18,7 +18,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 LANES = 8
-"""Rows in a record."""
+"""The number of rows in a record."""
 ROW_MULTIPLE = 64
 """Rows are padded to this, so that no kernel masks its weight loads."""
 ACTIVATION_SHIFT = 3
@@ -52,7 +52,7 @@ class CodePlane(Plane):
 
 
 @dataclass(frozen=True)
-class SmallPlane(Plane):
+class GroupPlane(Plane):
     """Bits `shift` to `shift + bits` of one byte for each group, in BYTE_ORDER."""
 
     bits: int
@@ -78,7 +78,7 @@ class DenseFormat:
 
 @dataclass(frozen=True)
 class QuantizedFormat:
-    """Codes with scales."""
+    """A format of small codes with scales. The module's docstring has the formula that its fields describe."""
 
     name: str
     bits: int
@@ -90,15 +90,15 @@ class QuantizedFormat:
     block: int = 32
     group: int = 32
     scale_type: Literal["f16", "f32", "spread f16", "none"] = "f16"
-    """A spread one lies in the top two bits of the first eight group scales."""
+    """A "spread f16" scale lies in the top two bits of the first eight group scales."""
     zero_points: Literal["none", "in scale", "apart"] = "none"
-    """In an fp32 scale they take the lowest byte, which is clear if it was made from 16 bits."""
+    """Zero points "in scale" take the lowest byte of an fp32 scale, which is clear if that was made from 16 bits."""
     group_scale_type: Literal["int", "e4m3", "e8m0"] = "int"
     """An e8m0 byte stands for 2 ** (byte - 128)."""
-    small_bits: int = 8
-    """Of a group scale. Four leave the rest of its byte to the group offset."""
+    group_scale_bits: int = 8
+    """The bits of a group scale. Four leave the rest of its byte to the group offset."""
     scale_zero: int = 0
-    """What is taken from an integer group scale."""
+    """This is subtracted from an integer group scale."""
     largest_group_scale: int = 0
     narrow: str | None = None
     """The format for rows that `block` does not divide. With none, they are padded."""
@@ -128,7 +128,7 @@ class QuantizedFormat:
 
     @property
     def span(self) -> int:
-        """Columns in a record. Small blocks go in pairs, so that their fp16 scales fill a word."""
+        """The number of columns in a record. Small blocks go in pairs, so that their fp16 scales fill a word."""
         return max(self.block, 64)
 
     @cached_property
@@ -142,16 +142,16 @@ class QuantizedFormat:
         return tuple(planes)
 
     @cached_property
-    def group_scales(self) -> SmallPlane:
+    def group_scales(self) -> GroupPlane:
         words = self.span // self.group // 4 * self.two_level
-        return SmallPlane(self.bits * self.span // 32, words, self.small_bits)
+        return GroupPlane(self.bits * self.span // 32, words, self.group_scale_bits)
 
     @cached_property
-    def group_offsets(self) -> SmallPlane:
+    def group_offsets(self) -> GroupPlane:
         scales, words = self.group_scales, self.group_scales.words * self.has_offset
-        if self.small_bits == 4:
-            return SmallPlane(scales.first, words, 4, 4)
-        return SmallPlane(scales.first + scales.words, words, 8)
+        if self.group_scale_bits == 4:
+            return GroupPlane(scales.first, words, 4, 4)
+        return GroupPlane(scales.first + scales.words, words, 8)
 
     @cached_property
     def factors(self) -> Plane:
@@ -162,7 +162,7 @@ class QuantizedFormat:
 
     @cached_property
     def zeros(self) -> Plane:
-        """The lowest byte of one word for each block."""
+        """The zero points, each in the lowest byte of one word for each block."""
         factors = self.factors
         if self.zero_points == "in scale":
             return factors
@@ -176,22 +176,22 @@ class QuantizedFormat:
 WeightFormat = DenseFormat | QuantizedFormat
 
 
-def _coded(name: str, *entries: int, **fields: Any) -> QuantizedFormat:
+def _codebook_format(name: str, *entries: int, **fields: Any) -> QuantizedFormat:
     return QuantizedFormat(
         name, 4, zero=-min(entries), codebook=(*entries, *[0] * (16 - len(entries))), **fields
     )
 
 
-def _holder(name: str, group: int, *sizes: int) -> QuantizedFormat:
-    """Holds the values of one of GGUF's lattice types exactly, as a sign and a size."""
+def _lattice_format(name: str, group: int, *sizes: int) -> QuantizedFormat:
+    """A format that holds the values of one of GGUF's lattice types exactly, as a sign and a size."""
     entries = sorted((*sizes, *(-size for size in sizes)))
-    return _coded(name, *entries, block=256, group=group, scale_type="f32", largest_group_scale=31)
+    return _codebook_format(name, *entries, block=256, group=group, scale_type="f32", largest_group_scale=31)
 
 
 def integer_format(
     bits: int, block: int, zero_points: Literal["none", "in scale", "apart"]
 ) -> QuantizedFormat:
-    """As AWQ, GPTQ and their like store weights. Without zero points the codes are centred."""
+    """The format in which AWQ, GPTQ and their like store weights. Without zero points the codes are centred."""
     name = f"int{bits}_g{block}" + {"none": "", "in scale": "z", "apart": "zw"}[zero_points]
     zero = (1 << bits - 1) * (zero_points == "none")
     return QuantizedFormat(
@@ -201,8 +201,13 @@ def integer_format(
 
 _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _TWICE_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
-_SIX_BITS: dict[str, Any] = {"block": 256, "scale_zero": 32, "largest_group_scale": 31, "narrow": "iq4_nl"}
-_OFFERED: tuple[WeightFormat, ...] = (
+_SIX_BIT_SCALES: dict[str, Any] = {
+    "block": 256,
+    "scale_zero": 32,
+    "largest_group_scale": 31,
+    "narrow": "iq4_nl",
+}
+_QUANT_TARGETS: tuple[WeightFormat, ...] = (
     DenseFormat("f32", 32),
     DenseFormat("f16", 16),
     DenseFormat("bf16", 16),
@@ -212,25 +217,34 @@ _OFFERED: tuple[WeightFormat, ...] = (
     ),
     QuantizedFormat("q5_k", 5, has_offset=True, block=256, largest_group_scale=63, narrow="q5_1"),
     QuantizedFormat("q4_k", 4, has_offset=True, block=256, largest_group_scale=63, narrow="q5_0"),
-    QuantizedFormat("q3_k", 3, zero=4, group=16, scale_type="spread f16", small_bits=6, **_SIX_BITS),
     QuantizedFormat(
-        "q2_k", 2, has_offset=True, block=256, group=16, small_bits=4, largest_group_scale=15, narrow="iq4_nl"
+        "q3_k", 3, zero=4, group=16, scale_type="spread f16", group_scale_bits=6, **_SIX_BIT_SCALES
+    ),
+    QuantizedFormat(
+        "q2_k",
+        2,
+        has_offset=True,
+        block=256,
+        group=16,
+        group_scale_bits=4,
+        largest_group_scale=15,
+        narrow="iq4_nl",
     ),
     QuantizedFormat("q5_1", 5, has_offset=True),
     QuantizedFormat("q5_0", 5, zero=16),
     QuantizedFormat("q4_1", 4, has_offset=True),
     QuantizedFormat("q4_0", 4, zero=8),
-    _coded("iq4_nl", *_IQ4),
-    _coded("iq4_xs", *_IQ4, **_SIX_BITS),
+    _codebook_format("iq4_nl", *_IQ4),
+    _codebook_format("iq4_xs", *_IQ4, **_SIX_BIT_SCALES),
     QuantizedFormat("fp8", 8, is_fp8=True, block=128, group=128, scale_type="f32"),
-    _coded("nvfp4", *_TWICE_FP4, block=256, group=16, scale_type="f32", group_scale_type="e4m3"),
-    _coded("mxfp4", *_TWICE_FP4, block=128, scale_type="none", group_scale_type="e8m0"),
+    _codebook_format("nvfp4", *_TWICE_FP4, block=256, group=16, scale_type="f32", group_scale_type="e4m3"),
+    _codebook_format("mxfp4", *_TWICE_FP4, block=128, scale_type="none", group_scale_type="e8m0"),
 )
-_ONLY_READ = (
-    _holder("iq1_wide", 16, 1, 7, 9),
-    _holder("iq2_wide", 16, 8, 25, 43),
-    _holder("iq3_xxs_wide", 32, 4, 12, 20, 28, 36, 44, 52, 62),
-    _holder("iq3_s_wide", 32, 1, 3, 5, 7, 9, 11, 13, 15),
+_IMPORT_ONLY = (
+    _lattice_format("iq1_wide", 16, 1, 7, 9),
+    _lattice_format("iq2_wide", 16, 8, 25, 43),
+    _lattice_format("iq3_xxs_wide", 32, 4, 12, 20, 28, 36, 44, 52, 62),
+    _lattice_format("iq3_s_wide", 32, 1, 3, 5, 7, 9, 11, 13, 15),
     *(
         integer_format(bits, block, zero_points)
         for bits in (2, 3, 4, 8)
@@ -238,8 +252,8 @@ _ONLY_READ = (
         for zero_points in ("none", "in scale", "apart")
     ),
 )
-FORMATS = {description.name: description for description in (*_OFFERED, *_ONLY_READ)}
-QUANT_TARGETS = tuple(description.name for description in _OFFERED)
+FORMATS = {description.name: description for description in (*_QUANT_TARGETS, *_IMPORT_ONLY)}
+QUANT_TARGETS = tuple(description.name for description in _QUANT_TARGETS)
 """The formats that infc can quantise to. The others only hold what files bring."""
 
 

@@ -9,7 +9,7 @@ ROOT = Path("/")
 
 
 def memory_limit() -> float:
-    """In bytes, or infinity. Above `memory.high` a process is not killed, but it all but stops."""
+    """The limit in bytes, or infinity. Above `memory.high` a process is not killed, but it all but stops."""
     names = "memory.max", "memory.high", "memory.limit_in_bytes"
     limits: list[int] = []
     for folder in _folders("memory"):
@@ -21,7 +21,7 @@ def memory_limit() -> float:
 
 
 def cpu_limit() -> float:
-    """In cores' worth of time, or infinity."""
+    """The quota of CPU time in cores, or infinity."""
     pairs = (
         _numbers(folder / "cpu.max")
         or _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
@@ -52,12 +52,12 @@ def _unescaped(field: str) -> str:
 
 
 def _numbers(file: Path) -> list[int]:
-    """No limit is written as `max` or -1."""
+    """The numbers in a file. It has none if it says `max` or -1, which mean no limit."""
     return [int(word) for word in _text(file).split() if word.isdecimal()]
 
 
 def _text(file: Path) -> str:
-    """Each group has only the files of its own version and controllers."""
+    """Empty for a missing file, since each group has only the files of its own version and controllers."""
     try:
         return file.read_text(errors="surrogateescape")
     except OSError:

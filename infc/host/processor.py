@@ -1,4 +1,4 @@
-"""What this machine's processor offers."""
+"""The cores, features and memory that this process can use."""
 
 import math
 import os
@@ -12,17 +12,17 @@ from pathlib import Path
 from infc.host import cgroups
 
 _WORKER_BYTES = 1 << 30
-"""For each of the compiler's workers, which may run Triton or `cc`. The compiler itself takes as much."""
+"""The memory of each of the compiler's workers, which may run Triton or `cc`. The compiler itself takes as much."""
 
 
-def _described(fields: tuple[str, ...]) -> str:
+def _cpuinfo_field(fields: tuple[str, ...]) -> str:
     with Path("/proc/cpuinfo").open() as lines:
         return next((line for line in lines if line.startswith(fields)), "").partition(":")[2]
 
 
 @cache
 def processor_features() -> frozenset[str]:
-    return frozenset(_described(("flags", "Features")).split())
+    return frozenset(_cpuinfo_field(("flags", "Features")).split())
 
 
 def usable_cores() -> int:
@@ -41,11 +41,11 @@ def usable_memory() -> int:
 
 
 def processor_name() -> str:
-    return _described(("model name",)).strip() or platform.machine()
+    return _cpuinfo_field(("model name",)).strip() or platform.machine()
 
 
 def last_level_cache_bytes() -> int:
-    """Over all its slices that this process may use."""
+    """The size of the last-level cache, over all its slices that this process may use."""
     slices = {
         (cache / "shared_cpu_list").read_text(): int((cache / "size").read_text().strip().rstrip("K")) << 10
         for cpu in os.sched_getaffinity(0)
@@ -57,7 +57,7 @@ def last_level_cache_bytes() -> int:
 
 @contextmanager
 def worker_threads() -> Iterator[Executor]:
-    """For work that releases the GIL: the quantiser, and waiting for Triton's processes or for `cc`."""
+    """A thread pool for work that releases the GIL: the quantiser, and waiting for Triton's processes or for `cc`."""
     pool = ThreadPoolExecutor(max(1, min(16, usable_cores(), usable_memory() // _WORKER_BYTES - 1)))
     try:
         yield pool

@@ -1,4 +1,4 @@
-"""How long work reports its progress. Notices go to the `infc` logger."""
+"""How long work reports its progress. Warnings go to the `infc` logger."""
 
 from collections.abc import Callable
 

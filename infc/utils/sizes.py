@@ -1,11 +1,11 @@
-"""Sizes as people write them."""
+"""Parses and prints sizes in bytes, such as 20GB."""
 
 import re
 
 from infc.errors import InfcError
 
 GB = 2**30
-"""As on a card's box."""
+"""A binary gigabyte, as the memory of graphics cards is counted."""
 _UNITS = {"k": 2**10, "m": 2**20, "g": GB, "t": 2**40}
 
 

@@ -27,7 +27,7 @@ def own_cache(shared, tmp_path, monkeypatch):
     (tmp_path / "cache/builds-v1").mkdir(parents=True)
     (tmp_path / "cache/builds-v1/kernels").symlink_to(shared / "cache/builds-v1/kernels")
     monkeypatch.setenv("INFC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(hashes, "_REMEMBERED_FROM", 1000)
+    monkeypatch.setattr(hashes, "_MIN_CACHED_BYTES", 1000)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def rot(path):
     known = BuildCache().describe(path)
     change_bytes(path)
     with open_descriptor(path) as descriptor:
-        BuildCache().hashes.remember(descriptor, hashes.file_stamp(descriptor), known)
+        BuildCache().hashes.store(descriptor, hashes.file_stamp(descriptor), known)
 
 
 def packed_layer():

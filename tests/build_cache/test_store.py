@@ -79,7 +79,7 @@ def test_a_large_files_hash_is_remembered_until_it_is_written_even_with_its_time
     (file := tmp_path / "weights").write_bytes(bytes(2 * MB))
     first, status = BuildCache(tmp_path).describe(file), file.stat()
     with monkeypatch.context() as patch:
-        patch.setattr(hashes, "_read", None)
+        patch.setattr(hashes, "_digest", None)
         assert BuildCache(tmp_path).describe(file) == first
     time.sleep(0.02)
     file.write_bytes(bytes(2 * MB - 1) + b"\1")

@@ -74,7 +74,7 @@ class Block(FrozenModel):
     experts: tuple[ExpertCalls, ...] = ()
 
     def parted(self) -> tuple["Block", "Block"]:
-        """Its calls but those of the experts, and those."""
+        """Two blocks: one with the calls that are not the experts', and one with those that are."""
         theirs = {index for run in self.experts for index in range(*run.calls)}
         rest, experts = (
             Block(

@@ -64,10 +64,10 @@ def _verify(artifact: "Artifact") -> None:
     from infc.build_cache.store import BuildCache
     from infc.weights.loader import check_sources, verify_packed
 
-    manifest, store = artifact.manifest, BuildCache(afresh=True)
+    manifest, store = artifact.manifest, BuildCache(rehash=True)
     with progress_bars() as progress:
         for done, name in enumerate(manifest.files, 1):
-            artifact.file(name, afresh=True)
+            artifact.file(name, rehash=True)
             progress("Checking files", done, len(manifest.files))
         packed = sum(verify_packed(artifact, role, store, progress) for role in manifest.links)
         unchecked = [role for role in manifest.links if not check_sources(artifact, role, store, progress)]
