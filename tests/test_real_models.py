@@ -21,20 +21,21 @@ from infc.targets.cuda.cubin import read_cubin
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+README_TARGET = "rtx4090,rtx5090"
 QUESTION = "What is the capital of France?"
-
-
-def built(once, model, target):
-    def build(folder):
-        done = support.infc_command("compile", model, "--target", target, "--quant", "q5_k", "-o", folder)
-        assert done.returncode == 0, done.stderr
-
-    return once(f"{model.partition('/')[2]}-{target}", build)
 
 
 @pytest.fixture(scope="module")
 def smol(once):
-    return built(once, SMOL, "rtx4090,rtx5090")
+    """As the README compiles it."""
+
+    def build(folder):
+        done = support.infc_command(
+            "compile", SMOL, "--target", README_TARGET, "--quant", "q5_k", "-o", folder
+        )
+        assert done.returncode == 0, done.stderr
+
+    return once("smol", build)
 
 
 def test_the_readme_commands_print_paris_from_an_artifact_that_is_ready_for_both_cards(smol):
@@ -74,9 +75,13 @@ def logits_of(artifact, driver, tokens, prompt_length):
     ],
 )
 def test_simulated_cards_answer_the_question_with_logits_as_near_to_transformers_as_the_cpus(
-    once, model, target
+    smol, tmp_path, model, target
 ):
-    artifact = Artifact(built(once, model, target))
+    artifact = Artifact(
+        smol
+        if (model, target) == (SMOL, README_TARGET)
+        else support.compile_for_here(model, target, tmp_path / "out", quant="q5_k", candidates=1)
+    )
     done = support.infc_command("run", artifact.path, "--device", "simulated", "-p", QUESTION, "-n", 10)
     assert "Paris" in done.stdout, done.stderr
 

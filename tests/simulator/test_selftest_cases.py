@@ -3,9 +3,10 @@
 from contextlib import closing
 
 import pytest
+from click.testing import CliRunner
 
-import support
 from infc.artifact.reader import Artifact
+from infc.cli import infc as command_line
 from infc.runtime.checks.model import check_model
 from infc.runtime.loading.loader import load_executor
 from infc.selftest.checks.correctness import check_artifact
@@ -51,7 +52,6 @@ def test_a_case_with_narrow_prompts(tmp_path, name, target, narrow):
 @pytest.mark.parametrize("target", ["rtx3090", "rtx4090", "h100", "rtx5090"])
 @pytest.mark.parametrize("name", SMALL)
 def test_every_case_on_every_architecture(name, target):
-    done = support.infc_command(
-        "selftest", "--device", "simulated", "--target", target, "--only", name, "--skip", "ptx-"
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    flags = "--device", "simulated", "--target", target, "--only", name, "--skip", "ptx-", "--jobs", "0"
+    done = CliRunner().invoke(command_line, ["selftest", *flags])
+    assert done.exit_code == 0, done.output

@@ -27,7 +27,7 @@ def test_a_hybrid_with_experts_and_gpt_oss_match_too(hybrid_artifact, window_art
     [name for name in support.FAMILIES if name not in support.DENSE],
 )
 def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_path, family):
-    path = infc.compile(checkpoint(family), "rtx3090,rtx5090", tmp_path / "out", candidates=1)
+    path = support.compile_for_here(checkpoint(family), "rtx3090,rtx5090", tmp_path / "out", candidates=1)
     model, driver = (
         support.random_model(*support.FAMILIES[family]),
         SimulatedDriver.for_artifact(Artifact(path)),
