@@ -36,7 +36,7 @@ def choose_formats(module: Module, options: PassOptions) -> Module:
         if (weight := _packable_weight(op, rewriter.producer)) is None:
             return None
         stored, chosen = options.source_formats.get(weight["tensor"], "f32"), formats[weight["name"]]
-        packed = rewriter.emit("weight", **{**weight.attributes, "dtype": f"packed.{chosen}"})
+        packed = rewriter.emit("weight", **dict(weight.attributes, dtype=f"packed.{chosen}"))
         places = options.column_places.get(weight["tensor"]) if chosen == stored else None
         matrix = rewriter.emit("dequantize", packed, *([] if places is None else [table(rewriter, places)]))
         return rewriter.emit(op.kind, *op.operands[:-1], matrix, **op.attributes)

@@ -56,9 +56,9 @@ def _fuse(function: Function) -> Function:
             continue
         if has_trait(op, Trait.ROW_WISE | Trait.STORE):
             # Neighbours share a kernel unless one reads what another writes. Scores are cheaper to compute twice.
-            read = set(with_inlined("rows", (op,), op.results).operands) - set(
-                op.operands * (op.kind == "top")
-            )
+            read = set(with_inlined("rows", (op,), op.results).operands)
+            if op.kind == "top":
+                read -= set(op.operands)
             if any(other.result in read for other in waiting):
                 flush()
             waiting.append(op)

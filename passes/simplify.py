@@ -31,11 +31,8 @@ def canonicalize(module: Module, options: PassOptions) -> Module:
             if origin.type == op.result.type:
                 return origin
             op = make_op("reshape", origin, **op.attributes)
-        if (
-            op.kind == "mul"
-            and (factor := rewriter.match(op.operands[1], "constant"))
-            and factor["value"] == 1
-        ):
+        factor = op.kind == "mul" and rewriter.match(op.operands[1], "constant")
+        if factor and factor["value"] == 1:
             return op.operands[0]
         key = rewriter, op.kind, op.operands, tuple(op.attributes.items())
         return seen.get(key) or seen.setdefault(key, rewriter.add(op))
@@ -52,15 +49,14 @@ def tabulate_positions(module: Module, options: PassOptions) -> Module:
     %4 = cos(%3)
     """
     [function] = module.functions
-    known: set[Value] = set()
+    positions = [op.result for op in function.ops if op.kind == "positions"]
+    known = set(positions)
     for op in function.ops:
         stored = op.kind == "weight" and op["name"] in module.constants
         foldable = has_trait(op, Trait.ROW_WISE) and op.attributes.get("by") in (None, "positions")
-        if stored or op.kind == "positions" or (foldable and known.issuperset(op.operands)):
+        if stored or (foldable and known.issuperset(op.operands)):
             known.add(op.result)
-    positional = known & forward_slice(
-        function.ops, [op.result for op in function.ops if op.kind == "positions"]
-    )
+    positional = known & forward_slice(function.ops, positions)
     used_by = users(function.ops)
     every_position = Step((Chunk(np.zeros(options.max_context, np.int32), 0, np.empty(0, np.int32)),))
     evaluator = Evaluator(lambda op: module.constants[op["name"]])
@@ -119,9 +115,7 @@ def split_matmuls(module: Module, options: PassOptions) -> Module:
         inputs, whole = op.operands[0], rewriter.producer[op.operands[1]]
         first, end = whole["first_row"] + cut["start"], whole["first_row"] + cut["stop"]
         name, shape = f"{whole['name']}[{first}:{end}]", (end - first, *inputs.type.shape)
-        rows = rewriter.emit(
-            "weight", **whole.with_attributes(name=name, shape=shape, first_row=first).attributes
-        )
+        rows = rewriter.emit("weight", **dict(whole.attributes, name=name, shape=shape, first_row=first))
         return rewriter.emit("matmul", inputs, rows)
 
     def pattern(rewriter: Rewriter, op: Op) -> Value | None:

@@ -22,10 +22,8 @@ def split_layers(module: Module, options: PassOptions) -> Module:
     for all layers is passed along too. What does not depend on the text is repeated in each function.
     """
     [model] = module.functions
-    dependent = forward_slice(
-        model.ops,
-        [*model.parameters, *(op.result for op in model.ops if op.attributes.get("by") == "tokens")],
-    )
+    lookups = [op.result for op in model.ops if op.attributes.get("by") == "tokens"]
+    dependent = forward_slice(model.ops, [*model.parameters, *lookups])
     chain = [op for op in model.ops if op.result in dependent]
     mixers = [index for index, op in enumerate(chain) if has_trait(op, Trait.MIXES_TOKENS)]
     if not any(op.kind == "attend" for op in chain):
@@ -59,9 +57,9 @@ def _cuts(
     chain: list[Op], live: list[tuple[Value, ...]], mixers: list[int], carried: Value | None
 ) -> list[tuple[Value, ...]]:
     """What crosses each cut, with the carried value last."""
-    narrow = [place for place, values in enumerate(live) if len({*values} - {carried}) == 1]
-    before = [[place for place in narrow if place < mixer] for mixer in mixers]
-    after = [place for place in narrow if place >= mixers[-1] and len(live[place]) == 1]
+    bottlenecks = [place for place, values in enumerate(live) if len({*values} - {carried}) == 1]
+    before = [[place for place in bottlenecks if place < mixer] for mixer in mixers]
+    after = [place for place in bottlenecks if place >= mixers[-1] and len(live[place]) == 1]
     if not all(before):
         return []
     dependent = {op.result for op in chain}

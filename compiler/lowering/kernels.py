@@ -1,16 +1,18 @@
-"""Lowers each op that is a kernel of its own, with one function for each op."""
+"""Lowers the ops that are whole kernels, and those that store a kernel's results, with one function for each op."""
+
+from dataclasses import replace
 
 from infc.artifact.schema.program import RowAxis
 from infc.compiler.lowering.registry import Lowerings, unsupported
 from infc.compiler.lowering.rows import RowLowering
 from infc.formats.weights import FORMATS, round_up
 from infc.ir.graph import PAGED, WINDOW, Function, Op, Type, Value, runs_on_samples
-from infc.ir.ops.attention import PagedAttentionOp, RecallOp, page_layout
+from infc.ir.ops.attention import KVWriteOp, PagedAttentionOp, RecallOp, page_layout
 from infc.ir.ops.base import Trait, has_trait
 from infc.ir.ops.groups import LinearOp, RowsAttentionOp, RowsOp
 from infc.ir.ops.matmul import matrix_of
 from infc.ir.ops.recurrent import ConvolveOp, DeltaRuleOp
-from infc.ir.ops.rows import QuantizedGatherOp
+from infc.ir.ops.rows import QuantizedGatherOp, TopOp
 from infc.ir.ops.sampling import SampleOp
 from infc.templates.expressions import Constant, Load, Row, Span
 from infc.templates.kernels import (
@@ -31,6 +33,8 @@ from infc.templates.kernels import (
 )
 
 KERNELS = Lowerings[Kernel]()
+STORES = Lowerings[RowOutput]()
+"""For the ops that end a run of row-wise ops. Each changes how its operand would be written."""
 
 
 class KernelLowering(RowLowering):
@@ -149,11 +153,20 @@ def _section(kernel: KernelLowering, result: Value) -> LinearOutput:
 
 
 def _output(kernel: KernelLowering, result: Value) -> RowOutput:
-    """A result of row-wise ops, with the store that ends them if there is one."""
     op, pointer = kernel.producer[result], kernel.pointers[result]
-    if op.kind == "top":
-        return RowOutput(pointer, kernel.row(op.operands[0]), top=op["count"])
-    if op.kind == "kv_write":
-        cache = page_layout(result.type), op["role"] == "keys", result.type.axis == WINDOW
-        return RowOutput(pointer, kernel.row(op.operands[0]), *cache)
+    if has_trait(op, Trait.STORE):
+        return STORES.of(op)(op, RowOutput(pointer, kernel.row(op.operands[0])))
     return RowOutput(pointer, kernel.row(result))
+
+
+@STORES.register(TopOp)
+def _top(op: Op, operand: RowOutput) -> RowOutput:
+    return replace(operand, top=op["count"])
+
+
+@STORES.register(KVWriteOp)
+def _kv_write(op: Op, operand: RowOutput) -> RowOutput:
+    cache = op.result.type
+    return replace(
+        operand, cache=page_layout(cache), is_keys=op["role"] == "keys", in_window=cache.axis == WINDOW
+    )

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from infc.compiler.lowering.registry import Lowerings, unsupported
-from infc.ir.graph import Function, Op, Value, producers, walk
+from infc.ir.graph import Function, Op, Shape, Value, producers, walk
 from infc.ir.ops.base import OPS
 from infc.ir.ops.elementwise import ElementwiseOp
 from infc.ir.ops.inputs import ConstantOp
@@ -92,7 +92,7 @@ class RowLowering:
         return Load(pointer, row_stride, place.offset, place.group, place.column, through)
 
 
-def _flatten(index: Index, shape: tuple[int, ...]) -> AffineIndex:
+def _flatten(index: Index, shape: Shape) -> AffineIndex:
     terms = [(part, math.prod(shape[axis + 1 :])) for axis, part in enumerate(index)]
     return AffineIndex(
         sum(part.offset * stride for part, stride in terms),

@@ -33,9 +33,8 @@ class Evaluator:
         # A sigmoid's exponential overflows to infinity, as it does in kernels.
         with np.errstate(over="ignore"):
             for op in walk(function.ops):
-                values[op.result] = OPS[op.kind].evaluate(
-                    op, context, *(values[each] for each in op.operands)
-                )
+                operands = (values[operand] for operand in op.operands)
+                values[op.result] = OPS[op.kind].evaluate(op, context, *operands)
         return [values[result] for result in function.results]
 
     def _cache(self, op: Op) -> np.ndarray:

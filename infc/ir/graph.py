@@ -13,11 +13,12 @@ TOKENS, SAMPLES, CONTEXT, SLOTS = "T", "S", "C", "P"
 """The leading axes whose length is known only at run time: the step's tokens, the tokens that are
 sampled from, every token of the step's sequences, and the slots of the page pool."""
 WINDOW, STATES = "W", "Q"
-"""And those of the other pools: the slots of the window layers' pages, and the recurrent states."""
+"""The leading axes of the other pools: the slots of the window layers' pages, and the recurrent states."""
 PAGED = SLOTS, WINDOW
 HIDDEN = "hidden"
 """The name and the role of the cache through which a model feeds its built-in draft head."""
 Attributes = Mapping[str, Any]
+Shape = tuple[int, ...]
 
 
 class IRError(Exception):
@@ -30,7 +31,7 @@ class Type:
 
     dtype: str
     """f32 or i32, a cache format, or `packed.FORMAT` for a weight matrix."""
-    shape: tuple[int, ...]
+    shape: Shape
     axis: str | None = None
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from infc.artifact.schema.caches import CacheSpec
 from infc.artifact.step import Chunk, Step
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout
-from infc.ir.graph import CONTEXT, PAGED, SAMPLES, SLOTS, TOKENS, WINDOW, Attributes, Op, Type
+from infc.ir.graph import CONTEXT, PAGED, SAMPLES, SLOTS, TOKENS, WINDOW, Attributes, IRError, Op, Type
 from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
 from infc.ir.ops.inputs import cache_spec_of
 
@@ -95,10 +95,8 @@ class AttentionOp(OpDef):
         self.key_axes = key_axes
 
     def infer_type(self, attributes: Attributes, query: Type, keys: Type, values: Type, *sinks: Type) -> Type:
-        require(
-            query.axis == TOKENS and keys.axis == values.axis in self.key_axes,
-            f"keys go by {self.key_axes[0]}",
-        )
+        axes = self.key_axes
+        require(query.axis == TOKENS and keys.axis == values.axis in axes, f"keys go by {axes[0]}")
         require(sinks in ((), (Type("f32", (query.size // keys.shape[-1],)),)), "each head may have a sink")
         require(len(keys.shape) == 2 and keys.shape == values.shape, "keys and values are alike")
         require(query.size % keys.size == 0, "each key head serves a whole group of queries")
@@ -108,10 +106,8 @@ class AttentionOp(OpDef):
         (query, keys, values, *sinks), step, cache = operands, context.step, op.operands[1].type
         if cache.axis in PAGED:
             keys, values = _gather_contexts(step, keys, cache), _gather_contexts(step, values, cache)
-        require(
-            len(keys) == sum(chunk.end for chunk in step.chunks),
-            "attention without a cache needs whole sequences",
-        )
+        elif cache.axis == TOKENS and any(chunk.first_position for chunk in step.chunks):
+            raise IRError("attention without a cache needs whole sequences")
         heads, width = cache.shape
         outputs, start = [], 0
         for chunk, rows in zip(step.chunks, np.split(query, step.starts[1:-1]), strict=True):

@@ -6,14 +6,17 @@ from enum import Flag, auto
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.random import Generator
 
 from infc.artifact.schema.caches import CacheSpec
 from infc.artifact.step import Step
 from infc.formats.packing import PackedMatrix
-from infc.ir.graph import Attributes, IRError, Op, Type, Value
+from infc.ir.graph import Attributes, IRError, Op, Shape, Type, Value
 from infc.ir.rounding import Rounding
 
-WeightReader = Callable[[Op], PackedMatrix | np.ndarray]
+Tensor = PackedMatrix | np.ndarray
+"""A value in the evaluator."""
+WeightReader = Callable[[Op], Tensor]
 """Gives the data of a `weight` op."""
 
 
@@ -71,9 +74,7 @@ class OpDef:
         """The bytes of packed weights and of earlier tokens' pages that it must read, and its multiply-adds."""
         return 0, 0
 
-    def random_operand(
-        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
-    ) -> np.ndarray | None:
+    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
         """An operand for a kernel check, where normal noise would not be valid. `shape` includes the rows."""
         return None
 

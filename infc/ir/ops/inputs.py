@@ -3,9 +3,8 @@
 import numpy as np
 
 from infc.artifact.schema.caches import CacheSpec
-from infc.formats.packing import PackedMatrix
 from infc.ir.graph import STATES, TOKENS, Attributes, Op, Type
-from infc.ir.ops.base import EvalContext, OpDef, Trait, register
+from infc.ir.ops.base import EvalContext, OpDef, Tensor, Trait, register
 
 
 @register("weight")
@@ -15,7 +14,7 @@ class WeightOp(OpDef):
     def infer_type(self, attributes: Attributes) -> Type:
         return Type(attributes["dtype"], tuple(attributes["shape"]))
 
-    def evaluate(self, op: Op, context: EvalContext) -> PackedMatrix | np.ndarray:
+    def evaluate(self, op: Op, context: EvalContext) -> Tensor:
         return context.read_weight(op)
 
 

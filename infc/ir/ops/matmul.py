@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 
 from infc.artifact.step import Step
 from infc.formats.packing import PackedMatrix
 from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, packed_bytes, round_up
-from infc.ir.graph import Attributes, Op, Type, Value
-from infc.ir.ops.base import OPS, EvalContext, OpDef, Trait, register, require
+from infc.ir.graph import Attributes, Op, Shape, Type, Value
+from infc.ir.ops.base import OPS, EvalContext, OpDef, Tensor, Trait, register, require
 from infc.ir.ops.rows import random_choices
 
 _PACKED = Trait.PACKED_MATMUL | Trait.DOT | Trait.DECODES
@@ -31,9 +32,7 @@ class DequantizeOp(OpDef):
         _require_places(packed, places)
         return replace(packed, dtype="f32")
 
-    def evaluate(
-        self, op: Op, context: EvalContext, packed: PackedMatrix | np.ndarray, *places: np.ndarray
-    ) -> np.ndarray:
+    def evaluate(self, op: Op, context: EvalContext, packed: Tensor, *places: np.ndarray) -> np.ndarray:
         values = packed.dense() if isinstance(packed, PackedMatrix) else packed
         return values[:, places[0].astype(int)] if places else values
 
@@ -55,7 +54,7 @@ class MatmulOp(OpDef):
         op: Op,
         context: EvalContext,
         inputs: np.ndarray,
-        matrix: PackedMatrix | np.ndarray,
+        matrix: Tensor,
         *places: np.ndarray,
     ) -> np.ndarray:
         inputs = _rounded(context, inputs[:, np.argsort(places[0])] if places else inputs, matrix)
@@ -71,9 +70,7 @@ class QuantizedMatmulOp(MatmulOp):
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         return _cost(op, rows, share=1)
 
-    def random_operand(
-        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
-    ) -> np.ndarray | None:
+    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
         return generator.permutation(shape[0]) if index == 2 else None
 
 
@@ -95,7 +92,7 @@ class ExpertMatmulOp(OpDef):
         context: EvalContext,
         inputs: np.ndarray,
         choices: np.ndarray,
-        stack: PackedMatrix | np.ndarray,
+        stack: Tensor,
     ) -> np.ndarray:
         rows, columns = op["rows"], inputs.shape[-1]
         inputs = np.broadcast_to(inputs.reshape(len(inputs), -1, columns), (*choices.shape, columns))
@@ -115,9 +112,7 @@ class QuantizedExpertMatmulOp(ExpertMatmulOp):
         """Experts are taken to be chosen evenly."""
         return _cost(op, rows, share=1 - (1 - op.operands[1].type.size / op["experts"]) ** rows)
 
-    def random_operand(
-        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
-    ) -> np.ndarray | None:
+    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
         return random_choices(op["experts"], shape, generator) if index == 1 else None
 
 
@@ -125,7 +120,7 @@ def _require_places(matrix: Type, places: tuple[Type, ...]) -> None:
     require(places in ((), (Type("f32", matrix.shape[1:]),)), "each column has a place in the matrix")
 
 
-def _rounded(context: EvalContext, inputs: np.ndarray, matrix: PackedMatrix | np.ndarray) -> np.ndarray:
+def _rounded(context: EvalContext, inputs: np.ndarray, matrix: Tensor) -> np.ndarray:
     if context.rounding and isinstance(matrix, PackedMatrix) and isinstance(matrix.format, QuantizedFormat):
         return context.rounding(inputs, matrix.format)
     return inputs

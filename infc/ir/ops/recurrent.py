@@ -1,11 +1,13 @@
 """The token mixers that keep one state for each sequence."""
 
+from itertools import repeat
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from infc.artifact.step import Step
-from infc.ir.graph import STATES, TOKENS, Attributes, Op, Type
+from infc.ir.graph import STATES, TOKENS, Attributes, Op, Shape, Type
 from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
 
 
@@ -17,7 +19,7 @@ class RecurrentOp(OpDef):
 
     traits = Trait.MIXES_TOKENS
 
-    def infer_shapes(self, *operands: Any, **unused: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def infer_shapes(self, *operands: Any, **unused: Any) -> tuple[Shape, Shape]:
         """The shapes of a state and of a token's result, from the types of the operands before the states."""
         raise NotImplementedError
 
@@ -32,15 +34,17 @@ class RecurrentOp(OpDef):
 
     def evaluate(self, op: Op, context: EvalContext, *operands: np.ndarray) -> np.ndarray:
         *inputs, states = operands
-        outputs: list[np.ndarray] = []
+        # What has no token axis, such as weights, is the same for every token.
+        rows = (
+            iter(data) if value.type.axis else repeat(data)
+            for value, data in zip(op.operands, inputs, strict=False)
+        )
+        tokens, outputs = zip(*rows, strict=False), []
         for chunk in context.step.chunks:
             state = states[chunk.state].copy() if chunk.first_position else np.zeros_like(states[0])
             saves = dict(chunk.saved_states)
             for count in range(chunk.first_position + 1, chunk.end + 1):
-                pairs = zip(op.operands, inputs, strict=False)
-                state, output = self.advance(
-                    state, *(data[len(outputs)] if value.type.axis else data for value, data in pairs)
-                )
+                state, output = self.advance(state, *next(tokens))
                 outputs.append(output)
                 if count in saves:
                     states[saves[count]] = state
@@ -53,7 +57,7 @@ class ConvolveOp(RecurrentOp):
 
     arity = (3,)
 
-    def infer_shapes(self, inputs: Type, taps: Type) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def infer_shapes(self, inputs: Type, taps: Type) -> tuple[Shape, Shape]:
         require(inputs.axis == TOKENS and inputs.shape == taps.shape[:1], "each channel has its taps")
         return (taps.shape[1] - 1, inputs.size), inputs.shape
 
@@ -72,7 +76,7 @@ class DeltaRuleOp(RecurrentOp):
 
     def infer_shapes(
         self, query: Type, keys: Type, values: Type, decays: Type, rates: Type
-    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    ) -> tuple[Shape, Shape]:
         (heads, width), (key_heads, key_width) = values.shape, keys.shape
         require(query == keys and heads % key_heads == 0, "each key head serves a whole group of values")
         require(decays == rates == Type("f32", (heads,), TOKENS), "each head has a decay and a rate")
@@ -89,9 +93,7 @@ class DeltaRuleOp(RecurrentOp):
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         return 0, 3 * rows * op.operands[-1].type.size
 
-    def random_operand(
-        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
-    ) -> np.ndarray | None:
+    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
         """A state stays bounded only with short keys, and with decays and rates below 1."""
         if index == 1:
             return generator.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 
 from infc.formats.packing import PackedMatrix
-from infc.ir.graph import SAMPLES, TOKENS, Attributes, Op, Type
-from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
+from infc.ir.graph import SAMPLES, TOKENS, Attributes, Op, Shape, Type
+from infc.ir.ops.base import EvalContext, OpDef, Tensor, Trait, register, require
 
 
 @register("sum", np.sum)
@@ -82,7 +83,7 @@ class GatherOp(OpDef):
         require(attributes["by"] in ("tokens", "positions", "adapters"), "rows go by a field of the step")
         return Type("f32", table.shape[1:], TOKENS)
 
-    def evaluate(self, op: Op, context: EvalContext, table: PackedMatrix | np.ndarray) -> np.ndarray:
+    def evaluate(self, op: Op, context: EvalContext, table: Tensor) -> np.ndarray:
         rows = getattr(context.step, op["by"])
         return table.take(rows) if isinstance(table, PackedMatrix) else table[rows]
 
@@ -122,9 +123,7 @@ class TakeOp(OpDef):
             return table[np.arange(len(table))[:, None], choices.astype(int)]
         return table[choices.astype(int)]
 
-    def random_operand(
-        self, op: Op, index: int, shape: tuple[int, ...], generator: np.random.Generator
-    ) -> np.ndarray | None:
+    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
         table = op.operands[0].type
         if index == 1:
             return random_choices(table.shape[0], shape, generator)
@@ -132,6 +131,6 @@ class TakeOp(OpDef):
         return generator.uniform(0.1, 1, shape) if table.axis else None
 
 
-def random_choices(count: int, shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
+def random_choices(count: int, shape: Shape, generator: Generator) -> np.ndarray:
     """Rows of distinct indices below `count`."""
     return generator.random((shape[0], count)).argsort()[:, : shape[1]]
