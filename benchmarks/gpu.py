@@ -14,7 +14,7 @@ import click
 
 from infc.cli.commands.selftest import RUN_OPTIONS, run_plan
 from infc.errors import InfcError
-from infc.runtime.devices.cuda.discovery import local_cards
+from infc.runtime.devices.registry import local_targets
 from infc.selftest.plan import SelftestOptions, SelftestPlan
 from infc.selftest.reporting.report import figures_of, timed_figures
 from infc.selftest.reporting.results import SelftestResult
@@ -46,7 +46,7 @@ def main(
     **running: Any,
 ) -> None:
     try:
-        if not simulated and not local_cards():
+        if not simulated and not local_targets():
             raise InfcError("This needs an NVIDIA card. To rehearse, use --simulated rtx4090.")
         device = "simulated" if simulated else "auto"
         plan = SelftestPlan(

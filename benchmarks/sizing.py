@@ -6,7 +6,6 @@ dense 32B in q4_k with fp8 KV. The overheads are those that `cluster.py overhead
 
 from infc.artifact.step import MAX_SEQUENCES
 from infc.targets.catalog import cards
-from infc.targets.speed import SHARE_OF_ARITHMETIC, SHARE_OF_BANDWIDTH
 
 PARAMETERS, WEIGHT_BYTES, ROW_BYTES, KV_BYTES = 32e9, 18.4e9, 4 * 5120, 64 * 2 * 8 * (128 + 4)
 """The last two are for each token: what passes between two stages, and what the cache holds."""
@@ -14,8 +13,8 @@ HOP_SECONDS, CALL_SECONDS, TOKEN_SECONDS, HANDOVER_BYTES_PER_SECOND = 1.37e-3, 0
 SHARE_OF_LINK, STREAMS, PROMPT = 0.9, 16, 4000
 
 CARD = cards()["rtx4090"]
-STEP_SECONDS = WEIGHT_BYTES / (SHARE_OF_BANDWIDTH * CARD.bandwidth_gb_per_second * 1e9)
-PROMPT_RATE = SHARE_OF_ARITHMETIC * CARD.fp16_tflops * 1e12 / (2 * PARAMETERS)
+STEP_SECONDS = WEIGHT_BYTES / CARD.throughput.bytes_per_second
+PROMPT_RATE = CARD.throughput.operations_per_second / (2 * PARAMETERS)
 
 
 def lap_seconds(machines: int, link: float, rows: int) -> float:

@@ -12,7 +12,7 @@ from infc.formats.arithmetic import ACTIVATION_BITS
 from infc.formats.kv_cache import CACHE_FORMATS
 from infc.formats.weights import QUANT_TARGETS
 from infc.passes.options import QUANT_MIXES
-from infc.runtime.devices.cuda.discovery import describe_cards, local_cards
+from infc.runtime.devices.registry import local_targets
 from infc.targets.catalog import TargetDevice, parse_targets
 
 PathLike = str | os.PathLike[str]
@@ -69,7 +69,7 @@ def resolve_targets(target: str | Sequence[str | TargetDevice]) -> tuple[TargetD
         if isinstance(entry, TargetDevice):
             slots.append(entry)
         elif str(entry).strip().lower() == "auto":
-            slots += map(TargetDevice, describe_cards(local_cards()).values())
+            slots += local_targets()
         else:
             slots += parse_targets(str(entry))
     # A name is a folder of kernels, which cards can share only if they differ in nothing but memory.

@@ -26,7 +26,7 @@ from infc.runtime.core.builder import assemble, corpus_for
 from infc.runtime.core.client import Letter
 from infc.runtime.core.engine_core import EngineCore
 from infc.runtime.core.statistics import Statistics
-from infc.runtime.devices.cuda.driver import Driver
+from infc.runtime.devices.registry import Driver
 from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.generation.request_state import DeltaOrError, RequestState
 from infc.runtime.loading.loader import load_executor
@@ -37,7 +37,7 @@ from infc.runtime.speculation.policy import Mode
 from infc.utils.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from infc.runtime.fleet.cluster_backend import DriverMaker
+    from infc.runtime.devices.registry import Driver, DriverMaker
     from infc.runtime.fleet.replica_client import ReplicaClient
 
 Prompt = str | list[int] | Request | None
@@ -248,7 +248,7 @@ def _open(
     load = partial(
         load_executor,
         artifact,
-        on_cpu=options.device == "cpu",
+        device=options.device,
         driver=driver([artifact]) if callable(driver) else driver,
         threads=options.threads,
         cpu_fallback=cpu_fallback,

@@ -10,6 +10,7 @@ from infc.artifact.schema.kernels import HOST
 from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError
 from infc.targets.cuda.card import Card, plain_name, read_card
+from infc.targets.traits import CPU_THROUGHPUT, TRAITS, DeviceTraits, Throughput
 from infc.utils.paths import user_path
 from infc.utils.sizes import GB, parse_size
 
@@ -36,6 +37,14 @@ class TargetDevice:
     def backend(self) -> str:
         """The name of the back end that builds and runs its kernels."""
         return self.card.backend if self.card else HOST
+
+    @property
+    def traits(self) -> DeviceTraits:
+        return TRAITS[self.backend]
+
+    @property
+    def throughput(self) -> Throughput:
+        return self.card.throughput if self.card else CPU_THROUGHPUT
 
     @property
     def memory(self) -> int | None:
@@ -80,12 +89,15 @@ def find_card(spelled: str) -> Card:
     )
 
 
+def find_target(spelled: str, cap: int | None = None) -> TargetDevice:
+    return TargetDevice(None if spelled.lower() == HOST else find_card(spelled), cap)
+
+
 def parse_targets(text: str) -> tuple[TargetDevice, ...]:
     targets = []
     for entry in text.split(","):
         spelled, colon, size = (part.strip() for part in entry.partition(":"))
-        card = None if spelled.lower() == HOST else find_card(spelled)
-        targets.append(TargetDevice(card, parse_size(size) if colon else None))
+        targets.append(find_target(spelled, parse_size(size) if colon else None))
     return tuple(targets)
 
 

@@ -7,15 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from infc.artifact.schema.caches import CacheKind
-from infc.artifact.schema.program import Block, BufferSpec, Program, argument_names
-from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
+from infc.artifact.schema.program import Block, Program, argument_names
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
-from infc.formats.weights import round_up
 from infc.targets.pools import PoolSizer
+from infc.targets.traits import DeviceTraits
 from infc.utils.sizes import GB
 
-CPU_STEP_TOKENS = 512
-LARGE_PAGE = 2 << 20
 MIN_HEADROOM = 256 << 20
 MAX_KV_TOKENS = ((1 << 26) - 1) * PAGE_TOKENS
 """Slots are 32-bit numbers."""
@@ -26,32 +23,14 @@ def headroom(memory: int) -> int:
     return max(MIN_HEADROOM, min(GB // 2, memory // 16))
 
 
-def desktop_headroom(memory: int, has_display: bool, in_wsl: bool) -> int:
-    """What it leaves besides. A desktop's needs grow as windows open.
-
-    Windows pages a full card out to RAM or refuses work on it, while the driver still reports free memory.
-    """
-    return min(max(GB * (has_display or in_wsl), memory // 10 * in_wsl), memory // 8)
-
-
 def reserve(memory: int) -> int:
     """The headroom, and an estimate of what the driver, the context and the kernels take of a card."""
     return int(min(0.25 * GB + 0.02 * memory + headroom(memory), memory / 8))
 
 
-def footprint(size: int, on_card: bool) -> int:
-    """The room that an allocation takes."""
-    return round_up(size, LARGE_PAGE if size > LARGE_PAGE // 2 else 512) if on_card else size
-
-
-def buffer_bytes(buffer: BufferSpec, on_card: bool) -> int:
-    tokens = MAX_STEP_TOKENS if on_card else CPU_STEP_TOKENS
-    return buffer.row_bytes * (tokens if buffer.axis == "tokens" else MAX_SEQUENCES)
-
-
 @dataclass(frozen=True)
 class StageMemory:
-    on_card: bool
+    traits: DeviceTraits
     weights: int
     buffers: int
     groups: tuple[tuple[CacheKind, int], ...]
@@ -66,7 +45,7 @@ class StageMemory:
         return (
             self.weights
             + self.buffers
-            + sum(footprint(counts[kind] * size, self.on_card) for kind, size in self.groups)
+            + sum(self.traits.footprint(counts[kind] * size) for kind, size in self.groups)
         )
 
     def tokens_in(self, room: float) -> float:
@@ -94,35 +73,34 @@ class MemoryModel:
         model: Program,
         draft: Program | None,
         table_words: int,
-        on_card: bool,
+        traits: DeviceTraits,
         pools: PoolSizer | None = None,
     ) -> None:
-        self._on_card, self._table = on_card, footprint(4 * table_words, on_card)
+        self._traits, self._table = traits, traits.footprint(4 * table_words)
         self._model, self._draft, self._pools = model, draft, pools or PoolSizer(model, draft)
         self._blocks, self._draft_blocks = self._list(model), self._list(draft) if draft else []
 
     def _list(self, program: Program) -> list[_Holdings]:
         def weights(block: Block) -> dict[str, int]:
             return {
-                name: footprint(program.weights[name].bytes, card)
-                for name in argument_names((block,), "weight")
+                name: footprint(program.weights[name].bytes) for name in argument_names((block,), "weight")
             }
 
         def holdings(block: Block) -> _Holdings:
             buffers, caches = (argument_names((block,), kind) for kind in ("buffer", "cache"))
             return _Holdings(
                 weights(block),
-                {name: footprint(buffer_bytes(program.buffers[name], card), card) for name in buffers},
+                {name: footprint(self._traits.buffer_bytes(program.buffers[name])) for name in buffers},
                 {name: (program.caches[name].kind, program.caches[name].page_bytes) for name in caches},
-                weights(block.parted()[0]) if block.experts else {},
+                weights(block.split_experts()[0]) if block.experts else {},
             )
 
-        card = self._on_card
+        footprint = self._traits.footprint
         return list(map(holdings, program.blocks))
 
     def of(self, first: int, end: int, experts_in_ram: tuple[int, ...] = ()) -> StageMemory:
-        numbers = range(first or -1, end + (end == len(self._model.layers)))
-        held = _merged((self._blocks[layer + 1], layer in experts_in_ram) for layer in numbers)
+        indices, skipped = self._model.block_range(first, end), self._model.blocks[0].kind == "embedding"
+        held = _merged((self._blocks[index], index - skipped in experts_in_ram) for index in indices)
         parts = [held]
         if self._draft and has_draft(self._model, self._draft, (first, end)):
             parts.append(drafts := _merged((block, False) for block in self._draft_blocks))
@@ -131,7 +109,7 @@ class MemoryModel:
                     (drafts.caches if kind == "cache" else drafts.weights).pop(name)
         sizes = (each for part in parts for each in Counter(part.caches.values()).items())
         return StageMemory(
-            self._on_card,
+            self._traits,
             sum(sum(part.weights.values()) for part in parts),
             sum(sum(part.buffers.values()) + self._table for part in parts),
             tuple((kind, size * count) for (kind, size), count in sizes),

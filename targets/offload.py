@@ -11,15 +11,15 @@ def layers_with_experts(program: Program) -> tuple[int, ...]:
 
 
 def experts_in_ram(
-    program: Program, ledger: MemoryModel, layers: tuple[int, int], room: float, tokens: int
+    program: Program, memory: MemoryModel, layers: tuple[int, int], room: float, tokens: int
 ) -> tuple[int, ...]:
     """The fewest that leave a card room for these tokens, or else all. The first layers go first."""
     movable = [index for index in layers_with_experts(program) if index in range(*layers)]
     counts = range(len(movable))
-    fitting = (count for count in counts if ledger.of(*layers, tuple(movable[:count])).total(tokens) <= room)
+    fitting = (count for count in counts if memory.of(*layers, tuple(movable[:count])).total(tokens) <= room)
     return tuple(movable[: next(fitting, len(movable))])
 
 
 def ram_bytes(program: Program, layers: Sequence[int]) -> int:
-    blocks = tuple(program.layers[index].parted()[1] for index in layers)
+    blocks = tuple(program.layers[index].split_experts()[1] for index in layers)
     return sum(program.weights[name].bytes for name in argument_names(blocks, "weight"))

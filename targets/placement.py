@@ -3,14 +3,14 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from infc.artifact.schema.program import Program
 from infc.artifact.schema.stages import OptimizationGoal
 from infc.errors import InfcError
-from infc.targets.cuda.card import Card
+from infc.targets.catalog import TargetDevice
 from infc.targets.memory import MemoryModel, StageMemory
 from infc.targets.speed import SpeedModel
 
@@ -34,8 +34,7 @@ class PreviousPlan(NamedTuple):
 class DeviceBudget:
     """A device, and the bytes that it has for weights, buffers and KV. Infinite for a CPU of unstated size."""
 
-    name: str
-    card: Card | None
+    target: TargetDevice
     bytes: float
 
 
@@ -67,13 +66,14 @@ class SplitPlanner:
         experts_in_ram: tuple[int, ...] = (),
     ) -> None:
         self.rooms, self._model, self._fixed = rooms, model, fixed
-        kinds = {room.card is not None for room in rooms}
-        self.ledgers = {kind: MemoryModel(model, draft, table_words, kind) for kind in kinds}
-        self._memory = cache(lambda kind, layers: self.ledgers[kind].of(layers[0], layers[1], experts_in_ram))
+        self.memory_model = cache(partial(MemoryModel, model, draft, table_words))
+        self._memory = cache(
+            lambda traits, layers: self.memory_model(traits).of(layers[0], layers[1], experts_in_ram)
+        )
         self._tokens = cache(lambda stage, layers: self.memory(stage, layers).tokens_in(rooms[stage].bytes))
 
     def memory(self, stage: int, layers: LayerRange) -> StageMemory:
-        return self._memory(self.rooms[stage].card is not None, layers)
+        return self._memory(self.rooms[stage].target.traits, layers)
 
     def stage_tokens(self, split: LayerSplit) -> list[float]:
         return [self._tokens(stage, layers) for stage, layers in enumerate(split)]
@@ -99,7 +99,10 @@ class SplitPlanner:
         with memory.
         """
         needed = min(self.most_tokens(), tokens if goal == "speed" else math.inf)
-        speeds, count = [SpeedModel(self._model, room.card) for room in self.rooms], len(self.rooms)
+        speeds, count = (
+            [SpeedModel(self._model, room.target.throughput) for room in self.rooms],
+            len(self.rooms),
+        )
 
         @cache
         def front(stage: int, first: int) -> list[tuple[float, float, LayerSplit]]:

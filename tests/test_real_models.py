@@ -54,7 +54,13 @@ def test_the_readme_commands_print_paris_from_an_artifact_that_is_ready_for_both
 def logits_of(artifact, driver, tokens, prompt_length):
     """After the prompt, and after each later token, which has a step of its own."""
     pages, found = np.arange(pages_for(len(tokens)), dtype=np.int32), []
-    options = {"on_cpu": not driver, "driver": driver, "max_batch": 1, "kv_memory": 64 << 20, "check": False}
+    options = {
+        "device": "auto" if driver else "cpu",
+        "driver": driver,
+        "max_batch": 1,
+        "kv_memory": 64 << 20,
+        "check": False,
+    }
     ends = range(prompt_length, len(tokens) + 1)
     with closing(load_executor(artifact, **options)) as pipeline:
         for first, end in zip([0, *ends], ends, strict=False):

@@ -14,8 +14,8 @@ def with_lineage(new: Manifest, source: Artifact) -> Manifest:
     if _page_contents(old) != _page_contents(new):
         return new
     lineage = CacheLineage(
-        cpu=source.identity(on_cards=False),
-        cards=source.identity(on_cards=True) if _cards_agree(old, new) else None,
+        cpu=source.identity(batch_invariant=True),
+        cards=source.identity(batch_invariant=False) if _cards_agree(old, new) else None,
     )
     return new.model_copy(update={"lineage": lineage})
 

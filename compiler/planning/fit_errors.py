@@ -26,7 +26,7 @@ def shortfall(problem: PlacementProblem, planner: SplitPlanner) -> str:
         has = "" if room.bytes == math.inf else f", and has room for {format_size(room.bytes)}"
         draft = " and the draft" * has_draft(problem.main, draft_program, (first, end))
         lines.append(
-            f"  {room.name}, with layers {first} to {end - 1}"
+            f"  {room.target.name}, with layers {first} to {end - 1}"
             f"{draft}, needs {format_size(total)}{has}: "
             f"{format_size(memory.weights)} of weights, {format_size(memory.buffers)} of buffers and "
             f"{format_size(total - memory.total(0))} of KV for {problem.min_tokens:,} tokens."
@@ -68,7 +68,10 @@ def _smaller_formats(problem: PlacementProblem, names: Sequence[str]) -> list[st
 
 
 def _single_changes(problem: PlacementProblem, formats: Sequence[str]) -> Iterator[str]:
-    movable, has_cpu = layers_with_experts(problem.main), not all(target.card for target in problem.targets)
+    movable, has_cpu = (
+        layers_with_experts(problem.main),
+        any(target.traits.shares_host_memory for target in problem.targets),
+    )
     if movable and not has_cpu and problem.fits(experts_in_ram=movable):
         yield f"--target {_target_flag(problem)},cpu, which keeps some experts in RAM"
     if problem.options.split and problem.fits(by_hand=False):

@@ -13,7 +13,7 @@ from infc.compiler.planning.program import is_constant
 from infc.formats.weights import format_for
 from infc.passes.options import QUANT_MIXES
 from infc.targets.catalog import TargetDevice
-from infc.targets.memory import footprint, reserve
+from infc.targets.memory import reserve
 from infc.targets.placement import DeviceBudget, SplitPlanner, split_by_counts
 
 MIN_KV_TOKENS = 1024
@@ -47,11 +47,9 @@ class PlacementProblem:
 
     def _budget(self, target: TargetDevice) -> DeviceBudget:
         if target.memory is None:
-            return DeviceBudget(target.name, None, math.inf)
-        scratch = footprint(self.scratch_bytes[target.name], target.card is not None)
-        return DeviceBudget(
-            target.name, target.card, max(0, target.memory - reserve(target.memory) - scratch)
-        )
+            return DeviceBudget(target, math.inf)
+        scratch = target.traits.footprint(self.scratch_bytes[target.name])
+        return DeviceBudget(target, max(0, target.memory - reserve(target.memory) - scratch))
 
     def planner(
         self,

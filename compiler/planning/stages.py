@@ -97,11 +97,12 @@ def _shrink_pools(problem: PlacementProblem, tokens: int) -> PlacementProblem:
 def _host_of_experts(problem: PlacementProblem) -> TargetDevice | None:
     """A CPU beside cards takes experts in place of layers, if the cards hold all the rest and --split gives it none."""
     targets, split = problem.targets, problem.options.split
-    movable, cards = layers_with_experts(problem.main), [target for target in targets if target.card]
+    movable = layers_with_experts(problem.main)
+    cards = [target for target in targets if not target.traits.shares_host_memory]
     if not (movable and cards) or len(targets) != len(cards) + 1 or len(split or cards) != len(cards):
         return None
     holds_the_rest = replace(problem, targets=cards).fits(experts_in_ram=movable)
-    return next(target for target in targets if not target.card) if holds_the_rest or split else None
+    return next(target for target in targets if target not in cards) if holds_the_rest or split else None
 
 
 def _offload(
@@ -118,7 +119,10 @@ def _offload(
     def moved(split: LayerSplit) -> tuple[int, ...]:
         stages = zip(split, whole.rooms, strict=True)
         return sum(
-            (experts_in_ram(program, whole.ledgers[True], own, room.bytes, tokens) for own, room in stages),
+            (
+                experts_in_ram(program, whole.memory_model(room.target.traits), own, room.bytes, tokens)
+                for own, room in stages
+            ),
             (),
         )
 

@@ -98,10 +98,10 @@ class Artifact:
                 f"  {self.migration_command}"
             )
 
-    def identity(self, on_cards: bool) -> str:
-        """Stands for the artifact in the keys of pages that were computed with cards, or with none."""
+    def identity(self, batch_invariant: bool) -> str:
+        """Stands for the artifact in the keys of pages that were computed by such devices alone, or by any."""
         lineage = self.manifest.lineage
-        return (lineage.cards if on_cards else lineage.cpu) or self.checksum
+        return (lineage.cpu if batch_invariant else lineage.cards) or self.checksum
 
     @property
     def is_outdated(self) -> bool:

@@ -8,7 +8,6 @@ from statistics import median
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.program import KernelCall
 from infc.artifact.step import Step
-from infc.bench.peaks import PeakRates, card_peaks, cpu_peaks, time_segment
 from infc.bench.steps import fill_caches
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.formats.weights import FORMATS, QuantizedFormat
@@ -17,8 +16,7 @@ from infc.ir.ops.attention import page_layout
 from infc.ir.ops.base import OPS, Trait, has_trait
 from infc.ir.ops.matmul import matrix_of
 from infc.runtime.checks.kernels import kernel_functions
-from infc.runtime.devices.cuda.device import CudaDevice
-from infc.runtime.devices.cuda.discovery import describe_card
+from infc.runtime.devices.base import time_segment
 from infc.runtime.executor.local import LocalExecutor
 from infc.runtime.executor.stage import Stage
 
@@ -77,7 +75,7 @@ def _title(function: Function) -> str:
 
 
 def _number_type(function: Function, stage: Stage, rows: int) -> str:
-    if stage.device.is_card:
+    if stage.device.traits.f16_dots:
         return stage.device.arithmetic(function.name, rows)
     formats = [FORMATS[matrix_of(op).type.weight_format] for op in _matmuls(function)]
     return (
@@ -87,18 +85,12 @@ def _number_type(function: Function, stage: Stage, rows: int) -> str:
     )
 
 
-def _peaks(stage: Stage) -> PeakRates | None:
-    if isinstance(stage.device, CudaDevice):
-        return card_peaks(card) if (card := describe_card(stage.device.card)) else None
-    return cpu_peaks(stage.device)
-
-
 def profile(
     artifact: Artifact, pipeline: LocalExecutor, steps: dict[str, Step], rounds: int
 ) -> Iterator[KernelTime]:
     """A kernel runs through every layer's own weights and pages, which so come from memory as they do in a step."""
     functions = {function.name: function for function in kernel_functions(artifact)}
-    peaks = [_peaks(stage) for stage in pipeline.stages]
+    peaks = [stage.device.peak_rates() for stage in pipeline.stages]
     for stage in pipeline.stages:
         pages = max(sum(len(chunk.pages) for chunk in step.chunks) for step in steps.values())
         fill_caches(stage, pages, max(len(step.chunks) for step in steps.values()))
@@ -106,9 +98,8 @@ def profile(
         pipeline.run(step)
         for index, (stage, peak) in enumerate(zip(pipeline.stages, peaks, strict=True)):
             by_kernel: dict[str, list[KernelCall]] = {}
-            for block in stage.placement.own_blocks():
-                for call in block.calls:
-                    by_kernel.setdefault(call.kernel, []).append(call)
+            for call in stage.calls:
+                by_kernel.setdefault(call.kernel, []).append(call)
             for name, calls in by_kernel.items():
                 function = functions[name]
                 rows = row_count(function, step)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from infc.artifact.schema.program import argument_names
 from infc.artifact.step import Chunk, SamplingMetadata, Step
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout, pages_for
 from infc.runtime.executor.stage import Stage
@@ -27,8 +28,8 @@ def synthetic_step(streams: int, tokens: int, context: int, vocabulary: int, tem
 
 def fill_caches(stage: Stage, pages: int, states: int = 1) -> None:
     """With plausible numbers. Pages that were never written would cost no reading on the CPU."""
-    for name in stage.placement.names("cache"):
-        cache = stage.placement.program.caches[name]
+    for name in argument_names(stage.program.stage_blocks(*stage.info.layers), "cache"):
+        cache = stage.program.caches[name]
         if cache.kind == "state":
             stage.device.write(
                 stage.addresses["cache:" + name], np.zeros(states * cache.page_bytes, np.uint8)

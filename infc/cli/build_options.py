@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from infc.cli.options import CACHE_OPTION, ExistingPath, json_object
+from infc.cli.options import CACHE_OPTION, ExistingPath, engine_device, json_object
 from infc.errors import InfcError
 from infc.utils.paths import user_path
 from infc.utils.progress import Progress
@@ -117,7 +117,7 @@ def is_model(name: str) -> bool:
 
 
 def artifact_for(
-    name: str, on_cpu: bool, options: dict[str, Any], progress: Progress
+    name: str, device: str, options: dict[str, Any], progress: Progress
 ) -> AbstractContextManager[Path]:
     """The artifact of that name, or the model's in the build cache."""
     path = user_path(name)
@@ -137,7 +137,7 @@ def artifact_for(
         )
     from infc.compiler.build import Build
 
-    build = Build(name, progress=progress, **{"target": "cpu" if on_cpu else "auto", **given})
+    build = Build(name, progress=progress, **{"target": engine_device(device), **given})
     try:
         build.inputs  # noqa: B018
     except InfcError as error:

@@ -15,15 +15,15 @@ from infc.cli.options import (
     THREADS_OPTION,
     WEIGHTS_OPTION,
     device_option,
+    engine_device,
     pop_options,
 )
 from infc.cli.terminal import progress_bars
 from infc.errors import InfcError
 
 if TYPE_CHECKING:
-    from infc.runtime.devices.cuda.driver import Driver
+    from infc.runtime.devices.registry import Driver, DriverMaker
     from infc.runtime.engine import Engine
-    from infc.runtime.fleet.cluster_backend import DriverMaker
 
 _SIMULATED_KV_MEMORY = "256MB"
 """A simulated card's memory is this process's, so its pool does not fill the card."""
@@ -114,7 +114,7 @@ def open_engine(name: str, device: str, **options: Any) -> "Engine":
     building = pop_options(options, BUILD_OPTIONS)
     with ExitStack() as loading:
         with progress_bars(at_once=True) as progress:
-            artifact = loading.enter_context(artifact_for(name, device == "cpu", building, progress))
+            artifact = loading.enter_context(artifact_for(name, device, building, progress))
         engine = _load(artifact, device, **options)
         # A replica that starts again reads the artifact again, so a model's stays pinned in the build cache.
         weakref.finalize(engine, loading.pop_all().close)
@@ -122,6 +122,7 @@ def open_engine(name: str, device: str, **options: Any) -> "Engine":
 
 
 def _load(artifact: Path, device: str, disk_cache_key: BinaryIO | None = None, **options: Any) -> "Engine":
+    from infc.runtime.devices.registry import parse_device
     from infc.runtime.engine import Engine
 
     if disk_cache_key:
@@ -131,7 +132,7 @@ def _load(artifact: Path, device: str, disk_cache_key: BinaryIO | None = None, *
         options["driver"] = _simulator(artifact, options.get("prefill"))
         options["kv_memory"] = options.get("kv_memory") or _SIMULATED_KV_MEMORY
     with progress_bars() as progress:
-        return Engine(artifact, device="cpu" if device == "cpu" else "auto", progress=progress, **options)
+        return Engine(artifact, device=parse_device(engine_device(device)), progress=progress, **options)
 
 
 def simulated_driver(artifact: Path) -> "Driver":

@@ -97,3 +97,8 @@ WEIGHTS_OPTION = click.Option(
 THREADS_OPTION = click.Option(
     ["--threads"], type=int, help="CPU threads.  [default: one for each core that the process may use]"
 )
+
+
+def engine_device(device: str) -> str:
+    """The runtime's word for a `--device`, which is also a `--target`. Simulated cards differ only in their driver."""
+    return "auto" if device == "simulated" else device

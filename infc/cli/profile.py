@@ -14,7 +14,7 @@ from infc.bench.steps import synthetic_step
 from infc.bench.workload import Workload
 from infc.cli.build_options import BUILD_OPTIONS, artifact_for
 from infc.cli.engine_options import simulated_driver
-from infc.cli.options import pop_options
+from infc.cli.options import engine_device, pop_options
 from infc.cli.terminal import print_table, progress_bars
 from infc.errors import InfcError
 from infc.formats.kv_cache import pages_for
@@ -33,7 +33,7 @@ def run_profile(name: str, load: Workload, options: dict[str, Any], as_json: boo
     if streams > MAX_SEQUENCES:
         raise InfcError(f"A step holds at most {MAX_SEQUENCES} streams. Lower --concurrency.")
     building = pop_options(options, BUILD_OPTIONS)
-    with progress_bars() as progress, artifact_for(name, device == "cpu", building, progress) as folder:
+    with progress_bars() as progress, artifact_for(name, device, building, progress) as folder:
         artifact = open_artifact(folder, options["weights_from"], progress)
         if context > (model := artifact.manifest.model).max_context:
             raise InfcError(
@@ -42,7 +42,7 @@ def run_profile(name: str, load: Workload, options: dict[str, Any], as_json: boo
             )
         pipeline = load_executor(
             artifact,
-            on_cpu=device == "cpu",
+            device=engine_device(device),
             driver=simulated_driver(folder) if device == "simulated" else None,
             threads=options["threads"],
             max_batch=streams,

@@ -8,7 +8,8 @@ from infc.artifact.schema.program import argument_names
 from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import table_words
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
-from infc.runtime.loading.sizing import cpu_pool
+from infc.host.processor import usable_memory
+from infc.runtime.loading.sizing import host_pool
 from infc.targets.catalog import TargetDevice, targets_of
 from infc.targets.memory import MemoryModel
 from infc.targets.offload import ram_bytes
@@ -20,7 +21,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     program, planning, slots = manifest.program, manifest.planning, targets_of(manifest)
     draft = manifest.draft
     speeds = [
-        SpeedModel(program, slot.card, stage.experts_in_ram).of(*stage.layers)
+        SpeedModel(program, slot.throughput, stage.experts_in_ram).of(*stage.layers)
         for stage, slot in zip(program.stages, slots, strict=True)
     ]
     stages = [_stage(manifest, *each) for each in zip(program.stages, slots, speeds, strict=True)]
@@ -65,10 +66,8 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
 def _stage(manifest: Manifest, stage: StagePlan, slot: TargetDevice, speed: StageTime) -> dict[str, Any]:
     program, kernels = manifest.program, manifest.kernels[stage.target]
     words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
-    memory = MemoryModel(program, manifest.draft, words, bool(slot.card)).of(
-        *stage.layers, stage.experts_in_ram
-    )
-    pool = cpu_pool(stage, program.weight_bytes(*stage.layers), len(program.stages))
+    memory = MemoryModel(program, manifest.draft, words, slot.traits).of(*stage.layers, stage.experts_in_ram)
+    pool = host_pool(stage, program.weight_bytes(*stage.layers), usable_memory(), len(program.stages))
     here = int(memory.tokens_in(memory.total(0) + pool))
     in_ram = ram_bytes(program, stage.experts_in_ram)
     return {

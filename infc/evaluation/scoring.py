@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -14,12 +13,11 @@ from infc.evaluation.metrics import EvalMetrics, measure
 from infc.evaluation.predictions import predictions
 from infc.evaluation.text import MIN_CONTEXT, read_chunks, same_tokens, tokenizer_of
 from infc.runtime.config import MAX_THREADS, PathLike
-from infc.runtime.devices.cuda.driver import Driver
+from infc.runtime.devices.registry import Driver, parse_device
 from infc.runtime.loading.migration import open_artifact
 from infc.utils.progress import Progress, silent
 
 DEFAULT_CONTEXT = 512
-Device = Literal["auto", "cpu"]
 
 
 def evaluate(
@@ -29,17 +27,15 @@ def evaluate(
     reference: PathLike | None = None,
     context: int | None = None,
     chunks: int | None = None,
-    device: Device = "auto",
-    reference_device: Device | None = None,
+    device: str = "auto",
+    reference_device: str | None = None,
     threads: int | None = None,
     weights_from: PathLike | Sequence[PathLike] = (),
     driver: Driver | None = None,
     progress: Progress = silent,
 ) -> EvalMetrics:
     """Score the file `text`. The arguments are the options of `infc eval`, and `driver` is as for `Engine`."""
-    devices = device, reference_device or device
-    if unknown := set(devices) - {"auto", "cpu"}:
-        raise InfcError(f'Unknown device {unknown.pop()!r}. Choose "auto" or "cpu".')
+    devices = parse_device(device), parse_device(reference_device or device)
     if threads is not None and not 1 <= threads <= MAX_THREADS:
         raise InfcError(f"--threads must be between 1 and {MAX_THREADS}, not {threads}.")
     places = [weights_from] if isinstance(weights_from, str | os.PathLike) else weights_from
@@ -48,9 +44,7 @@ def evaluate(
     with ExitStack() as loaded:
         ours, *theirs = (
             loaded.enter_context(
-                predictions(
-                    each, tokens, on_cpu=where == "cpu", driver=driver, threads=threads, progress=progress
-                )
+                predictions(each, tokens, device=where, driver=driver, threads=threads, progress=progress)
             )
             for each, where in zip(opened, devices, strict=False)
         )

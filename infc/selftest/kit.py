@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from infc.errors import InfcError
 from infc.files.records import FrozenModel
-from infc.runtime.devices.cuda.driver import PhysicalCard
+from infc.runtime.devices.base import PhysicalCard
 from infc.selftest.suite import Suite
 from infc.targets.cuda.card import Card
 from infc.targets.cuda.cubin import runs_on

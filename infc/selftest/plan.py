@@ -16,9 +16,8 @@ from infc.artifact.reader import Artifact
 from infc.build_cache.store import digest
 from infc.errors import InfcError
 from infc.host.processor import processor_name, usable_cores
-from infc.runtime.devices.cuda.discovery import describe_cards, open_driver
-from infc.runtime.devices.cuda.driver import PhysicalCard
-from infc.runtime.devices.cuda.matching import free_memory
+from infc.runtime.devices.base import PhysicalCard
+from infc.runtime.devices.cuda.discovery import describe_cards, free_memory, open_driver
 from infc.selftest.execution.runner import RunLimits, TaskRunner
 from infc.selftest.fixtures.hardware import find_cards
 from infc.selftest.kit import ARTIFACTS, WHEELS, CardKit, kit_suite

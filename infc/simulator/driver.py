@@ -12,14 +12,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from infc.artifact.reader import Artifact
-from infc.runtime.devices.cuda.driver import (
-    MAX_PITCH,
-    MIN_OVERLAP_DRIVER,
-    CudaError,
-    Driver,
-    PhysicalCard,
-    host_bytes,
-)
+from infc.runtime.devices.base import PhysicalCard
+from infc.runtime.devices.cuda.driver import MAX_PITCH, MIN_OVERLAP_DRIVER, CudaError, Driver, host_bytes
 from infc.simulator.counters import Counters
 from infc.simulator.executor import INSTRUCTION_LIMIT, SimulatedLaunch, load_program
 from infc.simulator.memory import POISON, SPACING_BITS, Allocation, base_of, span

@@ -12,7 +12,8 @@ from functools import cache, lru_cache
 import numpy as np
 
 from infc.host.processor import usable_cores
-from infc.runtime.devices.cuda.driver import CudaError, PhysicalCard
+from infc.runtime.devices.base import PhysicalCard
+from infc.runtime.devices.cuda.driver import CudaError
 from infc.simulator.counters import KernelCounts
 from infc.simulator.instructions import lower
 from infc.simulator.instructions.builder import LAUNCH_REGISTERS, VARIABLES_AT

@@ -23,7 +23,7 @@ from infc.errors import InfcError
 from infc.formats.weights import round_up
 from infc.runtime.cache.keys import KEY_BYTES, digest
 from infc.runtime.cache.page_codec import VERSION, PageCodec
-from infc.runtime.executor.base import Slots
+from infc.runtime.cache.tiers import PageCopier
 from infc.utils.paths import user_path
 from infc.utils.sizes import format_size
 
@@ -107,10 +107,10 @@ class DiskTier:
     def __contains__(self, key: bytes) -> bool:
         return key in self._sizes
 
-    def read(self, key: bytes, ram: Slots, slot: int) -> "Future[bool]":
+    def read(self, key: bytes, ram: PageCopier, slot: int) -> "Future[bool]":
         return self._waking(self._readers.submit(self._read, key, ram, slot))
 
-    def write(self, key: bytes, ram: Slots, slot: int) -> "Future[bool]":
+    def write(self, key: bytes, ram: PageCopier, slot: int) -> "Future[bool]":
         self.remove(key)
         self._make_room(size := round_up(ram.slot_bytes + self._seal.overhead, _BLOCK))
         self._sizes[key] = size
@@ -145,7 +145,7 @@ class DiskTier:
             missing()
             self._wake()
 
-    def _read(self, key: bytes, ram: Slots, slot: int) -> bool:
+    def _read(self, key: bytes, ram: PageCopier, slot: int) -> bool:
         size = ram.slot_bytes + self._seal.overhead
         try:
             with self._folder.file(key).open("rb") as file:
@@ -159,7 +159,7 @@ class DiskTier:
         ram.store(slot, np.frombuffer(page, np.uint8))
         return True
 
-    def _write(self, key: bytes, ram: Slots, slot: int) -> bool:
+    def _write(self, key: bytes, ram: PageCopier, slot: int) -> bool:
         partial = self._folder.path / _PARTIAL
         try:
             self._folder.restore()
@@ -189,7 +189,7 @@ class DiskTier:
 class DiskView:
     """The disk tier as one pool sees it. Pools have the same keys, so all but the pages' are hashed again."""
 
-    def __init__(self, disk: DiskTier, ram: Slots, kind: CacheKind) -> None:
+    def __init__(self, disk: DiskTier, ram: PageCopier, kind: CacheKind) -> None:
         self._disk, self._ram, self._kind = disk, ram, kind
 
     def _name(self, key: bytes) -> bytes:

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from infc.artifact.schema.caches import CacheKind
-from infc.runtime.executor.base import Slots
+from infc.runtime.cache.tiers import PageCopier
 
 PageName = tuple[CacheKind, bytes]
 
@@ -35,7 +35,7 @@ class KVReceiver:
         with self._lock:
             self._used -= sum(len(self.held.pop(name, ())) for name in names)
 
-    def read(self, name: PageName, ram: Slots, slot: int) -> "Future[bool]":
+    def read(self, name: PageName, ram: PageCopier, slot: int) -> "Future[bool]":
         def store() -> bool:
             if (data := self.held.get(name)) is not None:
                 ram.store(slot, data)
@@ -50,7 +50,7 @@ class KVReceiver:
 class ReceiverView:
     """The inbox as one pool sees it."""
 
-    def __init__(self, inbox: KVReceiver, ram: Slots, kind: CacheKind, wake: Callable[[], None]) -> None:
+    def __init__(self, inbox: KVReceiver, ram: PageCopier, kind: CacheKind, wake: Callable[[], None]) -> None:
         self._inbox, self._ram, self._kind, self._wake = inbox, ram, kind, wake
 
     def __contains__(self, key: bytes) -> bool:

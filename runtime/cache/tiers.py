@@ -15,6 +15,8 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from infc.runtime.cache.pool import PagePool
 
 MAX_COPIES = 64
@@ -35,12 +37,20 @@ class CopyBatch(Protocol):
 
 
 class PageCopier(Protocol):
-    slots: int
+    """The RAM tier's slots, and the copies between them and the devices' pages."""
 
-    def back(self, slot: int) -> bool:
+    slots: int
+    slot_bytes: int
+
+    def reserve(self, slot: int) -> bool:
         """Find memory for a slot, and say whether there was any. Slots are first used in rising order."""
 
     def move(self, copies: Sequence[PageCopy], before_next_step: bool) -> CopyBatch: ...
+
+    def load(self, slot: int) -> np.ndarray:
+        """Any thread may load or store a slot that no copy is using."""
+
+    def store(self, slot: int, data: np.ndarray) -> None: ...
 
 
 class CacheTier(Protocol):
@@ -242,7 +252,7 @@ class TieredCache:
         if self._free_slots and usable(self._free_slots[-1]):
             return self._free_slots.pop()
         if self._backed < self._slots:
-            if self._mover.back(self._backed):
+            if self._mover.reserve(self._backed):
                 self._backed += 1
                 return self._backed - 1
             self._slots = self._backed

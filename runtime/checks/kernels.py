@@ -36,8 +36,7 @@ from infc.ir.ops.matmul import matrix_of
 from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
 from infc.runtime.checks.inputs import random_cache, random_input, random_step
-from infc.runtime.devices.base import BoundCall, Cleanup, Device, Event
-from infc.runtime.devices.cuda.driver import CudaError
+from infc.runtime.devices.base import BoundCall, Cleanup, Device, DriverError, Event
 from infc.runtime.executor.stage import weight_data
 from infc.runtime.timeouts import Timeout
 from infc.utils.progress import Progress, silent
@@ -160,7 +159,7 @@ class KernelCheck(Cleanup):
                 index,
                 lengths.get(str(value.type.axis), len(step.tokens)),
                 input_scale,
-                device.is_card,
+                not device.traits.int8_activations,
             )
             for index, value in enumerate(function.parameters)
         ]
@@ -218,7 +217,7 @@ class KernelCheck(Cleanup):
             CACHE_FORMATS[value.type.dtype],
             value.type.shape[0],
             value.type.shape[1],
-            is_keys and not self.device.is_card,
+            is_keys and self.device.traits.transposed_keys,
         )
 
     def _bytes(self, value: Value) -> int:
@@ -241,13 +240,13 @@ class KernelCheck(Cleanup):
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
         # After a fault every call fails, which would hide the error that names the kernel.
-        with suppress(CudaError) if error else nullcontext():
+        with suppress(DriverError) if error else nullcontext():
             return super().__exit__(kind, error, traceback)
 
     def run(self, kernel: str) -> None:
         try:
             self._run(kernel)
-        except CudaError as error:
+        except DriverError as error:
             raise error.at(f"That was in the kernel {self.function.name}, with {self.rows} rows.") from None
 
     def _run(self, kernel: str) -> None:
@@ -258,7 +257,7 @@ class KernelCheck(Cleanup):
             )
             segment.run(self.rows)
             end.record()
-            if device.is_card and not _has_ended(end, self.time_limit):
+            if device.traits.can_hang and not _has_ended(end, self.time_limit):
                 raise StuckError(
                     f"The kernel {self.function.name} hangs on {device.name}: with {self.rows} rows it has not ended "
                     f"after {self.time_limit:g} s. Try --no-overlap, and run `infc selftest`."
@@ -268,7 +267,11 @@ class KernelCheck(Cleanup):
     def _expected(self, arithmetic: Arithmetic) -> list[np.ndarray]:
         if arithmetic not in self._known:
             device = self.device
-            rounding = tensor_core_rounding(arithmetic) if device.is_card else round_to_int8_blocks
+            rounding = (
+                tensor_core_rounding(arithmetic)
+                if not device.traits.int8_activations
+                else round_to_int8_blocks
+            )
             evaluator = Evaluator(lambda op: np.empty(0), self._pages * PAGE_TOKENS, rounding=rounding)
             made = producers(walk(self.function.ops))
             evaluator.caches = {made[value]["cache"]: past.copy() for value, past in self._pasts.items()}
@@ -325,7 +328,9 @@ class KernelCheck(Cleanup):
             actual, expected = np.where(known, actual, 0), np.where(known, expected, 0)
             sizes = 1 if value.type.dtype == "i32" else np.abs(expected).max(1) + 1e-30
             if value.type.dtype == "f32" and value.type.size < _FEWEST_COLUMNS:
-                sizes = max(np.max(sizes), _USUAL_SIZE * (self.device.is_card and self.rows < _FEWEST_ROWS))
+                sizes = max(
+                    np.max(sizes), _USUAL_SIZE * (self.device.traits.f16_dots and self.rows < _FEWEST_ROWS)
+                )
             error = (np.abs(actual - expected).max(1) / sizes).max()
         return CheckResult(self.function.name, self.rows, float(error), self._allowed(value, arithmetic))
 
@@ -335,7 +340,7 @@ class KernelCheck(Cleanup):
         if self._attention and value is not self._attention.result:
             return _FP32
         dots = [op for op in walk(self.function.ops) if has_trait(op, Trait.DOT)]
-        if dots and self.device.is_card:
+        if dots and self.device.traits.f16_dots:
             return _INT8_WEIGHTS if arithmetic == "int8" else _FP16_DOT
         formats = [
             FORMATS[matrix_of(op).type.weight_format] for op in dots if has_trait(op, Trait.PACKED_MATMUL)

@@ -30,7 +30,7 @@ def check_model(
     artifact: Artifact, pipeline: LocalExecutor, steps: tuple[tuple[int, ...], ...] = RAGGED_STEPS
 ) -> CheckResult:
     generator, program = np.random.default_rng(0), artifact.manifest.program
-    on_cpu = not any(stage.device.is_card for stage in pipeline.stages)
+    on_cpu = all(stage.device.traits.int8_activations for stage in pipeline.stages)
     counts = [pages_for(sum(lengths)) for lengths in zip(*steps, strict=True)]
     pages = np.split(generator.permutation(sum(counts)).astype(np.int32), np.cumsum(counts))
     module = parse_module(artifact.read(MODEL_IR).decode())
@@ -66,8 +66,8 @@ def check_model(
     quantized = any(
         isinstance(FORMATS.get(weight.format), QuantizedFormat) for weight in program.weights.values()
     )
-    int8_activations = quantized and not all(
-        stage.device.is_card and not stage.placement.host for stage in pipeline.stages
+    int8_activations = quantized and any(
+        device.traits.int8_activations for stage in pipeline.stages for device in stage.devices
     )
     narrow_prompts = not on_cpu and any(
         ARITHMETIC_BITS[launch.arithmetic] < 16 and launch.rows[0] <= max(map(sum, steps))

@@ -12,7 +12,8 @@ from infc.errors import InfcError
 from infc.utils.progress import Progress
 
 if TYPE_CHECKING:
-    from infc.runtime.fleet.cluster_backend import ClusterBackend, DriverMaker
+    from infc.runtime.devices.registry import DriverMaker
+    from infc.runtime.fleet.cluster_backend import ClusterBackend
 
 _KNOCK_SECONDS = 5
 _SETTINGS = {
@@ -31,7 +32,7 @@ _SETTINGS = {
 def join(
     address: str,
     artifacts: Sequence[Artifact],
-    on_cpu: bool,
+    device: str,
     driver: "DriverMaker | None",
     progress: Progress,
 ) -> "ClusterBackend":
@@ -43,7 +44,7 @@ def join(
         os.environ.setdefault(name, value)
     from infc.runtime.cluster.ray_cluster import RayCluster
 
-    return RayCluster(address, artifacts, on_cpu, driver, progress)
+    return RayCluster(address, artifacts, device, driver, progress)
 
 
 def _knock(address: str) -> None:

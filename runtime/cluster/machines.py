@@ -7,50 +7,58 @@ from dataclasses import dataclass, replace
 import ray
 
 import infc
+from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError
 from infc.runtime.cluster.actors import ActorRef, on_machine
 from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
-from infc.runtime.devices.cuda.discovery import open_driver
-from infc.runtime.devices.cuda.driver import Driver
-from infc.runtime.fleet.cluster_backend import DriverMaker
+from infc.runtime.devices.base import Platform
+from infc.runtime.devices.registry import DriverMaker, platform_for
 from infc.runtime.fleet.placement import DeviceAssignment, Machine, survey
 from infc.runtime.timeouts import POLLS, Timeout
 
 
 @dataclass(frozen=True)
-class DriverFactory:
-    """How a process on any machine gets its driver."""
+class PlatformFactory:
+    """How a process on any machine gets the platforms of the workers' artifacts."""
 
-    uses_cards: bool
-    maker: DriverMaker | None
+    device: str
+    make_driver: DriverMaker | None
     artifacts: Sequence[ArtifactHandle]
+
+    def make(self, manifest: Manifest) -> Platform:
+        maker, opened = self.make_driver, map(RemoteArtifact, self.artifacts)
+        return platform_for(manifest, self.device, (lambda: maker(list(opened))) if maker else None)
+
+    def make_all(self) -> list[Platform]:
+        return [self.make(artifact.manifest) for artifact in self.artifacts]
 
     @property
     def environment(self) -> dict[str, object] | None:
         """Ray would hide the cards from a process that has reserved none."""
-        return {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}} if self.uses_cards else None
-
-    def driver(self) -> Driver | None:
-        if not self.uses_cards:
-            return None
-        return self.maker(list(map(RemoteArtifact, self.artifacts))) if self.maker else open_driver()
+        names = filter(None, (platform.visibility_variable for platform in self.make_all()))
+        variables = {f"RAY_EXPERIMENTAL_NOSET_{name}": "1" for name in names}
+        return {"env_vars": variables} if variables else None
 
 
 def _look(
-    version: str, outfit: DriverFactory, taken: Sequence[DeviceAssignment], id: str, name: str
+    version: str, platforms: PlatformFactory, taken: Sequence[DeviceAssignment], id: str, name: str
 ) -> Machine:
     if version != infc.__version__:
         raise InfcError(f"It has infc {infc.__version__}, and the server has {version}.")
-    return survey(outfit.driver(), taken, id, name)
+    return survey(platforms.make_all(), taken, id, name)
 
 
-def survey_nodes(outfit: DriverFactory, taken: Sequence[DeviceAssignment], seconds: float) -> list[Machine]:
+def survey_nodes(
+    platforms: PlatformFactory, taken: Sequence[DeviceAssignment], seconds: float
+) -> list[Machine]:
     # A process that has opened a driver holds memory on the cards until it ends.
-    look = ray.remote(max_calls=int(outfit.uses_cards), max_retries=0, runtime_env=outfit.environment)(_look)
+    look = ray.remote(
+        max_calls=int(bool(platforms.environment)), max_retries=0, runtime_env=platforms.environment
+    )(_look)
     nodes, machines = [node for node in ray.nodes() if node["Alive"]], []
     results = [
         look.options(**on_machine(node["NodeID"])).remote(
-            infc.__version__, outfit, taken, node["NodeID"], node["NodeName"]
+            infc.__version__, platforms, taken, node["NodeID"], node["NodeName"]
         )
         for node in nodes
     ]

@@ -13,10 +13,11 @@ from infc.artifact.reader import Artifact
 from infc.errors import InfcError
 from infc.runtime.cluster.actors import SIDE, ActorRef, on_machine
 from infc.runtime.cluster.files import ArtifactHandle, FileServer, files_of
-from infc.runtime.cluster.machines import DriverFactory, survey_nodes
+from infc.runtime.cluster.machines import PlatformFactory, survey_nodes
 from infc.runtime.cluster.stages import StageActor
 from infc.runtime.cluster.workers import EXPORTS, READS, RemoteWorker, WorkerActor
-from infc.runtime.fleet.cluster_backend import DriverMaker
+from infc.runtime.devices.base import Platform
+from infc.runtime.devices.registry import DriverMaker
 from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
 from infc.runtime.fleet.placement import DeviceAssignment, Machine
 from infc.utils.progress import Progress
@@ -74,11 +75,11 @@ class RayCluster:
         self,
         address: str,
         artifacts: Sequence[Artifact],
-        on_cpu: bool,
+        device: str,
         driver: DriverMaker | None,
         progress: Progress,
     ) -> None:
-        self._on_cpu, files = on_cpu, {each: files_of(each, progress) for each in dict.fromkeys(artifacts)}
+        files = {each: files_of(each, progress) for each in dict.fromkeys(artifacts)}
         self._patience = _FIRST_SURVEY_SECONDS
         paths = {stored.sha256: path for own in files.values() for path, stored in own.values()}
         with ExitStack() as undo:
@@ -92,35 +93,32 @@ class RayCluster:
                 each: ArtifactHandle(each.path, each.checksum, each.manifest, own, depot)
                 for each, own in files.items()
             }
-            uses_cards = not all(map(self.runs_on_cpu, artifacts))
-            self._outfit = DriverFactory(
-                uses_cards, driver, [self._sent[each] for each in artifacts if driver]
-            )
+            self._platforms = PlatformFactory(device, driver, [self._sent[each] for each in artifacts])
             self.close = undo.pop_all().close
 
-    def runs_on_cpu(self, artifact: Artifact) -> bool:
-        return self._on_cpu or not artifact.manifest.cards
+    def platform(self, artifact: Artifact) -> Platform:
+        return self._platforms.make(artifact.manifest)
 
     def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]:
         patience, self._patience = self._patience, _LATER_SURVEY_SECONDS
-        return survey_nodes(self._outfit, taken, patience)
+        return survey_nodes(self._platforms, taken, patience)
 
     def start(self, artifact: Artifact, worker_config: WorkerConfig, progress: Progress) -> WorkerHandle:
         assignments, sent = worker_config.assignments, self._sent[artifact]
         is_spread = len({assignment.machine for assignment in assignments}) > 1
         stages = [
-            self._actor(_Stage, f"Stage {index + 1}", assignment, sent, self._outfit, assignment)
+            self._actor(_Stage, f"Stage {index + 1}", assignment, sent, self._platforms, assignment)
             for index, assignment in enumerate(assignments if is_spread else ())
         ]
         worker = RemoteWorker(self._actor(_Worker, "The engine", assignments[0]), stages)
         with ExitStack() as undo:
             undo.callback(worker.kill)
-            worker.start(sent, self._outfit, worker_config, progress)
+            worker.start(sent, self._platforms, worker_config, progress)
             undo.pop_all()
         return worker
 
     def _actor(
         self, kind: "ray.actor.ActorClass", role: str, assignment: DeviceAssignment, *arguments: object
     ) -> ActorRef:
-        chosen = kind.options(**on_machine(assignment.machine), runtime_env=self._outfit.environment)
+        chosen = kind.options(**on_machine(assignment.machine), runtime_env=self._platforms.environment)
         return ActorRef(chosen.remote(*arguments), role, assignment.machine_name)

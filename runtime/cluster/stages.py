@@ -1,131 +1,100 @@
-"""One stage in a process of its own, on any machine. Its calls run in the order in which the engine made them."""
+"""The actor that holds one stage, on any machine. Its calls run in the order in which the engine made them."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import ray
 
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.stages import StagePlan
-from infc.runtime.cache.tiers import PageCopy
+from infc.runtime.cache.tiers import PageCopier, PageCopy
 from infc.runtime.cluster.actors import SIDE, MonitoredActor
 from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
-from infc.runtime.cluster.machines import DriverFactory
-from infc.runtime.devices.base import Device
-from infc.runtime.devices.cuda.driver import PhysicalCard
+from infc.runtime.cluster.machines import PlatformFactory
+from infc.runtime.devices.base import StageCards
+from infc.runtime.devices.registry import open_device
 from infc.runtime.executor.base import StageInfo
-from infc.runtime.executor.page_copier import LocalPageCopier
 from infc.runtime.fleet.placement import DeviceAssignment
-from infc.runtime.loading.loader import load_stages, open_card, open_cpu, room_of
+from infc.runtime.loading.loader import load_stages
 from infc.runtime.loading.sizing import LoadPlanner, StageCapacity
 
 
 @dataclass
 class StagePayload:
-    """A step, as it passes from stage to stage. Only bytes, which Ray carries far quicker than arrays."""
+    """A step, as it passes from stage to stage. It holds bytes, which Ray carries far quicker than arrays."""
 
     table: bytes
     logit_rows: tuple[int, ...]
-    values: Sequence[bytes] = ()
-    """What the stage before gave."""
+    values: Sequence[bytes]
+    """The next stage's inputs, or after a head the rows of logits."""
     seconds: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
 
 
-class Loaded(NamedTuple):
-    model: StageInfo
-    draft: StageInfo | None
-
-
 class StageActor(MonitoredActor):
-    _device: Device
-
-    def __init__(self, sent: ArtifactHandle, outfit: DriverFactory, assignment: DeviceAssignment) -> None:
+    def __init__(
+        self, handle: ArtifactHandle, platforms: PlatformFactory, assignment: DeviceAssignment
+    ) -> None:
         super().__init__()
-        self._artifact, self._outfit, self._seat = RemoteArtifact(sent), outfit, assignment
-        self._movers: dict[int, LocalPageCopier] = {}
-        self._held = ExitStack()
-
-    # Loading, in the steps of `load_pipeline`.
+        self._artifact, self._platform = RemoteArtifact(handle), platforms.make(handle.manifest)
+        self._assignment, self._held = assignment, ExitStack()
+        self._copiers: dict[int, PageCopier] = {}
 
     def unload(self) -> None:
         self._held.close()
 
-    def open_card(
-        self, stage: StagePlan, cards: Mapping[StagePlan, PhysicalCard], overlap: bool
-    ) -> int | None:
-        """Returns its room, or None for a stage on the CPU."""
-        if stage not in cards:
-            return None
-        driver = self._outfit.driver()
-        assert driver
-        self._device = self._held.enter_context(
-            closing(open_card(self._artifact, driver, stage, cards, overlap))
+    def open(self, stage: StagePlan, cards: StageCards, overlap: bool) -> StageCapacity:
+        own = self._assignment
+        device = open_device(self._platform, self._artifact, stage, cards, own.threads, overlap)
+        self._device = self._held.enter_context(closing(device))
+        self._name = f"{device.name} on {own.machine_name}"
+        return StageCapacity.of(device, own.sharers)._replace(device=self._name)
+
+    def load(self, planner: LoadPlanner, stage: StagePlan, pools: Mapping[CacheKind, int]) -> list[StageInfo]:
+        """Returns the model's stage, and the draft's if that is here too."""
+        threads = self._assignment.threads
+        self._executor = executor = load_stages(
+            self._artifact, planner, [stage], [self._device], pools, threads, self._held, True, self.report
         )
-        return self._device.room
+        infos = executor.stage_infos + (executor.draft.stage_infos if executor.draft else [])
+        return [replace(info, device=self._name) for info in infos]
 
-    def open(self, stage: StagePlan) -> StageCapacity:
-        if not self._seat.card:
-            self._device = open_cpu(self._artifact, stage, self._seat.threads, self._seat.sharers)
-            self._held.callback(self._device.close)
-        return room_of(self._device)
-
-    def load(self, sizing: LoadPlanner, stage: StagePlan, pools: Mapping[CacheKind, int]) -> Loaded:
-        own = load_stages(
-            self._artifact,
-            sizing,
-            [stage],
-            [self._device],
-            pools,
-            self._seat.threads,
-            self._held,
-            True,
-            self.report,
+    def run(self, is_draft: bool, step: StagePayload) -> StagePayload:
+        executor = self._executor.draft if is_draft else self._executor
+        assert executor
+        handle, table = executor.idle_handle(), np.frombuffer(step.table, np.int32)
+        has_head, inputs = (
+            bool(executor.stages[0].head),
+            [np.frombuffer(value, np.float32) for value in step.values],
         )
-        self._pipeline = own
-        return Loaded(own.facts[0], own.draft.facts[0] if own.draft else None)
-
-    # Steps.
-
-    def run(self, is_draft: bool, load: StagePayload) -> StagePayload:
-        pipeline = self._pipeline.draft if is_draft else self._pipeline
-        assert pipeline
-        flight, is_last = pipeline.flight(), bool(pipeline.stages[0].head)
-        inputs = [np.frombuffer(value, np.uint8) for value in load.values]
-        flight.take_over(np.frombuffer(load.table, np.int32), inputs, load.logit_rows * is_last)
-        flight.submit()
-        tokens, seconds = flight.wait(), load.seconds + flight.stage_seconds()
-        values = [array.tobytes() for array in (flight.logits().values() if is_last else flight.outputs())]
-        pipeline.spare_flights.append(flight)
-        return (
-            StagePayload(b"", (), values, seconds, tokens)
-            if is_last
-            else StagePayload(load.table, load.logit_rows, values, seconds)
-        )
+        handle.table[: len(table)] = table
+        handle.begin(len(table), step.logit_rows * has_head, inputs).submit()
+        tokens, seconds = handle.wait(), step.seconds + handle.stage_seconds()
+        values = [array.tobytes() for array in (handle.logits().values() if has_head else handle.outputs())]
+        return StagePayload(b"" if has_head else step.table, step.logit_rows, values, seconds, tokens)
 
     def check_weights(self) -> None:
-        self._pipeline.check_weights()
+        self._executor.check_weights()
 
     # Its part of each RAM slot.
 
-    def add_mover(self, number: int, slots: int, kind: CacheKind) -> None:
-        self._movers[number] = self._pipeline.mover(slots, kind)
+    def add_copier(self, number: int, slots: int, kind: CacheKind) -> None:
+        self._copiers[number] = self._executor.page_copier(slots, kind)
 
     def move(self, number: int, copies: Sequence[PageCopy]) -> None:
-        self._movers[number].move(copies, before_next_step=False).finish()
+        self._copiers[number].move(copies, before_next_step=False).finish()
 
     @ray.method(concurrency_group=SIDE)
-    def back(self, number: int, slots: range) -> int:
-        """Returns the slots that it has memory for."""
-        return next((slot for slot in slots if not self._movers[number].back(slot)), slots.stop)
+    def reserve(self, number: int, slots: range) -> int:
+        """Returns the number of slots that it has memory for."""
+        return next((slot for slot in slots if not self._copiers[number].reserve(slot)), slots.stop)
 
     @ray.method(concurrency_group=SIDE)
     def load_slot(self, number: int, slot: int) -> bytes:
-        return self._movers[number].load(slot).tobytes()
+        return self._copiers[number].load(slot).tobytes()
 
     @ray.method(concurrency_group=SIDE)
     def store_slot(self, number: int, slot: int, data: bytes) -> None:
-        self._movers[number].store(slot, np.frombuffer(data, np.uint8))
+        self._copiers[number].store(slot, np.frombuffer(data, np.uint8))

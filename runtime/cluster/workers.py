@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -15,8 +15,9 @@ from infc.runtime.chat.prompt import TokenizedPrompt
 from infc.runtime.cluster.actors import ActorRef, Heartbeat, MonitoredActor
 from infc.runtime.cluster.executor import load_remote_executor
 from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
-from infc.runtime.cluster.machines import DriverFactory
+from infc.runtime.cluster.machines import PlatformFactory
 from infc.runtime.core.statistics import Statistics
+from infc.runtime.executor.base import Executor
 from infc.runtime.fleet.cluster_backend import loader_for
 from infc.runtime.fleet.messages import PrefillResult, WorkerConfig, WorkerInfo, WorkerMessage, WorkerOutput
 from infc.runtime.fleet.worker import Worker
@@ -36,22 +37,20 @@ class WorkerActor(MonitoredActor):
     def start(
         self,
         sent: ArtifactHandle,
-        outfit: DriverFactory,
+        platforms: PlatformFactory,
         worker_config: WorkerConfig,
         stages: Sequence[ActorRef],
     ) -> WorkerInfo:
         """With no `stages`, they are all in this process."""
-        artifact = RemoteArtifact(sent)
+        artifact, manifest, assignments = RemoteArtifact(sent), sent.manifest, worker_config.assignments
+        platform = platforms.make(manifest)
         if stages:
-            load = partial(load_remote_executor, artifact.manifest, stages, worker_config.assignments)
-            self._worker = Worker(artifact, worker_config, load)
+            load: Callable[..., Executor] = partial(
+                load_remote_executor, manifest, platform.stages(manifest), stages, assignments
+            )
         else:
-            driver = (
-                outfit.driver() if any(assignment.card for assignment in worker_config.assignments) else None
-            )
-            self._worker = Worker(
-                artifact, worker_config, loader_for(artifact, worker_config.assignments, driver, self.report)
-            )
+            load = loader_for(artifact, assignments, platform, self.report)
+        self._worker = Worker(artifact, worker_config, load)
         return self._worker.capacity()
 
     def call(self, method: str, *arguments: object) -> object:
@@ -80,9 +79,16 @@ class RemoteWorker:
         return RemoteWorker, (self._host,)
 
     def start(
-        self, sent: ArtifactHandle, outfit: DriverFactory, worker_config: WorkerConfig, progress: Progress
+        self,
+        sent: ArtifactHandle,
+        platforms: PlatformFactory,
+        worker_config: WorkerConfig,
+        progress: Progress,
     ) -> None:
-        started, actors = self._host.start("start", sent, outfit, worker_config, self._stages), self._actors()
+        started, actors = (
+            self._host.start("start", sent, platforms, worker_config, self._stages),
+            self._actors(),
+        )
         pulses = [actor.start("pulse") for actor in actors]
         while not ray.wait([started], timeout=_LOADING_PULSE_SECONDS)[0]:
             progress("", 0, 0)

@@ -1,6 +1,5 @@
 """Puts an engine's parts together: the pipeline, the cache's tiers, the scheduler and speculation."""
 
-import json
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -20,7 +19,7 @@ from infc.runtime.cache.tiers import MAX_COPIES, TieredCache
 from infc.runtime.config import DEFAULT_DISK_BYTES, EngineConfig, size_in_bytes
 from infc.runtime.core.client import Mail
 from infc.runtime.core.engine_core import EngineCore
-from infc.runtime.executor.base import Executor, StageInfo, slot_bytes
+from infc.runtime.executor.base import Executor, StageInfo, page_identity, slot_bytes
 from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.scheduling.cost_model import CostModel
 from infc.runtime.scheduling.hybrid_kv_cache_manager import HybridKVCacheManager
@@ -67,9 +66,9 @@ def assemble(
         )
         undo.callback(pipeline.close)
 
-        identity, disk = _identity(artifact, pipeline), None
+        identity, disk = page_identity(artifact, pipeline), None
         slots = _ram_slots(options, pipeline, sharers, is_staging=bool(folder or inbox))
-        movers = {kind: pipeline.mover(count, kind) for kind, count in slots.items()}
+        movers = {kind: pipeline.page_copier(count, kind) for kind, count in slots.items()}
         if inbox:
             undo.callback(inbox.close)
             identity += inbox.sender.encode()
@@ -114,19 +113,11 @@ def assemble(
         )
         budget = options.step_budget and options.step_budget / 1000
         heap = (pipeline.table_words - MAX_FIXED_WORDS) // (2 if window else 1)
-        limits = SchedulerLimits(pipeline.step_tokens, heap, len(pipeline.facts), budget)
+        limits = SchedulerLimits(pipeline.step_tokens, heap, len(pipeline.stage_infos), budget)
         scheduler = Scheduler(kv_manager, costs, limits, chooser)
         max_context = min(manifest.model.max_context, pipeline.pools["pages"] * PAGE_TOKENS)
         stepper = EngineCore(pipeline, scheduler, chooser, drafter, mail, undo.pop_all())
     return stepper, InputProcessor(codec, manifest, max_context, identity)
-
-
-def _identity(artifact: Artifact, pipeline: Executor) -> bytes:
-    """All that a page's bytes depend on, beside its tokens. The artifact's covers weights and settings."""
-    stages = [[stage.is_card, *stage.layers] for stage in pipeline.facts]
-    in_ram = [layer for stage in pipeline.facts for layer in stage.experts_in_ram]
-    own = artifact.identity(on_cards=any(stage.is_card for stage in pipeline.facts))
-    return json.dumps([own, stages, *in_ram]).encode()
 
 
 def _ram_slots(
@@ -140,7 +131,11 @@ def _ram_slots(
     page, on_devices = sum(units.values()), sum(count * units[kind] for kind, count in pipeline.pools.items())
     if size is None:
         # The CPU's own pool is RAM already.
-        size = usable_memory() // 8 // sharers if any(stage.is_card for stage in pipeline.facts) else 0
+        size = (
+            usable_memory() // 8 // sharers
+            if not all(stage.traits.shares_host_memory for stage in pipeline.stage_infos)
+            else 0
+        )
     elif 0 < size < page:
         raise InfcError(
             f"--ram-cache is less than one page, which takes {format_size(page)}. Raise it, or give 0."
@@ -160,8 +155,8 @@ def _guess_costs(pipeline: Executor) -> CostModel:
         weights = (program.weights[name] for name in argument_names(blocks, "weight"))
         return sum(weight.bytes * weight.share for weight in weights)
 
-    slowest = max(pipeline.facts, key=lambda stage: weight_bytes(stage) / stage.pace.bytes_per_second)
-    pace = slowest.pace
+    slowest = max(pipeline.stage_infos, key=lambda stage: weight_bytes(stage) / stage.traits.bytes_per_second)
+    pace = slowest.traits
     return CostModel(
         weight_bytes(slowest) / pace.bytes_per_second,
         weight_bytes(slowest, with_layers=False) / weight_bytes(slowest),

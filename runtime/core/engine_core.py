@@ -40,7 +40,7 @@ class EngineCore:
         self._open: dict[Sequence, ChoiceState] = {}
         self._in_flight: deque[PreparedStep] = deque()
         self.tally, self.last_landing = StatsCollector(pipeline), 0.0
-        self.uses_cards = any(stage.is_card for stage in pipeline.facts)
+        self.uses_cards = any(stage.traits.reports_energy for stage in pipeline.stage_infos)
         self.busy_since: float | None = None
         """When the thread began what it is doing, unless it is waiting for requests. Any thread may look."""
         self.thread = threading.Thread(target=self._serve, name="infc-engine", daemon=True)
@@ -75,7 +75,7 @@ class EngineCore:
             self._read(self.mail.inbox.get())
         if self._tiers.is_moving:
             self._roster.may_admit |= self._tiers.poll()
-        while len(self._in_flight) < len(self.pipeline.facts) and (plan := self.scheduler.plan()):
+        while len(self._in_flight) < len(self.pipeline.stage_infos) and (plan := self.scheduler.plan()):
             self._submit(self._prepare(plan))
         self._tiers.flush()
         self.mail.deliver()
@@ -114,7 +114,6 @@ class EngineCore:
             self.tally.steps_ahead += 1
         self._land(oldest, tokens)
         if following and fate != "ready":
-            self.pipeline.spare_flights.append(following.flight)
             if fate == "stale":
                 self._submit(self._prepare(following.plan))
                 return
@@ -131,7 +130,6 @@ class EngineCore:
         self.busy_since = None
         self.pipeline.check_weights()
         for planned in filter(None, (*submitted, prepared)):
-            self.pipeline.spare_flights.append(planned.flight)
             for work in planned.plan.work:
                 self._roster.discard(work)
 
@@ -149,7 +147,7 @@ class EngineCore:
         if self._drafter and (drafting := [work for work in plan.work if work.draft.model_until]):
             self.mail.deliver()
             self._drafter.fill(drafting, self._open, self._wait)
-        return PreparedStep(plan, self.pipeline.flight(), self._open)
+        return PreparedStep(plan, self.pipeline, self._open)
 
     def _submit(self, planned: PreparedStep) -> None:
         planned.flight.submit()
@@ -179,7 +177,6 @@ class EngineCore:
         self.tally.landed(seconds)
         if self.scheduler.costs.is_curious(planned.plan.load):
             self.scheduler.costs.observe(planned.plan.load, max(seconds))
-        self.pipeline.spare_flights.append(planned.flight)
 
     def _answer(
         self,

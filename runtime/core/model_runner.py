@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from infc.artifact.step import Chunk, SamplingMetadata, Step
-from infc.runtime.executor.base import StepHandle
+from infc.runtime.executor.base import Executor
 from infc.runtime.generation.request_state import ChoiceState
 from infc.runtime.scheduling.scheduler import SchedulerOutput
 from infc.runtime.scheduling.sequence import Sequence
@@ -18,10 +18,10 @@ _AWAITED = array("i", [0])
 
 class PreparedStep:
     def __init__(
-        self, plan: SchedulerOutput, flight: StepHandle, choices: Mapping[Sequence, ChoiceState]
+        self, plan: SchedulerOutput, executor: Executor, choices: Mapping[Sequence, ChoiceState]
     ) -> None:
         """A sequence with no generation has ended since it was planned."""
-        self.plan, self.flight = plan, flight
+        self.plan = plan
         self.samples: dict[Sequence, int] = {}
         """The sampled row of each sequence's last known token. Those of its drafts follow."""
         self.scored: dict[Sequence, range] = {}
@@ -58,14 +58,14 @@ class PreparedStep:
                 )
             )
             row += len(tokens) or 1
-        flight.prepare(Step(chunks), logit_rows)
+        self.flight = executor.prepare(Step(chunks), logit_rows)
 
     def complete(self, before: "PreparedStep", sampled: list[int]) -> Literal["ready", "stale", "useless"]:
         """Give the step the tokens that it awaited. It is stale if one of them may change what can follow it."""
         ended, may_change_mask = 0, False
         for row, generation in self._awaited:
             token = max(0, sampled[before.samples[generation.sequence]])
-            self.flight.fill(row, token)
+            self.flight.set_token(row, token)
             ended += token in generation.stop_tokens
             may_change_mask = may_change_mask or bool(
                 generation.guide and generation.reader.may_change_mask(token)

@@ -113,12 +113,12 @@ class StatsCollector:
         self.waited, self.computed_prompt_tokens = 0.0, 0
         self._prompt = self._cached = self._answered = self._drafted = self._accepted = 0
         self._first_token, self._gaps = Histogram(), Histogram()
-        self._seconds = [0.0] * len(pipeline.facts)
+        self._seconds = [0.0] * len(pipeline.stage_infos)
         self._unit_bytes = {kind: slot_bytes(pipeline, kind) for kind in pipeline.pools}
         program = pipeline.program
         self._stages = [
             (stage.device, program.weight_bytes(*stage.layers), program.page_bytes(*stage.layers))
-            for stage in pipeline.facts
+            for stage in pipeline.stage_infos
         ]
 
     def landed(self, seconds: list[float]) -> None:

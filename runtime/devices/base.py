@@ -1,28 +1,78 @@
-"""What a stage needs from a device.
+"""The interfaces that a back end implements at run time: its platform, devices, queues, events and segments.
 
 A queue's calls take effect in order, at some time before `synchronize` returns, so the host arrays given
 to them must be left alone until then. Queues run beside each other and beside the host.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
-from infc.errors import StuckError
+from infc.artifact.reader import Artifact
+from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.stages import StagePlan
+from infc.errors import DeviceError, StuckError
 from infc.files.weight_files import WeightFile
 from infc.formats.arithmetic import Arithmetic
+from infc.targets.catalog import TargetDevice
+from infc.targets.traits import DeviceTraits
+from infc.utils.sizes import format_size
+
+
+class DriverError(DeviceError, ABC):
+    """A call to a card's driver has failed."""
+
+    is_out_of_memory: bool
+
+    @abstractmethod
+    def at(self, place: str) -> "DriverError":
+        """The same error, with a sentence that says where it happened."""
+
+
+class CardsMissing(DeviceError):
+    """The free cards do not suit an artifact. Its text is a phrase that names the cards that would."""
 
 
 class Cleanup(ExitStack):
-    """Gives nothing back once a kernel hangs, since the driver would wait for that kernel at each call."""
+    """An `ExitStack` that frees nothing once a kernel hangs, since each driver call would wait for that kernel."""
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
         if isinstance(error, StuckError):
             self.pop_all()
         return super().__exit__(kind, error, traceback)
+
+
+@dataclass(frozen=True)
+class PhysicalCard:
+    """A card in a machine, as its driver describes it."""
+
+    ordinal: int
+    title: str
+    capability: int
+    multiprocessors: int
+    shared_bytes_per_block: int
+    memory: int
+    l2_bytes: int = 0
+    clock_khz: int = 0
+    bytes_per_second: int = 0
+    """These three are 0 where the driver does not tell."""
+    machine: str = ""
+    """In a cluster, its node's id."""
+    machine_name: str = "this machine"
+    driver_version: int = 0
+    has_display: bool = False
+    in_wsl: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.title} (sm_{self.capability}, {format_size(self.memory)})"
+
+
+StageCards = Mapping[StagePlan, PhysicalCard]
+"""The card of each stage that has one. The other stages run on the host."""
 
 
 @dataclass(frozen=True)
@@ -33,27 +83,29 @@ class BoundCall:
 
 @dataclass(frozen=True)
 class StoredWeight:
+    """A weight that a device is to load."""
+
     file: str
-    """Those of one file are read by one thread."""
+    """The weights of one file are read by one thread."""
     bytes: int
     read: Callable[[], np.ndarray]
     open: Callable[[], WeightFile | None]
-    """Its file, unless the weight is random."""
+    """Opens its file, unless the weight is random."""
 
 
 @dataclass(frozen=True)
-class Pace:
-    """A rough guess at a device's speed, which serves until steps have been measured."""
+class PeakRates:
+    """The most that a device can read and multiply."""
 
     bytes_per_second: float
-    free_rows: int
-    """The rows whose arithmetic hides behind reading the weights."""
+    multiply_adds_per_second: Mapping[str, float]
+    """By number type."""
 
 
 class Segment(Protocol):
     """A list of calls that is started as one, on its device's own queue."""
 
-    def prepare(self, most_rows: int) -> None:
+    def prepare(self, max_rows: int) -> None:
         """Do now what the first run of each size would have to do."""
 
     def run(self, rows: int) -> None: ...
@@ -62,7 +114,7 @@ class Segment(Protocol):
 
 
 class Event(Protocol):
-    """A place in one queue."""
+    """A point in one queue's work."""
 
     def record(self) -> None:
         """Move to the end of the work queued so far."""
@@ -76,6 +128,8 @@ class Event(Protocol):
 
 
 class Queue(Protocol):
+    """A device's work in order: a stream on a card, or a thread on the CPU."""
+
     def write(self, address: int, data: np.ndarray, pitch: int | None = None) -> None:
         """With a pitch, the rows of a matrix of bytes lie that far apart on the device."""
 
@@ -84,30 +138,32 @@ class Queue(Protocol):
     def event(self) -> Event: ...
 
     def wait(self, event: Event) -> None:
-        """Later work waits for any device's event, where it stands now."""
+        """Make later work wait for any device's event, where it stands now."""
 
     def synchronize(self) -> None: ...
 
 
 class Device(Queue, Protocol):
+    """An open device with an artifact's kernels. It is itself the queue that runs them."""
+
     name: str
-    is_card: bool
-    pace: Pace
-    step_tokens: int
-    """The most tokens in one step."""
-    room: int
-    """The bytes that may still be allocated."""
-    spare: int
+    traits: DeviceTraits
+    free_bytes: int
+    spare_bytes: int
     """The part of its headroom that a model may take if it has to."""
 
-    def copy_queue(self) -> Queue:
-        """A queue for copies that overlap the kernels."""
+    def fingerprint(self) -> tuple[object, ...]:
+        """What can make kernels that were built elsewhere give wrong results here. If empty, a load checks none."""
+
+    def peak_rates(self) -> PeakRates | None: ...
 
     def check_sizes(self, kernel: str) -> list[int]:
         """Step sizes that between them reach all of a kernel's code."""
 
+    def launch_names(self, kernel: str, rows: int) -> list[str]: ...
+
     def arithmetic(self, kernel: str, rows: int) -> Arithmetic:
-        """In what a kernel multiplies for a step of this size."""
+        """The number type in which a kernel multiplies, for a step of this size."""
 
     def reset_scratch(self) -> bool:
         """Wipe what kernels left for each other. Returns whether their counters were at zero, as they must be."""
@@ -115,12 +171,12 @@ class Device(Queue, Protocol):
     def allocate(self, size: int) -> int: ...
 
     def place(self, data: np.ndarray) -> int:
-        """The address of a read-only copy."""
+        """Put an array on the device, and return its address. A device that shares host memory makes no copy."""
 
     def loading(
-        self, weights: Sequence[StoredWeight], loaded: Callable[[int], None]
+        self, weights: Sequence[StoredWeight], on_loaded: Callable[[int], None]
     ) -> AbstractContextManager[list[int]]:
-        """Gives their addresses at once. They hold the weights when the block ends. `loaded` is told of bytes."""
+        """Gives the weights' addresses at once. They hold the weights when the block ends."""
 
     def free(self, address: int) -> None: ...
 
@@ -129,7 +185,67 @@ class Device(Queue, Protocol):
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> Segment: ...
 
+    def copy_queue(self) -> Queue:
+        """A new queue, for copies that overlap the kernels."""
+
     def drain(self) -> None:
         """Finish the work of every queue, whether or not it fails."""
 
     def close(self) -> None: ...
+
+
+def time_segment(device: Device, segment: Segment, rows: int, rounds: int) -> list[float]:
+    """The seconds of each round, after one run that does not count."""
+    begin, end, times = device.event(), device.event(), []
+    for _ in range(1 + rounds):
+        begin.record()
+        segment.run(rows)
+        end.record()
+        end.synchronize()
+        times.append(max(end.seconds_since(begin), 1e-9))
+    return times[1:]
+
+
+class Platform(ABC):
+    """One back end on one machine: it finds devices and opens them. The defaults suit a back end with no cards."""
+
+    vendor = ""
+    visibility_variable: str | None = None
+    """The environment variable that hides its cards from a process."""
+
+    def is_available(self) -> bool:
+        return True
+
+    def kernel_files(self, manifest: Manifest) -> list[str]:
+        """The files that only its cards need."""
+        return []
+
+    def targets(self) -> list[TargetDevice]:
+        """This machine's cards, as the targets of a build."""
+        return []
+
+    def stages(self, manifest: Manifest) -> tuple[StagePlan, ...]:
+        """The stages that an artifact has when it runs here."""
+        return manifest.program.stages
+
+    def free_cards(self, machine: str, name: str, taken: Collection[object]) -> dict[PhysicalCard, int]:
+        """This machine's cards that are not `taken`, with their free memory, under its id and name in a cluster."""
+        return {}
+
+    def choose_cards(self, manifest: Manifest, free: Mapping[PhysicalCard, int]) -> StageCards:
+        """Choose among the cards of any machines, or raise `CardsMissing`. It needs no driver."""
+        return {}
+
+    def local_cards(self, manifest: Manifest, ordinals: Collection[int] | None = None) -> StageCards:
+        """Choose among this machine's cards, or those of them with these ordinals."""
+        return {}
+
+    @abstractmethod
+    def open(
+        self, artifact: Artifact, stage: StagePlan, cards: StageCards, threads: int, overlap: bool
+    ) -> Device:
+        """Open a stage's device. `overlap` lets a launch start before the one before it ends."""
+
+    @abstractmethod
+    def open_all(self, artifact: Artifact) -> Iterator[Device]:
+        """Open a device for each build of the artifact's kernels that this machine would run."""

@@ -1,79 +1,100 @@
-"""What an engine needs of its pipeline, whether the stages are in this process or on other machines."""
+"""The executor's interface, which is the same whether the stages are in this process or on other machines."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
+from infc.artifact.reader import Artifact
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.program import Program
 from infc.artifact.step import Step
+from infc.errors import InfcError
 from infc.runtime.cache.tiers import PageCopier
-from infc.runtime.devices.base import Pace
+from infc.targets.traits import DeviceTraits
 
 
 @dataclass(frozen=True)
 class StageInfo:
+    """A loaded stage, as the engine sees it. `device` and `traits` are those of its first device."""
+
     device: str
-    is_card: bool
-    pace: Pace
+    traits: DeviceTraits
     step_tokens: int
     layers: tuple[int, int]
     experts_in_ram: tuple[int, ...]
 
 
-class Slots(PageCopier, Protocol):
-    """A RAM tier. Any thread may load or store a slot that no copy is using."""
-
-    slot_bytes: int
-
-    def load(self, slot: int) -> np.ndarray: ...
-
-    def store(self, slot: int, data: np.ndarray) -> None: ...
-
-
 class StepHandle(Protocol):
-    """One step on its way. It is used again once the step has landed."""
+    """One step: prepared, then in flight from `submit` to `wait`, and then a holder of its results.
 
-    def prepare(self, step: Step, logit_rows: Sequence[int] = ()) -> None:
-        """Host work only. Logits leave the device just for the sampled rows named here."""
+    Unless it is in flight, it lasts only until its executor's next `prepare`. To drop a step, do not submit it.
+    """
 
-    def fill(self, row: int, token: int) -> None:
+    def set_token(self, row: int, token: int) -> None:
         """Give a token that was not known when the step was prepared."""
 
     def submit(self) -> None: ...
 
     def wait(self) -> list[int]:
-        """The token chosen for each sampled row. After `WeightsChanged`, call the pipeline's `check_weights`."""
+        """The token chosen for each sampled row. After `WeightsChanged`, call the executor's `check_weights`."""
 
-    def logits(self) -> dict[int, np.ndarray]: ...
+    def logits(self) -> dict[int, np.ndarray]:
+        """By sampled row, for the step's `logit_rows`."""
+
+    def outputs(self) -> list[np.ndarray]:
+        """Of a program with no head: a row for each token, for each of its outputs in order."""
 
     def stage_seconds(self) -> list[float]: ...
 
 
 class Executor(Protocol):
+    """Runs the steps of one program through its stages, several at a time."""
+
     program: Program
-    facts: list[StageInfo]
+    stage_infos: list[StageInfo]
     pools: Mapping[CacheKind, int]
+    """The pages or states of each kind that the devices hold."""
     step_tokens: int
     table_words: int
-    spare_flights: list[Any]
 
     @property
     def draft(self) -> "Executor | None":
-        """It shares a stage's device, and the page numbers."""
+        """The draft model's executor, which shares a stage's device and the page numbers."""
 
-    def flight(self) -> StepHandle: ...
+    def prepare(
+        self, step: Step, logit_rows: Sequence[int] = (), inputs: Mapping[str, np.ndarray] | None = None
+    ) -> StepHandle:
+        """Do a step's host work. Logits leave the device only for `logit_rows`. `inputs` are the program's, by name."""
 
-    def mover(self, slots: int, kind: CacheKind) -> Slots: ...
+    def page_copier(self, slots: int, kind: CacheKind) -> PageCopier: ...
 
     def check_weights(self) -> None:
-        """Hash the mapped files that were touched, and raise if one is no longer right."""
+        """Hash the mapped files that have changed, and raise if one is no longer right."""
 
     def close(self) -> None: ...
 
 
-def slot_bytes(pipeline: Executor, kind: CacheKind) -> int:
-    """One page or state, over all the stages."""
-    return sum(pipeline.program.page_bytes(*stage.layers, kind) for stage in pipeline.facts)
+def input_rows(program: Program, step: Step, inputs: Mapping[str, np.ndarray] | None) -> list[np.ndarray]:
+    """A step's inputs in the program's order, after a check of their names and shapes."""
+    given = {name: np.ascontiguousarray(rows, np.float32) for name, rows in (inputs or {}).items()}
+    shapes = {name: rows.shape for name, rows in given.items()}
+    wanted = {name: (len(step.tokens), value.row_bytes // 4) for name, value in program.inputs.items()}
+    if shapes != wanted:
+        raise InfcError(f"The program takes inputs of the shapes {wanted}, not {shapes}.")
+    return [given[name] for name in wanted]
+
+
+def slot_bytes(executor: Executor, kind: CacheKind) -> int:
+    """The size of one page or state, over all the stages."""
+    return sum(executor.program.page_bytes(*stage.layers, kind) for stage in executor.stage_infos)
+
+
+def page_identity(artifact: Artifact, executor: Executor) -> bytes:
+    """All that a page's bytes depend on, beside its tokens. The artifact's identity covers weights and settings."""
+    stages = executor.stage_infos
+    own = artifact.identity(all(stage.traits.batch_invariant for stage in stages))
+    in_ram = [layer for stage in stages for layer in stage.experts_in_ram]
+    return json.dumps([own, [[stage.traits.page_tag, *stage.layers] for stage in stages], *in_ram]).encode()

@@ -1,132 +1,148 @@
-"""Runs steps through the stages, several at a time. Stages talk through pinned host memory, never by peer copies."""
+"""The executor for stages in this process. Stages pass values through pinned host memory, never by peer copies."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.step import MAX_SEQUENCES, Step, token_words
-from infc.files.weight_files import WeightFile, WeightFileWatcher
+from infc.files.weight_files import WeightFileWatcher
+from infc.runtime.executor.base import input_rows, slot_bytes
 from infc.runtime.executor.page_copier import LocalPageCopier
-from infc.runtime.executor.stage import Stage
+from infc.runtime.executor.stage import Stage, host_allocator
 
 
 class LocalStepHandle:
-    """The host memory and the events of one step on its way."""
+    """The host memory and the events of one step. Its executor uses it for one step after another."""
 
-    def __init__(self, pipeline: "LocalExecutor") -> None:
-        self._stages, self._host_array = pipeline.stages, pipeline.allocate_host
-        self._watch, program = pipeline.watch, self._stages[0].placement.program
-        self._kinds = bool(program.window), program.has_states
-        self._table = self._host_array(4 * pipeline.table_words).view(np.int32)
-        self._tokens = self._host_array(4 * MAX_SEQUENCES).view(np.int32)
+    def __init__(self, executor: "LocalExecutor") -> None:
+        stages, self._watcher, self._last = executor.stages, executor.watcher, executor.stages[-1]
+        self._allocate = allocate = executor.allocate_host
+        self.in_flight, self.table = False, allocate(4 * executor.table_words).view(np.int32)
+        self._tokens, self._logits = allocate(4 * MAX_SEQUENCES).view(np.int32), np.empty((0, 0), np.float32)
         # Single words are far quicker through these than through NumPy.
-        self._counts, self._inputs = self._table.data, token_words(self._table)
-        self._outputs = self._tokens.data
-        last = self._stages[-1]
-        self._boundaries = [
-            [self._host_array(pipeline.step_tokens * value.row_bytes) for value in values]
-            for values in (*(stage.inputs for stage in self._stages), () if last.head else last.outputs)
+        self._counts, self._input_tokens, self._output_tokens = (
+            self.table.data,
+            token_words(self.table),
+            self._tokens.data,
+        )
+        rows = executor.step_tokens
+        arrays = [
+            [allocate(rows * value.row_bytes).view(np.float32).reshape(rows, -1) for value in values]
+            for values in (*(stage.inputs for stage in stages), () if self._last.head else self._last.outputs)
         ]
-        """Before each stage, and after the last."""
-        self._events = [(stage.device.event(), stage.device.event()) for stage in self._stages]
-        self._logits = np.empty((0, 0), np.float32)
+        self._inputs, self._outputs = arrays[0], arrays[-1]
+        self._events = [(stage.device.event(), stage.device.event()) for stage in stages]
+        self._stages = [
+            (
+                stage,
+                list(zip(map(stage.address, stage.inputs), inputs, strict=True)),
+                list(zip(map(stage.address, stage.outputs), outputs, strict=False)),
+                *events,
+            )
+            for stage, (inputs, outputs), events in zip(stages, pairwise(arrays), self._events, strict=True)
+        ]
 
-    def prepare(self, step: Step, logit_rows: Sequence[int] = ()) -> None:
-        self._expect(step.encode(self._table, *self._kinds), logit_rows)
-
-    def take_over(self, table: np.ndarray, inputs: Sequence[np.ndarray], logit_rows: Sequence[int]) -> None:
-        """Prepare a step that another machine has planned, from its table and what the stage before gave."""
-        self._table[: len(table)] = table
-        self._expect(len(table), logit_rows)
-        for array, given in zip(self._boundaries[0], inputs, strict=True):
-            array[: len(given)] = given
-
-    def outputs(self) -> list[np.ndarray]:
-        """What a stage on another machine goes on with."""
-        pairs = zip(self._boundaries[-1], self._stages[-1].outputs, strict=False)
-        return [array[: self._rows * value.row_bytes] for array, value in pairs]
-
-    def _expect(self, words: int, logit_rows: Sequence[int]) -> None:
+    def begin(self, words: int, logit_rows: Sequence[int], inputs: Sequence[np.ndarray]) -> "LocalStepHandle":
+        """Take up the step in the first `words` of the table. `inputs` are the first stage's."""
         self._words, self._logit_rows = words, logit_rows
         self._rows, _, self._samples = self._counts[:3]
+        if inputs:
+            for array, given in zip(self._inputs, inputs, strict=True):
+                array[: self._rows] = given.reshape(self._rows, -1)
         if len(logit_rows) > len(self._logits):
-            rows, size = 1 << (len(logit_rows) - 1).bit_length(), self._stages[-1].outputs[1].row_bytes
-            self._logits = self._host_array(rows * size).view(np.float32).reshape(rows, -1)
+            rows, size = 1 << (len(logit_rows) - 1).bit_length(), self._last.outputs[1].row_bytes
+            self._logits = self._allocate(rows * size).view(np.float32).reshape(rows, -1)
+        return self
 
-    def fill(self, row: int, token: int) -> None:
-        self._inputs[row] = token
+    def set_token(self, row: int, token: int) -> None:
+        self._input_tokens[row] = token
 
     def submit(self) -> None:
-        table = self._table[: self._words]
-        for index, (stage, (begin, end)) in enumerate(zip(self._stages, self._events, strict=True)):
+        self.in_flight, table, previous = True, self.table[: self._words], None
+        for stage, inputs, outputs, begin, end in self._stages:
             device = stage.device
-            if index:
-                device.wait(self._events[index - 1][1])
+            if previous:
+                device.wait(previous)
             begin.record()
-            stage.write_table(table)
-            for value, array in zip(stage.inputs, self._boundaries[index], strict=True):
-                device.write(stage.address(value), array[: self._rows * value.row_bytes])
-            stage.body.run(self._rows)
-            if not stage.head:
-                for value, array in zip(stage.outputs, self._boundaries[index + 1], strict=True):
-                    device.read(stage.address(value), array[: self._rows * value.row_bytes])
-            elif self._samples:
-                stage.head.run(self._samples)
+            stage.run(table, self._rows, inputs, outputs)
+            if stage.head and self._samples:
+                stage.head(self._samples)
                 tokens, logits = stage.outputs
                 device.read(stage.address(tokens), self._tokens[: self._samples])
-                for place, row in enumerate(self._logit_rows):
-                    device.read(stage.address(logits) + row * logits.row_bytes, self._logits[place])
+                for index, row in enumerate(self._logit_rows):
+                    device.read(stage.address(logits) + row * logits.row_bytes, self._logits[index])
             end.record()
+            previous = end
 
     def wait(self) -> list[int]:
         # The last stage has waited for all the others.
         self._events[-1][1].synchronize()
-        self._watch.check()
-        return self._outputs[: self._samples].tolist()
+        self.in_flight = False
+        self._watcher.check()
+        return self._output_tokens[: self._samples].tolist()
 
     def logits(self) -> dict[int, np.ndarray]:
         return dict(zip(self._logit_rows, self._logits, strict=False)) if self._logit_rows else {}
+
+    def outputs(self) -> list[np.ndarray]:
+        return [array[: self._rows] for array in self._outputs]
 
     def stage_seconds(self) -> list[float]:
         return [end.seconds_since(begin) for begin, end in self._events]
 
 
 class LocalExecutor:
+    """It owns the stages' devices, and closes them."""
+
     def __init__(
         self,
         stages: Sequence[Stage],
         pools: Mapping[CacheKind, int],
         table_words: int,
         draft: "LocalExecutor | None" = None,
-        mapped_files: Iterable[WeightFile | None] = (),
     ) -> None:
-        self.watch = WeightFileWatcher(mapped_files)
         self.stages, self.pools, self.table_words, self.draft = list(stages), pools, table_words, draft
-        self.pages, self.step_tokens = pools["pages"], min(stage.step_tokens for stage in stages)
-        self.program, self.facts = stages[0].placement.program, [stage.facts for stage in stages]
-        self.allocate_host = max(
-            (stage.device for stage in stages), key=lambda device: device.is_card
-        ).allocate_host
-        self.spare_flights: list[LocalStepHandle] = []
+        self.program, self.stage_infos = stages[0].program, [stage.info for stage in stages]
+        self.pages, self.step_tokens = pools["pages"], min(stage.info.step_tokens for stage in stages)
+        self.allocate_host = host_allocator(stage.device for stage in stages)
+        # The model checks every drafted token, so the draft's files are watched with the model's steps.
+        self._watched = [] if self.program.task == "draft" else [*stages, *(draft.stages if draft else ())]
+        self.watcher = WeightFileWatcher(file for stage in self._watched for file in stage.mapped_files)
+        self._table_parts = bool(self.program.window), self.program.has_states
+        self._handles: list[LocalStepHandle] = []
 
-    def flight(self) -> LocalStepHandle:
-        return self.spare_flights.pop() if self.spare_flights else LocalStepHandle(self)
+    def idle_handle(self) -> LocalStepHandle:
+        for handle in self._handles:
+            if not handle.in_flight:
+                return handle
+        self._handles.append(LocalStepHandle(self))
+        return self._handles[-1]
 
-    def mover(self, slots: int, kind: CacheKind) -> LocalPageCopier:
-        return LocalPageCopier(self, slots, kind)
+    def prepare(
+        self, step: Step, logit_rows: Sequence[int] = (), inputs: Mapping[str, np.ndarray] | None = None
+    ) -> LocalStepHandle:
+        rows = input_rows(self.program, step, inputs) if inputs or self.program.inputs else ()
+        handle = self.idle_handle()
+        return handle.begin(step.encode(handle.table, *self._table_parts), logit_rows, rows)
+
+    def page_copier(self, slots: int, kind: CacheKind) -> LocalPageCopier:
+        ranks = [rank for stage in self.stages for rank in stage.ranks if rank.cache_groups]
+        return LocalPageCopier(ranks, kind, slots, slot_bytes(self, kind), self.allocate_host)
 
     def check_weights(self) -> None:
-        self.watch.check_again()
+        self.watcher.check_again()
 
-    def run(self, step: Step) -> list[int]:
-        """One step from start to end."""
-        flight = self.flight()
-        flight.prepare(step)
-        flight.submit()
-        tokens = flight.wait()
-        self.spare_flights.append(flight)
-        return tokens
+    def run(self, step: Step, inputs: Mapping[str, np.ndarray] | None = None) -> list[int]:
+        """Run one step from start to end."""
+        self._last_run = self.prepare(step, (), inputs)
+        self._last_run.submit()
+        return self._last_run.wait()
+
+    def output(self, name: str) -> np.ndarray:
+        """A named output of the last `run`, of a program with no head."""
+        return dict(zip(self.program.outputs, self._last_run.outputs(), strict=True))[name].copy()
 
     def logits(self, sample: int) -> np.ndarray:
         """One row of the raw logits of the last `run`."""
@@ -139,14 +155,12 @@ class LocalExecutor:
 
     def close(self) -> None:
         stages, self.stages = self.stages, []
-        self.watch.close()
+        self.watcher.close()
         # Any queue may still use the pinned memory of another device.
-        devices = dict.fromkeys(
-            filter(None, (each for stage in stages for each in (stage.placement.host, stage.device)))
-        )
+        devices = dict.fromkeys(device for stage in stages for device in reversed(stage.devices))
         for device in devices:
             device.drain()
         for device in reversed(devices):
             device.close()
-        for stage in (*stages, *(self.draft.stages if self.draft else ())):
+        for stage in self._watched:
             stage.mapped_files.clear()

@@ -22,12 +22,12 @@ class _Span(NamedTuple):
 
 
 class PagePacker:
-    def __init__(self, pipeline: Executor, kind: CacheKind) -> None:
-        spans, self.bytes, program = {}, 0, pipeline.program
-        for stage in pipeline.facts:
+    def __init__(self, executor: Executor, kind: CacheKind) -> None:
+        spans, self.bytes, program = {}, 0, executor.program
+        for stage in executor.stage_infos:
             for (own, size), names in program.cache_groups(*stage.layers).items():
                 for name in names if own == kind else ():
-                    is_transposed = not stage.is_card and name.startswith("keys.")
+                    is_transposed = stage.traits.transposed_keys and name.startswith("keys.")
                     spans[name] = _Span(program.caches[name], self.bytes, is_transposed)
                     self.bytes += size
         self._spans, self._seal = [spans[name] for name in sorted(spans)], ChecksumCodec()

@@ -5,20 +5,18 @@ from functools import partial
 from typing import Protocol
 
 from infc.artifact.reader import Artifact
-from infc.runtime.devices.cuda.driver import Driver
+from infc.runtime.devices.base import Platform
+from infc.runtime.devices.registry import Driver, select_platform
 from infc.runtime.executor.base import Executor
 from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
 from infc.runtime.fleet.placement import DeviceAssignment, Machine, survey
 from infc.runtime.fleet.worker import Worker
-from infc.runtime.loading.loader import driver_for, load_executor
+from infc.runtime.loading.loader import load_executor
 from infc.utils.progress import Progress
-
-DriverMaker = Callable[[Sequence[Artifact]], Driver]
-"""Called on each machine, with each worker's artifact."""
 
 
 class ClusterBackend(Protocol):
-    def runs_on_cpu(self, artifact: Artifact) -> bool: ...
+    def platform(self, artifact: Artifact) -> Platform: ...
 
     def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]: ...
 
@@ -28,22 +26,23 @@ class ClusterBackend(Protocol):
 
 
 class LocalCluster:
-    def __init__(self, on_cpu: bool, driver: Driver | None, cpu_fallback: bool) -> None:
-        self._on_cpu, self._driver, self._cpu_fallback = on_cpu, driver, cpu_fallback
-        self._has_cards = False
+    def __init__(self, device: str, driver: Driver | None, cpu_fallback: bool) -> None:
+        self._choice = device, driver, cpu_fallback
+        self._platforms: dict[Artifact, Platform] = {}
 
-    def runs_on_cpu(self, artifact: Artifact) -> bool:
-        if self._on_cpu or not (driver := driver_for(artifact, self._driver, self._cpu_fallback)):
-            return True
-        self._driver, self._has_cards = driver, True
-        return False
+    def platform(self, artifact: Artifact) -> Platform:
+        if artifact not in self._platforms:
+            self._platforms[artifact] = select_platform(artifact, *self._choice)
+        return self._platforms[artifact]
 
     def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]:
-        return [survey(self._driver if self._has_cards else None, taken)]
+        return [survey(self._platforms.values(), taken)]
 
     def start(self, artifact: Artifact, worker_config: WorkerConfig, progress: Progress) -> WorkerHandle:
         return Worker(
-            artifact, worker_config, loader_for(artifact, worker_config.assignments, self._driver, progress)
+            artifact,
+            worker_config,
+            loader_for(artifact, worker_config.assignments, self.platform(artifact), progress),
         )
 
     def close(self) -> None:
@@ -51,18 +50,16 @@ class LocalCluster:
 
 
 def loader_for(
-    artifact: Artifact, assignments: Sequence[DeviceAssignment], driver: Driver | None, progress: Progress
+    artifact: Artifact, assignments: Sequence[DeviceAssignment], platform: Platform, progress: Progress
 ) -> Callable[..., Executor]:
     """For a worker whose stages are all in this process."""
     ordinals = {assignment.card.ordinal for assignment in assignments if assignment.card}
     return partial(
         load_executor,
         artifact,
-        on_cpu=not ordinals,
-        driver=driver,
+        platform,
         threads=sum(assignment.threads for assignment in assignments if not assignment.card)
         or assignments[0].threads,
-        cpu_fallback=False,
         progress=progress,
         ordinals=ordinals,
         sharers=-(-assignments[0].sharers // len(assignments)),

@@ -39,7 +39,7 @@ class KVExporter:
     def __init__(self, stepper: EngineCore, ask: Ask, kind: CacheKind) -> None:
         self._ask, self._pool = ask, stepper.scheduler.kv_manager.pools[kind].pool
         self._transfer = PagePacker(stepper.pipeline, kind)
-        self._slots = stepper.pipeline.mover(_piece(self._transfer), kind)
+        self._slots = stepper.pipeline.page_copier(_piece(self._transfer), kind)
         self._lock = threading.Lock()
 
     def export(self, keys: Sequence[bytes]) -> np.ndarray:
@@ -50,7 +50,7 @@ class KVExporter:
     def _copy(self, keys: Sequence[bytes]) -> int:
         found = takewhile(self._pool.by_key.__contains__, keys[: self._slots.slots])
         copies = (PageCopy(self._pool.by_key[key], slot, to_device=False) for slot, key in enumerate(found))
-        backed = list(takewhile(lambda copy: self._slots.back(copy.slot), copies))
+        backed = list(takewhile(lambda copy: self._slots.reserve(copy.slot), copies))
         self._slots.move(backed, before_next_step=False).finish()
         return len(backed)
 

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MAX_SEQUENCES
@@ -12,8 +12,8 @@ from infc.errors import InfcError
 from infc.runtime.config import DEFAULT_DISK_BYTES, EngineConfig, Spread, size_in_bytes
 from infc.runtime.core.builder import corpus_for
 from infc.runtime.core.client import Mail
-from infc.runtime.devices.cuda.driver import Driver
-from infc.runtime.fleet.cluster_backend import ClusterBackend, DriverMaker, LocalCluster
+from infc.runtime.devices.registry import Driver, DriverMaker
+from infc.runtime.fleet.cluster_backend import ClusterBackend, LocalCluster
 from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
 from infc.runtime.fleet.placement import DeviceAssignment, ResourceRequest, place
 from infc.runtime.fleet.replica_client import ReplicaClient
@@ -47,7 +47,7 @@ def launch(
     posts = _posts(artifact, options, spread, progress)
     with ExitStack() as resources, ExitStack() as undo:
         artifacts = [post.artifact for post in posts]
-        site = _open_site(spread.cluster, artifacts, options.device == "cpu", driver, cpu_fallback, progress)
+        site = _open_site(spread.cluster, artifacts, options.device, driver, cpu_fallback, progress)
         staff = _Staff(resources.enter_context(closing(site)), posts, options.threads)
         workers = staff.start_all(progress, undo)
         members = [
@@ -69,7 +69,7 @@ def _posts(artifact: Artifact, options: EngineConfig, spread: Spread, progress: 
         check_match(artifact, prefill)
     corpus = corpus_for(artifact, options, progress)
     # Replicas keep a prefill worker's pages too, and their keys do not say whether it had cards.
-    sender = prefill.identity(on_cards=True) if prefill else None
+    sender = prefill.identity(batch_invariant=False) if prefill else None
     worker_config = WorkerConfig(options, (), corpus, sender, spread.step_timeout)
     posts = [
         _Post(
@@ -106,26 +106,26 @@ def _share(options: EngineConfig, index: int, spread: Spread) -> EngineConfig:
 def _open_site(
     address: str | None,
     artifacts: list[Artifact],
-    on_cpu: bool,
+    device: str,
     driver: Driver | DriverMaker | None,
     cpu_fallback: bool,
     progress: Progress,
 ) -> ClusterBackend:
     if address is None:
-        return LocalCluster(on_cpu, driver(artifacts) if callable(driver) else driver, cpu_fallback)
+        return LocalCluster(device, driver(artifacts) if callable(driver) else driver, cpu_fallback)
     if not (driver is None or callable(driver)):
         raise InfcError("A driver belongs to one process. For a cluster, give a function that makes one.")
     from infc.runtime.cluster import join
 
-    return join(address, artifacts, on_cpu, driver, progress)
+    return join(address, artifacts, device, driver, progress)
 
 
 class _Staff:
     def __init__(self, site: ClusterBackend, posts: list[_Post], threads: int | None) -> None:
         self._site, self._threads, self._lock = site, threads, threading.Lock()
-        on_cpu = cache(site.runs_on_cpu)
         self._needs = {
-            post: ResourceRequest(post.name, post.artifact.manifest, on_cpu(post.artifact)) for post in posts
+            post: ResourceRequest(post.name, post.artifact.manifest, site.platform(post.artifact))
+            for post in posts
         }
         self._seats: dict[_Post, tuple[DeviceAssignment, ...]] = {}
 

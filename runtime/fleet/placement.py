@@ -1,7 +1,7 @@
 """Gives each stage of each worker a machine, and a card or a share of the cores."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,9 +9,7 @@ from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.stages import StagePlan
 from infc.errors import DeviceError
 from infc.host.processor import usable_cores, usable_memory
-from infc.runtime.devices.cuda.driver import Driver, PhysicalCard
-from infc.runtime.devices.cuda.matching import check_driver, choose_cards, free_memory, required_cards
-from infc.runtime.loading.sizing import stages_of
+from infc.runtime.devices.base import CardsMissing, PhysicalCard, Platform
 from infc.targets.offload import ram_bytes
 
 
@@ -24,7 +22,6 @@ class Machine:
     memory: int
     cards: Mapping[PhysicalCard, int]
     """Those that no worker has, with their free memory."""
-    driver_version: int
 
 
 @dataclass(frozen=True)
@@ -44,16 +41,20 @@ class DeviceAssignment:
 class ResourceRequest(NamedTuple):
     name: str
     manifest: Manifest
-    on_cpu: bool
+    platform: Platform
 
 
 def survey(
-    driver: Driver | None, taken: Collection[DeviceAssignment], id: str = "", name: str = "this machine"
+    platforms: Iterable[Platform],
+    taken: Collection[DeviceAssignment],
+    id: str = "",
+    name: str = "this machine",
 ) -> Machine:
-    cards = [replace(card, machine=id) for card in driver.cards()] if driver else []
-    used = {assignment.card for assignment in taken}
-    free = {card: free_memory(driver, card) for card in cards if driver and card not in used}
-    return Machine(id, name, usable_cores(), usable_memory(), free, driver.version() if driver else 0)
+    """What this machine has free, for workers on these platforms."""
+    cards: dict[PhysicalCard, int] = {}
+    for platform in {type(each): each for each in platforms}.values():
+        cards |= platform.free_cards(id, name, {assignment.card for assignment in taken})
+    return Machine(id, name, usable_cores(), usable_memory(), cards)
 
 
 def place(
@@ -83,8 +84,8 @@ def place(
 def _place_one(
     need: ResourceRequest, machines: Sequence[Machine], taken: Sequence[DeviceAssignment]
 ) -> list[DeviceAssignment]:
-    stages, program = stages_of(need.manifest, need.on_cpu), need.manifest.program
-    own = {} if need.on_cpu else _card_seats(need, machines, taken)
+    stages, program = need.platform.stages(need.manifest), need.manifest.program
+    own = _card_seats(need, machines, taken)
     for stage in (stage for stage in stages if stage not in own):
         weights, near = (
             program.weight_bytes(*stage.layers),
@@ -98,26 +99,22 @@ def _place_one(
 def _card_seats(
     need: ResourceRequest, machines: Sequence[Machine], taken: Sequence[DeviceAssignment]
 ) -> dict[StagePlan, DeviceAssignment]:
-    manifest, used, by_id = (
-        need.manifest,
-        {assignment.card for assignment in taken},
-        {each.id: each for each in machines},
-    )
-    room = {card: free for machine in machines for card, free in machine.cards.items() if card not in used}
-    if (cards := choose_cards(manifest, room)) is None:
-        left = ", ".join(f"{card} on {by_id[card.machine].name}" for card in room) or "none"
+    used, program = {assignment.card for assignment in taken}, need.manifest.program
+    free = {card: size for machine in machines for card, size in machine.cards.items() if card not in used}
+    try:
+        cards = need.platform.choose_cards(need.manifest, free)
+    except CardsMissing as required:
+        left = ", ".join(f"{card} on {card.machine_name}" for card in free) or "none"
         raise DeviceError(
-            f"{need.name} needs {required_cards(manifest)}, and the free cards are: {left}. Add cards, ask for fewer "
+            f"{need.name} needs {required}, and the free cards are: {left}. Add cards, ask for fewer "
             "workers, or compile it for the cards that there are."
+        ) from None
+    return {
+        stage: DeviceAssignment(
+            card.machine, card.machine_name, card, ram_bytes(program, stage.experts_in_ram)
         )
-    assignments = {}
-    for stage, card in cards.items():
-        machine = by_id[card.machine]
-        check_driver(manifest, stage, machine.driver_version, machine.name)
-        assignments[stage] = DeviceAssignment(
-            machine.id, machine.name, card, ram_bytes(manifest.program, stage.experts_in_ram)
-        )
-    return assignments
+        for stage, card in cards.items()
+    }
 
 
 def _for_cpu(

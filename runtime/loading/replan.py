@@ -12,31 +12,34 @@ from infc.targets.memory import MemoryModel, reserve
 from infc.targets.offload import experts_in_ram
 from infc.targets.placement import DeviceBudget, LayerSplit, SplitPlanner
 
-_NEARLY = 0.95
+_ACCEPTED_SHARE = 0.95
+"""A plan stays while it holds this share of the tokens that it was made for."""
 
 
-def split_for(
-    manifest: Manifest, draft: Program | None, table_words: int, free: Sequence[int | None], wanted: int
+def replan_layers(
+    manifest: Manifest,
+    draft: Program | None,
+    table_words: int,
+    stages: Sequence[StagePlan],
+    free: Sequence[int | None],
+    wanted: int,
 ) -> LayerSplit:
-    """`free` is each card's room, and None for a CPU. `wanted` is the most tokens that the engine would keep."""
-    stages, planning = manifest.program.stages, manifest.planning
-    planned = tuple(stage.layers for stage in stages)
+    """`free` is the free memory of each device that has its own. The engine would keep up to `wanted` tokens."""
+    planning, planned = manifest.planning, tuple(stage.layers for stage in stages)
     # The kind of device decides a layer's arithmetic.
-    if manifest.deterministic or len(stages) == 1 or planning.hosts_experts:
+    if manifest.deterministic or len(stages) == 1 or planning.hosts_experts or set(free) == {None}:
         return planned
-    rooms = [
+    budgets = [
         DeviceBudget(
-            slot.name,
-            slot.card,
-            (slot.cap - reserve(slot.cap) if slot.cap else math.inf) if room is None else room,
+            target, (target.cap - reserve(target.cap) if target.cap else math.inf) if own is None else own
         )
-        for slot, room in zip(targets_of(manifest), free, strict=True)
+        for target, own in zip(targets_of(manifest), free, strict=True)
     ]
-    planner = SplitPlanner(manifest.program, draft, table_words, rooms)
+    planner = SplitPlanner(manifest.program, draft, table_words, budgets)
     held = planner.tokens(planned)
     expected = min(wanted, *(math.inf if stage.kv_tokens is None else stage.kv_tokens for stage in stages))
     # A split that is the user's own gives way only if it cannot run.
-    if held and (planning.by_hand or held >= _NEARLY * expected):
+    if held and (planning.by_hand or held >= _ACCEPTED_SHARE * expected):
         return planned
     split = planner.choose(planning.goal, min(planning.tokens, wanted))
     if planner.tokens(split) <= held:
@@ -49,14 +52,14 @@ def split_for(
     return split
 
 
-def experts_for(
-    manifest: Manifest, stage: StagePlan, ledger: MemoryModel, room: int, wanted: int
+def replan_experts(
+    manifest: Manifest, stage: StagePlan, memory: MemoryModel, free: int, wanted: int
 ) -> tuple[int, ...]:
     planning, planned = manifest.planning, stage.experts_in_ram
     if manifest.deterministic or not planning.hosts_experts:
         return planned
-    tokens = int(_NEARLY * min(wanted, planning.tokens, stage.kv_tokens or wanted))
-    if len(needed := experts_in_ram(manifest.program, ledger, stage.layers, room, tokens)) <= len(planned):
+    tokens = int(_ACCEPTED_SHARE * min(wanted, planning.tokens, stage.kv_tokens or wanted))
+    if len(needed := experts_in_ram(manifest.program, memory, stage.layers, free, tokens)) <= len(planned):
         return planned
     logging.getLogger("infc").warning(
         "Less memory is free on %s than planned, so the experts of %d of its layers stay in RAM, not %d.",

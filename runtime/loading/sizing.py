@@ -12,14 +12,16 @@ from infc.artifact.step import table_words
 from infc.errors import DeviceError, InfcError
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
-from infc.runtime.devices.cuda.driver import CudaError
-from infc.runtime.loading.replan import experts_for, split_for
-from infc.targets.memory import MemoryModel, has_draft
+from infc.runtime.devices.base import Device, DriverError
+from infc.runtime.loading.replan import replan_experts, replan_layers
+from infc.targets.memory import MemoryModel, StageMemory, has_draft
+from infc.targets.placement import LayerRange
 from infc.targets.pools import PoolSizer
+from infc.targets.traits import DeviceTraits
 from infc.utils.sizes import format_size
 
 _Loaded = TypeVar("_Loaded")
-_LEAST_TOKENS = 4096
+_MIN_POOL_TOKENS = 4096
 """A pool that would hold fewer takes from the card's headroom."""
 _PROCESS_BYTES = 512 << 20
 """For Python, the tokenizer, grammars and requests."""
@@ -28,58 +30,72 @@ _SMALLER_POOLS = 0.9, 0.75, 0.5, 0.25, 0.1, 0
 
 
 class StageCapacity(NamedTuple):
+    """The memory that a stage's open device offers."""
+
     device: str
-    is_card: bool
-    bytes: int
-    spare: int = 0
-    """The part of a card's headroom that the model may take if it has to."""
+    traits: DeviceTraits
+    free_bytes: int
+    spare_bytes: int
+    """What the model may take besides, if it has to."""
+    host_memory: int
+    sharers: int
+    """The stages that divide the host's memory."""
+
+    @classmethod
+    def of(cls, device: Device, sharers: int) -> "StageCapacity":
+        return cls(
+            device.name, device.traits, device.free_bytes, device.spare_bytes, usable_memory(), sharers
+        )
+
+    def share_for(self, stage: StagePlan, weights: int) -> "StageCapacity":
+        """A stage has all of a device's own memory, but only a part of the host's."""
+        if not self.traits.shares_host_memory:
+            return self
+        usual, most = (
+            host_pool(stage, weights, self.host_memory, self.sharers, is_stated)
+            for is_stated in (False, True)
+        )
+        scratch = self.host_memory - self.free_bytes
+        return self._replace(free_bytes=weights + usual - scratch, spare_bytes=most - usual)
 
 
-def cpu_pool(stage: StagePlan, weights: int, sharers: int, is_stated: bool = False) -> int:
-    """What a CPU stage may take beside its `weights`, when that many stages share the machine.
+def host_pool(stage: StagePlan, weights: int, memory: int, sharers: int, is_stated: bool = False) -> int:
+    """What a stage may take of the host's `memory` beside its `weights`, when that many stages share the machine.
 
     The pools get half of the memory, or the size that a stage was compiled for, but no more than the weights and the
     process leave. Mapped weights can be read again from disk, so they give way to an eighth, or to a stated size.
     """
-    memory = usable_memory()
     left = max(memory - _PROCESS_BYTES - (0 if is_stated else weights), memory // 8)
     return min(stage.memory - weights, left) if stage.memory else min(memory // 2, left) // sharers
 
 
-def stages_of(manifest: Manifest, on_cpu: bool) -> tuple[StagePlan, ...]:
-    """An artifact for cards is one stage on the CPU."""
-    if on_cpu and manifest.cards:
-        return (
-            StagePlan(target="cpu", memory=None, layers=(0, len(manifest.program.layers)), kv_tokens=None),
-        )
-    return manifest.program.stages
-
-
 class LoadPlanner:
+    """Fits a manifest's plan to the memory that is free now, wherever the stages are."""
+
     def __init__(
         self,
         manifest: Manifest,
         max_batch: int,
         kv_memory: int | None,
-        context: int | None,
         with_draft: bool,
         scheduled: bool,
+        context: int | None = None,
     ) -> None:
         model, program = manifest.model, manifest.program
         self.manifest, self._context = manifest, context or model.max_context
         self.draft = manifest.draft if with_draft else None
-        self.words = table_words(model.max_context, model.vocabulary, bool(program.window))
+        self.table_words = table_words(model.max_context, model.vocabulary, bool(program.window))
         self._pools = PoolSizer(program, self.draft, max_batch, frees=scheduled)
         self._pages = _wanted_pages(self._pools, max_batch * pages_for(self._context), kv_memory)
         self._is_size_given, self._fitted_pages = kv_memory is not None, 0
 
     def retrying(self, load: Callable[[], _Loaded]) -> _Loaded:
-        """`load` calls `fit`, and gives everything back if it fails."""
+        """Run `load` with smaller pools until the driver has the memory. It calls `fit`, and frees all if it fails."""
         smaller: list[int] | None = None
         while True:
             try:
                 return load()
-            except CudaError as error:
+            except DriverError as error:
                 if not error.is_out_of_memory:
                     raise
                 tried = self._fitted_pages
@@ -97,23 +113,20 @@ class LoadPlanner:
                 self._pages * PAGE_TOKENS,
             )
 
-    def split(self, stages: Sequence[StagePlan], free: Sequence[int | None]) -> list[StagePlan]:
-        """The stages, with the layers that each gets. `free` is each card's room, and None for a CPU."""
-        if all(room is None for room in free):
-            return list(stages)
-        layers = split_for(self.manifest, self.draft, self.words, free, self._pages * PAGE_TOKENS)
-        return [stage.model_copy(update={"layers": own}) for stage, own in zip(stages, layers, strict=True)]
-
     def fit(
-        self, stages: Sequence[StagePlan], rooms: Sequence[StageCapacity]
+        self, planned: Sequence[StagePlan], capacities: Sequence[StageCapacity]
     ) -> tuple[list[StagePlan], dict[CacheKind, int]]:
-        """The stages, with the experts that each leaves in RAM, and the size of each pool."""
+        """The stages, with the layers and the experts in RAM that suit their devices, and the size of each pool."""
         manifest, fitted, pages, wanted = self.manifest, [], self._pages, self._pages * PAGE_TOKENS
-        for stage, room in zip(stages, rooms, strict=True):
-            ledger = MemoryModel(manifest.program, self.draft, self.words, room.is_card, self._pools)
-            in_ram = experts_for(manifest, stage, ledger, room.bytes, wanted) if room.is_card else ()
+        free = [None if each.traits.shares_host_memory else each.free_bytes for each in capacities]
+        split = replan_layers(manifest, self.draft, self.table_words, planned, free, wanted)
+        for stage, layers, capacity, own in zip(planned, split, capacities, free, strict=True):
+            stage = stage.model_copy(update={"layers": layers})
+            model = MemoryModel(manifest.program, self.draft, self.table_words, capacity.traits, self._pools)
+            in_ram = () if own is None else replan_experts(manifest, stage, model, own, wanted)
             fitted.append(stage.model_copy(update={"experts_in_ram": in_ram}))
-            pages = min(pages, self._pages_that_fit(fitted[-1], room, ledger))
+            share = capacity.share_for(stage, manifest.program.weight_bytes(*layers))
+            pages = min(pages, self._pages_that_fit(layers, model.of(*layers, in_ram), share))
         if pages * PAGE_TOKENS < self._context:
             logging.getLogger("infc").warning(
                 "The KV memory holds %d tokens, so requests are limited to that, not %d.",
@@ -123,36 +136,35 @@ class LoadPlanner:
         self._fitted_pages = pages
         return fitted, self._pools.counts(pages)
 
-    def has_draft(self, stage: StagePlan) -> bool:
-        return has_draft(self.manifest.program, self.draft, stage.layers)
-
-    def _pages_that_fit(self, stage: StagePlan, room: StageCapacity, ledger: MemoryModel) -> int:
-        manifest, (first, end) = self.manifest, stage.layers
-        memory = ledger.of(first, end, stage.experts_in_ram)
-        usual, most = memory.tokens_in(room.bytes), memory.tokens_in(room.bytes + room.spare)
+    def _pages_that_fit(self, layers: LayerRange, memory: StageMemory, capacity: StageCapacity) -> int:
+        manifest, most_bytes = self.manifest, capacity.free_bytes + capacity.spare_bytes
+        usual, most = memory.tokens_in(capacity.free_bytes), memory.tokens_in(most_bytes)
         wanted = self._pages * PAGE_TOKENS
-        is_owed = self._is_size_given and wanted <= most
+        is_requested = self._is_size_given and wanted <= most
         needed = (
-            wanted if is_owed else min(wanted, most, _LEAST_TOKENS, pages_for(self._context) * PAGE_TOKENS)
+            wanted
+            if is_requested
+            else min(wanted, most, _MIN_POOL_TOKENS, pages_for(self._context) * PAGE_TOKENS)
         )
         if needed > usual:
             logging.getLogger("infc").warning(
                 "To hold %d tokens, less than usual is left free on %s for %s.",
                 needed,
-                room.device,
-                "a desktop and the driver"
-                if room.is_card
-                else "the weights, which may be read from disk again",
+                capacity.device,
+                "the weights, which may be read from disk again"
+                if capacity.traits.shares_host_memory
+                else "a desktop and the driver",
             )
         if tokens := max(usual, needed):
             return int(tokens) // PAGE_TOKENS
-        free = format_size(max(0, room.bytes + room.spare))
+        free = format_size(max(0, most_bytes))
+        draft = " and the draft" * has_draft(manifest.program, self.draft, layers)
         frozen = " A deterministic artifact keeps its split." * (
             manifest.deterministic and len(manifest.program.stages) > 1
         )
         raise DeviceError(
-            f"Layers {first} to {end - 1}{' and the draft' * self.has_draft(stage)} need more than "
-            f"{format_size(memory.total(0))}, and {room.device} has {free} free.{frozen} "
+            f"Layers {layers[0]} to {layers[1] - 1}{draft} need more than "
+            f"{format_size(memory.total(0))}, and {capacity.device} has {free} free.{frozen} "
             "Stop other programs on it, or compile with a smaller --quant or another --split."
         )
 

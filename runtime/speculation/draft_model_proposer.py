@@ -72,12 +72,11 @@ class DraftModelProposer:
         )
 
     def _run(self, chunks: list[Chunk], wait: Callable[..., list[int]]) -> list[int]:
-        load, flight = BatchShape(), self._pipeline.flight()
+        load = BatchShape()
         for chunk in chunks:
             load.add(chunk.first_position, len(chunk.tokens), chunk.sampling is not None)
-        flight.prepare(Step(tuple(chunks)))
+        flight = self._pipeline.prepare(Step(tuple(chunks)))
         flight.submit()
         tokens = wait(flight)
         self._model.costs.observe(load, max(flight.stage_seconds()))
-        self._pipeline.spare_flights.append(flight)
         return tokens

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from infc.errors import InfcError, explain_validation_error
 from infc.formats.arithmetic import Arithmetic
+from infc.targets.traits import Throughput
 from infc.utils.sizes import GB
 from infc.utils.text import decode_text
 
@@ -34,6 +35,7 @@ ARCHITECTURES = {
 }
 SHARED_BYTES_RESERVED = 1024
 """What the driver takes of a multiprocessor's shared memory for each block."""
+_SHARE_OF_BANDWIDTH, _SHARE_OF_ARITHMETIC, _CALL_SECONDS = 0.75, 0.5, 5e-6
 
 
 def _shared_bytes(known: dict[str, Any]) -> int:
@@ -82,6 +84,11 @@ class Card(BaseModel):
     @property
     def memory(self) -> int:
         return int(self.memory_gb * GB)
+
+    @property
+    def throughput(self) -> Throughput:
+        bandwidth = _SHARE_OF_BANDWIDTH * self.bandwidth_gb_per_second * 1e9
+        return Throughput(bandwidth, _SHARE_OF_ARITHMETIC * self.fp16_tflops * 1e12, _CALL_SECONDS)
 
     @property
     def has_fp8(self) -> bool:

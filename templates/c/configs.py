@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from infc.formats.weights import ROW_MULTIPLE, DenseFormat
-from infc.targets.memory import CPU_STEP_TOKENS
+from infc.targets.traits import CPU_TRAITS
 from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, shape_of, templates_digest
 from infc.templates.kernels import Attention, Kernel, Linear
 
@@ -59,11 +59,14 @@ def cpu_jobs_for(kernel: Kernel) -> Iterator[TuningJob]:
         for part, fewer, most, typical in (
             ("few", 0, 4 * spread, 1),
             ("some", 4 * spread, 24 * spread, 16 * spread),
-            ("many", 24 * spread, CPU_STEP_TOKENS, 128 * spread),
+            ("many", 24 * spread, CPU_TRAITS.max_step_tokens, 128 * spread),
         ):
-            if fewer >= CPU_STEP_TOKENS:
+            if fewer >= CPU_TRAITS.max_step_tokens:
                 break
-            rows, typical = (fewer + 1, min(most, CPU_STEP_TOKENS)), min(typical, CPU_STEP_TOKENS)
+            rows, typical = (
+                (fewer + 1, min(most, CPU_TRAITS.max_step_tokens)),
+                min(typical, CPU_TRAITS.max_step_tokens),
+            )
             many = part == "many"
             default = (
                 TaskConfig(streams=4, prefetch_bytes=1024)
@@ -88,4 +91,4 @@ def cpu_jobs_for(kernel: Kernel) -> Iterator[TuningJob]:
             for query_rows, tile_rows, ahead in product((6, 4), (24, 12, 48), (2, 1, 4))
         )
         loads = TuningShape(decodes=2, context=context), TuningShape(prompt=64, context=context)
-        yield job("", (1, CPU_STEP_TOKENS), loads, CpuAttentionConfig(), tiles)
+        yield job("", (1, CPU_TRAITS.max_step_tokens), loads, CpuAttentionConfig(), tiles)

@@ -70,7 +70,7 @@ class FakePool:
     def __bool__(self):
         return True
 
-    def back(self, slot):
+    def reserve(self, slot):
         assert slot < self.slots
         return True
 

@@ -217,7 +217,7 @@ def test_nor_are_they_after_a_build_for_other_devices(released, tmp_path):
     old = Artifact(released / "h100", to_run=False)
     once = infc.compile(old.path, "cpu", tmp_path / "once")
     for new in map(Artifact, (once, infc.compile(once, "cpu:4GB", tmp_path / "twice"))):
-        assert new.identity(on_cards=False) == old.checksum != new.identity(on_cards=True)
+        assert new.identity(batch_invariant=True) == old.checksum != new.identity(batch_invariant=False)
 
 
 @pytest.mark.parametrize("given", [True, False], ids=["records", "artifact"])

@@ -6,8 +6,9 @@ from click.testing import CliRunner
 from infc.cli import infc as cli
 from infc.compiler import options
 from infc.errors import InfcError
+from infc.runtime.devices.base import PhysicalCard
 from infc.runtime.devices.cuda.discovery import describe_card
-from infc.runtime.devices.cuda.driver import PhysicalCard
+from infc.runtime.devices.cuda.platform import CudaPlatform
 from infc.simulator.driver import simulated_card
 from infc.targets.catalog import cards, find_card, parse_targets
 from infc.utils.sizes import GB
@@ -98,7 +99,7 @@ def test_auto_describes_a_card_that_is_not_shipped_and_can_precede_a_cpu(monkeyp
     found = PhysicalCard(
         0, "NVIDIA GeForce RTX 4070 Ti SUPER", 89, 66, 101376, 16 * GB, 48 << 20, 2_610_000, 672 * 10**9
     )
-    monkeypatch.setattr(options, "local_cards", lambda: [found])
+    monkeypatch.setattr(CudaPlatform, "_cards", lambda self: [found])
     first, second = options.resolve_targets("auto,cpu")
     assert (first.name, second.name) == ("rtx4070tisuper", "cpu")
     assert (first.card.multiprocessors, first.card.l2_mb, first.card.bandwidth_gb_per_second) == (66, 48, 672)

@@ -94,7 +94,9 @@ def test_every_row_op_matches_pytorch_on_both_back_ends(checkpoint, monkeypatch,
     expected = support.reference_logits(support.random_model(*support.FAMILIES["llama3"]), prompt)[-1]
     for driver in None, SimulatedDriver.for_artifact(artifact):
         with closing(
-            load_executor(artifact, on_cpu=not driver, driver=driver, max_batch=1, check=False)
+            load_executor(
+                artifact, device="auto" if driver else "cpu", driver=driver, max_batch=1, check=False
+            )
         ) as pipeline:
             pipeline.run(next(support.ragged_steps([prompt], 9))[1])
             np.testing.assert_allclose(pipeline.logits(0), expected, atol=2e-2)

@@ -13,7 +13,7 @@ from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
 from infc.compiler.options import CompileOptions
 from infc.host.processor import usable_cores
 from infc.targets.catalog import TargetDevice
-from infc.targets.memory import CPU_STEP_TOKENS
+from infc.targets.traits import CPU_TRAITS
 from infc.templates.c.configs import cpu_jobs_for
 from infc.templates.c.library import multiplies_bytes, row_scratch_bytes
 from infc.templates.jobs import TuningJob, templates_digest
@@ -34,7 +34,7 @@ class CpuBackend:
         return cpu_jobs_for(kernel)
 
     def scratch_bytes(self, work: TargetJobs[TuningJob]) -> int:
-        return CPU_STEP_TOKENS * max(map(row_scratch_bytes, work.kernels))
+        return CPU_TRAITS.max_step_tokens * max(map(row_scratch_bytes, work.kernels))
 
     def build(
         self,

@@ -15,9 +15,9 @@ from infc.compiler.backends.cuda.triton_pool import CompileError, TritonPool
 from infc.compiler.backends.harness import KernelVariant, TimingBudget, TuningHarness, kernels_only_artifact
 from infc.compiler.options import DEFAULT_CANDIDATES
 from infc.errors import DeviceError
-from infc.runtime.devices.base import Cleanup, Device
+from infc.runtime.devices.base import Cleanup, Device, PhysicalCard
 from infc.runtime.devices.cuda.device import CudaDevice
-from infc.runtime.devices.cuda.driver import CudaError, Driver, PhysicalCard
+from infc.runtime.devices.cuda.driver import CudaError, Driver
 from infc.targets.cuda.card import Card
 from infc.targets.records import TunedDevice, TuningRecord
 from infc.templates.jobs import KernelConfig

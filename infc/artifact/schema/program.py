@@ -73,7 +73,7 @@ class Block(FrozenModel):
     outputs: tuple[BoundaryValue, ...]
     experts: tuple[ExpertCalls, ...] = ()
 
-    def parted(self) -> tuple["Block", "Block"]:
+    def split_experts(self) -> tuple["Block", "Block"]:
         """Two blocks: one with the calls that are not the experts', and one with those that are."""
         theirs = {index for run in self.experts for index in range(*run.calls)}
         rest, experts = (

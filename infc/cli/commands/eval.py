@@ -20,6 +20,7 @@ from infc.cli.options import (
     ExistingPath,
     command_with,
     device_option,
+    engine_device,
     pop_options,
 )
 from infc.cli.terminal import progress_bars
@@ -133,11 +134,9 @@ def _measure(
     outcomes = []
     with ExitStack() as held:
         with progress_bars(at_once=True) as progress:
-            paths = [held.enter_context(artifact_for(artifact, device == "cpu", building, progress))]
+            paths = [held.enter_context(artifact_for(artifact, device, building, progress))]
             if reference:
-                paths.append(
-                    held.enter_context(artifact_for(reference, reference_device == "cpu", {}, progress))
-                )
+                paths.append(held.enter_context(artifact_for(reference, reference_device, {}, progress)))
             opened = open_artifacts(paths, options["weights_from"], progress)[0]
         # These go first, as a mistake in one shows only when it runs, and a text can take hours.
         if suite:
@@ -152,8 +151,8 @@ def _measure(
                     paths[0],
                     text,
                     reference=paths[1] if reference else None,
-                    device="cpu" if device == "cpu" else "auto",
-                    reference_device="cpu" if reference_device == "cpu" else "auto",
+                    device=engine_device(device),
+                    reference_device=reference_device,
                     driver=simulated_driver(paths[0]) if device == "simulated" else None,
                     progress=progress,
                     **{name: options[name] for name in ("context", "chunks", "threads", "weights_from")},

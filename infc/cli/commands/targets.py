@@ -34,13 +34,12 @@ def command(name: str | None) -> None:
 
 def _describe(name: str) -> None:
     from infc.errors import InfcError
-    from infc.runtime.devices.cuda.discovery import describe_cards, local_cards
-    from infc.targets.catalog import find_card
+    from infc.runtime.devices.registry import local_targets
+    from infc.targets.catalog import find_target
 
     is_auto = name.strip().lower() == "auto"
-    if name.strip().lower() == "cpu" or not (
-        found := describe_cards(local_cards()).values() if is_auto else [find_card(name)]
-    ):
+    targets = local_targets() if is_auto else [find_target(name.strip())]
+    if not (found := [target.card for target in targets if target.card]):
         raise InfcError("There is no card to describe, and the cpu target has no file. Name a card.")
     files = []
     for card in dict.fromkeys(found):

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from infc.artifact.layout import MODEL_IR
-from infc.artifact.libraries import usable_libraries
 from infc.artifact.reader import Artifact
 from infc.artifact.step import MAX_SEQUENCES, Chunk, SamplingMetadata, Step
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
-from infc.host.processor import usable_cores
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import Function
 from infc.ir.ops.sampling import sample
@@ -27,10 +25,9 @@ from infc.runtime.checks.kernels import (
 )
 from infc.runtime.checks.model import LONG_STEPS, check_model
 from infc.runtime.devices.base import Cleanup, Device
-from infc.runtime.devices.cpu.device import CpuDevice
 from infc.runtime.devices.cuda.device import CudaDevice
-from infc.runtime.devices.cuda.driver import CudaError, Driver
-from infc.runtime.devices.cuda.matching import match_cards
+from infc.runtime.devices.cuda.driver import CudaError
+from infc.runtime.devices.registry import Driver, select_platform
 from infc.runtime.loading.migration import open_artifact
 from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_at, loaded
 from infc.selftest.tasks import Check, Skipped, TaskContext
@@ -66,13 +63,7 @@ def compared(subject: str, findings: Iterable[CheckResult]) -> Check:
 
 def devices_of(artifact: Artifact, driver: Driver | None) -> Iterator[Device]:
     """The cards that it would run on, or each CPU build that this processor can run. The caller closes them."""
-    if driver is None:
-        for library in usable_libraries(artifact.manifest.cpu.libraries):
-            yield CpuDevice(artifact, usable_cores(), library=library)
-        return
-    matched = match_cards(artifact.manifest, driver)
-    for target, card in dict.fromkeys((stage.target, card) for stage, card in matched.items()):
-        yield CudaDevice(driver, card, artifact, target)
+    return select_platform(artifact, "auto" if driver else "cpu", driver).open_all(artifact)
 
 
 def check_artifact(artifact: Artifact, driver: Driver | None) -> Iterator[Result]:
@@ -89,15 +80,14 @@ def each_trial(
     """The log says which one is running, for a process that is killed. `held` gets the device."""
     held.enter_context(closing(device))
     for function in functions:
-        sizes, launches = device.check_sizes(function.name), ""
+        sizes = device.check_sizes(function.name)
         if largest:
             cards = artifact.manifest.cards.values()
             sizes.append(max(each.rows[1] for card in cards for each in card.kernels[function.name]) - 1)
         trials = held.enter_context(Cleanup())
         for trial in kernel_checks(artifact, function, device, sizes, trials):
-            if isinstance(device, CudaDevice):
-                launches = ", ".join(launch.name for launch in device.launches(function.name, trial.rows))
-            print(f"Running {launches or function.name} with {trial.rows} rows.", file=sys.stderr, flush=True)
+            launches = ", ".join(device.launch_names(function.name, trial.rows))
+            print(f"Running {launches} with {trial.rows} rows.", file=sys.stderr, flush=True)
             yield trial
         trials.close()
 

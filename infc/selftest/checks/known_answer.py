@@ -83,7 +83,7 @@ def write_answer(name: str, artifact: Path) -> None:
         logprobs=[each.values.tolist() for each in ranked],
         cpu_errors={},
     )
-    with closing(load_executor(Artifact(artifact), on_cpu=True, max_batch=1)) as pipeline:
+    with closing(load_executor(Artifact(artifact), device="cpu", max_batch=1)) as pipeline:
         errors = {way: answer.run(pipeline, lengths)[0] for way, lengths in answer.ways.items()}
     answer_file(artifact).write_text(answer.model_copy(update={"cpu_errors": errors}).model_dump_json())
 

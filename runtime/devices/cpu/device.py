@@ -1,4 +1,4 @@
-"""The CPU as a device: an artifact's shared library, run by its own thread pool."""
+"""The CPU as a device: an artifact's shared library, run by its thread_bytes thread pool."""
 
 import ctypes
 import mmap
@@ -15,40 +15,45 @@ from infc.artifact.schema.kernels import CpuLibrary
 from infc.formats.arithmetic import Arithmetic
 from infc.formats.weights import round_up
 from infc.host.processor import usable_memory
-from infc.runtime.devices.base import BoundCall, Pace, StoredWeight
+from infc.runtime.devices.base import BoundCall, PeakRates, StoredWeight
+from infc.runtime.devices.cpu.probes import measure_peak_rates
 from infc.runtime.devices.cpu.queue import CpuQueue
-from infc.targets.memory import CPU_STEP_TOKENS
+from infc.targets.traits import CPU_TRAITS
 
-_NO_RESERVE = 0x4000
-_HUGE_FROM = 32 << 20
+_MAP_NORESERVE = 0x4000
+_MIN_HUGE_PAGE_BYTES = 32 << 20
 
 
 class CpuDevice(CpuQueue):
-    is_card = False
-    spare = 0
-    pace = Pace(15e9, 8)
-    step_tokens = CPU_STEP_TOKENS
+    traits, spare_bytes = CPU_TRAITS, 0
 
-    def __init__(
-        self, artifact: Artifact, threads: int, room: int | None = None, library: CpuLibrary | None = None
-    ) -> None:
+    def __init__(self, artifact: Artifact, threads: int, library: CpuLibrary | None = None) -> None:
         library = library or usable_libraries(artifact.manifest.cpu.libraries)[0]
         self.name = f"cpu ({library.name})"
-        self.room = room or usable_memory()
+        self.free_bytes = usable_memory()
         self._library = load_library(artifact.read(library.file))
-        self._library.infc_open.argtypes, self._library.infc_open.restype = (
-            [c_int, c_void_p, c_size_t],
-            c_void_p,
-        )
+        self._library.infc_open.argtypes = [c_int, c_void_p, c_size_t]
+        self._library.infc_open.restype = c_void_p
         self._library.infc_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p]
         self._library.infc_close.argtypes = [c_void_p]
         self._held: dict[int, np.ndarray] = {}
         kernels = artifact.manifest.cpu.kernels.values()
-        own = round_up(max(kernel.thread_scratch_bytes for kernel in kernels), 64)
-        self._shared = self.allocate(self.step_tokens * max(kernel.row_scratch_bytes for kernel in kernels))
-        self._pool = self._library.infc_open(threads, self.allocate(threads * own), own)
+        thread_bytes = round_up(max(kernel.thread_scratch_bytes for kernel in kernels), 64)
+        self._scratch = self.allocate(
+            self.traits.max_step_tokens * max(kernel.row_scratch_bytes for kernel in kernels)
+        )
+        self._pool = self._library.infc_open(threads, self.allocate(threads * thread_bytes), thread_bytes)
         super().__init__()
         self._queues: list[CpuQueue] = [self]
+
+    def fingerprint(self) -> tuple[object, ...]:
+        return ()
+
+    def peak_rates(self) -> PeakRates:
+        return measure_peak_rates(self)
+
+    def launch_names(self, kernel: str, rows: int) -> list[str]:
+        return [kernel]
 
     def check_sizes(self, kernel: str) -> list[int]:
         return [1, 8, 135]
@@ -58,7 +63,7 @@ class CpuDevice(CpuQueue):
 
     def reset_scratch(self) -> bool:
         self.synchronize()
-        self._held[self._shared].fill(0xFF)
+        self._held[self._scratch].fill(0xFF)
         return True
 
     def allocate(self, size: int) -> int:
@@ -68,24 +73,26 @@ class CpuDevice(CpuQueue):
         # Kernels read a mapped file where it lies.
         data = np.ascontiguousarray(data)
         self._held[data.ctypes.data] = data
-        self.room -= data.nbytes
+        self.free_bytes -= data.nbytes
         return data.ctypes.data
 
     @contextmanager
-    def loading(self, weights: Sequence[StoredWeight], loaded: Callable[[int], None]) -> Iterator[list[int]]:
+    def loading(
+        self, weights: Sequence[StoredWeight], on_loaded: Callable[[int], None]
+    ) -> Iterator[list[int]]:
         addresses = []
         for weight in weights:
             addresses.append(self.place(weight.read()))
-            loaded(weight.bytes)
+            on_loaded(weight.bytes)
         yield addresses
 
     def free(self, address: int) -> None:
-        self.room += self._held.pop(address).nbytes
+        self.free_bytes += self._held.pop(address).nbytes
 
     def allocate_host(self, size: int, must_pin: bool = False) -> np.ndarray:
         # Pages take memory only once they are written, so a large pool costs nothing until it is used.
-        memory = mmap.mmap(-1, max(1, size), mmap.MAP_PRIVATE | _NO_RESERVE)
-        if size >= _HUGE_FROM:
+        memory = mmap.mmap(-1, max(1, size), mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        if size >= _MIN_HUGE_PAGE_BYTES:
             # Attention reads a few kilobytes from each KV page, and would wait for the TLB at every one.
             with suppress(OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
@@ -94,8 +101,8 @@ class CpuDevice(CpuQueue):
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "CpuSegment":
         arguments = [np.array(call.addresses, np.uintp) for call in calls]
         functions = [ctypes.cast(self._library[call.kernel], c_void_p).value for call in calls]
-        listing = np.array([functions, [each.ctypes.data for each in arguments]], np.uintp).T.copy()
-        return CpuSegment(self, table, listing, arguments)
+        call_list = np.array([functions, [each.ctypes.data for each in arguments]], np.uintp).T.copy()
+        return CpuSegment(self, table, call_list, arguments)
 
     def copy_queue(self) -> CpuQueue:
         self._queues.append(queue := CpuQueue())
@@ -117,13 +124,13 @@ class CpuSegment:
     """One native call, which releases the GIL."""
 
     def __init__(
-        self, device: CpuDevice, table: int, listing: np.ndarray, arguments: list[np.ndarray]
+        self, device: CpuDevice, table: int, call_list: np.ndarray, arguments: list[np.ndarray]
     ) -> None:
-        self._device, self._kept = device, [listing, *arguments]
-        job = device._pool, listing.ctypes.data, len(listing), table, device._shared
+        self._device, self._kept = device, [call_list, *arguments]
+        job = device._pool, call_list.ctypes.data, len(call_list), table, device._scratch
         self._call = partial(device._library.infc_run, *job)
 
-    def prepare(self, most_rows: int) -> None:
+    def prepare(self, max_rows: int) -> None:
         """One call serves every size."""
 
     def run(self, rows: int) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from infc.runtime.devices.cuda.driver import CudaError, PhysicalCard
+from infc.runtime.devices.base import PhysicalCard
+from infc.runtime.devices.cuda.driver import CudaError
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 
@@ -11,13 +12,15 @@ from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import KernelLaunch
 from infc.artifact.step import MAX_STEP_TOKENS
 from infc.formats.arithmetic import Arithmetic
-from infc.runtime.devices.base import BoundCall, Pace, StoredWeight
-from infc.runtime.devices.cuda.driver import MIN_OVERLAP_DRIVER, CudaError, Driver, PhysicalCard, host_bytes
+from infc.runtime.devices.base import BoundCall, PeakRates, PhysicalCard, StoredWeight
+from infc.runtime.devices.cuda.discovery import describe_card, desktop_headroom
+from infc.runtime.devices.cuda.driver import MIN_OVERLAP_DRIVER, CudaError, Driver
 from infc.runtime.devices.cuda.queue import CudaQueue
 from infc.runtime.devices.cuda.upload import uploading
-from infc.targets.memory import MIN_HEADROOM, footprint, headroom
+from infc.targets.memory import MIN_HEADROOM, headroom
+from infc.targets.traits import CUDA_TRAITS
 
-_SHARED_WITHOUT_ASKING = 48 * 1024
+_DEFAULT_SHARED_LIMIT = 48 * 1024
 _PROMPT_ROWS = 64
 DRIVERS_CARVEOUT = -1
 """The driver chooses one for each kernel."""
@@ -42,9 +45,7 @@ def bucket_of(rows: int) -> int:
 
 
 class CudaDevice(CudaQueue):
-    is_card = True
-    pace = Pace(700e9, 64)
-    step_tokens = MAX_STEP_TOKENS
+    traits = CUDA_TRAITS
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class CudaDevice(CudaQueue):
         cap: int | None = None,
         share: float = 1.0,
         from_ptx: bool = False,
-        launching: LaunchOptions = DEFAULT_LAUNCH_OPTIONS,
+        options: LaunchOptions = DEFAULT_LAUNCH_OPTIONS,
     ) -> None:
         """Use at most `cap` bytes, and `share` of the card's free memory. PTX lets a card run older kernels."""
         self.card, self.name = card, card.title
@@ -75,11 +76,13 @@ class CudaDevice(CudaQueue):
                 )
                 for launch in launches
             }
-            self.launching = LaunchOptions(overlap=False)
-            self.set_launch_options(launching)
-            free, usual = driver.free_memory(), headroom(card.memory) + card.desktop_headroom
-            self.room, most = (min(int((free - left) * share), cap or free) for left in (usual, MIN_HEADROOM))
-            self.spare = most - self.room
+            self.options = LaunchOptions(overlap=False)
+            self.set_launch_options(options)
+            free, usual = driver.free_memory(), headroom(card.memory) + desktop_headroom(card)
+            self.free_bytes, most = (
+                min(int((free - left) * share), cap or free) for left in (usual, MIN_HEADROOM)
+            )
+            self.spare_bytes = most - self.free_bytes
             undo.callback(self._free_all)
             self._scratch_bytes = max(1, *(launch.scratch_bytes for launch in launches))
             self._scratch = self.allocate(self._scratch_bytes)
@@ -92,25 +95,37 @@ class CudaDevice(CudaQueue):
         module = self.current.load_module(image)
         self._undo.callback(self.driver.unload_module, module)
         function = self.driver.get_function(module, launch.name)
-        if launch.shared_bytes > _SHARED_WITHOUT_ASKING:
+        if launch.shared_bytes > _DEFAULT_SHARED_LIMIT:
             self.driver.allow_shared_memory(function, launch.shared_bytes)
         return function
 
-    def set_launch_options(self, launching: LaunchOptions) -> None:
+    def set_launch_options(self, options: LaunchOptions) -> None:
         """For an idle device. Graphs are captured again as they are needed."""
         driver = self.current
-        overlap = launching.overlap and driver.version() >= MIN_OVERLAP_DRIVER
+        overlap = options.overlap and driver.version() >= MIN_OVERLAP_DRIVER
         for segment in self._segments:
-            segment.forget_graphs()
+            segment.destroy_graphs()
         for launch in self._kernels.launches:
-            if launch.overlaps and (overlap or self.launching.overlap):
-                carveout = launching.carveout if overlap else DRIVERS_CARVEOUT
+            if launch.overlaps and (overlap or self.options.overlap):
+                carveout = options.carveout if overlap else DRIVERS_CARVEOUT
                 driver.prefer_carveout(self._functions[launch.cubin], carveout)
-        self.launching = LaunchOptions(overlap, launching.carveout)
+        self.options = LaunchOptions(overlap, options.carveout)
 
     @property
     def overlaps(self) -> bool:
-        return self.launching.overlap and any(launch.overlaps for launch in self._kernels.launches)
+        return self.options.overlap and any(launch.overlaps for launch in self._kernels.launches)
+
+    def fingerprint(self) -> tuple[object, ...]:
+        return type(self.driver).__name__, self.driver.version(), str(self.card), self.overlaps
+
+    def peak_rates(self) -> PeakRates | None:
+        if not (card := describe_card(self.card)):
+            return None
+        rates = {kind: card.fp16_tflops * 1e12 / 2 * card.speedup(kind) for kind in get_args(Arithmetic)}
+        return PeakRates(card.bandwidth_gb_per_second * 1e9, rates)
+
+    def launch_names(self, kernel: str, rows: int) -> list[str]:
+        return [launch.name for launch in self.launches(kernel, rows)]
 
     def launches(self, kernel: str, rows: int) -> list[KernelLaunch]:
         return [launch for launch in self._kernels.kernels[kernel] if launch.serves(bucket_of(rows))]
@@ -141,8 +156,8 @@ class CudaDevice(CudaQueue):
 
     def allocate(self, size: int) -> int:
         address = self.current.allocate(size)
-        self._sizes[address] = footprint(size, on_card=True)
-        self.room -= self._sizes[address]
+        self._sizes[address] = self.traits.footprint(size)
+        self.free_bytes -= self._sizes[address]
         return address
 
     def place(self, data: np.ndarray) -> int:
@@ -153,33 +168,30 @@ class CudaDevice(CudaQueue):
         return address
 
     @contextmanager
-    def loading(self, weights: Sequence[StoredWeight], loaded: Callable[[int], None]) -> Iterator[list[int]]:
+    def loading(
+        self, weights: Sequence[StoredWeight], on_loaded: Callable[[int], None]
+    ) -> Iterator[list[int]]:
         addresses = [self.allocate(weight.bytes) for weight in weights]
-        with uploading(self, list(zip(weights, addresses, strict=True)), loaded):
+        with uploading(self, list(zip(weights, addresses, strict=True)), on_loaded):
             yield addresses
 
     def free(self, address: int) -> None:
         self.current.free(address)
-        self.room += self._sizes.pop(address)
+        self.free_bytes += self._sizes.pop(address)
 
     def _free_all(self) -> None:
         for address in list(self._sizes):
             self.free(address)
 
     def allocate_host(self, size: int, must_pin: bool = False) -> np.ndarray:
-        try:
-            address = self.current.allocate_pinned(size)
-        except CudaError as error:
-            if must_pin or not error.is_out_of_memory:
-                raise
-            if self._has_pinned_all:
-                logging.getLogger("infc").warning(
-                    "No more RAM can be pinned, so steps wait for their copies. A smaller --ram-cache leaves more."
-                )
-            self._has_pinned_all = False
-            return np.empty(size, np.uint8)
-        self._undo.callback(self.driver.free_pinned, address)
-        return host_bytes(address, size)
+        if (array := self.pin(size, self._undo, must_pin)) is not None:
+            return array
+        if self._has_pinned_all:
+            logging.getLogger("infc").warning(
+                "No more RAM can be pinned, so steps wait for their copies. A smaller --ram-cache leaves more."
+            )
+        self._has_pinned_all = False
+        return np.empty(size, np.uint8)
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "CudaSegment":
         self._segments.add(segment := CudaSegment(self, table, calls))
@@ -188,21 +200,18 @@ class CudaDevice(CudaQueue):
     def capture(self, table: int, calls: Sequence[BoundCall], bucket: int) -> int:
         """An executable graph of some calls, with grids for up to `bucket` rows."""
         driver = self.current
-        # The first launch follows a copy or another graph, and the rest may start before their forerunners end.
+        # The first launch follows a copy or another graph, and the rest may start early.
         may_overlap = False
         driver.begin_capture(self.stream)
         try:
             for call in calls:
                 # Triton appends two scratch pointers of its own, which these kernels do not use.
                 arguments = table, self._counters, self._scratch, *call.addresses, 0, 0
-                for launch in self._kernels.kernels[call.kernel]:
-                    if launch.serves(bucket):
-                        function, grid = self._functions[launch.cubin], launch.grid.at(bucket)
-                        sizes = grid, 32 * launch.warps, launch.shared_bytes
-                        driver.launch(
-                            function, *sizes, self.stream, arguments, may_overlap and launch.overlaps
-                        )
-                        may_overlap = self.launching.overlap
+                for launch in self.launches(call.kernel, bucket):
+                    function, overlaps = self._functions[launch.cubin], may_overlap and launch.overlaps
+                    sizes = launch.grid.at(bucket), 32 * launch.warps, launch.shared_bytes
+                    driver.launch(function, *sizes, self.stream, arguments, overlaps)
+                    may_overlap = self.options.overlap
         except BaseException:
             with suppress(CudaError):
                 driver.destroy_graph(driver.end_capture(self.stream))
@@ -232,7 +241,7 @@ class CudaDevice(CudaQueue):
 
 
 class CudaSegment:
-    """Buckets are powers of two, and each has a graph."""
+    """Some calls as CUDA graphs, one for each bucket: a power of two of rows."""
 
     def __init__(self, device: CudaDevice, table: int, calls: Sequence[BoundCall]) -> None:
         self._device, self._table, self._calls = device, table, calls
@@ -244,8 +253,8 @@ class CudaSegment:
             self._graphs[bucket] = self._device.capture(self._table, self._calls, bucket)
         return self._graphs[bucket]
 
-    def prepare(self, most_rows: int) -> None:
-        for power in range((most_rows - 1).bit_length() + 1):
+    def prepare(self, max_rows: int) -> None:
+        for power in range((max_rows - 1).bit_length() + 1):
             self._graph(1 << power)
 
     def run(self, rows: int) -> None:
@@ -254,8 +263,8 @@ class CudaSegment:
 
     def close(self) -> None:
         self._device._segments.discard(self)
-        self.forget_graphs()
+        self.destroy_graphs()
 
-    def forget_graphs(self) -> None:
+    def destroy_graphs(self) -> None:
         while self._graphs:
             self._device.current.destroy_executable(self._graphs.popitem()[1])

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from infc.errors import DeviceError
-from infc.runtime.devices.cuda.driver import CudaError, Driver, PhysicalCard
+from infc.runtime.devices.base import PhysicalCard
+from infc.runtime.devices.cuda.driver import CudaError, Driver
 from infc.targets.catalog import cards
 from infc.targets.cuda.card import ARCHITECTURES, Card, plain_name
 from infc.targets.cuda.cubin import runs_on
@@ -42,9 +43,25 @@ def open_driver() -> Driver | None:
         ) from None
 
 
-def local_cards() -> list[PhysicalCard]:
-    driver = open_driver()
-    return driver.cards() if driver else []
+def free_memory(driver: Driver, card: PhysicalCard) -> int:
+    try:
+        context = driver.retain_context(card.ordinal)
+    except CudaError:
+        # The card is full, or another process has it to itself.
+        return 0
+    try:
+        driver.set_context(context)
+        return driver.free_memory()
+    finally:
+        driver.release_context(card.ordinal)
+
+
+def desktop_headroom(card: PhysicalCard) -> int:
+    """What a load leaves free for a desktop, beside the usual headroom. A desktop's needs grow as windows open.
+
+    Windows pages a full card out to RAM or refuses work on it, while the driver still reports free memory.
+    """
+    return min(max(GB * (card.has_display or card.in_wsl), card.memory // 10 * card.in_wsl), card.memory // 8)
 
 
 def describe_card(found: PhysicalCard) -> Card | None:
@@ -69,7 +86,7 @@ def describe_card(found: PhysicalCard) -> Card | None:
         return abs(card.capability - capability), *sizes
 
     like = min(cards().values(), key=distance)
-    memory = found.memory - found.desktop_headroom
+    memory = found.memory - desktop_headroom(found)
     own = {"memory_gb": memory / GB, "shared_bytes_per_block": found.shared_bytes_per_block}
     if distance(like)[:2] == (0, 0) and bandwidth_error(like) < 0.1:
         return like.model_copy(update=own)

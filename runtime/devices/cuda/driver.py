@@ -2,18 +2,15 @@
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
-from infc.errors import DeviceError
-from infc.targets.memory import desktop_headroom
-from infc.utils.sizes import format_size
+from infc.runtime.devices.base import DriverError, PhysicalCard
 
 MAX_PITCH = 2**31 - 1
 MIN_OVERLAP_DRIVER = 12030
-"""The first driver whose graphs keep a launch's leave to start before the one before it ends."""
+"""The first driver whose graphs let a launch start before the one before it ends."""
 
 
 def host_bytes(address: int, size: int) -> np.ndarray:
@@ -21,45 +18,16 @@ def host_bytes(address: int, size: int) -> np.ndarray:
     return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
-class CudaError(DeviceError):
+class CudaError(DriverError):
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(f"The NVIDIA driver reported {code}: {detail}")
-        self.code, self._detail = code, detail
+        self.code, self._detail, self.is_out_of_memory = code, detail, code == "CUDA_ERROR_OUT_OF_MEMORY"
 
     def __reduce__(self) -> tuple[object, ...]:
         return CudaError, (self.code, self._detail)
 
-    @property
-    def is_out_of_memory(self) -> bool:
-        return self.code == "CUDA_ERROR_OUT_OF_MEMORY"
-
     def at(self, place: str) -> "CudaError":
         return CudaError(self.code, f"{self._detail} {place}")
-
-
-@dataclass(frozen=True)
-class PhysicalCard:
-    ordinal: int
-    title: str
-    capability: int
-    multiprocessors: int
-    shared_bytes_per_block: int
-    memory: int
-    l2_bytes: int = 0
-    clock_khz: int = 0
-    bytes_per_second: int = 0
-    """These three are 0 where the driver does not tell."""
-    machine: str = ""
-    """In a cluster, its node's id."""
-    has_display: bool = False
-    in_wsl: bool = False
-
-    @property
-    def desktop_headroom(self) -> int:
-        return desktop_headroom(self.memory, self.has_display, self.in_wsl)
-
-    def __str__(self) -> str:
-        return f"{self.title} (sm_{self.capability}, {format_size(self.memory)})"
 
 
 class Driver(Protocol):

@@ -1,11 +1,11 @@
 """A queue on a card: one CUDA stream."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
 from infc.runtime.devices.base import Event
-from infc.runtime.devices.cuda.driver import MAX_PITCH, Driver
+from infc.runtime.devices.cuda.driver import MAX_PITCH, CudaError, Driver, host_bytes
 
 
 class CudaQueue:
@@ -23,6 +23,21 @@ class CudaQueue:
     def sibling(self) -> "CudaQueue":
         """Another stream on this card, which lives as long."""
         return CudaQueue(self.driver, self._context, self._undo)
+
+    def pin(self, size: int, owner: ExitStack, must_pin: bool = False) -> np.ndarray | None:
+        """Pinned host memory that lasts as long as `owner`. None if the driver has no more, unless it `must_pin`."""
+        try:
+            address = self.current.allocate_pinned(size)
+        except CudaError as error:
+            if must_pin or not error.is_out_of_memory:
+                raise
+            return None
+        owner.callback(self._unpin, address)
+        return host_bytes(address, size)
+
+    def _unpin(self, address: int) -> None:
+        with suppress(CudaError):
+            self.current.free_pinned(address)
 
     def write(self, address: int, data: np.ndarray, pitch: int | None = None) -> None:
         if not pitch:

@@ -10,7 +10,6 @@ import numpy as np
 from infc.errors import WeightsChanged
 from infc.files.weight_files import WeightFileWatcher
 from infc.runtime.devices.base import StoredWeight
-from infc.runtime.devices.cuda.driver import CudaError, host_bytes
 from infc.runtime.devices.cuda.queue import CudaQueue
 
 _READERS = 4
@@ -20,7 +19,7 @@ _PIECE_BYTES = 16 << 20
 
 @contextmanager
 def uploading(
-    beside: CudaQueue, weights: Sequence[tuple[StoredWeight, int]], loaded: Callable[[int], None]
+    device: CudaQueue, weights: Sequence[tuple[StoredWeight, int]], on_loaded: Callable[[int], None]
 ) -> Iterator[None]:
     """Copies each weight to its address while the block runs, and ends once all have arrived."""
     files: dict[str, list[tuple[StoredWeight, int]]] = {}
@@ -39,7 +38,7 @@ def uploading(
                 queue.synchronize()
 
     def send(listed: list[tuple[StoredWeight, int]]) -> int:
-        """A file that was touched meanwhile is checked and copied again. Later writes cannot reach the card."""
+        """A file that changed meanwhile is checked and copied again. Later writes cannot reach the card."""
         lane = lanes.get()
         try:
             while True:
@@ -51,25 +50,13 @@ def uploading(
         finally:
             lanes.put(lane)
 
-    def free(address: int) -> None:
-        with suppress(CudaError):
-            beside.current.free_pinned(address)
-
-    def piece_array(held: ExitStack) -> np.ndarray:
-        try:
-            held.callback(free, address := beside.current.allocate_pinned(size))
-        except CudaError as error:
-            if not error.is_out_of_memory:
-                raise
-            return np.empty(size, np.uint8)
-        return host_bytes(address, size)
-
     with ExitStack() as held:
         for _ in range(min(_READERS, len(files))):
-            lanes.put((beside.sibling(), piece_array(held)))
+            pinned = device.pin(size, held)
+            lanes.put((device.sibling(), np.empty(size, np.uint8) if pinned is None else pinned))
         pool = ThreadPoolExecutor(_READERS, "infc-upload")
         held.callback(pool.shutdown, cancel_futures=True)
         sending = [pool.submit(send, listed) for listed in files.values()]
         yield
         for sent in as_completed(sending):
-            loaded(sent.result())
+            on_loaded(sent.result())

@@ -16,6 +16,7 @@ import support
 from infc.artifact.reader import Artifact
 from infc.errors import DeviceError, RequestError
 from infc.runtime.cache.page_codec import ChecksumCodec
+from infc.runtime.devices.cpu.device import CpuDevice
 from support import MIXED, answers, kv_memory, together
 
 LONG = {"prompt": support.sequences(130)[0].tolist(), "max_tokens": 3, "logprobs": True}
@@ -50,7 +51,7 @@ def files(folder):
 
 def fill_with_nan(engine, pages):
     pipeline = engine._stepper.pipeline
-    for group in pipeline.stages[0].cache_groups:
+    for group in pipeline.stages[0].ranks[0].cache_groups:
         for cache in range(group.caches):
             for page in pages:
                 ctypes.memset(
@@ -94,13 +95,13 @@ def test_a_request_whose_logits_turn_nan_fails_alone_and_its_pages_are_never_hit
 def test_a_prompt_that_turns_nan_midway_shares_nothing(cpu_artifact):
     with infc.Engine(cpu_artifact, step_budget=1e-6) as engine:
         stage = engine._stepper.pipeline.stages[0]
-        [table] = [name for name in stage.placement.program.blocks[0].calls[0].arguments if "weight" in name]
+        [table] = [name for name in stage.program.blocks[0].calls[0].arguments if "weight" in name]
         weights = stage.device._held[stage.addresses[table]].copy()
         # Eight rows are interleaved, so this spoils tokens 0 to 7.
         weights.reshape(-1)[: 8 * 64] = 0xFFFFFFFF
         stage.addresses[table] = stage.device.place(weights)
-        program = stage.placement.program
-        stage.body = stage.segment(call for block in program.blocks[:-1] for call in block.calls)
+        program = stage.program
+        stage.actions = [stage.segment(call for block in program.blocks[:-1] for call in block.calls).run]
         results = together(engine, [{"prompt": [20] * 40 + [3] + [20] * 40}] * 2)
         assert all(isinstance(result, RequestError) for result in results)
         assert engine.statistics().pages_cached == 0
@@ -204,16 +205,17 @@ def test_one_engine_owns_the_folder_and_leaves_other_files_alone(cpu_artifact, h
     assert len(list(tmp_path.rglob("notes.txt"))) == 2
 
 
-def test_ram_that_cannot_be_pinned_costs_only_a_miss(cpu_artifact, cold, caplog):
-    def refuse(size, must_pin):
-        raise DeviceError("out of memory")
+def test_ram_that_cannot_be_pinned_costs_only_a_miss(cpu_artifact, cold, monkeypatch, caplog):
+    def refuse(device, size, must_pin=False, allocate_host=CpuDevice.allocate_host):
+        if must_pin:
+            raise DeviceError("out of memory")
+        return allocate_host(device, size)
 
+    monkeypatch.setattr(CpuDevice, "allocate_host", refuse)
     with infc.Engine(
         cpu_artifact, kv_memory=kv_memory(cpu_artifact, 10), ram_cache="1MB", speculate="off"
     ) as engine:
         engine.generate(**LONG)
-        engine.generate(**LONG | {"prompt": [1], "max_tokens": 9})
-        engine._stepper.pipeline.allocate_host = refuse
         engine.generate([2] * 159)
         assert engine.generate(**LONG) == cold
     assert caplog.text.count("No more RAM can be pinned") == 1

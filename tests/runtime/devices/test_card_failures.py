@@ -44,7 +44,7 @@ def refuse(*arguments):
 def room_on(artifact, card):
     driver = SimulatedDriver([card], [artifact])
     with closing(CudaDevice(driver, driver.cards()[0], artifact, "rtx3090")) as device:
-        return device.room, driver.free_memory() - device.room
+        return device.free_bytes, driver.free_memory() - device.free_bytes
 
 
 @pytest.mark.parametrize(

@@ -10,13 +10,16 @@ import pytest
 import infc
 import support
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.program import argument_names
 from infc.artifact.step import Chunk, SamplingMetadata, Step
 from infc.compiler import options
 from infc.errors import DeviceError
 from infc.runtime.checks.model import check_model
-from infc.runtime.devices.cuda import discovery, upload
+from infc.runtime.devices.base import PhysicalCard
+from infc.runtime.devices.cuda import discovery, matching, upload
 from infc.runtime.devices.cuda.device import CudaDevice
-from infc.runtime.devices.cuda.driver import CudaError, PhysicalCard
+from infc.runtime.devices.cuda.driver import CudaError
+from infc.runtime.devices.cuda.platform import CudaPlatform
 from infc.runtime.executor.stage import weight_data
 from infc.runtime.loading import loader
 from infc.runtime.loading.loader import load_executor
@@ -40,6 +43,10 @@ def artifact(cards_artifact):
 def loaded(artifact, *found):
     driver = SimulatedDriver(found or [RTX3090, RTX5090], [artifact])
     return closing(load_executor(artifact, driver=driver, max_batch=3, check=False))
+
+
+def match_cards(manifest, driver):
+    return CudaPlatform(lambda: driver).local_cards(manifest)
 
 
 def short_step(pages=(0,)):
@@ -75,7 +82,7 @@ def test_weights_arrive_whole_in_small_pieces_and_the_first_step_captures_no_gra
     monkeypatch.setattr(upload, "_PIECE_BYTES", 5000)
     with loaded(artifact) as pipeline:
         for stage in pipeline.stages:
-            for name in stage.placement.names("weight"):
+            for name in argument_names(stage.program.stage_blocks(*stage.info.layers), "weight"):
                 stored = weight_data(artifact.weight(name)).tobytes()
                 assert (
                     stage.device.driver.device_bytes(stage.addresses["weight:" + name], len(stored)).tobytes()
@@ -103,11 +110,7 @@ def test_launches_overlap_with_one_carveout_where_card_driver_and_user_allow(
     artifact, monkeypatch, version, overlap, allows
 ):
     driver, flags, carveouts = SimulatedDriver([RTX3090, RTX5090], [artifact]), {86: [], 120: []}, {}
-    monkeypatch.setattr(
-        loader,
-        "match_cards",
-        lambda *_: dict(zip(artifact.manifest.program.stages, driver.cards(), strict=True)),
-    )
+    monkeypatch.setattr(matching, "_check_driver", lambda *_: None)
     monkeypatch.setattr(loader, "_check_first_load", lambda *_: None)
     monkeypatch.setattr(driver, "version", lambda: version)
     monkeypatch.setattr(driver, "prefer_carveout", carveouts.__setitem__)
@@ -122,7 +125,7 @@ def test_of_two_like_cards_the_emptier_one_is_chosen(artifact):
     driver = SimulatedDriver([replace(RTX3090, memory=GB + (1 << 20))] * 2 + [RTX5090], [artifact])
     driver.set_context(driver.retain_context(0))
     driver.allocate(2 << 20)
-    assert [card.ordinal for card in loader.match_cards(artifact.manifest, driver).values()] == [1, 2]
+    assert [card.ordinal for card in match_cards(artifact.manifest, driver).values()] == [1, 2]
 
 
 def test_cards_of_one_architecture_each_get_the_stage_that_was_planned_for_them(artifact):
@@ -140,7 +143,7 @@ def test_cards_of_one_architecture_each_get_the_stage_that_was_planned_for_them(
     }
     for order in names, names[::-1]:
         driver = SimulatedDriver([simulated_card(cards()[name]) for name in order])
-        matched = loader.match_cards(manifest.model_copy(update=planned), driver)
+        matched = match_cards(manifest.model_copy(update=planned), driver)
         assert [card.multiprocessors for card in matched.values()] == [82, 28]
 
 
@@ -153,9 +156,7 @@ def test_stages_share_a_card_only_if_they_have_sizes(artifact):
         program = artifact.manifest.program.model_copy(update={"stages": stages})
         # A driver reports a little less than the size on the box.
         driver = SimulatedDriver([replace(RTX3090, memory=int(23.6 * GB))])
-        return loader.match_cards(
-            artifact.manifest.model_copy(update={"programs": {"model": program}}), driver
-        )
+        return match_cards(artifact.manifest.model_copy(update={"programs": {"model": program}}), driver)
 
     assert [card.ordinal for card in matched(12 * GB).values()] == [0, 0]
     with pytest.raises(DeviceError, match="a card for each of"):
@@ -164,25 +165,23 @@ def test_stages_share_a_card_only_if_they_have_sizes(artifact):
 
 def test_auto_takes_the_nearest_targets_and_leaves_out_a_display_card(monkeypatch, caplog):
     display = PhysicalCard(1, "GT 1030", 61, 3, 49152, 2 * GB)
-    monkeypatch.setattr(options, "local_cards", lambda: [L40S, display, RTX5090])
+    monkeypatch.setattr(CudaPlatform, "_cards", lambda self: [L40S, display, RTX5090])
     assert [(slot.name, slot.memory) for slot in options.resolve_targets("auto")] == [
         ("l40s", 48 * GB),
         ("rtx5090", 32 * GB),
     ]
     assert "GT 1030" in caplog.text
-    monkeypatch.setattr(options, "local_cards", lambda: [display])
+    monkeypatch.setattr(CudaPlatform, "_cards", lambda self: [display])
     with pytest.raises(infc.InfcError, match="No target has the architecture"):
         options.resolve_targets("auto")
 
 
 def test_a_cubin_on_the_wrong_card_fails(artifact, monkeypatch):
-    match_cards = loader.match_cards
-
-    def swapped(manifest, driver, ordinals):
-        matched = match_cards(manifest, driver)
+    def swapped(manifest, free, choose_cards=matching.choose_cards):
+        matched = choose_cards(manifest, free)
         return dict(zip(matched, reversed(matched.values()), strict=True))
 
-    monkeypatch.setattr(loader, "match_cards", swapped)
+    monkeypatch.setattr(matching, "choose_cards", swapped)
     with pytest.raises(CudaError, match=r"NO_BINARY_FOR_GPU.*sm_86.*sm_120"):
         loaded(artifact)
 

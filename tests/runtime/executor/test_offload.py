@@ -84,10 +84,10 @@ def test_experts_move_to_ram_when_less_is_free_and_the_logits_are_transformers(c
         return {"driver": SimulatedDriver([replace(card, memory=memory)], [artifact]), "check": False}
 
     with closing(load_executor(artifact, max_batch=3, **placement(GB))) as roomy:
-        needed = GB - roomy.stages[0].device.room
+        needed = GB - roomy.stages[0].device.free_bytes
     # A layer's experts are 6 x 3 x 64 x 64 floats, with their padding.
     for lacking, in_ram in (100_000, (0,)), (400_000, (0, 1)):
         with closing(load_executor(artifact, max_batch=3, **placement(needed - lacking))) as tight:
-            assert tight.stages[0].placement.experts_in_ram == in_ram and tight.pages == roomy.pages
+            assert tight.stages[0].info.experts_in_ram == in_ram and tight.pages == roomy.pages
         assert f"the experts of {len(in_ram)} of its layers stay in RAM, not 0" in caplog.text
         support.assert_matches(path, model, (25, 1, 24), **placement(needed - lacking))

@@ -149,7 +149,7 @@ def test_a_step_that_read_other_bytes_is_computed_again_once_they_are_back(
 def test_a_page_that_cannot_be_read_is_blamed_on_the_disk(cpu_artifact, copy_of, monkeypatch):
     """A failing disk raises the signal that a truncation does, and changes no file's status."""
     with infc.Engine(artifact := copy_of(cpu_artifact)) as engine:
-        stamps = {file.descriptor: file._checked for file in engine._stepper.pipeline.watch._files}
+        stamps = {file.descriptor: file._checked for file in engine._stepper.pipeline.watcher._files}
         monkeypatch.setattr(weight_files, "file_stamp", stamps.get)
         os.truncate(artifact / LAYER, 0)
         with pytest.raises(DeviceError, match=r"layer0\.safetensors could not be read"):

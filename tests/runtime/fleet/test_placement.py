@@ -4,6 +4,7 @@ import pytest
 
 from infc.artifact.reader import Artifact
 from infc.errors import DeviceError
+from infc.runtime.devices.registry import platform_for
 from infc.runtime.fleet.placement import Machine, ResourceRequest, place
 from infc.simulator.driver import simulated_card
 from infc.targets.catalog import cards
@@ -12,15 +13,23 @@ from infc.utils.sizes import GB
 
 def machine(name, *targets, cores=8, memory=64 * GB, driver=13000):
     found = [
-        replace(simulated_card(cards()[target]), ordinal=ordinal, machine=name)
+        replace(
+            simulated_card(cards()[target]),
+            ordinal=ordinal,
+            machine=name,
+            machine_name=name,
+            driver_version=driver,
+        )
         for ordinal, target in enumerate(targets)
     ]
-    return Machine(name, name, cores, memory, {card: card.memory for card in found}, driver)
+    return Machine(name, name, cores, memory, {card: card.memory for card in found})
 
 
 def needs(artifact, count=1):
     manifest = Artifact(artifact).manifest
-    return [ResourceRequest(f"replica-{index + 1}", manifest, not manifest.cards) for index in range(count)]
+    return [
+        ResourceRequest(f"replica-{index + 1}", manifest, platform_for(manifest)) for index in range(count)
+    ]
 
 
 def where(placed):

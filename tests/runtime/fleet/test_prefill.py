@@ -15,6 +15,7 @@ from infc.formats.kv_cache import CACHE_FORMATS, PageLayout
 from infc.runtime.executor.page_packer import PagePacker
 from infc.runtime.fleet.kv_transfer import KVExporter
 from infc.simulator.driver import SimulatedDriver
+from infc.targets.traits import CPU_TRAITS, CUDA_TRAITS
 from support import alone, answers, wait_until
 
 
@@ -152,19 +153,23 @@ def test_a_page_means_the_same_on_a_card_and_on_the_cpu(format):
         np.random.default_rng(0).normal(size=(2, 16, 3, 32)),
     )
 
-    def side(is_card, names):
+    def side(traits, names):
         program = SimpleNamespace(
             caches=dict.fromkeys(names, cache),
             cache_groups=lambda *layers: {("pages", cache.page_bytes): names},
         )
-        stage = SimpleNamespace(is_card=is_card, layers=(0, 1))
+        stage = SimpleNamespace(traits=traits, layers=(0, 1))
         layouts = {
-            name: PageLayout(CACHE_FORMATS[format], 3, 32, not is_card and "keys" in name) for name in names
+            name: PageLayout(CACHE_FORMATS[format], 3, 32, traits is CPU_TRAITS and "keys" in name)
+            for name in names
         }
         slot = np.concatenate([layouts[name].write(values[int("keys" in name)])[0] for name in names])
-        return PagePacker(SimpleNamespace(program=program, facts=[stage]), "pages"), slot
+        return PagePacker(SimpleNamespace(program=program, stage_infos=[stage]), "pages"), slot
 
-    (card, on_card), (cpu, on_cpu) = side(True, ["keys.0", "values.0"]), side(False, ["values.0", "keys.0"])
+    (card, on_card), (cpu, on_cpu) = (
+        side(CUDA_TRAITS, ["keys.0", "values.0"]),
+        side(CPU_TRAITS, ["values.0", "keys.0"]),
+    )
     np.testing.assert_array_equal(cpu.unpack(b"key", card.pack([b"key"], [on_card])[0]), on_cpu)
     np.testing.assert_array_equal(card.unpack(b"key", cpu.pack([b"key"], [on_cpu])[0]), on_card)
     assert cpu.unpack(b"another key", card.pack([b"key"], [on_card])[0]) is None

@@ -11,9 +11,11 @@ import infc
 import support
 from infc.artifact.schema.stages import StagePlan
 from infc.host import cgroups, processor
+from infc.host.processor import usable_memory
 from infc.runtime.core.builder import _ram_slots
-from infc.runtime.loading import loader
-from infc.runtime.loading.sizing import cpu_pool
+from infc.runtime.loading import sizing
+from infc.runtime.loading.sizing import host_pool
+from infc.targets.traits import CUDA_TRAITS
 from infc.utils.sizes import GB
 
 V2 = "30 23 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
@@ -127,7 +129,12 @@ def test_the_compiler_starts_the_workers_that_fit(confine, memory, workers):
 def test_the_pool_leaves_room_for_the_weights_and_the_process(confine, stated, weights, pool):
     confine(*DOCKER)
     assert (
-        cpu_pool(StagePlan(target="cpu", memory=stated, layers=(0, 1), kv_tokens=None), int(weights * GB), 1)
+        host_pool(
+            StagePlan(target="cpu", memory=stated, layers=(0, 1), kv_tokens=None),
+            int(weights * GB),
+            usable_memory(),
+            1,
+        )
         == pool * GB
     )
 
@@ -141,7 +148,7 @@ def test_the_kv_pool_and_the_ram_cache_fit_a_container(cpu_artifact, confine, mo
         assert 0.9 * GB < support.kv_memory(cpu_artifact, pipeline.pages) <= GB
         assert len(engine.generate("abc", max_tokens=3, ignore_eos=True).token_ids) == 3
 
-        pipeline.facts = [replace(stage, is_card=True) for stage in pipeline.facts]
+        pipeline.stage_infos = [replace(stage, traits=CUDA_TRAITS) for stage in pipeline.stage_infos]
         slots = _ram_slots(SimpleNamespace(ram_cache=None), pipeline, sharers=1, is_staging=False)
         assert 0.24 * GB < support.kv_memory(cpu_artifact, slots["pages"]) <= 0.25 * GB
 
@@ -149,7 +156,7 @@ def test_the_kv_pool_and_the_ram_cache_fit_a_container(cpu_artifact, confine, mo
 def test_a_stated_size_may_take_the_room_of_mapped_weights(cpu_artifact, confine, monkeypatch, caplog):
     confine(*DOCKER)
     # As if the weights took 1 GB.
-    monkeypatch.setattr(loader, "cpu_pool", lambda stage, weights, *others: cpu_pool(stage, GB, *others))
+    monkeypatch.setattr(sizing, "host_pool", lambda stage, weights, *others: host_pool(stage, GB, *others))
     with infc.Engine(cpu_artifact, kv_memory=0.9 * GB) as engine:
         assert support.kv_memory(cpu_artifact, engine._stepper.pipeline.pages) == pytest.approx(
             0.9 * GB, rel=0.01

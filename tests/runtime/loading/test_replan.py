@@ -33,13 +33,13 @@ def loaded(artifact, lacking=None, first=RTX3090):
     if lacking is not None:
         # Cards of up to 4 GB have one headroom.
         with loaded(artifact, first=replace(RTX3090, memory=1 << 30)) as pipeline:
-            first = replace(RTX3090, memory=(1 << 30) - pipeline.stages[0].device.room - lacking)
+            first = replace(RTX3090, memory=(1 << 30) - pipeline.stages[0].device.free_bytes - lacking)
     driver = SimulatedDriver([first, RTX5090], [artifact])
     return closing(load_executor(artifact, driver=driver, max_batch=3, check=False))
 
 
 def split(pipeline):
-    return [stage.placement.layers for stage in pipeline.stages]
+    return [stage.info.layers for stage in pipeline.stages]
 
 
 # The pool is 60 pages, of 8,704 bytes over two layers. A layer's weights are about 350 KB.

@@ -32,7 +32,7 @@ def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_
         support.random_model(*support.FAMILIES[family]),
         SimulatedDriver.for_artifact(Artifact(path)),
     )
-    assert_matches(path, model, on_cpu=True)
+    assert_matches(path, model, device="cpu")
     # The last step has few tokens, and so other kernels.
     assert_matches(path, model, (48, 1, 25), driver=driver, check=False)
 
