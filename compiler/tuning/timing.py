@@ -60,15 +60,15 @@ class KernelTimer(KernelCheck):
         step: Step,
         device: Device,
         budget: TimingBudget,
-        lender: KernelCheck | None = None,
+        weights_from: KernelCheck | None = None,
     ) -> None:
-        super().__init__(function, step, device, lender=lender)
+        super().__init__(function, step, device, weights_from=weights_from)
         # Attention's pages may be results, and it reads little of its tables.
         values = function.parameters
         axes: tuple[str | None, ...] = None, STATES, *PAGED
         if attention_in(function.ops[0]):
             values, axes = (*values, *function.results), PAGED
-        arguments = [*self.data, *self._blanks]
+        arguments = [argument.data for argument in self.arguments.values()]
         cold = [index for index, value in enumerate(values) if value.type.axis in axes]
         size = sum(arguments[index].nbytes for index in cold)
         copies = [

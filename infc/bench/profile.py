@@ -16,9 +16,8 @@ from infc.ir.ops.attention import page_layout
 from infc.ir.ops.base import OPS, Trait, has_trait
 from infc.ir.ops.matmul import matrix_of
 from infc.runtime.checks.kernels import kernel_functions
-from infc.runtime.devices.base import time_segment
+from infc.runtime.devices.base import Device, time_segment
 from infc.runtime.executor.local import LocalExecutor
-from infc.runtime.executor.stage import Stage
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,8 @@ def _matmuls(function: Function) -> list[Op]:
 def kernel_cost(function: Function, step: Step) -> tuple[int, int]:
     """The bytes that one call must move, and its multiply-adds. Small tables are left out."""
     rows = row_count(function, step)
-    size, multiply_adds = map(
-        sum, zip(*(OPS[op.kind].cost(op, step, rows) for op in walk(function.ops)), strict=True)
-    )
+    costs = [OPS[op.kind].cost(op, step, rows) for op in walk(function.ops)]
+    size, multiply_adds = map(sum, zip(*costs, strict=True))
     for type in (value.type for value in (*function.parameters, *function.results)):
         if type.axis == STATES:
             size += 8 * len(step.chunks) * type.size
@@ -64,39 +62,34 @@ def _title(function: Function) -> str:
         [op] = function.ops
         return OPS[op.kind].title or op.kind
     first, matrices = matmuls[0], [matrix_of(op).type for op in matmuls]
-    rows = sum(op.attributes.get("rows", matrix_of(op).type.shape[0]) for op in matmuls)
-    routing = (
-        f"{first.operands[1].type.size} of {first['experts']} experts, "
-        if has_trait(first, Trait.ROUTED)
-        else ""
-    )
+    rows = sum(op.result.type.shape[-1] for op in matmuls)
     formats = " ".join(dict.fromkeys(each.weight_format for each in matrices))
-    return f"{routing}{rows} x {matrices[0].shape[1]} {formats}"
+    title = f"{rows} x {matrices[0].shape[1]} {formats}"
+    if has_trait(first, Trait.ROUTED):
+        return f"{first.operands[1].type.size} of {first['experts']} experts, {title}"
+    return title
 
 
-def _number_type(function: Function, stage: Stage, rows: int) -> str:
-    if stage.device.traits.f16_dots:
-        return stage.device.arithmetic(function.name, rows)
+def _number_type(function: Function, device: Device, rows: int) -> str:
+    if device.traits.f16_dots:
+        return device.arithmetic(function.name, rows)
     formats = [FORMATS[matrix_of(op).type.weight_format] for op in _matmuls(function)]
-    return (
-        "int8"
-        if any(isinstance(each, QuantizedFormat) and each.activation_block for each in formats)
-        else "f32"
-    )
+    rounds = any(isinstance(each, QuantizedFormat) and each.activation_block for each in formats)
+    return "int8" if rounds else "f32"
 
 
 def profile(
-    artifact: Artifact, pipeline: LocalExecutor, steps: dict[str, Step], rounds: int
+    artifact: Artifact, executor: LocalExecutor, steps: dict[str, Step], rounds: int
 ) -> Iterator[KernelTime]:
-    """A kernel runs through every layer's own weights and pages, which so come from memory as they do in a step."""
+    """Time each kernel over every layer's own weights and pages, so that they come from memory as in a real step."""
     functions = {function.name: function for function in kernel_functions(artifact)}
-    peaks = [stage.device.peak_rates() for stage in pipeline.stages]
-    for stage in pipeline.stages:
+    peaks = [stage.device.peak_rates() for stage in executor.stages]
+    for stage in executor.stages:
         pages = max(sum(len(chunk.pages) for chunk in step.chunks) for step in steps.values())
         fill_caches(stage, pages, max(len(step.chunks) for step in steps.values()))
     for title, step in steps.items():
-        pipeline.run(step)
-        for index, (stage, peak) in enumerate(zip(pipeline.stages, peaks, strict=True)):
+        executor.run(step)
+        for index, (stage, peak) in enumerate(zip(executor.stages, peaks, strict=True)):
             by_kernel: dict[str, list[KernelCall]] = {}
             for call in stage.calls:
                 by_kernel.setdefault(call.kernel, []).append(call)
@@ -108,7 +101,7 @@ def profile(
                 size, multiply_adds = (len(calls) * each for each in kernel_cost(function, step))
                 floor = limit = None
                 if peak:
-                    kind = _number_type(function, stage, rows)
+                    kind = _number_type(function, stage.device, rows)
                     floors = size / peak.bytes_per_second, multiply_adds / peak.multiply_adds_per_second[kind]
                     floor, limit = max(zip(floors, ("bytes", kind), strict=True))
                 where = title, index, stage.device.name, name, _title(function)

@@ -16,7 +16,9 @@ _STATE_SLOTS = 8
 class Evaluator:
     """Runs each op's reference, and keeps the caches between steps as the floats that read back from them."""
 
-    def __init__(self, read_weight: WeightReader, slots: int = 0, rounding: Rounding | None = None) -> None:
+    def __init__(
+        self, read_weight: WeightReader | None = None, slots: int = 0, rounding: Rounding | None = None
+    ) -> None:
         """A paged cache has room for `slots` tokens. `rounding` applies to what multiplies quantised weights."""
         self.read_weight, self.slots, self.rounding = read_weight, slots, rounding
         self.caches: dict[str, np.ndarray] = {}

@@ -1,25 +1,44 @@
-"""The random steps and arguments that kernels are tried on."""
+"""The random steps and arguments that kernels are checked on."""
 
 from itertools import cycle
 
 import numpy as np
 
-from infc.artifact.step import Chunk, SamplingMetadata, Step, mask_words
+from infc.artifact.step import MAX_FIXED_WORDS, Chunk, SamplingMetadata, Step, heap_words, mask_words
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, pages_for
-from infc.formats.packing import PackedMatrix
-from infc.ir.graph import PAGED, WINDOW, Function, Value, runs_on_samples, users, walk
-from infc.ir.ops.attention import attention_in
-from infc.ir.ops.base import OPS
+from infc.ir.graph import (
+    PAGED,
+    SAMPLES,
+    SLOTS,
+    STATES,
+    WINDOW,
+    Function,
+    Type,
+    runs_on_samples,
+    users,
+    walk,
+)
+from infc.ir.ops.attention import attention_in, cached_slots
+from infc.ir.ops.base import OPS, Tensor, Trait, has_trait
 from infc.weights.random_weights import random_weight
 
-_LONGEST_CONTEXT = 600
+_MAX_CONTEXT = 600
+_SAMPLINGS = (
+    (0.0, 0, 1.0, 0.0),
+    (1.0, 0, 1.0, 0.0),
+    (0.7, 5, 1.0, 0.0),
+    (1.3, 0, 0.3, 0.0),
+    (1.0, 0, 1.0, 0.2),
+    (0.8, 20, 0.6, 0.01),
+)
+"""Temperature, top-k, top-p and min-p."""
 
 
 def random_step(function: Function, rows: int, max_context: int, vocabulary: int) -> Step:
     """A ragged batch of decodes, fresh prompts and continued prompts, over shuffled pages."""
     generator = np.random.default_rng(rows)
     by_sample = runs_on_samples(function)
-    longest = min(max_context, _LONGEST_CONTEXT)
+    longest = min(max_context, _MAX_CONTEXT)
     shapes = cycle([(1, longest), (max(2, rows // 2), longest // 2 + 3), (1, 1), (3, 3), (rows, rows + 21)])
     spans: list[tuple[int, int]] = []
     while left := rows - (len(spans) if by_sample else sum(length for length, _ in spans)):
@@ -37,68 +56,68 @@ def random_step(function: Function, rows: int, max_context: int, vocabulary: int
         )
         for index, ((length, end), own) in enumerate(zip(spans, pages, strict=False))
     )
-    return Step(tuple(_with_tail(function, index, chunk) for index, chunk in enumerate(chunks)))
+    return Step(tuple(_with_state(function, index, chunk) for index, chunk in enumerate(chunks)))
 
 
 def _sampling(generator: np.random.Generator, index: int, vocabulary: int, masked: bool) -> SamplingMetadata:
-    settings = [
-        (0.0, 0, 1.0, 0.0),
-        (1.0, 0, 1.0, 0.0),
-        (0.7, 5, 1.0, 0.0),
-        (1.3, 0, 0.3, 0.0),
-        (1.0, 0, 1.0, 0.2),
-        (0.8, 20, 0.6, 0.01),
-    ]
-    adjusted = generator.permutation(vocabulary)[: min(vocabulary // 2, 30) * (index % 2 == 0)].astype(
-        np.int32
-    )
-    penalties, biases = generator.uniform([[0.8], [-3.0]], [[1.5], [3.0]], (2, len(adjusted))).astype(
-        np.float32
-    )
+    count = min(vocabulary // 2, 30) * (index % 2 == 0)
+    adjusted = generator.permutation(vocabulary)[:count].astype(np.int32)
+    penalties, biases = generator.uniform([[0.8], [-3.0]], [[1.5], [3.0]], (2, count)).astype(np.float32)
     key = int(generator.integers(2**32)), int(generator.integers(2**32))
     # One token in four is allowed, so a kernel that ignores the mask seldom chooses the same.
     mask = np.bitwise_and(*generator.integers(-(2**31), 2**31, (2, mask_words(vocabulary)), np.int32)) | 1
-    return SamplingMetadata(
-        *settings[index % len(settings)], key, adjusted, penalties, biases, mask if masked else None
-    )
+    settings = _SAMPLINGS[index % len(_SAMPLINGS)]
+    return SamplingMetadata(*settings, key, adjusted, penalties, biases, mask if masked else None)
 
 
-def _with_tail(function: Function, index: int, chunk: Chunk) -> Chunk:
-    """A window has other pages, and no old ones. States are saved in place, beside it, and in mid-chunk."""
+def _with_state(function: Function, index: int, chunk: Chunk) -> Chunk:
+    """Give a chunk an adapter, window pages that lack the old ones, and states to save in place and elsewhere."""
     [op], window = function.ops, None
     if any(value.type.axis == WINDOW for value in (*function.parameters, *function.results)):
-        skipped = (
-            max(0, chunk.first_position + 1 - (attention_in(op) or op).attributes.get("window", 1))
-            // PAGE_TOKENS
-        )
+        size = (attention_in(op) or op).attributes.get("window", 1)
+        skipped = max(0, chunk.first_position + 1 - size) // PAGE_TOKENS
         window = skipped, np.roll(chunk.pages, 1)[skipped:]
-    saves = [(chunk.end, 3 * index + index % 3 // 2)] + [(chunk.first_position + 1, 3 * index + 2)] * (
-        len(chunk.tokens) > 1
-    )
-    tables = (
-        inner.operands[0].type.shape[0] for inner in op.body if inner.attributes.get("by") == "adapters"
-    )
-    return chunk._replace(
-        adapter=(index + 1) % min(tables, default=1), window=window, state=3 * index, saves=saves
-    )
+    saves = [(chunk.end, 3 * index + index % 3 // 2)]
+    if len(chunk.tokens) > 1:
+        saves.append((chunk.first_position + 1, 3 * index + 2))
+    tables = (each.operands[0].type.shape[0] for each in op.body if each.attributes.get("by") == "adapters")
+    adapter = (index + 1) % min(tables, default=1)
+    return chunk._replace(adapter=adapter, window=window, state=3 * index, saves=saves)
 
 
-def random_cache(cache: Value, step: Step, slots: int, seed: int) -> np.ndarray:
-    """For a cache that one kernel writes and then reads. The slots that it has to write are NaN, as unused ones are."""
-    type, in_window = cache.type, cache.type.axis == WINDOW
-    past, generator = np.full((slots, *type.shape), np.nan, np.float32), np.random.default_rng(seed)
+def step_table(step: Step) -> np.ndarray:
+    """Words that the step does not fill are far out of range, and the table ends where a step's copy does."""
+    pages = sum(len(chunk.pages) for chunk in step.chunks)
+    adjusted = sum(len(each.adjusted) for each in step.samplings)
+    masks = sum(len(each.mask) for each in step.samplings if each.mask is not None)
+    table = np.full(MAX_FIXED_WORDS + heap_words(2 * pages, 1, adjusted, masks), 0x7F7F7F7F, np.int32)
+    return table[: step.encode(table, windows=True, states=True)]
+
+
+def axis_length(axis: str | None, step: Step) -> int:
+    """The rows that an argument needs along its leading axis. There is one state to spare."""
+    if axis in PAGED:
+        return (max(int(max(chunk.pages)) for chunk in step.chunks) + 1) * PAGE_TOKENS
+    if axis == STATES:
+        return 2 + max(slot for chunk in step.chunks for _, slot in ((0, chunk.state), *chunk.saves))
+    return len(step.samplings if axis == SAMPLES else step.tokens)
+
+
+def random_cache(type: Type, step: Step, seed: int) -> np.ndarray:
+    """A cache that one kernel writes and then reads. The slots that it has to write are NaN, as unused ones are."""
+    cache, generator = (
+        np.full((axis_length(SLOTS, step), *type.shape), np.nan, np.float32),
+        np.random.default_rng(seed),
+    )
     for chunk in step.chunks:
-        first = chunk.window[0] * PAGE_TOKENS if in_window and chunk.window else 0
-        old = chunk.slots(first, in_window)[: chunk.first_position - first]
+        old = cached_slots(chunk, type)[: -len(chunk.tokens)]
         values = generator.standard_normal((len(old), *type.shape), np.float32)
-        past[old] = CACHE_FORMATS[type.dtype].rounded(values)
-    return past
+        cache[old] = CACHE_FORMATS[type.dtype].rounded(values)
+    return cache
 
 
-def random_input(
-    function: Function, index: int, rows: int, scale: float, on_card: bool
-) -> PackedMatrix | np.ndarray:
-    """For one of a kernel's parameters."""
+def random_input(function: Function, index: int, rows: int, scale: float, int8_activations: bool) -> Tensor:
+    """One of a kernel's parameters: normal noise, unless the definition of an op that reads it says otherwise."""
     value, generator = function.parameters[index], np.random.default_rng(index)
     type = value.type
     shape = (rows, *type.shape) if type.axis else type.shape
@@ -108,7 +127,11 @@ def random_input(
     if type.axis is None:
         return random_weight(f"input{index}", type.weight_format, type.shape or (1,))
     values = generator.standard_normal(shape, np.float32)
-    if function.ops[0].kind == "linear" and not on_card and type.shape:
+    if (
+        int8_activations
+        and type.shape
+        and any(has_trait(op, Trait.PACKED_MATMUL) for op in walk(function.ops))
+    ):
         # Runs of unequal size reach every shift of the activations' scale.
         values *= np.float32(0.5) ** (np.arange(type.shape[-1]) // 32 % 5).astype(np.float32)
     return CACHE_FORMATS[type.dtype].rounded(values) if type.axis in PAGED else values * np.float32(scale)

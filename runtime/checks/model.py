@@ -1,4 +1,4 @@
-"""Runs a whole model through a pipeline, and compares its logits with the IR evaluator's."""
+"""Runs a whole model through an executor, and compares its logits with the IR evaluator's."""
 
 import numpy as np
 
@@ -22,59 +22,56 @@ LONG_STEPS = ((140, 3, 0), (1, 0, 0))
 # The length of a row's error over the length of the row. Where values are rounded to one byte on the
 # way, a last-bit difference before the rounding becomes a whole code after it.
 _FLOATS, _BYTES = 5e-3, 5e-2
-_NARROW_PROMPTS = 1e-1
-"""The evaluator does not round a card's narrow prompts. Nine products that are each 1.4% off add 4% to that."""
+_LOW_PRECISION = 1e-1
+"""The evaluator does not round as 8-bit tensor cores do. Nine matmuls that are each 1.4% off add 4% to that."""
 
 
 def check_model(
-    artifact: Artifact, pipeline: LocalExecutor, steps: tuple[tuple[int, ...], ...] = RAGGED_STEPS
+    artifact: Artifact, executor: LocalExecutor, steps: tuple[tuple[int, ...], ...] = RAGGED_STEPS
 ) -> CheckResult:
     generator, program = np.random.default_rng(0), artifact.manifest.program
-    on_cpu = all(stage.device.traits.int8_activations for stage in pipeline.stages)
     counts = [pages_for(sum(lengths)) for lengths in zip(*steps, strict=True)]
     pages = np.split(generator.permutation(sum(counts)).astype(np.int32), np.cumsum(counts))
     module = parse_module(artifact.read(MODEL_IR).decode())
     weights = {name: artifact.weight(name) for name in program.weights}
-    rounding = round_to_int8_blocks if on_cpu else None
+    int8_activations = all(stage.device.traits.int8_activations for stage in executor.stages)
+    rounding = round_to_int8_blocks if int8_activations else None
     evaluator = Evaluator(lambda op: weights[op["name"]], sum(counts) * PAGE_TOKENS, rounding=rounding)
 
-    errors, positions = [], np.zeros(len(counts), int)
+    errors, positions = [], [0] * len(counts)
     for lengths in steps:
-        chunks = (
-            Chunk(
-                generator.integers(0, artifact.manifest.model.vocabulary, length, np.int32),
-                first,
-                own,
-                SamplingMetadata(),
-                state=index,
-            )
-            for index, (length, first, own) in enumerate(
-                zip(lengths, positions.tolist(), pages, strict=False)
-            )
-            if length
-        )
-        step, positions = Step(tuple(chunks)), positions + lengths
-        tokens = pipeline.run(step)
+        chunks = []
+        for index, length in enumerate(lengths):
+            if length:
+                tokens = generator.integers(0, program.model.vocabulary, length, np.int32)
+                chunks.append(Chunk(tokens, positions[index], pages[index], SamplingMetadata(), state=index))
+                positions[index] += length
+        chosen = executor.run(step := Step(chunks))
         for index, expected in enumerate(evaluator.run(module, step)[1]):
-            actual = pipeline.logits(index)
-            chose_best = tokens[index] == actual.argmax()
-            errors.append(
-                np.linalg.norm(actual - expected) / np.linalg.norm(expected) if chose_best else np.inf
-            )
+            actual = executor.logits(index)
+            error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+            errors.append(error if chosen[index] == actual.argmax() and not np.isnan(error) else np.inf)
+    sizes = [sum(lengths) for lengths in steps]
+    return CheckResult("whole model", max(sizes), float(max(errors)), _allowed_error(executor, sizes))
 
-    narrow_cache = any(cache.format not in ("f16", "f32") for cache in program.caches.values())
+
+def _allowed_error(executor: LocalExecutor, step_sizes: list[int]) -> float:
+    program, stages = executor.program, executor.stages
+    calls = (
+        (stage.device, call.kernel)
+        for stage in stages
+        if stage.device.traits.f16_dots
+        for call in stage.calls
+    )
+    if any(
+        ARITHMETIC_BITS[device.arithmetic(kernel, rows)] < 16
+        for device, kernel in calls
+        for rows in step_sizes
+    ):
+        return _LOW_PRECISION
+    byte_cache = any(cache.format not in ("f16", "f32") for cache in program.caches.values())
     quantized = any(
-        isinstance(FORMATS.get(weight.format), QuantizedFormat) for weight in program.weights.values()
+        isinstance(FORMATS.get(each.format), QuantizedFormat) for each in program.weights.values()
     )
-    int8_activations = quantized and any(
-        device.traits.int8_activations for stage in pipeline.stages for device in stage.devices
-    )
-    narrow_prompts = not on_cpu and any(
-        ARITHMETIC_BITS[launch.arithmetic] < 16 and launch.rows[0] <= max(map(sum, steps))
-        for card in artifact.manifest.cards.values()
-        for launch in card.launches
-    )
-    allowed = _NARROW_PROMPTS if narrow_prompts else _BYTES if narrow_cache or int8_activations else _FLOATS
-    return CheckResult(
-        "whole model", max(map(sum, steps)), float(np.nan_to_num(errors, nan=np.inf).max()), allowed
-    )
+    int8_activations = any(device.traits.int8_activations for stage in stages for device in stage.devices)
+    return _BYTES if byte_cache or (quantized and int8_activations) else _FLOATS

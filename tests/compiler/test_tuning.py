@@ -266,8 +266,9 @@ def test_timed_calls_take_turns_through_more_weights_than_the_cache_holds(cpu_ar
         closing(CpuDevice(artifact, 1)) as device,
         timing.KernelTimer(head, step, device, TimingBudget(1, 1, 1 << 20)) as watch,
     ):
-        distinct = [len({call[index] for call in watch._calls}) for index in range(len(watch.data))]
-        assert sum(count * data.nbytes for count, data in zip(distinct, watch.data, strict=True)) > 1 << 20
+        inputs = [watch.arguments[value].data for value in watch.function.parameters]
+        distinct = [len({call[index] for call in watch._calls}) for index in range(len(inputs))]
+        assert sum(count * data.nbytes for count, data in zip(distinct, inputs, strict=True)) > 1 << 20
         assert distinct[0] == 1 and watch.seconds(head.name) > 0
 
 

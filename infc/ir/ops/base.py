@@ -41,7 +41,7 @@ class EvalContext:
     """What the evaluator gives an op beside its operands."""
 
     step: Step
-    read_weight: WeightReader
+    read_weight: WeightReader | None
     cache: Callable[[Op], np.ndarray]
     """Gives the contents of the cache that an op names."""
     rounding: Rounding | None

@@ -15,6 +15,7 @@ class WeightOp(OpDef):
         return Type(attributes["dtype"], tuple(attributes["shape"]))
 
     def evaluate(self, op: Op, context: EvalContext) -> Tensor:
+        assert context.read_weight
         return context.read_weight(op)
 
 
