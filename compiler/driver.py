@@ -1,96 +1,118 @@
-"""The outline of a build that the cache does not hold."""
+"""The steps of a build that the cache does not hold. Each of the two entries fills a folder with an artifact."""
 
+import platform
 import shutil
-from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 
-from infc.artifact.layout import KERNEL_IR, program_ir
+from infc.artifact.layout import CHAT_TEMPLATES, KERNEL_IR, RESPONSE_TEMPLATE, TOKENIZER, program_ir
+from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import CpuLibrary
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.sources import CheckpointRef
 from infc.artifact.writer import write_manifest
-from infc.build_cache.store import BuildCache
 from infc.compiler.backends.base import BuildContext
 from infc.compiler.backends.builder import KernelBuilder
+from infc.compiler.caching.cached_build import Workspace
 from infc.compiler.caching.inputs import BuildInputs, BuildSettings
+from infc.compiler.caching.lineage import with_lineage
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.activation_bits import default_activation_bits
 from infc.compiler.planning.memory import PlacementProblem
 from infc.compiler.planning.program import CompiledProgram
 from infc.compiler.planning.stages import plan_stages
 from infc.compiler.programs import TracedProgram, trace_programs
-from infc.compiler.write_weights import write_weights
+from infc.compiler.stored_ir import stored_programs
+from infc.compiler.write_weights import build_quantizers, write_weights
 from infc.host.processor import worker_threads
 from infc.ir.graph import Module
 from infc.ir.printer import print_module
-from infc.targets.placement import PreviousPlan
-from infc.utils.progress import Progress
+
+_LinkedWeights = tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]
+"""The manifest's `links` and `quantizers`."""
 
 
-def assemble_model(
-    inputs: BuildInputs,
-    folder: Path,
-    store: BuildCache,
-    bulk: BuildCache,
-    dump: Path | None,
-    progress: Progress,
-) -> None:
-    """Kernels go through `store`. Weights go through `bulk`, which holds the folder."""
-    progress("Tracing the model", 0, 1)
-    parts = trace_programs(inputs, dump)
-    progress("Tracing the model", 1, 1)
-    for file, text in parts["model"].source.text.files().items():
-        (folder / file).write_text(text, "utf-8")
-    weights = partial(write_weights, parts, inputs.options.weights, folder, bulk=bulk, progress=progress)
-    manifest = assemble(inputs, parts, weights, folder, store, dump, progress)
-    made = {"files": bulk.list_files(folder), "source": inputs.source()}
-    write_manifest(folder, manifest.model_copy(update=made).model_dump(mode="json"))
+def compile_model(inputs: BuildInputs, work: Workspace) -> None:
+    """Traces the programs from their checkpoints, and packs their weights."""
+    work.progress("Tracing the model", 0, 1)
+    programs = trace_programs(inputs, work.dump)
+    work.progress("Tracing the model", 1, 1)
+    for traced in programs.values():
+        for file, text in traced.source.text.files().items() if traced.program.task == "generate" else ():
+            (work.folder / file).write_text(text, "utf-8")
+
+    def weights(context: BuildContext) -> _LinkedWeights:
+        return write_weights(programs, inputs.options.weights, work.folder, context, work.weight_cache)
+
+    manifest = _compile_programs(inputs, programs, weights, work)
+    files = work.weight_cache.list_files(work.folder)
+    write_manifest(work.folder, manifest.model_copy(update={"files": files, "source": inputs.source_hash()}))
 
 
-def assemble(
-    inputs: BuildSettings,
-    parts: Mapping[str, CompiledProgram],
-    weights: Callable[[BuildContext], tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]],
-    folder: Path,
-    store: BuildCache,
-    dump: Path | None,
-    progress: Progress,
-    earlier: PreviousPlan | None = None,
+def compile_artifact(source: Artifact, settings: BuildSettings, work: Workspace) -> None:
+    """Takes the programs from an artifact's stored IR. The manifest lists its weight files, which are not copied."""
+    old = source.manifest
+
+    def copy(names: Iterable[str]) -> None:
+        for name in filter(old.files.__contains__, names):
+            (work.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (work.folder / name).write_bytes(source.read(name))
+
+    def weights(context: BuildContext) -> _LinkedWeights:
+        if any(library.machine != platform.machine() for library in old.quantizers):
+            return old.links, build_quantizers(old.programs, old.links, work.folder, context)
+        # Weights that an earlier load has packed are cached under the hash of this very library.
+        copy(name for name in old.files if name.startswith("kernels/quantizer/"))
+        return old.links, old.quantizers
+
+    copy([TOKENIZER, RESPONSE_TEMPLATE, *CHAT_TEMPLATES.values()])
+    new = _compile_programs(settings, stored_programs(source), weights, work)
+    files = work.cache.list_files(work.folder) | {name: old.files[name] for name in old.weight_files}
+    # The toolchain still names the packages that read the model.
+    kept = {
+        "toolchain": old.toolchain | new.toolchain,
+        "files": dict(sorted(files.items())),
+        "source": old.source,
+    }
+    write_manifest(work.folder, with_lineage(new.model_copy(update=kept), source))
+
+
+def _compile_programs(
+    settings: BuildSettings,
+    programs: Mapping[str, CompiledProgram],
+    weights: Callable[[BuildContext], _LinkedWeights],
+    work: Workspace,
 ) -> Manifest:
-    """Writes the IR and the kernels. `weights` gives the links and quantisers. The manifest lists no files yet."""
-    options = inputs.options
-    main = next(iter(parts.values())).program
+    """Lowers the kernels, plans the stages, and writes the kernels, weights and IR. The manifest lists no files."""
+    options, main = settings.options, next(iter(programs.values())).program
     # A kernel's name is its hash, so programs share the kernels that are alike.
-    functions = {each.name: each for part in parts.values() for each in part.kernels.functions}
+    functions = {kernel.name: kernel for each in programs.values() for kernel in each.kernels.functions}
     kernels = [lower(function, main.model.max_context) for function in functions.values()]
-
     bits = 16 if options.deterministic else options.activation_bits or default_activation_bits(main)
-    builder = KernelBuilder(inputs.backends, kernels, inputs.slots, options, bits, inputs.rankings)
-    tuning, scratch = builder.used_rankings(), builder.scratch_bytes()
-    choices = {name: part.choices for name, part in parts.items() if isinstance(part, TracedProgram)}
-    unplaced = {name: part.program for name, part in parts.items()}
-    programs, planning = plan_stages(
-        PlacementProblem(unplaced, inputs.slots, options, scratch, choices), earlier
-    )
+    builder = KernelBuilder(settings.backends, kernels, settings.targets, options, bits, settings.rankings)
+    tuning = builder.used_rankings()
+
+    unplaced = {name: each.program for name, each in programs.items()}
+    choices = {name: each.choices for name, each in programs.items() if isinstance(each, TracedProgram)}
+    problem = PlacementProblem(unplaced, settings.targets, options, builder.scratch_bytes(), choices)
+    placed, planning = plan_stages(problem, settings.previous)
 
     with worker_threads() as pool:
-        context = BuildContext(store, pool, progress)
-        wait_for_kernels = builder.build(folder, context)
+        context = BuildContext(work.cache, pool, work.progress)
+        wait_for_kernels = builder.build(work.folder, context)
         links, quantizers = weights(context)
         built = wait_for_kernels()
-    for name, part in parts.items():
-        (folder / program_ir(name)).write_text(print_module(part.module), "utf-8")
-    (folder / KERNEL_IR).write_text(print_module(Module(tuple(functions.values()))), "utf-8")
-    if dump:
+    for name, each in programs.items():
+        (work.folder / program_ir(name)).write_text(print_module(each.module), "utf-8")
+    (work.folder / KERNEL_IR).write_text(print_module(Module(tuple(functions.values()))), "utf-8")
+    if work.dump:
         binaries = shutil.ignore_patterns("*.cubin", "*.xz", "*.so")
-        shutil.copytree(folder / "kernels", dump / "kernels", ignore=binaries, dirs_exist_ok=True)
+        shutil.copytree(work.folder / "kernels", work.dump / "kernels", ignore=binaries, dirs_exist_ok=True)
 
     return Manifest(
-        toolchain=inputs.toolchain(),
+        toolchain=settings.toolchain(),
         deterministic=options.deterministic,
         activation_bits=bits,
-        programs=programs,
+        programs=placed,
         planning=planning,
         kernels=built,
         links=links,

@@ -64,22 +64,22 @@ class CompileOptions:
 
 def resolve_targets(target: str | Sequence[str | TargetDevice]) -> tuple[TargetDevice, ...]:
     """Parses --target. `auto` in a list stands for the cards here, as in `auto,cpu`."""
-    slots: list[TargetDevice] = []
+    targets: list[TargetDevice] = []
     for entry in target.split(",") if isinstance(target, str) else target:
         if isinstance(entry, TargetDevice):
-            slots.append(entry)
+            targets.append(entry)
         elif str(entry).strip().lower() == "auto":
-            slots += local_targets()
+            targets += local_targets()
         else:
-            slots += parse_targets(str(entry))
+            targets += parse_targets(str(entry))
     # A name is a folder of kernels, which cards can share only if they differ in nothing but memory.
     kinds: dict[str, str] = {}
-    for card in filter(None, (slot.card for slot in slots)):
+    for card in filter(None, (device.card for device in targets)):
         if kinds.setdefault(card.name, card.kind) != card.kind:
             raise InfcError(f"Two different cards are named {card.name}. Give one a file with another name.")
-    return tuple(slots) or (TargetDevice(),)
+    return tuple(targets) or (TargetDevice(),)
 
 
-def check_memory_is_known(slots: Sequence[TargetDevice], options: CompileOptions) -> None:
-    if options.optimize == "context" and len({slot.memory is None for slot in slots}) > 1:
+def check_memory_is_known(targets: Sequence[TargetDevice], options: CompileOptions) -> None:
+    if options.optimize == "context" and len({device.memory is None for device in targets}) > 1:
         raise InfcError("--optimize context needs the memory of every stage. Give the CPU's, as in cpu:64GB.")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from infc.artifact.schema.program import ModelInfo, argument_names
-from infc.compiler.caching.build_warnings import suppress_warnings
+from infc.compiler.caching.build_warnings import record_warnings
 from infc.compiler.caching.inputs import BuildInputs
 from infc.compiler.draft import check_keeps_no_state, check_same_tokens
 from infc.compiler.frontend.common.checkpoint import Checkpoint
@@ -75,7 +75,7 @@ def _builtin_draft(main: TracedProgram, reading: ReadOptions, options: CompileOp
     shared = {name: weight for name in stored if (weight := main.program.weights[name]).format != "table"}
     formats = {main.weight_ops[name]["tensor"]: weight.format for name, weight in shared.items()}
     # The model's warnings have been given.
-    with suppress_warnings():
+    with record_warnings(quiet=True):
         source = read_model(main.checkpoint, reading)
     draft = compile_program("draft", Signature("draft"), main.checkpoint, source, options, formats=formats)
     borrowed = (*(f"weight:{name}" for name in shared), f"cache:{HIDDEN}")

@@ -1,42 +1,33 @@
 """`infc compile ARTIFACT`: new kernels and a new plan around an artifact's weights, with no source model."""
 
-import logging
-import platform
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from infc.artifact.layout import CHAT_TEMPLATES, RESPONSE_TEMPLATE, TOKENIZER
 from infc.artifact.reader import REMEDY, Artifact
-from infc.artifact.schema.kernels import CpuLibrary
-from infc.artifact.schema.manifest import Manifest
-from infc.artifact.schema.sources import CheckpointRef
-from infc.artifact.writer import atomic_folder, check_outside, write_manifest
-from infc.build_cache.store import BuildCache, digest, pinned, size_limit
-from infc.compiler.backends.base import BuildContext
-from infc.compiler.backends.registry import open_backends
-from infc.compiler.caching.build_warnings import entry_with_warnings
-from infc.compiler.caching.cached_build import CachedBuild, retry_if_damaged
-from infc.compiler.caching.inputs import BuildSettings, rankings_in
-from infc.compiler.caching.lineage import with_lineage
+from infc.artifact.writer import check_outside
+from infc.build_cache.store import BuildCache, digest
+from infc.compiler.caching.cached_build import CachedBuild, Workspace, keep_entry
+from infc.compiler.caching.export import Exporter
+from infc.compiler.caching.inputs import BuildSettings, read_rankings
 from infc.compiler.options import CompileOptions, PathLike, check_memory_is_known, resolve_targets
 from infc.errors import InfcError, explain_validation_error
 from infc.targets.catalog import TargetDevice, targets_of
 from infc.targets.placement import PreviousPlan
+from infc.utils.paths import resolved
 from infc.utils.progress import Progress, silent
 
-_CHANGEABLE = "split", "optimize", "deterministic", "activation_bits", "candidates"
+_CHANGEABLE_OPTIONS = "split", "optimize", "deterministic", "activation_bits", "candidates"
 """The options that bear on nothing but the kernels and the plan."""
 
 
-class Rebuild:
-    """It is used like a `Build`. What is not given stays as the artifact has it."""
+class Rebuild(CachedBuild):
+    """A build from an artifact. Options that are not given stay as the artifact has them."""
 
     def __init__(
         self,
@@ -48,14 +39,13 @@ class Rebuild:
         progress: Progress = silent,
         **given: Any,
     ) -> None:
-        if refused := ["--" + name.replace("_", "-") for name in given if name not in _CHANGEABLE]:
+        if refused := ["--" + name.replace("_", "-") for name in given if name not in _CHANGEABLE_OPTIONS]:
             raise InfcError(
                 f"{source.path} is an artifact, which keeps its weights, caches, context and template. Leave out "
                 f"{', '.join(refused)}, or compile the source model."
             )
-        self._source, self._store, self._progress = source, BuildCache(cache_dir), progress
-        manifest, planning, own = source.manifest, source.manifest.planning, _own_slots(source)
-        slots = own if target is None else resolve_targets(target)
+        manifest, planning, own = source.manifest, source.manifest.planning, _own_targets(source)
+        targets = own if target is None else resolve_targets(target)
         is_planned_anew = target is not None or "optimize" in given
         split = None if is_planned_anew else tuple(stage.layers for stage in manifest.program.stages)
         # Format 4 has 8 bits for any weights, unless another number was asked for.
@@ -69,114 +59,62 @@ class Rebuild:
         }
         options = CompileOptions(**kept | given)
         if is_planned_anew:
-            check_memory_is_known(slots, options)
-        rankings, same = (
-            rankings_in(tuning, slots),
-            {slot.card and slot.card.kind for slot in (*own, TargetDevice())},
+            check_memory_is_known(targets, options)
+        rankings = read_rankings(tuning, targets)
+        own_kinds = {device.card and device.card.kind for device in (*own, TargetDevice())}
+        for device in (TargetDevice(), *targets):
+            if (device.card and device.card.kind) in own_kinds and (
+                stored := manifest.tuning.get(device.name)
+            ):
+                rankings[device.name] = stored | rankings.get(device.name, {})
+        self._source = source
+        self._settings = BuildSettings(
+            targets, options, rankings, previous=PreviousPlan(planning.tokens, split)
         )
-        for slot in (TargetDevice(), *slots):
-            if (slot.card and slot.card.kind) in same and (earlier := manifest.tuning.get(slot.name)):
-                rankings[slot.name] = earlier | rankings.get(slot.name, {})
-        self._setup = BuildSettings(slots, options, rankings, open_backends())
-        self._earlier, self.was_cached = PreviousPlan(planning.tokens, split), True
-        size_limit()
+        super().__init__(cache_dir, progress)
 
     @cached_property
     def key(self) -> str:
         """The checksum stands for every file of the artifact."""
-        return digest(self._source.checksum, self._earlier, self._setup.key(self._store))
+        return digest(self._source.checksum, self._settings.key(self._cache))
 
-    @retry_if_damaged
-    def write(self, output: PathLike | None, dump: PathLike | None = None) -> Path:
-        source = self._source
-        name = re.sub(r"[/\0]", "-", source.manifest.model.name)
-        destination = Path(output or f"{name}.infc")
-        check_outside(destination, {"--dump": dump, "The build cache": self._store.folder})
-        if not (in_place := destination.resolve() == source.path.resolve()):
-            check_outside(source.path, {"-o": destination, "--dump": dump})
-        with atomic_folder(destination) as folder, tempfile.TemporaryDirectory(dir=folder) as aside:
-            store = self._store
-            if not store.is_writable() and (dump or not store.has("artifacts", self.key)):
-                logging.getLogger("infc").warning(
-                    "The build cache %s is not writable, so it is not used.", store.folder
-                )
-                store = BuildCache(aside)
-            with self._entry(store, dump) as built:
-                if not (named := CachedBuild(built, {})).is_at(destination, store):
-                    named.copy_to(folder, store, self._checked_weights(), in_place)
+    def in_cache(self) -> AbstractContextManager[Path]:
+        """All of the artifact but its weight files, with no warnings. It is not pruned until the block ends."""
+        return keep_entry(self._entry(self._cache, self._cache, quiet=True))
+
+    def _is_source(self, folder: Path) -> bool:
+        return resolved(folder) == resolved(self._source.path)
+
+    def _destination(self, output: PathLike | None, dump: PathLike | None) -> Path:
+        destination = Path(output or re.sub(r"[/\0]", "-", self._source.manifest.model.name) + ".infc")
+        if not self._is_source(destination):
+            check_outside(self._source.path, {"-o": destination, "--dump": dump})
         return destination
 
-    @contextmanager
-    def in_cache(self) -> Iterator[Path]:
-        """All of the artifact but its weight files, with no notices. It is not pruned until the block ends."""
-        with ExitStack() as pin:
-            with self._entry(self._store, None, quiet=True) as folder:
-                pin.enter_context(pinned(folder))
-            yield folder
+    def _compile(self, work: Workspace) -> None:
+        from infc.compiler.driver import compile_artifact
 
-    def _checked_weights(self) -> dict[str, Path]:
-        names, found = self._source.manifest.weight_files, {}
+        compile_artifact(self._source, self._settings, work)
+
+    def _export(self, entry: Path, cache: BuildCache, folder: Path, destination: Path) -> None:
+        if (exporter := Exporter(entry, cache, {})).is_at(destination):
+            return
+        names, weights = self._source.manifest.weight_files, {}
         for done, name in enumerate(names, 1):
-            found[name] = self._source.file(name)
+            weights[name] = self._source.file(name)
             self._progress("Checking weights", done, len(names))
-        return found
-
-    def _entry(
-        self, store: BuildCache, dump: PathLike | None, quiet: bool = False
-    ) -> AbstractContextManager[Path]:
-        def make(folder: Path) -> None:
-            self.was_cached = False
-            write_manifest(
-                folder, self._make(folder, store, Path(dump) if dump else None).model_dump(mode="json")
-            )
-            store.trim()
-
-        return entry_with_warnings(store, self.key, make, again=bool(dump), quiet=quiet)
-
-    def _make(self, folder: Path, store: BuildCache, dump: Path | None) -> Manifest:
-        from infc.compiler.driver import assemble
-        from infc.compiler.stored_ir import stored_programs
-        from infc.compiler.write_weights import build_quantizers
-
-        source, old = self._source, self._source.manifest
-
-        def weights(context: BuildContext) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
-            if any(library.machine != platform.machine() for library in old.quantizers):
-                return old.links, build_quantizers(old.programs, old.links, folder, context)
-            # Weights that an earlier load has packed are cached under the hash of this very library.
-            copy(name for name in old.files if name.startswith("kernels/quantizer/"))
-            return old.links, old.quantizers
-
-        def copy(names: Iterable[str]) -> None:
-            for name in filter(old.files.__contains__, names):
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                (folder / name).write_bytes(source.read(name))
-
-        copy([TOKENIZER, RESPONSE_TEMPLATE, *CHAT_TEMPLATES.values()])
-        parts = stored_programs(source)
-        new = assemble(self._setup, parts, weights, folder, store, dump, self._progress, self._earlier)
-        files = store.list_files(folder) | {name: old.files[name] for name in old.weight_files}
-        # The packages that read the model are still those that did.
-        made = {
-            "toolchain": old.toolchain | new.toolchain,
-            "files": dict(sorted(files.items())),
-            "source": old.source,
-        }
-        return with_lineage(new.model_copy(update=made), source)
+        exporter.copy_to(folder, weights, self._is_source(destination))
 
 
-def _own_slots(source: Artifact) -> tuple[TargetDevice, ...]:
-    """A CPU that only takes experts has no stage."""
+def _own_targets(source: Artifact) -> tuple[TargetDevice, ...]:
+    """The targets that an artifact was compiled for. A CPU that only takes experts has no stage."""
     planning = source.manifest.planning
     try:
-        return (
-            *targets_of(source.manifest),
-            *[TargetDevice(None, planning.host_memory)] * planning.hosts_experts,
-        )
-    except ValueError as error:
-        cause = (
-            explain_validation_error(error)
-            if isinstance(error, ValidationError)
-            else "they are not one for each stage"
-        )
-        raise InfcError(f"{source.path} is damaged: its cards are not valid ({cause}). {REMEDY}") from None
+        return *targets_of(source.manifest), *[
+            TargetDevice(None, planning.host_memory)
+        ] * planning.hosts_experts
+    except ValidationError as error:
+        cause = explain_validation_error(error)
+    except ValueError:
+        cause = "they are not one for each stage"
+    raise InfcError(f"{source.path} is damaged: its cards are not valid ({cause}). {REMEDY}")

@@ -19,7 +19,6 @@ from infc.files.safetensors import write_tensors
 from infc.formats.packing import pack_dense
 from infc.formats.weights import FORMATS, DenseFormat
 from infc.templates.c.library import render_quantizer
-from infc.utils.progress import Progress
 from infc.weights.quantizer import Quantizer, needs_search
 from infc.weights.weight_packer import pack_weights, stored_as
 
@@ -32,7 +31,6 @@ def write_weights(
     folder: Path,
     context: BuildContext,
     bulk: BuildCache,
-    progress: Progress,
 ) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
     """Packs into `bulk`. Returns the manifest's links and quantisers."""
     for part in parts.values():
@@ -57,7 +55,7 @@ def write_weights(
             quantizer,
             bulk,
             context.pool,
-            progress,
+            context.progress,
         ):
             bulk.share(path, folder / name)
     return {}, ()

@@ -85,5 +85,5 @@ def kernels_only_artifact(like: Artifact, folder: Path, kernels: Mapping[str, Ke
         "files": list_files(folder),
         "kernels": {HOST: like.manifest.kernels[HOST], **kernels},
     }
-    write_manifest(folder, like.manifest.model_copy(update=changes).model_dump(mode="json"))
+    write_manifest(folder, like.manifest.model_copy(update=changes))
     return Artifact(folder)

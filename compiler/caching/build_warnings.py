@@ -9,49 +9,42 @@ from pathlib import Path
 
 from infc.build_cache.store import BuildCache
 
-_FILE = "notices.json"
+_FILE = "warnings.json"
 _log = logging.getLogger("infc")
 
 
 @contextmanager
-def entry_with_warnings(
-    store: BuildCache, key: str, make: Callable[[Path], None], again: bool = False, quiet: bool = False
-) -> Iterator[Path]:
-    """A `quiet` caller is shown none, but they are kept for the next."""
-    notices: list[str] = []
+def record_warnings(quiet: bool) -> Iterator[list[str]]:
+    """Collects the warnings that this thread logs. With `quiet` they are not shown, nor seen by an outer call."""
+    warnings: list[str] = []
     thread = threading.get_ident()
 
-    def note(record: logging.LogRecord) -> bool:
-        if record.thread == thread and record.levelno == logging.WARNING:
-            notices.append(record.getMessage())
-            return not quiet
-        return True
+    def is_shown(record: logging.LogRecord) -> bool:
+        if is_own := record.thread == thread and record.levelno == logging.WARNING:
+            warnings.append(record.getMessage())
+        return not (is_own and quiet)
 
-    def make_and_record(folder: Path) -> None:
-        _log.addFilter(note)
-        try:
-            make(folder)
-        finally:
-            _log.removeFilter(note)
-        (folder / _FILE).write_text(json.dumps(notices))
-
-    with store.entry("artifacts", key, make_and_record, again) as folder:
-        for notice in json.loads((folder / _FILE).read_bytes()):
-            if notice not in notices and not quiet:
-                _log.warning("%s", notice)
-        yield folder
+    _log.filters.insert(0, is_shown)
+    try:
+        yield warnings
+    finally:
+        _log.removeFilter(is_shown)
 
 
 @contextmanager
-def suppress_warnings() -> Iterator[None]:
-    """For work that will be done again."""
-    thread = threading.get_ident()
+def entry_with_warnings(
+    cache: BuildCache, key: str, make: Callable[[Path], None], again: bool = False, quiet: bool = False
+) -> Iterator[Path]:
+    """An artifact's cache entry. A `quiet` caller is shown no warnings, but they are kept for the next."""
+    shown: list[str] = []
 
-    def is_of_another_thread(record: logging.LogRecord) -> bool:
-        return record.thread != thread
+    def make_and_record(folder: Path) -> None:
+        nonlocal shown
+        with record_warnings(quiet) as shown:
+            make(folder)
+        (folder / _FILE).write_text(json.dumps(shown))
 
-    _log.addFilter(is_of_another_thread)
-    try:
-        yield
-    finally:
-        _log.removeFilter(is_of_another_thread)
+    with cache.entry("artifacts", key, make_and_record, again) as folder:
+        for warning in () if quiet or shown else json.loads((folder / _FILE).read_bytes()):
+            _log.warning("%s", warning)
+        yield folder

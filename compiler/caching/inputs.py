@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
 import infc
 from infc.artifact.schema.kernels import Rankings
 from infc.build_cache.store import BuildCache, digest
-from infc.compiler.backends.registry import Backends
+from infc.compiler.backends.registry import Backends, open_backends
 from infc.compiler.frontend.common.checkpoint import Checkpoint
 from infc.compiler.frontend.lora.files import LoraAdapter
 from infc.compiler.options import CompileOptions, PathLike
@@ -18,6 +18,7 @@ from infc.files.folders import file_hash
 from infc.formats.weights import FORMATS
 from infc.passes.options import QUANT_MIXES
 from infc.targets.catalog import TargetDevice
+from infc.targets.placement import PreviousPlan
 from infc.targets.records import TuningRecords, read_records
 
 SOURCE = Path(infc.__file__).parent
@@ -25,65 +26,69 @@ _RUNNING_FOLDERS = "bench", "cli", "evaluation", "runtime", "selftest", "simulat
 """The only folders whose code cannot change an artifact."""
 _KERNEL_PACKAGES = "numpy", "jinja2"
 _MODEL_PACKAGES = "torch", "transformers", "tokenizers", "gguf", "onnx", "ml-dtypes"
-_FEWEST_BITS, _WIDENED = 1.5, "iq1_wide"
-"""For each weight of any file, and the format that such weights are widened to."""
+_MIN_BITS, _WIDENED = 1.5, "iq1_wide"
+"""The fewest bits that any file has for a weight, and the format that such weights are widened to."""
 
 
-def rankings_in(tuning: PathLike | Sequence[PathLike] | None, slots: Sequence[TargetDevice]) -> Rankings:
-    """What the user's files say of the CPU and of these targets. With any file, each of those has an entry."""
+def read_rankings(tuning: PathLike | Sequence[PathLike] | None, targets: Sequence[TargetDevice]) -> Rankings:
+    """Reads the user's tuning records for the CPU and these targets. With any file, each of those has an entry."""
     files = [tuning] if isinstance(tuning, str | os.PathLike) else tuning or ()
     records = TuningRecords(each for file in files for each in read_records(Path(file)))
-    return {slot.name: records.rankings(slot) for slot in (TargetDevice(), *slots) if files}
+    return {target.name: records.rankings(target) for target in (TargetDevice(), *targets) if files}
 
 
 @dataclass(frozen=True)
 class BuildSettings:
     """All that decides the kernels and the plan, beside the IR."""
 
-    slots: tuple[TargetDevice, ...]
+    targets: tuple[TargetDevice, ...]
     options: CompileOptions
     rankings: Rankings
-    """The user's own."""
-    backends: Backends
+    """The user's own tuning records."""
+    _: KW_ONLY
+    previous: PreviousPlan | None = None
+    """The plan of the artifact that the build starts from."""
+    backends: Backends = field(default_factory=open_backends)
 
     def toolchain(self) -> dict[str, str]:
         tools = {name: each for backend in self.backends.values() for name, each in backend.toolchain.items()}
         return {"infc": infc.__version__} | tools | {name: version(name) for name in _KERNEL_PACKAGES}
 
-    def key(self, store: BuildCache) -> str:
+    def key(self, cache: BuildCache) -> str:
         return digest(
-            [(slot.card and slot.card.model_dump_json(), slot.cap) for slot in self.slots],
+            [(target.card and target.card.model_dump_json(), target.cap) for target in self.targets],
             asdict(self.options),
+            self.previous,
             {
                 name: {job: each.model_dump() for job, each in jobs.items()}
                 for name, jobs in self.rankings.items()
             },
             self.toolchain(),
-            [backend.identity(store) for backend in self.backends.values()],
-            _source_hashes(),
+            [backend.identity(cache) for backend in self.backends.values()],
+            _code_hashes(),
         )
 
 
 @dataclass(frozen=True)
 class BuildInputs(BuildSettings):
-    """Those of a build from a model."""
+    """The settings of a build from a model, with the files that it reads."""
 
     checkpoints: dict[str, Checkpoint]
-    """The "model", and perhaps the "draft"."""
+    """By the name of the program that each becomes."""
     chat_template: Path | None
     adapters: tuple[LoraAdapter, ...] = ()
 
     def toolchain(self) -> dict[str, str]:
         return super().toolchain() | {name: version(name) for name in _MODEL_PACKAGES}
 
-    def source(self) -> str | None:
+    def source_hash(self) -> str | None:
         """A hash of all that decides what the model computes, whatever its formats and context."""
+        if self.options.weights == "random":
+            return None
         model = self.checkpoints["model"]
         files = sorted(file.sha256 for file in (model.small_files | model.weight_files).values())
         adapters = [[file.sha256 for file in each.files] for each in self.adapters]
-        return (
-            None if self.options.weights == "random" else digest(files, adapters, self.options.rope_scaling)
-        )
+        return digest(files, adapters, self.options.rope_scaling)
 
     def max_packed_bytes(self) -> int:
         """A bound on the weights that the build will write, whatever formats the files hold."""
@@ -93,26 +98,26 @@ class BuildInputs(BuildSettings):
         quant = QUANT_MIXES.get(options.quant or "", [options.quant or _WIDENED])
         named = map(FORMATS.__getitem__, (*quant, *(parse_rule(rule)[1] for rule in options.quant_override)))
         bits = max(32 * format.words / format.span for format in named)
-        return int(stored * bits / _FEWEST_BITS) if options.weights == "copy" else 0
+        return int(stored * bits / _MIN_BITS) if options.weights == "copy" else 0
 
-    def key(self, store: BuildCache) -> str:
+    def key(self, cache: BuildCache) -> str:
         linked = self.options.weights == "link"
         models = {
-            role: [
+            program: [
                 {name: file.sha256 for name, file in (each.small_files | each.weight_files).items()},
                 linked and [each.hub, each.revision],
             ]
-            for role, each in self.checkpoints.items()
+            for program, each in self.checkpoints.items()
         }
         return digest(
             models,
             [(each.name, [file.sha256 for file in each.files]) for each in self.adapters],
-            self.chat_template and store.describe(self.chat_template).sha256,
-            super().key(store),
+            self.chat_template and cache.describe(self.chat_template).sha256,
+            super().key(cache),
         )
 
 
-def _source_hashes() -> dict[str, str]:
+def _code_hashes() -> dict[str, str]:
     folders = (folder for folder in SOURCE.iterdir() if folder.name not in _RUNNING_FOLDERS)
     paths = (path for folder in folders for path in folder.rglob("*.*"))
     kinds = ".py", ".j2", ".toml", ".jsonl"

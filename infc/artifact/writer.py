@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from infc.artifact.reader import checksum
+from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError, explain_os_error
 from infc.files.folders import file_names, open_descriptor
 from infc.utils.paths import resolved, writing_to
@@ -51,12 +52,12 @@ def check_outside(artifact: Path, folders: Mapping[str, str | os.PathLike[str] |
 
 
 def manifest_text(document: dict[str, Any]) -> str:
-    """`document` is a dumped `Manifest`."""
+    """The contents of manifest.json for a dumped `Manifest`."""
     return json.dumps(document | {"infc_checksum": checksum(document)}, indent=1) + "\n"
 
 
-def write_manifest(folder: Path, document: dict[str, Any]) -> None:
-    (folder / "manifest.json").write_text(manifest_text(document))
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / "manifest.json").write_text(manifest_text(manifest.model_dump(mode="json")))
 
 
 @contextmanager

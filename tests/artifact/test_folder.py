@@ -74,8 +74,8 @@ def test_a_manifest_with_other_line_ends_still_opens(cpu_artifact, copy_of):
 def test_a_killed_writer_leaves_the_old_artifact_and_the_next_one_tidies_up(cpu_artifact, copy_of):
     artifact = copy_of(cpu_artifact)
     script = (
-        "import os, pathlib, sys; from infc.artifact.writer import staged\n"
-        "with staged(pathlib.Path(sys.argv[1])) as folder: (folder / 'half').touch(); os.kill(os.getpid(), 9)"
+        "import os, pathlib, sys; from infc.artifact.writer import atomic_folder\n"
+        "with atomic_folder(pathlib.Path(sys.argv[1])) as folder: (folder / 'half').touch(); os.kill(os.getpid(), 9)"
     )
     assert subprocess.run([sys.executable, "-c", script, artifact]).returncode == -signal.SIGKILL
     assert list_files(artifact) == list_files(cpu_artifact)

@@ -65,8 +65,8 @@ def test_a_damaged_entry_is_made_again(tmp_path, damage, size):
 
 def test_half_an_entry_from_a_killed_build_is_not_used(tmp_path):
     script = (
-        "import os, sys; from infc.build_cache.store import Store\n"
-        "with Store(sys.argv[1]).entry('kernels', 'a', lambda f: ((f / 'data').touch(), os.kill(os.getpid(), 9))): pass"
+        "import os, sys; from infc.build_cache.store import BuildCache\n"
+        "with BuildCache(sys.argv[1]).entry('kernels', 'a', lambda f: ((f / 'a').touch(), os.kill(os.getpid(), 9))): 0"
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -signal.SIGKILL
     fetch(BuildCache(tmp_path), "a", made := [])

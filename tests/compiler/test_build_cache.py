@@ -18,6 +18,7 @@ from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.compiler import driver
 from infc.compiler.backends.cpu.c_compiler import CCompiler
+from infc.compiler.backends.cuda import backend as cuda_backend
 from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, TritonPool
 from infc.compiler.build import Build
 from infc.compiler.caching import inputs
@@ -102,9 +103,9 @@ def test_a_weight_byte_a_tokenizer_a_template_and_the_toolchain_change_the_key(
         flip_the_last_byte(source / file)
         assert changed(), file
     installed = inputs.version
-    for package in "torch", "transformers", "triton":
+    for reader, package in (inputs, "torch"), (inputs, "transformers"), (cuda_backend, "triton"):
         monkeypatch.setattr(
-            inputs, "version", lambda name, new=package: "0" if name == new else installed(name)
+            reader, "version", lambda name, new=package: "0" if name == new else installed(name)
         )
         assert changed(), package
     monkeypatch.setenv("CC", "cc -O1")
@@ -175,8 +176,8 @@ def test_a_cache_that_cannot_be_written_costs_only_a_notice(
 ):
     monkeypatch.setattr(
         driver,
-        "assemble_model",
-        lambda inputs, folder, *_: shutil.copytree(own_cache / "copy", folder, dirs_exist_ok=True),
+        "compile_model",
+        lambda inputs, work: shutil.copytree(own_cache / "copy", work.folder, dirs_exist_ok=True),
     )
     support.compile_for_here(checkpoint("llama"), "cpu", tmp_path / "out", cache_dir="/proc/cache")
     assert "not writable" in caplog.text and list_files(tmp_path / "out") == list_files(own_cache / "copy")

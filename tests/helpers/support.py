@@ -16,7 +16,7 @@ import pytest
 import infc
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step
-from infc.artifact.writer import write_manifest
+from infc.artifact.writer import manifest_text
 from infc.compiler.backends.cpu.c_compiler import best_instruction_set
 from infc.files.folders import list_files
 from infc.formats.kv_cache import PAGE_TOKENS
@@ -396,7 +396,7 @@ def rewrite_manifest(folder, change=lambda document: None):
     files = list_files(folder)
     document["files"] |= {name: files[name].model_dump() for name in document["files"].keys() & files}
     change(document)
-    write_manifest(folder, document)
+    (folder / "manifest.json").write_text(manifest_text(document))
 
 
 def wait_until(condition):

@@ -225,7 +225,7 @@ def test_tuning_still_guides_the_kernels_that_are_the_same(released, given):
     """From the file of records, or from an artifact that was built with it."""
     records = TuningRecords(read_records(released / "tuning.jsonl")).for_device(None)
     source = Artifact(released / ("plain" if given else "tuned"), to_run=False)
-    rankings = Rebuild(source, tuning=released / "tuning.jsonl" if given else None)._setup.rankings["cpu"]
+    rankings = Rebuild(source, tuning=released / "tuning.jsonl" if given else None)._settings.rankings["cpu"]
     kernels = (lower(each, support.CONTEXT) for each in stored_programs(source)["model"].kernels.functions)
     jobs = [job for kernel in kernels for job in cpu_jobs_for(kernel) if job.name.startswith("linear")]
     chosen = {job.name: measured_configs(job, rankings[job.name])[0][0] for job in jobs}
