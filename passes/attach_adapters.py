@@ -120,7 +120,7 @@ class _AdapterStack:
         return emit("mul", ranks, emit("gather", self._weight("gains", gains, "f32"), by="adapters"))
 
     def update(self, ranks: Value, target: AdapterTarget, weight: Op, rows: int) -> Value:
-        """For the rows of its tensor that a weight op has."""
+        """What to add to a matmul's result, for the rows of its tensor that the weight op has."""
         b, first = np.zeros((rows, self._width), np.float16), weight["first_row"]
         for _, updated, update, place in self._members:
             if updated == target:

@@ -50,11 +50,9 @@ def attach_sampling(module: Module, options: PassOptions) -> Module:
 
     renamed = {parameter: sampled(parameter) for parameter in head.parameters}
     for op in head.ops:
-        renamed[op.result] = sampled(
-            rewriter.emit(op.kind, *map(renamed.__getitem__, op.operands), **op.attributes)
-        )
+        operands = (renamed[value] for value in op.operands)
+        renamed[op.result] = sampled(rewriter.emit(op.kind, *operands, **op.attributes))
     logits = renamed[head.results[0]]
     tokens = rewriter.emit("sample", logits)
-    return replace(
-        module, functions=(*layers, replace(head, ops=tuple(rewriter.ops), results=(tokens, logits)))
-    )
+    head = replace(head, ops=tuple(rewriter.ops), results=(tokens, logits))
+    return replace(module, functions=(*layers, head))

@@ -49,15 +49,10 @@ def _fuse_epilogues(function: Function) -> Function:
 
 
 def _input_form(matmul: Op, apart: set[Value]) -> tuple[object, ...]:
-    """What decides the form in which a kernel reads the input: its padding, and the order of its columns or rows."""
+    """What matmuls must share to be in one kernel: their input, its padding, and its order of columns or rows."""
     matrix = matrix_of(matmul)
     padded = round_up(matrix.type.shape[1], FORMATS[matrix.type.weight_format].span)
-    return (
-        matmul.kind,
-        padded,
-        matrix in apart,
-        *(value for value in matmul.operands if value is not matrix),
-    )
+    return matmul.kind, padded, matrix in apart, *(value for value in matmul.operands if value is not matrix)
 
 
 def _group(function: Function, first: Op, apart: set[Value]) -> Op:
@@ -77,7 +72,7 @@ def _group(function: Function, first: Op, apart: set[Value]) -> Op:
 
 
 def _elementwise_after(matmuls: list[Op], ops: tuple[Op, ...]) -> list[Op]:
-    """The ops that a tile of the matmuls is enough for."""
+    """The ops that can be computed from one tile of the matmuls' results."""
     inside = {matmul.result for matmul in matmuls}
     later = forward_slice(ops, inside)
     # An epilogue would need these in memory, and the next matmul's prologue looks them up itself.

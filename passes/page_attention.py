@@ -12,7 +12,7 @@ from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter, backward_slice, nearest_origins, rewrite
 
 _MAX_SCORE_ERROR = 0.15
-"""In attention's scores, which are logarithms. Keys and queries of unit size have 0.03 in fp8."""
+"""The noise that a format may add to attention's scores. Keys and queries of unit size have 0.03 in fp8."""
 _PROBES = 96
 
 

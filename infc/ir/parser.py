@@ -17,14 +17,14 @@ _GROUP = re.compile(rf"(?P<results>%[%\w, ]+) = (?P<kind>\w+){_ATTRIBUTES} \{{")
 
 
 def parse_module(text: str) -> Module:
-    parser = _Parser(text)
+    parser = _IRParser(text)
     try:
         return Module(tuple([parser.function(line) for line in parser.lines]))
     except (ValueError, StopIteration) as error:
         raise IRError(f"line {parser.number}: {str(error) or 'the text ends early'}") from None
 
 
-class _Parser:
+class _IRParser:
     def __init__(self, text: str) -> None:
         self.number = 0
         self.lines = self._read(text)

@@ -6,10 +6,12 @@ from infc.files.records import FrozenModel
 from infc.formats.kv_cache import CACHE_FORMATS, PageLayout
 
 CacheKind = Literal["pages", "window", "state"]
-"""Each has a pool of its own: pages for every position, pages for the latest ones, or recurrent states."""
+"""What a cache retains: every token, the latest ones, or one recurrent state. Each kind has its own pool."""
 
 
 class CacheSpec(FrozenModel):
+    """A cache's retention, number format and shape, from which the runtime sizes its pools."""
+
     kind: CacheKind = "pages"
     format: str
     heads: int
@@ -18,7 +20,7 @@ class CacheSpec(FrozenModel):
 
     @property
     def page_bytes(self) -> int:
-        """Of a page, or of one state."""
+        """The bytes of a page, or of one state."""
         if self.kind == "state":
             return 4 * self.heads * self.width
         return PageLayout(CACHE_FORMATS[self.format], self.heads, self.width).page_bytes

@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from infc.artifact.schema.caches import CacheSpec
 from infc.artifact.step import Chunk, Step
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout
 from infc.ir.graph import CONTEXT, PAGED, SAMPLES, SLOTS, TOKENS, WINDOW, Attributes, IRError, Op, Type
 from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
-from infc.ir.ops.inputs import cache_spec_of
 
 
 def page_layout(cache: Type, transposed: bool = False) -> PageLayout:
@@ -43,9 +41,6 @@ class KVWriteOp(OpDef):
         slots = slots[context.step.sampled] if op.operands[0].type.axis == SAMPLES else slots
         cache[slots] = CACHE_FORMATS[op["format"]].rounded(heads)
         return cache
-
-    def cache_spec(self, op: Op) -> CacheSpec:
-        return cache_spec_of(op.result.type, op.attributes.get("window", 0))
 
 
 @register("kv_gather")

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.random import Generator
 
-from infc.artifact.schema.caches import CacheSpec
+from infc.artifact.schema.caches import CacheKind, CacheSpec
 from infc.artifact.step import Step
 from infc.formats.packing import PackedMatrix
-from infc.ir.graph import Attributes, IRError, Op, Shape, Type, Value
+from infc.ir.graph import STATES, Attributes, IRError, Op, Shape, Type, Value
 from infc.ir.rounding import Rounding
 
 Tensor = PackedMatrix | np.ndarray
@@ -53,8 +53,8 @@ class OpDef:
     traits = Trait(0)
     arity: Container[int] = (1,)
     """The numbers of operands that it may have."""
-    weight_index: int | None = None
-    """Which of its operands is a matrix that may be stored packed."""
+    weight_index = -1
+    """Which operand is its matrix, if it has one that may be stored packed."""
     packed_form: str | None = None
     """The op that does the same with that matrix still packed."""
     title: str | None = None
@@ -79,8 +79,11 @@ class OpDef:
         return None
 
     def cache_spec(self, op: Op) -> CacheSpec:
-        """The shape, format and retention of the cache that its `cache` attribute names."""
-        raise IRError(f"{op.kind} has no cache")
+        """The shape, format and retention of the cache that is its result, for an op with a `cache` attribute."""
+        type, window = op.result.type, op.attributes.get("window", 0)
+        kind: CacheKind = "state" if type.axis == STATES else "window" if window else "pages"
+        heads = type.shape[0]
+        return CacheSpec(kind=kind, format=type.dtype, heads=heads, width=type.size // heads, window=window)
 
 
 OPS: dict[str, OpDef] = {}

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from infc.artifact.schema.caches import CacheSpec
-from infc.ir.graph import STATES, TOKENS, Attributes, Op, Type
+from infc.ir.graph import TOKENS, Attributes, Op, Type
 from infc.ir.ops.base import EvalContext, OpDef, Tensor, Trait, register
 
 
@@ -30,20 +29,6 @@ class CacheOp(OpDef):
 
     def evaluate(self, op: Op, context: EvalContext) -> np.ndarray:
         return context.cache(op)
-
-    def cache_spec(self, op: Op) -> CacheSpec:
-        return cache_spec_of(op.result.type, op.attributes.get("window", 0))
-
-
-def cache_spec_of(type: Type, window: int) -> CacheSpec:
-    """A cache keeps one state for each sequence, the latest `window` tokens, or else every token."""
-    return CacheSpec(
-        kind="state" if type.axis == STATES else "window" if window else "pages",
-        format=type.dtype,
-        heads=type.shape[0],
-        width=type.size // type.shape[0],
-        window=window,
-    )
 
 
 @register("constant")

@@ -17,9 +17,7 @@ _PACKED = Trait.PACKED_MATMUL | Trait.DOT | Trait.DECODES
 
 def matrix_of(op: Op) -> Value:
     """The weight matrix of a matmul or the table of a gather."""
-    index = OPS[op.kind].weight_index
-    assert index is not None, op.kind
-    return op.operands[index]
+    return op.operands[OPS[op.kind].weight_index]
 
 
 @register("dequantize")
@@ -41,7 +39,7 @@ class DequantizeOp(OpDef):
 class MatmulOp(OpDef):
     """Each token's row times a transposed matrix."""
 
-    arity, weight_index, packed_form = range(2, 3), 1, "quantized_matmul"
+    arity, packed_form = range(2, 3), "quantized_matmul"
 
     def infer_type(self, attributes: Attributes, inputs: Type, matrix: Type, *places: Type) -> Type:
         _require_places(matrix, places)
@@ -50,12 +48,7 @@ class MatmulOp(OpDef):
         return replace(inputs, shape=matrix.shape[:1])
 
     def evaluate(
-        self,
-        op: Op,
-        context: EvalContext,
-        inputs: np.ndarray,
-        matrix: Tensor,
-        *places: np.ndarray,
+        self, op: Op, context: EvalContext, inputs: np.ndarray, matrix: Tensor, *places: np.ndarray
     ) -> np.ndarray:
         inputs = _rounded(context, inputs[:, np.argsort(places[0])] if places else inputs, matrix)
         return matrix.multiply(inputs) if isinstance(matrix, PackedMatrix) else inputs @ matrix.T
@@ -65,7 +58,7 @@ class MatmulOp(OpDef):
 class QuantizedMatmulOp(MatmulOp):
     """A third operand says where each column is stored."""
 
-    traits, arity = _PACKED, range(2, 4)
+    traits, arity, weight_index = _PACKED, range(2, 4), 1
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         return _cost(op, rows, share=1)
@@ -78,7 +71,7 @@ class QuantizedMatmulOp(MatmulOp):
 class ExpertMatmulOp(OpDef):
     """A matmul for each expert that a token chose. One matrix stacks `rows` rows for each of the `experts`."""
 
-    traits, arity, weight_index, packed_form = Trait.ROUTED, (3,), 2, "quantized_expert_matmul"
+    traits, arity, packed_form = Trait.ROUTED, (3,), "quantized_expert_matmul"
 
     def infer_type(self, attributes: Attributes, inputs: Type, choices: Type, stack: Type) -> Type:
         rows = attributes["experts"] * round_up(attributes["rows"], ROW_MULTIPLE)
@@ -87,12 +80,7 @@ class ExpertMatmulOp(OpDef):
         return replace(choices, shape=(*choices.shape, attributes["rows"]))
 
     def evaluate(
-        self,
-        op: Op,
-        context: EvalContext,
-        inputs: np.ndarray,
-        choices: np.ndarray,
-        stack: Tensor,
+        self, op: Op, context: EvalContext, inputs: np.ndarray, choices: np.ndarray, stack: Tensor
     ) -> np.ndarray:
         rows, columns = op["rows"], inputs.shape[-1]
         inputs = np.broadcast_to(inputs.reshape(len(inputs), -1, columns), (*choices.shape, columns))
@@ -127,7 +115,7 @@ def _rounded(context: EvalContext, inputs: np.ndarray, matrix: Tensor) -> np.nda
 
 
 def _cost(op: Op, rows: int, share: float) -> tuple[int, int]:
-    """Of a matmul that reads some share of its matrix."""
+    """The cost of a matmul that reads some share of its matrix."""
     matrix = matrix_of(op).type
     size = packed_bytes(FORMATS[matrix.weight_format], *matrix.shape)
     return int(size * share), rows * op.result.type.size * matrix.shape[1]

@@ -73,7 +73,7 @@ class ConcatOp(OpDef):
 class GatherOp(OpDef):
     """Looks up a table's rows by the field of the step that `by` names, such as the token ids."""
 
-    traits, weight_index, packed_form = Trait.ROW_WISE | Trait.LOOKUP, 0, "quantized_gather"
+    traits, packed_form = Trait.ROW_WISE | Trait.LOOKUP, "quantized_gather"
 
     def infer_type(self, attributes: Attributes, table: Type) -> Type:
         if attributes["by"] == "sampled":
@@ -90,6 +90,8 @@ class GatherOp(OpDef):
 
 @register("quantized_gather")
 class QuantizedGatherOp(GatherOp):
+    """A gather from a packed matrix, which is a kernel of its own."""
+
     traits, title = Trait.DECODES, "embedding"
 
 
