@@ -51,6 +51,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy benchmarks deploy
 	$(BIN)/lint-imports --no-logo
 	@if command -v actionlint >/dev/null; then $(MAKE) --no-print-directory lint-workflow; \
 	else echo "actionlint is not installed, so examples/compile.yml is not checked."; fi

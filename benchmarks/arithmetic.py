@@ -3,22 +3,19 @@
 Every token of the text goes through the narrow arithmetic. In a real request only the prompt's do.
 """
 
-import logging
-import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Literal
 
 import click
 import numpy as np
 
-import infc
+from harness.models import LARGE, compile_uncached, work_folder
+from harness.prose import write_prose
+from harness.tables import print_heading, print_row
 from infc.artifact.layout import MODEL_IR
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step
-from infc.build_cache.store import BuildCache
 from infc.evaluation.metrics import measure
 from infc.evaluation.predictions import predictions
 from infc.evaluation.scoring import chunks_for
@@ -29,10 +26,7 @@ from infc.formats.weights import QuantizedFormat
 from infc.ir.evaluator import Evaluator
 from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
-from prose import write_prose
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-"""Its widths are whole blocks, so every matmul of a layer can be narrow."""
 Emulation = Arithmetic | Literal["cpu"]
 ROWS: dict[str, tuple[Emulation, ...]] = {
     "q4_k_m": ("int8",),
@@ -95,27 +89,20 @@ def emulated(artifact: Artifact, tokens: np.ndarray, arithmetic: Emulation) -> I
 @click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
 @click.option("--chunks", default=2, show_default=True, help="Of 512 tokens.")
 def main(names: tuple[str, ...], chunks: int) -> None:
-    logging.getLogger("infc").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["INFC_CACHE"] = str(Path(scratch, "cache"))
-
-        def build(quant: str | None) -> Artifact:
-            folder = infc.compile(MODEL, "cpu", Path(scratch, "artifact"), quant=quant, max_context=1024)
-            BuildCache().prune(0)
-            return Artifact(folder)
-
-        source = build(None)
-        tokens = chunks_for([source], write_prose(Path(scratch, "text")), None, chunks)
+    # This model's widths are whole blocks, so every matmul of a layer can be narrow.
+    with work_folder() as folder:
+        source = compile_uncached(LARGE, folder, max_context=1024)
+        tokens = chunks_for([source], write_prose(folder / "text"), None, chunks)
         with predictions(source, tokens) as logits:
             reference = [row.copy() for row in logits]
-        print(f"{MODEL}, on {len(reference):,} tokens of Python's manual, against the source's weights.\n")
-        print("| Weights | Arithmetic | Perplexity | KL | KL p99 | Top-1 |\n" + "|---" * 6 + "|")
+        print(f"{LARGE}, on {len(reference):,} tokens of Python's manual, against the source's weights.\n")
+        print_heading("Weights | Arithmetic | Perplexity | KL | KL p99 | Top-1")
         for quant in names or ROWS:
-            artifact = build(quant)
+            artifact = compile_uncached(LARGE, folder, quant=quant, max_context=1024)
             for arithmetic in ("f16", *ROWS[quant]):
                 found = measure(tokens, emulated(artifact, tokens, arithmetic), reference)
                 cells = f"{found.perplexity:.2f} | {found.kl:.4f} | {found.kl_p99:.3f} | {found.top1:.1%}"
-                print(f"| {quant} | {arithmetic} | {cells} |", flush=True)
+                print_row(quant, arithmetic, cells)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ Every ratio is between runs that take turns. It starts itself again in a network
 import os
 import random
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,69 +17,76 @@ import click
 
 import infc
 import local_cluster
-from serving import LARGE, LONG, SMALL, Streams, report, seconds, tokens, toy_checkpoint
+from harness.models import LARGE, SMALL, q5_k_artifact
+from harness.tables import print_heading, print_spread
+from harness.workloads import (
+    LONG,
+    ChatStreams,
+    decodes,
+    prefills,
+    seconds,
+    speedups,
+    tokens,
+)
 
 BUILDS: dict[str, dict[str, Any]] = {
     "whole": {"model": LARGE},
     "staged": {"model": LARGE, "target": "cpu,cpu"},
     "small": {"model": SMALL},
+    "toy": {"model": 2},
+    "toy-staged": {"model": 2, "target": "cpu,cpu"},
 }
 
 
 @dataclass(frozen=True)
-class Bench:
+class ClusterBench:
+    """Opens the artifacts in `folder`, in this process or on the cluster."""
+
     folder: Path
     address: str
     rounds: int
 
-    def lone(self, name: str) -> infc.Engine:
+    def local(self, name: str) -> infc.Engine:
         """One node's worth, with no Ray."""
         return infc.Engine(self.folder / name, threads=1, speculate="off")
 
-    def spread(self, name: str, **options: Any) -> infc.Engine:
+    def on_cluster(self, name: str, **options: Any) -> infc.Engine:
         return infc.Engine(self.folder / name, cluster=self.address, threads=1, speculate="off", **options)
 
 
-def streams(count: int, length: int) -> list[dict[str, Any]]:
-    return [{"prompt": tokens(4), "max_tokens": length, "ignore_eos": True} for _ in range(count)]
-
-
-def against_one_node(bench: Bench, what: str, engine: infc.Engine, goal: str) -> None:
+def against_one_node(bench: ClusterBench, what: str, engine: infc.Engine, goal: str) -> None:
     loads: dict[str, Callable[[], list[dict[str, Any]]]] = {
-        "16 streams": lambda: streams(16, 48),
-        "1 stream": lambda: streams(1, 32),
-        "two prompts of 500 tokens": lambda: [{"prompt": tokens(500), "max_tokens": 1} for _ in range(2)],
+        "16 streams": lambda: decodes(16, 48),
+        "1 stream": lambda: decodes(1, 32),
+        "two prompts of 500 tokens": lambda: prefills(2, 500),
     }
-    with bench.lone("whole") as one, engine:
+    with bench.local("whole") as one, engine:
         for each in one, engine:
-            list(each.generate_batch(streams(16, 2)))
+            list(each.generate_batch(decodes(16, 2)))
         for name, load in loads.items():
-            ratios = [
-                seconds(list, one.generate_batch(load())) / seconds(list, engine.generate_batch(load()))
-                for _ in range(bench.rounds)
-            ]
-            report(f"{what}, times one node: {name}", ratios, "{:.2f}", goal * (name == "16 streams"))
+            ratios = speedups(one, engine, load, bench.rounds)
+            print_spread(f"{what}, times one node: {name}", ratios, "{:.2f}", goal * (name == "16 streams"))
 
 
-def stages(bench: Bench) -> None:
-    against_one_node(bench, "Two stages", bench.spread("staged"), "1.5")
+def stages(bench: ClusterBench) -> None:
+    against_one_node(bench, "Two stages", bench.on_cluster("staged"), "1.5")
 
 
-def replicas(bench: Bench) -> None:
-    against_one_node(bench, "Two replicas", bench.spread("whole", replicas=2), "1.7")
+def replicas(bench: ClusterBench) -> None:
+    against_one_node(bench, "Two replicas", bench.on_cluster("whole", replicas=2), "1.7")
 
 
-def prefill(bench: Bench) -> None:
+def prefill(bench: ClusterBench) -> None:
     rates = []
-    with bench.spread("whole", prefill=bench.folder / "whole") as engine, Streams(engine, 4) as talk:
+    with (
+        bench.on_cluster("whole", prefill=bench.folder / "whole") as engine,
+        ChatStreams(engine, 4) as streams,
+    ):
         time.sleep(5)
         for done in range(1, bench.rounds + 1):
-            before, _ = talk.rate_during(lambda: time.sleep(15))
-            during, _ = talk.rate_during(lambda: engine.generate(tokens(LONG), max_tokens=1))
-            after, _ = talk.rate_during(lambda: time.sleep(15))
+            rates.append(streams.beside_long_prompt(engine, 15)[0])
             assert engine.statistics().page_hits["prefill"] == done * ((LONG - 1) // 16)
-            rates.append(during / ((before + after) / 2))
-    report("Four streams' rate during a 4,000-token prompt, of their own", rates, "{:.2f}", "0.85")
+    print_spread("Four streams' rate during a 4,000-token prompt, of their own", rates, "{:.2f}", "0.85")
 
 
 def hit_rate(engine: infc.Engine, seed: int) -> float:
@@ -103,36 +109,40 @@ def hit_rate(engine: infc.Engine, seed: int) -> float:
     return 100 * cached / prompted
 
 
-def routing(bench: Bench) -> None:
-    with bench.lone("small") as one, bench.spread("small", replicas=2) as two:
+def routing(bench: ClusterBench) -> None:
+    with bench.local("small") as one, bench.on_cluster("small", replicas=2) as two:
         rates = [(hit_rate(one, seed), hit_rate(two, seed)) for seed in range(bench.rounds)]
         answered = [
             worker.statistics.answered_tokens for worker in two.statistics().workers if worker.statistics
         ]
-    report("Prompt tokens from the cache, one replica", [lone for lone, _ in rates], "{:.1f}%")
-    report("Points lost by two replicas", [lone - both for lone, both in rates], "{:.1f}", "5 at most")
-    report("The busier replica's share of the answers", [100 * max(answered) / sum(answered)], "{:.0f}%")
+    print_spread("Prompt tokens from the cache, one replica", [one for one, _ in rates], "{:.1f}%")
+    print_spread("Points lost by two replicas", [one - two for one, two in rates], "{:.1f}", "5 at most")
+    print_spread(
+        "The busier replica's share of the answers", [100 * max(answered) / sum(answered)], "{:.0f}%"
+    )
 
 
-def overheads(bench: Bench) -> None:
+def overheads(bench: ClusterBench) -> None:
     """What sizing.py builds on. The toy's steps take next to no time, so what is left is the cluster's."""
-    with bench.lone("toy") as one, bench.spread("toy-staged") as two:
+    with bench.local("toy") as one, bench.on_cluster("toy-staged") as two:
         hops, calls = [], []
         for _ in range(bench.rounds):
             before = two.statistics().host_seconds
-            taken = [seconds(list, each.generate_batch(streams(1, 500))) for each in (one, two)]
+            taken = [seconds(list, each.generate_batch(decodes(1, 500))) for each in (one, two)]
             hops.append(1000 * (taken[1] - taken[0]) / 500 / 2)
             calls.append(1000 * (two.statistics().host_seconds - before) / 500 / 2)
-    report("Milliseconds that each stage on its own machine adds to a token", hops, "{:.2f}")
-    report("Milliseconds of the engine's thread for each stage and step", calls, "{:.2f}")
-    with bench.spread("toy", replicas=2) as engine:
+    print_spread("Milliseconds that each stage on its own machine adds to a token", hops, "{:.2f}")
+    print_spread("Milliseconds of the engine's thread for each stage and step", calls, "{:.2f}")
+    with bench.on_cluster("toy", replicas=2) as engine:
         costs = []
         for _ in range(bench.rounds):
             began = time.process_time()
-            list(engine.generate_batch(streams(64, 200)))
+            list(engine.generate_batch(decodes(64, 200)))
             costs.append(1e6 * (time.process_time() - began) / 64 / 200)
-    report("Microseconds of the serving process for each token, at 32 streams a replica", costs, "{:.0f}")
-    with bench.spread("small", prefill=bench.folder / "small") as engine:
+    print_spread(
+        "Microseconds of the serving process for each token, at 32 streams a replica", costs, "{:.0f}"
+    )
+    with bench.on_cluster("small", prefill=bench.folder / "small") as engine:
         prompt, speeds = tokens(LONG), []
         engine.generate(prompt, max_tokens=1)
         size = (LONG - 1) // 16 * engine.statistics().stages[0].page_bytes
@@ -144,19 +154,10 @@ def overheads(bench: Bench) -> None:
             while keys:
                 keys = keys[len(reader.export("pages", keys)) :]
             speeds.append(size / 1e6 / (time.perf_counter() - began))
-    report("MB a second that a prefill worker hands over", speeds, "{:.0f}")
+    print_spread("MB a second that a prefill worker hands over", speeds, "{:.0f}")
 
 
 PARTS = {part.__name__: part for part in (stages, replicas, prefill, routing, overheads)}
-
-
-def build(folder: Path) -> None:
-    """Before the namespace, in which nothing can be downloaded."""
-    with tempfile.TemporaryDirectory() as scratch:
-        toy = {"model": toy_checkpoint(Path(scratch, "toy"), layers=2), "weights": "random"}
-        for name, options in (BUILDS | {"toy": toy, "toy-staged": toy | {"target": "cpu,cpu"}}).items():
-            if not (folder / name).exists():
-                infc.compile(**{"target": "cpu", **options}, output=folder / name, quant="q5_k")
 
 
 @click.command(help=__doc__)
@@ -171,15 +172,17 @@ def build(folder: Path) -> None:
 )
 def main(parts: tuple[str, ...], rounds: int, keep: Path) -> None:
     if not local_cluster.is_confined():
+        # Nothing can be downloaded in the namespace.
         keep.mkdir(parents=True, exist_ok=True)
-        build(keep)
+        for name, options in BUILDS.items():
+            q5_k_artifact(keep / name, **options)
         local_cluster.confine([sys.executable, *sys.argv])
     with local_cluster.LocalCluster() as nodes:
         for name, core in zip(("first", "second"), sorted(os.sched_getaffinity(0)), strict=False):
             nodes.add(name, core)
-        print("| Figure | Median | Range | Goal |\n|---|---|---|---|")
+        print_heading("Figure | Median | Range | Goal")
         for part in parts or PARTS:
-            PARTS[part](Bench(keep, nodes.address, rounds))
+            PARTS[part](ClusterBench(keep, nodes.address, rounds))
 
 
 if __name__ == "__main__":

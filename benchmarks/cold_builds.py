@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -11,6 +10,9 @@ import gguf
 import numpy as np
 import psutil
 
+from harness import llama_peer
+from harness.models import work_folder
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
 from infc.selftest.fixtures.model_cases import ModelCase
 from infc.utils.sizes import format_size
@@ -61,10 +63,7 @@ def write_mixed(path: Path, at_random: bool) -> Path:
             add(f"blk.{layer}.{name}", rows, columns, layer % 6 + above)
         for name in "attn_norm", "ffn_norm":
             writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(4096, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    llama_peer.finish(writer)
     return path
 
 
@@ -79,12 +78,10 @@ def resident_bytes(process: psutil.Process) -> int:
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(["70b", "mixed", "scrambled"]))
 def main(names: tuple[str, ...]) -> None:
-    print(
-        "| Build | Kernels for each card | Seconds | Memory | Layers, and tokens of KV |\n|---|---|---|---|---|"
-    )
+    print_heading("Build | Kernels for each card | Seconds | Memory | Layers, and tokens of KV")
     for name in names or ("70b", "mixed"):
-        with tempfile.TemporaryDirectory() as scratch:
-            folder, flags = Path(scratch), ["--quant", "q4_k", "--weights", "random"] * (name == "70b")
+        with work_folder() as folder:
+            flags = ["--quant", "q4_k", "--weights", "random"] * (name == "70b")
             if name == "70b":
                 model = ModelCase("llama", "q4_k", "f16", LLAMA_70B, full_size=True).write_config(
                     folder / "model"
@@ -106,7 +103,7 @@ def main(names: tuple[str, ...]) -> None:
                 for stage in manifest.program.stages
             )
             launches = len(manifest.cards["rtx4090"].launches)
-            print(f"| {name} | {launches} | {seconds:.0f} | {format_size(peak)} | {plan} |", flush=True)
+            print_row(name, launches, f"{seconds:.0f}", format_size(peak), plan)
 
 
 if __name__ == "__main__":

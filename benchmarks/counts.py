@@ -4,18 +4,17 @@ It needs no GPU, and says nothing of time. The simulated driver counts every lau
 sampler's. Exits 1 if the sampler chooses another token than the evaluator does.
 """
 
-import logging
 import math
-import tempfile
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
 
 import infc
+from harness.models import work_folder
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.program import KernelCall
 from infc.artifact.step import Chunk, SamplingMetadata, Step
@@ -26,7 +25,7 @@ from infc.runtime.loading.loader import load_executor
 from infc.selftest.fixtures.model_cases import ModelCase
 from infc.simulator.counters import Counters, KernelCounts
 from infc.simulator.driver import SimulatedDriver
-from infc.simulator.queues import Stream
+from infc.simulator.queues import SimulatedStream
 
 LAYERS, CONTEXT, DRAWS = 32, 1000, 16
 STEPS = {
@@ -44,17 +43,19 @@ SAMPLINGS = {
 
 
 class CountingDriver(SimulatedDriver):
+    """A simulated driver that can count launches without running them."""
+
     executes = False
     """Whether the launches that are captured from now on will be executed, or only counted."""
 
-    def launch(self, function: int, grid: tuple[int, int, int], *others: Any) -> None:  # type: ignore[override]
+    def launch(self, function: int, grid: tuple[int, int, int], *others: Any) -> None:
         def count() -> None:
             self.counters.kernels["skipped"] += KernelCounts(launches=1, programs=math.prod(grid))
 
         if self.executes:
             super().launch(function, grid, *others)
         else:
-            self._find(others[2], Stream).add(count)
+            self._find(others[2], SimulatedStream).add(count)
 
     def take(self) -> Counters:
         taken, self.counters = self.counters, Counters()
@@ -69,10 +70,10 @@ def step_of(lengths: Sequence[int], how: SamplingMetadata) -> Step:
 
 
 def count_calls(
-    pipeline: LocalExecutor, driver: CountingDriver, calls: Sequence[KernelCall], rows: int
+    executor: LocalExecutor, driver: CountingDriver, calls: Sequence[KernelCall], rows: int
 ) -> KernelCounts:
     """With the table of the step before."""
-    [stage] = pipeline.stages
+    [stage] = executor.stages
     driver.take()
     with closing(stage.segment(calls)) as segment:
         segment.run(rows)
@@ -80,43 +81,44 @@ def count_calls(
     return driver.take().total
 
 
-def print_steps(pipeline: LocalExecutor, driver: CountingDriver) -> None:
-    print(
-        f"| Step, at a context of {CONTEXT:,} | Launches a layer | Programs a layer | Launches in {LAYERS} layers "
-        f"| Programs in {LAYERS} layers | Bytes to the card | Bytes from it |\n" + "|---" * 7 + "|"
+def print_steps(executor: LocalExecutor, driver: CountingDriver) -> None:
+    print_heading(
+        f"Step, at a context of {CONTEXT:,} | Launches a layer | Programs a layer | Launches in {LAYERS} layers "
+        f"| Programs in {LAYERS} layers | Bytes to the card | Bytes from it"
     )
-    layers = pipeline.program.layers
+    layers = executor.program.layers
     for title, lengths in STEPS.items():
         driver.take()
-        pipeline.run(step_of(lengths, SAMPLINGS["top-k 20, top-p 0.8"]))
+        executor.run(step_of(lengths, SAMPLINGS["top-k 20, top-p 0.8"]))
         whole, more = driver.take(), LAYERS - len(layers)
-        layer = count_calls(pipeline, driver, layers[-1].calls, sum(lengths))
+        layer = count_calls(executor, driver, layers[-1].calls, sum(lengths))
         totals = whole.total.launches + more * layer.launches, whole.total.programs + more * layer.programs
         cells = layer.launches, layer.programs, *totals, whole.bytes_to_device, whole.bytes_to_host
-        print(f"| {title} | {' | '.join(f'{cell:,}' for cell in cells)} |", flush=True)
+        print_row(title, *(f"{cell:,}" for cell in cells))
 
 
-def print_sampler(pipeline: LocalExecutor, driver: CountingDriver) -> bool:
+def print_sampler(executor: LocalExecutor, driver: CountingDriver) -> bool:
     """A pass is as many bytes loaded from global memory as the row has.
 
     A word that all threads load, such as the temperature, counts for each. With many small programs, those
     words come to about one pass a launch.
     """
-    print(
-        f"\n| Sampling one row, {DRAWS} draws | Launches | Programs | Mean passes | Most passes "
-        "| Mean warp instructions a program | Wrong tokens |\n" + "|---" * 7 + "|"
+    print()
+    print_heading(
+        f"Sampling one row, {DRAWS} draws | Launches | Programs | Mean passes | Most passes "
+        "| Mean warp instructions a program | Wrong tokens"
     )
-    [stage], generator, is_right = pipeline.stages, np.random.default_rng(0), True
+    [stage], generator, is_right = executor.stages, np.random.default_rng(0), True
     tokens, logits = stage.outputs
     for title, settings in SAMPLINGS.items():
         draws, wrong, chosen = [], 0, np.empty(1, np.int32)
         for draw in range(DRAWS):
             # From as flat as random weights give, to as peaked as a trained model's.
             row = generator.normal(0, (0.1, 1, 2, 4)[draw % 4], logits.row_bytes // 4).astype(np.float32)
-            pipeline.run(step_of([1], how := settings._replace(key=(draw, 1))))
+            executor.run(step_of([1], how := settings._replace(key=(draw, 1))))
             stage.device.write(stage.address(logits), row)
             driver.executes = True
-            draws.append(count_calls(pipeline, driver, pipeline.program.head.calls[-1:], 1))
+            draws.append(count_calls(executor, driver, executor.program.blocks[-1].calls[-1:], 1))
             driver.executes = False
             stage.device.read(stage.address(tokens), chosen)
             stage.device.synchronize()
@@ -135,15 +137,14 @@ def print_sampler(pipeline: LocalExecutor, driver: CountingDriver) -> bool:
 @click.option("--target", default="h100", show_default=True, help="One card.")
 @click.option("--quant", default="q5_k", show_default=True)
 def main(target: str, quant: str) -> None:
-    logging.getLogger("infc").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as folder:
-        model = ModelCase("llama", quant, "f16", full_size=True).write_config(Path(folder, "model"))
-        artifact = Artifact(infc.compile(model, target, Path(folder, "out"), quant=quant, weights="random"))
+    with work_folder() as folder:
+        model = ModelCase("llama", quant, "f16", full_size=True).write_config(folder / "model")
+        artifact = Artifact(infc.compile(model, target, folder / "out", quant=quant, weights="random"))
         driver = CountingDriver.for_artifact(artifact)
         options: dict[str, Any] = {"max_batch": 16, "context": pages_for(CONTEXT) * 16, "check": False}
-        with closing(load_executor(artifact, driver=driver, **options)) as pipeline:
-            print_steps(pipeline, driver)
-            is_right = print_sampler(pipeline, driver)
+        with closing(load_executor(artifact, driver=driver, **options)) as executor:
+            print_steps(executor, driver)
+            is_right = print_sampler(executor, driver)
     raise SystemExit(not is_right)
 
 

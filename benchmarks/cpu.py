@@ -7,7 +7,6 @@ import asyncio
 import json
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -18,38 +17,40 @@ import aiohttp
 import click
 
 import infc
-import llama_peer
+from harness import llama_peer
+from harness.models import LARGE, SMALL, keep_option, work_folder
+from harness.prose import PROSE
+from harness.server import megabytes, metrics, server_process
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
 from infc.compiler.frontend.registry import local_copy
 from infc.host.processor import processor_name, usable_cores
 from infc.tokenizer.codec import TextCodec
-from prose import PROSE
-from served import metrics, server_process
-
-LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @dataclass(frozen=True)
-class Work:
+class StreamShape:
+    """How many streams run at once, and the tokens of each one's prompt and answer."""
+
     streams: int
     prompt: int
     new: int
 
 
-USUAL = Work(1, 500, 48), Work(16, 8, 32)
+USUAL = StreamShape(1, 500, 48), StreamShape(16, 8, 32)
 CASES = {
     "q5_k_m": (LARGE, "q5_k_m", USUAL),
     "q4_k_m": (LARGE, "q4_k_m", USUAL),
     "q6_k": (LARGE, "q6_k", USUAL),
     "q8_0": (LARGE, "q8_0", USUAL),
     "135m": (SMALL, "q5_k_m", USUAL),
-    "long": (LARGE, "q5_k_m", (Work(1, 4000, 32),)),
+    "long": (LARGE, "q5_k_m", (StreamShape(1, 4000, 32),)),
 }
 Arrivals = list[list[float]]
 """For each stream, the seconds from the request to each token."""
 
 
-def rates(work: Work, arrivals: Arrivals) -> Iterator[tuple[str, float]]:
+def rates(work: StreamShape, arrivals: Arrivals) -> Iterator[tuple[str, float]]:
     """Decoding counts only while every stream decodes."""
     begin, end = max(times[0] for times in arrivals), min(times[-1] for times in arrivals)
     if work.streams == 1:
@@ -71,7 +72,7 @@ async def over_http(session: aiohttp.ClientSession, prompts: list[list[int]], co
     return await asyncio.gather(*map(one, prompts))
 
 
-def in_process(peer: llama_peer.Runner, prompts: list[list[int]], count: int) -> Arrivals:
+def in_process(peer: llama_peer.LlamaCppDecoder, prompts: list[list[int]], count: int) -> Arrivals:
     began = time.perf_counter()
     return [[time.perf_counter() - began for _ in peer.steps(prompts, count)]] * len(prompts)
 
@@ -89,18 +90,23 @@ def gguf_file(model: str, quant: str, folder: Path, threads: int) -> Path:
 async def spare_megabytes(session: aiohttp.ClientSession, process: int, artifact: Path) -> float:
     """The server's peak, less its weights and the pages that hold tokens."""
     program, figures = Artifact(artifact).manifest.program, await metrics(session)
-    status = Path(f"/proc/{process}/status").read_text()
-    peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
     pages = sum(figures["infc_kv_pages", state, "device"] for state in ("in_use", "cached"))
     layers = 0, len(program.layers)
-    return (peak - program.weight_bytes(*layers) - pages * program.page_bytes(*layers)) / 2**20
+    return (
+        megabytes(process, "VmHWM")
+        - (program.weight_bytes(*layers) + pages * program.page_bytes(*layers)) / 2**20
+    )
 
 
-async def compare(file: Path, artifact: Path, works: tuple[Work, ...], rounds: int, threads: int) -> dict:
-    generator, found, text = random.Random(0), {}, TextCodec(Artifact(artifact)).encode(PROSE)
+async def compare(
+    file: Path, artifact: Path, works: tuple[StreamShape, ...], rounds: int, threads: int
+) -> dict:
+    generator, found, text = random.Random(0), dict[str, dict](), TextCodec(Artifact(artifact)).encode(PROSE)
     async with server_process(artifact, "--speculate", "off", "--threads", threads) as (session, process):
         for work in works:
-            with closing(llama_peer.Runner(file, threads, work.streams, work.prompt + work.new)) as peer:
+            with closing(
+                llama_peer.LlamaCppDecoder(file, threads, work.streams, work.prompt + work.new)
+            ) as peer:
                 await over_http(session, [[1000] * 8], 4)
                 in_process(peer, [[1000] * 8], 4)
                 for number in range(rounds):
@@ -118,19 +124,17 @@ async def compare(file: Path, artifact: Path, works: tuple[Work, ...], rounds: i
         return {"rates": found, "spare_mb": await spare_megabytes(session, process.pid, artifact)}
 
 
-def print_heading(rounds: int, threads: int) -> None:
+def print_title(rounds: int, threads: int) -> None:
     print(f"{processor_name()}, {threads} threads. Tokens per second: medians of {rounds} rounds.")
-    print(
-        "| Model | File | Work | infc | llama.cpp | Ratio (least to most) | Other MB |\n" + "|---" * 7 + "|"
-    )
+    print_heading("Model | File | Work | infc | llama.cpp | Ratio (least to most) | Other MB")
 
 
 def print_rows(
-    model: str, quant: str, file: Path, works: tuple[Work, ...], rounds: int, threads: int
+    model: str, quant: str, file: Path, works: tuple[StreamShape, ...], rounds: int, threads: int
 ) -> float:
     """Returns the lowest of the median ratios."""
-    with tempfile.TemporaryDirectory() as scratch:
-        artifact = infc.compile(file, "cpu", Path(scratch, "artifact"))
+    with work_folder() as folder:
+        artifact = infc.compile(file, "cpu", folder / "artifact")
         result = asyncio.run(compare(file, artifact, works, rounds, threads))
     middles = []
     for work, sides in result["rates"].items():
@@ -139,8 +143,7 @@ def print_rows(
         middles.append(statistics.median(ratios))
         medians = " | ".join(f"{statistics.median(each):.1f}" for each in (ours, theirs))
         ratio = f"{middles[-1]:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        cells = model, quant.upper(), work, medians, ratio, f"{result['spare_mb']:.0f}"
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(model, quant.upper(), work, medians, ratio, f"{result['spare_mb']:.0f}")
     return min(middles)
 
 
@@ -148,14 +151,11 @@ def print_rows(
 @click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--threads", default=usable_cores(), show_default=True)
-@click.option(
-    "--keep", type=click.Path(path_type=Path), help="A folder that keeps the GGUF files for the next run."
-)
+@keep_option
 def main(names: tuple[str, ...], rounds: int, threads: int, keep: Path | None) -> None:
-    print_heading(rounds, threads)
+    print_title(rounds, threads)
     for model, quant, works in map(CASES.__getitem__, names or CASES):
-        with tempfile.TemporaryDirectory() as scratch:
-            (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        with work_folder(keep) as folder:
             file = gguf_file(model, quant, folder, threads)
             print_rows(Path(model).name.split("-")[1], quant, file, works, rounds, threads)
 

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import click
 
+from harness.tables import print_heading, print_row
 from infc.build_cache.store import BuildCache
 from infc.compiler.backends.cuda.cubins import choose_launch
 from infc.compiler.backends.cuda.triton_pool import TritonPool
@@ -34,8 +35,7 @@ func lookup(%0: packed.FORMAT[4096,4096]) {
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(FORMATS)))
 def main(names: tuple[str, ...]) -> None:
-    print("| Format | " + " | ".join(f"sm_{cards()[name].capability}" for name in TARGETS) + " |")
-    print("|---" * (1 + len(TARGETS)) + "|")
+    print_heading(" | ".join(["Format", *(f"sm_{cards()[name].capability}" for name in TARGETS)]))
     spills = 0
     with worker_threads() as pool, closing(TritonPool(BuildCache())) as triton:
         for name in names or [name for name in FORMATS if not name.startswith("int") or name in INTEGERS]:
@@ -56,7 +56,7 @@ def main(names: tuple[str, ...]) -> None:
                     (f"{loop.instructions / weights:.1f}" if loop else "no loop") + " SPILLS" * bool(own)
                 )
                 spills += own
-            print(f"| {name} | {' | '.join(cells)} |", flush=True)
+            print_row(name, *cells)
     raise SystemExit(bool(spills))
 
 

@@ -16,16 +16,17 @@ import numpy as np
 import tokenizers
 
 import cpu
-import llama_peer
+from harness import llama_peer
+from harness.models import keep_option, work_folder
+from harness.prose import PROSE
 from infc.host.processor import usable_cores
-from prose import PROSE
 
 QUANT, END = "q4_k_m", "<|endoftext|>"
 Tensors = Iterator[tuple[str, np.ndarray]]
 
 
 @dataclass(frozen=True)
-class Shape:
+class GgufShape:
     architecture: str
     layers: int
     width: int
@@ -46,12 +47,12 @@ class Shape:
 
 
 SHAPES = {
-    "experts": Shape("qwen3moe", 5, 2048, 768, 32, 4, 128, experts=64, choices=8),
-    "hybrid": Shape("qwen35", 12, 2560, 9216, 16, 4, 256, key_heads=16, value_heads=32),
+    "experts": GgufShape("qwen3moe", 5, 2048, 768, 32, 4, 128, experts=64, choices=8),
+    "hybrid": GgufShape("qwen35", 12, 2560, 9216, 16, 4, 256, key_heads=16, value_heads=32),
 }
 
 
-def add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
+def add_settings(writer: gguf.GGUFWriter, shape: GgufShape) -> None:
     writer.add_block_count(shape.layers)
     writer.add_context_length(8192)
     writer.add_embedding_length(shape.width)
@@ -92,13 +93,14 @@ def add_vocabulary(writer: gguf.GGUFWriter, rows: int) -> None:
     writer.add_add_bos_token(False)
 
 
-class Weights:
-    """Products keep their inputs' size, and the layers together add less than the embedding holds.
+class RandomTensors:
+    """The tensors of a random model.
 
+    Products keep their inputs' size, and the layers together add less than the embedding holds.
     A router then sees mostly its own token, and so spreads tokens over its experts.
     """
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: GgufShape) -> None:
         self.shape, self._generator = shape, np.random.default_rng(0)
         self._share = (2 * shape.layers) ** -0.5
 
@@ -160,22 +162,22 @@ class Weights:
         yield f"ffn_down{suffix}.weight", self._matrix(*stack, shape.width, shape.inner, gain=self._share)
 
 
-def write_random(shape: Shape, path: Path) -> None:
+def write_random(shape: GgufShape, path: Path) -> None:
     writer = gguf.GGUFWriter(path, shape.architecture)
     add_settings(writer, shape)
     add_vocabulary(writer, shape.vocabulary)
     # The header comes first, and drawing the tensors twice spares holding them all.
-    for name, data in Weights(shape).tensors():
+    for name, data in RandomTensors(shape).tensors():
         writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for _, data in Weights(shape).tensors():
+    for _, data in RandomTensors(shape).tensors():
         writer.write_tensor_data(data)
     writer.close()
 
 
-def random_file(shape: Shape, folder: Path, threads: int) -> Path:
+def random_file(shape: GgufShape, folder: Path, threads: int) -> Path:
     if not (narrow := folder / f"random-{shape.architecture}-{QUANT}.gguf").exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             write_random(shape, wide := Path(scratch, "wide.gguf"))
@@ -188,15 +190,12 @@ def random_file(shape: Shape, folder: Path, threads: int) -> Path:
 @click.argument("names", nargs=-1, type=click.Choice(list(SHAPES)))
 @click.option("--rounds", default=5, show_default=True)
 @click.option("--threads", default=usable_cores(), show_default=True)
-@click.option(
-    "--keep", type=click.Path(path_type=Path), help="A folder that keeps the GGUF files for the next run."
-)
+@keep_option
 def main(names: tuple[str, ...], rounds: int, threads: int, keep: Path | None) -> None:
-    cpu.print_heading(rounds, threads)
+    cpu.print_title(rounds, threads)
     ratios = []
     for name in names or SHAPES:
-        with tempfile.TemporaryDirectory() as scratch:
-            (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
+        with work_folder(keep) as folder:
             file = random_file(SHAPES[name], folder, threads)
             ratios.append(cpu.print_rows(name, QUANT, file, cpu.USUAL, rounds, threads))
     raise SystemExit(min(ratios) < 1)

@@ -1,9 +1,6 @@
 """The size, KL divergence, top-1 agreement and CPU speed of each weight format and KV type, as one table."""
 
-import logging
-import os
 import statistics
-import tempfile
 import time
 from pathlib import Path
 
@@ -11,8 +8,10 @@ import click
 import numpy as np
 
 import infc
+from harness.models import LARGE, compile_uncached, work_folder
+from harness.prose import write_prose
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
-from infc.build_cache.store import BuildCache
 from infc.evaluation.metrics import measure
 from infc.evaluation.predictions import predictions, scored_tokens
 from infc.evaluation.scoring import chunks_for
@@ -21,7 +20,6 @@ from infc.formats.weights import QUANT_TARGETS
 from infc.host.processor import usable_cores
 from infc.passes.options import QUANT_MIXES
 from infc.utils.sizes import format_size
-from prose import write_prose
 
 ROWS = [
     *((quant, "f16") for quant in (*QUANT_TARGETS, *QUANT_MIXES)),
@@ -58,7 +56,7 @@ def sizes(artifact: Artifact, kv: str) -> tuple[str, ...]:
 
 
 @click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True)
+@click.option("--model", default=LARGE, show_default=True)
 @click.option(
     "--text", type=click.Path(exists=True, path_type=Path), help="[default: some of Python's manual]"
 )
@@ -82,24 +80,13 @@ def main(
     chosen = only.split(",") if only else list(rows)
     if unknown := set(chosen) - set(rows):
         raise click.UsageError(f"There is no row {unknown.pop()}. Choose from {', '.join(rows)}.")
-    logging.getLogger("infc").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["INFC_CACHE"], output = str(Path(scratch, "cache")), Path(scratch, "artifact")
-
-        def build(quant: str, kv: str) -> Artifact:
-            infc.compile(
-                model, "cpu", output, quant=None if quant == "source" else quant, kv=kv, max_context=1024
-            )
-            BuildCache().prune(0)
-            return Artifact(output)
-
+    with work_folder() as folder:
         origin = text.name if text else "Python's manual"
-        if text is None:
-            text = write_prose(Path(scratch, "text"))
-        reference = build("source", "f16")
+        text = text or write_prose(folder / "text")
+        reference = compile_uncached(model, folder, max_context=1024)
         tokens = chunks_for([reference], text, None, chunks)
         shape = len(scored_tokens(tokens)), reference.manifest.model.vocabulary
-        saved = np.memmap(Path(scratch, "logits"), np.float32, "w+", shape=shape)
+        saved = np.memmap(folder / "logits", np.float32, "w+", shape=shape)
         with predictions(reference, tokens, threads=threads) as logits:
             for index, row in enumerate(logits):
                 saved[index] = row
@@ -107,17 +94,23 @@ def main(
         print(
             f"{model} on {threads} CPU threads. Quality on {len(saved):,} tokens of {origin}, against the source's "
             f"weights with f16 KV. Speed for a prompt of {prompt_tokens} tokens and {new_tokens} more, as the median "
-            f"of {rounds}.\n\n| Weights | KV | Size | Bits | KV KiB/token | Perplexity | KL | KL p99 | Top-1 | "
-            "Prefill tokens/s | Decode tokens/s |\n" + "|---" * 11 + "|"
+            f"of {rounds}.\n"
+        )
+        print_heading(
+            "Weights | KV | Size | Bits | KV KiB/token | Perplexity | KL | KL p99 | Top-1 | "
+            "Prefill tokens/s | Decode tokens/s"
         )
         for quant, kv in map(rows.__getitem__, chosen):
-            artifact = build(quant, kv)
+            artifact = compile_uncached(
+                model, folder, quant=None if quant == "source" else quant, kv=kv, max_context=1024
+            )
             with predictions(artifact, tokens, threads=threads) as logits:
                 found = measure(tokens, logits, np.asarray(saved))
-            prefill, decode = speeds(output, tokens[0, :prompt_tokens].tolist(), new_tokens, rounds, threads)
+            prefill, decode = speeds(
+                artifact.path, tokens[0, :prompt_tokens].tolist(), new_tokens, rounds, threads
+            )
             quality = f"{found.perplexity:.2f}", f"{found.kl:.4f}", f"{found.kl_p99:.3f}", f"{found.top1:.1%}"
-            cells = quant, *sizes(artifact, kv), *quality, f"{prefill:.0f}", f"{decode:.1f}"
-            print(f"| {' | '.join(cells)} |", flush=True)
+            print_row(quant, *sizes(artifact, kv), *quality, f"{prefill:.0f}", f"{decode:.1f}")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def _enter(command: Sequence[str]) -> NoReturn:
         fcntl.ioctl(probe, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
     os.execvpe(
         command[0],
-        command,
+        list(command),
         os.environ | _QUIET | {"INFC_CONFINED": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)},
     )
 

@@ -9,7 +9,9 @@ import gguf
 import numpy as np
 
 import infc
-import llama_peer
+from harness import llama_peer
+from harness.models import LARGE
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
 from infc.compiler.frontend.registry import local_copy
@@ -41,15 +43,11 @@ def squared_errors(checkpoint: Path, artifact: Artifact, wide: Path, narrow: Pat
 
 
 @click.command(help=__doc__)
-@click.option(
-    "--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True, help="A Llama model."
-)
+@click.option("--model", default=LARGE, show_default=True, help="A Llama model.")
 def main(model: str) -> None:
     checkpoint = local_copy(model, with_weights=True)
     print(f"{model}, {usable_cores()} threads")
-    print(
-        "| Format | Error ratio | Worst matrix | Packing | Whole compile | llama.cpp |\n|---|---|---|---|---|---|"
-    )
+    print_heading("Format | Error ratio | Worst matrix | Packing | Whole compile | llama.cpp")
     with tempfile.TemporaryDirectory() as scratch:
         wide, narrow, output = (Path(scratch, name) for name in ("source.gguf", "quantized.gguf", "artifact"))
         llama_peer.write_gguf(checkpoint, wide)
@@ -70,7 +68,7 @@ def main(model: str) -> None:
             ratios = (
                 f"{errors[:, 0].sum() / errors[:, 1].sum():.3f} | {(errors[:, 0] / errors[:, 1]).max():.3f}"
             )
-            print(f"| {quant} | {ratios} | {packing:.0f} s | {whole:.0f} s | {theirs:.0f} s |", flush=True)
+            print_row(quant, ratios, *(f"{seconds:.0f} s" for seconds in (packing, whole, theirs)))
 
 
 if __name__ == "__main__":

@@ -1,34 +1,36 @@
 """Scheduling, caches and speculation on the CPU. Every ratio is between runs that take turns in one process."""
 
-import json
 import os
-import random
-import shutil
 import statistics
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
-from functools import cache
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import click
 
 import infc
-from infc.artifact.reader import Artifact
-from infc.compiler.frontend.registry import local_copy
-
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-LONG = 4000
-TOPICS = "tides|bread|chess|glaciers|jazz|bees|taxes|volcanoes".split("|")  # noqa: SIM905
-FORMS = (
-    "Write a short story about {}.",
-    "Explain {} to a child.",
-    "List five facts about {}.",
-    "Write a poem on {}.",
+from harness.models import LARGE, SMALL, keep_option, q5_k_artifact, work_folder
+from harness.tables import print_heading, print_spread
+from harness.workloads import (
+    FORMS,
+    LONG,
+    TOPICS,
+    ChatStreams,
+    chat,
+    decodes,
+    prefills,
+    random_tokens,
+    seconds,
+    speedups,
+    tokens,
 )
+from infc.artifact.reader import Artifact
+
 TO_EDIT = '''def summarize(orders, limit=10):
     """Return the customers who spent the most."""
     totals = {}
@@ -47,29 +49,6 @@ TO_EDIT = '''def summarize(orders, limit=10):
     lines.append(f"{len(totals)} customers in all")
     return "\\n".join(lines)
 '''
-random_tokens = random.Random(0)
-
-
-def tokens(count: int) -> list[int]:
-    return [random_tokens.randrange(1000, 40_000) for _ in range(count)]
-
-
-def seconds(work: Callable[..., object], *arguments: object, **keywords: object) -> float:
-    began = time.perf_counter()
-    work(*arguments, **keywords)
-    return time.perf_counter() - began
-
-
-def report(what: str, values: list[float], form: str, goal: str = "") -> None:
-    least, median, most = (
-        form.format(value) for value in (min(values), statistics.median(values), max(values))
-    )
-    print(f"| {what} | {median} | {least} to {most} | {goal} |", flush=True)
-
-
-def chat(text: str, **fields: Any) -> dict[str, Any]:
-    """A tenant of its own, so that no run drafts from the answers of an earlier one."""
-    return {"messages": [{"role": "user", "content": text}], "tenant": str(random_tokens.random()), **fields}
 
 
 def settle(engine: infc.Engine) -> None:
@@ -77,52 +56,24 @@ def settle(engine: infc.Engine) -> None:
         time.sleep(0.01)
 
 
-class Streams(ExitStack):
-    """Chat streams that go on until the block ends. An answer of 200 tokens is followed by another."""
-
-    def __init__(self, engine: infc.Engine, count: int) -> None:
-        super().__init__()
-        self.times: list[float] = []
-        self._leaving = False
-        for topic in TOPICS[:count]:
-            (thread := threading.Thread(target=self._talk, args=(engine, topic))).start()
-            self.callback(thread.join)
-        self.callback(setattr, self, "_leaving", True)
-
-    def _talk(self, engine: infc.Engine, topic: str) -> None:
-        request = chat(FORMS[0].format(topic), max_tokens=200, ignore_eos=True, temperature=0.8)
-        while not self._leaving:
-            with closing(engine.stream(**request)) as stream:
-                for _ in stream:
-                    self.times.append(time.perf_counter())
-                    if self._leaving:
-                        break
-
-    def rate_during(self, work: Callable[[], object]) -> tuple[float, float]:
-        before, taken = len(self.times), seconds(work)
-        return (len(self.times) - before) / taken, taken
-
-
 def long_prompt(artifact: Callable[[str], Path], rounds: int) -> None:
     rates, speeds = [], []
     with infc.Engine(artifact(SMALL)) as engine:
         for _ in range(rounds):
             solo = seconds(engine.generate, tokens(LONG), max_tokens=1)
-            with Streams(engine, 4) as streams:
+            with ChatStreams(engine, 4) as streams:
                 time.sleep(1)
-                before, _ = streams.rate_during(lambda: time.sleep(5))
-                during, taken = streams.rate_during(lambda: engine.generate(tokens(LONG), max_tokens=1))
-                after, _ = streams.rate_during(lambda: time.sleep(5))
-            rates.append(during / ((before + after) / 2))
+                rate, taken = streams.beside_long_prompt(engine, 5)
+            rates.append(rate)
             speeds.append(solo / taken)
-    report("Four streams' rate during a 4,000-token prompt, of their own", rates, "{:.2f}", "0.33")
-    report("That prompt's speed, of its solo speed", speeds, "{:.2f}", "0.50")
+    print_spread("Four streams' rate during a 4,000-token prompt, of their own", rates, "{:.2f}", "0.33")
+    print_spread("That prompt's speed, of its solo speed", speeds, "{:.2f}", "0.50")
 
 
 def restore(artifact: Callable[[str], Path], rounds: int) -> None:
     program = Artifact(artifact(SMALL)).manifest.program
     pool = (LONG // 16 + 2) * program.page_bytes(0, len(program.layers))
-    prompt, found = tokens(LONG + 1), {"RAM": [], "disk": [], "encrypted disk": []}
+    prompt, found = tokens(LONG + 1), defaultdict[str, list[float]](list)
 
     def first_token(engine: infc.Engine, cached: int) -> float:
         began, answer = time.perf_counter(), engine.generate(prompt, max_tokens=1)
@@ -147,7 +98,7 @@ def restore(artifact: Callable[[str], Path], rounds: int) -> None:
                     engine.generate(tokens(8), max_tokens=1)
                     found[tier].append(computing / first_token(engine, LONG))
     for tier, ratios in found.items():
-        report(
+        print_spread(
             f"Restoring 4,000 tokens from {tier}, times recomputing",
             ratios,
             "{:.0f}",
@@ -163,7 +114,7 @@ def forget_in_page_cache(folder: Path) -> None:
 
 
 def decode_seconds(engine: infc.Engine, request: dict[str, Any]) -> tuple[float, infc.Completion]:
-    """From the first token to the last. The prompt is read alike with any speculation."""
+    """From the first token to the last. Prefill is the same with any speculation."""
     stream = engine.stream(**request | {"tenant": str(random_tokens.random())})
     deltas = [next(stream)]
     return seconds(deltas.extend, stream), infc.Completion.fold(None, deltas)
@@ -183,7 +134,7 @@ def speculation(artifact: Callable[[str], Path], rounds: int) -> None:
     coding = [chat(f"Write Python code for {task}. Answer with code only.", max_tokens=100) for task in tasks]
     prose = [chat(form.format(topic), max_tokens=80) for form, topic in zip(FORMS[:2], TOPICS, strict=False)]
     corpus = sorted(library.glob("*.py"))
-    cases = (
+    cases: tuple[tuple[str, list[dict[str, Any]], str, dict[str, Any], str], ...] = (
         ("Code edit, n-grams", [chat(edit, max_tokens=300)], LARGE, {}, "2"),
         ("Writing code, n-grams", coding, LARGE, {}, ""),
         (
@@ -209,7 +160,7 @@ def speculation(artifact: Callable[[str], Path], rounds: int) -> None:
                 # A model that only copies would flatter n-grams.
                 assert not goal or TO_EDIT.replace("totals", "spending") in runs[0][0][1].text
                 ratios.append(sum(plain[0] for plain, _ in runs) / sum(quick[0] for _, quick in runs))
-        report(f"{what}: decode speed, times `off` ({acceptance(answers)})", ratios, "{:.2f}", goal)
+        print_spread(f"{what}: decode speed, times `off` ({acceptance(answers)})", ratios, "{:.2f}", goal)
 
 
 def acceptance(answers: list[infc.Completion]) -> str:
@@ -218,11 +169,11 @@ def acceptance(answers: list[infc.Completion]) -> str:
 
 
 def auto_against_off(artifact: Callable[[str], Path], rounds: int) -> None:
-    """The worst case for `auto`: hot sampling, so that few guesses come true, with a draft model to tempt it."""
+    """The worst case for `auto`: hot sampling, so that few drafts are accepted, with a draft model to tempt it."""
     questions = [form.format(topic) for topic in TOPICS for form in FORMS]
     with infc.Engine(artifact("drafted"), speculate="off") as off, infc.Engine(artifact("drafted")) as auto:
         for streams in 1, 2, 4, 8, 16, 32:
-            ratios, answers = [], []
+            ratios, answers = [], list[Any]()
             for turn in range(2 * rounds):
                 fields = {
                     "max_tokens": max(16, 64 // streams),
@@ -238,7 +189,7 @@ def auto_against_off(artifact: Callable[[str], Path], rounds: int) -> None:
                     list(engine.generate_batch(request | {"max_tokens": 1} for request in requests))
                     taken[engine] = seconds(answers.extend, engine.generate_batch(requests))
                 ratios.append(taken[off] / taken[auto])
-            report(
+            print_spread(
                 f"`auto`, times the speed of `off`, {streams} at once ({acceptance(answers)})",
                 ratios,
                 "{:.2f}",
@@ -263,11 +214,11 @@ def kv_use(artifact: Callable[[str], Path], rounds: int) -> None:
                 shares.append((now.tokens_in_use, 16 * now.pages_in_use))
             time.sleep(0.1)
     held, room = map(sum, zip(*shares, strict=True))
-    report(
+    print_spread(
         "KV memory in use that holds tokens, 64 mixed requests, over the run", [held / room], "{:.1%}", "95%"
     )
     fullest = max(shares, key=lambda share: share[1])
-    report("The same, at the peak", [fullest[0] / fullest[1]], "{:.1%}", "95%")
+    print_spread("The same, at the peak", [fullest[0] / fullest[1]], "{:.1%}", "95%")
 
 
 def host_time(artifact: Callable[[str], Path], rounds: int) -> None:
@@ -279,21 +230,7 @@ def host_time(artifact: Callable[[str], Path], rounds: int) -> None:
                 for streams, goal in (1, "0.3"), (64, "1.5"):
                     times = list(host_milliseconds(engine, prefix, streams, rounds))
                     what = f"Host time a step, ms: {name}, {streams} at once, context of {context:,}"
-                    report(what, times, "{:.2f}", goal)
-
-
-def toy_checkpoint(folder: Path, layers: int = 1) -> Path:
-    """The 135M's vocabulary on narrow layers. Like a card's, its steps leave the host's caches warm."""
-    source = local_copy(SMALL, with_weights=False)
-    folder.mkdir()
-    for file in source.glob("token*.json"):
-        shutil.copy(file, folder)
-    config = json.loads((source / "config.json").read_text())
-    config |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": layers}
-    (folder / "config.json").write_text(
-        json.dumps(config | {"num_attention_heads": 1, "num_key_value_heads": 1})
-    )
-    return folder
+                    print_spread(what, times, "{:.2f}", goal)
 
 
 def host_milliseconds(engine: infc.Engine, prefix: list[int], streams: int, rounds: int) -> Iterator[float]:
@@ -312,23 +249,15 @@ def host_milliseconds(engine: infc.Engine, prefix: list[int], streams: int, roun
 
 def two_stages(artifact: Callable[[str], Path], rounds: int) -> None:
     """One thread on one stage, against one thread on each of two."""
-    loads = {
-        "one 2,000-token prompt": lambda: [{"prompt": tokens(2000), "max_tokens": 1}],
-        "16 streams": lambda: [
-            {"prompt": tokens(4), "max_tokens": 48, "ignore_eos": True} for _ in range(16)
-        ],
-    }
-    options = {"speculate": "off"}
+    loads = {"one 2,000-token prompt": lambda: prefills(1, 2000), "16 streams": lambda: decodes(16, 48)}
     with (
-        infc.Engine(artifact(SMALL), threads=1, **options) as one,
-        infc.Engine(artifact("staged"), threads=2, **options) as two,
+        infc.Engine(artifact(SMALL), threads=1, speculate="off") as one,
+        infc.Engine(artifact("staged"), threads=2, speculate="off") as two,
     ):
         for what, load in loads.items():
-            ratios = [
-                seconds(list, one.generate_batch(load())) / seconds(list, two.generate_batch(load()))
-                for _ in range(rounds)
-            ]
-            report(f"Two one-thread stages, times one: {what}", ratios, "{:.2f}")
+            print_spread(
+                f"Two one-thread stages, times one: {what}", speedups(one, two, load, rounds), "{:.2f}"
+            )
 
 
 PARTS = {
@@ -340,32 +269,19 @@ BUILDS: dict[str, dict[str, Any]] = {
     LARGE: {"model": LARGE},
     "drafted": {"model": LARGE, "draft": SMALL},
     "staged": {"model": SMALL, "target": "cpu,cpu", "split": [17, 13]},
+    "toy": {"model": 1},
 }
 
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--rounds", default=3, show_default=True)
-@click.option(
-    "--keep", type=click.Path(path_type=Path), help="A folder to keep the artifacts in, for the next run."
-)
+@keep_option
 def main(parts: tuple[str, ...], rounds: int, keep: Path | None) -> None:
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-
-        @cache
-        def artifact(name: str) -> Path:
-            folder = (keep or Path(scratch)) / Path(name).name
-            if folder.exists():
-                return folder
-            build = BUILDS.get(name) or {
-                "model": toy_checkpoint(Path(scratch, "toy-model")),
-                "weights": "random",
-            }
-            return infc.compile(**{"target": "cpu", **build}, output=folder, quant="q5_k")
-
-        print("| Figure | Median | Range | Goal |\n|---|---|---|---|")
+    with work_folder(keep, parent=".") as folder:
+        print_heading("Figure | Median | Range | Goal")
         for part in parts or PARTS:
-            PARTS[part](artifact, rounds)
+            PARTS[part](lambda name: q5_k_artifact(folder / Path(name).name, **BUILDS[name]), rounds)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,6 @@ It needs no GPU. Exits 1 if a kernel fails the audit of its disassembly.
 """
 
 import json
-import logging
-import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -14,9 +12,11 @@ from typing import Any
 import click
 
 import infc
+from harness.audit import audit_card, summarize
+from harness.model_shapes import SHAPES
+from harness.models import work_folder
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
-from infc.selftest.audit import audit_card
-from infc.selftest.shapes import SHAPES
 from infc.targets.offload import ram_bytes
 from infc.utils.sizes import format_size
 
@@ -34,14 +34,13 @@ BUILDS: dict[str, tuple[str, dict[str, Any]]] = {
 @click.option("--target", "only_target", help="Compile for this target, in place of each shape's own.")
 @click.option("--keep", type=click.Path(path_type=Path), help="A folder to leave the artifacts in.")
 def main(names: tuple[str, ...], only_target: str | None, keep: Path | None) -> None:
-    logging.getLogger("infc").setLevel(logging.ERROR)
     print(f"Triton {version('triton')}\n")
-    print(
-        "| Shape | Target | Seconds | Layers | Experts in RAM | KV tokens | Launches | Instructions a weight | Faults |"
+    print_heading(
+        "Shape | Target | Seconds | Layers | Experts in RAM | KV tokens | Launches | "
+        "Instructions a weight | Faults"
     )
-    print("|---" * 9 + "|")
-    sound = True
-    with tempfile.TemporaryDirectory() as scratch:
+    passed = True
+    with work_folder() as scratch:
         for name in names or BUILDS:
             (target, options), began = BUILDS[name], time.monotonic()
             target = only_target or target
@@ -51,10 +50,9 @@ def main(names: tuple[str, ...], only_target: str | None, keep: Path | None) -> 
             )
             seconds, program = time.monotonic() - began, built.manifest.program
             reports = [report for card in built.manifest.cards for report in audit_card(built, card)]
-            faults = [fault for report in reports for fault in report.faults]
-            counts = [report.instructions_per_weight for report in reports if report.instructions_per_weight]
+            instructions, faults = summarize(reports)
             in_ram = [layer for stage in program.stages for layer in stage.experts_in_ram]
-            cells = (
+            print_row(
                 name,
                 target,
                 f"{seconds:.0f}",
@@ -62,12 +60,11 @@ def main(names: tuple[str, ...], only_target: str | None, keep: Path | None) -> 
                 f"{len(in_ram)} layers, {format_size(ram_bytes(program, in_ram))}" if in_ram else "",
                 f"{min(stage.kv_tokens or 0 for stage in program.stages):,}",
                 len(reports),
-                f"{min(counts):.1f} to {max(counts):.1f}",
+                instructions,
                 "; ".join(faults) or "none",
             )
-            print(f"| {' | '.join(map(str, cells))} |", flush=True)
-            sound &= not faults
-    raise SystemExit(not sound)
+            passed &= not faults
+    raise SystemExit(not passed)
 
 
 if __name__ == "__main__":

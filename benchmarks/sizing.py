@@ -4,6 +4,7 @@ Each machine has one RTX 4090, at the shares of its bandwidth and arithmetic tha
 dense 32B in q4_k with fp8 KV. The overheads are those that `cluster.py overheads` measured over loopback.
 """
 
+from harness.tables import print_heading, print_row
 from infc.artifact.step import MAX_SEQUENCES
 from infc.targets.catalog import cards
 
@@ -17,20 +18,20 @@ STEP_SECONDS = WEIGHT_BYTES / CARD.throughput.bytes_per_second
 PROMPT_RATE = CARD.throughput.operations_per_second / (2 * PARAMETERS)
 
 
-def lap_seconds(machines: int, link: float, rows: int) -> float:
+def token_latency(machines: int, link: float, rows: int) -> float:
     return STEP_SECONDS + (machines > 1) * machines * (HOP_SECONDS + rows * ROW_BYTES / link)
 
 
 def staged_rate(machines: int, link: float) -> float:
     """A step is in flight for each stage, and the engine's thread starts each on every stage."""
     rows = min(STREAMS, MAX_SEQUENCES // machines)
-    return rows / max(lap_seconds(machines, link, rows) / machines, machines * CALL_SECONDS)
+    return rows / max(token_latency(machines, link, rows) / machines, machines * CALL_SECONDS)
 
 
 def row(machines: int, gigabits: int) -> list[str]:
     link, alone = SHARE_OF_LINK * gigabits * 1e9 / 8, STREAMS / STEP_SECONDS
     gains = (
-        STEP_SECONDS / lap_seconds(machines, link, 1),
+        STEP_SECONDS / token_latency(machines, link, 1),
         staged_rate(machines, link) / alone,
         min(machines, link / ROW_BYTES / PROMPT_RATE),
         min(machines, 1 / TOKEN_SECONDS / alone),
@@ -51,12 +52,12 @@ def main() -> None:
         f"One machine: {1 / STEP_SECONDS:.0f} tokens a second for one stream, {STREAMS / STEP_SECONDS:.0f} for "
         f"{STREAMS}, and {PROMPT / PROMPT_RATE:.1f} seconds for a prompt of {PROMPT:,}.\n"
     )
-    print(
-        "| Machines | Gb/s | Stages: one stream | Stages: many streams | Stages: prompts | Replicas "
-        "| Handing over a prompt | Sending the replicas' weights |\n" + "|---" * 8 + "|"
+    print_heading(
+        "Machines | Gb/s | Stages: one stream | Stages: many streams | Stages: prompts | Replicas "
+        "| Handing over a prompt | Sending the replicas' weights"
     )
     for machines, gigabits in (1, 100), *((count, speed) for count in (4, 32) for speed in (1, 10, 100)):
-        print(f"| {' | '.join(row(machines, gigabits))} |")
+        print_row(*row(machines, gigabits))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import io
 import json
 import statistics
 import sys
-import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
@@ -14,16 +13,17 @@ from typing import Any
 import click
 
 import infc
-from endurance import soak
-from served import server
-from traffic import CHAT, CLIENTS, COMPLETIONS, Json, pieces
+from harness.endurance import soak
+from harness.models import SMALL, q5_k_artifact, work_folder
+from harness.server import server_process
+from harness.traffic import CHAT, CLIENTS, COMPLETIONS, Json, pieces
 
 
 async def overhead(artifact: Path, rounds: int, threads: int) -> None:
     """The same streams from an engine in this process and from a server, in turns."""
     options = "--threads", threads, "--speculate", "off"
     async with (
-        server(artifact, *options) as session,
+        server_process(artifact, *options) as (session, _),
         infc.AsyncEngine(artifact, threads=threads, speculate="off") as engine,
     ):
 
@@ -58,21 +58,17 @@ async def overhead(artifact: Path, rounds: int, threads: int) -> None:
 
 async def refusals(artifact: Path) -> None:
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
+
+    def nested(depth: int) -> str:
+        return json.dumps(hello)[:-1] + ', "json_schema": ' + '{"items": ' * depth + "{}" + "}" * (depth + 1)
+
     bodies = {
         "nothing": "",
         "a 10 MB prompt": json.dumps({"messages": [{"role": "user", "content": "some words " * 950_000}]}),
-        "a schema 100 deep": json.dumps(hello)[:-1]
-        + ', "json_schema": '
-        + '{"items": ' * 100
-        + "{}"
-        + "}" * 101,
-        "a schema 100,000 deep": json.dumps(hello)[:-1]
-        + ', "json_schema": '
-        + '{"items": ' * 10**5
-        + "{}"
-        + "}" * (10**5 + 1),
+        "a schema 100 deep": nested(100),
+        "a schema 100,000 deep": nested(10**5),
     }
-    async with server(artifact, "--threads", 1, "--speculate", "off") as session:
+    async with server_process(artifact, "--threads", 1, "--speculate", "off") as (session, _):
 
         async def gaps() -> list[float]:
             body = {"prompt": "Once", "max_tokens": 200, "ignore_eos": True, "stream": True}
@@ -103,17 +99,13 @@ async def refusals(artifact: Path) -> None:
 @click.option("--rounds", default=7, show_default=True)
 @click.option("--threads", default=1, show_default=True, help="For `overhead`. Leave a core for the clients.")
 def main(parts: tuple[str, ...], artifact: Path | None, rounds: int, threads: int, **soaking: Any) -> None:
-    with tempfile.TemporaryDirectory(dir=".") as scratch:
-        artifact = artifact or infc.compile(
-            "HuggingFaceTB/SmolLM2-135M-Instruct", "cpu", Path(scratch, "smol"), quant="q5_k"
-        )
+    with work_folder(parent=".") as folder:
+        artifact = artifact or q5_k_artifact(folder / "smol", SMALL)
         if "overhead" in parts or not parts:
             asyncio.run(overhead(artifact, rounds, threads))
         if "refusals" in parts or not parts:
             asyncio.run(refusals(artifact))
-        if ("soak" in parts or not parts) and (
-            faults := asyncio.run(soak(artifact, Path(scratch), **soaking))
-        ):
+        if ("soak" in parts or not parts) and (faults := asyncio.run(soak(artifact, folder, **soaking))):
             sys.exit("\n".join(["The soak found faults:", *faults]))
 
 

@@ -3,19 +3,18 @@
 It needs no GPU. Exits 1 if a kernel fails the audit of its disassembly.
 """
 
-import logging
-import tempfile
 from importlib.metadata import version
 from itertools import product
-from pathlib import Path
 
 import click
 
 import infc
+from harness.audit import audit_card, summarize
+from harness.models import work_folder
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
 from infc.compiler.lowering.kernels import lower
 from infc.runtime.checks.kernels import kernel_functions
-from infc.selftest.audit import audit_card
 from infc.selftest.fixtures.model_cases import ModelCase
 from infc.targets.catalog import cards
 from infc.targets.cuda import costs
@@ -26,23 +25,21 @@ from infc.templates.triton.launches import jobs_for
 COMPARED = "rtx3090", "rtx4090", "rtx5090"
 
 
-def passes(artifact: Artifact, name: str, quant: str) -> bool:
+def print_audit(artifact: Artifact, name: str, quant: str) -> bool:
     manifest, card = artifact.manifest, cards()[name]
     own, reports = manifest.cards[name], audit_card(artifact, name)
-    faults = [fault for report in reports for fault in report.faults]
-    counts = [report.instructions_per_weight for report in reports if report.instructions_per_weight]
+    instructions, faults = summarize(reports)
     in_layer = [launch for call in manifest.program.layers[0].calls for launch in own.kernels[call.kernel]]
-    cells = (
+    print_row(
         name,
         quant,
         len(own.launches),
         sum(launch.serves(1) for launch in in_layer),
-        f"{min(counts):.1f} to {max(counts):.1f}",
+        instructions,
         " ".join(launch.arithmetic for launch in in_layer if launch.name.endswith("_many")),
         f"{max(launch.shared_bytes for launch in own.launches):,} of {card.shared_bytes_per_block:,}",
         "; ".join(faults) or "none",
     )
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
     return not faults
 
 
@@ -81,23 +78,22 @@ def choices(artifact: Artifact, name: str) -> dict[str, tuple[str, str]]:
 @click.option("--quant", "quants", multiple=True, default=["q4_k"], show_default=True)
 @click.option("--kv", default="f16", show_default=True)
 def main(names: tuple[str, ...], quants: tuple[str, ...], kv: str) -> None:
-    logging.getLogger("infc").setLevel(logging.ERROR)
-    sound, chosen = True, {}
+    passed, chosen = True, {}
     print(f"Triton {version('triton')}\n")
-    print(
-        "| Target | Format | Launches | In a layer's decode | Instructions a weight | Prompts | Shared bytes | Faults |"
+    print_heading(
+        "Target | Format | Launches | In a layer's decode | "
+        "Instructions a weight | Prompts | Shared bytes | Faults"
     )
-    print("|---" * 8 + "|")
-    with tempfile.TemporaryDirectory() as folder:
+    with work_folder() as folder:
         for quant, name in product(quants, names or cards()):
             model = ModelCase("llama", quant, kv, {"num_hidden_layers": 32}, full_size=True).write_config(
-                Path(folder, "model")
+                folder / "model"
             )
             # The size lets a format that is too large for the card be audited too.
             built = Artifact(
-                infc.compile(model, f"{name}:64GB", Path(folder, name), quant=quant, kv=kv, weights="random")
+                infc.compile(model, f"{name}:64GB", folder / name, quant=quant, kv=kv, weights="random")
             )
-            sound &= passes(built, name, quant)
+            passed &= print_audit(built, name, quant)
             if name in COMPARED and quant == quants[0]:
                 chosen[name] = choices(built, name)
     if len(chosen) > 1:
@@ -105,12 +101,12 @@ def main(names: tuple[str, ...], quants: tuple[str, ...], kv: str) -> None:
             "\nTile, warps, depth, and splits or resident programs (programs for each SM, tightest limit), "
             "where the cards differ:\n"
         )
-        print(f"| Launch | {' | '.join(chosen)} |\n|---|{'---|' * len(chosen)}")
+        print_heading(" | ".join(["Launch", *chosen]))
         for launch in next(iter(chosen.values())):
             cells = [own[launch] for own in chosen.values()]
             if len({config for config, _ in cells}) > 1:
-                print(f"| {launch} | {' | '.join(f'{config} ({why})' for config, why in cells)} |")
-    raise SystemExit(not sound)
+                print_row(launch, *(f"{config} ({why})" for config, why in cells))
+    raise SystemExit(not passed)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,8 @@ from pathlib import Path
 import click
 
 import infc
+from harness.models import LARGE
+from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
 from infc.compiler.tuning.timing import step_for
 from infc.formats.kv_cache import pages_for
@@ -30,7 +32,7 @@ LOADS = {
 
 
 @click.command(help=__doc__)
-@click.option("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", show_default=True)
+@click.option("--model", default=LARGE, show_default=True)
 @click.option("--quant", default="q5_k", show_default=True)
 @click.option("--target", default="cpu", show_default=True, help="auto tunes the cards here.")
 @click.option("--rounds", default=21, show_default=True)
@@ -47,30 +49,27 @@ def main(model: str, quant: str, target: str, rounds: int, records: Path | None)
         tuned = infc.compile(model, target, Path(folder, "tuned"), quant=quant, tuning=records)
         manifest = Artifact(default).manifest
         memory = 16 * pages_for(256) * manifest.program.page_bytes(0, len(manifest.program.layers))
-        pipelines = {
+        executors = {
             name: held.enter_context(closing(load_executor(Artifact(path), kv_memory=memory)))
             for name, path in (("default", default), ("tuned", tuned), ("control", default))
         }
-        print("| Work | Default, ms | Tuned, times as fast | Control |\n|---|---|---|---|")
+        print_heading("Work | Default, ms | Tuned, times as fast | Control")
         for work, load in LOADS.items():
             step = step_for(load, manifest.model.max_context, manifest.model.vocabulary)
-            times: dict[str, list[float]] = {name: [] for name in pipelines}
+            times: dict[str, list[float]] = {name: [] for name in executors}
             for _ in range(1 + rounds):
-                for name in random.sample(list(pipelines), len(pipelines)):
-                    # The first step wakes the threads, and lets the last pipeline's fall asleep.
-                    pipelines[name].run(step_for(TuningShape(decodes=1), 1, 1))
+                for name in random.sample(list(executors), len(executors)):
+                    # The first step wakes the threads, and lets the last executor's fall asleep.
+                    executors[name].run(step_for(TuningShape(decodes=1), 1, 1))
                     began = time.perf_counter()
-                    pipelines[name].run(step)
+                    executors[name].run(step)
                     times[name].append(time.perf_counter() - began)
             cells = []
             for name in "tuned", "control":
                 ratios = [base / own for base, own in zip(times["default"][1:], times[name][1:], strict=True)]
                 low, middle, high = statistics.quantiles(ratios)
                 cells.append(f"{middle:.2f} ({low:.2f} to {high:.2f})")
-            print(
-                f"| {work} | {statistics.median(times['default']) * 1000:.1f} | {' | '.join(cells)} |",
-                flush=True,
-            )
+            print_row(work, f"{statistics.median(times['default']) * 1000:.1f}", *cells)
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ OLDEST_GLIBC, NEWEST_GLIBC = 17, 28
 
 
 def wheels_archive(python: str, folder: Path, preset: int) -> Path:
-    """The releases that are installed here, unpacked, since xz makes them half as large as their wheels."""
+    """An archive of the packages at the versions installed here. Unpacked, xz makes them half their wheels' size."""
     *pins, alone = (f"{name}=={version(name)}" for name in (*PACKAGES, ALONE))
     machine = platform.machine()
     if (archive := folder / f"wheels-{digest(python, machine, pins, alone)[:16]}.tar.xz").exists():
@@ -56,9 +56,9 @@ def wheels_archive(python: str, folder: Path, preset: int) -> Path:
 
 
 def write_archive(folder: Path, name: str, archive: Path, preset: int) -> None:
-    """With no owner. Large files with the same content, such as rotary tables, are stored once."""
+    """Packs a folder with no owner. Large files with the same content, such as rotary tables, are stored once."""
     first: dict[str, str] = {}
-    with tarfile.open(archive, "w:xz", preset=preset) as output:  # type: ignore[call-overload]
+    with tarfile.open(archive, "w:xz", preset=preset) as output:
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             status, member = path.stat(), tarfile.TarInfo(f"{name}/{path.relative_to(folder)}")
             member.mode, member.mtime = 0o755 if status.st_mode & 0o100 else 0o644, int(status.st_mtime)
@@ -77,7 +77,7 @@ def write_archive(folder: Path, name: str, archive: Path, preset: int) -> None:
 def chosen_models(
     cards: list[Card], real_model: str | None, only: tuple[str, ...]
 ) -> dict[str, ArtifactSpec]:
-    """Those of the cases for a card, and for a rehearsal."""
+    """The artifacts that the chosen cases run, on real and on simulated cards."""
     suites = [kit_suite(card, real, real_model) for card in cards for real in (False, True)]
     models = {
         task.model: suite.models[task.model]
@@ -140,14 +140,14 @@ def build(
 @click.option(
     "--only", default="", help="Patterns, with commas between them. Only their cases get artifacts."
 )
-@click.option("--most-mb", type=float, default=55, show_default=True, help="A larger archive exits 1.")
+@click.option(
+    "--most-mb", "max_mb", type=float, default=55, show_default=True, help="A larger archive exits 1."
+)
 @click.option(
     "--xz-preset", type=click.IntRange(0, 9), default=6, help="For the wheels, when they are first packed."
 )
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True)
-def main(
-    cards: str, python: str, model: str, only: str, most_mb: float, xz_preset: int, output: Path
-) -> None:
+def main(cards: str, python: str, model: str, only: str, max_mb: float, xz_preset: int, output: Path) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if not re.fullmatch(r"3\.(1[1-9]|[2-9]\d)", python):
@@ -167,9 +167,9 @@ def main(
     click.echo(f"{output} has {(size := output.stat().st_size / 1e6):.1f} MB.")
     if lacking:
         raise click.ClickException(f"It lacks the cases of {', '.join(lacking)}, for the errors above.")
-    if size > most_mb:
+    if size > max_mb:
         raise click.ClickException(
-            f"That is over {most_mb:g} MB. Take fewer CARDS or a smaller MODEL, or raise MOST_MB."
+            f"That is over {max_mb:g} MB. Take fewer CARDS or a smaller MODEL, or raise MOST_MB."
         )
 
 

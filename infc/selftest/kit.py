@@ -1,4 +1,4 @@
-"""A card kit as it lies unpacked. `deploy/card_kit.py` builds one."""
+"""An unpacked card kit: artifacts and wheels for a machine with a card. `deploy/card_kit.py` builds one."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ DESCRIPTION, ARTIFACTS, WHEELS = "kit.json", "artifacts", "wheels"
 
 
 class KitManifest(FrozenModel):
+    """The contents of a kit's `kit.json`."""
+
     python: str
     commit: str
     toolchain: dict[str, str]
@@ -27,6 +29,7 @@ class KitManifest(FrozenModel):
 
 
 def kit_suite(card: Card, real: bool, real_model: str | None, ordinal: int = 0) -> Suite:
+    """Every case that a kit has for one card."""
     suite = Suite()
     suite.add_timed(card, real)
     suite.add_shapes([card], real)

@@ -28,7 +28,7 @@ from infc.selftest.tasks import PHASES, DeviceKind, SelftestTask, TaskContext
 from infc.targets.catalog import TargetDevice, parse_targets, targets_of
 from infc.utils.sizes import GB
 
-_MOST_JOBS = 16
+_MAX_JOBS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,30 +46,32 @@ class SelftestOptions:
 
 
 class SelftestPlan:
-    def __init__(self, choice: SelftestOptions) -> None:
-        self._choice, slots = choice, _simulated_slots(choice)
-        self.found, _ = find_cards(choice.device, slots)
+    """The cases that some options choose on this machine. `run` builds their artifacts and runs them."""
+
+    def __init__(self, options: SelftestOptions) -> None:
+        self._options, targets = options, _simulated_targets(options)
+        self.found, _ = find_cards(options.device, targets)
         self.device: DeviceKind = (
-            "simulated" if choice.device == "simulated" else "cards" if self.found else "cpu"
+            "simulated" if options.device == "simulated" else "cards" if self.found else "cpu"
         )
         self._simulated = tuple(
-            slot.card.model_dump() for slot in slots if slot.card and self.device == "simulated"
+            target.card.model_dump() for target in targets if target.card and self.device == "simulated"
         )
-        self._ordinal, phases = 0, choice.phases or (PHASES if choice.kit else PHASES[:1])
+        self._ordinal, phases = 0, options.phases or (PHASES if options.kit else PHASES[:1])
         self._suite = self._suite_for(phases)
-        self._artifacts = {OWN: choice.artifact.path} if choice.artifact else {}
+        self._artifacts = {OWN: options.artifact.path} if options.artifact else {}
         self.every = self._suite.tasks
-        if choice.kit:
+        if options.kit:
             self._artifacts |= {
-                name: choice.kit.folder / ARTIFACTS / name for name in choice.kit.contents.artifacts
+                name: options.kit.folder / ARTIFACTS / name for name in options.kit.contents.artifacts
             }
             self.every = [task for task in self.every if not task.model or task.model in self._artifacts]
         self.tasks = [
             task
             for task in self.every
             if task.phase in phases
-            and matches(task.name, choice.only or [""])
-            and not matches(task.name, choice.skip)
+            and matches(task.name, options.only or [""])
+            and not matches(task.name, options.skip)
         ]
         if not self.tasks:
             cause = (
@@ -82,20 +84,20 @@ class SelftestPlan:
             )
 
     def _suite_for(self, phases: Sequence[str]) -> Suite:
-        choice, real, suite = self._choice, self.device == "cards", Suite()
-        if choice.artifact:
+        options, real, suite = self._options, self.device == "cards", Suite()
+        if options.artifact:
             suite.add_own(on_cards=bool(self.found))
             return suite
-        if choice.kit:
-            card, found = choice.kit.match(self.found)
+        if options.kit:
+            card, found = options.kit.match(self.found)
             self._ordinal = found.ordinal
-            return kit_suite(card, real, choice.kit.contents.real_model, found.ordinal)
+            return kit_suite(card, real, options.kit.contents.real_model, found.ordinal)
         described = describe_cards(self.found)
         kinds = list({card.name: card for card in described.values()}.values())
         if described and {"speed", "tuning"} & set(phases):
             self._ordinal = next(iter(described)).ordinal
             suite.add_timed(kinds[0], real)
-        suite.add_shapes(kinds, real, choice.quick)
+        suite.add_shapes(kinds, real, options.quick)
         if described:
             suite.add_older_cards(kinds, max(described, key=lambda each: each.capability).ordinal, wide=False)
         return suite
@@ -105,7 +107,7 @@ class SelftestPlan:
         return self.found[self._ordinal]
 
     def facts(self) -> dict[str, str]:
-        """What a reader of the report needs to know. Nothing here tells whose machine it is."""
+        """The machine's description in the report. Nothing in it tells whose machine it is."""
         facts = {"Devices": "; ".join(map(str, self.found)) or "the CPU"}
         if self.device == "cards" and (driver := open_driver()):
             card = self.timed_card
@@ -120,32 +122,32 @@ class SelftestPlan:
                 packages.append(f"{name} {version(name)}")
         facts |= {"Processor": f"{processor_name()}, {usable_cores()} cores", "Packages": ", ".join(packages)}
         facts["infc"] = infc.__version__
-        if kit := self._choice.kit:
+        if kit := self._options.kit:
             facts["infc"] += (
                 f" at {kit.contents.commit}, compiled with Triton {kit.contents.toolchain['triton']}"
             )
         return facts
 
     def _key(self) -> str:
-        """Machines with the same kinds of card share their results."""
-        choice, source = self._choice, hashlib.sha256()
+        """A hash of the code, the artifacts and the kinds of device. Results with the same key can be shared."""
+        options, source = self._options, hashlib.sha256()
         for path in sorted(
             path for folder in Path(infc.__file__).parent.iterdir() for path in (folder, *folder.rglob("*"))
         ):
             if path.suffix in (".py", ".j2", ".toml", ".jsonl"):
                 source.update(path.read_bytes())
         built = (
-            choice.kit.contents.artifacts if choice.kit else None if choice.artifact else version("triton")
+            options.kit.contents.artifacts if options.kit else None if options.artifact else version("triton")
         )
         titles = sorted({card.title for card in self.found}) or processor_name()
         return digest(
-            source.hexdigest(), built, choice.artifact and choice.artifact.checksum, self.device, titles
+            source.hexdigest(), built, options.artifact and options.artifact.checksum, self.device, titles
         )[:16]
 
     def limits(self, jobs: int | None, budget: float | None, case_seconds: float | None) -> RunLimits:
-        """The CPU's kernels use every core. Tools that watch only this process need `--quick` to stay in it."""
+        """Fills in the default limits. CPU cases run one at a time, as their kernels use every core."""
         if jobs is None:
-            jobs = 0 if self._choice.quick else 1 if self.device == "cpu" else min(_MOST_JOBS, usable_cores())
+            jobs = 0 if self._options.quick else 1 if self.device == "cpu" else min(_MAX_JOBS, usable_cores())
         driver = open_driver() if self.device == "cards" else None
         free = free_memory(driver, self.timed_card) / GB if driver else math.inf
         return RunLimits(jobs, free, budget or math.inf, case_seconds)
@@ -153,23 +155,23 @@ class SelftestPlan:
     def run(
         self,
         limits: RunLimits,
-        say: Callable[[str], None],
+        log: Callable[[str], None],
         finished: Callable[[SelftestResult, list[SelftestResult]], None],
         output: Path | None = None,
         resume: Path | None = None,
         again: bool = False,
     ) -> list[SelftestResult]:
         """The results of the chosen cases, those of earlier runs among them. `finished` is told of each new one."""
-        began, facts, kit = time.monotonic(), self.facts(), self._choice.kit
+        began, facts, kit = time.monotonic(), self.facts(), self._options.kit
         with ExitStack() as held:
             scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="infc-selftest-")))
             results = held.enter_context(closing(ResultStore(output or scratch, self._key(), resume)))
             done = {name for name, result in results.current.items() if result.is_final and not again}
             tasks = [task for task in self.tasks if task.name not in done]
             if len(tasks) < len(self.tasks):
-                say(f"{len(self.tasks) - len(tasks)} of {len(self.tasks)} cases have results already.")
+                log(f"{len(self.tasks) - len(tasks)} of {len(self.tasks)} cases have results already.")
             if results.outdated:
-                say(f"{results.outdated} earlier results are for other code or devices, and do not count.")
+                log(f"{results.outdated} earlier results are for other code or devices, and do not count.")
 
             def chosen() -> list[SelftestResult]:
                 current = results.current
@@ -190,13 +192,13 @@ class SelftestPlan:
             for name in dict.fromkeys(
                 task.model for task in tasks if task.model and task.model not in self._artifacts
             ):
-                if time.monotonic() - began < limits.budget and (problem := self._build(name, scratch, say)):
+                if time.monotonic() - began < limits.budget and (problem := self._build(name, scratch, log)):
                     for task in (task for task in tasks if task.model == name):
                         add(SelftestResult(name=task.name, key=results.key, status="failed", message=problem))
-            place = TaskContext(self.device, self._simulated, self._ordinal, str(results.records.absolute()))
+            ctx = TaskContext(self.device, self._simulated, self._ordinal, str(results.records.absolute()))
             left = replace(limits, budget=limits.budget - (time.monotonic() - began))
             runner = TaskRunner(
-                place, self._artifacts, left, results.key, add, kit.folder / WHEELS if kit else None
+                ctx, self._artifacts, left, results.key, add, kit.folder / WHEELS if kit else None
             )
             runner.run([task for task in tasks if self._has_artifact(task)])
             return chosen()
@@ -204,9 +206,9 @@ class SelftestPlan:
     def _has_artifact(self, task: SelftestTask) -> bool:
         return not task.model or task.model in self._artifacts
 
-    def _build(self, name: str, folder: Path, say: Callable[[str], None]) -> str | None:
-        """Returns what went wrong."""
-        say(f"Compiling {name}...")
+    def _build(self, name: str, folder: Path, log: Callable[[str], None]) -> str | None:
+        """Builds an artifact, and returns the error message if that fails."""
+        log(f"Compiling {name}...")
         try:
             self._suite.models[name].build(folder / name)
         except InfcError as error:
@@ -215,9 +217,9 @@ class SelftestPlan:
         return None
 
 
-def _simulated_slots(choice: SelftestOptions) -> Sequence[TargetDevice]:
-    if choice.artifact:
-        return targets_of(choice.artifact.manifest)
-    if choice.kit and not choice.target:
-        return [TargetDevice(choice.kit.contents.cards[0])]
-    return parse_targets(choice.target or "rtx3090,rtx5090")
+def _simulated_targets(options: SelftestOptions) -> Sequence[TargetDevice]:
+    if options.artifact:
+        return targets_of(options.artifact.manifest)
+    if options.kit and not options.target:
+        return [TargetDevice(options.kit.contents.cards[0])]
+    return parse_targets(options.target or "rtx3090,rtx5090")

@@ -1,4 +1,4 @@
-"""What the runner and the process of a case tell each other. A peer's process imports nothing else of infc."""
+"""The records that the runner and a case's process exchange. PyTorch's cases import nothing else of infc."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -7,18 +7,18 @@ from typing import Any, Literal
 
 PHASES = "correctness", "sanitizer", "speed", "tuning"
 DeviceKind = Literal["cards", "cpu", "simulated"]
-Group = Literal[
+FigureGroup = Literal[
     "bandwidth", "model", "launching", "matmul", "kernel", "attention", "sampling", "peer", "tuning"
 ]
 
 
 @dataclass(frozen=True)
 class SelftestTask:
-    """One case. Its name starts with its phase."""
+    """One case of the self-test. Its name starts with its phase."""
 
     name: str
     function: str
-    """With its module's name. It takes a `TaskContext` and the arguments, and yields checks and figures."""
+    """The dotted name of its function, which takes a `TaskContext` and the arguments, and yields checks and figures."""
     model: str | None = None
     """The name of the artifact that it runs."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class SelftestTask:
 
 @dataclass(frozen=True)
 class TimedSizes:
-    """Of the steps that are timed."""
+    """The sizes of the steps that are timed."""
 
     prompt: int
     decode_context: int
@@ -56,7 +56,7 @@ class TimedSizes:
 
     @property
     def steps(self) -> tuple[tuple[int, int, int], ...]:
-        """Each has streams, tokens for each, and a context."""
+        """The steps of a whole model, each as streams, tokens for each stream, and context."""
         return (
             (1, 1, self.decode_context),
             (self.batch, 1, self.decode_context),
@@ -70,6 +70,8 @@ class TimedSizes:
 
 @dataclass(frozen=True)
 class TaskContext:
+    """The devices and files that a case runs with."""
+
     device: DeviceKind
     simulated: tuple[Mapping[str, Any], ...]
     """The contents of the simulated cards' target files."""
@@ -94,8 +96,8 @@ class TaskContext:
 
 
 @dataclass(frozen=True)
-class Check:
-    """Some comparisons with one subject."""
+class CheckSummary:
+    """The outcome of some comparisons with one subject."""
 
     subject: str
     count: int
@@ -104,22 +106,24 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Figure:
-    group: Group
+class SpeedFigure:
+    """The measured time of one piece of work."""
+
+    group: FigureGroup
     work: str
     seconds: float
     bytes_read: float | None = None
-    """For work that memory should bound."""
+    """This is given for work that memory bandwidth should bound."""
     peer: str | None = None
     """The `work` of the peer's figure for the same."""
     format: str = ""
-    """Of the weights, or for attention of the KV cache."""
+    """The format of the weights, or for attention that of the KV cache."""
     rows: int = 0
     detail: str = ""
 
 
-class Skipped(Exception):
-    """The case makes no sense here, for this reason."""
+class CaseSkipped(Exception):
+    """The case cannot run here. The message says why."""
 
 
 def best_seconds(work: Callable[[], object], finish: Callable[[], object], budget: float) -> float:

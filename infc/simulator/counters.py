@@ -9,7 +9,7 @@ class KernelCounts:
     launches: int = 0
     programs: int = 0
     instructions: int = 0
-    """Of PTX, once for a warp."""
+    """PTX instructions, each counted once for a warp."""
     bytes_loaded: int = 0
     bytes_stored: int = 0
     """What threads asked of global memory, with no cache between. An atomic counts as both."""
@@ -20,7 +20,7 @@ class KernelCounts:
 
 @dataclass
 class Counters:
-    """Work counts when it runs, which is when something waits for it."""
+    """The launches and copies so far. Work is counted when it runs, which is when something waits for it."""
 
     kernels: defaultdict[str, KernelCounts] = field(default_factory=lambda: defaultdict(KernelCounts))
     bytes_to_device: int = 0

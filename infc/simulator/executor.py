@@ -1,4 +1,4 @@
-"""Runs a launch of a PTX kernel in the core."""
+"""Runs a launch of a PTX kernel in the simulator's C core."""
 
 import ctypes
 import math
@@ -24,12 +24,12 @@ from infc.simulator.ptx import PtxError, at_line
 INSTRUCTION_LIMIT = 500_000_000
 """A program whose warps run more is taken to be endless."""
 _MOST_WORKERS = 16
-_HEAD_START = 40_000
+_SERIAL_INSTRUCTIONS = 40_000
 """Programs run one at a time for this many instructions, so a small launch starts no threads."""
 _OP = np.dtype([("run", "u8"), ("fields", "u4", 14)])
 
 
-class _Launch(ctypes.Structure):
+class _CoreLaunch(ctypes.Structure):
     """As `KernelLaunch` in core/machine.h."""
 
     _fields_ = (
@@ -54,6 +54,8 @@ class _Launch(ctypes.Structure):
 
 @dataclass(frozen=True)
 class SimulatedLaunch:
+    """The grid and the arguments of one launch."""
+
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
@@ -131,7 +133,7 @@ class PtxProgram:
         clock: int = 0,
         instruction_limit: int = INSTRUCTION_LIMIT,
     ) -> KernelCounts:
-        """Programs start in a shuffled order, and can reach only the allocations given."""
+        """Runs a launch. Its thread blocks start in a shuffled order, and can reach only the allocations given."""
         words = (word for address in how.arguments for word in (address % 2**32, address >> 32))
         values = [how.threads, *how.grid, card.multiprocessors, how.shared_bytes, *words]
         constants = np.array(
@@ -141,7 +143,7 @@ class PtxProgram:
         table = np.array([(base, len(each.data), *each.pointers) for base, each in reachable], np.uint64)
         order = random.permutation(math.prod(how.grid))
         arrays = self._ops, self._operands, constants, self._unset, table, order
-        launch = _Launch(
+        launch = _CoreLaunch(
             *(array.ctypes.data for array in arrays),
             *(
                 len(constants) // 2,
@@ -160,7 +162,7 @@ class PtxProgram:
             clock=clock,
             progress=1,
         )
-        self._work(launch, 0, _HEAD_START, arrays)
+        self._work(launch, 0, _SERIAL_INSTRUCTIONS, arrays)
         if (left := launch.programs - launch.next) > 0 and not launch.failed:
             workers = 1 if self._is_ordered else min(_cores(), _MOST_WORKERS, left)
             helpers = [
@@ -175,12 +177,12 @@ class PtxProgram:
         self._raise_fault(launch, how)
         return KernelCounts(1, launch.programs, launch.instructions, launch.loaded, launch.stored)
 
-    def _work(self, launch: _Launch, index: int, enough: int, memory: Sequence[object]) -> None:
+    def _work(self, launch: _CoreLaunch, index: int, enough: int, memory: Sequence[object]) -> None:
         """`memory` is what the launch points to, which must outlive the call even if the caller is interrupted."""
         with _worker(self._library) as worker:
             self._library.work(worker, ctypes.byref(launch), index, enough)
 
-    def _raise_fault(self, launch: _Launch, how: SimulatedLaunch) -> None:
+    def _raise_fault(self, launch: _CoreLaunch, how: SimulatedLaunch) -> None:
         if launch.failed:
             program = tuple(map(int, np.unravel_index(launch.program, how.grid, order="F")))
             line = at_line(self._source, launch.line or 1)

@@ -16,6 +16,8 @@ def base_of(address: int) -> int:
 
 
 class Allocation:
+    """The bytes of one allocation, and the record of its use that the core checks overlapped launches by."""
+
     def __init__(self, data: np.ndarray) -> None:
         self.data = data
         # Whether a kernel has written it, and whether one has read it during the launch before.

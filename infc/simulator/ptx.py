@@ -94,7 +94,7 @@ def _number(text: str) -> int | float:
     return int(text.rstrip("U"), 8 if re.fullmatch(r"-?0\d+U?", text) else 0)
 
 
-class _Parser:
+class _PtxParser:
     def __init__(self) -> None:
         self.kernel = PtxKernel()
         self._scopes: dict[int, dict[str, tuple[int, int]]] = {}
@@ -188,7 +188,7 @@ def at_line(source: str, line: int) -> str:
 
 def parse(source: str) -> PtxKernel:
     text = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), source)
-    parser, position, line = _Parser(), 0, 1
+    parser, position, line = _PtxParser(), 0, 1
     while (match := _STATEMENT.match(text, position)) and match["end"] is None:
         blank = len(match[0]) - len(match[0].lstrip())
         first_line = line + match[0].count("\n", 0, blank)

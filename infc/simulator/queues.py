@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 Work = Callable[[], None]
+"""An operation that is queued on a stream."""
 
 
 @dataclass(eq=False)
-class Stream:
+class SimulatedStream:
     context: int
     pending: deque[Work] = field(default_factory=deque)
     done: int = 0
@@ -31,7 +32,7 @@ class Stream:
 
 
 @dataclass(eq=False)
-class Event:
+class SimulatedEvent:
     context: int
     reach: Work = lambda: None
     times: list[float] | None = None
@@ -40,10 +41,10 @@ class Event:
 
 
 @dataclass(eq=False)
-class Graph:
+class SimulatedGraph:
     context: int
     work: list[Work]
 
 
-class Executable(Graph):
-    pass
+class SimulatedExecutable(SimulatedGraph):
+    """An instantiated graph, which has a handle of its own."""

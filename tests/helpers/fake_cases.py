@@ -6,11 +6,11 @@ import sys
 import time
 from pathlib import Path
 
-from infc.selftest.tasks import Check, Figure, Skipped
+from infc.selftest.tasks import CaseSkipped, CheckSummary, SpeedFigure
 
 
-def case(place, how, marks=None):
-    yield Figure("kernel", "before", 1e-6)
+def case(ctx, sampling, marks=None):
+    yield SpeedFigure("kernel", "before", 1e-6)
     if marks:
         # It goes on only once as many others have started.
         folder, together = Path(marks[0]), marks[1]
@@ -18,14 +18,14 @@ def case(place, how, marks=None):
         while len(list(folder.iterdir())) < together:
             time.sleep(0.01)
         alive = sum(Path("/proc", mark.name).exists() for mark in folder.iterdir())
-        yield Check(own.name, alive, "")
-    if how == "hangs":
+        yield CheckSummary(own.name, alive, "")
+    if sampling == "hangs":
         print("Running linear_few with 7 rows.", file=sys.stderr, flush=True)
         time.sleep(600)
-    if how == "crashes":
+    if sampling == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
-    if how == "raises":
+    if sampling == "raises":
         (Path.home() / "my secret folder" / "absent.txt").read_text()
-    if how == "skips":
-        raise Skipped("Not here.")
-    yield Check("kernels", 3, "", ("linear, 7 rows",) * (how == "is wrong"))
+    if sampling == "skips":
+        raise CaseSkipped("Not here.")
+    yield CheckSummary("kernels", 3, "", ("linear, 7 rows",) * (sampling == "is wrong"))

@@ -20,9 +20,11 @@ from infc.artifact.writer import manifest_text
 from infc.compiler.backends.cpu.c_compiler import best_instruction_set
 from infc.files.folders import list_files
 from infc.formats.kv_cache import PAGE_TOKENS
+from infc.runtime.checks.kernels import check_kernels
 from infc.runtime.loading.loader import load_executor
 from infc.runtime.scheduling.sequence import Draft
 from infc.runtime.speculation.policy import SpeculationPolicy
+from infc.selftest.checks.correctness import devices_of
 from infc.targets.pools import PoolSizer
 from infc.targets.records import TuningRecord
 from infc.templates.jobs import templates_digest
@@ -251,6 +253,15 @@ def ragged_steps(prompts, chunk):
                 )
             ),
         )
+
+
+def check_artifact(artifact, driver):
+    """The results of a first load's checks on each card, or without a driver on each CPU build, by its name."""
+    results = {}
+    for device in devices_of(artifact, driver):
+        with closing(device):
+            results[device.name] = list(check_kernels(artifact, device))
+    return results
 
 
 def without_ties(model, prompt):

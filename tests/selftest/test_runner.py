@@ -16,7 +16,7 @@ from infc.selftest.execution.runner import RunLimits, TaskRunner
 from infc.selftest.kit import kit_suite
 from infc.selftest.reporting.goals import SpeedFigures
 from infc.selftest.reporting.results import ResultStore, SelftestResult, redacted
-from infc.selftest.tasks import PHASES, Figure, SelftestTask, TaskContext
+from infc.selftest.tasks import PHASES, SelftestTask, SpeedFigure, TaskContext
 from infc.targets.catalog import cards
 
 
@@ -165,13 +165,13 @@ def test_a_message_keeps_its_meaning_and_names_no_folder_or_user():
 
 def test_goals_are_held_against_the_best_bandwidth_and_the_peers_sum():
     figures = [
-        Figure("bandwidth", "copy", 1, 1000),
-        Figure("bandwidth", "sum", 1, 900),
-        Figure("model", "", 2, 1700, format="f16", rows=1),
-        Figure("model", "", 2, 1000, format="q5_k", rows=1),
-        Figure("model", "", 2, 1900, format="q5_k", rows=16),
-        *(Figure("matmul", "", seconds, 1, peer, "q4_k", 1) for peer, seconds in (("a", 1), ("b", 3))),
-        *(Figure("peer", work, 6) for work in "ab"),
+        SpeedFigure("bandwidth", "copy", 1, 1000),
+        SpeedFigure("bandwidth", "sum", 1, 900),
+        SpeedFigure("model", "", 2, 1700, format="f16", rows=1),
+        SpeedFigure("model", "", 2, 1000, format="q5_k", rows=1),
+        SpeedFigure("model", "", 2, 1900, format="q5_k", rows=16),
+        *(SpeedFigure("matmul", "", seconds, 1, peer, "q4_k", 1) for peer, seconds in (("a", 1), ("b", 3))),
+        *(SpeedFigure("peer", work, 6) for work in "ab"),
     ]
     assert [goal.cells[2:] for goal in SpeedFigures(figures).goals()][:5] == [
         ("85.0% of bandwidth", "met"),

@@ -9,11 +9,11 @@ from infc.artifact.reader import Artifact
 from infc.cli import infc as command_line
 from infc.runtime.checks.model import check_model
 from infc.runtime.loading.loader import load_executor
-from infc.selftest.checks.correctness import check_artifact
 from infc.selftest.fixtures.artifacts import ArtifactSpec
 from infc.selftest.fixtures.model_cases import CASES
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.catalog import parse_targets
+from support import check_artifact
 
 pytestmark = pytest.mark.slow
 SMALL = {case.name: case for case in CASES if not case.full_size}
@@ -21,13 +21,13 @@ SMALL = {case.name: case for case in CASES if not case.full_size}
 
 def assert_runs_every_launch_and_passes(artifact, narrow):
     driver, [kernels] = SimulatedDriver.for_artifact(artifact), artifact.manifest.cards.values()
-    [result] = check_artifact(artifact, driver)
+    [findings] = check_artifact(artifact, driver).values()
     assert set(driver.counters.kernels) == {launch.name for launch in kernels.launches}
     assert narrow <= {launch.arithmetic for launch in kernels.launches}
     with closing(
         load_executor(artifact, driver=driver, max_batch=3, kv_memory=1 << 20, check=False)
     ) as pipeline:
-        assert [each for each in (*result.findings, check_model(artifact, pipeline)) if not each.passed] == []
+        assert [each for each in (*findings, check_model(artifact, pipeline)) if not each.passed] == []
 
 
 def test_the_first_case_on_sm_90(toy):

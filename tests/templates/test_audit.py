@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import support
+from harness.audit import audit
 from infc.artifact.layout import KERNEL_IR
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
@@ -14,7 +15,6 @@ from infc.compiler.backends.cuda.triton_pool import CompileRequest, TritonPool
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.options import DEFAULT_CANDIDATES
 from infc.ir.parser import parse_module
-from infc.selftest.audit import audit
 from infc.selftest.fixtures.model_cases import ModelCase
 from infc.targets.catalog import cards
 from infc.templates.triton.launches import jobs_for

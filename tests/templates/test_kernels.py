@@ -22,23 +22,23 @@ from infc.runtime.checks.kernels import KernelCheck, kernel_functions, random_st
 from infc.runtime.devices.cpu.device import CpuDevice
 from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.loading.loader import load_executor
-from infc.selftest.checks.correctness import check_artifact
 from infc.selftest.fixtures.model_cases import CASES
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.catalog import cards
 from infc.targets.cuda.cubin import read_cubin
 from infc.templates.triton.launches import jobs_for
+from support import check_artifact
 
 
 def assert_all_pass(results):
-    findings = [finding for result in results for finding in result.findings]
+    findings = [finding for listed in results.values() for finding in listed]
     assert len(findings) > 10
     assert [finding for finding in findings if not finding.passed] == []
 
 
 def test_both_cpu_builds_match_the_evaluator(cards_artifact):
-    results = list(check_artifact(Artifact(cards_artifact), None))
-    assert results[-1].subject == "cpu (portable)"
+    results = check_artifact(Artifact(cards_artifact), None)
+    assert list(results)[-1] == "cpu (portable)"
     assert_all_pass(results)
 
 

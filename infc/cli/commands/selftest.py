@@ -151,7 +151,7 @@ def run_plan(
     statuses = [result.status for result in results]
     click.echo(
         f"{sum(check.count for check in checks) - wrong} checks passed and {wrong + broken} failed "
-        f"{report.PLACES[plan.device]}, in {time.monotonic() - began:.0f} s."
+        f"{report.DEVICE_PHRASES[plan.device]}, in {time.monotonic() - began:.0f} s."
     )
     left = len(plan.tasks) - len(results) + statuses.count("cut short")
     bad = sum(result.is_bad for result in results)

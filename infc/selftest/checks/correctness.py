@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,7 +17,6 @@ from infc.ir.parser import parse_module
 from infc.runtime.checks.kernels import (
     CheckResult,
     KernelCheck,
-    check_kernels,
     kernel_checks,
     kernel_functions,
     worst_of,
@@ -29,8 +27,8 @@ from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.devices.cuda.driver import CudaError
 from infc.runtime.devices.registry import Driver, select_platform
 from infc.runtime.loading.migration import open_artifact
-from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_at, loaded
-from infc.selftest.tasks import Check, Skipped, TaskContext
+from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
+from infc.selftest.tasks import CaseSkipped, CheckSummary, TaskContext
 from infc.targets.catalog import targets_of
 
 _SAMPLINGS = (
@@ -40,25 +38,19 @@ _SAMPLINGS = (
     (1.3, 0, 1.0, 0.05),
     (0.8, 0, 1.0, 0.0),
 )
-_ONE_LOGIT = 0.2
-"""Of the logits' root mean square: four times what `check_model` allows a whole row that went through bytes."""
+_LOGIT_TOLERANCE = 0.2
+"""The error allowed in one logit, as a share of their root mean square. `check_model` allows a row a quarter of it."""
 
 
-@dataclass(frozen=True)
-class Result:
-    subject: str
-    findings: list[CheckResult]
-
-
-def compared(subject: str, findings: Iterable[CheckResult]) -> Check:
-    worst = worst_of(listed := list(findings))
+def summarize(subject: str, results: Iterable[CheckResult]) -> CheckSummary:
+    worst = worst_of(listed := list(results))
     failures = (
         f"{each.kernel}, {each.rows} rows: {each.error:.1e} of {each.allowed:.1e}"
         for each in listed
         if not each.passed
     )
     summary = f"worst error {worst.error:.1e} of {worst.allowed:.1e} allowed"
-    return Check(subject, len(listed), summary, tuple(failures))
+    return CheckSummary(subject, len(listed), summary, tuple(failures))
 
 
 def devices_of(artifact: Artifact, driver: Driver | None) -> Iterator[Device]:
@@ -66,91 +58,86 @@ def devices_of(artifact: Artifact, driver: Driver | None) -> Iterator[Device]:
     return select_platform(artifact, "auto" if driver else "cpu", driver).open_all(artifact)
 
 
-def check_artifact(artifact: Artifact, driver: Driver | None) -> Iterator[Result]:
-    """The checks of a first load, on each of those devices."""
-    for device in devices_of(artifact, driver):
-        with Cleanup() as held:
-            findings = list(check_kernels(artifact, held.enter_context(closing(device))))
-        yield Result(device.name, findings)
-
-
-def each_trial(
+def each_check(
     artifact: Artifact, device: Device, functions: Sequence[Function], held: Cleanup, largest: bool = False
 ) -> Iterator[KernelCheck]:
-    """The log says which one is running, for a process that is killed. `held` gets the device."""
+    """Each kernel's check at each step size. It logs them, so that a killed process shows where it was."""
     held.enter_context(closing(device))
     for function in functions:
         sizes = device.check_sizes(function.name)
         if largest:
             cards = artifact.manifest.cards.values()
             sizes.append(max(each.rows[1] for card in cards for each in card.kernels[function.name]) - 1)
-        trials = held.enter_context(Cleanup())
-        for trial in kernel_checks(artifact, function, device, sizes, trials):
-            launches = ", ".join(device.launch_names(function.name, trial.rows))
-            print(f"Running {launches} with {trial.rows} rows.", file=sys.stderr, flush=True)
-            yield trial
-        trials.close()
+        buffers = held.enter_context(Cleanup())
+        for check in kernel_checks(artifact, function, device, sizes, buffers):
+            launches = ", ".join(device.launch_names(function.name, check.rows))
+            print(f"Running {launches} with {check.rows} rows.", file=sys.stderr, flush=True)
+            yield check
+        buffers.close()
 
 
-def kernels(place: TaskContext, part: int = 0, parts: int = 1) -> Iterator[Check]:
-    artifact = open_artifact(place.artifact)
+def kernels(ctx: TaskContext, part: int = 0, parts: int = 1) -> Iterator[CheckSummary]:
+    """Checks every kernel of the artifact, or one of some equal parts of them."""
+    artifact = open_artifact(ctx.artifact)
     functions = kernel_functions(artifact)[part::parts]
-    for device in devices_of(artifact, driver_at(place, artifact)):
+    for device in devices_of(artifact, driver_for(ctx, artifact)):
         with Cleanup() as held:
-            trials = each_trial(artifact, device, functions, held, largest=place.is_real)
-            yield compared(f"kernels on {device.name}", (trial.check() for trial in trials))
+            checks = each_check(artifact, device, functions, held, largest=ctx.is_real)
+            yield summarize(f"kernels on {device.name}", (check.check() for check in checks))
 
 
-def kernels_from_ptx(place: TaskContext, ordinal: int) -> Iterator[Check]:
+def kernels_from_ptx(ctx: TaskContext, ordinal: int) -> Iterator[CheckSummary]:
     """The driver compiles an older card's PTX for this one, which tests code for a card that is not here."""
-    artifact = open_artifact(place.artifact)
-    [target], driver = artifact.manifest.cards, driver_at(place, artifact)
+    artifact = open_artifact(ctx.artifact)
+    [target], driver = artifact.manifest.cards, driver_for(ctx, artifact)
     assert driver
     try:
         device = CudaDevice(driver, driver.cards()[ordinal], artifact, target, from_ptx=True)
     except CudaError as error:
         if error.code not in ("CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "CUDA_ERROR_JIT_COMPILER_NOT_FOUND"):
             raise
-        raise Skipped("This driver cannot compile their PTX.") from None
+        raise CaseSkipped("This driver cannot compile their PTX.") from None
     with Cleanup() as held:
-        trials = each_trial(artifact, device, kernel_functions(artifact), held)
-        yield compared(f"{target} kernels from PTX on {device.name}", (trial.check() for trial in trials))
+        checks = each_check(artifact, device, kernel_functions(artifact), held)
+        yield summarize(f"{target} kernels from PTX on {device.name}", (check.check() for check in checks))
 
 
-def model(place: TaskContext) -> Iterator[Check]:
-    artifact = open_artifact(place.artifact)
-    with loaded(place, artifact, max_batch=3, context=320) as pipeline:
-        findings = [check_model(artifact, pipeline)]
+def model(ctx: TaskContext) -> Iterator[CheckSummary]:
+    """Checks the logits of whole steps."""
+    artifact = open_artifact(ctx.artifact)
+    with open_executor(ctx, artifact, max_batch=3, context=320) as executor:
+        results = [check_model(artifact, executor)]
         # The evaluator's whole model does not round activations, and four bits would hide any fault.
         if artifact.manifest.activation_bits > 4:
-            findings.append(check_model(artifact, pipeline, LONG_STEPS))
-        yield compared(f"end to end on {','.join(map(str, targets_of(artifact.manifest)))}", findings)
+            results.append(check_model(artifact, executor, LONG_STEPS))
+        yield summarize(f"end to end on {','.join(map(str, targets_of(artifact.manifest)))}", results)
 
 
-def sampling(place: TaskContext) -> Iterator[Check]:
+def sampling(ctx: TaskContext) -> Iterator[CheckSummary]:
     """Each token must be the one that the definition of `sample` draws from the device's own logits."""
-    artifact, generator = RepeatedLayers(place.artifact), np.random.default_rng(0)
+    artifact, generator = RepeatedLayers(ctx.artifact), np.random.default_rng(0)
     failures, total, unlikely = [], 0, 0
-    with loaded(place, artifact, context=PAGE_TOKENS) as pipeline:
-        for rows in (1, 1, 1, 1, 1, 16, MAX_SEQUENCES) if place.is_real else (1, 11):
+    with open_executor(ctx, artifact, context=PAGE_TOKENS) as executor:
+        for rows in (1, 1, 1, 1, 1, 16, MAX_SEQUENCES) if ctx.is_real else (1, 11):
             tokens = generator.integers(0, artifact.manifest.model.vocabulary, (rows, 1), np.int32)
-            hows = [
+            samplings = [
                 SamplingMetadata(*_SAMPLINGS[(total + row) % len(_SAMPLINGS)], (total, row))
                 for row in range(rows)
             ]
             chunks = (
-                Chunk(tokens[row], 0, np.array([row], np.int32), hows[row], state=row) for row in range(rows)
+                Chunk(tokens[row], 0, np.array([row], np.int32), samplings[row], state=row)
+                for row in range(rows)
             )
-            for row, token in enumerate(pipeline.run(Step(tuple(chunks)))):
-                logits = pipeline.logits(row)
+            for row, token in enumerate(executor.run(Step(tuple(chunks)))):
+                logits = executor.logits(row)
                 unlikely += token != logits.argmax()
-                if token != (expected := sample(logits, hows[row])) or token < 0:
+                if token != (expected := sample(logits, samplings[row])) or token < 0:
                     failures.append(
-                        f"row {row} of {rows} with {hows[row][:4]}: token {token}, not {expected}"
+                        f"row {row} of {rows} with {samplings[row][:4]}: token {token}, not {expected}"
                     )
             total += rows
     summary = f"{total - len(failures)} of {total} tokens as defined, and {unlikely} not the likeliest"
-    yield Check("temperature, top-k, top-p and min-p", total, summary, tuple(failures))
+    yield CheckSummary("temperature, top-k, top-p and min-p", total, summary, tuple(failures))
 
 
 def engine_requests(vocabulary: int) -> list[dict[str, object]]:
@@ -171,20 +158,20 @@ def engine_requests(vocabulary: int) -> list[dict[str, object]]:
     ]
 
 
-def engine(place: TaskContext) -> Iterator[Check]:
-    """Requests go through the real engine together, with the artifact's draft if it has one."""
+def engine(ctx: TaskContext) -> Iterator[CheckSummary]:
+    """Checks the logprobs of requests that go through the engine together, with its draft if it has one."""
     from infc.runtime.engine import Engine
 
-    artifact = open_artifact(place.artifact)
+    artifact = open_artifact(ctx.artifact)
     manifest, requests = artifact.manifest, engine_requests(artifact.manifest.model.vocabulary)
     with Engine(
         artifact.path,
-        driver=driver_at(place, artifact),
+        driver=driver_for(ctx, artifact),
         max_batch=3,
         speculate="draft" if manifest.draft else "off",
     ) as running:
         answers = [running.generate(**requests[0]), *running.generate_batch(requests)]  # type: ignore[arg-type]
-    module, findings, drafted = parse_module(artifact.read(MODEL_IR).decode()), [], 0
+    module, results, drafted = parse_module(artifact.read(MODEL_IR).decode()), [], 0
     weights = {name: artifact.weight(name) for name in manifest.program.weights}
     for request, answer in zip([requests[0], *requests], answers, strict=True):
         if isinstance(answer, Exception):
@@ -200,7 +187,9 @@ def engine(place: TaskContext) -> Iterator[Check]:
         )
         shortfalls = (logits.max(1) - own) * ("temperature" not in request)
         error = np.maximum(errors, shortfalls).max() / np.sqrt(np.mean(logits**2))
-        findings.append(CheckResult("the answer's logprobs", len(tokens), float(error), _ONE_LOGIT))
-    yield compared("four answers of the engine", findings)
+        results.append(CheckResult("the answer's logprobs", len(tokens), float(error), _LOGIT_TOLERANCE))
+    yield summarize("four answers of the engine", results)
     if manifest.draft:
-        yield Check("drafts", 1, f"{drafted} tokens drafted", () if drafted else ("nothing was drafted",))
+        yield CheckSummary(
+            "drafts", 1, f"{drafted} tokens drafted", () if drafted else ("nothing was drafted",)
+        )

@@ -14,8 +14,8 @@ from infc.runtime.engine import Engine
 from infc.runtime.executor.local import LocalExecutor
 from infc.runtime.requests.outputs import Completion
 from infc.selftest.checks.correctness import engine_requests
-from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_at, loaded
-from infc.selftest.tasks import Check, Skipped, TaskContext
+from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
+from infc.selftest.tasks import CaseSkipped, CheckSummary, TaskContext
 
 _CONTEXT, _STREAMS = 150, 16
 _OVERLAP_STEPS = (1, 1), (2, 1), (3, 1), (1, 24), (1, _CONTEXT), (5, 1), (_STREAMS, 1)
@@ -23,8 +23,8 @@ _OVERLAP_STEPS = (1, 1), (2, 1), (3, 1), (1, 24), (1, _CONTEXT), (5, 1), (_STREA
 _CHUNKS = (150,), (149, 1), (70, 64, 16), (130, 13, 4, 2, 1), (1, 2, 3, 7, 17, 120)
 
 
-def _equal(subject: str, expected: list[np.ndarray], others: dict[str, list[np.ndarray]]) -> Check:
-    """NaN equals nothing, so it fails too."""
+def _equal(subject: str, expected: list[np.ndarray], others: dict[str, list[np.ndarray]]) -> CheckSummary:
+    """Compares the logits of some runs with the expected ones, bit for bit. NaN equals nothing, so it fails."""
     failures = [
         f"{name}, step {index + 1}: a logit differs by {np.abs(own - wanted).max():.1e}"
         for name, listed in others.items()
@@ -32,51 +32,53 @@ def _equal(subject: str, expected: list[np.ndarray], others: dict[str, list[np.n
         if not np.array_equal(own, wanted)
     ]
     count = len(others) * len(expected)
-    return Check(subject, count, f"{count - len(failures)} of {count} steps have equal bits", tuple(failures))
+    return CheckSummary(
+        subject, count, f"{count - len(failures)} of {count} steps have equal bits", tuple(failures)
+    )
 
 
-def overlap(place: TaskContext) -> Iterator[Check]:
-    """A kernel that reads too early is wrong only now and then, so the overlapped steps are repeated."""
-    artifact = RepeatedLayers(place.artifact)
-    shapes = _OVERLAP_STEPS if place.is_real else _OVERLAP_STEPS[:4]
+def overlap(ctx: TaskContext) -> Iterator[CheckSummary]:
+    """Compares overlapped launches with serial ones. A race shows only now and then, so the steps are repeated."""
+    artifact = RepeatedLayers(ctx.artifact)
+    shapes = _OVERLAP_STEPS if ctx.is_real else _OVERLAP_STEPS[:4]
     steps = [synthetic_step(*shape, _CONTEXT, artifact.manifest.model.vocabulary) for shape in shapes]
 
-    def logits(pipeline: LocalExecutor) -> list[np.ndarray]:
-        for stage in pipeline.stages:
+    def logits(executor: LocalExecutor) -> list[np.ndarray]:
+        for stage in executor.stages:
             fill_caches(stage, _STREAMS * pages_for(_CONTEXT), _STREAMS)
-        return [np.array([pipeline.logits(row) for row in range(len(pipeline.run(step)))]) for step in steps]
+        return [np.array([executor.logits(row) for row in range(len(executor.run(step)))]) for step in steps]
 
-    with loaded(place, artifact, max_batch=_STREAMS, context=_CONTEXT) as pipeline:
-        cards = [stage.device for stage in pipeline.stages if isinstance(stage.device, CudaDevice)]
+    with open_executor(ctx, artifact, max_batch=_STREAMS, context=_CONTEXT) as executor:
+        cards = [stage.device for stage in executor.stages if isinstance(stage.device, CudaDevice)]
         if not any(card.overlaps for card in cards):
-            raise Skipped("Launches overlap from sm_90, with a driver for CUDA 12.3.")
-        overlapped = {f"run {run + 1}": logits(pipeline) for run in range(10 if place.is_real else 1)}
+            raise CaseSkipped("Launches overlap from sm_90, with a driver for CUDA 12.3.")
+        overlapped = {f"run {run + 1}": logits(executor) for run in range(10 if ctx.is_real else 1)}
         for card in cards:
             card.set_launch_options(LaunchOptions(overlap=False))
-        yield _equal("overlap on against off", logits(pipeline), overlapped)
+        yield _equal("overlap on against off", logits(executor), overlapped)
 
 
-def deterministic(place: TaskContext) -> Iterator[Check]:
-    """A prompt is read in chunks of every tile class, alone and beside another."""
-    artifact = Artifact(place.artifact)
+def deterministic(ctx: TaskContext) -> Iterator[CheckSummary]:
+    """Compares prefills of one prompt in chunks of every tile class, alone and beside another."""
+    artifact = Artifact(ctx.artifact)
     tokens = np.random.default_rng(0).integers(0, artifact.manifest.model.vocabulary, _CONTEXT, np.int32)
     own, others = np.arange(2 * pages_for(_CONTEXT), dtype=np.int32).reshape(2, -1)
     found = {}
-    with loaded(place, artifact, max_batch=2, context=_CONTEXT) as pipeline:
+    with open_executor(ctx, artifact, max_batch=2, context=_CONTEXT) as executor:
         for number, lengths in enumerate(_CHUNKS):
             beside = (Chunk(tokens[-5:], 0, others, state=1),) * (number % 2)
             for end, length in zip(accumulate(lengths), lengths, strict=True):
-                pipeline.run(
+                executor.run(
                     Step((*beside, Chunk(tokens[end - length : end], end - length, own, SamplingMetadata())))
                 )
-            found[f"chunks of {lengths}"] = [pipeline.logits(0)]
+            found[f"chunks of {lengths}"] = [executor.logits(0)]
     yield _equal("every step size", found.pop(f"chunks of {_CHUNKS[0]}"), found)
 
 
-def drafts(place: TaskContext) -> Iterator[Check]:
+def drafts(ctx: TaskContext) -> Iterator[CheckSummary]:
     """On a deterministic artifact, neither drafts nor a batch may change an answer."""
-    artifact = Artifact(place.artifact)
-    driver, requests = driver_at(place, artifact), engine_requests(artifact.manifest.model.vocabulary)[1:]
+    artifact = Artifact(ctx.artifact)
+    driver, requests = driver_for(ctx, artifact), engine_requests(artifact.manifest.model.vocabulary)[1:]
     with Engine(artifact.path, driver=driver, max_batch=1, speculate="off") as engine:
         expected = [engine.generate(**fields) for fields in requests]  # type: ignore[arg-type]
     with Engine(artifact.path, driver=driver, max_batch=2, speculate="draft") as engine:
@@ -93,4 +95,4 @@ def drafts(place: TaskContext) -> Iterator[Check]:
     if not drafted or (is_own_draft and accepted < drafted):
         failures.append("a model must draft, and must accept all that it drafts for itself")
     summary = f"{accepted} of {drafted} drafted tokens accepted"
-    yield Check("drafts and a batch against neither", len(answers) + 1, summary, tuple(failures))
+    yield CheckSummary("drafts and a batch against neither", len(answers) + 1, summary, tuple(failures))

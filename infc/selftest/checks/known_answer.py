@@ -13,48 +13,50 @@ from infc.files.records import FrozenModel
 from infc.formats.kv_cache import pages_for
 from infc.runtime.executor.local import LocalExecutor
 from infc.runtime.loading.loader import load_executor
-from infc.selftest.fixtures.artifacts import loaded
-from infc.selftest.tasks import Check, TaskContext
+from infc.selftest.fixtures.artifacts import open_executor
+from infc.selftest.tasks import CheckSummary, TaskContext
 from infc.tokenizer.codec import TextCodec
 
 CONTEXT = 256
 _PROMPT, _TOKENS, _DECODED, _LIKELIEST = "The history of the printing press begins in", 140, 16, 8
-_OVER_THE_CPU, _ROUNDING = 1.5, 0.02
+_MAX_ERROR_RATIO, _ROUNDING = 1.5, 0.02
 """Quantised weights make most of the error, so a card may be only a little further from transformers than the CPU."""
-_CLEAR_LEAD = 6
+_DECISIVE_MARGIN = 6
 """A token that leads by this many times the allowed error must be chosen."""
 
 
 class KnownAnswer(FrozenModel):
+    """What transformers answers to a prompt."""
+
     prompt: list[int]
     likeliest: list[list[int]]
-    """For each position of the answer. The first is its token."""
+    """The likeliest tokens at each position of the answer. The first of them was chosen."""
     logprobs: list[list[float]]
     cpu_errors: dict[str, float]
-    """Of the same artifact, for each way to read the tokens."""
+    """The same artifact's error on the CPU, for each key of `step_lengths`."""
 
     @property
     def tokens(self) -> list[int]:
         return [ranked[0] for ranked in self.likeliest]
 
     @property
-    def ways(self) -> dict[str, list[int]]:
-        """The lengths of their steps."""
+    def step_lengths(self) -> dict[str, list[int]]:
+        """The tokens in each step, for a run that decodes and for one that only prefills."""
         return {
             "decoded": [len(self.prompt)] + [1] * (_DECODED - 1),
             "as one prompt": [len(self.prompt) + _TOKENS - 1],
         }
 
-    def run(self, pipeline: LocalExecutor, lengths: list[int]) -> tuple[float, list[int]]:
-        """Given transformers' tokens so far: the mean error of the logprobs, and each next token."""
+    def run(self, executor: LocalExecutor, lengths: list[int]) -> tuple[float, list[int]]:
+        """Feeds transformers' tokens, and returns the mean error of the logprobs and the token chosen after each."""
         tokens, rows, chosen = np.array(self.prompt + self.tokens, np.int32), [], []
         pages = np.arange(pages_for(len(tokens)), dtype=np.int32)
         for end, length in zip(accumulate(lengths), lengths, strict=True):
             earlier = [SamplingMetadata()] * min(length - 1, end - len(self.prompt))
-            chosen += pipeline.run(
+            chosen += executor.run(
                 Step((Chunk(tokens[end - length : end], end - length, pages, SamplingMetadata(), earlier),))
             )
-            rows += [pipeline.logits(row).astype(np.float64) for row in range(len(earlier) + 1)]
+            rows += [executor.logits(row).astype(np.float64) for row in range(len(earlier) + 1)]
         own = [
             row[ranked] - np.logaddexp.reduce(row) for row, ranked in zip(rows, self.likeliest, strict=False)
         ]
@@ -83,18 +85,18 @@ def write_answer(name: str, artifact: Path) -> None:
         logprobs=[each.values.tolist() for each in ranked],
         cpu_errors={},
     )
-    with closing(load_executor(Artifact(artifact), device="cpu", max_batch=1)) as pipeline:
-        errors = {way: answer.run(pipeline, lengths)[0] for way, lengths in answer.ways.items()}
+    with closing(load_executor(Artifact(artifact), device="cpu", max_batch=1)) as executor:
+        errors = {mode: answer.run(executor, lengths)[0] for mode, lengths in answer.step_lengths.items()}
     answer_file(artifact).write_text(answer.model_copy(update={"cpu_errors": errors}).model_dump_json())
 
 
-def check(place: TaskContext) -> Iterator[Check]:
-    artifact = Artifact(place.artifact)
+def check(ctx: TaskContext) -> Iterator[CheckSummary]:
+    artifact = Artifact(ctx.artifact)
     answer = KnownAnswer.model_validate_json(answer_file(artifact.path).read_bytes())
-    with loaded(place, artifact, max_batch=1) as pipeline:
-        for way, lengths in answer.ways.items():
-            (error, chosen), cpu = answer.run(pipeline, lengths), answer.cpu_errors[way]
-            allowed = _OVER_THE_CPU * cpu + _ROUNDING
+    with open_executor(ctx, artifact, max_batch=1) as executor:
+        for mode, lengths in answer.step_lengths.items():
+            (error, chosen), cpu = answer.run(executor, lengths), answer.cpu_errors[mode]
+            allowed = _MAX_ERROR_RATIO * cpu + _ROUNDING
             failures = (
                 []
                 if error <= allowed
@@ -104,11 +106,13 @@ def check(place: TaskContext) -> Iterator[Check]:
             failures += [
                 f"token {index + 1} is {own}, not {wanted}"
                 for index, (own, wanted, (first, second, *_)) in enumerate(pairs)
-                if own != wanted and first - second > _CLEAR_LEAD * allowed
+                if own != wanted and first - second > _DECISIVE_MARGIN * allowed
             ]
             text = TextCodec(artifact).decode([max(0, token) for token in chosen[:_DECODED]])
             summary = (
                 f"{sum(own == wanted for own, wanted, _ in pairs)} of {len(pairs)} tokens are transformers', "
                 f"logprobs off by {error:.3f} (the CPU's by {cpu:.3f}): {text!r}"
             )
-            yield Check(f"{artifact.manifest.model.name}, {way}", 1 + len(pairs), summary, tuple(failures))
+            yield CheckSummary(
+                f"{artifact.manifest.model.name}, {mode}", 1 + len(pairs), summary, tuple(failures)
+            )

@@ -18,20 +18,22 @@ from pydantic import TypeAdapter
 
 import infc
 from infc.selftest.checks import sanitizer
-from infc.selftest.execution.worker import perform
+from infc.selftest.execution.worker import run_task
 from infc.selftest.reporting.results import SelftestResult, Status, redacted
-from infc.selftest.tasks import Check, Figure, SelftestTask, Skipped, TaskContext
+from infc.selftest.tasks import CaseSkipped, CheckSummary, SelftestTask, SpeedFigure, TaskContext
 
 _HOME = str(Path(infc.__file__).parent.parent)
 _SANITIZER_SHARE = 0.25
-"""Of a time budget, when other cases come after."""
+"""The share of a time budget that the sanitizer may take, when other cases come after it."""
 _OFF_CARD_SLOWDOWN = 20
 _LOG_CHARACTERS = 3000
-_CHECK = TypeAdapter(Check)
+_CHECK = TypeAdapter(CheckSummary)
 
 
 @dataclass(frozen=True)
 class RunLimits:
+    """The processes, card memory and time that a run may use."""
+
     jobs: int
     """Processes at once. With 0, cases run in this process, with no time limit."""
     card_gb: float = math.inf
@@ -42,7 +44,7 @@ class RunLimits:
 
 
 @dataclass
-class _Running:
+class _RunningTask:
     task: SelftestTask
     folder: Path
     began: float
@@ -50,7 +52,7 @@ class _Running:
     process: subprocess.Popen[bytes] | None = None
 
     def kill(self) -> None:
-        """With what it has started. A driver may never let go of a process, so the wait has an end."""
+        """Kills the process and its children. A driver may never let go of one, so the wait has an end."""
         if self.process:
             with suppress(ProcessLookupError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -62,9 +64,11 @@ class _Running:
 
 
 class TaskRunner:
+    """Runs cases within some limits, and calls `finished` with each result."""
+
     def __init__(
         self,
-        place: TaskContext,
+        ctx: TaskContext,
         artifacts: Mapping[str, Path],
         limits: RunLimits,
         key: str,
@@ -72,13 +76,13 @@ class TaskRunner:
         wheels: Path | None = None,
     ) -> None:
         """`wheels` is a folder on the Python path, which would hide from PyTorch the packages that it came with."""
-        self._place, self._artifacts, self._limits = place, artifacts, limits
+        self._ctx, self._artifacts, self._limits = ctx, artifacts, limits
         self._key, self._finished, self._wheels = key, finished, wheels
 
     def run(self, tasks: Sequence[SelftestTask]) -> None:
-        """In their order, but that a small case may pass one that waits for memory."""
+        """Runs the cases in order, except that a small one may pass one that waits for memory."""
         waiting, budget = [task for task in tasks if self._can_run(task)], self._limits.budget
-        end, running = time.monotonic() + budget, list[_Running]()
+        end, running = time.monotonic() + budget, list[_RunningTask]()
         ends: dict[str, float] = {}
         with tempfile.TemporaryDirectory(prefix="infc-selftest-") as scratch:
             try:
@@ -102,13 +106,13 @@ class TaskRunner:
     def _can_run(self, task: SelftestTask) -> bool:
         try:
             if lacking := [name for name in task.packages if not find_spec(name)]:
-                raise Skipped(f"It needs {' and '.join(lacking)}.")
+                raise CaseSkipped(f"It needs {' and '.join(lacking)}.")
             if task.card_gb > self._limits.card_gb:
-                raise Skipped(
+                raise CaseSkipped(
                     f"It needs {task.card_gb:g} GB, and the card has {self._limits.card_gb:.1f} GB free."
                 )
             self._wrapper(task)
-        except Skipped as reason:
+        except CaseSkipped as reason:
             self._finished(
                 SelftestResult(name=task.name, key=self._key, status="skipped", message=str(reason))
             )
@@ -116,7 +120,7 @@ class TaskRunner:
         return True
 
     def _wrapper(self, task: SelftestTask) -> list[str]:
-        return sanitizer.command_for(task.sanitizer) if task.sanitizer and self._place.is_real else []
+        return sanitizer.command_for(task.sanitizer) if task.sanitizer and self._ctx.is_real else []
 
     def _next(self, waiting: Sequence[SelftestTask], running: Sequence[SelftestTask]) -> SelftestTask | None:
         if not running:
@@ -127,14 +131,14 @@ class TaskRunner:
         fitting = (task for task in waiting if task.phase == waiting[0].phase and task.card_gb <= room)
         return next((task for task in fitting if not task.runs_alone), None)
 
-    def _start(self, task: SelftestTask, folder: Path) -> _Running:
-        place = replace(self._place, artifact=str(self._artifacts[task.model]) if task.model else "")
-        limit = self._limits.case_seconds or task.seconds * (1 if place.is_real else _OFF_CARD_SLOWDOWN)
-        running, wrapper = _Running(task, folder, time.monotonic(), limit), self._wrapper(task)
+    def _start(self, task: SelftestTask, folder: Path) -> _RunningTask:
+        ctx = replace(self._ctx, artifact=str(self._artifacts[task.model]) if task.model else "")
+        limit = self._limits.case_seconds or task.seconds * (1 if ctx.is_real else _OFF_CARD_SLOWDOWN)
+        running, wrapper = _RunningTask(task, folder, time.monotonic(), limit), self._wrapper(task)
         with (folder / "log").open("w") as log:
             if not (self._limits.jobs or wrapper):
                 with redirect_stderr(log):
-                    perform(task, place, folder / "output")
+                    run_task(task, ctx, folder / "output")
                 return running
             running.process = process = subprocess.Popen(
                 [*wrapper, sys.executable, "-P", "-m", "infc.selftest.execution.worker"],
@@ -147,7 +151,7 @@ class TaskRunner:
         assert process.stdin
         with suppress(BrokenPipeError):
             process.stdin.write(
-                json.dumps([asdict(task), asdict(place), str(folder / "output")]).encode() + b"\n"
+                json.dumps([asdict(task), asdict(ctx), str(folder / "output")]).encode() + b"\n"
             )
             process.stdin.flush()
         return running
@@ -161,7 +165,7 @@ class TaskRunner:
         one_thread = {} if task.runs_alone else {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(path), "PYTHONFAULTHANDLER": "1"}
 
-    def _has_ended(self, running: _Running, end: float) -> bool:
+    def _has_ended(self, running: _RunningTask, end: float) -> bool:
         code, now = running.process.poll() if running.process else 0, time.monotonic()
         is_late = now > running.began + running.limit
         if code is None and not is_late and now < end:
@@ -170,11 +174,13 @@ class TaskRunner:
         self._finished(self._result(running, code, is_late, now - running.began))
         return True
 
-    def _result(self, running: _Running, code: int | None, is_late: bool, seconds: float) -> SelftestResult:
+    def _result(
+        self, running: _RunningTask, code: int | None, is_late: bool, seconds: float
+    ) -> SelftestResult:
         output, log = running.folder / "output", (running.folder / "log").read_text(errors="replace")
         # A kill may leave part of a last line.
         rows = [json.loads(line) for line in output.read_text().split("\n")[:-1]] if output.exists() else []
-        checks = tuple(_CHECK.validate_python(content) for kind, content in rows if kind == "Check")
+        checks = tuple(_CHECK.validate_python(content) for kind, content in rows if kind == "CheckSummary")
         status: Status
         status, message = next((row for row in rows if isinstance(row[1], str)), ("failed", ""))
         findings = "\n".join(line for line in log.splitlines() if line.startswith(sanitizer.PREFIX))[
@@ -201,5 +207,5 @@ class TaskRunner:
                 message.strip(), [_HOME, *(path.absolute() for path in self._artifacts.values())]
             ),
             checks=checks,
-            figures=tuple(Figure(**content) for kind, content in rows if kind == "Figure"),
+            figures=tuple(SpeedFigure(**content) for kind, content in rows if kind == "SpeedFigure"),
         )

@@ -1,4 +1,4 @@
-"""The process of one case. It reads its order from standard input, and ends when that is closed."""
+"""The process of one case. It reads its task from standard input, and ends when that is closed."""
 
 import json
 import os
@@ -11,11 +11,11 @@ from importlib import import_module
 from pathlib import Path
 
 from infc.errors import InfcError, StuckError
-from infc.selftest.tasks import SelftestTask, Skipped, TaskContext
+from infc.selftest.tasks import CaseSkipped, SelftestTask, TaskContext
 
 
-def perform(task: SelftestTask, place: TaskContext, output: Path) -> None:
-    """Each line of `output` is written at once: a check or a figure, and at last how the case ended."""
+def run_task(task: SelftestTask, ctx: TaskContext, output: Path) -> None:
+    """Runs a case. It writes each check or figure to `output` at once as a line of JSON, and at last how it ended."""
     with output.open("w", buffering=1) as file:
 
         def write(kind: str, content: object) -> None:
@@ -23,9 +23,9 @@ def perform(task: SelftestTask, place: TaskContext, output: Path) -> None:
 
         module, _, function = task.function.rpartition(".")
         try:
-            for row in getattr(import_module(module), function)(place, **task.arguments):
+            for row in getattr(import_module(module), function)(ctx, **task.arguments):
                 write(type(row).__name__, asdict(row))
-        except Skipped as reason:
+        except CaseSkipped as reason:
             write("skipped", str(reason))
         except InfcError as error:
             write("failed", str(error))
@@ -37,16 +37,16 @@ def perform(task: SelftestTask, place: TaskContext, output: Path) -> None:
             write("passed", "")
 
 
-def _end_with_the_runner() -> None:
+def _exit_with_runner() -> None:
     os.read(0, 1)
     os.killpg(0, signal.SIGKILL)
 
 
 def main() -> None:
-    task, place, output = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_the_runner, daemon=True).start()
+    task, ctx, output = json.loads(sys.stdin.readline())
+    threading.Thread(target=_exit_with_runner, daemon=True).start()
     try:
-        perform(SelftestTask(**task), TaskContext(**place), Path(output))
+        run_task(SelftestTask(**task), TaskContext(**ctx), Path(output))
     except StuckError:
         os._exit(2)
 

@@ -6,13 +6,17 @@ from pathlib import Path
 
 from infc.selftest.reporting.goals import SpeedFigures
 from infc.selftest.reporting.results import SelftestResult
-from infc.selftest.tasks import PHASES, DeviceKind, Figure, Group, SelftestTask
+from infc.selftest.tasks import PHASES, DeviceKind, FigureGroup, SelftestTask, SpeedFigure
 
-PLACES = {"cards": "on the cards", "cpu": "on the CPU", "simulated": "on simulated cards, not on a GPU"}
+DEVICE_PHRASES = {
+    "cards": "on the cards",
+    "cpu": "on the CPU",
+    "simulated": "on simulated cards, not on a GPU",
+}
 SIMULATED = "SIMULATED: these times say nothing about any GPU."
 _VERDICTS = {"passed": "ok", "failed": "FAILED", "timed out": "TIMED OUT"}
-_MOST_FAILURES = 12
-_SECTIONS: dict[str, tuple[Group, ...]] = {
+_MAX_FAILURES = 12
+_SECTIONS: dict[str, tuple[FigureGroup, ...]] = {
     "Whole model": ("model",),
     "Overlap and carve-out": ("launching",),
     "Sampling": ("sampling",),
@@ -31,8 +35,8 @@ def _summary(result: SelftestResult) -> str:
 
 def _problems(result: SelftestResult) -> list[str]:
     failures = [failure for check in result.checks for failure in check.failures]
-    more = [f"and {len(failures) - _MOST_FAILURES} more"] * (len(failures) > _MOST_FAILURES)
-    return [*failures[:_MOST_FAILURES], *more, *result.message.splitlines()]
+    more = [f"and {len(failures) - _MAX_FAILURES} more"] * (len(failures) > _MAX_FAILURES)
+    return [*failures[:_MAX_FAILURES], *more, *result.message.splitlines()]
 
 
 def result_lines(result: SelftestResult) -> str:
@@ -46,8 +50,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |" for cells in lines)
 
 
-def speed_table(figures: SpeedFigures, listed: Sequence[Figure], details: bool = False) -> str:
-    def cells(figure: Figure) -> list[str]:
+def speed_table(figures: SpeedFigures, listed: Sequence[SpeedFigure], details: bool = False) -> str:
+    def cells(figure: SpeedFigure) -> list[str]:
         share, peer = figures.share(figure), figures.peer_seconds(figure)
         ratios = [f"{peer * 1e6:,.1f}", f"{peer / figure.seconds:.2f}"] if peer else ["", ""]
         return [
@@ -66,7 +70,7 @@ def goals_table(figures: SpeedFigures) -> str:
     return _table(("Work", "Goal", "Figure", ""), (goal.cells for goal in figures.goals()))
 
 
-def timed_figures(figures: SpeedFigures) -> list[Figure]:
+def timed_figures(figures: SpeedFigures) -> list[SpeedFigure]:
     return [figure for groups in _SECTIONS.values() for figure in figures.of(*groups)]
 
 
@@ -101,7 +105,7 @@ def write_report(
         figures_of(listed),
     )
     parts = [
-        f"# infc {PLACES[device]}",
+        f"# infc {DEVICE_PHRASES[device]}",
         "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
         _table(
             ("Cases", *columns),

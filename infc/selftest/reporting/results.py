@@ -15,17 +15,19 @@ from pydantic import ValidationError
 
 from infc.errors import InfcError
 from infc.files.records import FrozenModel
-from infc.selftest.tasks import Check, Figure
+from infc.selftest.tasks import CheckSummary, SpeedFigure
 from infc.utils.paths import expand_user
 from infc.utils.text import TEXT_ENCODING
 
 RESULTS, RECORDS, REPORT = "results.jsonl", "tuning.jsonl", "report.md"
 Status = Literal["passed", "failed", "timed out", "skipped", "cut short"]
 """The time budget cuts a case short. Such a case runs again, as does one that was skipped."""
-_START, _LONGEST_LINE = '{"infc_result":1,', 16 << 20
+_START, _MAX_LINE_BYTES = '{"infc_result":1,', 16 << 20
 
 
 class SelftestResult(FrozenModel):
+    """The outcome of one case, as a line of results.jsonl."""
+
     infc_result: Literal[1] = 1
     name: str
     key: str
@@ -33,8 +35,8 @@ class SelftestResult(FrozenModel):
     status: Status
     seconds: float = 0
     message: str = ""
-    checks: tuple[Check, ...] = ()
-    figures: tuple[Figure, ...] = ()
+    checks: tuple[CheckSummary, ...] = ()
+    figures: tuple[SpeedFigure, ...] = ()
     records: tuple[str, ...] = ()
     """The lines that it added to the tuning records."""
 
@@ -48,7 +50,7 @@ class SelftestResult(FrozenModel):
 
 
 def redacted(text: str, folders: Sequence[str | Path] = ()) -> str:
-    """With no folder, and no name of the user or the machine. A file keeps its name."""
+    """The text without folders, or the name of the user or the machine. A file keeps its name."""
     known = {*map(str, folders), str(Path.cwd()), expand_user("~"), sys.prefix, tempfile.gettempdir()}
     # These may hold spaces, where the pattern below would stop.
     for folder in sorted((each for each in known if len(each) > 1), key=len, reverse=True):
@@ -64,7 +66,7 @@ def redacted(text: str, folders: Sequence[str | Path] = ()) -> str:
 
 
 def _read(file: BinaryIO, path: Path) -> Iterator[SelftestResult]:
-    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
+    for number, line in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
         if not (text := line.decode(TEXT_ENCODING, "replace").strip()):
             continue
         try:
@@ -82,7 +84,7 @@ def _read(file: BinaryIO, path: Path) -> Iterator[SelftestResult]:
 
 
 class ResultStore:
-    """A folder of them, which one run has to itself. Results with another key are kept, and do not count."""
+    """A folder of results, which one run has to itself. Results with another key are kept, but do not count."""
 
     def __init__(self, folder: Path, key: str, earlier: Path | None = None) -> None:
         self.folder, self.key, self.records = folder, key, folder / RECORDS
@@ -115,7 +117,7 @@ class ResultStore:
 
     @property
     def current(self) -> dict[str, SelftestResult]:
-        """The last of each case, by its name."""
+        """The last result of each case that has this run's key, by the case's name."""
         return {result.name: result for result in self._all if result.key == self.key}
 
     @property

@@ -8,8 +8,8 @@ import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
 from infc.selftest.tasks import (
-    Figure,
-    Skipped,
+    CaseSkipped,
+    SpeedFigure,
     TaskContext,
     attention_work,
     best_seconds,
@@ -19,12 +19,14 @@ from infc.selftest.tasks import (
 
 
 class TorchPeer:
-    def __init__(self, place: TaskContext) -> None:
-        self.on_card, self.budget, self.cold_bytes = place.is_real, place.sizes.budget, place.sizes.cold_bytes
-        self.device = torch.device(f"cuda:{place.ordinal}" if self.on_card else "cpu")
+    """Times PyTorch on the card, or on the CPU where the card is simulated."""
+
+    def __init__(self, ctx: TaskContext) -> None:
+        self.on_card, self.budget, self.cold_bytes = ctx.is_real, ctx.sizes.budget, ctx.sizes.cold_bytes
+        self.device = torch.device(f"cuda:{ctx.ordinal}" if self.on_card else "cpu")
         if self.on_card:
             if not torch.cuda.is_available():
-                raise Skipped("This build of PyTorch cannot use the card.")
+                raise CaseSkipped("This build of PyTorch cannot use the card.")
             torch.cuda.set_device(self.device)
 
     def _random(self, *shape: int) -> torch.Tensor:
@@ -43,13 +45,13 @@ class TorchPeer:
             work = graph.replay
         return best_seconds(work, torch.cuda.synchronize, self.budget)
 
-    def bandwidths(self) -> Iterator[Figure]:
+    def bandwidths(self) -> Iterator[SpeedFigure]:
         source = torch.ones(self.cold_bytes, device=self.device)
         target = torch.empty_like(source)
-        yield Figure(
+        yield SpeedFigure(
             "bandwidth", "PyTorch's copy", self._seconds(lambda: target.copy_(source)), 2 * source.nbytes
         )
-        yield Figure("bandwidth", "PyTorch's sum", self._seconds(source.sum), source.nbytes)
+        yield SpeedFigure("bandwidth", "PyTorch's sum", self._seconds(source.sum), source.nbytes)
 
     def matmul(self, tokens: int, rows: int, columns: int) -> float:
         copies = [self._random(rows, columns) for _ in range(-(-self.cold_bytes // (2 * rows * columns)))]
@@ -87,8 +89,8 @@ class TorchPeer:
         return prefill, self._seconds(decode, as_graph=False)
 
 
-def kernels(place: TaskContext, config: Mapping[str, Any]) -> Iterator[Figure]:
-    peer, hidden, inner = TorchPeer(place), config["hidden_size"], config["intermediate_size"]
+def kernels(ctx: TaskContext, config: Mapping[str, Any]) -> Iterator[SpeedFigure]:
+    peer, hidden, inner = TorchPeer(ctx), config["hidden_size"], config["intermediate_size"]
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     yield from peer.bandwidths()
     layer = (
@@ -97,14 +99,18 @@ def kernels(place: TaskContext, config: Mapping[str, Any]) -> Iterator[Figure]:
         (2 * inner, hidden),
         (hidden, inner),
     )
-    for streams, tokens, _ in place.sizes.steps:
+    for streams, tokens, _ in ctx.sizes.steps:
         for shape in *layer, *[(config["vocab_size"], hidden)] * (tokens == 1):
-            yield Figure("peer", matmul_work(streams * tokens, shape), peer.matmul(streams * tokens, *shape))
-    for step in place.sizes.attention_steps:
-        yield Figure("peer", attention_work(*step), peer.attention(*step, heads, kv_heads, hidden // heads))
+            yield SpeedFigure(
+                "peer", matmul_work(streams * tokens, shape), peer.matmul(streams * tokens, *shape)
+            )
+    for step in ctx.sizes.attention_steps:
+        yield SpeedFigure(
+            "peer", attention_work(*step), peer.attention(*step, heads, kv_heads, hidden // heads)
+        )
 
 
-def model(place: TaskContext, config: Mapping[str, Any]) -> Iterator[Figure]:
-    prefill, decode = TorchPeer(place).model(config, place.sizes.prompt, place.sizes.decode_context)
-    yield Figure("peer", model_work(1, place.sizes.prompt), prefill)
-    yield Figure("peer", model_work(1, 1), decode)
+def model(ctx: TaskContext, config: Mapping[str, Any]) -> Iterator[SpeedFigure]:
+    prefill, decode = TorchPeer(ctx).model(config, ctx.sizes.prompt, ctx.sizes.decode_context)
+    yield SpeedFigure("peer", model_work(1, ctx.sizes.prompt), prefill)
+    yield SpeedFigure("peer", model_work(1, 1), decode)

@@ -18,10 +18,10 @@ from infc.runtime.devices.cuda.device import (
 )
 from infc.runtime.devices.cuda.queue import CudaQueue
 from infc.runtime.executor.local import LocalExecutor
-from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_at, loaded
+from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
 from infc.selftest.tasks import (
-    Figure,
-    Skipped,
+    CaseSkipped,
+    SpeedFigure,
     TaskContext,
     attention_work,
     best_seconds,
@@ -44,26 +44,26 @@ _LAUNCHINGS = {
 }
 
 
-def bandwidth(place: TaskContext) -> Iterator[Figure]:
-    """A copy's bytes count as read and as written."""
-    driver, size = driver_at(place, RepeatedLayers(place.artifact)), 4 * place.sizes.cold_bytes
+def bandwidth(ctx: TaskContext) -> Iterator[SpeedFigure]:
+    """Times a copy on the card. Its bytes count as read and as written."""
+    driver, size = driver_for(ctx, RepeatedLayers(ctx.artifact)), 4 * ctx.sizes.cold_bytes
     assert driver
     with ExitStack() as held:
-        context = driver.retain_context(place.ordinal)
-        held.callback(driver.release_context, place.ordinal)
+        context = driver.retain_context(ctx.ordinal)
+        held.callback(driver.release_context, ctx.ordinal)
         queue = CudaQueue(driver, context, held)
         held.callback(driver.free, address := driver.allocate(2 * size))
         copy = partial(driver.copy_on_device, address, address + size, size, queue.stream)
-        seconds = best_seconds(copy, queue.synchronize, place.sizes.budget)
-    yield Figure("bandwidth", "the driver's copy", seconds, 2 * size)
+        seconds = best_seconds(copy, queue.synchronize, ctx.sizes.budget)
+    yield SpeedFigure("bandwidth", "the driver's copy", seconds, 2 * size)
 
 
-class _Bench:
-    """A model of one stage, with a KV cache full of plausible numbers."""
+class _ModelTimer:
+    """Times the steps and the kernels of a model of one stage."""
 
-    def __init__(self, place: TaskContext, pipeline: LocalExecutor, vocabulary: int) -> None:
-        self.pipeline, self.program, self.budget = pipeline, pipeline.program, place.sizes.budget
-        [self.stage], self._vocabulary = pipeline.stages, vocabulary
+    def __init__(self, ctx: TaskContext, executor: LocalExecutor, vocabulary: int) -> None:
+        self.executor, self.program, self.budget = executor, executor.program, ctx.sizes.budget
+        [self.stage], self._vocabulary = executor.stages, vocabulary
         assert isinstance(self.stage.device, CudaDevice)
         self.card = self.stage.device
 
@@ -71,18 +71,18 @@ class _Bench:
         return synthetic_step(*shape, self._vocabulary)
 
     def step_seconds(
-        self, shape: tuple[int, int, int], how: SamplingMetadata = _SAMPLINGS["greedy"]
+        self, shape: tuple[int, int, int], sampling: SamplingMetadata = _SAMPLINGS["greedy"]
     ) -> float:
-        """From the host's writing of the table to its reading of the tokens. The noise changes from step to step."""
+        """The time from writing the step table to reading the tokens. Each step has another sampling seed."""
         chunks = list(enumerate(self.step(shape).chunks))
         steps = cycle(
             [
-                Step([chunk._replace(sampling=how._replace(key=(key, row))) for row, chunk in chunks])
+                Step([chunk._replace(sampling=sampling._replace(key=(key, row))) for row, chunk in chunks])
                 for key in range(_KEYS)
             ]
         )
-        seconds = best_seconds(lambda: self.pipeline.run(next(steps)), lambda: None, self.budget)
-        if min(self.pipeline.run(next(steps))) < 0:
+        seconds = best_seconds(lambda: self.executor.run(next(steps)), lambda: None, self.budget)
+        if min(self.executor.run(next(steps))) < 0:
             raise DeviceError("The logits are not finite. Run `infc selftest`.")
         return seconds
 
@@ -100,43 +100,44 @@ class _Bench:
 
     def kernel(
         self, calls: Sequence[KernelCall], quant: str, rows: int, is_read_bound: bool, head: bool = False
-    ) -> Figure:
+    ) -> SpeedFigure:
         weights = (name.removeprefix("weight:") for name in calls[0].arguments if name.startswith("weight:"))
         matrices = [each for each in map(self.program.weights.__getitem__, weights) if each.format != "table"]
         seconds, detail = self.call_seconds(calls, rows), self.launches(calls[0], rows)
         if not matrices:
             work = f"{quant} {calls[0].kernel.partition('_')[0]}, {rows} tokens"
-            return Figure("kernel", work, seconds, format=quant, rows=rows, detail=detail)
+            return SpeedFigure("kernel", work, seconds, format=quant, rows=rows, detail=detail)
         work = matmul_work(rows, (sum(each.shape[0] for each in matrices), matrices[0].shape[1]))
         read = sum(each.bytes for each in matrices) if is_read_bound else None
-        return Figure(
+        return SpeedFigure(
             "kernel" if head else "matmul", f"{quant} {work}", seconds, read, work, quant, rows, detail
         )
 
 
 @contextmanager
-def _bench(
-    place: TaskContext, shapes: Sequence[tuple[int, int, int]], layers: int | None = None
-) -> Iterator[_Bench]:
-    artifact = RepeatedLayers(place.artifact, layers)
+def _model_timer(
+    ctx: TaskContext, shapes: Sequence[tuple[int, int, int]], layers: int | None = None
+) -> Iterator[_ModelTimer]:
+    artifact = RepeatedLayers(ctx.artifact, layers)
     program, pages = (
         artifact.manifest.program,
         max(streams * pages_for(context) for streams, _, context in shapes),
     )
     kv_memory = pages * program.page_bytes(0, len(program.layers))
-    with loaded(
-        place, artifact, kv_memory=kv_memory, context=PAGE_TOKENS, ordinals=[place.ordinal]
-    ) as pipeline:
-        if pipeline.pages < pages:
-            raise Skipped("The card has too little free memory for the KV cache.")
-        fill_caches(pipeline.stages[0], pages)
-        yield _Bench(place, pipeline, artifact.manifest.model.vocabulary)
+    with open_executor(
+        ctx, artifact, kv_memory=kv_memory, context=PAGE_TOKENS, ordinals=[ctx.ordinal]
+    ) as executor:
+        if executor.pages < pages:
+            raise CaseSkipped("The card has too little free memory for the KV cache.")
+        fill_caches(executor.stages[0], pages)
+        yield _ModelTimer(ctx, executor, artifact.manifest.model.vocabulary)
 
 
-def model(place: TaskContext, quant: str, with_sampling: bool = False) -> Iterator[Figure]:
-    shapes = place.sizes.steps
-    with _bench(place, shapes) as bench:
-        program, decodes = bench.program, [shape for shape in shapes if shape[1] == 1]
+def model(ctx: TaskContext, quant: str, with_sampling: bool = False) -> Iterator[SpeedFigure]:
+    """Times whole steps, then other ways to launch and to sample, and then each kernel alone."""
+    shapes = ctx.sizes.steps
+    with _model_timer(ctx, shapes) as timer:
+        program, decodes = timer.program, [shape for shape in shapes if shape[1] == 1]
         held = map(program.weights.__getitem__, argument_names(program.blocks[1:], "weight"))
         weights = sum(weight.bytes for weight in held if weight.file is None)
 
@@ -146,53 +147,53 @@ def model(place: TaskContext, quant: str, with_sampling: bool = False) -> Iterat
 
         for shape in shapes:
             seconds, rows, work = (
-                bench.step_seconds(shape),
+                timer.step_seconds(shape),
                 shape[0] * shape[1],
                 model_work(*shape[:2]),
             )
             title = f"{quant} model, {work}: {rows / seconds:,.0f} tokens/s"
-            yield Figure("model", title, seconds, read_in(*shape), work, quant, rows)
-        for name, launching in _LAUNCHINGS.items() if bench.card.overlaps else ():
-            bench.card.set_launch_options(launching)
+            yield SpeedFigure("model", title, seconds, read_in(*shape), work, quant, rows)
+        for name, launching in _LAUNCHINGS.items() if timer.card.overlaps else ():
+            timer.card.set_launch_options(launching)
             for shape in decodes:
                 seconds, work = (
-                    bench.step_seconds(shape),
+                    timer.step_seconds(shape),
                     f"{quant} {model_work(*shape[:2])}, {name}",
                 )
-                yield Figure("launching", work, seconds, read_in(*shape), format=quant, rows=shape[0])
-        bench.card.set_launch_options(DEFAULT_LAUNCH_OPTIONS)
+                yield SpeedFigure("launching", work, seconds, read_in(*shape), format=quant, rows=shape[0])
+        timer.card.set_launch_options(DEFAULT_LAUNCH_OPTIONS)
         for shape in decodes if with_sampling else ():
-            for name, how in _SAMPLINGS.items():
-                rows, seconds = shape[0], bench.step_seconds(shape, how)
-                yield Figure(
+            for name, sampling in _SAMPLINGS.items():
+                rows, seconds = shape[0], timer.step_seconds(shape, sampling)
+                yield SpeedFigure(
                     "sampling", f"{quant} {model_work(rows, 1)}, {name}", seconds, read_in(*shape), rows=rows
                 )
-                seconds = bench.call_seconds(program.blocks[-1].calls[-1:] * len(program.layers), rows)
-                yield Figure("sampling", f"sampling alone, {rows} rows, {name}", seconds, rows=rows)
+                seconds = timer.call_seconds(program.blocks[-1].calls[-1:] * len(program.layers), rows)
+                yield SpeedFigure("sampling", f"sampling alone, {rows} rows, {name}", seconds, rows=rows)
         # These go last, since a kernel that is repeated alone leaves numbers that no step would.
         for streams, tokens, context in shapes:
-            bench.pipeline.run(bench.step((streams, tokens, context)))
+            timer.executor.run(timer.step((streams, tokens, context)))
             for calls in zip(*(layer.calls for layer in program.layers), strict=True):
-                yield bench.kernel(calls, quant, streams * tokens, tokens == 1)
+                yield timer.kernel(calls, quant, streams * tokens, tokens == 1)
             for call in program.blocks[-1].calls[:-1] if tokens == 1 else ():
-                yield bench.kernel([call], quant, streams, True, head=True)
+                yield timer.kernel([call], quant, streams, True, head=True)
 
 
-def attention(place: TaskContext) -> Iterator[Figure]:
-    """Two layers hold far more than a card's cache."""
-    with _bench(place, place.sizes.attention_steps, layers=2) as bench:
+def attention(ctx: TaskContext) -> Iterator[SpeedFigure]:
+    """Times the attention of two layers, whose KV is far larger than a card's L2 cache."""
+    with _model_timer(ctx, ctx.sizes.attention_steps, layers=2) as timer:
         calls = [
             call
-            for layer in bench.program.layers
+            for layer in timer.program.layers
             for call in layer.calls
             if call.kernel.startswith("attention")
         ]
-        cache = next(iter(bench.program.caches.values()))
-        for streams, tokens, context in place.sizes.attention_steps:
-            bench.pipeline.run(bench.step((streams, tokens, context)))
+        cache = next(iter(timer.program.caches.values()))
+        for streams, tokens, context in ctx.sizes.attention_steps:
+            timer.executor.run(timer.step((streams, tokens, context)))
             rows, work = streams * tokens, attention_work(streams, tokens, context)
             read = 2 * streams * context * cache.page_bytes / PAGE_TOKENS if tokens == 1 else None
-            seconds, detail = bench.call_seconds(calls, rows), bench.launches(calls[0], rows)
-            yield Figure(
+            seconds, detail = timer.call_seconds(calls, rows), timer.launches(calls[0], rows)
+            yield SpeedFigure(
                 "attention", f"{cache.format} {work}", seconds, read, work, cache.format, rows, detail
             )

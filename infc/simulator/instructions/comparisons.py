@@ -1,4 +1,4 @@
-"""setp, set and testp."""
+"""Lowers the comparisons setp, set and testp."""
 
 from infc.simulator.instructions.builder import Lowering, MicroOpBuilder, vector
 from infc.simulator.instructions.floats import FLOATS, elements, flushed, format_of, packed, to_f32

@@ -1,4 +1,4 @@
-"""cvt."""
+"""Lowers cvt, which converts between number types."""
 
 from infc.simulator.instructions.builder import Lowering, MicroOpBuilder
 from infc.simulator.instructions.floats import (

@@ -15,6 +15,7 @@ import triton
 
 import ptx_support
 import support
+from harness.audit import audit
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.compiler.backends.cuda import cubins, hazards, workarounds
@@ -23,7 +24,6 @@ from infc.compiler.backends.cuda.sass import disassemble, parse
 from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, TritonPool
 from infc.compiler.lowering.kernels import lower
 from infc.runtime.checks.kernels import kernel_functions
-from infc.selftest.audit import audit
 from infc.simulator.driver import simulated_card
 from infc.targets.catalog import cards
 from infc.targets.cuda.cubin import read_cubin

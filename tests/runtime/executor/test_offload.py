@@ -8,6 +8,7 @@ import pytest
 
 import infc
 import support
+from harness.model_shapes import SHAPES
 from infc.artifact.reader import Artifact
 from infc.compiler.build import Build
 from infc.compiler.options import CompileOptions
@@ -15,7 +16,6 @@ from infc.compiler.planning.memory import PlacementProblem
 from infc.compiler.planning.stages import plan_stages
 from infc.compiler.programs import trace_programs
 from infc.runtime.loading.loader import load_executor
-from infc.selftest.shapes import SHAPES
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards, parse_targets
 from infc.utils.sizes import GB

@@ -265,7 +265,7 @@ def test_smollm2_as_gguf_has_the_tokens_template_and_logits_of_its_checkpoint(tm
     from infc.compiler.frontend.registry import local_copy
 
     folder = local_copy("HuggingFaceTB/SmolLM2-135M-Instruct", with_weights=True)
-    import llama_peer
+    from harness import llama_peer
 
     llama_peer.write_gguf(folder, path := tmp_path / "smol.gguf")
     theirs, text = AutoTokenizer.from_pretrained(folder), support.read_source(path, max_context=64).text

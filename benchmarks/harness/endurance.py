@@ -19,19 +19,28 @@ from pathlib import Path
 import aiohttp
 
 import infc
-from served import metrics, server_process
-from traffic import CHAT, CLIENTS, NO_ADVICE, Case, Json, cases, one_visit, said
+from harness.server import megabytes, metrics, server_process
+from harness.traffic import (
+    CHAT,
+    CLIENTS,
+    PLAIN_SAMPLING,
+    Json,
+    KnownRequest,
+    known_requests,
+    send_request,
+    text_of,
+)
 
 ROUNDS, USERS, MAX_BATCH = 5, 4, 96
-MOST_GROWTH_MB = 32
+MAX_GROWTH_MB = 32
 """From the end of the second round to that of the last. The first two fill the caches."""
-MOST_SWELLING_MB = 512
+MAX_SWELLING_MB = 512
 """Above the end of the second round, at any time. Half of it is the uploads that a server holds."""
-MOST_UNREAD_TOKENS = 10_000
+MAX_UNREAD_TOKENS = 10_000
 """Of 64,000. The kernel's buffers take about 3,000."""
 STORY: Json = {"messages": [{"role": "user", "content": "Tell a story."}], "ignore_eos": True, "seed": 1}
-WIDE = STORY | NO_ADVICE | {"temperature": 1.0, "logprobs": True, "top_logprobs": 20}
-SLOWLY_READ = WIDE | {"n": 16, "max_tokens": 250}
+WIDE = STORY | PLAIN_SAMPLING | {"temperature": 1.0, "logprobs": True, "top_logprobs": 20}
+SLOWLY_READ: Json = WIDE | {"n": 16, "max_tokens": 250}
 UNREAD = WIDE | {"n": 64, "max_tokens": 1000, "stream": True}
 FLOOD = STORY | {"n": 32, "max_tokens": 1500}
 UPLOAD = b" " * (16 << 20)
@@ -73,10 +82,12 @@ def replaced(served: Path, other: Path) -> Iterator[None]:
 
 
 @dataclass
-class Clients:
+class SoakClients:
+    """The clients of one server. `outcomes` counts how their requests ended, and faults are in capitals."""
+
     session: aiohttp.ClientSession
     process: subprocess.Popen[str]
-    known: list[Case]
+    known: list[KnownRequest]
     patience: float
     outcomes: Counter[str] = field(default_factory=Counter)
     longest: float = 0.0
@@ -89,13 +100,13 @@ class Clients:
         async def client(key: str) -> None:
             for number in left:
                 rng, began = random.Random(number), time.monotonic() - self.paused
-                visit = asyncio.create_task(one_visit(self.session, key, rng.choice(self.known), rng))
-                while not visit.done() and time.monotonic() - self.paused - began < self.patience:
-                    await asyncio.wait([visit], timeout=1)
+                request = asyncio.create_task(send_request(self.session, key, rng.choice(self.known), rng))
+                while not request.done() and time.monotonic() - self.paused - began < self.patience:
+                    await asyncio.wait([request], timeout=1)
                 self.longest = max(self.longest, time.monotonic() - self.paused - began)
                 try:
                     self.outcomes[
-                        f"STARVED: over {self.patience:g} s" if visit.cancel() else visit.result()
+                        f"STARVED: over {self.patience:g} s" if request.cancel() else request.result()
                     ] += 1
                 except aiohttp.ClientError as error:
                     self.outcomes[f"FAILED: {type(error).__name__}"] += 1
@@ -134,17 +145,17 @@ class Clients:
                 self.outcomes["upload refused"] += response.status == 429
 
     async def read_slowly(self, key: str, response: aiohttp.ClientResponse, expected: list[str]) -> None:
-        await self.until_still(key)
+        await self.wait_until_stalled(key)
         texts = [""] * len(expected)
         async for line in response.content:
             if line.startswith(b"data: {"):
                 event = json.loads(line[6:])
-                texts[event["choices"][0]["index"]] += said(CHAT, event)
+                texts[event["choices"][0]["index"]] += text_of(CHAT, event)
         self.outcomes["read slowly" if texts == expected else "WRONG: a stream that was read slowly"] += 1
 
-    async def until_still(self, key: str, most_seconds: float = 90) -> float:
+    async def wait_until_stalled(self, key: str, max_seconds: float = 90) -> float:
         """Waits for a key's answers to stop growing, and returns their tokens."""
-        before, deadline = -1.0, time.monotonic() + most_seconds
+        before, deadline = -1.0, time.monotonic() + max_seconds
         while (now := (await metrics(self.session, key))["infc_output_tokens_total",]) != before:
             if time.monotonic() > deadline:
                 break
@@ -189,16 +200,12 @@ class Clients:
             for task in *flood, *uploads:
                 task.cancel()
             await reading
-            is_held = await self.until_still("stalled") - before < MOST_UNREAD_TOKENS
+            is_held = await self.wait_until_stalled("stalled") - before < MAX_UNREAD_TOKENS
             self.outcomes["unread and held" if is_held else "GREW: a stream that was never read"] += 1
         await asyncio.sleep(1)
 
     def summary(self) -> dict[str, int]:
         return dict(Counter(each.partition(":")[0] for each in self.outcomes.elements()))
-
-    def megabytes(self, name: str) -> float:
-        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:")) / 1024
 
 
 def faults_in(outcomes: Counter[str], tolerated: tuple[str, ...] = ()) -> list[str]:
@@ -210,7 +217,7 @@ async def soak(
     original: Path, scratch: Path, requests: int, step_timeout: float, patience: float
 ) -> list[str]:
     """Returns the faults that it found."""
-    known = cases(original, min(160, requests))
+    known = known_requests(original, min(160, requests))
     with infc.Engine(original, speculate="off") as engine:
         story = [each.text for each in engine.generate(**SLOWLY_READ).choices or ()]
     artifact, config = shutil.copytree(original, scratch / "served"), scratch / "infc.toml"
@@ -222,13 +229,13 @@ async def soak(
         *("--disk-cache-size", "1GB"),
     )
     async with server_process(artifact, *options) as (session, process):
-        clients, memory, began = Clients(session, process, known, patience), [], time.perf_counter()
+        clients, memory, began = SoakClients(session, process, known, patience), [], time.perf_counter()
         await clients.warm_up()
         for number in range(ROUNDS):
             with replaced(artifact, other):
                 await clients.round(number, requests // ROUNDS, config, step_timeout + 1, story)
-            memory.append(clients.megabytes("VmRSS"))
-        found, peak = await metrics(session, "watcher"), clients.megabytes("VmHWM")
+            memory.append(megabytes(process.pid, "VmRSS"))
+        found, peak = await metrics(session, "watcher"), megabytes(process.pid, "VmHWM")
         held, evicted = found["infc_kv_pages", "in_use", "device"], found["infc_kv_evictions_total", "device"]
         print(f"{requests:,} requests in {time.perf_counter() - began:.0f} s: {clients.summary()}")
         print(
@@ -239,15 +246,15 @@ async def soak(
         )
         checks = {
             "Pages are still held.": not held,
-            f"Memory grew by over {MOST_GROWTH_MB} MB.": memory[-1] - memory[1] <= MOST_GROWTH_MB,
-            f"Memory swelled by over {MOST_SWELLING_MB} MB.": peak - memory[1] <= MOST_SWELLING_MB,
+            f"Memory grew by over {MAX_GROWTH_MB} MB.": memory[-1] - memory[1] <= MAX_GROWTH_MB,
+            f"Memory swelled by over {MAX_SWELLING_MB} MB.": peak - memory[1] <= MAX_SWELLING_MB,
             "The queue was never full.": clients.outcomes["flood refused"],
             "The uploads never reached their limit.": clients.outcomes["upload refused"],
         }
         faults = faults_in(clients.outcomes)
 
         # New prompts, so that pages of other weights would reach the disk cache.
-        late = Clients(session, process, cases(original, min(40, requests), "Memo"), patience)
+        late = SoakClients(session, process, known_requests(original, min(40, requests), "Memo"), patience)
         traffic = asyncio.create_task(late.ordinary(range(4 * CLIENTS)))
         while not (late.outcomes["right"] or traffic.done()):
             await asyncio.sleep(0.01)
@@ -262,9 +269,7 @@ async def soak(
         faults += faults_in(late.outcomes, tolerated=("FAILED",))
     shutil.copytree(original, artifact, dirs_exist_ok=True)
     async with server_process(artifact, *options) as (session, process):
-        again = Clients(session, process, late.known, patience)
+        again = SoakClients(session, process, late.known, patience)
         await again.ordinary(range(4 * CLIENTS))
         print(f"After a restart on that disk cache: {again.summary()}")
-    return (
-        faults + faults_in(again.outcomes) + [fault for fault, is_usable in checks.items() if not is_usable]
-    )
+    return faults + faults_in(again.outcomes) + [fault for fault, holds in checks.items() if not holds]

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from infc.artifact.reader import Artifact
@@ -34,9 +34,11 @@ _GLOBAL_WRITES = "ST", "STG", "ATOM", "ATOMG", "RED", "REDG"
 
 @dataclass(frozen=True)
 class AuditReport:
+    """What the audit of one launch found."""
+
     faults: list[str]
     instructions_per_weight: float | None
-    """Of a matmul for few tokens."""
+    """This is counted only in a matmul for few tokens."""
 
 
 def _product_loops(code: SassCode) -> list[list[str]]:
@@ -57,7 +59,7 @@ def _product_loops(code: SassCode) -> list[list[str]]:
 
 
 def _bulk_bytes(kernel: Linear | Attention, launch: KernelLaunch) -> float:
-    """What a turn reads of the cache, or of the activations and the weights' main planes. The rest is narrow."""
+    """What an iteration reads of the cache, or of the activations and the weights' main planes. The rest is narrow."""
     config = launch.config
     if isinstance(kernel, Attention):
         return 2 * config["tile_keys"] * kernel.cache.width * kernel.cache.format.code_bytes
@@ -115,7 +117,7 @@ def audit(kernel: Kernel, launch: KernelLaunch, cubin: bytes, card: Card) -> Aud
     if launch.overlaps and not _waits_in_time(code):
         faults.append("it may use memory before the launch that it overlaps has ended")
     if isinstance(kernel, Linear | Attention) and "tile_rows" in launch.config:
-        # A loop of a few turns may be unrolled whole.
+        # A loop of a few iterations may be unrolled whole.
         if not any(re.match(_PRODUCTS[launch.arithmetic], name) for name in names):
             faults.append(f"it does not multiply in {launch.arithmetic} on tensor cores")
         faults += [fault for loop in loops for fault in _loop_faults(loop, kernel, launch)]
@@ -130,10 +132,16 @@ def audit(kernel: Kernel, launch: KernelLaunch, cubin: bytes, card: Card) -> Aud
 
 
 def audit_card(artifact: Artifact, target: str) -> list[AuditReport]:
-    """Of every launch that an artifact has for one of the shipped cards."""
+    """Audits every launch that an artifact has for one of the shipped cards."""
     own, context = artifact.manifest.cards[target], artifact.manifest.model.max_context
     return [
         audit(lower(function, context), launch, artifact.read(launch.cubin), cards()[target])
         for function in kernel_functions(artifact)
         for launch in own.kernels[function.name]
     ]
+
+
+def summarize(reports: Sequence[AuditReport]) -> tuple[str, list[str]]:
+    """The range of instructions for each weight, and all faults."""
+    counts = [report.instructions_per_weight for report in reports if report.instructions_per_weight]
+    return f"{min(counts):.1f} to {max(counts):.1f}", [fault for report in reports for fault in report.faults]

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import random
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,11 +28,11 @@ SCHEMA = {
     "additionalProperties": False,
 }
 CLIENTS = 64
-NO_ADVICE = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+PLAIN_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
-class Case:
+class KnownRequest:
     fields: Json
     """For the engine."""
     expected: str
@@ -46,7 +46,7 @@ class Case:
         return fields
 
 
-def cases(artifact: Path, count: int, heading: str = "Note") -> list[Case]:
+def known_requests(artifact: Path, count: int, heading: str = "Note") -> list[KnownRequest]:
     """The right answers come from an engine that takes one request at a time, with no drafts."""
     rng, made = random.Random(0), []
     with infc.Engine(artifact, speculate="off") as engine:
@@ -56,8 +56,8 @@ def cases(artifact: Path, count: int, heading: str = "Note") -> list[Case]:
                 "max_tokens": rng.randint(2, 24),
                 "temperature": rng.choice([0, 0.8]),
                 "seed": number,
-                # A server would otherwise take the model's own advice.
-                **NO_ADVICE,
+                # A server would otherwise take the model's own sampling defaults.
+                **PLAIN_SAMPLING,
             }
             fields |= (
                 {"prompt": text} if number % 4 == 0 else {"messages": [{"role": "user", "content": text}]}
@@ -71,15 +71,17 @@ def cases(artifact: Path, count: int, heading: str = "Note") -> list[Case]:
                 fields |= {"tools": [{"name": "look_up", "parameters": SCHEMA}], "max_tokens": 30}
             answer = engine.generate(**fields, tool_choice="required" if "tools" in fields else None)
             made.append(
-                Case(fields, answer.text + "".join(call.arguments for call in answer.tool_calls or ()))
+                KnownRequest(
+                    fields, answer.text + "".join(call.arguments for call in answer.tool_calls or ())
+                )
             )
     return made
 
 
-def said(route: str, event: Json) -> str:
+def text_of(route: str, event: Json) -> str:
     """The text and the calls' arguments in a whole response or in one event."""
     if route in (CHAT, COMPLETIONS):
-        part = next((each.get("message") or each.get("delta") or each for each in event["choices"]), {})
+        part: Json = next((each.get("message") or each.get("delta") or each for each in event["choices"]), {})
         calls = "".join(call["function"]["arguments"] for call in part.get("tool_calls", ()))
         return (part.get("text") or part.get("content") or "") + calls
     if route == MESSAGES:
@@ -87,37 +89,47 @@ def said(route: str, event: Json) -> str:
     return event.get("delta") or "".join(item["content"][0]["text"] for item in event.get("output", ()))
 
 
-async def pieces(session: aiohttp.ClientSession, route: str, body: Json, key: str = "") -> AsyncIterator[str]:
+async def pieces(
+    session: aiohttp.ClientSession, route: str, body: Json, key: str = ""
+) -> AsyncGenerator[str, None]:
     async with session.post(route, json=body, headers={"x-api-key": key}, raise_for_status=True) as response:
         if not body.get("stream"):
-            yield said(route, await response.json())
+            yield text_of(route, await response.json())
         async for line in response.content:
             if line.startswith(b"data: {"):
                 if (event := json.loads(line[6:])).get("error") or event.get("type") == "response.failed":
                     raise aiohttp.ClientError(line.decode())
-                yield said(route, event)
+                yield text_of(route, event)
 
 
 def _failure(status: int) -> str:
     return "STARVED: 429" if status == 429 else f"FAILED: {status}"
 
 
-async def one_visit(session: aiohttp.ClientSession, key: str, case: Case, rng: random.Random) -> str:
+async def send_request(
+    session: aiohttp.ClientSession, key: str, case: KnownRequest, rng: random.Random
+) -> str:
+    """Sends it to a random API, at times invalid or cut off, and returns the outcome."""
     chat_routes = [CHAT] if "tools" in case.fields else [CHAT, MESSAGES, RESPONSES]
     route = COMPLETIONS if "prompt" in case.fields else rng.choice(chat_routes)
-    body, luck = case.body(route) | {"stream": rng.random() < 0.6}, rng.random()
+    body, draw = case.body(route) | {"stream": rng.random() < 0.6}, rng.random()
     if "tools" in body:
         body |= {"tool_choice": "required"}
-    if luck < 0.08:
-        spoiled = [{"temperature": -1}, {"regex": "("}, {"logit_bias": {"999999": 1}}, {"stream": 3}]
-        data = rng.choice([json.dumps(body)[:-3], *(json.dumps(body | each) for each in spoiled)])
+    if draw < 0.08:
+        invalid: list[Json] = [
+            {"temperature": -1},
+            {"regex": "("},
+            {"logit_bias": {"999999": 1}},
+            {"stream": 3},
+        ]
+        data = rng.choice([json.dumps(body)[:-3], *(json.dumps(body | each) for each in invalid)])
         async with session.post(route, data=data, headers={"x-api-key": key}) as response:
             if response.status == 200:
                 return "WRONG: a bad request got 200"
             return "refused" if response.status == 400 else _failure(response.status)
     try:
         async with (
-            asyncio.timeout(rng.uniform(0, 1.5) if luck < 0.2 else None),
+            asyncio.timeout(rng.uniform(0, 1.5) if draw < 0.2 else None),
             aclosing(pieces(session, route, body, key)) as stream,
         ):
             text = "".join([piece async for piece in stream])

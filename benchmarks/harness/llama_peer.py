@@ -1,7 +1,4 @@
-"""llama.cpp as a peer: the same checkpoint as a GGUF file, quantised and run by `llama-cpp-python`.
-
-Writing the file needs no llama.cpp: `python benchmarks/llama_peer.py MODEL FILE.gguf`.
-"""
+"""llama.cpp as a peer: the same checkpoint as a GGUF file, quantised and run by `llama-cpp-python`."""
 
 import ctypes
 import json
@@ -11,12 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import click
 import gguf
 import numpy as np
 
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
-from infc.compiler.frontend.registry import local_copy
 from infc.hub.folder import ModelFolder
 
 FILE_TYPES = {
@@ -29,20 +24,20 @@ MIXES = {"q5_k_m": gguf.LlamaFileType.MOSTLY_Q5_K_M, "q4_k_m": gguf.LlamaFileTyp
 
 
 @cache
-def _library() -> tuple[Any, Any]:
-    """With the callback that silences it, which must stay alive."""
+def _library() -> Any:
     import llama_cpp
 
-    say_nothing = llama_cpp.llama_log_callback(lambda level, text, context: None)
-    llama_cpp.llama_log_set(say_nothing, None)
-    return llama_cpp, say_nothing
+    # The module keeps the callback alive.
+    llama_cpp.log_nothing = llama_cpp.llama_log_callback(lambda level, text, context: None)
+    llama_cpp.llama_log_set(llama_cpp.log_nothing, None)
+    return llama_cpp
 
 
 def gguf_name(name: str, layers: int) -> str:
-    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers).get_name(name, (".weight",))
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, layers)[name.removesuffix(".weight")] + ".weight"
 
 
-def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path, rows: int, pre: str) -> None:
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path, rows: int) -> None:
     tokenizer = json.loads((checkpoint / "tokenizer.json").read_bytes())
     kinds = gguf.TokenType
     tokens = {token: (text, kinds.NORMAL) for text, token in tokenizer["model"]["vocab"].items()}
@@ -50,14 +45,14 @@ def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Path, rows: int, pre: s
         tokens[added["id"]] = added["content"], kinds.CONTROL if added["special"] else kinds.USER_DEFINED
     texts, types = zip(*(tokens.get(row, (f"[PAD{row}]", kinds.UNUSED)) for row in range(rows)), strict=True)
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(pre)
+    writer.add_tokenizer_pre("smollm")
     writer.add_token_list(texts)
     writer.add_token_types(types)
     gguf.SpecialVocab(checkpoint, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def write_gguf(checkpoint: Path, path: Path, pre: str = "smollm", f16: bool = False) -> None:
-    """A Llama checkpoint with a byte-level tokenizer as 16-bit GGUF. bf16 is kept unless `f16` is set."""
+def write_gguf(checkpoint: Path, path: Path, f16: bool = False) -> None:
+    """Writes a SmolLM2 checkpoint as 16-bit GGUF. bf16 is kept unless `f16` is set."""
     config = json.loads((checkpoint / "config.json").read_text())
     heads, layers = config["num_attention_heads"], config["num_hidden_layers"]
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
@@ -71,7 +66,7 @@ def write_gguf(checkpoint: Path, path: Path, pre: str = "smollm", f16: bool = Fa
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_rope_dimension_count(config["hidden_size"] // heads)
-    _add_vocabulary(writer, checkpoint, config["vocab_size"], pre)
+    _add_vocabulary(writer, checkpoint, config["vocab_size"])
     for name, tensor in list_tensors(ModelFolder(checkpoint)).items():
         data = tensor.map()
         if name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -86,6 +81,10 @@ def write_gguf(checkpoint: Path, path: Path, pre: str = "smollm", f16: bool = Fa
             writer.add_tensor(
                 gguf_name(name, layers), data.astype(np.float16 if data.ndim == 2 else np.float32)
             )
+    finish(writer)
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -94,7 +93,7 @@ def write_gguf(checkpoint: Path, path: Path, pre: str = "smollm", f16: bool = Fa
 
 def quantize(source: Path, target: Path, quant: str, threads: int, pure: bool = True) -> float:
     """What `llama-quantize` does. With `pure`, every matrix has the named type. Returns the seconds."""
-    llama_cpp, _ = _library()
+    llama_cpp = _library()
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.nthread, options.pure = (FILE_TYPES | MIXES)[quant], threads, pure
     began = time.perf_counter()
@@ -103,11 +102,11 @@ def quantize(source: Path, target: Path, quant: str, threads: int, pure: bool = 
     return time.perf_counter() - began
 
 
-class Runner:
+class LlamaCppDecoder:
     """Greedy decoding through the C API, with llama.cpp's own defaults. Streams share each step, as in its server."""
 
     def __init__(self, path: Path, threads: int, streams: int, context: int) -> None:
-        llama_cpp, _ = _library()
+        llama_cpp = _library()
         llama_cpp.llama_backend_init()
         self._model = llama_cpp.llama_model_load_from_file(
             bytes(path), llama_cpp.llama_model_default_params()
@@ -120,7 +119,7 @@ class Runner:
         self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
 
     def _next(self, chunks: list[list[int]], first_position: int) -> list[int]:
-        llama_cpp, _ = _library()
+        llama_cpp = _library()
         batch, row, lasts = self._batch, 0, []
         for stream, chunk in enumerate(chunks):
             for index, token in enumerate(chunk):
@@ -137,7 +136,7 @@ class Runner:
 
     def steps(self, prompts: list[list[int]], count: int) -> Iterator[list[int]]:
         """Each step's token for every stream. The prompts have one length."""
-        llama_cpp, _ = _library()
+        llama_cpp = _library()
         llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self._context), False)
         chunks, position = prompts, 0
         for _ in range(count):
@@ -145,20 +144,7 @@ class Runner:
             chunks, position = [[token] for token in tokens], position + len(chunks[0])
 
     def close(self) -> None:
-        llama_cpp, _ = _library()
+        llama_cpp = _library()
         llama_cpp.llama_batch_free(self._batch)
         llama_cpp.llama_free(self._context)
         llama_cpp.llama_model_free(self._model)
-
-
-@click.command()
-@click.argument("model")
-@click.argument("output", type=click.Path(path_type=Path))
-@click.option("--pre", default="smollm", show_default=True, help="llama.cpp's name for the pre-tokenizer.")
-def main(model: str, output: Path, pre: str) -> None:
-    """Write MODEL, a hub name or a folder, as an F16 GGUF file."""
-    write_gguf(local_copy(model, with_weights=True), output, pre, f16=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -26,13 +26,12 @@ async def server_process(
             process.terminate()
 
 
-@asynccontextmanager
-async def server(artifact: Path, *options: object) -> AsyncIterator[aiohttp.ClientSession]:
-    async with server_process(artifact, *options) as (session, _):
-        yield session
-
-
 async def metrics(session: aiohttp.ClientSession, key: str = "") -> dict[tuple[str, ...], float]:
     async with session.get("/metrics", headers={"x-api-key": key}, raise_for_status=True) as response:
         families = text_string_to_metric_families(await response.text())
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def megabytes(process: int, field: str) -> float:
+    """A figure of a process's memory: VmRSS is what is resident now, and VmHWM its peak."""
+    return int(Path(f"/proc/{process}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024

@@ -1,0 +1,1 @@
+"""The code that the benchmark scripts share."""

@@ -1,0 +1,110 @@
+"""The part of the simulated driver that every call goes through: contexts, handles and sticky errors."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any, TypeVar
+
+from infc.runtime.devices.base import PhysicalCard
+from infc.runtime.devices.cuda.driver import CudaError, Driver
+from infc.simulator.queues import SimulatedStream, Work
+
+_Object = TypeVar("_Object")
+_CALLS = {name for name in vars(Driver) if not name.startswith("_")}
+
+
+def require(condition: object, code: str, detail: str) -> None:
+    if not condition:
+        raise CudaError(f"CUDA_ERROR_{code}", detail)
+
+
+class ContextState:
+    """The cards, their contexts, and the objects that handles stand for. After a fault, every call fails."""
+
+    def __init__(self, found: Sequence[PhysicalCard], version: int) -> None:
+        self._cards = [replace(card, ordinal=ordinal) for ordinal, card in enumerate(found)]
+        self._version = version
+        # A context's handle is its card's ordinal plus one.
+        self._retained = dict.fromkeys(range(1, len(found) + 1), 0)
+        self._objects: dict[int, Any] = {}
+        self._numbers = count(100)
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+        self._fault: CudaError | None = None
+
+    def __getattribute__(self, name: str) -> Any:
+        """Any thread may call the driver, and one at a time does."""
+        found = super().__getattribute__(name)
+        if name not in _CALLS:
+            return found
+
+        def locked(*arguments: object, **keywords: object) -> Any:
+            with self._lock:
+                return found(*arguments, **keywords)
+
+        return locked
+
+    @property
+    def _context(self) -> int:
+        return getattr(self._thread, "context", 0)
+
+    def _enter(self, while_capturing: bool = True) -> PhysicalCard:
+        """The checks that every call makes. Returns the current card."""
+        if self._fault:
+            raise self._fault
+        require(self._retained.get(self._context), "INVALID_CONTEXT", "no context is current.")
+        capturing = getattr(self._thread, "capturing", False)
+        require(while_capturing or not capturing, "STREAM_CAPTURE_UNSUPPORTED", "a graph is being captured.")
+        return self._cards[self._context - 1]
+
+    def _keep(self, item: object) -> int:
+        self._objects[handle := next(self._numbers)] = item
+        return handle
+
+    def _find(self, handle: int, kind: type[_Object], any_context: bool = False) -> _Object:
+        self._enter()
+        name = kind.__name__.removeprefix("Simulated")
+        item: Any = self._objects.get(handle)
+        require(type(item) is kind, "INVALID_HANDLE", f"{handle} is not a live {name}.")
+        require(
+            any_context or item.context == self._context,
+            "INVALID_HANDLE",
+            f"the {name} is another context's.",
+        )
+        return item
+
+    def _drop(self, handle: int, kind: type) -> None:
+        self._find(handle, kind, any_context=True)
+        del self._objects[handle]
+
+    def _finish(self, work: Work) -> None:
+        self._enter(while_capturing=False)
+        try:
+            work()
+        except CudaError as fault:
+            self._fault = fault
+            raise
+
+    def _finish_context(self) -> None:
+        for item in list(self._objects.values()):
+            if isinstance(item, SimulatedStream) and item.context == self._context:
+                self._finish(item.marker())
+
+    def version(self) -> int:
+        return self._version
+
+    def cards(self) -> list[PhysicalCard]:
+        return list(self._cards)
+
+    def retain_context(self, ordinal: int) -> int:
+        require(ordinal + 1 in self._retained, "INVALID_DEVICE", f"there is no card {ordinal}.")
+        self._retained[ordinal + 1] += 1
+        return ordinal + 1
+
+    def release_context(self, ordinal: int) -> None:
+        require(self._retained.get(ordinal + 1), "INVALID_CONTEXT", "the context was not retained.")
+        self._retained[ordinal + 1] -= 1
+
+    def set_context(self, context: int) -> None:
+        self._thread.context = context
