@@ -39,7 +39,7 @@ ROWS: dict[str, tuple[Emulation, ...]] = {
 
 
 class Int8Matrix(PackedMatrix):
-    """As templates/triton/step_size.py.j2 rounds it: the largest weight that a block's scales allow becomes 127."""
+    """As decoders/int8_scale.py.j2 rounds it: the largest weight that a block's scales allow becomes 127."""
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         """Whole tiles of neighbouring rows, which is how `multiply` asks."""

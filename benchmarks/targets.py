@@ -46,7 +46,7 @@ def print_audit(artifact: Artifact, name: str, quant: str) -> bool:
 def title(kernel: Kernel) -> str:
     if not isinstance(kernel, Linear):
         return type(kernel).__name__.lower()
-    return f"{sum(section.rows * len(section.matrices) for section in kernel.sections)} x {kernel.columns}"
+    return f"{sum(output.rows * len(output.matrices) for output in kernel.outputs)} x {kernel.columns}"
 
 
 def choices(artifact: Artifact, name: str) -> dict[str, tuple[str, str]]:
@@ -60,7 +60,7 @@ def choices(artifact: Artifact, name: str) -> dict[str, tuple[str, str]]:
             launch, config = launches[job.name], launches[job.name].config
             [candidate] = [each for each in job.candidates.values() if each.config.settings == config]
             cubin = read_cubin(artifact.file(launch.cubin).read_bytes())
-            work = candidate.as_compiled(cubin, launch.shared_bytes).works[0]
+            work = candidate.cost(job.shapes[0]).as_compiled(cubin, launch.shared_bytes)
             limits = costs.limits(
                 work, card, min(work.programs, costs.occupancy(work, card) * card.multiprocessors)
             )

@@ -1,1 +1,1 @@
-"""Kernel templates for both back ends, their typed parameters and their tuning spaces."""
+"""Descriptions of kernels, and the templates that turn them into the source code of each back end."""

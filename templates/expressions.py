@@ -1,4 +1,4 @@
-"""Row ops with all their reshapes, slices and concatenations turned into addresses.
+"""Expressions that describe row ops, with all their reshapes, slices and concatenations turned into addresses.
 
 An expression gives one number for a row (a token), a group (a head) and a column.
 """
@@ -33,7 +33,7 @@ class Load:
 
 @dataclass(frozen=True)
 class Product:
-    """The accumulator of one of a section's matrices."""
+    """The accumulator of one of a linear output's matrices."""
 
     index: int
 
@@ -66,6 +66,8 @@ class Span:
 
 @dataclass(frozen=True)
 class Sum:
+    """The sum over all the columns of some spans."""
+
     spans: tuple[Span, ...]
     largest: bool = False
     """Whether it is the largest of the terms instead."""
@@ -109,12 +111,12 @@ def _widest_sum(expression: Expression) -> int:
     return 0
 
 
-def within(expression: Expression) -> Iterator[Expression]:
-    """It and all that it is computed from, but for the terms of sums."""
+def subexpressions(expression: Expression) -> Iterator[Expression]:
+    """Yields it and all that it is computed from, but for the terms of sums."""
     yield expression
     if isinstance(expression, Apply):
         for operand in expression.operands:
-            yield from within(operand)
+            yield from subexpressions(operand)
 
 
 def constant_loads(row: Row) -> list[tuple[Load, int]]:
@@ -122,7 +124,7 @@ def constant_loads(row: Row) -> list[tuple[Load, int]]:
     loads = (
         (each, span.width)
         for span in row.spans
-        for each in within(span.value)
+        for each in subexpressions(span.value)
         if isinstance(each, Load) and (each.row_stride, each.column_stride, each.pick) == (0, 1, None)
     )
     return list(dict.fromkeys(loads))

@@ -1,4 +1,4 @@
-"""The choices that a back end has for a kernel. The estimate and the tuner pick among them."""
+"""A job is one choice that a back end has for a kernel. The estimate and `infc tune` pick among its configurations."""
 
 import hashlib
 from dataclasses import asdict, dataclass
@@ -10,6 +10,8 @@ from infc.templates.kernels import Kernel
 
 @dataclass(frozen=True)
 class KernelConfig:
+    """The tunable settings of a template. Tuning records and manifests store the names of a subclass's fields."""
+
     @property
     def settings(self) -> dict[str, int]:
         return {name: int(value) for name, value in asdict(self).items()}
@@ -32,7 +34,7 @@ class TuningShape:
 
 
 def shape_of(kernel: Kernel, rows: int) -> TuningShape:
-    """For a kernel that treats every row alike."""
+    """A step of so many rows, for a kernel that treats every row alike."""
     return TuningShape(prompt=rows, context=rows) if kernel.axis == "tokens" else TuningShape(decodes=rows)
 
 
@@ -43,7 +45,7 @@ class TuningJob:
     kernel: Kernel
     part: str
     rows: tuple[int, int]
-    loads: tuple[TuningShape, ...]
+    shapes: tuple[TuningShape, ...]
     """A configuration's merit is the geometric mean of its times for these."""
     configs: tuple[KernelConfig, ...]
     """The most promising first."""
@@ -57,6 +59,8 @@ class TuningJob:
 
 @cache
 def templates_digest(folder: str) -> str:
-    """Of "triton" or "c". It tells whether a measurement was made on today's code."""
-    files = sorted(Path(__file__).with_name(folder).glob("*.j2"))
+    """Hashes the templates of "triton" or "c", and the Python beside them. It tells whether a record is current."""
+    files = sorted(
+        file for file in Path(__file__).with_name(folder).rglob("*") if file.suffix in (".j2", ".py")
+    )
     return hashlib.sha256("".join(file.read_text("utf-8") for file in files).encode()).hexdigest()[:16]

@@ -1,6 +1,9 @@
-"""What a kernel computes, with nothing about any device. Each kind has a C and a Triton template."""
+"""Descriptions of what kernels compute, with nothing about any device. Every back end has templates for each."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 from infc.artifact.schema.program import RowAxis
@@ -11,19 +14,32 @@ from infc.templates.expressions import Expression, Load, Row, Span
 
 @dataclass(frozen=True)
 class Pointer:
+    """One argument of a kernel."""
+
     name: str
     element: Literal["f32", "i32", "words", "bytes"]
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """One fused op, which a step calls with the addresses of its pointers."""
+
     name: str
     axis: RowAxis
     pointers: tuple[Pointer, ...]
 
+    @property
+    def kind(self) -> str:
+        """The stem of its templates' names: delta_rule for a DeltaRule."""
+        return re.sub(r"\B[A-Z]", r"_\g<0>", type(self).__name__).lower()
+
+    @property
+    def pointer_names(self) -> list[str]:
+        return [pointer.name for pointer in self.pointers]
+
 
 @dataclass(frozen=True)
-class PackedMatrix:
+class MatrixPointer:
     pointer: str
     format: WeightFormat
 
@@ -34,7 +50,7 @@ class LinearOutput:
 
     pointer: str
     rows: int
-    matrices: tuple[PackedMatrix, ...]
+    matrices: tuple[MatrixPointer, ...]
     epilogue: Expression
 
     @property
@@ -42,15 +58,24 @@ class LinearOutput:
         return round_up(self.rows, ROW_MULTIPLE)
 
 
+def stacked(outputs: Sequence[LinearOutput]) -> list[tuple[int, LinearOutput]]:
+    """Pairs each output with its first row, where their padded rows are numbered one after another."""
+    return list(zip(accumulate((each.padded_rows for each in outputs), initial=0), outputs, strict=False))
+
+
 @dataclass(frozen=True)
 class Routing:
-    """Each token has `choices` rows of output, each from the part of the matrices that is its expert's."""
+    """The experts of a linear kernel. Each token has `choices` rows of output, each from its expert's matrices."""
 
     pointer: str
     experts: int
     choices: int
     inputs: int
     """The prologue's rows for each token: one that its choices share, or one for each."""
+
+    @property
+    def choices_per_input(self) -> int:
+        return self.choices // self.inputs
 
     def reached(self, rows: int) -> float:
         """The experts that some tokens choose between them, if all are as likely."""
@@ -59,9 +84,11 @@ class Routing:
 
 @dataclass(frozen=True)
 class Linear(Kernel):
+    """Matmuls of one input with packed weights, with the row ops that come before and after them."""
+
     prologue: Row
-    """Padded with zeros to whole records."""
-    sections: tuple[LinearOutput, ...]
+    """The input, padded with zeros to whole records."""
+    outputs: tuple[LinearOutput, ...]
     real_columns: int
     places: str | None
     """A table of where each column is in the matrices, if they are stored in another order."""
@@ -76,29 +103,37 @@ class Linear(Kernel):
         return self.prologue.width
 
     @property
+    def padded_rows(self) -> int:
+        return sum(output.padded_rows for output in self.outputs)
+
+    @property
     def formats(self) -> tuple[WeightFormat, ...]:
-        return tuple(dict.fromkeys(matrix.format for section in self.sections for matrix in section.matrices))
+        return tuple(dict.fromkeys(matrix.format for output in self.outputs for matrix in output.matrices))
 
 
 @dataclass(frozen=True)
 class RowOutput:
+    """One result of fused row ops, which is stored in a buffer or in the pages of a cache."""
+
     pointer: str
     row: Row
     cache: PageLayout | None = None
     is_keys: bool = False
     in_window: bool = False
     top: int = 0
-    """If so, what is stored is the places of that many of the row's largest values."""
+    """If not 0, what is stored is the indices of that many of the row's largest values."""
 
 
 @dataclass(frozen=True)
 class Rows(Kernel):
+    """Fused ops that each stay within a token's row."""
+
     outputs: tuple[RowOutput, ...]
 
 
 @dataclass(frozen=True)
 class Embedding(Kernel):
-    """Its pointers are the matrix and the output."""
+    """Looks up each token's row of a matrix. Its pointers are the matrix and the output."""
 
     format: WeightFormat
     columns: int
@@ -106,14 +141,14 @@ class Embedding(Kernel):
 
 @dataclass(frozen=True)
 class Attention(Kernel):
-    """Its last pointer is the output."""
+    """Paged attention. Its last pointer is the output."""
 
     queries: str
     keys: str
     values: str
     sinks: str | None
     outputs: tuple[RowOutput, ...]
-    """Of the row ops that come first: any of the queries, keys and values, and others with a group for each query."""
+    """What the row ops before it store: any of the queries, keys and values, and others with a group for each query."""
     cache: PageLayout
     group: int
     """Query heads for each head of the cache."""
@@ -123,7 +158,9 @@ class Attention(Kernel):
     in_window: bool = False
     """Whether its pages are those of the window layers' pool."""
     cap: float = 0
+    """The soft cap on scores, if not 0."""
     skips_first: bool = False
+    """Whether position 0 is hidden from all later ones."""
 
     @property
     def output(self) -> str:
@@ -139,15 +176,15 @@ class Attention(Kernel):
 
 @dataclass(frozen=True)
 class Convolution(Kernel):
-    """Its pointers are the inputs, taps, states and output."""
+    """A causal convolution of each channel. Its pointers are the inputs, taps, states and output."""
 
     channels: int
     taps: int
 
 
 @dataclass(frozen=True)
-class Delta(Kernel):
-    """Its pointers are the queries, keys, values, decays, rates, states and output."""
+class DeltaRule(Kernel):
+    """The gated delta rule. Its pointers are the queries, keys, values, decays, rates, states and output."""
 
     heads: int
     key_heads: int
@@ -157,13 +194,13 @@ class Delta(Kernel):
 
 @dataclass(frozen=True)
 class Recall(Kernel):
-    """Its pointers are the cache and the output."""
+    """Reads what was cached for the position before each token. Its pointers are the cache and the output."""
 
     width: int
 
 
 @dataclass(frozen=True)
 class Sample(Kernel):
-    """Its pointers are the logits and the chosen tokens."""
+    """Chooses the next tokens. Its pointers are the logits and the chosen tokens."""
 
     vocabulary: int

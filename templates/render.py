@@ -8,10 +8,11 @@ from infc.artifact.step import MASKED, MAX_SEQUENCES, MAX_STEP_TOKENS, RECORD_WO
 from infc.formats.arithmetic import FP4_STEPS
 from infc.formats.kv_cache import LARGEST_VALUE, PAGE_TOKENS
 from infc.formats.weights import ACTIVATION_SHIFT, DenseFormat, round_up
+from infc.templates.kernels import stacked
 
 
 def power_of_two(count: int) -> int:
-    """The least one that holds `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
@@ -43,6 +44,7 @@ def _environment() -> Environment:
         MASKED=MASKED,
         power_of_two=power_of_two,
         round_up=round_up,
+        stacked=stacked,
         min=min,
         max=max,
     )
@@ -51,5 +53,7 @@ def _environment() -> Environment:
     return environment
 
 
-def render(template: str, **parameters: object) -> str:
-    return _environment().get_template(template).render(parameters)
+def render(template: str, record: object = None, **variables: object) -> str:
+    """Renders a template, whose variables are a dataclass's fields, properties and methods, and the keywords."""
+    members = {name: getattr(record, name) for name in dir(record) if not name.startswith("_")}
+    return _environment().get_template(template).render(members | variables)

@@ -65,8 +65,7 @@ def _bulk_bytes(kernel: Linear | Attention, launch: KernelLaunch) -> float:
         return 2 * config["tile_keys"] * kernel.cache.width * kernel.cache.format.code_bytes
     # The main plane has the largest power of two of a code's bits.
     bits = min(
-        sum(1 << each.format.bits.bit_length() - 1 for each in section.matrices)
-        for section in kernel.sections
+        sum(1 << each.format.bits.bit_length() - 1 for each in output.matrices) for output in kernel.outputs
     )
     # A lone token's activations stay in the program.
     activations = (config["tile_tokens"] > 1) * config["tile_tokens"] * ARITHMETIC_BITS[launch.arithmetic]
@@ -122,7 +121,7 @@ def audit(kernel: Kernel, launch: KernelLaunch, cubin: bytes, card: Card) -> Aud
             faults.append(f"it does not multiply in {launch.arithmetic} on tensor cores")
         faults += [fault for loop in loops for fault in _loop_faults(loop, kernel, launch)]
     if isinstance(kernel, Linear) and launch.name.endswith(("_one", "_few")) and loops:
-        matrices = max(len(section.matrices) for section in kernel.sections)
+        matrices = max(len(output.matrices) for output in kernel.outputs)
         tile = math.prod(launch.config[name] for name in ("tile_rows", "tile_columns", "warp_splits"))
         weights = matrices * tile / (32 * launch.warps)
         per_weight = max(map(len, loops)) / weights

@@ -18,12 +18,12 @@ from infc.templates.expressions import Constant, Load, Row, Span
 from infc.templates.kernels import (
     Attention,
     Convolution,
-    Delta,
+    DeltaRule,
     Embedding,
     Kernel,
     Linear,
     LinearOutput,
-    PackedMatrix,
+    MatrixPointer,
     Pointer,
     Recall,
     Routing,
@@ -60,14 +60,14 @@ def _linear(kernel: KernelLowering, op: Op) -> Kernel:
     matmul = next(each for each in op.body if has_trait(each, Trait.PACKED_MATMUL))
     (inputs, *others), matrix = matmul.operands, matrix_of(matmul).type
     prologue = _prologue(kernel, inputs, FORMATS[matrix.weight_format].span)
-    sections = tuple(_section(kernel, result) for result in op.results)
+    outputs = tuple(_section(kernel, result) for result in op.results)
     places = routing = None
     if has_trait(matmul, Trait.ROUTED):
         choices, rows = others[0], inputs.type.size // matrix.shape[1]
         routing = Routing(kernel.pointers[choices], matmul["experts"], choices.type.size, rows)
     elif others[1:]:
         places = kernel.pointers[others[1]]
-    return Linear(*kernel.signature, prologue, sections, matrix.shape[1], places, routing)
+    return Linear(*kernel.signature, prologue, outputs, matrix.shape[1], places, routing)
 
 
 @KERNELS.register(RowsOp)
@@ -111,7 +111,7 @@ def _convolve(kernel: KernelLowering, op: Op) -> Kernel:
 @KERNELS.register(DeltaRuleOp)
 def _delta_rule(kernel: KernelLowering, op: Op) -> Kernel:
     heads, key_width, width = op.operands[-1].type.shape
-    return Delta(*kernel.signature, heads, op.operands[0].type.shape[0], key_width, width)
+    return DeltaRule(*kernel.signature, heads, op.operands[0].type.shape[0], key_width, width)
 
 
 @KERNELS.register(RecallOp)
@@ -146,7 +146,7 @@ def _section(kernel: KernelLowering, result: Value) -> LinearOutput:
     if others:
         raise unsupported("concatenated bias")
     matrices = (
-        PackedMatrix(kernel.pointers[matrix], FORMATS[matrix.type.weight_format])
+        MatrixPointer(kernel.pointers[matrix], FORMATS[matrix.type.weight_format])
         for matrix in map(matrix_of, kernel.matmuls)
     )
     return LinearOutput(kernel.pointers[result], span.width, tuple(matrices), span.value)

@@ -190,7 +190,7 @@ class _JobSearch:
             steps = (
                 [checks[0].step]
                 if self.harness.device.simulated
-                else [step_for(each, *self.limits[:2]) for each in self.job.loads]
+                else [step_for(each, *self.limits[:2]) for each in self.job.shapes]
             )
             timers = [
                 held.enter_context(KernelTimer(self.function, step, device, self.harness.budget, checks[0]))

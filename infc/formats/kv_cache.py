@@ -28,6 +28,11 @@ class CacheFormat:
     largest_code: int = 0
     """The code of a head's largest value, or 0 for a format without scales."""
 
+    @property
+    def unit(self) -> int:
+        """What kernels must multiply a code by, since they read fp8's bits as those of an fp16."""
+        return 256 if self.name == "fp8" else 1
+
     def encode(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Codes and scales for values shaped [..., width]."""
         values = values.clip(-LARGEST_VALUE, LARGEST_VALUE)
@@ -60,8 +65,13 @@ class PageLayout:
     transposed: bool = False
 
     @property
+    def head_bytes(self) -> int:
+        """The codes of one head in a page."""
+        return PAGE_TOKENS * self.width * self.format.code_bytes
+
+    @property
     def code_bytes(self) -> int:
-        return self.heads * PAGE_TOKENS * self.width * self.format.code_bytes
+        return self.heads * self.head_bytes
 
     @property
     def page_bytes(self) -> int:

@@ -50,6 +50,10 @@ class CodePlane(Plane):
     bits: int
     shift: int
 
+    @property
+    def code_mask(self) -> int:
+        return (1 << self.bits) - 1 << self.shift
+
 
 @dataclass(frozen=True)
 class GroupPlane(Plane):

@@ -4,11 +4,14 @@ It ranks configurations of one kernel. Its constants are typical of recent cards
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from statistics import geometric_mean
 
-from infc.formats.arithmetic import Arithmetic
+from infc.formats.arithmetic import ARITHMETIC_BITS, Arithmetic
 from infc.formats.weights import round_up
 from infc.targets.cuda.card import SHARED_BYTES_RESERVED, Card
+from infc.targets.cuda.cubin import Cubin
 
 MAX_REGISTERS = 255
 WARP_PRODUCT = 16 * 8 * 16
@@ -23,7 +26,7 @@ _CYCLES_ALONE, _CYCLES_IN_COMPANY = 2.5, 1.3
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchCost:
-    """A launch whose programs each run one loop. The figures without a comment are for one program's turn."""
+    """The work of a launch whose programs each run one loop. Figures with no comment are for one turn of a loop."""
 
     programs: int
     turns: float
@@ -46,54 +49,66 @@ class LaunchCost:
     closing_bytes: float = 0
     """Round trips and bytes after the loop, with which split programs add their parts."""
 
+    def as_compiled(self, cubin: Cubin, shared_bytes: int) -> "LaunchCost":
+        """A copy with a cubin's own figures in place of the predicted ones."""
+        cost = replace(self, registers=cubin.registers, shared_bytes=shared_bytes)
+        if not (loop := cubin.main_loop):
+            return cost
+        products = loop.warp_products * WARP_PRODUCT * 16 // ARITHMETIC_BITS[self.arithmetic] * self.warps
+        return replace(cost, instructions=loop.instructions, multiply_adds=products or self.multiply_adds)
 
-def occupancy(work: LaunchCost, card: Card) -> int:
+
+def occupancy(cost: LaunchCost, card: Card) -> int:
     """The programs that a multiprocessor holds at once. With 0, the kernel cannot run."""
-    if work.shared_bytes > card.shared_bytes_per_block:
+    if cost.shared_bytes > card.shared_bytes_per_block:
         return 0
     return min(
         card.architecture.blocks,
-        card.architecture.warps // work.warps,
-        _REGISTER_FILE // (32 * work.warps * round_up(work.registers, 8)),
-        card.shared_bytes_per_multiprocessor // (work.shared_bytes + SHARED_BYTES_RESERVED),
+        card.architecture.warps // cost.warps,
+        _REGISTER_FILE // (32 * cost.warps * round_up(cost.registers, 8)),
+        card.shared_bytes_per_multiprocessor // (cost.shared_bytes + SHARED_BYTES_RESERVED),
     )
 
 
-def waves(work: LaunchCost, card: Card) -> float:
-    return work.programs / (occupancy(work, card) * card.multiprocessors)
+def waves(cost: LaunchCost, card: Card) -> float:
+    return cost.programs / (occupancy(cost, card) * card.multiprocessors)
 
 
-def limits(work: LaunchCost, card: Card, programs: int) -> dict[str, float]:
+def limits(cost: LaunchCost, card: Card, programs: int) -> dict[str, float]:
     """The time that each resource alone would need for one turn of a wave."""
     clock, bandwidth = card.clock_ghz * 1e9, card.bandwidth_gb_per_second * 1e9
     on_busiest = math.ceil(programs / card.multiprocessors)
-    warps = math.ceil(on_busiest * work.warps / _SCHEDULERS)
-    missed = work.common_bytes / work.turns if work.common_bytes > card.l2_mb * 2**19 else 0
+    warps = math.ceil(on_busiest * cost.warps / _SCHEDULERS)
+    missed = cost.common_bytes / cost.turns if cost.common_bytes > card.l2_mb * 2**19 else 0
     tensor_core_rate = card.fp16_tflops * 1e12 / 2 / card.multiprocessors / _SCHEDULERS
-    products = work.multiply_adds / work.warps / tensor_core_rate / card.speedup(work.arithmetic)
+    products = cost.multiply_adds / cost.warps / tensor_core_rate / card.speedup(cost.arithmetic)
     # A buffer is filled again only once its last load has been used.
-    round_trip = _MEMORY_LATENCY + max(products, work.instructions * _CYCLES_ALONE / clock)
+    round_trip = _MEMORY_LATENCY + max(products, cost.instructions * _CYCLES_ALONE / clock)
     return {
-        "memory": (programs * work.memory_bytes + missed) / bandwidth,
-        "L2": on_busiest * work.loaded_bytes / _L2_BYTES_PER_CYCLE / clock,
+        "memory": (programs * cost.memory_bytes + missed) / bandwidth,
+        "L2": on_busiest * cost.loaded_bytes / _L2_BYTES_PER_CYCLE / clock,
         "tensor cores": warps * products,
-        "instructions": work.instructions * max(_CYCLES_ALONE, _CYCLES_IN_COMPANY * warps) / clock,
-        "latency": round_trip / max(1, work.stages - 1),
+        "instructions": cost.instructions * max(_CYCLES_ALONE, _CYCLES_IN_COMPANY * warps) / clock,
+        "latency": round_trip / max(1, cost.stages - 1),
     }
 
 
-def seconds(work: LaunchCost, card: Card) -> float:
-    if not (resident := occupancy(work, card)):
+def seconds(cost: LaunchCost, card: Card) -> float:
+    if not (resident := occupancy(cost, card)):
         return math.inf
 
     def wave(programs: int) -> float:
         # The resources overlap, but not perfectly: two that are equally busy take a quarter longer than one.
-        turn = sum(time**3 for time in limits(work, card, programs).values()) ** (1 / 3)
-        closing = math.ceil(programs / card.multiprocessors) * work.closing_bytes / _L2_BYTES_PER_CYCLE
-        return work.turns * turn + closing / (card.clock_ghz * 1e9)
+        turn = sum(time**3 for time in limits(cost, card, programs).values()) ** (1 / 3)
+        closing = math.ceil(programs / card.multiprocessors) * cost.closing_bytes / _L2_BYTES_PER_CYCLE
+        return cost.turns * turn + closing / (card.clock_ghz * 1e9)
 
-    full, rest = divmod(work.programs, resident * card.multiprocessors)
+    full, rest = divmod(cost.programs, resident * card.multiprocessors)
     # Every program starts and ends with a wait. After the first wave, its neighbours' work hides most of it.
-    waits = (2 + work.closing_trips) * _MEMORY_LATENCY * (1 + (full + bool(rest) - 1) / resident)
+    waits = (2 + cost.closing_trips) * _MEMORY_LATENCY * (1 + (full + bool(rest) - 1) / resident)
     loops = full * wave(resident * card.multiprocessors) + (wave(rest) if rest else 0)
-    return _LAUNCH_SECONDS + _PROGRAM_SECONDS * work.programs + waits + loops
+    return _LAUNCH_SECONDS + _PROGRAM_SECONDS * cost.programs + waits + loops
+
+
+def mean_seconds(costs: Iterable[LaunchCost], card: Card) -> float:
+    return geometric_mean(seconds(cost, card) for cost in costs)

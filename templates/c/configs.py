@@ -9,7 +9,7 @@ from infc.targets.traits import CPU_TRAITS
 from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, shape_of, templates_digest
 from infc.templates.kernels import Attention, Kernel, Linear
 
-MOST_TASK_ROWS, MOST_TASK_TOKENS = ROW_MULTIPLE, 128
+MAX_TASK_ROWS, MAX_TASK_TOKENS = ROW_MULTIPLE, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,8 +76,8 @@ def cpu_jobs_for(kernel: Kernel) -> Iterator[TuningJob]:
             space = (
                 TaskConfig(task_rows=task_rows, task_tokens=tokens, streams=streams, prefetch_bytes=ahead)
                 for task_rows, tokens, streams, ahead in product(
-                    (32, MOST_TASK_ROWS),
-                    (64, 32, MOST_TASK_TOKENS) if many else (64,),
+                    (32, MAX_TASK_ROWS),
+                    (64, 32, MAX_TASK_TOKENS) if many else (64,),
                     (4,) if all(dense) else (1, 2, 4, 8),
                     (default.prefetch_bytes,) if many else (2048, 8192, 4096, 1024, 16384),
                 )

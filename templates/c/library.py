@@ -1,16 +1,17 @@
 """Renders a model's CPU kernels, and the quantiser, as C."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from infc.artifact.libraries import PROBE_UNITS
 from infc.artifact.schema.kernels import CpuKernel
 from infc.formats.kv_cache import PAGE_TOKENS
-from infc.formats.weights import DenseFormat, QuantizedFormat, WeightFormat, round_up
+from infc.formats.weights import QuantizedFormat, round_up
 from infc.templates.c import printer
-from infc.templates.c.configs import MOST_TASK_ROWS, MOST_TASK_TOKENS
+from infc.templates.c.configs import MAX_TASK_ROWS, MAX_TASK_TOKENS
+from infc.templates.c.matmul import multiply_source, operand_of, operands_of
 from infc.templates.jobs import KernelConfig, TuningJob
-from infc.templates.kernels import Attention, Delta, Embedding, Kernel, Linear, Sample
+from infc.templates.kernels import Attention, DeltaRule, Embedding, Kernel, Linear, Sample
 from infc.templates.render import render
 
 
@@ -24,30 +25,9 @@ class ConfiguredKernel:
     """Whether all of them come from current tuning records."""
 
 
-@dataclass(frozen=True)
-class Operand:
-    """The form of activations that some weight formats multiply: int8 blocks, or floats if `block` is 0."""
-
-    block: int
-    group: int
-
-    @property
-    def name(self) -> str:
-        return f"int8_{self.block}_{self.group}" if self.block else "floats"
-
-
-def operand_of(format: WeightFormat) -> Operand:
-    if isinstance(format, DenseFormat) or format.is_fp8:
-        return Operand(0, 0)
-    return Operand(format.activation_block, min(format.group, 32))
-
-
-def operands_of(formats: Sequence[WeightFormat]) -> list[Operand]:
-    return list(dict.fromkeys(map(operand_of, formats)))
-
-
-def multiplies_bytes(kernels: Iterable[Kernel]) -> bool:
-    return any(operand_of(f).block for each in kernels if isinstance(each, Linear) for f in each.formats)
+def score_stride(kernel: Attention) -> int:
+    """The floats of one row of scores. The spare page keeps rows from competing for the same cache sets."""
+    return round_up(kernel.max_context, PAGE_TOKENS) + PAGE_TOKENS
 
 
 def row_scratch_bytes(kernel: Kernel) -> int:
@@ -67,9 +47,8 @@ def describe(configured: ConfiguredKernel) -> CpuKernel:
         for name, value in each.settings.items()
     }
     if isinstance(kernel, Attention):
-        # The spare page keeps rows from competing for the same cache sets.
-        own = 4 * config["tile_rows"] * (round_up(kernel.max_context, PAGE_TOKENS) + PAGE_TOKENS)
-    elif isinstance(kernel, Delta):
+        own = 4 * config["tile_rows"] * score_stride(kernel)
+    elif isinstance(kernel, DeltaRule):
         own = 4 * kernel.key_width * kernel.width
     elif isinstance(kernel, Sample):
         own = 2 * 4 * round_up(kernel.vocabulary, 8)
@@ -89,16 +68,18 @@ def render_library(configured: Sequence[ConfiguredKernel]) -> str:
     looked_up = [kernel.format for kernel in kernels if isinstance(kernel, Embedding)]
     return render(
         "c/library.c.j2",
-        kernels=[(type(each.kernel).__name__.lower(), each.kernel, each.configs) for each in configured],
+        kernels=configured,
         formats=list(dict.fromkeys(multiplied + looked_up)),
         multiplied=multiplied,
+        multiply_source=multiply_source,
+        score_stride=score_stride,
         operand_of=operand_of,
         operands_of=operands_of,
         fill=printer.fill,
         fill_tile=printer.fill_tile,
         PROBE_UNITS=PROBE_UNITS,
-        MOST_TASK_ROWS=MOST_TASK_ROWS,
-        MOST_TASK_TOKENS=MOST_TASK_TOKENS,
+        MAX_TASK_ROWS=MAX_TASK_ROWS,
+        MAX_TASK_TOKENS=MAX_TASK_TOKENS,
     )
 
 

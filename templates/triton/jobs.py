@@ -1,92 +1,111 @@
-"""One launch on a card, with its candidates in the order of their estimated times."""
+"""A job on a card is one launch, with its candidates in the order of their estimated times."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from statistics import geometric_mean
-from typing import Any
+from dataclasses import dataclass
 
 from infc.artifact.schema.kernels import LaunchGrid
 from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
-from infc.formats.arithmetic import ARITHMETIC_BITS, Arithmetic
-from infc.targets.cuda import costs
+from infc.formats.arithmetic import Arithmetic
 from infc.targets.cuda.card import Card
-from infc.targets.cuda.cubin import Cubin
-from infc.templates.expressions import constant_loads
-from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, shape_of, templates_digest
-from infc.templates.kernels import (
-    Kernel,
-)
+from infc.targets.cuda.costs import MAX_REGISTERS, LaunchCost, mean_seconds, occupancy
+from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, templates_digest
+from infc.templates.kernels import Kernel
 from infc.templates.render import render
 from infc.templates.triton import printer
-from infc.templates.triton.configs import LaunchConfig, RowConfig, row_work
+from infc.templates.triton.configs import LaunchConfig
 
-_MOST_SCRATCH_BYTES = 256 << 20
+_MAX_SCRATCH_BYTES = 256 << 20
 """What split programs may take for their parts."""
 _SPLITS = "splits", "programs"
 _ARITHMETIC = "activation_bits", "accumulator_bits"
 
 
 @dataclass(frozen=True)
-class Candidate:
-    template: str
+class Candidate(ABC):
+    """One configuration of a launch. Each template has a subclass, which makes all of its decisions.
+
+    The template's variables are the members of that subclass and the fields of its `config`.
+    """
+
+    kernel: Kernel
+    card: Card
     config: LaunchConfig
-    grid: LaunchGrid
-    works: tuple[costs.LaunchCost, ...]
-    """One for each of the job's loads."""
-    scratch_bytes: int = 0
-    counters: int = 0
-    parameters: Mapping[str, object] = field(default_factory=dict)
-    warp_groups: bool = True
+
+    @property
+    @abstractmethod
+    def grid(self) -> LaunchGrid: ...
+
+    @abstractmethod
+    def cost(self, shape: TuningShape) -> LaunchCost:
+        """Predicts the work of a step. Registers, shared memory and instructions are fitted to Triton 3.7's cubins.
+
+        They decide what is worth compiling, and then the cubin's own figures replace them.
+        """
+
+    @property
+    def template(self) -> str:
+        return self.kernel.kind
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+    @property
+    def counters(self) -> int:
+        """The integers with which its programs learn which of them is the last to finish."""
+        return 0
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return self.works[0].arithmetic
+        return "f16"
 
-    def seconds(self, card: Card) -> float:
-        return geometric_mean(costs.seconds(work, card) for work in self.works)
-
-    def as_compiled(self, cubin: Cubin, shared_bytes: int) -> "Candidate":
-        """With a cubin's own figures in place of the predicted ones."""
-        known: dict[str, Any] = {"registers": cubin.registers, "shared_bytes": shared_bytes}
-        if loop := cubin.main_loop:
-            known["instructions"] = loop.instructions
-            if loop.warp_products:
-                known["multiply_adds"] = (
-                    loop.warp_products
-                    * costs.WARP_PRODUCT
-                    * 16
-                    // ARITHMETIC_BITS[self.arithmetic]
-                    * self.config.warps
-                )
-        return replace(self, works=tuple(replace(work, **known) for work in self.works))
+    @property
+    def warp_groups(self) -> bool:
+        """Whether Triton may multiply with wgmma."""
+        return True
 
 
 @dataclass(frozen=True)
 class TritonJob(TuningJob):
-    """One launch."""
-
     card: Card
     candidates: Mapping[KernelConfig, Candidate]
 
     def source(self, candidate: Candidate) -> str:
         return render(
             f"triton/{candidate.template}.py.j2",
+            candidate,
             name=self.name,
-            kernel=self.kernel,
-            config=candidate.config,
-            overlaps=self.card.overlaps_launches,
-            print_row=printer.print_row,
-            print_columns=printer.print_columns,
-            print_factor=printer.print_factor,
-            constant_loads=constant_loads,
-            print_heads=printer.print_heads,
-            print_epilogue=printer.print_epilogue,
-            **candidate.parameters,
+            pointers=", ".join(self.kernel.pointer_names),
+            printer=printer,
+            **vars(candidate.config),
         )
 
 
+def ranked_job(
+    kernel: Kernel,
+    card: Card,
+    part: str,
+    rows: tuple[int, int],
+    shapes: tuple[TuningShape, ...],
+    candidates: Iterable[Candidate],
+) -> TritonJob:
+    """Makes a job of a launch's candidates, for the steps whose rows are in a range."""
+
+    def rank(candidate: Candidate) -> tuple[bool, float]:
+        """What is expected to spill or overflow goes last, since only a cubin can tell."""
+        costs = [candidate.cost(shape) for shape in shapes]
+        if costs[0].registers > MAX_REGISTERS or not occupancy(costs[0], card):
+            return True, costs[0].shared_bytes
+        return False, mean_seconds(costs, card)
+
+    small = (each for each in candidates if each.grid.third == 1 or each.scratch_bytes <= _MAX_SCRATCH_BYTES)
+    ranked: dict[KernelConfig, Candidate] = {each.config: each for each in sorted(small, key=rank)}
+    return TritonJob(kernel, part, rows, shapes, tuple(ranked), templates_digest("triton"), card, ranked)
+
+
 def in_compile_order(configs: Sequence[KernelConfig]) -> list[KernelConfig]:
-    """The order to compile in: the best of each arithmetic and tile, then other depths. Splits hardly matter."""
+    """Sorts ranked configurations for compiling: the best of each arithmetic and tile, then other depths."""
 
     def firsts(*ignored: str) -> Iterable[KernelConfig]:
         first: dict[object, KernelConfig] = {}
@@ -100,48 +119,5 @@ def in_compile_order(configs: Sequence[KernelConfig]) -> list[KernelConfig]:
     return list(dict.fromkeys([*firsts(*others), *firsts(*_SPLITS, "stages"), *firsts(*_SPLITS)]))
 
 
-def ranked_job(
-    kernel: Kernel,
-    card: Card,
-    part: str,
-    rows: tuple[int, int],
-    loads: tuple[TuningShape, ...],
-    found: Iterable[Candidate],
-) -> TritonJob:
-    def rank(candidate: Candidate) -> tuple[bool, float]:
-        """What is expected to spill or overflow goes last, since only a cubin can tell."""
-        work = candidate.works[0]
-        if work.registers > costs.MAX_REGISTERS or not costs.occupancy(work, card):
-            return True, work.shared_bytes
-        return False, candidate.seconds(card)
-
-    small = (each for each in found if each.grid.third == 1 or each.scratch_bytes <= _MOST_SCRATCH_BYTES)
-    ranked: dict[KernelConfig, Candidate] = {
-        candidate.config: candidate for candidate in sorted(small, key=rank)
-    }
-    return TritonJob(kernel, part, rows, loads, tuple(ranked), templates_digest("triton"), card, ranked)
-
-
 def max_rows(kernel: Kernel) -> int:
     return MAX_STEP_TOKENS if kernel.axis == "tokens" else MAX_SEQUENCES
-
-
-def row_job(
-    kernel: Kernel,
-    card: Card,
-    template: str,
-    part: str,
-    configs: Iterable[RowConfig],
-    grid: LaunchGrid,
-    scratch: int = 0,
-    least: int = 1,
-    **parameters: object,
-) -> TritonJob:
-    most = max_rows(kernel)
-    loads = shape_of(kernel, least), shape_of(kernel, most // 4)
-
-    def candidate(config: RowConfig) -> Candidate:
-        works = tuple(row_work(config, load.rows * grid.second * grid.third) for load in loads)
-        return Candidate(template, config, grid, works, scratch, 0, parameters)
-
-    return ranked_job(kernel, card, part, (least, most), loads, map(candidate, configs))

@@ -1,7 +1,7 @@
 """Prints row expressions as Triton statements over whole tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -19,16 +19,15 @@ from infc.templates.expressions import (
 )
 from infc.templates.kernels import RowOutput
 from infc.templates.render import field_address, power_of_two
-from infc.templates.triton.matmul.fused_prologue import FusedPrologue
 
-_MOST_IN_A_PROGRAM = 2048
+_MAX_PROGRAM_VALUES = 2048
 """A lone token waits for its slowest program, so longer rows are shared out."""
-_MOST_LOADED = 128
+_MAX_PRELOADED = 128
 """The numbers that a thread may load ahead. With more, each load stays beside its use."""
 
 
 @dataclass(frozen=True)
-class Tile:
+class PrintedTile:
     """The names of one span's values, of its column numbers and of the mask of its real columns."""
 
     start: int
@@ -38,9 +37,11 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Printed:
+class PrintedCode:
+    """Statements, and the tiles that they leave."""
+
     statements: str
-    tiles: tuple[Tile, ...]
+    tiles: tuple[PrintedTile, ...]
 
 
 @dataclass(frozen=True)
@@ -59,38 +60,38 @@ class RowPartition:
 def partition_of(output: RowOutput) -> RowPartition:
     row = output.row
     groups, columns = power_of_two(row.groups), power_of_two(row.width)
-    if groups * columns > _MOST_IN_A_PROGRAM and row.groups > 1:
-        groups = max(1, _MOST_IN_A_PROGRAM // columns)
+    if groups * columns > _MAX_PROGRAM_VALUES and row.groups > 1:
+        groups = max(1, _MAX_PROGRAM_VALUES // columns)
         return RowPartition(groups, columns, -(-row.groups // groups))
     # A norm would have every program read the whole row.
     is_plain = len(row.spans) == 1 and not (output.cache or output.top) and summed_width(row) <= 64
-    if columns > _MOST_IN_A_PROGRAM and is_plain:
-        return RowPartition(1, _MOST_IN_A_PROGRAM // 2, -(-row.width // (_MOST_IN_A_PROGRAM // 2)))
+    if columns > _MAX_PROGRAM_VALUES and is_plain:
+        return RowPartition(1, _MAX_PROGRAM_VALUES // 2, -(-row.width // (_MAX_PROGRAM_VALUES // 2)))
     return RowPartition(groups, columns)
 
 
-def print_row(row: Row, share: RowPartition | None = None) -> Printed:
-    """A row, or a program's share of it, as one [groups, width] tile for each span. `row` and `step` are in scope."""
-    printer, share = (
+def print_row(row: Row, partition: RowPartition | None = None) -> PrintedCode:
+    """A row, or a program's part of it, as one [groups, width] tile for each span. `row` and `step` are in scope."""
+    printer, partition = (
         TritonPrinter(row_mask=None),
-        share or RowPartition(power_of_two(row.groups), power_of_two(row.width)),
+        partition or RowPartition(power_of_two(row.groups), power_of_two(row.width)),
     )
-    skipped = f"tl.program_id(2) * {share.groups} + " * (share.groups < row.groups)
-    printer.lines.append(f"group = {skipped}tl.arange(0, {share.groups})[:, None]")
+    skipped = f"tl.program_id(2) * {partition.groups} + " * (partition.groups < row.groups)
+    printer.lines.append(f"group = {skipped}tl.arange(0, {partition.groups})[:, None]")
     printer.lines.append(f"group_mask = group < {row.groups}")
     tiles = []
     for span in row.spans:
-        columns = printer.columns(span.width, share.columns)
+        columns = printer.columns(span.width, partition.columns)
         value = printer.name(span.value, columns)
-        shape = f"({share.groups}, {min(share.columns, power_of_two(span.width))})"
+        shape = f"({partition.groups}, {min(partition.columns, power_of_two(span.width))})"
         tile = printer.assign(
             f"tl.where(group_mask & {columns}_mask, {value}, tl.zeros({shape}, tl.float32))"
         )
-        tiles.append(Tile(span.start, tile, columns, f"group_mask & {columns}_mask"))
-    return Printed("\n".join(printer.lines), tuple(tiles))
+        tiles.append(PrintedTile(span.start, tile, columns, f"group_mask & {columns}_mask"))
+    return PrintedCode("\n".join(printer.lines), tuple(tiles))
 
 
-def print_columns(*rows: Row, row_mask: str | None = None) -> Printed:
+def print_columns(*rows: Row, row_mask: str | None = None) -> PrintedCode:
     """Any columns of rows with one group, a tile for each. `row`, `step`, `columns` and its mask are in scope."""
     printer, tiles = TritonPrinter(row_mask), []
     printer.lines.append("group, group_mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)")
@@ -104,26 +105,28 @@ def print_columns(*rows: Row, row_mask: str | None = None) -> Printed:
                     f"{own}_mask = columns_mask & ({own} >= 0) & ({own} < {span.width})",
                 ]
             tile = printer.assign(f"tl.where({own}_mask, {printer.name(span.value, own)}, {tile})")
-        tiles.append(Tile(0, tile, "columns", "columns_mask"))
-    return Printed("\n".join(printer.lines), tuple(tiles))
+        tiles.append(PrintedTile(0, tile, "columns", "columns_mask"))
+    return PrintedCode("\n".join(printer.lines), tuple(tiles))
 
 
-def print_factor(fused: FusedPrologue) -> Printed:
-    """`row`, its mask and the total of each sum are in scope."""
+def print_factor(factor: Expression, sums: Iterable[Sum]) -> PrintedCode:
+    """The factor of a fused prologue. `row`, its mask and the total of each sum are in scope."""
     printer = TritonPrinter(row_mask="row_mask")
-    printer.known = {(each, False): f"total{index}" for index, each in enumerate(fused.sums)}
-    name = printer.name(fused.factor, "columns")
-    return Printed("\n".join(printer.lines), (Tile(0, name, "columns", "row_mask"),))
+    printer.known = {(each, False): f"total{index}" for index, each in enumerate(sums)}
+    name = printer.name(factor, "columns")
+    return PrintedCode("\n".join(printer.lines), (PrintedTile(0, name, "columns", "row_mask"),))
 
 
-def print_epilogue(value: Expression, in_branch: bool = False) -> Printed:
-    """`row`, `columns`, their masks and the products are in scope.
+def print_epilogue(value: Expression, in_branch: bool = False) -> PrintedCode:
+    """An output of a matmul. `row`, `columns`, their masks and the products are in scope.
 
     Triton refuses a branch that gives a name from before it another shape, so a branch has names of its own.
     """
     printer = TritonPrinter(row_mask="row_mask", prefix="e" if in_branch else "v")
     name = printer.name(value, "columns")
-    return Printed("\n".join(printer.lines), (Tile(0, name, "columns", "row_mask & columns_mask"),))
+    return PrintedCode(
+        "\n".join(printer.lines), (PrintedTile(0, name, "columns", "row_mask & columns_mask"),)
+    )
 
 
 @dataclass(frozen=True)
@@ -134,24 +137,26 @@ class PrintedHeads:
     """They read only weights."""
     loads: list[str]
     arithmetic: list[str]
-    tiles: tuple[Tile, ...]
+    tiles: tuple[PrintedTile, ...]
 
 
-def print_heads(rows: Sequence[Row], height: int, least_columns: int, warps: int) -> PrintedHeads:
+def print_heads(rows: Sequence[Row], height: int, min_columns: int, warps: int) -> PrintedHeads:
     """Each row as one whole tile, whose `height` goes over tokens or over groups.
 
     `row`, `position` and `group` are in scope, and are all in range. `group_mask` is for the stores.
     """
     printer = _HeadPrinter(height)
-    tiles = {row: printer.tile(row, least_columns) for row in dict.fromkeys(rows)}
+    tiles = {row: printer.tile(row, min_columns) for row in dict.fromkeys(rows)}
     tables, loads = printer.tables, printer.loads
-    if (len(tables) + len(loads)) * height * least_columns > 32 * warps * _MOST_LOADED:
+    if (len(tables) + len(loads)) * height * min_columns > 32 * warps * _MAX_PRELOADED:
         tables, loads = [], []
     arithmetic = [line for line in printer.lines if line not in tables + loads]
     return PrintedHeads(printer.indices + tables, loads, arithmetic, tuple(tiles[row] for row in rows))
 
 
 class TritonPrinter:
+    """Gives each distinct expression one statement."""
+
     def __init__(self, row_mask: str | None, prefix: str = "v") -> None:
         self.row_mask, self.prefix = row_mask, prefix
         self.lines: list[str] = []
@@ -162,12 +167,12 @@ class TritonPrinter:
         self.lines.append(f"{name} = {text}")
         return name
 
-    def columns(self, width: int, most: float = math.inf) -> str:
+    def columns(self, width: int, limit: float = math.inf) -> str:
         if width not in self.known:
             name = self.known[width] = f"columns{width}"
-            skipped = f"tl.program_id(2) * {most} + " * (most < width)
+            skipped = f"tl.program_id(2) * {limit} + " * (limit < width)
             self.lines += [
-                f"{name} = {skipped}tl.arange(0, {min(most, power_of_two(width))})[None, :]",
+                f"{name} = {skipped}tl.arange(0, {min(limit, power_of_two(width))})[None, :]",
                 f"{name}_mask = {name} < {width}",
             ]
         return self.known[width]
@@ -188,16 +193,12 @@ class TritonPrinter:
                 if all(isinstance(operand, Constant) for operand in operands):
                     names[0] = f"tl.full((1, 1), {names[0]}, tl.float32)"
                 text = expression.format("triton", names)
-            case Sum(spans, True):
+            case Sum(spans, largest):
                 inner = [(self.columns(span.width), span.value) for span in spans]
-                terms = [
-                    f'tl.where({own}_mask, {self.name(value, own)}, float("-inf"))' for own, value in inner
-                ]
-                text = reduce("tl.maximum({}, {})".format, (f"tl.max({term}, 1)[:, None]" for term in terms))
-            case Sum(spans):
-                inner = [(self.columns(span.width), span.value) for span in spans]
-                terms = [f"tl.where({own}_mask, {self.name(value, own)}, 0.0)" for own, value in inner]
-                text = " + ".join(f"tl.sum({term}, 1)[:, None]" for term in terms)
+                padding = 'float("-inf")' if largest else "0.0"
+                terms = [f"tl.where({own}_mask, {self.name(value, own)}, {padding})" for own, value in inner]
+                reduction, joined = ("max", "tl.maximum({}, {})") if largest else ("sum", "{} + {}")
+                text = reduce(joined.format, (f"tl.{reduction}({term}, 1)[:, None]" for term in terms))
         self.known[key] = self.assign(text)
         return self.known[key]
 
@@ -218,6 +219,8 @@ class TritonPrinter:
 
 
 class _HeadPrinter(TritonPrinter):
+    """Prints all of a row's spans in one tile, and keeps the loads apart from the arithmetic."""
+
     def __init__(self, height: int) -> None:
         super().__init__(row_mask=None)
         self.height = height
@@ -225,14 +228,14 @@ class _HeadPrinter(TritonPrinter):
         self.tables: list[str] = []
         self.loads: list[str] = []
 
-    def tile(self, row: Row, least_columns: int) -> Tile:
-        size = max(least_columns, power_of_two(row.width))
+    def tile(self, row: Row, min_columns: int) -> PrintedTile:
+        size = max(min_columns, power_of_two(row.width))
         value = f"tl.zeros(({self.height}, {size}), tl.float32)"
         for span in row.spans:
             columns = self.placed(span.start, span.width, size)
             value = self.assign(f"tl.where({columns}_mask, {self.name(span.value, columns)}, {value})")
         columns = self.placed(0, row.width, size)
-        return Tile(0, value, columns, f"group_mask & {columns}_mask")
+        return PrintedTile(0, value, columns, f"group_mask & {columns}_mask")
 
     def placed(self, start: int, width: int, size: int) -> str:
         """A span's column numbers, at its place in a tile. Loads of one shape get one layout, and need no exchange."""
@@ -244,7 +247,7 @@ class _HeadPrinter(TritonPrinter):
             ]
         return self.known[key]
 
-    def columns(self, width: int, most: float = math.inf) -> str:
+    def columns(self, width: int, limit: float = math.inf) -> str:
         return self.placed(0, width, power_of_two(width))
 
     def name(self, expression: Expression, columns: str) -> str:

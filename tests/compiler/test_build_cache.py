@@ -99,7 +99,7 @@ def test_a_weight_byte_a_tokenizer_a_template_and_the_toolchain_change_the_key(
     (model / "additional_chat_templates").mkdir()
     (model / "additional_chat_templates/default.jinja").write_text("{{ messages }}")
     assert changed()
-    for file in "templates/triton/matmul.py.j2", "passes/fuse_rows.py":
+    for file in "templates/triton/matmul/matmul.py.j2", "passes/fuse_rows.py":
         flip_the_last_byte(source / file)
         assert changed(), file
     installed = inputs.version

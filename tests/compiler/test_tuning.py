@@ -102,7 +102,12 @@ def test_cubins_decide_and_those_that_spill_or_overflow_do_not_count(
             stack_bytes=own["stack"],
             main_loop=Loop(own["instructions"], 0),
         )
-        return replace(real, cubin=cubin, candidate=job.candidates[config].as_compiled(cubin, own["shared"]))
+        return replace(
+            real,
+            cubin=cubin,
+            candidate=job.candidates[config],
+            compiled=replace(real.compiled, shared_bytes=own["shared"]),
+        )
 
     monkeypatch.setattr(cubins, "build", build)
     assert cubins.choose_launch(job, None, candidates)[0].candidate.config == order[winner]

@@ -228,10 +228,10 @@ def test_a_prompt_in_narrow_numbers_is_within_their_bound(
 )
 def test_fp16_is_the_only_choice_where_narrow_numbers_are_barred_or_useless(name, target, options):
     kernel = lower(functions("q4_k")[0], 320)
-    [section] = kernel.sections
-    matrices = (replace(section.matrices[0], format=FORMATS[name]),)
+    [output] = kernel.outputs
+    matrices = (replace(output.matrices[0], format=FORMATS[name]),)
     jobs = jobs_for(
-        replace(kernel, sections=(replace(section, matrices=matrices),)), cards()[target], **options
+        replace(kernel, outputs=(replace(output, matrices=matrices),)), cards()[target], **options
     )
     assert {each.arithmetic for job in jobs for each in job.candidates.values()} == {"f16"}
 

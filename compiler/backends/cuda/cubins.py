@@ -10,7 +10,7 @@ from infc.artifact.schema.kernels import CudaKernels, KernelLaunch, TuningRankin
 from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, CompileResult, TritonPool
 from infc.compiler.backends.rankings import is_current, measured_configs
 from infc.errors import InfcError
-from infc.targets.cuda.costs import occupancy
+from infc.targets.cuda.costs import LaunchCost, mean_seconds, occupancy
 from infc.targets.cuda.cubin import Cubin, read_cubin
 from infc.templates.jobs import KernelConfig
 from infc.templates.triton.jobs import Candidate, TritonJob, in_compile_order
@@ -29,8 +29,14 @@ class BuiltLaunch:
     cubin: Cubin
 
     @property
+    def costs(self) -> list[LaunchCost]:
+        """One for each of the job's shapes."""
+        predicted = map(self.candidate.cost, self.job.shapes)
+        return [cost.as_compiled(self.cubin, self.compiled.shared_bytes) for cost in predicted]
+
+    @property
     def fits(self) -> bool:
-        return occupancy(self.candidate.works[0], self.job.card) > 0
+        return occupancy(self.costs[0], self.job.card) > 0
 
     @property
     def is_usable(self) -> bool:
@@ -77,8 +83,7 @@ def build(job: TritonJob, config: KernelConfig, triton: TritonPool) -> BuiltLaun
             f"Triton compiled {job.name} for {job.card.name} to code that may give wrong results: "
             f"{compiled.hazard}. Try Triton 3.7.1, which infc is tested on."
         )
-    cubin = read_cubin(compiled.cubin)
-    return BuiltLaunch(job, candidate.as_compiled(cubin, compiled.shared_bytes), source, compiled, cubin)
+    return BuiltLaunch(job, candidate, source, compiled, read_cubin(compiled.cubin))
 
 
 def choose_launch(
@@ -112,7 +117,7 @@ def choose_launch(
             f"No configuration of the kernel {job.name} fits the {job.card.shared_bytes_per_block:,} bytes of "
             f"shared memory of {job.card.name}. Compile for another target."
         )
-    return min(fitting, key=lambda each: (each.cubin.stack_bytes, each.candidate.seconds(job.card))), False
+    return min(fitting, key=lambda each: (each.cubin.stack_bytes, mean_seconds(each.costs, job.card))), False
 
 
 def cuda_kernels(built: Sequence[BuiltLaunch], kernels: Mapping[str, Sequence[KernelLaunch]]) -> CudaKernels:

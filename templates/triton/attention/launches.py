@@ -1,71 +1,84 @@
-"""The launches of paged attention on a card."""
+"""The launches of paged attention on a card, and the configurations that each may have."""
 
 from collections.abc import Iterator
+from itertools import product
 
-from infc.artifact.schema.kernels import LaunchGrid
-from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
-from infc.formats.weights import round_up
+from infc.artifact.step import MAX_STEP_TOKENS
 from infc.targets.cuda.card import Card
 from infc.templates.jobs import TuningShape
 from infc.templates.kernels import Attention
-from infc.templates.triton.attention import configs as spaces
-from infc.templates.triton.configs import FEW_TOKENS
-from infc.templates.triton.jobs import Candidate, TritonJob, ranked_job
+from infc.templates.render import power_of_two
+from infc.templates.triton.attention.candidate import (
+    DECODING,
+    AttentionCandidate,
+    AttentionConfig,
+    AttentionPart,
+    tile_width_of,
+)
+from infc.templates.triton.configs import FEW_TOKENS, can_use_wgmma
+from infc.templates.triton.jobs import TritonJob, ranked_job
+from infc.templates.triton.rows import row_ops_job
+
+_SMALL_STEPS, _LARGE_STEPS = (1, FEW_TOKENS), (FEW_TOKENS + 1, MAX_STEP_TOKENS)
+_PARTS: dict[AttentionPart, tuple[tuple[int, int], list[tuple[int, int, int]]]] = {
+    "tokens": (_SMALL_STEPS, [(1, 0, 512), (1, 0, 8192), (8, 0, 1024)]),
+    # The decodes may be a large batch, or a long one beside a prompt.
+    "decodes": (_LARGE_STEPS, [(32, 0, 2048), (1, 16, 8192)]),
+    "prompts": (_LARGE_STEPS, [(0, 256, 4096), (0, 2048, 2048)]),
+    "all": ((1, MAX_STEP_TOKENS), [(8, 0, 1024), (0, 512, 2048)]),
+}
+"""Each launch's range of rows, and the decodes, prompt and context of its typical steps."""
 
 
 def attention_jobs(kernel: Attention, card: Card, deterministic: bool) -> Iterator[TritonJob]:
-    def load(decodes: int, prompt: int, context: int) -> TuningShape:
-        return TuningShape(decodes, prompt, min(context, kernel.max_context))
-
-    # Past 16 rows, the decodes may be a large batch, or a long one beside a prompt.
-    classes = {
-        "tokens": ((1, FEW_TOKENS), (load(1, 0, 512), load(1, 0, 8192), load(8, 0, 1024))),
-        "decodes": ((FEW_TOKENS + 1, MAX_STEP_TOKENS), (load(32, 0, 2048), load(1, 16, 8192))),
-        "prompts": ((FEW_TOKENS + 1, MAX_STEP_TOKENS), (load(0, 256, 4096), load(0, 2048, 2048))),
-    }
-    if deterministic:
-        classes = {"all": ((1, MAX_STEP_TOKENS), (load(8, 0, 1024), load(0, 512, 2048)))}
-    for takes, (rows, loads) in classes.items():
-        configs = spaces.attention_configs(kernel, card, takes)
-        candidates = [_candidate(kernel, card, takes, config, loads) for config in configs]
-        if takes == "tokens" and card.overlaps_launches:
-            candidates = _fitting_beside_matmuls(candidates, card)
-        yield ranked_job(kernel, card, takes, rows, loads, candidates)
+    if kernel.outputs:
+        # With few tokens, attention does the row ops itself.
+        yield row_ops_job(kernel, card, "rows", 1 if deterministic else FEW_TOKENS + 1)
+    for part, (rows, typical) in _PARTS.items():
+        if (part == "all") != deterministic:
+            continue
+        shapes = tuple(
+            TuningShape(decodes, prompt, min(end, kernel.max_context)) for decodes, prompt, end in typical
+        )
+        candidates = [
+            AttentionCandidate(kernel, card, config, part) for config in _configs(kernel, card, part)
+        ]
+        if part == "tokens" and card.overlaps_launches:
+            candidates = _fitting_beside_matmuls(candidates, card, shapes[0])
+        yield ranked_job(kernel, card, part, rows, shapes, candidates)
 
 
-def _fitting_beside_matmuls(candidates: list[Candidate], card: Card) -> list[Candidate]:
-    """Timing a launch alone would not show that it cannot start early. Wide heads still get room for a pipeline."""
-    pipelined = (
-        each.works[0].shared_bytes
-        for each in candidates
-        if each.config.stages > 2 and each.config.settings["tile_keys"] >= 32
-    )
-    room = max(card.shared_bytes_per_multiprocessor // 3, min(pipelined))
-    return [each for each in candidates if each.works[0].shared_bytes <= room]
+def _fitting_beside_matmuls(
+    candidates: list[AttentionCandidate], card: Card, shape: TuningShape
+) -> list[AttentionCandidate]:
+    """Keeps those with little enough shared memory to start early, which timing a launch alone would not show."""
+    sized = [(each, each.cost(shape).shared_bytes) for each in candidates]
+    # Wide heads still get room for a pipeline.
+    pipelined = min(size for each, size in sized if each.config.stages > 2 and each.config.tile_keys >= 32)
+    return [each for each, size in sized if size <= max(card.shared_bytes_per_multiprocessor // 3, pipelined)]
 
 
-def _candidate(
-    kernel: Attention, card: Card, takes: str, config: spaces.AttentionConfig, loads: tuple[TuningShape, ...]
-) -> Candidate:
-    """No grid follows the contexts or the sequences. Programs find their own work in the step table."""
-    heads, programs = kernel.cache.heads, spaces.programs_for_a_head(kernel, card, config)
-    tokens = {"tokens": 1, "decodes": 0}.get(takes, config.tile_rows // kernel.group)
-    grid = LaunchGrid(rows_per_program=tokens, programs=programs, second=heads)
-    # A part is each query's result, then each one's log-sum.
-    part_floats = kernel.group * kernel.cache.width + round_up(kernel.group, 16)
-    contexts = {"tokens": FEW_TOKENS, "decodes": MAX_SEQUENCES}.get(takes, 0)
-    scratch = 4 * (programs + contexts) * heads * part_floats if contexts else 0
-    parameters = {
-        "takes": takes,
-        "most_rows": FEW_TOKENS,
-        "part_floats": part_floats,
-        "blended": spaces.blended_at_once(kernel, config),
-        "written": spaces.written_at_once(kernel, config),
-        "unsplit": spaces.UNSPLIT_TILES,
-        "gap": spaces.STARTING_TILES,
-        "prefetched": spaces.PREFETCHED_KEYS,
-    }
-    works = tuple(spaces.attention_work(kernel, card, takes, config, load) for load in loads)
-    return Candidate(
-        "attention", config, grid, works, scratch, contexts * heads, parameters, config.warp_groups
-    )
+def _configs(kernel: Attention, card: Card, part: AttentionPart) -> Iterator[AttentionConfig]:
+    width, min_rows = tile_width_of(kernel), max(16, power_of_two(kernel.group))
+    decoding = part in DECODING
+    # In "all", a lone decode pays for a whole tile.
+    heights = (16,) if decoding else (16, 32) if part == "all" else (16, 32, 64, 128)
+    for rows, keys, warps, stages, programs in product(
+        sorted({max(height, min_rows) for height in heights}),
+        (16, 32, 64, 128),
+        (4, 8),
+        (2, 3, 4),
+        (1, 2, 3, 4) if decoding else (2,),
+    ):
+        # A warp takes 16 rows. With too few the warps share rows, which pays only where registers are short.
+        is_spread = decoding or rows >= 16 * warps or rows <= 32 or width > 128
+        if rows == min_rows or (is_spread and rows * width <= 4096 * warps):
+            for grouped in sorted({False, can_use_wgmma(card, rows, warps)}):
+                yield AttentionConfig(
+                    warps=warps,
+                    stages=stages,
+                    tile_rows=rows,
+                    tile_keys=keys,
+                    programs=programs,
+                    warp_groups=grouped,
+                )

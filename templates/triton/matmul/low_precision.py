@@ -11,17 +11,20 @@ from infc.templates.kernels import Linear
 
 @dataclass(frozen=True)
 class LowPrecisionOperand:
-    """Places count 32-bit words."""
+    """A second form of a matmul's operand, in 8 or 4 bits. Its offsets in scratch memory count 32-bit words."""
 
     arithmetic: Arithmetic
     block: int
     """The activations that share a scale."""
     scale_type: str
     tile_columns: int
-    least_tokens: int
     codes_at: int
     scales_at: int
     end: int
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.scale_type == "e4m3"
 
     @property
     def bits(self) -> int:
@@ -38,10 +41,8 @@ def accumulates_in_f16(kernel: Linear, card: Card) -> bool:
     return _is_for_prompts(kernel) and card.speedup("f16acc") > 1
 
 
-def low_precision_operand(
-    kernel: Linear, card: Card, bits: int, least_tokens: int, start: int
-) -> LowPrecisionOperand | None:
-    """fp8 and fp4 take weights that are stored so. int8 takes any others that are quantised."""
+def low_precision_operand(kernel: Linear, card: Card, bits: int, start: int) -> LowPrecisionOperand | None:
+    """The form that `bits` allows, if any. fp8 and fp4 take weights that are stored so, and int8 the others."""
     if bits > 8 or not _is_for_prompts(kernel) or kernel.columns % SCALE_BLOCK:
         return None
     formats = [format for format in kernel.formats if isinstance(format, QuantizedFormat)]
@@ -57,4 +58,4 @@ def low_precision_operand(
         return None
     scales_at = start + MAX_STEP_TOKENS * kernel.columns * ARITHMETIC_BITS[arithmetic] // 32
     end = scales_at + MAX_STEP_TOKENS * kernel.columns // block // (1 if scale_type == "f32" else 4)
-    return LowPrecisionOperand(arithmetic, block, scale_type, turn, least_tokens, start, scales_at, end)
+    return LowPrecisionOperand(arithmetic, block, scale_type, turn, start, scales_at, end)

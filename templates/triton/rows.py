@@ -1,0 +1,94 @@
+"""The launches that give each row of a step its own programs: row ops, the embedding and recall."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from infc.artifact.schema.kernels import LaunchGrid
+from infc.targets.cuda.card import Card
+from infc.targets.cuda.costs import LaunchCost
+from infc.templates.jobs import TuningShape, shape_of
+from infc.templates.kernels import Attention, Embedding, Kernel, Recall, Rows
+from infc.templates.triton.configs import LaunchConfig
+from infc.templates.triton.jobs import Candidate, TritonJob, max_rows, ranked_job
+from infc.templates.triton.printer import RowPartition, partition_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowConfig(LaunchConfig):
+    tile_columns: int
+
+
+def row_configs(elements: int) -> list[RowConfig]:
+    """A whole tile sits in registers, with 4 to 32 of its values in each thread where that can be."""
+    low, high = (min(32, max(1, elements // (32 * each))) for each in (32, 4))
+    return [
+        RowConfig(warps=warps, tile_columns=elements)
+        for warps in (1, 2, 4, 8, 16, 32)
+        if low <= warps <= high
+    ]
+
+
+@dataclass(frozen=True)
+class RowCandidate(Candidate):
+    """A launch whose programs each load, compute and store one tile, with no loop."""
+
+    config: RowConfig
+
+    def cost(self, shape: TuningShape) -> LaunchCost:
+        config = self.config
+        each = config.tile_columns / config.threads
+        return LaunchCost(
+            programs=shape.rows * self.grid.second * self.grid.third,
+            turns=1,
+            warps=config.warps,
+            registers=min(64, 24 + int(2 * each)),
+            loaded_bytes=8 * config.tile_columns,
+            instructions=60 + 12 * each + 15 * math.log2(config.warps),
+        )
+
+
+def row_job(
+    kernel: Kernel, card: Card, part: str, min_rows: int, candidates: Sequence[RowCandidate]
+) -> TritonJob:
+    shapes = shape_of(kernel, min_rows), shape_of(kernel, max_rows(kernel) // 4)
+    return ranked_job(kernel, card, part, (min_rows, max_rows(kernel)), shapes, candidates)
+
+
+@dataclass(frozen=True)
+class RowOpsCandidate(RowCandidate):
+    partitions: list[RowPartition]
+    """One for each of the kernel's outputs."""
+
+    template = "rows"
+
+    @property
+    def grid(self) -> LaunchGrid:
+        return LaunchGrid(second=len(self.partitions), third=max(each.parts for each in self.partitions))
+
+
+def row_ops_job(kernel: Rows | Attention, card: Card, part: str = "", min_rows: int = 1) -> TritonJob:
+    partitions = list(map(partition_of, kernel.outputs))
+    configs = row_configs(max(each.size for each in partitions))
+    return row_job(
+        kernel,
+        card,
+        part,
+        min_rows,
+        [RowOpsCandidate(kernel, card, config, partitions) for config in configs],
+    )
+
+
+@dataclass(frozen=True)
+class LookupCandidate(RowCandidate):
+    width: int
+
+    @property
+    def grid(self) -> LaunchGrid:
+        return LaunchGrid(second=-(-self.width // self.config.tile_columns))
+
+
+def lookup_job(kernel: Embedding | Recall, card: Card, width: int) -> TritonJob:
+    return row_job(
+        kernel, card, "", 1, [LookupCandidate(kernel, card, config, width) for config in row_configs(512)]
+    )

@@ -1,0 +1,1 @@
+"""The Triton kernel that chooses tokens."""
