@@ -9,7 +9,7 @@ from pathlib import Path
 from infc.selftest.tasks import CaseSkipped, CheckSummary, SpeedFigure
 
 
-def case(ctx, sampling, marks=None):
+def case(ctx, how, marks=None):
     yield SpeedFigure("kernel", "before", 1e-6)
     if marks:
         # It goes on only once as many others have started.
@@ -19,13 +19,13 @@ def case(ctx, sampling, marks=None):
             time.sleep(0.01)
         alive = sum(Path("/proc", mark.name).exists() for mark in folder.iterdir())
         yield CheckSummary(own.name, alive, "")
-    if sampling == "hangs":
+    if how == "hangs":
         print("Running linear_few with 7 rows.", file=sys.stderr, flush=True)
         time.sleep(600)
-    if sampling == "crashes":
+    if how == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
-    if sampling == "raises":
+    if how == "raises":
         (Path.home() / "my secret folder" / "absent.txt").read_text()
-    if sampling == "skips":
+    if how == "skips":
         raise CaseSkipped("Not here.")
-    yield CheckSummary("kernels", 3, "", ("linear, 7 rows",) * (sampling == "is wrong"))
+    yield CheckSummary("kernels", 3, "", ("linear, 7 rows",) * (how == "is wrong"))
