@@ -3,12 +3,18 @@
 import json
 import os
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import sysconfig
+from contextlib import suppress
+from pathlib import Path
 
+import huggingface_hub
 import pytest
 
+import manual
 import support
 
 pytestmark = pytest.mark.slow
@@ -88,6 +94,62 @@ def test_an_installed_copy_compiles_and_runs(
         run(command, "run", "out", *question, cwd=tmp_path)
         == support.infc_command("run", cpu_artifact, *question).stdout
     )
+
+
+def follow(script, checkout, home):
+    """Run a page's commands in a new clone and home folder, on a free port. pip finds the dependencies installed."""
+    packages = Path(sysconfig.get_path("purelib", vars={"base": home / "infc-env"}))
+    packages.mkdir(parents=True)
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        script = script.replace("8000", str(listener.getsockname()[1]))
+    run("git", "clone", checkout, home / "infc")
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {
+        "HOME": home,
+        "HF_HOME": huggingface_hub.constants.HF_HOME,
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    }
+    options = {"cwd": home / "infc", "env": environment, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        ["bash", "-exo", "pipefail", "-c", script], start_new_session=True, **options
+    ) as shell:
+        try:
+            printed = shell.communicate(timeout=480)[0]
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert shell.returncode == 0, printed
+    return printed
+
+
+def test_the_commands_of_the_readme_work(checkout, tmp_path):
+    """The server goes to the background, until its page has been fetched."""
+    prelude = """
+        python3 -m venv ~/infc-env; . ~/infc-env/bin/activate
+        infc() {
+            [ "$1" = serve ] || { command infc "$@"; return; }
+            ~/infc-env/bin/infc "$@" --port 8000 > /dev/null &
+            curl --retry 120 --retry-delay 1 --retry-connrefused --silent --fail http://localhost:8000
+            kill $! && wait $!
+        }
+    """
+    printed = follow(prelude + "".join(manual.code_blocks("README.md", "sh")), checkout, tmp_path)
+    assert printed.count("is Paris") == 2 and "</html>" in printed and "sm_120" in printed
+
+
+def test_the_rehearsal_of_the_tutorial_works(checkout, tmp_path):
+    """Its step with an agent is in `test_real_agents.py`."""
+    steps = [step for step in manual.code_blocks("docs/tutorial.md", "sh") if "claude " not in step]
+    printed = follow("".join(steps), checkout, tmp_path)
+    for phrase in (
+        "is Paris",
+        "is Rome",
+        '"model":"office"',
+        "route=/v1/chat/completions",
+        "infc_output_tokens_total",
+    ):
+        assert phrase in printed.replace('": "', '":"')
+    assert list((tmp_path / "office/kv-cache").glob("pages-v1/*"))
 
 
 def test_selftest_rehearses_offline_from_a_bare_checkout(checkout, python):

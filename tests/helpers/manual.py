@@ -49,7 +49,7 @@ def _table(options):
 def command_reference():
     shared = {
         "Engine options": ENGINE_SECTIONS["Engine options"],
-        "Build options": [*BUILD_SECTION.values()][0],
+        "Build options": next(iter(BUILD_SECTION.values())),
     }
     parts = []
     for path, command in commands():

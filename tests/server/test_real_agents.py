@@ -14,6 +14,7 @@ from itertools import pairwise
 
 import pytest
 
+import manual
 import mcp_server
 import scripted
 import support
@@ -24,6 +25,9 @@ CONTEXT = 65536
 MCP_COMMAND = [sys.executable, mcp_server.__file__]
 BEFORE, AFTER = "tide: unknown\n", 'tide: "06:42" \\ Köln 😀\n'
 PATCH = f"*** Begin Patch\n*** Update File: notes.txt\n@@\n-{BEFORE}+{AFTER}*** End Patch\n"
+QUIET_CLAUDE = dict.fromkeys(
+    ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "DISABLE_TELEMETRY", "DISABLE_AUTOUPDATER"), "1"
+)
 DONE = "The notes are up to date."
 
 
@@ -38,7 +42,9 @@ def served(tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("agents")
     learnt = tokenizers.ByteLevelBPETokenizer()
-    learnt.train([str(path) for path in sorted(support.ROOT.glob("docs/*.md"))], 4000, 1, show_progress=False)
+    learnt.train(
+        [str(path) for path in sorted(support.ROOT.glob("docs/**/*.md"))], 4000, 1, show_progress=False
+    )
     tokenizer = tokenizers.Tokenizer.from_str(learnt.to_str())
     tokenizer.add_special_tokens(scripted.CONTROLS)
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in scripted.MARKERS])
@@ -177,10 +183,18 @@ def claude(session, *arguments, input=""):
         ANTHROPIC_MODEL="local",
         CLAUDE_CODE_MAX_CONTEXT_TOKENS=str(CONTEXT),
         ENABLE_TOOL_SEARCH="true",
-        CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1",
-        DISABLE_TELEMETRY="1",
-        DISABLE_AUTOUPDATER="1",
+        **QUIET_CLAUDE,
     )
+
+
+@needs("claude")
+def test_the_agent_of_the_tutorial_writes_its_file(session):
+    [step] = [step for step in manual.code_blocks("docs/tutorial.md", "sh") if "claude " in step]
+    file = session.project / "project/hello.py"
+    session.calls = [("Write", {"file_path": str(file), "content": 'print("Moin")'})]
+    script = step.replace("http://localhost:8000", session.url)
+    done = session.run("bash", "-ec", script, AGENT_KEY="made-up", CONTEXT=str(CONTEXT), **QUIET_CLAUDE)
+    assert done.stdout.splitlines() == [DONE, "Moin"], done.stderr
 
 
 @needs("claude")

@@ -1,11 +1,11 @@
-"""Writes the tables of docs/fields.md from the server's own: `python tests/helpers/server/field_docs.py`."""
+"""Writes the tables of docs/reference/request-fields.md from the server's own. Run it as a script."""
 
 from pathlib import Path
 
 from infc.runtime.server.fields.parser import EVERY_API, Honoured, Ignored, Refused
 from infc.runtime.server.fields.table import FIELDS, TABLE
 
-PAGE = Path(__file__).parents[3] / "docs" / "fields.md"
+PAGE = Path(__file__).parents[3] / "docs/reference/request-fields.md"
 START = "## Honoured\n"
 
 
