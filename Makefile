@@ -7,12 +7,14 @@ KIT_PYTHON ?= 3.12
 MODEL ?= EleutherAI/pythia-14m
 ONLY ?=
 MOST_MB ?= 55
+# For make test-all: the Unix time after which no exhaustive test starts.
+DEADLINE ?= 9999999999
 BIN := .venv/bin
 READY := .venv/ready
 FREEZER := build/freezer
 CONFINED := $(BIN)/python benchmarks/local_cluster.py
 
-.PHONY: setup demo test test-slow test-cluster test-thorough lint lint-workflow audit card-kit binary
+.PHONY: setup demo test test-slow test-cluster test-thorough test-all lint lint-workflow audit card-kit binary
 
 setup: $(READY)
 
@@ -37,6 +39,10 @@ test-cluster: $(READY)
 	$(CONFINED) $(BIN)/pytest -q -m confined
 
 test-thorough: test-slow test-cluster
+
+# For CI: all but test-cluster's in one run, so that they share builds. A third worker fills the others' waits.
+test-all: $(READY)
+	$(BIN)/pytest -q -n 3 --dist loadgroup --no-loadscope-reorder -m "not confined" --deadline $(DEADLINE)
 
 audit: $(READY)
 	$(BIN)/python benchmarks/targets.py

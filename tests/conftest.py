@@ -186,6 +186,14 @@ def cards_artifact(once, shared):
 
 
 @pytest.fixture
+def fresh_cache(shared, tmp_path):
+    """A build cache that has no artifacts or weights, but shares the run's compiled kernels."""
+    (tmp_path / "cache/builds-v1").mkdir(parents=True)
+    (tmp_path / "cache/builds-v1/kernels").symlink_to(shared / "cache/builds-v1/kernels")
+    return tmp_path / "cache"
+
+
+@pytest.fixture
 def copy_of(tmp_path):
     return lambda folder: shutil.copytree(folder, tmp_path / folder.name)
 

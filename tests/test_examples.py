@@ -105,7 +105,9 @@ def check_out(step, model, workspace):
 
 
 @pytest.mark.skipif(not shutil.which("git-lfs"), reason="It needs git-lfs.")
-def test_the_workflow_packs_a_model_from_git_lfs_and_then_takes_it_from_its_cache(checkpoint, tmp_path):
+def test_the_workflow_packs_a_model_from_git_lfs_and_then_takes_it_from_its_cache(
+    checkpoint, fresh_cache, tmp_path
+):
     """Its own shell steps but the install, on a toy."""
     workflow = yaml.safe_load((EXAMPLES / "compile.yml").read_text())
     steps = {step["name"]: step["run"] for step in workflow["jobs"]["compile"]["steps"] if "run" in step}
@@ -118,7 +120,7 @@ def test_the_workflow_packs_a_model_from_git_lfs_and_then_takes_it_from_its_cach
 
     def run_steps(runner, *names):
         runner.mkdir()
-        own = {"MODEL": "toy", "TARGET": "cpu", "QUANT": "", "INFC_CACHE": tmp_path / "cache"}
+        own = {"MODEL": "toy", "TARGET": "cpu", "QUANT": "", "INFC_CACHE": fresh_cache}
         given = {"RUNNER_TEMP": runner, "GITHUB_OUTPUT": runner / "output"}
         env = workflow["env"] | own | given | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
         done = [run("bash", "-eo", "pipefail", "-c", steps[name], cwd=workspace, env=env) for name in names]

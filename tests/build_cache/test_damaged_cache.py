@@ -22,11 +22,9 @@ from infc.files.safetensors import StoredTensor
 
 
 @pytest.fixture(autouse=True)
-def own_cache(shared, tmp_path, monkeypatch):
-    """It has only the run's kernels, and treats the small test files as it treats large ones."""
-    (tmp_path / "cache/builds-v1").mkdir(parents=True)
-    (tmp_path / "cache/builds-v1/kernels").symlink_to(shared / "cache/builds-v1/kernels")
-    monkeypatch.setenv("INFC_CACHE", str(tmp_path / "cache"))
+def own_cache(fresh_cache, monkeypatch):
+    """It treats the small test files as it treats large ones."""
+    monkeypatch.setenv("INFC_CACHE", str(fresh_cache))
     monkeypatch.setattr(hashes, "_MIN_CACHED_BYTES", 1000)
 
 

@@ -49,8 +49,31 @@ def test_a_case_with_narrow_prompts(tmp_path, name, target, narrow):
     assert_runs_every_launch_and_passes(Artifact(tmp_path / "out"), narrow)
 
 
-@pytest.mark.parametrize("target", ["rtx3090", "rtx4090", "h100", "rtx5090"])
-@pytest.mark.parametrize("name", SMALL)
+TARGETS = "rtx3090", "rtx4090", "h100", "rtx5090"
+FIRST_TARGET = {
+    "qwen3-q4_k-f16": "rtx5090",
+    "gpt2-f16-f16": "rtx3090",
+    "qwen2-bf16-fp8": "rtx4090",
+    "llama-iq4_xs-f16": "rtx5090",
+    "llama-awq-f16": "rtx4090",
+    "qwen3_5_moe_text-q4_k-f16": "rtx3090",
+    "gpt_oss-mxfp4-fp8": "rtx4090",
+    "gemma2-q8_0-f16": "rtx3090",
+    "llama-nvfp4-f16": "rtx5090",
+}
+"""Where each case always runs, if not on the H100. Other tests compile many of the same kernels for these cards."""
+
+
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        pytest.param(
+            name, target, marks=[pytest.mark.exhaustive] * (target != FIRST_TARGET.get(name, "h100"))
+        )
+        for name in SMALL
+        for target in TARGETS
+    ],
+)
 def test_every_case_on_every_architecture(name, target):
     flags = "--device", "simulated", "--target", target, "--only", name, "--skip", "ptx-", "--jobs", "0"
     done = CliRunner().invoke(command_line, ["selftest", *flags])

@@ -78,7 +78,7 @@ def test_every_format_matches_the_evaluator_on_both_back_ends(tmp_path, case, ta
 
 
 @pytest.mark.slow
-def test_every_row_op_matches_pytorch_on_both_back_ends(checkpoint, monkeypatch, tmp_path):
+def test_every_row_op_matches_pytorch_on_both_back_ends(checkpoint, fresh_cache, monkeypatch, tmp_path):
     def forward(self, x):
         heads = x.reshape(1, -1, 4, 16)
         odd = torch.cat([heads[..., 5:].cos(), heads[..., :5].sin().clamp(-0.5, 0.6)], -1)
@@ -88,7 +88,7 @@ def test_every_row_op_matches_pytorch_on_both_back_ends(checkpoint, monkeypatch,
     folder = checkpoint("llama3")
     monkeypatch.setattr(LlamaMLP, "forward", forward)
     artifact = Artifact(
-        infc.compile(folder, "rtx4090", tmp_path / "out", candidates=1, cache_dir=tmp_path / "cache")
+        support.compile_for_here(folder, "rtx4090", tmp_path / "out", candidates=1, cache_dir=fresh_cache)
     )
     [prompt] = support.sequences(9)
     expected = support.reference_logits(support.random_model(*support.FAMILIES["llama3"]), prompt)[-1]

@@ -129,7 +129,9 @@ def test_a_prefill_worker_whose_copy_sticks_is_replaced(whole_artifact, monkeypa
 
 
 def test_a_prefill_worker_with_less_memory_reads_what_it_can(once, deep_checkpoint, whole_artifact):
-    short = once("short", lambda folder: infc.compile(deep_checkpoint, "cpu", folder, max_context=128))
+    short = once(
+        "short", lambda folder: support.compile_for_here(deep_checkpoint, "cpu", folder, max_context=128)
+    )
     with split(whole_artifact, short) as engine:
         assert answers([engine.generate(**LONG[0])]) == answers(alone(whole_artifact, LONG[:1]))
         assert engine.statistics().page_hits["prefill"] == 7

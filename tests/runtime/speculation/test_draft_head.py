@@ -87,7 +87,7 @@ def test_on_two_different_cards_with_linked_weights(monkeypatch, tmp_path):
     model = support.random_model(*support.FAMILIES["qwen3_5"])
     head, [prompt] = support.save_with_draft_head(model, tmp_path / "model"), support.sequences(14)
     options = {"draft": "builtin", "weights": "link", "candidates": 1}
-    artifact = infc.compile(tmp_path / "model", "rtx3090,rtx5090", tmp_path / "out", **options)
+    artifact = support.compile_for_here(tmp_path / "model", "rtx3090,rtx5090", tmp_path / "out", **options)
     driver = SimulatedDriver.for_artifact(Artifact(artifact))
     with infc.Engine(
         artifact, speculate="draft", driver=driver, max_batch=1, weights_from=tmp_path / "model"

@@ -1,4 +1,4 @@
-"""`--strict-skips`, on small test files that skip in each way that pytest has."""
+"""CI's options `--strict-skips` and `--deadline`, on small test files."""
 
 import pytest
 
@@ -15,11 +15,13 @@ SKIPS = {
 }
 
 
-@pytest.fixture
-def fails(pytester, monkeypatch):
+@pytest.fixture(autouse=True)
+def _no_other_plugins(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
 
+
+@pytest.fixture
+def fails(pytester):
     def run(source, reason, *flags):
         pytester.makepyfile(
             test_skip=f"import pytest\nREASON = {reason!r}\n{source}", test_other="def test(): pass"
@@ -45,3 +47,20 @@ def test_only_an_undeclared_skip_fails_and_only_with_the_flag(fails, kind):
 def test_a_skip_for_sample_data_fails_if_the_data_is_there(fails, monkeypatch, tmp_path, source, is_there):
     monkeypatch.setattr(declared_skips, "SAMPLE_DATA", tmp_path if is_there else tmp_path / "absent")
     assert fails(source, declared_skips.NO_SAMPLE_DATA, "--strict-skips") == is_there
+
+
+@pytest.mark.parametrize(
+    ("deadline", "ran"), [(1, ["slow", "quick"]), (2**40, ["slow", "quick", "exhaustive"])]
+)
+def test_slow_files_run_first_and_only_exhaustive_tests_give_way_to_the_deadline(pytester, deadline, ran):
+    pytester.makeini("[pytest]\nmarkers =\n slow\n exhaustive\n xdist_group")
+    pytester.makepyfile(
+        test_a="import pytest\n@pytest.mark.exhaustive\ndef test_exhaustive(): pass\ndef test_quick(): pass",
+        test_b="import pytest\n@pytest.mark.slow\ndef test_slow(): pass",
+    )
+    recorded = pytester.inline_run(
+        "-p", "declared_skips", "-p", "ci_schedule", "--strict-skips", f"--deadline={deadline}"
+    )
+    passed, skipped, failed = recorded.listoutcomes()
+    assert [each.nodeid.partition("::test_")[2] for each in passed] == ran
+    assert (len(skipped), failed) == (3 - len(ran), [])
