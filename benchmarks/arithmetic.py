@@ -26,6 +26,7 @@ from infc.formats.weights import QuantizedFormat
 from infc.ir.evaluator import Evaluator
 from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
+from infc.weights.loader import load_weight
 
 Emulation = Arithmetic | Literal["cpu"]
 ROWS: dict[str, tuple[Emulation, ...]] = {
@@ -72,7 +73,7 @@ def emulated(artifact: Artifact, tokens: np.ndarray, arithmetic: Emulation) -> I
     evaluator = Evaluator(lambda op: weight(op["name"]), pages.size * PAGE_TOKENS)
 
     def weight(name: str) -> PackedMatrix | np.ndarray:
-        found = artifact.weight(name)
+        found = load_weight(artifact, name)
         is_rounded = evaluator.rounding and arithmetic == "int8" and isinstance(found, PackedMatrix)
         return Int8Matrix(**vars(found)) if is_rounded else found
 

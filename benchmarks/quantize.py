@@ -18,6 +18,7 @@ from infc.compiler.frontend.registry import local_copy
 from infc.formats.packing import PackedMatrix
 from infc.host.processor import usable_cores
 from infc.hub.folder import ModelFolder
+from infc.weights.loader import load_weight
 
 
 def squared_errors(checkpoint: Path, artifact: Artifact, wide: Path, narrow: Path) -> np.ndarray:
@@ -28,7 +29,7 @@ def squared_errors(checkpoint: Path, artifact: Artifact, wide: Path, narrow: Pat
     )
     errors = []
     for name in artifact.manifest.program.weights:
-        if isinstance(matrix := artifact.weight(name), PackedMatrix):
+        if isinstance(matrix := load_weight(artifact, name), PackedMatrix):
             theirs = llama_peer.gguf_name(name, len(artifact.manifest.program.layers))
             assert after[theirs].tensor_type.name.lower() == matrix.format.name, (
                 "the two chose different formats"

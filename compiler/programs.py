@@ -53,8 +53,7 @@ def trace_programs(inputs: BuildInputs, dump: Path | None) -> dict[str, TracedPr
     reading = ReadOptions(real, options.max_context, options.rope_scaling, inputs.chat_template, generation)
     model = read_model(checkpoint := inputs.checkpoints["model"], reading)
     for adapter in inputs.adapters:
-        folder = checkpoint.folder if checkpoint.kind == "pretrained" else None
-        check_prompts(adapter, model.text, folder, is_chosen=inputs.chat_template is not None)
+        check_prompts(adapter, model.text, is_chosen=inputs.chat_template is not None)
     main = compile_program("model", Signature(), checkpoint, model, options, dump, adapters=inputs.adapters)
     programs = {"model": main}
     if options.builtin_draft:

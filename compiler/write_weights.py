@@ -1,4 +1,4 @@
-"""Puts the weights into an artifact: packed, or as recipes for the first load."""
+"""Puts the weights into an artifact: packed, or as links to the checkpoint for the first load to pack."""
 
 import tempfile
 from collections.abc import Mapping
@@ -46,16 +46,10 @@ def write_weights(
         built = build_quantizers(programs, links, Path(scratch), context, for_here=True)
         quantizer = Quantizer(Path(scratch, built[0].file).read_bytes() if built else None)
     for role, part in parts.items():
-        link, places = links[role], [] if part.checkpoint.hub else [part.checkpoint.folder]
+        files, weights = part.checkpoint.folder, part.program.weights
+        paths, hashes = [] if files.hub else [files.path], WatchedBuildCache(context.store.folder)
         for name, path in pack_weights(
-            part.program.weights,
-            link,
-            places,
-            WatchedBuildCache(context.store.folder),
-            quantizer,
-            bulk,
-            context.pool,
-            context.progress,
+            weights, links[role], paths, hashes, quantizer, bulk, context.pool, context.progress
         ):
             bulk.share(path, folder / name)
     return {}, ()
@@ -68,12 +62,12 @@ def build_quantizers(
     context: BuildContext,
     for_here: bool = False,
 ) -> tuple[CpuLibrary, ...]:
-    """None, if the weights' formats need no search."""
+    """Compile the C libraries that quantise these weights. Formats that need no search need none."""
     used = {
         format
         for role, link in links.items()
-        for name, recipe in link.recipes.items()
-        if (format := programs[role].weights[name].format) != recipe.format
+        for name, source in link.sources.items()
+        if (format := programs[role].weights[name].format) != source.format
     }
     if not (formats := [format for name, format in FORMATS.items() if name in used and needs_search(format)]):
         return ()
@@ -83,22 +77,17 @@ def build_quantizers(
 
 
 def _link(part: TracedProgram) -> CheckpointRef:
-    recipes = {
-        name: part.source.recipe(op) for name, op in part.weight_ops.items() if "tensor" in op.attributes
-    }
-    checkpoint, needed = part.checkpoint, {file for recipe in recipes.values() for file in recipe.files}
+    ops, checkpoint, folder = part.weight_ops, part.checkpoint, part.checkpoint.folder
+    sources = {name: part.source.weight_source(op) for name, op in ops.items() if "tensor" in op.attributes}
+    needed = {file for source in sources.values() for file in source.files}
     files = {name: file for name, file in checkpoint.weight_files.items() if name in needed}
     return CheckpointRef(
-        hub=checkpoint.hub,
-        revision=checkpoint.revision,
-        files=files,
-        recipes=recipes,
-        subfolder=checkpoint.subfolder,
+        hub=folder.hub, revision=folder.revision, subfolder=folder.subfolder, files=files, sources=sources
     )
 
 
 def _write_constants(part: TracedProgram, folder: Path) -> None:
-    """What the model's code computes, such as the rotary tables, and the adapters' matrices."""
+    """Write what the model's code computes, such as the rotary tables, and the adapters' matrices."""
     weights = part.program.weights
     if names := [name for name, op in part.weight_ops.items() if "tensor" not in op.attributes]:
         path = folder / str(weights[names[0]].file)

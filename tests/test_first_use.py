@@ -14,6 +14,7 @@ import pytest
 import infc
 import support
 from infc.artifact.reader import Artifact
+from infc.weights.loader import load_weight
 
 
 def test_weights_hold_one_descriptor_for_each_file_and_only_while_they_live(cpu_artifact):
@@ -23,7 +24,7 @@ def test_weights_hold_one_descriptor_for_each_file_and_only_while_they_live(cpu_
 
     artifact, before = Artifact(cpu_artifact), descriptors()
     stored = artifact.manifest.program.weights
-    weights = list(map(artifact.weight, stored))
+    weights = [load_weight(artifact, name) for name in stored]
     assert descriptors() - before == len({each.file for each in stored.values()}) < len(weights)
     weights.clear()
     assert descriptors() == before

@@ -105,7 +105,7 @@ class BuildInputs(BuildSettings):
         models = {
             program: [
                 {name: file.sha256 for name, file in (each.small_files | each.weight_files).items()},
-                linked and [each.hub, each.revision],
+                linked and [each.folder.hub, each.folder.revision],
             ]
             for program, each in self.checkpoints.items()
         }

@@ -8,9 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from infc.artifact.schema.program import Task, argument_names
-from infc.compiler.frontend.common.checkpoint import Checkpoint
+from infc.compiler.frontend.common.checkpoint import Checkpoint, SmallTensorReader
 from infc.compiler.frontend.common.imported_model import ImportedModel
-from infc.compiler.frontend.common.small_tensors import SmallTensorReader
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.program import CompiledProgram
 from infc.compiler.quant_overrides import overridden
@@ -31,12 +30,12 @@ def pass_options(
         tensor: [tensor, *source.aliases.get(tensor, ())]
         for tensor in (op["tensor"] for op in packed_weights(source.module))
     }
-    for tensor in names.keys() & source.recipes.keys():
-        names[tensor].append(source.recipes[tensor].tensor)
-    tensors = SmallTensorReader(checkpoint)
+    for tensor in names.keys() & source.weight_sources.keys():
+        names[tensor].append(source.weight_sources[tensor].tensor.name)
+    tensors = SmallTensorReader(checkpoint.folder)
 
     def read(weight: Op) -> np.ndarray:
-        return tensors.values(source.recipe(weight), weight.result.type.shape)
+        return tensors.values(source.weight_source(weight), weight.result.type.shape).astype(np.float32)
 
     return PassOptions(
         source.max_context,
@@ -45,7 +44,7 @@ def pass_options(
         options.kv,
         source.column_places,
         overridden(options.quant_override if task == "generate" else (), names),
-        read if source.recipes and not options.force_kv else None,
+        read if source.weight_sources and not options.force_kv else None,
         frees_windows=task == "generate",
         keeps_hidden=options.builtin_draft,
         low_precision=options.activation_bits != 16 and not options.deterministic,

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-import numpy as np
 from pydantic import ValidationError
 
 from infc.artifact.format4 import read_format4
@@ -25,10 +24,7 @@ from infc.errors import DamagedArtifact, InfcError, explain_validation_error
 from infc.files.records import FileDigest
 from infc.files.safetensors import refuse_lfs_pointer
 from infc.files.weight_files import WeightFile
-from infc.formats.packing import PackedMatrix
-from infc.formats.weights import FORMATS
 from infc.utils.paths import user_path
-from infc.utils.progress import Progress, silent
 
 REMEDY = "Copy the artifact again, or rebuild it with `infc compile`."
 _Taken = TypeVar("_Taken")
@@ -86,7 +82,10 @@ class Artifact:
             self.check_runs()
 
     def _open_no_files(self) -> None:
-        self._linked_files: dict[str, tuple[Path, FileDigest]] = {}
+        self.linked_files: dict[str, tuple[Path, FileDigest]] = {}
+        """The weight files that `infc.weights.loader` has packed into the build cache."""
+        self.random_weight: Callable[[str, str, tuple[int, ...]], Any] | None = None
+        """If set, the loader makes random weights with it, from a name, a format and a shape."""
         self._open_files: WeakValueDictionary[str, WeightFile] = WeakValueDictionary()
         self._opening: dict[str, threading.Lock] = {}
 
@@ -127,11 +126,11 @@ class Artifact:
 
     def place(self, name: str) -> Path:
         """Where a file should be."""
-        return self._linked_files[name][0] if name in self._linked_files else self._folder / name
+        return self.linked_files[name][0] if name in self.linked_files else self._folder / name
 
     def stored(self, name: str) -> FileDigest | None:
         """What a file should hold."""
-        return self._linked_files[name][1] if name in self._linked_files else self.manifest.files.get(name)
+        return self.linked_files[name][1] if name in self.linked_files else self.manifest.files.get(name)
 
     def _damaged(self, problem: str) -> DamagedArtifact:
         """The error for a file that is not right, which may be because the folder now has another artifact."""
@@ -168,7 +167,7 @@ class Artifact:
         return self._checked(name, lambda path, stored: path)
 
     def file(self, name: str, rehash: bool = False) -> Path:
-        """The path of a file that is right at this moment. To use its contents, call `read` or `weight`."""
+        """The path of a file that is right at this moment. To use its contents, call `read` or `mapped`."""
         describe = BuildCache(rehash=rehash).describe
         return self._checked(name, lambda path, stored: path if describe(path) == stored else None)
 
@@ -188,37 +187,11 @@ class Artifact:
     def ptx(self, launch: KernelLaunch) -> bytes:
         return lzma.decompress(self.read(launch.ptx))
 
-    def make_linked_weights(self, program: str, progress: Progress = silent) -> list[str]:
-        """The names of a program's files that lie in the build cache, not in the artifact."""
-        if program not in self.manifest.links:
-            return []
-        weights, recipes = self.manifest.programs[program].weights, self.manifest.links[program].recipes
-        names = sorted({str(weights[name].file) for name in recipes})
-        if not all(map(self.stored, names)):
-            from infc.weights.loader import make_weights
-
-            self._linked_files |= make_weights(self, program, progress)
-        return names
-
-    def weight_file(self, name: str, program: str = "model") -> WeightFile | None:
-        """The file that holds a weight, or None for a random one. All who use it share one mapping."""
-        if (file := self.manifest.programs[program].weights[name].file) is None:
-            return None
-        if not self.stored(file):
-            self.make_linked_weights(program)
-        with self._opening.setdefault(file, threading.Lock()):
-            opened = self._open_files.get(file)
+    def mapped(self, name: str) -> WeightFile:
+        """A weight file in memory. All who use it share one mapping."""
+        with self._opening.setdefault(name, threading.Lock()):
+            opened = self._open_files.get(name)
             if opened is None or not opened.is_whole():
-                opened = self._checked(file, partial(WeightFile.open, hashes=BuildCache().hashes))
-                self._open_files[file] = opened
+                opened = self._checked(name, partial(WeightFile.open, hashes=BuildCache().hashes))
+                self._open_files[name] = opened
         return opened
-
-    def weight(self, name: str, program: str = "model") -> PackedMatrix | np.ndarray:
-        weight = self.manifest.programs[program].weights[name]
-        if (file := self.weight_file(name, program)) is None:
-            from infc.weights.random_weights import random_weight
-
-            return random_weight(name, weight.format, weight.shape)
-        if weight.format == "table":
-            return file.tensor(name)
-        return PackedMatrix(FORMATS[weight.format], weight.shape[0], weight.shape[1], file.tensor(name))

@@ -50,7 +50,10 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "random_weights": any(weight.file is None for weight in program.weights.values()),
         "kv_formats": sorted(set(paged.values())),
         "kv_layers": kv_layers,
-        "links": {role: link.model_dump(exclude={"recipes"}) for role, link in manifest.links.items()},
+        "links": {
+            role: link.model_dump(exclude={"sources", "format4_keys"})
+            for role, link in manifest.links.items()
+        },
         "split": "hand" if planning.by_hand else planning.goal,
         "kv_tokens": tokens,
         "window": program.window,

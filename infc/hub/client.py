@@ -1,4 +1,4 @@
-"""Makes requests to the Hugging Face hub, repeats those that fail for a passing reason, and explains the others."""
+"""Makes requests to the Hugging Face hub, retries those that fail for a transient reason, and explains the others."""
 
 import logging
 import re
@@ -17,9 +17,9 @@ from infc.utils.paths import user_path
 
 MAX_WAIT_SECONDS = 330
 """Seconds, for one request. The hub counts requests in windows of five minutes."""
-_PAUSES = 1, 2, 4, 8, 16
-_PASSING = 408, 429, 500, 502, 503, 504
-_BROKEN_OFF = "ReadError", "ReadTimeout", "RemoteProtocolError"
+_BACKOFF_SECONDS = 1, 2, 4, 8, 16
+_TRANSIENT_STATUSES = 408, 429, 500, 502, 503, 504
+_TRANSIENT_ERRORS = "ReadError", "ReadTimeout", "RemoteProtocolError"
 """Classes of httpx, or of httpx2, whichever the client uses."""
 _Result = TypeVar("_Result")
 
@@ -27,13 +27,17 @@ _Result = TypeVar("_Result")
 class HubError(InfcError):
     """The hub did not answer or did not let us in, so a copy in its cache may serve instead."""
 
-    def __init__(self, problem: str, cause: str, is_passing: bool = False) -> None:
+    def __init__(self, problem: str, cause: str, is_transient: bool = False) -> None:
         super().__init__(f"{problem}: {cause}")
-        self.problem, self.cause, self.is_passing = problem, cause, is_passing
+        self.problem, self.cause, self.is_transient = problem, cause, is_transient
 
 
 def cache_folder(repository: str) -> Path:
-    return user_path(constants.HF_HUB_CACHE).resolve() / f"models--{repository.replace('/', '--')}"
+    from huggingface_hub.file_download import repo_folder_name
+
+    return user_path(constants.HF_HUB_CACHE).resolve() / repo_folder_name(
+        repo_id=repository, repo_type="model"
+    )
 
 
 def cached_blob(repository: str, sha256: str) -> Path | None:
@@ -56,33 +60,35 @@ def request_with_retries(
     problem: str,
     repository: str,
     revision: str | None,
-    patience: float = MAX_WAIT_SECONDS,
+    max_wait: float = MAX_WAIT_SECONDS,
 ) -> _Result:
-    """`problem` starts the error's message. `patience` is the most seconds that the pauses may add up to."""
+    """Make a request, with pauses of up to `max_wait` seconds in all. `problem` starts the error's message."""
     # It imports httpx, which a build from local files does not need.
     from huggingface_hub import errors
 
-    pauses = iter(_PAUSES)
+    pauses = iter(_BACKOFF_SECONDS)
     while True:
         try:
             return request()
         except Exception as error:
             causes = list(_causes(error))
-        answer = next((each.response for each in causes if isinstance(each, errors.HfHubHTTPError)), None)
-        cause = _explain(causes, answer, repository, revision)
+        response = next((each.response for each in causes if isinstance(each, errors.HfHubHTTPError)), None)
+        cause = _explain(causes, response, repository, revision)
         if isinstance(causes[0], errors.RevisionNotFoundError):
             raise InfcError(f"{problem}: {cause}")
-        is_passing = (
-            type(causes[0]).__name__ in _BROKEN_OFF if answer is None else answer.status_code in _PASSING
+        is_transient = (
+            type(causes[0]).__name__ in _TRANSIENT_ERRORS
+            if response is None
+            else response.status_code in _TRANSIENT_STATUSES
         )
-        if not is_passing or (least := next(pauses, None)) is None:
+        if not is_transient or (backoff := next(pauses, None)) is None:
             raise HubError(problem, cause)
-        if (pause := max(least, _wait_asked(answer))) > patience:
-            raise HubError(problem, cause, is_passing=True)
-        what = "broke off" if answer is None else f"answered {answer.status_code}"
+        if (pause := max(backoff, _retry_after(response))) > max_wait:
+            raise HubError(problem, cause, is_transient=True)
+        what = "broke off" if response is None else f"answered {response.status_code}"
         logging.getLogger("infc.hub").warning("The hub %s. Trying again in %.0f s.", what, pause)
         time.sleep(pause)
-        patience -= pause
+        max_wait -= pause
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -91,9 +97,9 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__
 
 
-def _wait_asked(answer: Any) -> float:
-    """The hub has a header of its own. Proxies and mirrors use Retry-After, with seconds or a date."""
-    headers = {} if answer is None else answer.headers
+def _retry_after(response: Any) -> float:
+    """The seconds to wait. The hub has a header of its own; proxies and mirrors use Retry-After, or give a date."""
+    headers = {} if response is None else response.headers
     if spent := re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", "")):
         return float(spent[1]) + 1
     if (after := headers.get("Retry-After", "").strip()).isdecimal():
@@ -103,7 +109,7 @@ def _wait_asked(answer: Any) -> float:
     return 0
 
 
-def _explain(causes: list[BaseException], answer: Any, repository: str, revision: str | None) -> str:
+def _explain(causes: list[BaseException], response: Any, repository: str, revision: str | None) -> str:
     from huggingface_hub import errors
 
     def has(kind: type) -> bool:
@@ -113,21 +119,27 @@ def _explain(causes: list[BaseException], answer: Any, repository: str, revision
     if has(errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE is set, and it is not in the cache. Unset that to download it."
     if has(errors.GatedRepoError):
-        if answer.status_code == 401:
+        if response.status_code == 401:
             return f"the model is gated, and no valid token was sent. Accept its licence at {page}, then {login}."
         return f"the model is gated, and your account has no access to it yet. Accept its licence at {page}."
     if has(errors.RevisionNotFoundError):
         return f"{repository} has no branch, tag or commit named {revision}. Check what follows the @."
     if has(errors.RepositoryNotFoundError):
         return f"there is no such model, or it is private. Check the name; for a private model, {login}."
-    if answer is not None:
-        status, said = answer.status_code, " ".join(answer.headers.get("X-Error-Message", "").split())[:200]
-        wait = f"in {seconds:.0f} seconds" if (seconds := _wait_asked(answer)) > 0 else "later"
+    if response is not None:
+        status, said = (
+            response.status_code,
+            " ".join(response.headers.get("X-Error-Message", "").split())[:200],
+        )
+        wait = f"in {seconds:.0f} seconds" if (seconds := _retry_after(response)) > 0 else "later"
         remedy = {
             401: f"It does not accept your token: {login}.",
             403: "Check that your token may read this model.",
             429: f"That is its rate limit. Try again {wait}; the limit is higher if you {login}.",
-        }.get(status, "It is out of service. Try again later." if status in _PASSING else "Check the name.")
+        }.get(
+            status,
+            "It is out of service. Try again later." if status in _TRANSIENT_STATUSES else "Check the name.",
+        )
         return f"it answered {status}{f' ({said})' if said else ''}. {remedy}"
     error = causes[0]
     if isinstance(error, OSError) and error.strerror:

@@ -1,4 +1,4 @@
-"""The folder of a model's files, which may be the hub's client's copy of a repository's.
+"""The folder of a model's files, which is on a disk or is a repository on the hub.
 
 The hub tells a file's hash and serves parts of it, so a file is downloaded only when its weights have to be packed.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
@@ -17,11 +18,12 @@ import huggingface_hub
 from infc.build_cache.store import BuildCache
 from infc.errors import InfcError
 from infc.files.records import FileDigest
+from infc.files.safetensors import StoredTensor, parse_header, read_header
 from infc.hub.client import cache_folder, cached_blob, download, request_with_retries
 from infc.utils.progress import Progress, silent
 
 _Result = TypeVar("_Result")
-_LONGEST_START = 1 << 26
+_MAX_PREFIX_BYTES = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class ModelFolder:
     is_offline: bool = field(default=False, compare=False)
     branch: str = field(default="main", compare=False)
     """The revision as the user gave it."""
-    recalls_hashes: bool = field(default=False, compare=False)
+    uses_saved_hashes: bool = field(default=False, compare=False)
     """Whether the hashes that the hub once gave stand for files that are absent. A cached build needs no more."""
 
     def __str__(self) -> str:
@@ -51,6 +53,10 @@ class ModelFolder:
     def inner(self, subfolder: str) -> "ModelFolder":
         inside = posixpath.join(self.subfolder, subfolder).rstrip("/") if self.hub else ""
         return replace(self, path=self.path / subfolder, subfolder=inside)
+
+    def pinned(self) -> "ModelFolder":
+        """The same commit, without what was learned about the hub while choosing it."""
+        return ModelFolder(self.path, self.hub, self.revision, self.subfolder)
 
     def glob(self, *patterns: str) -> list[str]:
         """Its files, whether or not they have been downloaded."""
@@ -76,14 +82,15 @@ class ModelFolder:
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
         if self.is_remote(name):
-            return (found.size or 0) if (found := self._metadata(name)) else None
+            return (found.size or 0) if (found := self._request(name, file_metadata)) else None
         return path.stat().st_size if (path := self.path / name).is_file() else None
 
     def describe(self, name: str, store: BuildCache, progress: Progress = silent) -> FileDigest:
-        if self.recalls_hashes and self.is_remote(name):
+        """A file's size and hash, from the hub if it can tell them."""
+        if self.uses_saved_hashes and self.is_remote(name):
             with suppress(OSError, ValueError):
                 return FileDigest.model_validate_json(self._hash_record(name).read_bytes())
-        found = self._metadata(name) if self.is_remote(name) else None
+        found = self._request(name, file_metadata) if self.is_remote(name) else None
         # Only a file in large-file storage is tagged with its SHA-256.
         if not (found and found.size and found.etag and len(found.etag) == 64):
             return store.describe(self.fetch(name), progress=progress)
@@ -117,18 +124,22 @@ class ModelFolder:
                     return got.read()
                 # Some mirrors serve only whole files, of which a header needs only the start.
                 end = offset + count
-                return next(got.iter_bytes(end), b"")[offset:end] if end <= _LONGEST_START else None
+                return next(got.iter_bytes(end), b"")[offset:end] if end <= _MAX_PREFIX_BYTES else None
 
-        if self.is_remote(name) and (data := self._ask(name, request) if count else b"") is not None:
+        if self.is_remote(name) and (data := self._request(name, request) if count else b"") is not None:
             return data
         with self.fetch(name).open("rb") as file:
             file.seek(offset)
             return file.read(count)
 
-    def _metadata(self, name: str) -> "huggingface_hub.HfFileMetadata | None":
-        return self._ask(name, file_metadata)
+    def tensors(self, name: str) -> dict[str, StoredTensor]:
+        """List a safetensors file. The tensors of one that is still on the hub cannot be mapped."""
+        if not self.is_remote(name):
+            return read_header(self.path / name, "Download or copy the checkpoint again.")
+        remedy = f"Choose another copy of the model than {self}."
+        return parse_header(self.path / name, self.size(name) or 0, partial(self.read, name), remedy)
 
-    def _ask(self, name: str, request: Callable[[str], _Result]) -> _Result:
+    def _request(self, name: str, request: Callable[[str], _Result]) -> _Result:
         """`request` takes the file's address."""
         self._require_hub(name)
         hub = str(self.hub)

@@ -34,14 +34,14 @@ def open_snapshot(name: HubName, opener: Callable[[ModelFolder], _Opened]) -> _O
     Without the hub, that is the latest commit for which the cache has all that `opener` asks for. If there is
     none, it is the latest whose weights' hashes are known, since their build may be cached.
     """
-    cache = _Cache(name)
+    cache = _RevisionCache(name)
     try:
         root = _resolve(name, cache, _WAIT_WITH_A_COPY if cache.commits() else MAX_WAIT_SECONDS)
     except HubError as error:
         try:
             return _open_cached(cache, opener, error)
         except HubError:
-            if not (error.is_passing and cache.commits()):
+            if not (error.is_transient and cache.commits()):
                 raise
         root = _resolve(name, cache, MAX_WAIT_SECONDS)
     cache.record(root)
@@ -50,7 +50,7 @@ def open_snapshot(name: HubName, opener: Callable[[ModelFolder], _Opened]) -> _O
     return opened
 
 
-def _resolve(name: HubName, cache: "_Cache", patience: float) -> ModelFolder:
+def _resolve(name: HubName, cache: "_RevisionCache", max_wait: float) -> ModelFolder:
     def request() -> ModelFolder:
         repository, revision = name.repository, name.revision
         if not _COMMIT.fullmatch(revision):
@@ -65,16 +65,20 @@ def _resolve(name: HubName, cache: "_Cache", patience: float) -> ModelFolder:
         return cache.folder(commit, tuple(file.rfilename for file in about.siblings or ()))
 
     problem = f"{name} is not a folder, and the hub did not supply it"
-    return request_with_retries(request, problem, name.repository, name.revision, patience)
+    return request_with_retries(request, problem, name.repository, name.revision, max_wait)
 
 
-def _open_cached(cache: "_Cache", opener: Callable[[ModelFolder], _Opened], error: HubError) -> _Opened:
+def _open_cached(
+    cache: "_RevisionCache", opener: Callable[[ModelFolder], _Opened], error: HubError
+) -> _Opened:
     failures: list[InfcError] = []
     # A hub that will soon answer is waited for, since the weights may turn out to be needed.
-    for recalls_hashes, commit in product([False] if error.is_passing else [False, True], cache.commits()):
+    for uses_saved_hashes, commit in product(
+        [False] if error.is_transient else [False, True], cache.commits()
+    ):
         folder = cache.folder(commit, cache.listing(commit))
         try:
-            opened = opener(replace(folder, is_offline=True, recalls_hashes=recalls_hashes))
+            opened = opener(replace(folder, is_offline=True, uses_saved_hashes=uses_saved_hashes))
         except InfcError as failure:
             failures.append(failure)
             continue
@@ -91,7 +95,7 @@ def _open_cached(cache: "_Cache", opener: Callable[[ModelFolder], _Opened], erro
     raise error
 
 
-class _Cache:
+class _RevisionCache:
     """What the hub's cache knows about one revision of a repository. A cache that cannot be written learns nothing."""
 
     def __init__(self, name: HubName) -> None:

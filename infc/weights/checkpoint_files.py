@@ -28,15 +28,16 @@ def _candidates(link: CheckpointRef, name: str, place: Path) -> Iterator[Path]:
 
 
 def find_checkpoint_file(
-    link: CheckpointRef, name: str, places: Sequence[Path], store: BuildCache, progress: Progress
+    link: CheckpointRef, name: str, search_paths: Sequence[Path], store: BuildCache, progress: Progress
 ) -> Path:
-    """In some folders or files, or with none, on the hub."""
+    """Look in some folders or files, or with none, on the hub."""
     wanted = link.files[name]
-    if places:
-        paths = [path for place in places for path in _candidates(link, name, place) if path.is_file()]
+    if search_paths:
+        paths = [path for place in search_paths for path in _candidates(link, name, place) if path.is_file()]
         if not paths:
             raise InfcError(
-                f"There is no {name} in {' or '.join(map(str, places))}. Give --weights-from the checkpoint's folder."
+                f"There is no {name} in {' or '.join(map(str, search_paths))}. Give --weights-from the "
+                "checkpoint's folder."
             )
     elif link.hub:
         from infc.hub.client import cached_blob, download

@@ -1,27 +1,69 @@
-"""Makes the weight files of an artifact that was compiled with `--weights link`."""
+"""Gives an artifact's weights: mapped from its files, packed from a linked checkpoint, or random."""
 
 import weakref
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import numpy as np
 
 from infc.artifact.libraries import usable_libraries
+from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache, listed_files, pinned
 from infc.build_cache.watched import WatchedBuildCache
 from infc.errors import DamagedArtifact, InfcError
-from infc.files.records import FileDigest
+from infc.files.weight_files import WeightFile
+from infc.formats.packing import PackedMatrix
+from infc.formats.weights import FORMATS
 from infc.host.processor import worker_threads
-from infc.utils.progress import Progress
+from infc.utils.progress import Progress, silent
 from infc.weights.checkpoint_files import find_checkpoint_file
 from infc.weights.quantizer import Quantizer
+from infc.weights.random_weights import random_weight
 from infc.weights.weight_packer import pack_weights, packed_entries
 
-if TYPE_CHECKING:
-    from infc.artifact.reader import Artifact
+
+def load_weight(artifact: Artifact, name: str, program: str = "model") -> PackedMatrix | np.ndarray:
+    """A packed matrix, or a table of floats."""
+    weight = artifact.manifest.programs[program].weights[name]
+    if (file := open_weight_file(artifact, name, program)) is None:
+        return (artifact.random_weight or random_weight)(name, weight.format, weight.shape)
+    if weight.format == "table":
+        return file.tensor(name)
+    return PackedMatrix(FORMATS[weight.format], weight.shape[0], weight.shape[1], file.tensor(name))
 
 
-def check_sources(artifact: "Artifact", program: str, store: BuildCache, progress: Progress) -> list[Path]:
-    """Check what `--weights-from` gives, even if the cache makes it needless. Returns the places to look in."""
+def open_weight_file(artifact: Artifact, name: str, program: str = "model") -> WeightFile | None:
+    """The file that holds a weight, or None for a random one."""
+    if (file := artifact.manifest.programs[program].weights[name].file) is None:
+        return None
+    if not artifact.stored(file):
+        pack_linked_weights(artifact, program)
+    return artifact.mapped(file)
+
+
+def pack_linked_weights(artifact: Artifact, program: str, progress: Progress = silent) -> list[str]:
+    """Make the files of `--weights link` in the build cache, and return their names. They last while it is open."""
+    manifest, store = artifact.manifest, BuildCache()
+    if not (link := manifest.links.get(program)):
+        return []
+    weights = manifest.programs[program].weights
+    names = sorted({str(weights[name].file) for name in link.sources})
+    if all(map(artifact.stored, names)):
+        return names
+    paths, pins = check_sources(artifact, program, store, progress), ExitStack()
+    library = artifact.read(usable_libraries(manifest.quantizers)[0].file) if manifest.quantizers else None
+    weakref.finalize(artifact, pins.close)
+    with worker_threads() as pool:
+        quantizer, hashes = Quantizer(library), WatchedBuildCache()
+        for name, path in pack_weights(weights, link, paths, hashes, quantizer, store, pool, progress):
+            pins.enter_context(pinned(path.parent))
+            artifact.linked_files[name] = path.absolute(), listed_files(path.parent)[path.name]
+    store.trim()
+    return names
+
+
+def check_sources(artifact: Artifact, program: str, store: BuildCache, progress: Progress) -> list[Path]:
+    """Check what `--weights-from` gives, even if the cache makes it needless. Returns the paths to look in."""
     link = artifact.manifest.links[program]
     try:
         for name in link.files if artifact.weights_from else ():
@@ -34,34 +76,14 @@ def check_sources(artifact: "Artifact", program: str, store: BuildCache, progres
     return artifact.weights_from
 
 
-def make_weights(
-    artifact: "Artifact", program: str, progress: Progress
-) -> dict[str, tuple[Path, FileDigest]]:
-    """Where each file lies, and what it holds. They are not pruned while the artifact is open."""
-    manifest, store = artifact.manifest, BuildCache()
-    link, places = manifest.links[program], check_sources(artifact, program, store, progress)
-    library = artifact.read(usable_libraries(manifest.quantizers)[0].file) if manifest.quantizers else None
-    weights, files, pins = manifest.programs[program].weights, {}, ExitStack()
-    weakref.finalize(artifact, pins.close)
-    with worker_threads() as pool:
-        packed = pack_weights(
-            weights, link, places, WatchedBuildCache(), Quantizer(library), store, pool, progress
-        )
-        for name, path in packed:
-            pins.enter_context(pinned(path.parent))
-            files[name] = path.absolute(), listed_files(path.parent)[path.name]
-    store.trim()
-    return files
-
-
-def verify_packed(artifact: "Artifact", program: str, store: BuildCache, progress: Progress) -> int:
+def verify_packed(artifact: Artifact, program: str, store: BuildCache, progress: Progress) -> int:
     """Check the weight files that the cache has packed, for any processor. Returns how many there are."""
     manifest, count = artifact.manifest, 0
     weights, link = manifest.programs[program].weights, manifest.links[program]
     libraries: list[str | None] = [manifest.files[each.file].sha256 for each in manifest.quantizers]
     for quantizer in libraries or [None]:
-        entries = packed_entries(weights, link, quantizer)
-        for done, (file, (key, _)) in enumerate(entries.items(), 1):
+        entries = packed_entries(weights, link, quantizer, store)
+        for done, (file, key, _) in enumerate(entries, 1):
             if not store.was_made("weights", key):
                 continue
             if not store.has("weights", key):

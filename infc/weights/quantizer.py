@@ -12,7 +12,7 @@ from infc.formats.float_quantizers import FLOAT_QUANTIZERS
 from infc.formats.packing import QuantizedFields, pack, pack_dense
 from infc.formats.weights import LANES, DenseFormat, QuantizedFormat, WeightFormat, packed_shape
 
-_SOURCES = [numpy_type(name) for name in ("f32", "f16", "bf16")]
+_INPUT_TYPES = [numpy_type(name) for name in ("f32", "f16", "bf16")]
 
 
 class NotFinite(Exception):
@@ -25,7 +25,7 @@ def needs_search(format: WeightFormat) -> TypeGuard[QuantizedFormat]:
 
 
 def repack(format: QuantizedFormat, fields: QuantizedFields) -> np.ndarray:
-    """The words of rows that are quantised already."""
+    """Pack rows that are quantised already."""
     has_nan = format.is_fp8 and (fields.codes & 127 == 127).any()
     if has_nan or not all(np.isfinite(factors).all() for factors in (fields.scales, fields.offsets)):
         raise NotFinite
@@ -33,16 +33,15 @@ def repack(format: QuantizedFormat, fields: QuantizedFields) -> np.ndarray:
 
 
 class Quantizer:
-    """The search is C, generated from the formats' descriptions. Calls release the GIL."""
+    """Quantises floats. Formats whose scales need a search use a generated C library, which releases the GIL."""
 
     def __init__(self, library: bytes | None) -> None:
-        """Only searched formats need a library."""
         self.identity = hashlib.sha256(library).hexdigest() if library else None
         if library:
             self._library = load_library(library)
 
     def pack(self, format: WeightFormat, rows: np.ndarray) -> np.ndarray:
-        """The words of these rows, padded like the end of a matrix."""
+        """Quantise and pack these rows, padded like the end of a matrix."""
         if isinstance(format, DenseFormat):
             return pack_dense(format, rows).words
         if format.name in FLOAT_QUANTIZERS:
@@ -50,7 +49,7 @@ class Quantizer:
             if not np.isfinite(rows).all():
                 raise NotFinite
             return pack(format, FLOAT_QUANTIZERS[format.name](format, rows)).words
-        if rows.dtype not in _SOURCES:
+        if rows.dtype not in _INPUT_TYPES:
             rows = rows.astype(np.float32)
         if spare := -len(rows) % LANES:
             rows = np.pad(rows, ((0, spare), (0, 0)))
@@ -59,7 +58,11 @@ class Quantizer:
         quantize = self._library[f"quantize_{format.name}"]
         quantize.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_int, ctypes.c_void_p]
         if not quantize(
-            rows.ctypes.data, len(rows) // LANES, rows.shape[1], _SOURCES.index(rows.dtype), words.ctypes.data
+            rows.ctypes.data,
+            len(rows) // LANES,
+            rows.shape[1],
+            _INPUT_TYPES.index(rows.dtype),
+            words.ctypes.data,
         ):
             raise NotFinite
         return words

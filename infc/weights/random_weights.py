@@ -57,7 +57,7 @@ def _random_centred(
     codes = generator.integers(0, 2**format.bits, (rows, columns), np.uint8)
     if format.is_fp8:
         codes[codes & 127 == 127] -= 1
-    least, most = {
+    low, high = {
         "int": (
             0 if format.scale_zero else format.largest_group_scale // 2,
             format.scale_zero + format.largest_group_scale,
@@ -68,7 +68,7 @@ def _random_centred(
     fields = QuantizedFields(
         codes,
         generator.uniform(0.7, 1.3, blocks),
-        group_scales=generator.integers(least, most + 1, groups, np.uint8),
+        group_scales=generator.integers(low, high + 1, groups, np.uint8),
         zeros=generator.integers(-1, 2, blocks) + 2 ** (format.bits - 1),
     )
     scales = fields.scales * deviation / dequantize(format, fields)[:8].std()

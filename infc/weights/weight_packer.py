@@ -14,7 +14,7 @@ import numpy as np
 
 from infc.artifact.schema.manifest import WEIGHT_LAYOUT
 from infc.artifact.schema.program import WeightSpec
-from infc.artifact.schema.sources import CheckpointRef
+from infc.artifact.schema.sources import CheckpointRef, WeightSource
 from infc.build_cache.store import BuildCache, digest
 from infc.build_cache.watched import WatchedBuildCache
 from infc.errors import InfcError
@@ -28,94 +28,85 @@ from infc.weights.quantizer import NotFinite, Quantizer, repack
 _PIECE_WEIGHTS = 1 << 21
 _PIECES_AHEAD = 32
 _PACKED = "packed.safetensors"
-_PACKING = 1
-"""Raise this when a change to an encoding or to `rounding.py` changes what is packed."""
+_PACKING_VERSION = 1
+"""Raise this when a change to an encoding or a quantiser changes what is packed, and then ignore `format4_keys`."""
 
 
 def pack_weights(
     weights: Mapping[str, WeightSpec],
     link: CheckpointRef,
-    places: Sequence[Path],
-    checkpoint: WatchedBuildCache,
+    search_paths: Sequence[Path],
+    hashes: WatchedBuildCache,
     quantizer: Quantizer,
     store: BuildCache,
     pool: Executor,
     progress: Progress,
 ) -> Iterator[tuple[str, Path]]:
-    """Yield each weight file's name, and its place in the cache.
+    """Yield each weight file's name, and its path in the cache.
 
-    Only what must be packed is looked for, in the `places` or on the hub, and `checkpoint` hashes those files.
+    Only what must be packed is looked for, in `search_paths` or on the hub, and `hashes` checks those files.
     """
-    sources = CheckpointReader(
-        partial(find_checkpoint_file, link, places=places, store=checkpoint, progress=progress)
-    )
+    find = partial(find_checkpoint_file, link, search_paths=search_paths, store=hashes, progress=progress)
+    reader = CheckpointReader(find)
 
-    def piece(name: str, first: int, end: int | None) -> np.ndarray:
-        weight, recipe = weights[name], link.recipes[name]
-        if weight.format == "table":
-            return sources.values(recipe, weight.shape).astype(np.float32)
+    def piece(weight: WeightSpec, source: WeightSource, first: int, end: int) -> np.ndarray:
         format = FORMATS[weight.format]
         try:
-            if weight.format == recipe.format and isinstance(format, QuantizedFormat):
-                return repack(format, sources.fields(recipe, weight.shape, first, end))
-            return quantizer.pack(format, sources.values(recipe, weight.shape, first, end))
+            if weight.format == source.format and isinstance(format, QuantizedFormat):
+                return repack(format, reader.fields(source, weight.shape, first, end))
+            return quantizer.pack(format, reader.values(source, weight.shape, first, end))
         except NotFinite:
             raise InfcError(
-                f"The tensor {recipe.tensor} holds NaN or infinity. Download the checkpoint again."
+                f"The tensor {source.tensor.name} holds NaN or infinity. Download the checkpoint again."
             ) from None
 
-    def tasks(name: str) -> list[Callable[[], np.ndarray]]:
+    def tasks(weight: WeightSpec, source: WeightSource) -> list[Callable[[], np.ndarray]]:
         # Files are found here, so that no two threads fetch one.
-        for place in link.recipes[name].places:
-            sources.tensor(place)
-        task = partial(piece, name)
-        if weights[name].format == "table":
-            return [partial(task, 0, None)]
-        rows, columns = weights[name].shape
+        for tensor in source.tensors:
+            reader.tensor(tensor)
+        if weight.format == "table":
+            return [lambda: reader.values(source, weight.shape).astype(np.float32)]
+        rows, columns = weight.shape
         step = round_up(-(-_PIECE_WEIGHTS // columns), ROW_MULTIPLE)
-        return [partial(task, first, first + step) for first in range(0, rows, step)]
+        return [partial(piece, weight, source, first, first + step) for first in range(0, rows, step)]
 
-    @checkpoint.unchanged()
+    @hashes.unchanged()
     def pack(names: list[str], done: int, folder: Path) -> None:
-        work = [task for name in names for task in tasks(name)]
+        work = [task for name in names for task in tasks(weights[name], link.sources[name])]
         progress("Packing weights", done, len(files))
-        write_tensors(
-            folder / _PACKED, {name: stored_as(weights[name]) for name in names}, _in_order(pool, work)
-        )
+        header = {name: stored_as(weights[name]) for name in names}
+        write_tensors(folder / _PACKED, header, _in_order(pool, work))
         progress("Packing weights", done + 1, len(files))
 
-    files = packed_entries(weights, link, quantizer.identity)
-    for done, (file, (key, names)) in enumerate(files.items()):
+    files = packed_entries(weights, link, quantizer.identity, store)
+    for done, (file, key, names) in enumerate(files):
         with store.entry("weights", key, partial(pack, names, done)) as folder:
             yield file, folder / _PACKED
 
 
 def packed_entries(
-    weights: Mapping[str, WeightSpec], link: CheckpointRef, quantizer: str | None
-) -> dict[str, tuple[str, list[str]]]:
-    """For each weight file, its key in the cache and its weights. `quantizer` is the hash of that library."""
+    weights: Mapping[str, WeightSpec], link: CheckpointRef, quantizer: str | None, store: BuildCache
+) -> list[tuple[str, str, list[str]]]:
+    """Each weight file's name, its key in the cache and its weights. `quantizer` is the hash of that library."""
 
-    def key(names: list[str]) -> str:
-        inputs = [
-            (
-                name,
-                weights[name].format,
-                weights[name].shape,
-                link.recipes[name].model_dump(),
-                [link.files[file].sha256 for file in sorted(link.recipes[name].files)],
-            )
-            for name in names
-        ]
-        return digest(WEIGHT_LAYOUT, _PACKING, quantizer, inputs)
+    def facts(name: str) -> object:
+        hashes = [link.files[file].sha256 for file in sorted(link.sources[name].files)]
+        return name, weights[name].format, weights[name].shape, link.sources[name].model_dump(), hashes
+
+    def key(file: str, names: list[str]) -> str:
+        if (old := link.format4_keys.get(f"{quantizer}/{file}")) and store.was_made("weights", old):
+            return old
+        return digest(WEIGHT_LAYOUT, _PACKING_VERSION, quantizer, list(map(facts, names)))
 
     files: dict[str, list[str]] = {}
     # Matrices come first, as their sizes keep every one of them aligned.
-    for name in sorted(link.recipes, key=lambda name: (weights[name].format == "table", name)):
+    for name in sorted(link.sources, key=lambda name: (weights[name].format == "table", name)):
         files.setdefault(str(weights[name].file), []).append(name)
-    return {file: (key(names), names) for file, names in files.items()}
+    return [(file, key(file, names), names) for file, names in files.items()]
 
 
 def stored_as(weight: WeightSpec) -> tuple[str, tuple[int, ...]]:
+    """A weight's type and shape in a safetensors file."""
     if weight.format == "table":
         return "F32", weight.shape
     return "U32", packed_shape(FORMATS[weight.format], *weight.shape)

@@ -13,6 +13,7 @@ from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks
 from infc.runtime.checks.kernels import CheckResult
 from infc.runtime.executor.local import LocalExecutor
+from infc.weights.loader import load_weight
 
 RAGGED_STEPS = ((21, 3, 0), (1, 14, 5), (1, 1, 1))
 """How far each of three sequences advances in each step: prompts, a mixed batch, then decodes."""
@@ -33,7 +34,7 @@ def check_model(
     counts = [pages_for(sum(lengths)) for lengths in zip(*steps, strict=True)]
     pages = np.split(generator.permutation(sum(counts)).astype(np.int32), np.cumsum(counts))
     module = parse_module(artifact.read(MODEL_IR).decode())
-    weights = {name: artifact.weight(name) for name in program.weights}
+    weights = {name: load_weight(artifact, name) for name in program.weights}
     int8_activations = all(stage.device.traits.int8_activations for stage in executor.stages)
     rounding = round_to_int8_blocks if int8_activations else None
     evaluator = Evaluator(lambda op: weights[op["name"]], sum(counts) * PAGE_TOKENS, rounding=rounding)

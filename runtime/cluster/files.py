@@ -18,6 +18,7 @@ from infc.errors import DamagedArtifact, InfcError, explain_os_error
 from infc.files.records import FileDigest
 from infc.runtime.cluster.actors import ActorRef
 from infc.utils.progress import Progress
+from infc.weights.loader import pack_linked_weights
 
 _PIECE_BYTES, _PIECES_AHEAD = 16 << 20, 3
 _NAME = "file"
@@ -28,7 +29,7 @@ Files = dict[str, tuple[Path, FileDigest]]
 def files_of(artifact: Artifact, progress: Progress) -> Files:
     """Linked weights are packed here, since only this machine needs to have the checkpoint."""
     linked = [
-        name for role in artifact.manifest.links for name in artifact.make_linked_weights(role, progress)
+        name for role in artifact.manifest.links for name in pack_linked_weights(artifact, role, progress)
     ]
     names = *artifact.manifest.files, *linked
     return {name: (artifact.place(name), stored) for name in names if (stored := artifact.stored(name))}

@@ -17,6 +17,7 @@ from infc.runtime.devices.base import Device, StoredWeight
 from infc.runtime.executor.actions import RunSegment, plan_actions
 from infc.runtime.executor.base import StageInfo
 from infc.runtime.executor.rank import Rank
+from infc.weights.loader import load_weight, open_weight_file
 
 HostRows = Sequence[tuple[int, np.ndarray]]
 """For each of some values: its address on a stage's first device, and a host array with its rows."""
@@ -111,7 +112,7 @@ def _stored_weight(artifact: Artifact, program_name: str, argument: str) -> Stor
         program.weights[name],
         artifact.manifest.main_name if argument in program.borrowed else program_name,
     )
-    open_file = partial(artifact.weight_file, name, owner)
+    open_file = partial(open_weight_file, artifact, name, owner)
     return StoredWeight(
-        weight.file or name, weight.bytes, lambda: weight_data(artifact.weight(name, owner)), open_file
+        weight.file or name, weight.bytes, lambda: weight_data(load_weight(artifact, name, owner)), open_file
     )

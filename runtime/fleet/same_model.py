@@ -10,6 +10,7 @@ from infc.ir.graph import walk
 from infc.ir.parser import parse_module
 from infc.runtime.executor.stage import weight_data
 from infc.tokenizer.codec import TextCodec
+from infc.weights.loader import load_weight
 
 _BY_POSITION = "positions."
 """The names of the tables with a row for each position of the context, such as the rotary angles."""
@@ -65,7 +66,7 @@ def _same_weight(one: Artifact, other: Artifact, name: str) -> bool:
         return False
     if ours.file and (stored := one.stored(ours.file)) and stored == other.stored(ours.file):
         return True
-    first, second = (weight_data(each.weight(name)) for each in (one, other))
+    first, second = (weight_data(load_weight(each, name)) for each in (one, other))
     if name.startswith(_BY_POSITION):
         rows = min(len(first), len(second))
         # Processors round a sine's last bit differently.

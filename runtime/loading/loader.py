@@ -19,6 +19,7 @@ from infc.runtime.executor.stage import Stage
 from infc.runtime.loading.sizing import LoadPlanner, StageCapacity
 from infc.targets.memory import has_draft
 from infc.utils.progress import Progress, silent
+from infc.weights.loader import pack_linked_weights
 
 
 def load_executor(
@@ -111,9 +112,9 @@ def load_stages(
             _check_first_load(artifact, plan.target, device, progress)
     beside = next((index for index, plan in enumerate(plans) if has_draft(program, draft, plan.layers)), None)
     done, total = 0, sum(program.weight_bytes(*plan.layers) for plan in plans)
-    artifact.make_linked_weights(name, progress)
+    pack_linked_weights(artifact, name, progress)
     if draft and beside is not None:
-        artifact.make_linked_weights(draft_name, progress)
+        pack_linked_weights(artifact, draft_name, progress)
         total += draft.weight_bytes(0, len(draft.layers))
 
     def on_loaded(size: int) -> None:

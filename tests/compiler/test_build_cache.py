@@ -26,6 +26,7 @@ from infc.compiler.options import CompileOptions
 from infc.files.folders import list_files
 from infc.selftest.fixtures.model_cases import CASES
 from infc.weights import weight_packer
+from infc.weights.loader import pack_linked_weights
 from support import assert_refused, infc_command
 
 
@@ -274,7 +275,7 @@ def test_linked_weights_are_packed_once_and_give_the_copys_answer(
     monkeypatch.setattr(BuildCache, "is_writable", lambda self: False)
     assert answer(own_cache / "link") == expected
     opened = Artifact(own_cache / "link")
-    opened.make_linked_weights("model")
+    pack_linked_weights(opened, "model")
     assert BuildCache().prune(0)[0] == 0
     del opened
     gc.collect()

@@ -14,7 +14,7 @@ from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.cli import infc as command_line
 from infc.compiler.build import Build
-from infc.compiler.frontend.common.small_tensors import SmallTensorReader
+from infc.compiler.frontend.common.checkpoint import SmallTensorReader
 from infc.compiler.frontend.registry import open_model
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.memory import PlacementProblem
@@ -284,10 +284,11 @@ def test_pages_of_mixed_formats_come_back_from_ram_and_from_disk(mixed_artifact,
 def test_a_key_bias_is_read_from_the_hub_without_its_file(tmp_path):
     from safetensors import safe_open
 
-    from infc.artifact.schema.sources import WeightSource
+    from infc.artifact.schema.sources import TensorRef, WeightSource
 
     opened = open_model("openai-community/gpt2", True, BuildCache())
-    recipe = WeightSource(file="model.safetensors", tensor="h.3.attn.c_attn.bias")
-    remote = SmallTensorReader(replace(opened, folder=tmp_path)).values(recipe, (2304,))
-    with safe_open(opened.sources().tensor(recipe).path, "numpy") as file:
-        np.testing.assert_array_equal(remote, file.get_tensor(recipe.tensor))
+    tensor = TensorRef(file="model.safetensors", name="h.3.attn.c_attn.bias")
+    reader = SmallTensorReader(replace(opened.folder, path=tmp_path))
+    remote = reader.values(WeightSource(tensor=tensor), (2304,))
+    with safe_open(opened.reader().tensor(tensor).path, "numpy") as file:
+        np.testing.assert_array_equal(remote, file.get_tensor(tensor.name))

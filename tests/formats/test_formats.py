@@ -27,7 +27,7 @@ def test_any_blocks_of_a_gguf_type_pack_to_exactly_the_values_that_gguf_gives(na
     data = np.random.default_rng(0).integers(0, 256, (70, 3 * size), np.uint8)
     if name == "NVFP4":
         data.reshape(-1, size)[:, :4] &= 127
-    fields = ENCODINGS[f"gguf.{name}"](EncodedMatrix(format, 3 * block, data, {}, {}), 3, 70)
+    fields = ENCODINGS[f"gguf.{name}"](EncodedMatrix(format, 3 * block, data, {}, {}), np.arange(3, 70))
     expected, actual = gguf.quants.dequantize(data[3:], kind), pack(format, fields).dense()
     # Random bytes also make scales that are not numbers.
     known = np.isfinite(expected)

@@ -217,7 +217,7 @@ def source_values(folder, source, weight):
     """The floats of a weight op, from the files in a folder."""
     from infc.weights.checkpoint_reader import CheckpointReader
 
-    return CheckpointReader(folder.joinpath).values(source.recipe(weight), weight.result.type.shape)
+    return CheckpointReader(folder.joinpath).values(source.weight_source(weight), weight.result.type.shape)
 
 
 def reference_logits(model, tokens):

@@ -42,7 +42,10 @@ def contents(checkpoint):
 def weights_of(checkpoint):
     """As a build gets them."""
     link = CheckpointRef(
-        hub=checkpoint.hub, revision=checkpoint.revision, files=checkpoint.weight_files, recipes={}
+        hub=checkpoint.folder.hub,
+        revision=checkpoint.folder.revision,
+        files=checkpoint.weight_files,
+        sources={},
     )
     return find_checkpoint_file(link, WEIGHTS, [], BuildCache(), silent).read_bytes()
 
@@ -111,7 +114,7 @@ def test_after_a_readme_changes_the_model_still_opens_offline_here_and_in_other_
     first = opened()
     hub.commit(NAME, files | {"README.md": b"two"})
     second = opened()
-    assert second.revision != first.revision and contents(second) == contents(first)
+    assert second.folder.revision != first.folder.revision and contents(second) == contents(first)
     hub.go_down()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_declared)
     assert opened() == second and weights_of(second) == files[WEIGHTS]
@@ -129,7 +132,7 @@ def test_offline_the_latest_commit_whose_weights_are_here_is_used(hub, files, ca
     hub.commit(NAME, later)
     assert opened().weight_files != first.weight_files
     hub.go_down()
-    assert opened() == first and f"cached commit {first.revision[:12]}" in caplog.text
+    assert opened() == first and f"cached commit {first.folder.revision[:12]}" in caplog.text
     assert Path(huggingface_hub.hf_hub_download(NAME, WEIGHTS)).read_bytes() == files[WEIGHTS]
 
 
@@ -178,7 +181,7 @@ def test_a_cached_copy_that_lacks_a_file_is_not_taken_for_whole(hub, files):
 def test_any_one_request_may_be_refused_or_dropped(hub, files, tmp_path, monkeypatch, refusal, least_pause):
     def compile_reads():
         found = opened()
-        return contents(found), list(list_tensors(found.files, found.main)), weights_of(found)
+        return contents(found), list(list_tensors(found.folder, found.main)), weights_of(found)
 
     hub.commit(NAME, {name: files[name] for name in ("config.json", WEIGHTS)})
     expected, count = compile_reads(), len(hub.requests)
@@ -241,7 +244,7 @@ def test_the_key_does_not_depend_on_who_fetched_what(hub, files, llama, tmp_path
     hub.commit(NAME, files_of(tmp_path / "stale") | files | tools)
     alone = opened()
     assert tools.keys() <= alone.small_files.keys() and list(alone.weight_files) == [WEIGHTS]
-    assert (alone.folder / "additional_chat_templates/tool_use.jinja").is_file()
+    assert (alone.folder.path / "additional_chat_templates/tool_use.jinja").is_file()
     huggingface_hub.snapshot_download(NAME)
     assert opened() == alone
 

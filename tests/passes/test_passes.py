@@ -34,7 +34,7 @@ def test_after_every_pass_the_parsed_ir_matches_transformers(checkpoint, family)
             data = (
                 constants[op["name"]]
                 if op["name"] in constants
-                else stored.values(source.recipe(op), op.result.type.shape)
+                else stored.values(source.weight_source(op), op.result.type.shape)
             )
             return data if op["dtype"] == "f32" else pack_dense(FORMATS["f32"], data)
 

@@ -2,12 +2,15 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from infc.errors import InfcError
+import regex
+from pydantic import BaseModel, ValidationError
+
+from infc.errors import InfcError, explain_validation_error
 from infc.files.safetensors import refuse_lfs_pointer
 
 VOCABULARIES = (
@@ -29,6 +32,8 @@ TEXT_FILES = (
     "additional_chat_templates/*.jinja",
 )
 """All that reading a model's settings and tokenizer may open."""
+_MATCH_SECONDS = 1.0
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -40,6 +45,22 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InfcError(f"{path} should hold a JSON object. Mend it, or download it again.")
     return document
+
+
+def validate(schema: type[_Model], settings: object, message: Callable[[str], str]) -> _Model:
+    """Parse a file's settings. `message` makes the error's text from what is wrong with them."""
+    try:
+        return schema.model_validate(settings)
+    except ValidationError as error:
+        raise InfcError(message(explain_validation_error(error))) from None
+
+
+def pattern_matches(pattern: str, text: str, file: Path, whole: bool = False) -> bool:
+    """Match a regular expression from a model's file, which may be wrong or take for ever."""
+    try:
+        return bool((regex.fullmatch if whole else regex.match)(pattern, text, timeout=_MATCH_SECONDS))
+    except (regex.error, TimeoutError) as error:
+        raise InfcError(f"In {file}, the pattern {pattern!r} does not work: {error}. Mend it.") from None
 
 
 def check_text_files(folder: Path, names: Collection[str]) -> None:

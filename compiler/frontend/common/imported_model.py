@@ -1,16 +1,24 @@
-"""What the rest of the compiler needs from a model, whatever kind of file it came in."""
+"""What a frontend is asked for and what it gives, whatever kind of file the model came in."""
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from infc.artifact.layout import CHAT_TEMPLATES, RESPONSE_TEMPLATE, TOKENIZER
-from infc.artifact.schema.sources import WeightSource
+from infc.artifact.schema.sources import Slice, Transpose, WeightSource
+from infc.errors import InfcError
 from infc.ir.graph import Module, Op
+from infc.ir.ops.base import make_op
+
+FLOAT_FORMATS = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
+"""The types of unquantised tensors, with the weight format that each is kept in."""
+_DEFAULT_CONTEXT = 4096
+_SUPPRESSION_BIAS = -1000
+"""It leaves a token no probability in fp32. A logit that is not finite would count as a fault of the model."""
 
 
 @dataclass(frozen=True)
@@ -28,31 +36,20 @@ class ReadOptions:
     draft_head: bool = False
     """Whether to read the model's multi-token-prediction layer in place of the model."""
 
-
-@dataclass(frozen=True)
-class ExpertStack:
-    """One matrix or bias of every expert in a layer. It stands for a tensor, though files store it in many ways."""
-
-    module: str
-    part: Literal["gate", "up", "down"]
-    parameter: str
-    """The one of the traced model that holds it."""
-    experts: int
-    rows: int
-    columns: int | None
-    """None for a bias."""
-    first_row: int = 0
-    row_step: int = 1
-    transposed: bool = False
-    """These three say where it lies in each expert's share of the parameter."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.module}.{self.part}_proj.{'weight' if self.columns else 'bias'}"
+    def choose_context(self, usual: int | None, limit: int | None, remedy: str = "") -> int:
+        """The context to compile, given the one that the model's files advise and the most that they allow."""
+        if self.max_context and limit and self.max_context > limit:
+            raise InfcError(
+                f"--max-context {self.max_context} is beyond the model's {limit} positions. Lower it{remedy}."
+            )
+        context = self.max_context or usual or _DEFAULT_CONTEXT
+        return min(context, self.context_cap or context)
 
 
 @dataclass(frozen=True)
 class TextFiles:
+    """A model's tokenizer, chat templates and generation settings."""
+
     stop_tokens: tuple[int, ...]
     tokenizer: str | None = None
     chat_templates: Mapping[str, str] = field(default_factory=dict)
@@ -63,10 +60,8 @@ class TextFiles:
     """transformers' description of how the model's answers are parsed."""
     suppressed: tuple[int, ...] = ()
     """The tokens that an answer never holds."""
-
-    @property
-    def chat_template(self) -> str | None:
-        return self.chat_templates.get("default")
+    folder: Path | None = field(default=None, compare=False)
+    """Where the tokenizer's files lie, unless they came from a GGUF file."""
 
     def files(self) -> dict[str, str]:
         """The text of each file in the artifact."""
@@ -80,7 +75,7 @@ class TextFiles:
 
 @dataclass(frozen=True)
 class ImportedModel:
-    """The mappings go by the `tensor` of the module's weight ops."""
+    """A model as IR, with its text files and its weights. Each mapping goes by the `tensor` of the weight ops."""
 
     architecture: str
     max_context: int
@@ -88,15 +83,27 @@ class ImportedModel:
     text: TextFiles
     formats: Mapping[str, str]
     """The format that holds each tensor exactly."""
-    recipes: Mapping[str, WeightSource]
-    """Of whole tensors. Empty when the weights are random."""
+    weight_sources: Mapping[str, WeightSource]
+    """Where each tensor lies in the checkpoint. Empty when the weights are random."""
     column_places: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """For those whose recipes have `g_idx`."""
+    """For quantised matrices whose columns stay in another order: where each of the model's columns is."""
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """Other names that users know a tensor by, beside that of its recipe."""
+    """Other names that users know a tensor by, beside the one that it has in its file."""
 
-    def recipe(self, weight: Op) -> WeightSource:
-        whole, attributes = self.recipes[weight["tensor"]], weight.attributes
-        transposed = whole.transposed != attributes.get("transposed", False)
-        first_row = whole.first_row + attributes.get("first_row", 0)
-        return whole.model_copy(update={"transposed": transposed, "first_row": first_row})
+    def weight_source(self, weight: Op) -> WeightSource:
+        """The source of a weight op, which may be a tensor's transpose or some of its rows."""
+        source, attributes = self.weight_sources[weight["tensor"]], weight.attributes
+        source = source.then(Transpose()) if attributes.get("transposed") else source
+        return source.then(Slice(start=attributes.get("first_row", 0)))
+
+    def with_suppressed_tokens(self) -> "ImportedModel":
+        """Add a bias to the logits of suppressed tokens, which then holds for every way of sampling and for drafts."""
+        [function] = self.module.functions
+        [logits] = function.results
+        bias = np.isin(np.arange(logits.type.size), self.text.suppressed) * np.float32(_SUPPRESSION_BIAS)
+        if not bias.any():
+            return self
+        weight = make_op("weight", name="constant.suppressed", dtype="f32", shape=bias.shape)
+        lowered = make_op("add", logits, weight.result)
+        function = replace(function, ops=(*function.ops, weight, lowered), results=lowered.results)
+        return replace(self, module=Module((function,), {**self.module.constants, weight["name"]: bias}))

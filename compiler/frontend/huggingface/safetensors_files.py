@@ -1,13 +1,12 @@
 """Chooses a checkpoint's safetensors files as transformers does, and lists their tensors."""
 
-from functools import partial
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from infc.compiler.frontend.common.config_files import read_json
-from infc.errors import InfcError, explain_validation_error
-from infc.files.safetensors import StoredTensor, parse_header, read_header
+from infc.compiler.frontend.common.config_files import read_json, validate
+from infc.errors import InfcError
+from infc.files.safetensors import StoredTensor
 from infc.hub.folder import ModelFolder
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -57,17 +56,18 @@ def _why_no_weights(folder: ModelFolder) -> str:
 
 
 def _weight_map(folder: ModelFolder, main: str) -> dict[str, str]:
+    """The file that holds each tensor. A single file has no index, and is listed under no name."""
     if not main.endswith(".json"):
-        return {}
-    try:
-        return _Index.model_validate(read_json(index := folder.fetch(main))).weight_map
-    except ValidationError as error:
-        raise InfcError(f"{index} is damaged: {explain_validation_error(error)}. {_REMEDY}") from None
+        return {"": main}
+    index = folder.fetch(main)
+    return validate(
+        _Index, read_json(index), lambda cause: f"{index} is damaged: {cause}. {_REMEDY}"
+    ).weight_map
 
 
 def checked_files(folder: ModelFolder, main: str) -> list[str]:
-    """The files of weights. Those on disk have whole headers and their full sizes."""
-    files = sorted(set(_weight_map(folder, main).values())) if main.endswith(".json") else [main]
+    """List the files of weights, and check the header and the size of each that is on disk."""
+    files = sorted(set(_weight_map(folder, main).values()))
     for name in files:
         if Path(name).name != name:
             raise InfcError(
@@ -77,24 +77,16 @@ def checked_files(folder: ModelFolder, main: str) -> list[str]:
         if not folder.has(name):
             raise InfcError(f"The shard {name} is not in {folder}, though {main} names it. {_REMEDY}")
         if not folder.is_remote(name):
-            file_tensors(folder, name)
+            folder.tensors(name)
     return files
-
-
-def file_tensors(folder: ModelFolder, name: str) -> dict[str, StoredTensor]:
-    """A tensor in a file that is still on the hub has its type, shape and offset, but cannot be mapped."""
-    if not folder.is_remote(name):
-        return read_header(folder.path / name, _REMEDY)
-    remedy = f"Choose another copy of the model than {folder}."
-    return parse_header(folder.path / name, folder.size(name) or 0, partial(folder.read, name), remedy)
 
 
 def list_tensors(folder: ModelFolder, main: str = "") -> dict[str, StoredTensor]:
     """Where several shards hold a tensor, the index says which one counts."""
-    places = _weight_map(folder, main := main or main_file(folder))
+    shards = _weight_map(folder, main := main or main_file(folder))
     tensors: dict[str, StoredTensor] = {}
-    for file in sorted(set(places.values())) if main.endswith(".json") else [main]:
-        for name, tensor in file_tensors(folder, file).items():
-            if name not in tensors or tensors[name].path.name != places.get(name):
+    for file in sorted(set(shards.values())):
+        for name, tensor in folder.tensors(file).items():
+            if name not in tensors or tensors[name].path.name != shards.get(name):
                 tensors[name] = tensor
     return tensors

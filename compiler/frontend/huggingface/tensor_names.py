@@ -10,12 +10,14 @@ import numpy as np
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from infc.compiler.frontend.huggingface.quantization.schemes import QUANTIZATION_REMEDY
-from infc.compiler.frontend.huggingface.quantization.tensors import ACTIVATION_SCALES, mapped
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
+from infc.compiler.frontend.huggingface.quantization.schemes import QUANT_REMEDY
+from infc.compiler.frontend.huggingface.quantization.tensors import ACTIVATION_SCALES
 from infc.compiler.frontend.lora.tensors import MULTIMODAL_MODULES
+from infc.compiler.frontend.torch.draft_head import no_draft_head
 from infc.errors import InfcError
 from infc.files.safetensors import StoredTensor
-from infc.weights.checkpoint_reader import CheckpointReader
+from infc.weights.checkpoint_reader import CheckpointReader, tensor_ref
 
 _WITHOUT_EFFECT = (
     r"\.(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|_extra_state)$",
@@ -25,7 +27,7 @@ _WITHOUT_EFFECT = (
 )
 """Tables that older models saved and newer ones compute, what training and calibration leave, LLaVA's row
 separator for pictures, and draft heads."""
-_ITS_OWN_CONFIG = "Use the config.json that came with these weights"
+_USE_OWN_CONFIG = "Use the config.json that came with these weights"
 
 
 class MissingTensor(InfcError):
@@ -37,7 +39,7 @@ class MissingTensor(InfcError):
 def by_parameter_name(
     stored: Mapping[str, StoredTensor], model: Any, is_multimodal: bool
 ) -> dict[str, StoredTensor]:
-    """Checkpoints keep the names of the day they were saved, and a base model's lack its prefix."""
+    """Give tensors the model's names. Those in a file may be an older transformers', or lack the base's prefix."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     state, prefix = model.state_dict(), model.base_model_prefix
     base_parts = dict(model.base_model.named_children())
@@ -66,6 +68,18 @@ def by_parameter_name(
     return tensors
 
 
+def as_draft_head(stored: Mapping[str, StoredTensor], model_name: str) -> dict[str, StoredTensor]:
+    """A checkpoint's tensors, with those of its multi-token-prediction layer in the places of the model's own."""
+    stored = {name.replace("language_model.", "", 1): tensor for name, tensor in stored.items()}
+    if not any(name.startswith("mtp.fc.") for name in stored):
+        raise no_draft_head(model_name)
+    return {
+        re.sub(r"^mtp(?=\.(layers|norm)\.)", "model", name): tensor
+        for name, tensor in stored.items()
+        if not name.startswith(("model.layers.", "model.norm."))
+    }
+
+
 def find_tensor(
     tensors: Mapping[str, StoredTensor], names: list[str], shape: tuple[int, ...]
 ) -> StoredTensor:
@@ -76,18 +90,18 @@ def find_tensor(
         if tensor.shape != shape:
             raise InfcError(
                 f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
-                f"{_ITS_OWN_CONFIG}."
+                f"{_USE_OWN_CONFIG}."
             )
-        if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
+        if tensor.dtype not in FLOAT_FORMATS:
             raise InfcError(
-                f"In {tensor.path}, {name} is {tensor.dtype} and has no scales that infc knows. {QUANTIZATION_REMEDY}"
+                f"In {tensor.path}, {name} is {tensor.dtype} and has no scales that infc knows. {QUANT_REMEDY}"
             )
         return tensor
     raise MissingTensor(names[0])
 
 
 def refuse_missing(missing: list[str], left: Mapping[str, StoredTensor], model: Any) -> NoReturn:
-    """`left` are the tensors that were not used. Every file was seen to be whole, so the download is not at fault."""
+    """Explain missing tensors by those that are `left` unused. The files are whole, so the download is not at fault."""
     name, more = missing[0], f" and {len(missing) - 1} more" * (len(missing) > 1)
     lack = f"The checkpoint lacks the tensor {name}{more}, which config.json implies."
     expected = set(map(_without_numbers, missing))
@@ -103,16 +117,18 @@ def refuse_missing(missing: list[str], left: Mapping[str, StoredTensor], model: 
             f"{lack} It may be of a model that does not generate text. If its head is its embedding, set "
             "tie_word_embeddings to true in config.json."
         )
-    raise InfcError(f"{lack} Its files are whole, so they were saved without it. {_ITS_OWN_CONFIG}.")
+    raise InfcError(f"{lack} Its files are whole, so they were saved without it. {_USE_OWN_CONFIG}.")
 
 
 def check_left_over(
-    left: Mapping[str, StoredTensor], model: Any, is_multimodal: bool, sources: CheckpointReader
+    left: Mapping[str, StoredTensor], model: Any, is_multimodal: bool, reader: CheckpointReader
 ) -> None:
-    """transformers drops a tensor that the model has no place for. The answers would then not be those of training."""
-    state, modules, apart = model.state_dict(), dict(model.named_modules(remove_duplicate=False)), []
+    """Refuse tensors that the model has no place for. transformers drops them, and so changes the answers."""
+    state, modules, outside = model.state_dict(), dict(model.named_modules(remove_duplicate=False)), []
     for name in sorted(left.keys() & state.keys()):
-        if not state[name].is_meta and not np.array_equal(mapped(left[name], sources), state[name].numpy()):
+        if not state[name].is_meta and not np.array_equal(
+            reader.array(tensor_ref(left[name])), state[name].numpy()
+        ):
             raise InfcError(
                 f"The checkpoint's {left[name].name} differs from what the model's code computes, and infc reads only "
                 "floats from a checkpoint. Choose a family that docs/models.md lists."
@@ -121,16 +137,17 @@ def check_left_over(
         # The other parts of a multimodal model lie beside the text model's layers, under any names.
         depth = 2 if is_multimodal and name.startswith(f"{model.base_model_prefix}.") else 1
         if ".".join(name.split(".")[:depth]) not in modules or MULTIMODAL_MODULES.search(name):
-            apart.append(left[name].name)
-        elif not name.endswith(".bias") or mapped(left[name], sources).any():
+            outside.append(left[name].name)
+        elif not name.endswith(".bias") or reader.array(tensor_ref(left[name])).any():
             raise InfcError(
                 f"The checkpoint has the tensor {left[name].name}, which the {model.config.model_type} model of "
-                f"config.json has no place for, so its answers would be wrong. {_ITS_OWN_CONFIG}, or remove the "
+                f"config.json has no place for, so its answers would be wrong. {_USE_OWN_CONFIG}, or remove the "
                 "tensor if it is not meant to be used."
             )
-    if apart and not is_multimodal:
+    if outside and not is_multimodal:
         logging.getLogger("infc").warning(
-            "The checkpoint has tensors outside its language model, such as %s. They are not used.", apart[0]
+            "The checkpoint has tensors outside its language model, such as %s. They are not used.",
+            outside[0],
         )
 
 

@@ -1,15 +1,15 @@
 """Reads adapter_config.json, and refuses the settings under which an adapter is more than `B @ A`."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
-import regex
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool
 
-from infc.compiler.frontend.common.config_files import read_json
-from infc.errors import InfcError, explain_validation_error
+from infc.compiler.frontend.common.config_files import pattern_matches, read_json, validate
+from infc.errors import InfcError
 
 ADAPTER_CONFIG = "adapter_config.json"
 MERGE = "Merge it into its base with PEFT's merge_and_unload(), and compile the merged model."
@@ -30,21 +30,20 @@ _REFUSED = {
 }
 _KEEP_THE_BASE = "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora"
 # They bear on training or bookkeeping. A and B lie the same way whatever `fan_in_fan_out` is.
-_WITHOUT_EFFECT = regex.compile(
+_WITHOUT_EFFECT = re.compile(
     r"auto_mapping|task_type|revision|inference_mode|peft_version|lora_dropout|fan_in_fan_out|merge_weights"
     r"|layers_pattern|megatron_\w+|qalora_group_size|(loftq|eva|corda|astra|lora_ga|runtime)_config|unsloth_\w+"
     r"|lorap_\w+|lora_dtype|loraplus_\w+|base_model_class|parent_library"
     r"|_\w+|\w+_version|model_type|architectures|(torch_)?dtype|(adapter_)?name|training_\w+"
     r"|description|metadata|notes?|comments?|remarks"
 )
-_BITSANDBYTES = regex.compile(r"(-unsloth)?-bnb-[48]bit$", regex.IGNORECASE)
-_SECONDS_TO_MATCH = 1.0
+_BITSANDBYTES = re.compile(r"(-unsloth)?-bnb-[48]bit$", re.IGNORECASE)
 _Rank = Annotated[int, Field(ge=1)]
 _Setting = TypeVar("_Setting")
 
 
 class AdapterConfig(BaseModel):
-    """The defaults are PEFT's."""
+    """The settings of adapter_config.json, with PEFT's defaults."""
 
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False, defer_build=True)
 
@@ -66,7 +65,7 @@ class AdapterConfig(BaseModel):
 
     @property
     def original_base(self) -> str:
-        """QLoRA trains on a 4-bit copy, whose name is the original's with a suffix."""
+        """The base's name, without the suffix of the 4-bit copy that QLoRA trains on."""
         return _BITSANDBYTES.sub("", (self.base_model_name_or_path or "").rstrip("/"))
 
     def rank(self, module: str) -> int:
@@ -81,9 +80,7 @@ class AdapterConfig(BaseModel):
         targets, layers = self.target_modules, self.layers_to_transform
         if self.exclude_modules and self._lists(self.exclude_modules, module):
             return False
-        if targets in (None, "all-linear") or (
-            self.ensure_weight_tying and not regex.search(r"\.\d", module)
-        ):
+        if targets in (None, "all-linear") or (self.ensure_weight_tying and not re.search(r"\.\d", module)):
             return True
         if not self._lists(targets or [], module):
             return False
@@ -97,26 +94,18 @@ class AdapterConfig(BaseModel):
 
     def _lists(self, modules: list[str] | str, module: str) -> bool:
         if isinstance(modules, str):
-            return self._matches(modules, module)
+            return pattern_matches(modules, module, self._file, whole=True)
         return any(f".{module}".endswith(f".{ending}") for ending in modules)
 
     def _first_match(self, patterns: Mapping[str, _Setting] | None, module: str, usual: _Setting) -> _Setting:
-        found = (
-            value for key, value in (patterns or {}).items() if self._matches(rf"(.*\.)?({key})", module)
-        )
-        return next(found, usual)
-
-    def _matches(self, pattern: str, module: str) -> bool:
-        try:
-            return bool(regex.fullmatch(pattern, module, timeout=_SECONDS_TO_MATCH))
-        except (regex.error, TimeoutError) as error:
-            raise InfcError(
-                f"In {self._file}, the pattern {pattern!r} does not work: {error}. Mend it."
-            ) from None
+        for key, value in (patterns or {}).items():
+            if pattern_matches(rf"(.*\.)?({key})", module, self._file, whole=True):
+                return value
+        return usual
 
 
 def read_adapter_config(file: Path, label: str) -> AdapterConfig:
-    settings: dict[str, Any] = read_json(file)
+    settings = read_json(file)
     if (method := settings.get("peft_type")) is None:
         raise InfcError(f"{file} has no peft_type. Give an adapter that PEFT or Unsloth saved.")
     if method != "LORA":
@@ -124,12 +113,11 @@ def read_adapter_config(file: Path, label: str) -> AdapterConfig:
             f"{label} is of PEFT's method {method!r}, and infc reads only LORA. If the method can be merged, "
             "merge it into its base with merge_and_unload(), and compile the merged model."
         )
-    try:
-        config = AdapterConfig.model_validate(settings)
-    except ValidationError as error:
-        raise InfcError(
-            f"{file} has settings that infc cannot use ({explain_validation_error(error)}). Mend them."
-        ) from None
+    config = validate(
+        AdapterConfig,
+        settings,
+        lambda cause: f"{file} has settings that infc cannot use ({cause}). Mend them.",
+    )
     config._file = file
     others = {name: value for name, value in (config.model_extra or {}).items() if value}
     for name, (what, fix) in _REFUSED.items():

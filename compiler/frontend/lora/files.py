@@ -11,7 +11,6 @@ from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.common.checkpoint import Checkpoint
 from infc.compiler.frontend.lora.config import ADAPTER_CONFIG, AdapterConfig, read_adapter_config
 from infc.compiler.frontend.lora.tensors import AdapterTensors, sort_tensors
-from infc.compiler.options import PathLike
 from infc.errors import InfcError
 from infc.files.records import FileDigest
 from infc.files.safetensors import read_header
@@ -20,7 +19,7 @@ from infc.hub.names import parse_hub_name
 from infc.hub.snapshots import open_snapshot
 from infc.utils.paths import user_path
 
-Lora = Mapping[str, PathLike] | Sequence[str]
+Lora = Mapping[str, str | os.PathLike[str]] | Sequence[str]
 """Paths by name, or a list of "NAME=PATH"."""
 
 _WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
@@ -41,11 +40,11 @@ _NO_PICKLE = (
 class LoraAdapter:
     name: str
     config: AdapterConfig
-    contents: AdapterTensors
+    tensors: AdapterTensors
     folder: Path
     """It may hold the tokenizer and the chat template that the adapter was trained with."""
     files: tuple[FileDigest, ...]
-    """These and the name are its part of the build's key."""
+    """The hashes of its files, which with its name are its part of the build's key."""
 
     @property
     def label(self) -> str:
@@ -76,9 +75,13 @@ def named_paths(lora: Lora | None) -> dict[str, str]:
 
 
 def refuse_unused_adapter(model: str, checkpoint: Checkpoint, adapters: Sequence[LoraAdapter]) -> None:
-    """transformers applies an adapter that lies beside a model, but the model may have been merged with it."""
+    """Make the user say if an adapter beside a model applies. transformers uses it, but it may be merged already."""
     beside = checkpoint.small_files.get(ADAPTER_CONFIG)
-    if beside and checkpoint.kind == "pretrained" and not any(beside in each.files for each in adapters):
+    if (
+        beside
+        and not checkpoint.frontend.adapter_refusal
+        and not any(beside in each.files for each in adapters)
+    ):
         hub = parse_hub_name(model)
         alone = f"{hub}:{Path(hub.folder, 'config.json')}" if hub else Path(model, "config.json")
         raise InfcError(
@@ -87,22 +90,19 @@ def refuse_unused_adapter(model: str, checkpoint: Checkpoint, adapters: Sequence
         )
 
 
-def open_adapter(name: str, place: str, base: Checkpoint, store: BuildCache) -> LoraAdapter:
+def open_adapter(name: str, given: str, base: Checkpoint, store: BuildCache) -> LoraAdapter:
     label = _label(name)
-    if base.kind == "onnx":
-        raise InfcError(
-            "An ONNX file does not keep the names that adapters go by. Give --lora the model's safetensors "
-            "checkpoint or GGUF file."
-        )
+    if base.frontend.adapter_refusal:
+        raise InfcError(base.frontend.adapter_refusal)
     if name == base.name:
         raise InfcError(f"{label} has the model's own name, so no request could tell them apart. Rename it.")
-    if hub := parse_hub_name(place):
+    if hub := parse_hub_name(given):
         weights = hub.file if hub.file.endswith(".safetensors") else _WEIGHTS
         adapter = open_snapshot(hub, lambda root: _open(name, root.inner(hub.folder), weights, store))
     else:
-        adapter = _open(name, *_locate(place), store)
+        adapter = _open(name, *_locate(given), store)
     trained_on = adapter.config.original_base
-    if _letters(trained_on.rpartition("/")[2].removeprefix("Meta-")) not in _letters(base.name):
+    if _normalized(trained_on.rpartition("/")[2].removeprefix("Meta-")) not in _normalized(base.name):
         logging.getLogger("infc").warning(
             f"{label} was trained on {trained_on}. Its answers are right only if {base.name} is that model."
         )
@@ -119,29 +119,29 @@ def _open(name: str, folder: ModelFolder, weights: str, store: BuildCache) -> Lo
         if folder.has(_PICKLED):
             raise InfcError(f"{folder} has only {_PICKLED}. {_NO_PICKLE}")
         raise InfcError(f"{folder} has no {weights}. Give the path of the adapter's safetensors file.")
-    tensors = read_header(folder.fetch(weights), "Download or copy the adapter again.")
-    contents = sort_tensors(tensors, config, _label(name))
+    stored = read_header(folder.fetch(weights), "Download or copy the adapter again.")
+    tensors = sort_tensors(stored, config, _label(name))
     paths = map(folder.fetch, (ADAPTER_CONFIG, weights, *folder.glob(*_PROMPT_FILES)))
-    return LoraAdapter(name, config, contents, folder.path, tuple(map(store.describe, paths)))
+    return LoraAdapter(name, config, tensors, folder.path, tuple(map(store.describe, paths)))
 
 
 def _label(name: str) -> str:
     return f"The adapter {name}"
 
 
-def _letters(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _locate(place: str) -> tuple[ModelFolder, str]:
+def _locate(given: str) -> tuple[ModelFolder, str]:
     """Its folder on disk, and the name of its weights' file."""
-    path, weights = user_path(place), _WEIGHTS
+    path, weights = user_path(given), _WEIGHTS
     if path.is_file():
         if path.suffix.lower() in (".bin", ".pt", ".pth"):
-            raise InfcError(f"{place} is a pickle. {_NO_PICKLE}")
+            raise InfcError(f"{given} is a pickle. {_NO_PICKLE}")
         if path.suffix.lower() != ".safetensors" and path.name != ADAPTER_CONFIG:
-            raise InfcError(f"{place} is not a safetensors file. Give the folder that PEFT or Unsloth saved.")
+            raise InfcError(f"{given} is not a safetensors file. Give the folder that PEFT or Unsloth saved.")
         path, weights = path.parent, _WEIGHTS if path.name == ADAPTER_CONFIG else path.name
     if not path.is_dir():
-        raise InfcError(f"There is no {place}. Give --lora a folder, a safetensors file or a hub name.")
+        raise InfcError(f"There is no {given}. Give --lora a folder, a safetensors file or a hub name.")
     return ModelFolder(path), weights

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 from tokenizers import Tokenizer
 
@@ -27,7 +26,7 @@ _WITHOUT_EFFECT = re.compile(
 """Padding, spare tokens and the places of pictures are in no prompt. GGUF files spell runs of spaces in another way."""
 
 
-def check_prompts(adapter: LoraAdapter, text: TextFiles, model_folder: Path | None, is_chosen: bool) -> None:
+def check_prompts(adapter: LoraAdapter, text: TextFiles, is_chosen: bool) -> None:
     """`is_chosen` says whether the user gave the template."""
     if text.tokenizer is None:
         return
@@ -39,7 +38,7 @@ def check_prompts(adapter: LoraAdapter, text: TextFiles, model_folder: Path | No
     if is_chosen:
         logging.getLogger("infc").warning("%s It gets those of --chat-template.", problem)
         return
-    model_file = model_folder and template_file_in(model_folder)
+    model_file = text.folder and template_file_in(text.folder)
     raise InfcError(
         f"{problem} An artifact has one template, so choose it: --chat-template {template_file_in(adapter.folder)} "
         f"for the adapter's{f', or --chat-template {model_file} for the original' if model_file else ''}."
@@ -63,7 +62,7 @@ def _prompts(templates: Mapping[str, str], text: TextFiles) -> list[str | None]:
 
 
 def _check_added_tokens(adapter: LoraAdapter, tokenizer: str) -> None:
-    """Many embeddings have spare rows, so tokens can be added or renamed with no change to any shape."""
+    """Refuse tokens that the adapter's tokenizer added or renamed. With spare rows, that changes no shape."""
     if not (file := adapter.folder / "tokenizer.json").is_file():
         return
     try:

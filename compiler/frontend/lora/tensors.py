@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
 from infc.compiler.frontend.lora.config import MERGE, AdapterConfig
 from infc.errors import InfcError
 from infc.files.safetensors import StoredTensor
@@ -15,14 +16,14 @@ _FACTOR = re.compile(r"(?P<module>.+)\.lora_(?P<lookup>embedding_)?(?P<side>[AB]
 MULTIMODAL_MODULES = re.compile(
     r"(^|\.)(visual|(vision|audio)_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)\."
 )
-"""The parts of a multimodal model that see and hear."""
+"""The parts of a multimodal model that take images and sound."""
 _ROUTED = re.compile(r"\.experts(\.|$)")
 _AGAIN = "Save or download the adapter again."
 
 
 @dataclass(frozen=True)
 class LoraPair:
-    """A is [rank, inputs] and B is [outputs, rank]. An embedding's inputs are the tokens."""
+    """The update of one module. A is [rank, inputs] and B is [outputs, rank]. An embedding's inputs are the tokens."""
 
     module: str
     is_lookup: bool
@@ -46,7 +47,7 @@ def sort_tensors(tensors: Mapping[str, StoredTensor], config: AdapterConfig, lab
         if MULTIMODAL_MODULES.search(name):
             ignored.append(name)
             continue
-        if tensor.dtype not in ("F64", "F32", "F16", "BF16"):
+        if tensor.dtype not in FLOAT_FORMATS:
             raise InfcError(f"{label} has {key} in {tensor.dtype}. Save it in F32, F16 or BF16.")
         found = _FACTOR.fullmatch(name)
         if not found or name.endswith(".bias"):

@@ -20,13 +20,13 @@ _log = logging.getLogger("infc")
 
 
 def updates_for(
-    adapter: LoraAdapter, checkpoint: Checkpoint, source: ImportedModel
+    adapter: LoraAdapter, checkpoint: Checkpoint, model: ImportedModel
 ) -> dict[AdapterTarget, LowRankUpdate]:
-    base = _Base(adapter, checkpoint, source)
-    for name, copy in adapter.contents.copies.items():
+    base = _AdaptedModel(adapter, checkpoint, model)
+    for name, copy in adapter.tensors.copies.items():
         base.check_unchanged(name, copy)
     updates, unused = {}, []
-    for pair in adapter.contents.pairs:
+    for pair in adapter.tensors.pairs:
         target, update = base.target(pair), _update(pair, adapter.label)
         if target is None and not update.gains.any():
             # Older releases of some models have projections that nothing reads, so training leaves them at zero.
@@ -46,12 +46,14 @@ def updates_for(
     return updates
 
 
-class _Base:
-    def __init__(self, adapter: LoraAdapter, checkpoint: Checkpoint, source: ImportedModel) -> None:
-        self._adapter, self._checkpoint, self._source = adapter, checkpoint, source
-        [model] = source.module.functions
-        self._matrices = dict(adapter_targets(model).values())
-        self._weights = {op["tensor"]: op for op in model.ops[::-1] if "tensor" in op.attributes}
+class _AdaptedModel:
+    """Finds an adapter's modules among the weights of the model that it adapts."""
+
+    def __init__(self, adapter: LoraAdapter, checkpoint: Checkpoint, model: ImportedModel) -> None:
+        self._adapter, self._reader, self._model = adapter, checkpoint.reader(), model
+        [function] = model.module.functions
+        self._matrices = dict(adapter_targets(function).values())
+        self._weights = {op["tensor"]: op for op in function.ops[::-1] if "tensor" in op.attributes}
 
     def target(self, pair: LoraPair) -> AdapterTarget | None:
         target = AdapterTarget(self._tensor(f"{pair.module}.weight") or "", pair.is_lookup)
@@ -59,11 +61,11 @@ class _Base:
             return None
         shape = self._matrices[target].result.type.shape[:: -1 if pair.is_lookup else 1]
         if (own := (pair.b.shape[0], pair.a.shape[1])) != shape:
-            raise self._misfit(f"is for a {pair.module} of {list(own)}, and the model's is {list(shape)}")
+            raise self._mismatch(f"is for a {pair.module} of {list(own)}, and the model's is {list(shape)}")
         return target
 
     def check_unchanged(self, name: str, copy: StoredTensor) -> None:
-        """PEFT would put the copy in place of the base's tensor, which all adapters share here."""
+        """Refuse a saved copy that differs from the base's tensor. PEFT would use it, but adapters share a base."""
         label, weight = self._adapter.label, self._weights.get(self._tensor(name) or "")
         if weight is None:
             raise InfcError(f"{label} has the tensor {name}, which the model has no place for. {MERGE}")
@@ -73,17 +75,13 @@ class _Base:
                 "added for training, merge it into its base with merge_and_unload(), and compile the merged model. "
                 "If not, compile the base that it was trained on."
             )
-        if not self._source.recipes:
+        if not self._model.weight_sources:
             return
-        tolerance = _rounding(self._source.formats[weight["tensor"]])
-        recipe, sources, rows = (
-            self._source.recipe(weight),
-            self._checkpoint.sources(),
-            np.atleast_2d(copy.map()),
-        )
+        tolerance = _tolerance(self._model.formats[weight["tensor"]])
+        source, rows = self._model.weight_source(weight), np.atleast_2d(copy.map())
         for first in range(0, len(rows), _ROWS_AT_ONCE):
             theirs = rows[first : first + _ROWS_AT_ONCE].astype(np.float32)
-            ours = sources.values(recipe, shape, first, first + _ROWS_AT_ONCE).astype(np.float32)
+            ours = self._reader.values(source, shape, first, first + _ROWS_AT_ONCE).astype(np.float32)
             errors, lengths = (np.linalg.norm(each, axis=1) for each in (theirs - ours, theirs))
             # Rounding takes more from the nearly empty rows of unused tokens.
             allowed = tolerance * np.maximum(lengths, 0.1 * lengths.mean())
@@ -96,19 +94,19 @@ class _Base:
 
     def no_place_for(self, pair: LoraPair) -> InfcError:
         if not self._tensor(f"{pair.module}.weight"):
-            return self._misfit(f"adapts {pair.module}, and the model has no such matrix")
+            return self._mismatch(f"adapts {pair.module}, and the model has no such matrix")
         return InfcError(
             f"{self._adapter.label} adapts {pair.module}, which is neither a projection nor a table of tokens. {MERGE}"
         )
 
-    def _misfit(self, problem: str) -> InfcError:
+    def _mismatch(self, problem: str) -> InfcError:
         base = self._adapter.config.original_base
         return InfcError(
             f"{self._adapter.label} {problem}. Compile the base that it was trained on{f', {base}' * bool(base)}."
         )
 
     def _tensor(self, saved: str) -> str | None:
-        """The text model may have been trained inside a multimodal one, or without its head."""
+        """The base's name for a tensor. It may have been trained inside a multimodal model, or without its head."""
         name = saved.replace("language_model.", "", 1)
         for each in name, f"model.{name}", f"transformer.{name}":
             if each in self._weights:
@@ -121,7 +119,7 @@ class _Base:
         return next(tied, None) if name == "lm_head.weight" else None
 
 
-def _rounding(name: str) -> float:
+def _tolerance(name: str) -> float:
     """How far rounding can take a row in this format from an unchanged copy of it, as a share of its length."""
     if not isinstance(format := FORMATS[name], QuantizedFormat):
         # Either may have been through bf16, which moves a number by up to one part in 256.

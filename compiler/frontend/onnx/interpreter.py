@@ -6,11 +6,21 @@ computed, and whatever depends on the text is traced.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.onnx.files.graph import FLOATS, OnnxGraph, OnnxNode, type_name
+from infc.compiler.frontend.common.builder import (
+    MIXES_TOKENS,
+    Parameter,
+    TracedTensor,
+    UnsupportedOp,
+    UntracedValue,
+    first_untraced,
+)
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
+from infc.compiler.frontend.onnx.files.graph import OnnxGraph, OnnxNode, type_name
 from infc.compiler.frontend.onnx.ops import attention, fused, quantized, rules
 from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, fold, stand_in
 from infc.compiler.frontend.onnx.ops.initializers import read
@@ -21,16 +31,12 @@ from infc.compiler.frontend.onnx.ops.symbolic import (
     NeverTrue,
     OnnxBuilder,
     PastCache,
-    UntracedValue,
 )
-from infc.compiler.frontend.torch.builder import MIXES_TOKENS, Parameter, TracedTensor, UnsupportedOp
 from infc.files.safetensors import StoredTensor
 from infc.ir.graph import Function, Module
 from infc.passes.rewrite import backward_slice, forward_slice
 
-_RULES: dict[str, Callable[..., Any]] = (
-    rules.RULES | quantized.RULES | fused.ROTARY | fused.ATTENTION | {"MatMul": attention.matmul}
-)
+_RULES = rules.RULES | quantized.RULES | fused.ROTARY | fused.ATTENTION | {"MatMul": attention.matmul}
 _ANYWHERE = {"Identity", "Cast"}
 _OPS_OF = {
     PastCache: {*_ANYWHERE, *fused.ATTENTION, "Concat"},
@@ -45,15 +51,15 @@ _OPS_OF = {
 }
 """The ops that can take each of these."""
 _EXACT_IN_FLOATS = {*_ANYWHERE, *VIEWS, "Transpose", "Add", "Sub", "Mul", "Neg", "Max", "Min"}
-_LARGEST_FOLDED_WEIGHT = 1 << 22
+_MAX_FOLDED_WEIGHT = 1 << 22
 
 
 class GraphInterpreter:
-    def __init__(self, trace: OnnxBuilder, tables: Mapping[OnnxNode, bool]) -> None:
+    def __init__(self, build: OnnxBuilder, tables: Mapping[OnnxNode, bool]) -> None:
         """`tables` forces the branch of Ifs that only choose between tables."""
-        self.trace, self.tables = trace, dict(tables)
+        self.build, self.tables = build, dict(tables)
         self.values: dict[str, Any] = {"": None}
-        self._makers: dict[str, OnnxNode] = {}
+        self._producers: dict[str, OnnxNode] = {}
         self._lifted: dict[str, Any] = {}
         self._folded: dict[object, tuple[list[Any], object]] = {}
         self._opset = 0
@@ -64,37 +70,33 @@ class GraphInterpreter:
         [logits] = self._walk(graph)
         if isinstance(logits, UntracedValue):
             raise UnsupportedOp(logits.reason)
-        if not isinstance(logits, TracedTensor) or len(self.trace.inner(logits.shape)) != 1:
+        if not isinstance(logits, TracedTensor) or len(self.build.row_shape(logits.shape)) != 1:
             raise UnsupportedOp("its first output is not a row of logits for each token")
-        result = self.trace.rows(logits)
-        ops = backward_slice(self.trace.ops, [result])
-        last = forward_slice(ops, self.trace.last_rows)
+        result = self.build.rows(logits)
+        ops = backward_slice(self.build.ops, [result])
+        last = forward_slice(ops, self.build.last_rows)
         for op in ops:
             mixed = (
                 any(value.type.axis and value not in last for value in op.operands) or op.kind == "attention"
             )
             if mixed and last.intersection(op.operands):
                 raise UnsupportedOp(f"a slice of the last token {MIXES_TOKENS}")
-        rows, width = (self.trace.embedding.shape if self.trace.embedding else (0, 0))[:2]
+        rows, width = (self.build.embedding.shape if self.build.embedding else (0, 0))[:2]
         if result.type.size != rows and (result.type.size == width or result.type.size > rows):
             raise UnsupportedOp("it has no head that gives a logit for each token of its embedding")
         names = [op["name"] for op in ops if op.kind == "weight" and "tensor" not in op.attributes]
-        constants = {name: self.trace.constants[name] for name in names}
+        constants = {name: self.build.constants[name] for name in names}
         return Module((Function("model", (), tuple(ops), (result,)),), constants)
 
     def _walk(self, graph: OnnxGraph) -> list[Any]:
-        self.values |= {name: self.trace.weights.meaning(tensor) for name, tensor in graph.tensors.items()}
+        self.values |= {name: self.build.weights.operand(tensor) for name, tensor in graph.tensors.items()}
         for node in graph.nodes:
-            self._makers |= dict.fromkeys(node.outputs, node)
+            self._producers |= dict.fromkeys(node.outputs, node)
             self.values |= self._results(node, self._apply)
         return [self._value(name) for name in graph.outputs]
 
     def _value(self, name: str) -> Any:
-        return (
-            self.values[name]
-            if name in self.values
-            else UntracedValue(f"no earlier node makes the tensor {name!r}")
-        )
+        return self.values.get(name, UntracedValue(f"no earlier node makes the tensor {name!r}"))
 
     def _results(self, node: OnnxNode, apply: Callable[[OnnxNode, list[Any]], Any]) -> dict[str, Any]:
         operands = [self._value(name) for name in node.inputs]
@@ -102,7 +104,7 @@ class GraphInterpreter:
             operands.pop()
         label = f"{node.op} ({node.name})" if node.name else node.op
         try:
-            results = _failure_among(operands) or apply(node, operands)
+            results = first_untraced(operands) or apply(node, operands)
         except UnsupportedOp as problem:
             results = UntracedValue(f"{label} {problem}")
         except Exception as error:
@@ -112,17 +114,14 @@ class GraphInterpreter:
             )
         if not isinstance(results, list):
             results = [results] * (len(node.outputs) if isinstance(results, UntracedValue) else 1)
-        padded = [*results, *[None] * len(node.outputs)]
         return {
-            name: UntracedValue(f"{label} has no kernel for its output {index}")
-            if padded[index] is None
-            else padded[index]
-            for index, name in enumerate(node.outputs)
+            name: UntracedValue(f"{label} has no kernel for its output {index}") if result is None else result
+            for index, (name, result) in enumerate(zip_longest(node.outputs, results))
             if name
         }
 
     def _apply(self, node: OnnxNode, operands: list[Any]) -> Any:
-        trace = self.trace
+        build = self.build
         if node.op == "If":
             return self._branch(node, *operands)
         if node.op in ("Shape", "Size"):
@@ -130,31 +129,31 @@ class GraphInterpreter:
         if any(isinstance(operand, AttentionScores | NeverTrue) for operand in operands):
             if node.op not in attention.ON_SCORES:
                 raise UnsupportedOp("has no kernel for attention scores")
-            return attention.ON_SCORES[node.op](trace, *operands, **node.attributes)
+            return attention.ON_SCORES[node.op](build, *operands, **node.attributes)
         if not all(isinstance(operand, np.ndarray | Parameter | None) for operand in operands):
             return self._translate(node, operands)
         if operands and isinstance(weight := operands[0], Parameter):
-            if node.op == "Reshape" and not trace.weights.is_float(weight):
+            if node.op == "Reshape" and not build.weights.is_float(weight):
                 return Parameter(weight.name, VIEWS["Reshape"](stand_in(weight.shape), operands[1]).shape)
             if self._stays_in_its_file(node, weight, operands):
                 return self._translate(node, operands)
         return self._fold(node, operands)
 
     def _stays_in_its_file(self, node: OnnxNode, weight: Parameter, operands: Sequence[Any]) -> bool:
-        if not self.trace.weights.is_float(weight):
+        if not self.build.weights.is_float(weight):
             return node.op in (*quantized.RULES, "Identity")
         return (
             node.op == "Identity"
-            or (node.op == "Cast" and type_name(node.attributes["to"]) in FLOATS)
+            or (node.op == "Cast" and type_name(node.attributes["to"]) in FLOAT_FORMATS)
             or (node.op == "Transpose" and len(weight.shape) == 2 and node.attributes.get("perm") != (0, 1))
-            or (node.op == "Gather" and self.trace.are_positions(operands[1]))
+            or (node.op == "Gather" and self.build.are_positions(operands[1]))
         )
 
     def _branch(self, node: OnnxNode, condition: Any) -> list[Any]:
         if not isinstance(condition, np.ndarray):
             raise UnsupportedOp("chooses a branch by the text")
         branches, taken = (
-            [node.attributes[name] for name in ("else_branch", "then_branch")],
+            (node.attributes["else_branch"], node.attributes["then_branch"]),
             bool(condition.item()),
         )
         if all(
@@ -174,16 +173,16 @@ class GraphInterpreter:
             operands = [
                 self._lift(name, operand) for name, operand in zip(node.inputs, operands, strict=False)
             ]
-        return _failure_among(operands) or _RULES[node.op](self.trace, *operands, **node.attributes)
+        return first_untraced(operands) or _RULES[node.op](self.build, *operands, **node.attributes)
 
     def _lift(self, name: str, data: Any) -> Any:
         """Trace a known tensor that has a token axis back to the positions, of which it is a function."""
-        trace = self.trace
-        if not isinstance(data, np.ndarray) or trace.tokens not in data.shape or not data.size:
+        build = self.build
+        if not isinstance(data, np.ndarray) or build.tokens not in data.shape or not data.size:
             return data
-        if trace.are_positions(data):
-            return TracedTensor(trace.positions, data.shape)
-        if name not in self._makers:
+        if build.are_positions(data):
+            return TracedTensor(build.positions, data.shape)
+        if name not in self._producers:
             return UntracedValue(f"the tensor {name!r} is used outside attention")
 
         def again(node: OnnxNode, operands: list[Any]) -> Any:
@@ -194,13 +193,13 @@ class GraphInterpreter:
             return self._translate(node, [self._known(operand) for operand in operands])
 
         if name not in self._lifted:
-            self._lifted |= self._results(self._makers[name], again)
+            self._lifted |= self._results(self._producers[name], again)
         return self._lifted[name]
 
     def _whole_table(self, name: str) -> np.ndarray:
-        """Some graphs cut a rotary table to the sequence's length before they look positions up in it."""
+        """A rotary table as it was before the graph cut it to the sequence's length, if it did."""
         table = self._known(self.values[name])
-        while (node := self._makers.get(name)) and node.op in ("Cast", "Slice"):
+        while (node := self._producers.get(name)) and node.op in ("Cast", "Slice"):
             whole = self._known(self.values[name := node.inputs[0]])
             if not np.array_equal(whole[: len(table)].astype(table.dtype), table):
                 break
@@ -208,12 +207,12 @@ class GraphInterpreter:
         return table
 
     def _known(self, operand: Any) -> Any:
-        return self.trace.weights.values(operand) if isinstance(operand, Parameter) else operand
+        return self.build.weights.values(operand) if isinstance(operand, Parameter) else operand
 
     def _fold(self, node: OnnxNode, operands: list[Any]) -> list[Any]:
-        """Every layer repeats the same arithmetic on masks, whose results are large and so are shared."""
+        """Compute a node with known inputs. Every layer repeats the arithmetic on masks, so results are shared."""
         sizes = [math.prod(operand.shape) for operand in operands if isinstance(operand, Parameter)]
-        if node.op != "Slice" and max(sizes, default=0) > _LARGEST_FOLDED_WEIGHT:
+        if node.op != "Slice" and max(sizes, default=0) > _MAX_FOLDED_WEIGHT:
             raise UnsupportedOp("computes with a whole weight matrix")
         attributes = {
             name: read(value) if isinstance(value, StoredTensor) else value
@@ -230,7 +229,3 @@ def _identity(operand: object) -> object:
     if not isinstance(operand, np.ndarray):
         return operand
     return id(operand) if operand.size > 16 else (operand.dtype, operand.shape, operand.tobytes())
-
-
-def _failure_among(operands: Sequence[object]) -> UntracedValue | None:
-    return next((operand for operand in operands if isinstance(operand, UntracedValue)), None)

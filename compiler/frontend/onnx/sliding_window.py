@@ -15,7 +15,7 @@ def window_sizes(module: Module) -> list[int]:
 
 
 def with_window(
-    module: Module, window: SlidingWindow | None, layers: int | None, context: int, reading: ReadOptions
+    module: Module, window: SlidingWindow | None, layers: int | None, context: int, options: ReadOptions
 ) -> tuple[Module, int]:
     """The module and its context. `layers` is the number that the files state. A graph's own windows are kept."""
     sizes = window_sizes(module)
@@ -25,7 +25,7 @@ def with_window(
     problem = f"The model's files state a sliding window of {window.size} tokens that its graph lacks"
     if not marked or max(marked) >= len(sizes) or (window.layers and layers not in (None, len(sizes))):
         unclear = f"{problem}, and do not say which of the graph's {len(sizes)} layers have it"
-        return module, cut_context(unclear, "export it again with its window", window.size, reading)
+        return module, cut_context(unclear, "export it again with its window", window.size, options)
     [function] = module.functions
     attention = [op for op in function.ops if op.kind == "attention"]
     if not (lacking := {attention[layer] for layer in marked if not sizes[layer]}):
@@ -37,8 +37,8 @@ def with_window(
     return replace(module, functions=(replace(function, ops=ops),)), context
 
 
-def cut_context(problem: str, remedy: str, tokens: int, reading: ReadOptions) -> int:
-    if reading.max_context:
+def cut_context(problem: str, remedy: str, tokens: int, options: ReadOptions) -> int:
+    if options.max_context:
         raise InfcError(f"{problem}. Use --max-context {tokens} or less, or {remedy}.")
     logging.getLogger("infc").warning("%s. The context is cut to %d.", problem, tokens)
     return tokens

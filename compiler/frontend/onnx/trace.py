@@ -8,45 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.imported_model import ReadOptions
+from infc.compiler.frontend.common.builder import TokenIds, UnsupportedOp, UntracedValue
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS, ReadOptions
 from infc.compiler.frontend.onnx.files.config import OnnxConfig
-from infc.compiler.frontend.onnx.files.graph import FLOATS, OnnxGraph, OnnxInput, OnnxNode
+from infc.compiler.frontend.onnx.files.graph import OnnxGraph, OnnxInput, OnnxNode
 from infc.compiler.frontend.onnx.interpreter import GraphInterpreter
 from infc.compiler.frontend.onnx.ops.initializers import Initializers
-from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder, PastCache, UntracedValue
+from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder, PastCache
 from infc.compiler.frontend.onnx.sliding_window import cut_context, window_sizes, with_window
-from infc.compiler.frontend.torch.builder import TokenIds, UnsupportedOp
-from infc.errors import InfcError
 from infc.ir.graph import Module
 from infc.ir.printer import print_module
 
 _AT_START, _AT_END = 37, 19
 """About how many tokens are traced: few, because a mask has a row for each."""
 _WITHOUT_CACHE = 2048
-"""The most for the second trace of a graph with no cache, whose mask is a square."""
-_CONTEXT_WHEN_UNSTATED = 4096
+"""The most tokens for the second trace of a graph with no cache, whose mask is a square."""
 _FED = "input_ids", "attention_mask", "position_ids", "cache_position"
 _TYPES = {"I64": np.int64, "I32": np.int32, "BOOL": np.bool_, "F32": np.float32, "F16": np.float16}
 
 
 def trace_graph(
-    graph: OnnxGraph, weights: Initializers, stated: OnnxConfig, reading: ReadOptions
+    graph: OnnxGraph, weights: Initializers, config: OnnxConfig, options: ReadOptions
 ) -> tuple[Module, int]:
     """The module and its context."""
-    graph, fed = _with_roles(graph, stated)
+    graph, fed = _with_roles(graph, config)
 
     def walk(tokens: int, past: int, tables: dict[OnnxNode, bool]) -> tuple[Module, GraphInterpreter]:
-        walker = GraphInterpreter(OnnxBuilder(tokens, past, weights), tables)
-        inputs = {name: _input(each, token_ids, tokens, past, stated) for name, each in fed.items()}
-        return walker.module(graph, inputs), walker
+        interpreter = GraphInterpreter(OnnxBuilder(tokens, past, weights), tables)
+        inputs = {name: _input(each, token_ids, tokens, past, config) for name, each in fed.items()}
+        return interpreter.module(graph, inputs), interpreter
 
-    token_ids, widths = (
-        _token_ids(graph),
-        {size for tensor in graph.tensors.values() for size in tensor.shape},
-    )
+    token_ids = _token_ids(graph)
+    widths = {size for tensor in graph.tensors.values() for size in tensor.shape}
     first = _prime_up_to(_AT_START, widths)
     start, early = walk(first, 0, {})
-    context = _choose_context(stated, _table_rows(start), reading)
+    context = _choose_context(config, start, options)
     has_cache = any(map(_is_cache, graph.inputs))
     tokens = _prime_up_to(
         _AT_END if has_cache else max(_AT_END, min(context, _WITHOUT_CACHE)), {*widths, first}
@@ -61,25 +57,25 @@ def trace_graph(
         np.array_equal(data, end.constants[name]) for name, data in start.constants.items()
     ):
         raise UnsupportedOp("its arithmetic depends on how many tokens there are")
-    window = stated.window()
+    window = config.window()
     module = start if tokens + past < first else end
-    if late.trace.trims_cache and not window and not any(window_sizes(module)):
+    if late.build.trims_cache and not window and not any(window_sizes(module)):
         raise UnsupportedOp(
             "a Slice drops old keys from the cache, but neither the mask nor a config has a window"
         )
-    if not has_cache and late.trace.has_masks and not stated.context and context > _WITHOUT_CACHE:
+    if not has_cache and late.build.has_masks and not config.context and context > _WITHOUT_CACHE:
         problem = (
             "The graph has no cache and no config, so its mask cannot be checked for a sliding window beyond "
             f"{_WITHOUT_CACHE} tokens"
         )
-        context = cut_context(problem, "put its config.json beside it", _WITHOUT_CACHE, reading)
-    return with_window(module, window, stated.layers, context, reading)
+        context = cut_context(problem, "put its config.json beside it", _WITHOUT_CACHE, options)
+    return with_window(module, window, config.layers, context, options)
 
 
-def _with_roles(graph: OnnxGraph, stated: OnnxConfig) -> tuple[OnnxGraph, dict[str, OnnxInput]]:
+def _with_roles(graph: OnnxGraph, config: OnnxConfig) -> tuple[OnnxGraph, dict[str, OnnxInput]]:
     """Gives the inputs their usual names, and returns each by its own name too. What is fed beats its default."""
     roles = {name: name for name in _FED} | {
-        stated.inputs[role]: role for role in _FED if role in stated.inputs
+        config.inputs[role]: role for role in _FED if role in config.inputs
     }
     fed = {
         each.name: replace(each, name=roles.get(each.name, each.name))
@@ -87,7 +83,7 @@ def _with_roles(graph: OnnxGraph, stated: OnnxConfig) -> tuple[OnnxGraph, dict[s
         if each.name in roles or each.name not in graph.tensors
     }
     tensors = {name: tensor for name, tensor in graph.tensors.items() if name not in fed}
-    logits = stated.logits if stated.logits in graph.outputs else graph.outputs[0]
+    logits = config.logits if config.logits in graph.outputs else graph.outputs[0]
     return replace(graph, inputs=tuple(fed.values()), tensors=tensors, outputs=(logits,)), fed
 
 
@@ -114,15 +110,15 @@ def _token_ids(graph: OnnxGraph) -> OnnxInput:
 
 
 def _is_cache(value: OnnxInput) -> bool:
-    return value.dtype in FLOATS and len(value.shape) == 4 and value.name != "attention_mask"
+    return value.dtype in FLOAT_FORMATS and len(value.shape) == 4 and value.name != "attention_mask"
 
 
-def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, stated: OnnxConfig) -> Any:
+def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, config: OnnxConfig) -> Any:
     rank, dtype = len(value.shape), _TYPES.get(value.dtype)
     if value is token_ids:
         return TokenIds((1, tokens))
     if _is_cache(value):
-        return PastCache(value.name, (1, value.shape[1] or 1, past, value.shape[3] or stated.head_width or 1))
+        return PastCache(value.name, (1, value.shape[1] or 1, past, value.shape[3] or config.head_width or 1))
     if value.name == "attention_mask" and rank == 2 and dtype:
         return np.ones((1, past + tokens), dtype)
     if value.name in ("position_ids", "cache_position") and rank in (1, 2) and dtype:
@@ -134,23 +130,15 @@ def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, state
     )
 
 
-def _table_rows(module: Module) -> int | None:
-    lookups = [op for op in module.functions[0].ops if op.attributes.get("by") == "positions"]
-    return min((op.operands[0].type.shape[0] for op in lookups), default=None)
-
-
-def _choose_context(stated: OnnxConfig, table_rows: int | None, reading: ReadOptions) -> int:
+def _choose_context(config: OnnxConfig, module: Module, options: ReadOptions) -> int:
     """A context that is asked for is checked against the graph's tables when they are cut to it."""
-    wanted = reading.max_context
-    if wanted and stated.context and wanted > stated.context:
-        raise InfcError(f"--max-context {wanted} is beyond the model's {stated.context} positions. Lower it.")
-    limits = filter(None, (stated.context, stated.usual_context, table_rows))
-    context = wanted or min(limits, default=_CONTEXT_WHEN_UNSTATED)
-    return min(context, reading.context_cap or context)
+    tables = (op.operands[0] for op in module.functions[0].ops if op.attributes.get("by") == "positions")
+    limits = config.context, config.usual_context, *(table.type.shape[0] for table in tables)
+    return options.choose_context(min(filter(None, limits), default=None), config.context)
 
 
 def _text(module: Module, length: int) -> str:
-    """Without the windows that are too long to show in so many tokens."""
+    """A module's text, without the windows that are too long to show in so many tokens."""
     [function] = module.functions
     ops = [
         op.with_attributes(window=0) if op.attributes.get("window", 0) >= length else op

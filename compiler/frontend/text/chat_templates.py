@@ -1,4 +1,4 @@
-"""Finds a model's chat templates, and tries them out."""
+"""Finds a model's chat templates, and renders short conversations with them to see how a turn ends."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,16 +19,8 @@ PROBE_TURNS = {"role": "user", "content": "Count."}, {"role": "assistant", "cont
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "count", "arguments": {"to": 9}}}
 _CALLING_TURNS = PROBE_TURNS[0], {"role": "assistant", "content": _ANSWER, "tool_calls": [_CALL]}
 _PARAMETERS = {"type": "object", "properties": {"to": {"type": "integer", "description": "The end."}}}
-PROBE_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": "count",
-            "description": "Counts.",
-            "parameters": _PARAMETERS | {"required": ["to"]},
-        },
-    }
-]
+_FUNCTION = {"name": "count", "description": "Counts.", "parameters": _PARAMETERS | {"required": ["to"]}}
+PROBE_TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
 def template_file_in(folder: Path) -> Path | None:

@@ -20,7 +20,7 @@ _SAMPLING_RANGES = {
     "repeat_last_n": (0, 1 << 30),
 }
 _CUTOFFS = "typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"
-"""They act only while sampling."""
+"""These act only while sampling."""
 _UNSUPPORTED = {
     **dict.fromkeys(["num_beams", "num_beam_groups", "typical_p", "guidance_scale"], 1),
     **dict.fromkeys(["min_length", "encoder_repetition_penalty"], 1),
@@ -31,13 +31,15 @@ _UNSUPPORTED = {
     # These are llama.cpp's, from a GGUF file.
     **dict.fromkeys(["mirostat", "xtc_probability", "sequence"]),
 }
-"""Each does nothing if it is empty or zero, or has this value."""
+"""The settings that infc cannot apply. Each does nothing if it is empty or zero, or has this value."""
 _OLD_DEFAULTS = ("do_sample", False), ("top_k", 50)
 """transformers once wrote all of its defaults into config.json, where they are no advice."""
 _AS_LIST = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 
 
 class GenerationConfig(BaseModel):
+    """How a model's makers ask it to be sampled and stopped, by transformers' names."""
+
     model_config = ConfigDict(extra="allow", defer_build=True)
 
     eos_token_id: Annotated[list[int | None], _AS_LIST] = []
@@ -47,11 +49,27 @@ class GenerationConfig(BaseModel):
 
     @property
     def sampling(self) -> dict[str, float]:
-        return advised_sampling(self.model_extra or {})
+        """The settings that a request could have, where their values are in range."""
+        settings = self.model_extra or {}
+        given = {name: settings.get(name) for name in _SAMPLING_RANGES}
+        if settings.get("do_sample") is False:
+            given["temperature"] = 0
+        if isinstance(top_k := given["top_k"], int | float) and top_k % 1 == 0:
+            # vLLM turns it off with -1.
+            given["top_k"] = 0 if top_k == -1 else int(top_k)
+        if isinstance(top_p := given["top_p"], int | float) and top_p >= 0:
+            # In transformers, 0 keeps the likeliest token, and anything over 1 keeps all.
+            given["top_p"] = min(max(top_p, _SAMPLING_RANGES["top_p"][0]), 1)
+        return {
+            name: round(value, 6)
+            for name, value in given.items()
+            if isinstance(value, int if name in ("top_k", "repeat_last_n") else int | float)
+            and _SAMPLING_RANGES[name][0] <= value <= _SAMPLING_RANGES[name][1]
+        }
 
     @property
     def suppressed(self) -> tuple[int, ...]:
-        """transformers does not ban the end of the text as a bad word."""
+        """The tokens that an answer never holds. transformers does not ban the end of the text as a bad word."""
         banned = {token for [token] in self.bad_words_ids if token not in self.eos_token_id}
         return tuple(sorted({*self.suppress_tokens, *banned}))
 
@@ -68,7 +86,7 @@ _SETTINGS = *_SAMPLING_RANGES, "do_sample", *GenerationConfig.model_fields
 
 
 def draft_overrides(suppressed: Sequence[int]) -> dict[str, Any]:
-    """A draft only guesses at the model's tokens, so its own settings count for nothing."""
+    """Overrides that clear a draft model's own settings, since it only proposes the model's tokens."""
     return dict.fromkeys([*_SETTINGS, *_UNSUPPORTED]) | {"suppress_tokens": list(suppressed)}
 
 
@@ -84,7 +102,7 @@ def stored_generation_config(folder: Path) -> tuple[dict[str, Any], Path]:
 def generation_config(
     stored: Mapping[str, Any], file: Path | str, overrides: Mapping[str, Any] | None
 ) -> GenerationConfig:
-    """`stored` are the settings of any kind of model file, by transformers' names."""
+    """Check the settings of any kind of model file, under those of `--override-generation-config`."""
     settings, overrides = dict(stored), dict(overrides or {})
     if unknown := [name for name in overrides if name not in (*_SETTINGS, *_UNSUPPORTED)]:
         raise InfcError(
@@ -118,22 +136,3 @@ def _refusal(origin: str, problem: str, names: list[str]) -> InfcError:
         f"{origin} {problem}. To do without, add "
         f"--override-generation-config '{json.dumps(dict.fromkeys(names))}'."
     )
-
-
-def advised_sampling(settings: Mapping[str, Any]) -> dict[str, float]:
-    """Those settings that a request could have."""
-    given = {name: settings.get(name) for name in _SAMPLING_RANGES}
-    if settings.get("do_sample") is False:
-        given["temperature"] = 0
-    if isinstance(top_k := given["top_k"], int | float) and top_k % 1 == 0:
-        # vLLM turns it off with -1.
-        given["top_k"] = 0 if top_k == -1 else int(top_k)
-    if isinstance(top_p := given["top_p"], int | float) and top_p >= 0:
-        # In transformers, 0 keeps the likeliest token, and anything over 1 keeps all.
-        given["top_p"] = min(max(top_p, _SAMPLING_RANGES["top_p"][0]), 1)
-    return {
-        name: round(value, 6)
-        for name, value in given.items()
-        if isinstance(value, int if name in ("top_k", "repeat_last_n") else int | float)
-        and _SAMPLING_RANGES[name][0] <= value <= _SAMPLING_RANGES[name][1]
-    }

@@ -1,8 +1,7 @@
-"""A checkpoint's tokenizer, chat template, end-of-turn tokens and advised sampling."""
+"""Reads a folder's tokenizer, chat templates, stop tokens and advised sampling, as transformers does."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,7 @@ from infc.compiler.frontend.text.generation_config import (
 from infc.errors import InfcError
 from infc.hub.folder import ModelFolder
 
-_FORMS_OF_ENDING = (
+_KNOWN_STOP_TOKENS = (
     (("<|return|>", "<|call|>"), ("<|end|>",)),
     (("<|calls|>", "<|flush|>"), ("<|end|>",)),
     (("<turn|>", "<|tool_response>"), ()),
@@ -29,33 +28,38 @@ _FORMS_OF_ENDING = (
 
 
 def read_text_files(
-    folder: Path, config: Any, reading: ReadOptions, stored: tuple[dict[str, Any], Path] | None = None
+    folder: Path, config: Any, options: ReadOptions, stored: tuple[dict[str, Any], Path] | None = None
 ) -> TextFiles:
     """`stored` takes the place of the folder's generation config."""
-    generation = generation_config(*stored or stored_generation_config(folder), reading.generation)
-    template_file = reading.chat_template
+    generation = generation_config(*stored or stored_generation_config(folder), options.generation)
+    template_file = options.chat_template
     loaded = load_tokenizer(folder, config)
     tokenizer = None if loaded is None else loaded.backend_tokenizer
     stops = [*_declared_stops(generation, config, tokenizer), *generation.stop_string_tokens(tokenizer)]
-    text = TextFiles(_distinct(stops), sampling=generation.sampling, suppressed=generation.suppressed)
     if tokenizer is None:
         if template_file:
             raise InfcError(f"--chat-template needs a tokenizer. Put tokenizer.json in {folder}.")
         logging.getLogger("infc").warning(
             "The checkpoint has no tokenizer, so prompts will have to be token ids."
         )
-        return text
+        return text_files(generation, stops)
     special = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
     templates = choose_templates({} if template_file else stored_templates(folder), template_file)
-    stops += [loaded.eos_token_id, *end_of_turn_tokens(templates, special, tokenizer)]
-    return replace(
-        text,
-        stop_tokens=stop_tokens(stops, tokenizer),
+    stops = stop_tokens([*stops, loaded.eos_token_id], templates, special, tokenizer)
+    return text_files(
+        generation,
+        stops,
         tokenizer=tokenizer.to_str(),
         chat_templates=templates,
         special_tokens=special,
         response_template=getattr(loaded, "response_template", None),
+        folder=folder,
     )
+
+
+def text_files(generation: GenerationConfig, stops: Iterable[Any], **fields: Any) -> TextFiles:
+    tokens = tuple(sorted({token for token in stops if isinstance(token, int)}))
+    return TextFiles(tokens, sampling=generation.sampling, suppressed=generation.suppressed, **fields)
 
 
 def _declared_stops(generation: GenerationConfig, config: Any, tokenizer: Tokenizer | None) -> list[Any]:
@@ -68,15 +72,17 @@ def _declared_stops(generation: GenerationConfig, config: Any, tokenizer: Tokeni
     return [*generation.eos_token_id, *(token for token in others if token in added and added[token].special)]
 
 
-def stop_tokens(declared: Iterable[Any], tokenizer: Tokenizer) -> tuple[int, ...]:
-    """Files often leave out the token that ends a call, or name one that only ends a part of an answer."""
+def stop_tokens(
+    declared: Iterable[Any], templates: Mapping[str, str], special: Mapping[str, str], tokenizer: Tokenizer
+) -> list[Any]:
+    """Correct the declared ones, which often lack the token that ends a call, or have one that ends only a part."""
     added = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
-    stops = list(declared)
-    for endings, others in _FORMS_OF_ENDING:
+    stops = [*declared, *end_of_turn_tokens(templates, special, tokenizer)]
+    for endings, others in _KNOWN_STOP_TOKENS:
         if all(text in added for text in endings):
             stops = [token for token in stops if token not in map(added.get, others)]
             stops += [added[text] for text in endings]
-    return _distinct(stops)
+    return stops
 
 
 def load_tokenizer(folder: Path, config: Any = None) -> Any:
@@ -101,5 +107,6 @@ def load_tokenizer(folder: Path, config: Any = None) -> Any:
     return loaded
 
 
-def _distinct(tokens: list[Any]) -> tuple[int, ...]:
-    return tuple(sorted({token for token in tokens if isinstance(token, int)}))
+def backend_tokenizer(folder: Path) -> Tokenizer | None:
+    loaded = load_tokenizer(folder)
+    return None if loaded is None else loaded.backend_tokenizer

@@ -1,6 +1,7 @@
 """Translations of PyTorch's ops into primitives. Ops that are not here are decomposed by PyTorch first.
 
-Each rule takes the builder, the shape of the op's result and the op's own arguments.
+To support another op, add one rule here. It takes the builder, the shape of the op's result and the op's own
+arguments, and returns what stands for the result. The ONNX frontend uses these rules too.
 """
 
 import math
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.torch.builder import (
+from infc.compiler.frontend.common.builder import (
     MIXES_TOKENS,
     FusedGateUp,
     IRBuilder,
@@ -20,13 +21,13 @@ from infc.compiler.frontend.torch.builder import (
     PaddedConvolution,
     Parameter,
     RepeatedHeads,
+    RuleTable,
+    Shape,
     TokenIds,
     TracedTensor,
     UnsupportedOp,
 )
-from infc.compiler.frontend.torch.rule_table import RuleTable
 
-Shape = tuple[int, ...]
 MAX_TAPS = 8
 RULES = RuleTable()
 rule = RULES.register
@@ -46,14 +47,14 @@ def view(build: IRBuilder, shape: Shape, operand: Operand, *unused: object, **op
 def _positions(build: IRBuilder, shape: Shape) -> Operand:
     if build.tokens not in shape:
         raise UnsupportedOp(MIXES_TOKENS)
-    return MultiAxisPositions(shape) if build.inner(shape) else TracedTensor(build.positions, shape)
+    return MultiAxisPositions(shape) if build.row_shape(shape) else TracedTensor(build.positions, shape)
 
 
 @rule("_to_copy")
-def convert(
+def to_copy(
     build: IRBuilder, shape: Shape, operand: Operand, dtype: Any = None, **options: object
 ) -> Operand:
-    indices = build.choices | {build.positions}
+    indices = build.topk_indices | {build.positions}
     whole = isinstance(operand, TokenIds | MultiAxisPositions) or getattr(operand, "value", None) in indices
     if dtype is not None and not dtype.is_floating_point and not whole:
         raise UnsupportedOp("rounds to integers")
@@ -79,7 +80,7 @@ def transpose(build: IRBuilder, shape: Shape, operand: Operand, first: int = 0, 
 
 
 @rule("slice")
-def cut(
+def slice_(
     build: IRBuilder,
     shape: Shape,
     operand: Any,
@@ -95,8 +96,8 @@ def cut(
     match operand:
         case MultiAxisPositions():
             return _positions(build, shape)
-        case PaddedConvolution() if shape == operand.whole.shape and taken == range(build.tokens):
-            return operand.whole
+        case PaddedConvolution() if shape == operand.unpadded.shape and taken == range(build.tokens):
+            return operand.unpadded
         case FusedGateUp() if axis == len(shape) - 1 and taken in dict(operand.parts):
             return dict(operand.parts)[taken]
     traced = build.traced(operand)
@@ -106,8 +107,8 @@ def cut(
         raise UnsupportedOp("takes a strided slice")
     if not shape[axis]:
         return np.empty(shape)
-    whole = build.shaped(traced, build.inner(traced.shape))
-    inner_axis = len(build.inner(traced.shape[:axis]))
+    whole = build.reshape(traced, build.row_shape(traced.shape))
+    inner_axis = len(build.row_shape(traced.shape[:axis]))
     return TracedTensor(
         build.emit("slice", whole, axis=inner_axis, start=taken.start, stop=taken.stop), shape
     )
@@ -117,11 +118,11 @@ def cut(
 def select(build: IRBuilder, shape: Shape, operand: Any, axis: int, index: int) -> Operand:
     axis %= len(operand.shape)
     index, kept = index % operand.shape[axis], (*shape[:axis], 1, *shape[axis:])
-    return view(build, shape, cut(build, kept, operand, axis, index, index + 1))
+    return view(build, shape, slice_(build, kept, operand, axis, index, index + 1))
 
 
 @rule("repeat_interleave")
-def repeat(
+def repeat_interleave(
     build: IRBuilder, shape: Shape, x: Any, times: object = None, dim: int | None = None, **unused: object
 ) -> Operand:
     if (
@@ -140,13 +141,13 @@ def split(
 ) -> list[Operand]:
     ends = np.cumsum([shape[dim] for shape in shapes]).tolist()
     return [
-        cut(build, shape, operand, dim, end - shape[dim], end)
+        slice_(build, shape, operand, dim, end - shape[dim], end)
         for shape, end in zip(shapes, ends, strict=True)
     ]
 
 
 @rule("cat")
-def concatenate(build: IRBuilder, shape: Shape, parts: Sequence[Any], dim: int = 0) -> Operand:
+def cat(build: IRBuilder, shape: Shape, parts: Sequence[Any], dim: int = 0) -> Operand:
     parts = [part for part in parts if math.prod(part.shape)]
     if len(parts) == 1:
         return parts[0]
@@ -188,7 +189,7 @@ def addmm(build: IRBuilder, shape: Shape, bias: Operand, left: Operand, right: O
 
 
 @rule("conv1d")
-def convolution(
+def conv1d(
     build: IRBuilder,
     shape: Shape,
     x: Any,
@@ -209,7 +210,7 @@ def convolution(
         raise UnsupportedOp(f"{MIXES_TOKENS} in a way other than a causal convolution of each channel")
     if not 2 <= taps <= MAX_TAPS:
         raise UnsupportedOp(f"has {taps} taps, not 2 to {MAX_TAPS}")
-    inputs, weights = build.shaped(build.traced(x), (channels,)), build.traced(weights).value
+    inputs, weights = build.reshape(build.traced(x), (channels,)), build.traced(weights).value
     whole = TracedTensor(build.recurrent("convolve", inputs, weights), x.shape)
     if bias is not None:
         whole = build.apply("add", whole, replace(build.traced(bias), shape=(channels, 1)))
@@ -251,12 +252,12 @@ def softplus(build: IRBuilder, shape: Shape, x: Operand, beta: float = 1, thresh
 
 @rule("softmax", "_softmax")
 def softmax(build: IRBuilder, shape: Shape, x: Operand, dim: int, dtype: object = None) -> Operand:
-    shares = build.apply("exp", build.apply("sub", x, build.total(x, dim, "max")))
-    return build.apply("div", shares, build.total(shares, dim))
+    shares = build.apply("exp", build.apply("sub", x, build.reduce(x, dim, "max")))
+    return build.apply("div", shares, build.reduce(shares, dim))
 
 
 @rule("topk")
-def top(
+def topk(
     build: IRBuilder,
     shapes: list[Shape],
     x: Operand,
@@ -268,26 +269,29 @@ def top(
     scores = build.rows(x, dim)
     if not largest or len(scores.type.shape) != 1 or not scores.type.axis:
         raise UnsupportedOp("picks something other than the largest of each token's row")
-    build.choices.add(choices := build.emit("top", scores, count=k))
+    build.topk_indices.add(choices := build.emit("top", scores, count=k))
     return [TracedTensor(build.emit("take", scores, choices), shapes[0]), TracedTensor(choices, shapes[1])]
 
 
 @rule("gather")
-def take_along(build: IRBuilder, shape: Shape, x: Operand, dim: int, index: Any, **unused: object) -> Operand:
-    if getattr(index, "value", None) not in build.choices or len((row := build.rows(x, dim)).type.shape) != 1:
+def gather(build: IRBuilder, shape: Shape, x: Operand, dim: int, index: Any, **unused: object) -> Operand:
+    if (
+        getattr(index, "value", None) not in build.topk_indices
+        or len((row := build.rows(x, dim)).type.shape) != 1
+    ):
         raise UnsupportedOp("picks by something other than the results of topk")
     return TracedTensor(build.emit("take", row, index.value), shape)
 
 
 @rule("index")
-def look_up(build: IRBuilder, shape: Shape, table: Any, indices: Sequence[Any]) -> Operand:
+def index_list(build: IRBuilder, shape: Shape, table: Any, indices: Sequence[Any]) -> Operand:
     if len(indices) != 1 or len(table.shape) != 1:
         raise UnsupportedOp("picks from something other than a list")
-    return take_along(build, shape, table, 0, indices[0])
+    return gather(build, shape, table, 0, indices[0])
 
 
 @rule("pow")
-def power(build: IRBuilder, shape: Shape, base: Operand, exponent: Any) -> Operand:
+def pow_(build: IRBuilder, shape: Shape, base: Operand, exponent: Any) -> Operand:
     if not isinstance(exponent, int | float) or exponent not in (1, 2, 3, 4, -0.5):
         raise UnsupportedOp("has an exponent other than -0.5, 1, 2, 3 or 4")
     if exponent == -0.5:
@@ -306,14 +310,14 @@ def clamp(
 @rule("gelu")
 def gelu(build: IRBuilder, shape: Shape, x: Operand, approximate: str = "none") -> Operand:
     if approximate == "tanh":
-        inner = build.apply("add", x, build.apply("mul", power(build, shape, x, 3), 0.044715))
+        inner = build.apply("add", x, build.apply("mul", pow_(build, shape, x, 3), 0.044715))
         return _logistic(build, x, inner, 2 * math.sqrt(2 / math.pi))
     share = build.apply("add", build.apply("erf", build.apply("mul", x, 0.5**0.5)), 1.0)
     return build.apply("mul", build.apply("mul", x, 0.5), share)
 
 
 @rule("sum")
-def total(
+def sum_(
     build: IRBuilder,
     shape: Shape,
     x: Operand,
@@ -323,7 +327,7 @@ def total(
 ) -> Operand:
     if len(dim) != 1:
         raise UnsupportedOp("reduces over several dimensions")
-    return replace(build.total(x, dim[0]), shape=shape)
+    return replace(build.reduce(x, dim[0]), shape=shape)
 
 
 @rule("mean")
@@ -335,7 +339,7 @@ def mean(
     keepdim: bool = False,
     dtype: object = None,
 ) -> Operand:
-    return build.apply("mul", total(build, shape, x, dim), 1 / x.shape[dim[0]])
+    return build.apply("mul", sum_(build, shape, x, dim), 1 / x.shape[dim[0]])
 
 
 @rule("rms_norm")

@@ -1,4 +1,4 @@
-"""The parts of a model that are recorded as whole ops: attention, experts, the delta rule and position tables."""
+"""Records some parts of a model as whole ops: attention, experts, the delta rule and position tables."""
 
 import inspect
 import logging
@@ -17,21 +17,24 @@ from torch.utils._pytree import tree_leaves, tree_map
 from transformers import masking_utils
 from transformers.integrations.moe import ExpertsInterface
 
-from infc.compiler.frontend.torch.builder import (
+from infc.compiler.frontend.common.builder import (
     MultiAxisPositions,
     RepeatedHeads,
     TracedTensor,
     UnsupportedOp,
+    UntracedValue,
+    first_untraced,
 )
 from infc.compiler.frontend.torch.experts import record_experts
-from infc.compiler.frontend.torch.recorder import UntracedValue, untraced
+from infc.compiler.frontend.torch.recorder import untraced
 
 IMPLEMENTATION = "infc"
-_WIDEST_STATE = 256
+_MAX_STATE_WIDTH = 256
 
 
 @contextmanager
 def custom_ops(model: Any) -> Iterator[None]:
+    """Put this file's functions in the place of the model's own while it is traced."""
     transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
     transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
     ExpertsInterface.register(IMPLEMENTATION, record_experts)
@@ -88,33 +91,28 @@ def _attention(
     """Takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
     recorder = _get_current_dispatch_mode()
     build, (_, heads, tokens, width) = recorder.build, query.shape
-    shape, sinks, cap = (
-        (1, tokens, heads, value.shape[-1]),
-        options.pop("s_aux", None),
-        options.get("softcap"),
-    )
-    operands = [recorder.meaning(tensor) for tensor in (query, key, value, sinks) if tensor is not None]
+    shape, sinks = (1, tokens, heads, value.shape[-1]), options.pop("s_aux", None)
+    operands = [recorder.symbolic(tensor) for tensor in (query, key, value, sinks) if tensor is not None]
     extras = [
         name
         for name, option in options.items()
         if name not in ("position_ids", "cache_position") and isinstance(option, torch.Tensor)
     ]
-    if failures := [operand for operand in (*operands, attention_mask) if isinstance(operand, UntracedValue)]:
-        meaning: TracedTensor | UntracedValue = failures[0]
+    if failure := first_untraced([*operands, attention_mask]):
+        result: TracedTensor | UntracedValue = failure
     elif extras:
-        meaning = untraced("attention", f"with {extras[0]} has no kernel")
+        result = untraced("attention", f"with {extras[0]} has no kernel")
     elif not isinstance(attention_mask, CausalMask):
-        meaning = untraced("attention", "is not causal")
+        result = untraced("attention", "is not causal")
     elif value.shape[-1] != width or width % 8 or width > 512:
-        meaning = untraced("attention", "needs heads of one width, a multiple of 8 up to 512")
+        result = untraced("attention", "needs heads of one width, a multiple of 8 up to 512")
     else:
-        values = [build.shaped(build.traced(part), (part.shape[1], width)) for part in operands[:3]]
-        values += [build.shaped(build.traced(part), (heads,)) for part in operands[3:]]
+        values = [build.reshape(build.traced(part), (part.shape[1], width)) for part in operands[:3]]
+        values += [build.reshape(build.traced(part), (heads,)) for part in operands[3:]]
         settings = {"scale": float(options.get("scaling") or width**-0.5), "window": attention_mask.window}
-        meaning = TracedTensor(
-            build.emit("attention", *values, **settings, **({"cap": float(cap)} if cap else {})), shape
-        )
-    return recorder.fresh(meaning, *shape), None
+        settings |= {"cap": float(cap)} if (cap := options.get("softcap")) else {}
+        result = TracedTensor(build.emit("attention", *values, **settings), shape)
+    return recorder.new_tensor(result, *shape), None
 
 
 def _delta_rule(
@@ -123,40 +121,42 @@ def _delta_rule(
     """Takes [1, tokens, heads, width], and the logarithms of the decays."""
     recorder = _get_current_dispatch_mode()
     build, width, key_width = recorder.build, value.shape[-1], key.shape[-1]
-    operands = [recorder.meaning(tensor) for tensor in (query, key, value, g, beta)]
+    operands = [recorder.symbolic(tensor) for tensor in (query, key, value, g, beta)]
     if all(isinstance(operand, RepeatedHeads) for operand in operands[:2]):
-        operands[:2] = (operand.once for operand in operands[:2])
-    if failures := [operand for operand in operands if isinstance(operand, UntracedValue)]:
-        return recorder.fresh(failures[0], *value.shape), None
-    if g.shape != value.shape[:3] or width % 8 or key_width % 8 or max(width, key_width) > _WIDEST_STATE:
-        problem = f"needs one decay for each head, and widths that are multiples of 8 up to {_WIDEST_STATE}"
-        return recorder.fresh(untraced("the delta rule", problem), *value.shape), None
+        operands[:2] = (operand.distinct for operand in operands[:2])
+    if failure := first_untraced(operands):
+        return recorder.new_tensor(failure, *value.shape), None
+    if g.shape != value.shape[:3] or width % 8 or key_width % 8 or max(width, key_width) > _MAX_STATE_WIDTH:
+        problem = (
+            f"needs one decay for each head, and widths that are multiples of 8 up to {_MAX_STATE_WIDTH}"
+        )
+        return recorder.new_tensor(untraced("the delta rule", problem), *value.shape), None
 
     def normal(x: TracedTensor) -> TracedTensor:
-        squares = build.apply("add", build.total(build.apply("mul", x, x), -1), 1e-6)
+        squares = build.apply("add", build.reduce(build.apply("mul", x, x), -1), 1e-6)
         return build.apply("mul", x, build.apply("rsqrt", squares)) if use_qk_l2norm_in_kernel else x
 
     queries, keys = build.apply("mul", normal(operands[0]), key_width**-0.5), normal(operands[1])
     parts = queries, keys, operands[2], build.apply("exp", operands[3]), operands[4]
-    values = [build.shaped(part, part.shape[2:]) for part in parts]
+    values = [build.reshape(part, part.shape[2:]) for part in parts]
     result = build.recurrent("delta_rule", *values)
-    return recorder.fresh(TracedTensor(result, tuple(value.shape)), *value.shape), None
+    return recorder.new_tensor(TracedTensor(result, tuple(value.shape)), *value.shape), None
 
 
 def _tabulate(module: Any, args: tuple, kwargs: dict, outputs: Any) -> Any:
-    """A module with no weights whose ops have no rules can still be run for every position, if that is all it reads."""
+    """Replace an untraceable module that reads only positions, such as a rotary embedding, by a table."""
     recorder = _get_current_dispatch_mode()
     build, context = recorder.build, recorder.max_context
-    if not any(isinstance(recorder.meaning(each), UntracedValue) for each in tree_leaves(outputs)):
+    if not first_untraced(map(recorder.symbolic, tree_leaves(outputs))):
         return None
 
     def real(argument: Any) -> Any:
         if not (isinstance(argument, torch.Tensor) and argument.is_meta):
             return argument
-        meaning = recorder.meaning(argument)
-        if isinstance(meaning, MultiAxisPositions) or getattr(meaning, "value", None) is build.positions:
+        operand = recorder.symbolic(argument)
+        if isinstance(operand, MultiAxisPositions) or getattr(operand, "value", None) is build.positions:
             return torch.arange(context).expand(*argument.shape[:-1], context)
-        # Rotary embeddings are given the hidden states for their number type. Any use of them spoils the table.
+        # Rotary embeddings are given the hidden states for their number type. Any use of them puts NaN in the table.
         return torch.full((1,) * argument.ndim, torch.nan)
 
     def looked_up(output: Any, table: Any) -> Any:
@@ -165,7 +165,7 @@ def _tabulate(module: Any, args: tuple, kwargs: dict, outputs: Any) -> Any:
         doubled = np.array_equal(halves[0], halves[1])
         row = build.emit("gather", build.table(halves[0] if doubled else rows), by="positions")
         row = build.emit("concat", row, row) if doubled else row
-        return recorder.fresh(TracedTensor(row, tuple(output.shape)), *output.shape)
+        return recorder.new_tensor(TracedTensor(row, tuple(output.shape)), *output.shape)
 
     with _disable_current_modes():
         real_args, real_kwargs = tree_map(real, (args, kwargs))

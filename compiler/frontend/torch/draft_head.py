@@ -1,21 +1,19 @@
 """A model's multi-token-prediction layer, as a model of one layer that shares its embedding and its head.
 
-The layer reads a token beside the model's last hidden state for the token before, and predicts the token after.
+This file is written for Qwen's layer. It reads a token beside the model's last hidden state for the token
+before, and predicts the token after.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from infc.compiler.frontend.torch.builder import TracedTensor
+from infc.compiler.frontend.common.builder import TracedTensor
 from infc.compiler.frontend.torch.meta_model import construct_config, meta_model
 from infc.errors import InfcError
 from infc.ir.graph import HIDDEN, SLOTS, Module
-
-_Tensor = TypeVar("_Tensor")
 
 
 def no_draft_head(name: str) -> InfcError:
@@ -25,8 +23,8 @@ def no_draft_head(name: str) -> InfcError:
     )
 
 
-class _Joiner(torch.nn.Module):
-    """Its names are those of Qwen's checkpoints."""
+class _InputProjection(torch.nn.Module):
+    """Joins a token's embedding with the hidden state before it. Its names are those of Qwen's checkpoints."""
 
     def __init__(self, norm: type, config: Any) -> None:
         super().__init__()
@@ -37,7 +35,7 @@ class _Joiner(torch.nn.Module):
     def forward(self, embedded: Any) -> Any:
         recorder, shape = _get_current_dispatch_mode(), tuple(embedded.shape)
         cache = recorder.build.emit("cache", cache=HIDDEN, format="f16", shape=(1, shape[-1]), axis=SLOTS)
-        hidden = recorder.fresh(TracedTensor(recorder.build.emit("recall", cache), shape), *shape)
+        hidden = recorder.new_tensor(TracedTensor(recorder.build.emit("recall", cache), shape), *shape)
         return self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], -1))
 
 
@@ -49,24 +47,13 @@ def meta_draft_head(config: Any, implementation: str) -> Any:
     if not any(pattern.startswith("^mtp") for pattern in model._keys_to_ignore_on_load_unexpected or ()):
         raise no_draft_head(f"A {config.model_type} model")
     with torch.device("meta"):
-        model.mtp = _Joiner(type(model.model.norm), config)
+        model.mtp = _InputProjection(type(model.model.norm), config)
     model.get_input_embeddings().register_forward_hook(lambda _, given, embedded: model.mtp(embedded))
     return model
 
 
-def skipping_first(module: Module) -> Module:
+def skip_first_token(module: Module) -> Module:
     """The first token has no hidden state before it, and the layer was trained without it."""
     [model] = module.functions
     ops = tuple(op.with_attributes(skips_first=True) if op.kind == "attention" else op for op in model.ops)
     return replace(module, functions=(replace(model, ops=ops),))
-
-
-def as_draft_head(stored: Mapping[str, _Tensor], name: str) -> dict[str, _Tensor]:
-    """A checkpoint's tensors, with the layer's in the places of the model's own."""
-    if not any(tensor.startswith("mtp.fc.") for tensor in stored):
-        raise no_draft_head(name)
-    own, theirs = ("model.layers.", "model.norm."), ("mtp.layers.", "mtp.norm.")
-    kept = {tensor: found for tensor, found in stored.items() if not tensor.startswith(own)}
-    return {
-        "model" + tensor[3:] if tensor.startswith(theirs) else tensor: found for tensor, found in kept.items()
-    }

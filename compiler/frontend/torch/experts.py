@@ -5,9 +5,8 @@ from typing import Any, Literal
 
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from infc.compiler.frontend.common.imported_model import ExpertStack
-from infc.compiler.frontend.torch.builder import FusedGateUp, TracedTensor
-from infc.compiler.frontend.torch.recorder import TorchRecorder, UntracedValue, untraced
+from infc.compiler.frontend.common.builder import FusedGateUp, TracedTensor, UntracedValue, first_untraced
+from infc.compiler.frontend.torch.recorder import ExpertStack, TorchRecorder, untraced
 from infc.formats.weights import ROW_MULTIPLE, round_up
 from infc.ir.graph import Value
 
@@ -17,35 +16,38 @@ MAX_EXPERTS, MAX_TOP_K = 1024, 16
 def record_experts(module: Any, hidden: Any, top_k_index: Any, top_k_weights: Any) -> Any:
     """Stands in for transformers' own implementations. The activation is the module's code, and is traced."""
     recorder = _get_current_dispatch_mode()
-    operands = [recorder.meaning(tensor) for tensor in (hidden, top_k_index, top_k_weights)]
-    if failures := [operand for operand in operands if isinstance(operand, UntracedValue)]:
-        meaning: TracedTensor | UntracedValue = failures[0]
-    elif getattr(operands[1], "value", None) not in recorder.build.choices:
-        meaning = untraced("routing", "chooses experts by something other than topk")
+    operands = [recorder.symbolic(tensor) for tensor in (hidden, top_k_index, top_k_weights)]
+    if failure := first_untraced(operands):
+        result: TracedTensor | UntracedValue = failure
+    elif getattr(operands[1], "value", None) not in recorder.build.topk_indices:
+        result = untraced("routing", "chooses experts by something other than topk")
     elif getattr(module, "has_post_expert_norm", False):
-        meaning = untraced("a norm", "for each expert has no kernel")
+        result = untraced("a norm", "for each expert has no kernel")
     elif len(module.down_proj) > MAX_EXPERTS or top_k_index.shape[-1] > MAX_TOP_K:
-        meaning = untraced("routing", f"has over {MAX_EXPERTS} experts or {MAX_TOP_K} choices")
+        result = untraced("routing", f"has over {MAX_EXPERTS} experts or {MAX_TOP_K} choices")
     else:
-        meaning = _Experts(recorder, module, operands[1].value).apply(operands[0], operands[2])
-    return recorder.fresh(meaning, *hidden.shape)
+        result = _ExpertsBuilder(recorder, module, operands[1].value).apply(operands[0], operands[2])
+    return recorder.new_tensor(result, *hidden.shape)
 
 
-class _Experts:
+class _ExpertsBuilder:
+    """Builds the IR of one module of experts, given the experts that each token chose."""
+
     def __init__(self, recorder: TorchRecorder, module: Any, choices: Value) -> None:
         self.recorder, self.build, self.module, self.choices = recorder, recorder.build, module, choices
 
     def apply(self, hidden: TracedTensor, weights: TracedTensor) -> TracedTensor | UntracedValue:
         build, count = self.build, self.choices.type.size
-        inner = self.recorder.meaning(self._activations(build.rows(hidden)))
+        inner = self.recorder.symbolic(self._activations(build.rows(hidden)))
         if isinstance(inner, UntracedValue):
             return inner
-        outputs = self._product("down", "down_proj", build.shaped(inner, inner.shape[1:])).value
-        shares = build.shaped(weights, (count, 1))
+        outputs = self._product("down", "down_proj", build.reshape(inner, inner.shape[1:])).value
+        router_weights = build.reshape(weights, (count, 1))
 
         def choice(index: int) -> Value:
             own = (
-                build.emit("slice", each, axis=0, start=index, stop=index + 1) for each in (outputs, shares)
+                build.emit("slice", each, axis=0, start=index, stop=index + 1)
+                for each in (outputs, router_weights)
             )
             return build.emit("mul", *own)
 
@@ -53,36 +55,28 @@ class _Experts:
         return TracedTensor(build.emit("reshape", total, shape=total.type.shape[1:]), hidden.shape)
 
     def _activations(self, inputs: Value) -> Any:
-        module, fresh = self.module, self.recorder.fresh
+        module, new_tensor = self.module, self.recorder.new_tensor
         if not getattr(module, "has_gate", True):
             only = self._product("up", "up_proj", inputs)
-            return module.act_fn(fresh(only, *only.shape))
+            return module.act_fn(new_tensor(only, *only.shape))
         both = range(module.gate_up_proj.shape[2 if module.is_transposed else 1])
-        middle, is_interleaved = (
-            len(both) // 2,
-            not getattr(module, "is_concatenated", not module.is_transposed),
-        )
-        gate, up = (both[::2], both[1::2]) if is_interleaved else (both[:middle], both[middle:])
-        products = (
-            self._product("gate", "gate_up_proj", inputs, gate),
-            self._product("up", "gate_up_proj", inputs, up),
-        )
-        shape = *products[0].shape[:-1], len(both)
-        return module._apply_gate(
-            fresh(FusedGateUp(shape, tuple(zip((gate, up), products, strict=True))), *shape)
-        )
+        gate, up = both[: len(both) // 2], both[len(both) // 2 :]
+        if not getattr(module, "is_concatenated", not module.is_transposed):
+            gate, up = both[::2], both[1::2]
+        gates = self._product("gate", "gate_up_proj", inputs, gate)
+        ups, shape = self._product("up", "gate_up_proj", inputs, up), (*gates.shape[:-1], len(both))
+        return module._apply_gate(new_tensor(FusedGateUp(shape, ((gate, gates), (up, ups))), *shape))
 
     def _product(
         self, part: Literal["gate", "up", "down"], attribute: str, inputs: Value, rows: range | None = None
     ) -> TracedTensor:
         build, choices, transposed = self.build, self.choices, self.module.is_transposed
-        parameter = self.recorder.meaning(getattr(self.module, attribute))
+        parameter = self.recorder.symbolic(getattr(self.module, attribute))
         experts, columns = parameter.shape[0], inputs.type.shape[-1]
         rows = rows or range(parameter.shape[2 if transposed else 1])
 
         def weight(name: str, columns: int | None, shape: tuple[int, int], **attributes: float) -> Value:
-            layout = rows.start, rows.step, transposed and bool(columns)
-            stack = ExpertStack(name.rpartition(".")[0], part, name, experts, len(rows), columns, *layout)
+            stack = ExpertStack(name.rpartition(".")[0], part, name, experts, rows, columns, transposed)
             self.recorder.stacks[stack.name] = stack
             return build.emit(
                 "weight", name=stack.name, dtype="f32", shape=shape, tensor=stack.name, **attributes

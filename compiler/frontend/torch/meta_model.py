@@ -1,76 +1,14 @@
-"""Reads config.json, applies the user's overrides, and builds the model with no weights."""
+"""Makes a transformers config, applies `--rope-scaling` to it, and builds its model with no weights."""
 
-import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from infc.compiler.frontend.common.config_files import read_json
+from infc.compiler.frontend.common.imported_model import ReadOptions
 from infc.errors import InfcError
-
-_CONTEXT_WHEN_UNSTATED = 4096
-
-
-def load_config(folder: Path) -> Any:
-    settings = read_json(folder / "config.json")
-    kind = settings.get("model_type")
-    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise InfcError(
-            f"transformers {transformers.__version__} has no model type {kind!r}, and infc never runs "
-            "code that comes with a model. Check model_type in config.json, or upgrade transformers."
-        )
-    _refuse_own_code(settings)
-    # As in AutoConfig. Ministral's checkpoints call themselves mistral, whose code gives every layer the window.
-    if kind == "mistral" and "layer_types" in settings:
-        kind = settings["model_type"] = "ministral"
-    if "configuration_files" in settings:
-        raise InfcError(
-            "config.json has configuration_files, which infc does not follow. Put the file that it names for "
-            f"transformers {transformers.__version__} in the place of config.json."
-        )
-    # The model that is traced is the plain one, however its weights are stored.
-    for part in settings, settings.get("text_config"):
-        if isinstance(part, dict):
-            part.pop("quantization_config", None)
-    # JSON has no infinity, so transformers writes it as an object.
-    settings = transformers.PreTrainedConfig._decode_special_floats(settings)
-    return construct_config(kind, settings, "config.json")
-
-
-def _refuse_own_code(settings: Mapping[str, Any]) -> None:
-    """A model may borrow a known model_type for another architecture. Code for a known one is only an older copy."""
-    code, names = settings.get("auto_map"), settings.get("architectures")
-    if not (isinstance(code, dict) and isinstance(names, list)):
-        return
-    own = {str(reference).rpartition(".")[2] for reference in code.values()}
-    for name in map(str, names):
-        if name in own and name.lower() not in map(str.lower, dir(transformers)):
-            raise InfcError(
-                f"config.json gives the architecture {name}, whose code comes with the model (auto_map), and infc "
-                f"never runs such code. If it computes what transformers' {settings['model_type']} does, remove "
-                "auto_map from config.json."
-            )
-
-
-def text_config(config: Any) -> Any:
-    """That of the language model inside a multimodal one."""
-    inner = getattr(config, "text_config", None)
-    if inner is None or type(inner) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return config
-    logging.getLogger("infc").warning(
-        "This %s checkpoint is multimodal. Its text model is compiled, so it takes no images or sound.",
-        config.model_type,
-    )
-    inner.tie_word_embeddings = getattr(
-        config, "tie_word_embeddings", getattr(inner, "tie_word_embeddings", False)
-    )
-    inner.dtype = inner.dtype or config.dtype
-    config.eos_token_id = getattr(config, "eos_token_id", None) or getattr(inner, "eos_token_id", None)
-    return inner
 
 
 def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
@@ -111,7 +49,7 @@ def construct_config(kind: str, settings: dict[str, Any], origin: str) -> Any:
         raise InfcError(f"transformers rejects {origin}: {cause}. Mend that setting.") from None
 
 
-def choose_context(config: Any, wanted: int | None) -> int:
+def choose_context(config: Any, options: ReadOptions) -> int:
     rope = getattr(config, "rope_parameters", None) or {}
     usual = limit = getattr(config, "max_position_embeddings", None)
     if rope.get("rope_type") == "dynamic":
@@ -119,10 +57,7 @@ def choose_context(config: Any, wanted: int | None) -> int:
     if rope.get("rope_type") == "longrope":
         # The long table serves every position once it is chosen, so it is used only when asked for.
         usual = rope["original_max_position_embeddings"]
-    if wanted and limit and wanted > limit:
-        extend = ", or extend the model with --rope-scaling" if rope else ""
-        raise InfcError(f"--max-context {wanted} is beyond the model's {limit} positions. Lower it{extend}.")
-    return wanted or usual or _CONTEXT_WHEN_UNSTATED
+    return options.choose_context(usual, limit, ", or extend the model with --rope-scaling" if rope else "")
 
 
 def meta_model(config: Any, attention: str) -> Any:

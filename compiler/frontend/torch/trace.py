@@ -1,16 +1,22 @@
-"""Traces a transformers model into the IR."""
+"""Traces a transformers model into the IR, at two token counts, whose traces must be equal."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from infc.compiler.frontend.common.imported_model import ExpertStack, ReadOptions
-from infc.compiler.frontend.torch.builder import Parameter, TokenIds, TracedTensor, UnsupportedOp
+from infc.compiler.frontend.common.builder import (
+    Parameter,
+    TokenIds,
+    TracedTensor,
+    UnsupportedOp,
+    UntracedValue,
+)
+from infc.compiler.frontend.common.imported_model import ReadOptions
 from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, CausalMask, custom_ops
-from infc.compiler.frontend.torch.draft_head import meta_draft_head, skipping_first
+from infc.compiler.frontend.torch.draft_head import meta_draft_head, skip_first_token
 from infc.compiler.frontend.torch.meta_model import choose_context, meta_model
-from infc.compiler.frontend.torch.recorder import RealLiterals, TorchRecorder, UntracedValue
+from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder
 from infc.errors import InfcError
 from infc.ir.graph import Function, Module
 from infc.ir.printer import print_module
@@ -21,21 +27,20 @@ _TOKEN_COUNTS = (10_007, 20_011)
 @dataclass(frozen=True)
 class TracedModel:
     model: Any
-    """With no weights."""
+    """The PyTorch model, on meta tensors."""
     context: int
     module: Module
     parameters: list[tuple[list[str], tuple[int, ...]]]
-    """Each one's names and shape, but the experts'. A tied one has several names, and the module uses the first."""
+    """The names and shape of each parameter but the experts'. The module uses the first name of a tied one."""
     stacks: list[ExpertStack]
 
 
-def trace_config(config: Any, reading: ReadOptions) -> TracedModel:
-    context = choose_context(config, reading.max_context)
-    context = min(context, reading.context_cap or context)
-    if not reading.draft_head:
+def trace_config(config: Any, options: ReadOptions) -> TracedModel:
+    context = choose_context(config, options)
+    if not options.draft_head:
         return trace(meta_model(config, IMPLEMENTATION), context)
     traced = trace(meta_draft_head(config, IMPLEMENTATION), context)
-    return replace(traced, module=skipping_first(traced.module))
+    return replace(traced, module=skip_first_token(traced.module))
 
 
 def trace(model: Any, max_context: int) -> TracedModel:
@@ -44,12 +49,14 @@ def trace(model: Any, max_context: int) -> TracedModel:
         raise _refusal(model, "its arithmetic depends on how many tokens are in the batch")
     stacked = {stack.parameter for stack in stacks}
     parameters = [
-        (names, tuple(each.shape)) for each, names in _stored(model).items() if names[0] not in stacked
+        (names, tuple(each.shape))
+        for each, names in _parameter_names(model).items()
+        if names[0] not in stacked
     ]
     return TracedModel(model, max_context, first, parameters, stacks)
 
 
-def _stored(model: Any) -> dict[Any, list[str]]:
+def _parameter_names(model: Any) -> dict[Any, list[str]]:
     """The names of each tensor that comes from the checkpoint."""
     names: dict[Any, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -60,7 +67,7 @@ def _stored(model: Any) -> dict[Any, list[str]]:
 
 def _trace_once(model: Any, tokens: int, max_context: int) -> tuple[Module, list[ExpertStack]]:
     recorder = TorchRecorder(tokens, max_context)
-    for tensor, names in _stored(model).items():
+    for tensor, names in _parameter_names(model).items():
         recorder.bind(tensor, Parameter(names[0], tuple(tensor.shape)))
     token_ids, positions = (torch.zeros(1, tokens, dtype=torch.long, device="meta") for _ in range(2))
     recorder.bind(token_ids, TokenIds((1, tokens)))
@@ -78,14 +85,13 @@ def _trace_once(model: Any, tokens: int, max_context: int) -> tuple[Module, list
                 model, f"attention is its own code, which uses the mask after {recorder.last_op}"
             ) from error
         raise _refusal(model, f"its code failed at {recorder.last_op} without real data ({cause})") from error
-    result = recorder.meaning(logits)
+    result = recorder.symbolic(logits)
     if isinstance(result, UntracedValue):
         raise _refusal(model, result.reason)
     build = recorder.build
-    rows = build.rows(result)
-    return Module((Function("model", (), tuple(build.ops), (rows,)),), build.constants), [
-        *recorder.stacks.values()
-    ]
+    results = (build.rows(result),)
+    module = Module((Function("model", (), tuple(build.ops), results),), build.constants)
+    return module, list(recorder.stacks.values())
 
 
 def _refusal(model: Any, reason: str) -> InfcError:

@@ -1,8 +1,11 @@
-"""Split from manifest.py: say what this holds."""
+"""Where each weight comes from: a tensor of a checkpoint, its encoding, and the transforms that follow.
+
+A transform works on a matrix of [rows, columns], and a vector counts as one column. `infc.weights` runs them.
+"""
 
 from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, StringConstraints
+from pydantic import Field, NonNegativeInt, StringConstraints
 
 from infc.files.records import FileDigest, FrozenModel
 
@@ -20,55 +23,119 @@ class TensorRef(FrozenModel):
     """A tensor in a checkpoint's file. In safetensors the header gives its extent."""
 
     file: FileName
-    tensor: str
+    name: str
     extent: TensorExtent | None = None
 
 
-class WeightSource(TensorRef):
-    """How to get a weight's values from a checkpoint."""
+class Encoding(FrozenModel):
+    """How another program packed a quantised matrix."""
 
-    transposed: bool = False
-    first_row: int = 0
-    rotary_heads: int = 0
-    """If each of this many heads has its two halves' rows interleaved."""
-    encoding: str | None = None
-    """A key of `ENCODINGS`, for a tensor that is not plain floats."""
-    format: str | None = None
-    """The one that holds the encoded values exactly."""
+    name: str
+    """A key of `ENCODINGS`, or of `FLOAT_ENCODINGS` if there is no format."""
+    format: str | None
+    """The weight format that holds the encoded values exactly."""
+    columns: int
     parts: dict[str, TensorRef] = {}
     """The encoding's other tensors, such as scales. `g_idx` gives each column's group."""
     settings: dict[str, int] = {}
-    """The encoding's own numbers."""
-    row_step: int = 1
-    expert_rows: int = 0
-    """For a stack of experts: the rows of each. The tensors' first axis is the expert, unless there are members."""
-    members: tuple["WeightSource", ...] = ()
-    """Each expert's own recipe, in a checkpoint that keeps them apart."""
-    row_runs: tuple[tuple[int, int], ...] = ()
-    """For rows that are stored in another order: the first and the end of each run of them, in the weight's order."""
-    column_runs: tuple[tuple[int, int], ...] = ()
-    """The same for columns. Quantised blocks cannot follow them, and stay in the file's order."""
-    continued: TensorRef | None = None
-    """A tensor of the same type, whose rows `row_runs` counts after this one's."""
-    stored_as: Literal["plus_one", "minus_exp"] | None = None
-    """What the file holds in place of each number of a vector."""
+
+
+class Slice(FrozenModel):
+    """Takes the rows or columns `start::step`."""
+
+    kind: Literal["slice"] = "slice"
+    start: int
+    step: int = 1
+    axis: Literal[0, 1] = 0
+
+
+class Transpose(FrozenModel):
+    kind: Literal["transpose"] = "transpose"
+
+
+class Permute(FrozenModel):
+    """Takes rows or columns in the order of some ranges. An order that is shorter than the axis repeats along it."""
+
+    kind: Literal["permute"] = "permute"
+    ranges: tuple[tuple[int, int, int], ...]
+    axis: Literal[0, 1] = 0
+
+
+class Concatenate(FrozenModel):
+    """Puts the rows of another source, of the same type, after the first `rows` of this one."""
+
+    kind: Literal["concatenate"] = "concatenate"
+    rows: int
+    other: "WeightSource"
+
+
+class Stack(FrozenModel):
+    """Joins the matrices of a layer's experts, each of `rows` rows and padded to a multiple of `ROW_MULTIPLE`."""
+
+    kind: Literal["stack"] = "stack"
+    rows: int
+    others: tuple["WeightSource", ...] | None = None
+    """The experts after the first. With None, the first axis of this source's tensors counts the experts."""
+
+
+class MapValues(FrozenModel):
+    """Computes `scale * x + offset` of each number, and then its logarithm if `log` is set."""
+
+    kind: Literal["map_values"] = "map_values"
+    scale: float = 1
+    offset: float = 0
+    log: bool = False
+
+
+Transform = Annotated[
+    Slice | Transpose | Permute | Concatenate | Stack | MapValues, Field(discriminator="kind")
+]
+
+
+class WeightSource(FrozenModel):
+    """How to get a weight's values from a checkpoint: decode the tensor, then apply the transforms in order."""
+
+    tensor: TensorRef
+    encoding: Encoding | None = None
+    """None for plain floats."""
+    transforms: tuple[Transform, ...] = ()
+
+    def then(self, transform: Transform) -> "WeightSource":
+        """Append a transform, unless it does nothing. Two transposes cancel, since quantised blocks allow none."""
+        transforms = *self.transforms, transform
+        if transforms[-2:] == (Transpose(), Transpose()):
+            transforms = transforms[:-2]
+        return self if transform == Slice(start=0) else self.model_copy(update={"transforms": transforms})
 
     @property
-    def places(self) -> list[TensorRef]:
-        members = (place for member in self.members for place in member.places)
-        return [self, *self.parts.values(), *members, *filter(None, [self.continued])]
+    def format(self) -> str | None:
+        return self.encoding.format if self.encoding else None
+
+    @property
+    def tensors(self) -> list[TensorRef]:
+        """Every tensor that it reads."""
+        tensors = [self.tensor, *(self.encoding.parts.values() if self.encoding else ())]
+        for transform in self.transforms:
+            if isinstance(transform, Concatenate):
+                tensors += transform.other.tensors
+            elif isinstance(transform, Stack):
+                tensors += (tensor for other in transform.others or () for tensor in other.tensors)
+        return tensors
 
     @property
     def files(self) -> set[str]:
-        return {place.file for place in self.places}
+        return {tensor.file for tensor in self.tensors}
 
 
 class CheckpointRef(FrozenModel):
-    """The checkpoint behind a program's weights."""
+    """The checkpoint behind a program's linked weights."""
 
     hub: str | None
     revision: str | None
-    files: dict[FileName, FileDigest]
-    recipes: dict[str, WeightSource]
     subfolder: str = ""
     """Of the hub's repository."""
+    files: dict[FileName, FileDigest]
+    sources: dict[str, WeightSource]
+    """By the names of the weights."""
+    format4_keys: dict[str, Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]] = {}
+    """Where the build cache keeps what format 4 packed, by "QUANTISER'S HASH/WEIGHT FILE"."""

@@ -45,7 +45,7 @@ def _open(model: str) -> "Tokenizer":
     from infc.cli.build_options import is_model
 
     if is_model(model):
-        from infc.compiler.frontend.tokenizers import open_tokenizer
+        from infc.compiler.frontend.registry import open_tokenizer
 
         found = open_tokenizer(model)
     else:

@@ -30,6 +30,7 @@ from infc.runtime.loading.migration import open_artifact
 from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
 from infc.selftest.tasks import CaseSkipped, CheckSummary, TaskContext
 from infc.targets.catalog import targets_of
+from infc.weights.loader import load_weight
 
 _SAMPLINGS = (
     (0.7, 40, 0.9, 0.0),
@@ -172,7 +173,7 @@ def engine(ctx: TaskContext) -> Iterator[CheckSummary]:
     ) as running:
         answers = [running.generate(**requests[0]), *running.generate_batch(requests)]  # type: ignore[arg-type]
     module, results, drafted = parse_module(artifact.read(MODEL_IR).decode()), [], 0
-    weights = {name: artifact.weight(name) for name in manifest.program.weights}
+    weights = {name: load_weight(artifact, name) for name in manifest.program.weights}
     for request, answer in zip([requests[0], *requests], answers, strict=True):
         if isinstance(answer, Exception):
             raise answer

@@ -8,7 +8,7 @@ import numpy as np
 
 from infc.formats.packing import QuantizedFields
 from infc.formats.weights import FORMATS, QuantizedFormat
-from infc.weights.encodings.base import EncodedMatrix, Encoding
+from infc.weights.encodings.base import Decoder, EncodedMatrix
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class BlockType:
     is_widened: bool = False
 
 
-def _half(blocks: np.ndarray, at: int) -> np.ndarray:
+def _f16_at(blocks: np.ndarray, at: int) -> np.ndarray:
     return np.ascontiguousarray(blocks[:, at : at + 2]).view("f2")
 
 
@@ -33,24 +33,28 @@ def _split(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     return parts.view("u1").reshape(len(data), -1)
 
 
-def _simple(blocks: np.ndarray, has_minimum: bool = False, has_fifth: bool = False) -> QuantizedFields:
+def _q4_or_5(blocks: np.ndarray, has_minimum: bool = False, has_fifth: bool = False) -> QuantizedFields:
     codes = _split(blocks[:, -16:], 4, 16)
     if has_fifth:
         codes |= np.unpackbits(blocks[:, -20:-16], axis=1, bitorder="little") * np.uint8(16)
-    return QuantizedFields(codes, _half(blocks, 0), -_half(blocks, 2 * has_minimum))
+    return QuantizedFields(codes, _f16_at(blocks, 0), -_f16_at(blocks, 2 * has_minimum))
 
 
 def _q2_k(blocks: np.ndarray) -> QuantizedFields:
-    smalls = blocks[:, :16]
+    group_scales = blocks[:, :16]
     return QuantizedFields(
-        _split(blocks[:, 16:80], 2, 32), _half(blocks, 80), _half(blocks, 82), smalls & 15, smalls >> 4
+        _split(blocks[:, 16:80], 2, 32),
+        _f16_at(blocks, 80),
+        _f16_at(blocks, 82),
+        group_scales & 15,
+        group_scales >> 4,
     )
 
 
 def _q3_k(blocks: np.ndarray) -> QuantizedFields:
     codes = _split(blocks[:, 32:96], 2, 32) | _split(blocks[:, :32], 1, 32) * np.uint8(4)
-    smalls = _split(blocks[:, 96:104], 4, 8) | _split(blocks[:, 104:108], 2, 4) << 4
-    return QuantizedFields(codes, _half(blocks, 108), group_scales=smalls)
+    group_scales = _split(blocks[:, 96:104], 4, 8) | _split(blocks[:, 104:108], 2, 4) << 4
+    return QuantizedFields(codes, _f16_at(blocks, 108), group_scales=group_scales)
 
 
 def _q4_or_5_k(blocks: np.ndarray) -> QuantizedFields:
@@ -58,27 +62,27 @@ def _q4_or_5_k(blocks: np.ndarray) -> QuantizedFields:
     if blocks.shape[1] > 144:
         codes |= _split(blocks[:, 16:48], 1, 32) * np.uint8(16)
     scales, offsets, shared = (blocks[:, first : first + 4] for first in (4, 8, 12))
-    smalls = (
+    group_scales = (
         np.hstack([own & 63, low | own >> 6 << 4])
         for own, low in ((scales, shared & 15), (offsets, shared >> 4))
     )
-    return QuantizedFields(codes, _half(blocks, 0), _half(blocks, 2), *smalls)
+    return QuantizedFields(codes, _f16_at(blocks, 0), _f16_at(blocks, 2), *group_scales)
 
 
 def _q6_k(blocks: np.ndarray) -> QuantizedFields:
     codes = _split(blocks[:, :128], 4, 64) | _split(blocks[:, 128:192], 2, 32) * np.uint8(16)
-    return QuantizedFields(codes, _half(blocks, 208), group_scales=blocks[:, 192:208] ^ 128)
+    return QuantizedFields(codes, _f16_at(blocks, 208), group_scales=blocks[:, 192:208] ^ 128)
 
 
 def _iq4_xs(blocks: np.ndarray) -> QuantizedFields:
-    smalls = _split(blocks[:, 4:8], 4, 1) | _split(blocks[:, 2:4], 2, 1) << 4
-    return QuantizedFields(_split(blocks[:, 8:], 4, 16), _half(blocks, 0), group_scales=smalls)
+    group_scales = _split(blocks[:, 4:8], 4, 1) | _split(blocks[:, 2:4], 2, 1) << 4
+    return QuantizedFields(_split(blocks[:, 8:], 4, 16), _f16_at(blocks, 0), group_scales=group_scales)
 
 
 def _nvfp4(blocks: np.ndarray) -> QuantizedFields:
     """The group scales have no sign, and the code for NaN counts as zero."""
-    smalls = (blocks[:, :4] & 127) % 127
-    return QuantizedFields(_split(blocks[:, 4:], 4, 8), group_scales=smalls)
+    group_scales = (blocks[:, :4] & 127) % 127
+    return QuantizedFields(_split(blocks[:, 4:], 4, 8), group_scales=group_scales)
 
 
 def _with_unit_scale(name: str, blocks: np.ndarray, at: int) -> np.ndarray:
@@ -93,8 +97,8 @@ def _ternary(name: str, blocks: np.ndarray) -> QuantizedFields:
     at, ones = blocks.shape[1] - 2, np.ones((len(blocks), 16), np.uint8)
     return QuantizedFields(
         (_with_unit_scale(name, blocks, at) + 1).astype("u1"),
-        _half(blocks, at),
-        _half(blocks, at),
+        _f16_at(blocks, at),
+        _f16_at(blocks, at),
         ones,
         ones,
     )
@@ -104,12 +108,12 @@ def _on_lattice(format: str, levels: np.ndarray, scales: np.ndarray, sizes: np.n
     """`levels` are each weight over its block's scale: an odd group scale times an entry of the codebook."""
     holder = FORMATS[format]
     assert isinstance(holder, QuantizedFormat)
-    smalls = (2 * sizes + 1).astype("u1").repeat(holder.block // holder.group // sizes.shape[1], axis=1)
+    group_scales = (2 * sizes + 1).astype("u1").repeat(holder.block // holder.group // sizes.shape[1], axis=1)
     codes = np.zeros(256, np.uint8)
     codes[list(holder.codebook)] = range(16)
-    entries = levels.reshape(len(levels), -1, holder.group) / smalls[:, :, None]
+    entries = levels.reshape(len(levels), -1, holder.group) / group_scales[:, :, None]
     return QuantizedFields(
-        codes[entries.astype(np.int8).view("u1")].reshape(len(levels), -1), scales, group_scales=smalls
+        codes[entries.astype(np.int8).view("u1")].reshape(len(levels), -1), scales, group_scales=group_scales
     )
 
 
@@ -117,7 +121,7 @@ def _lattice(
     name: str, size: int, format: str, unit: int, sizes: Callable[[np.ndarray], np.ndarray]
 ) -> tuple[str, BlockType]:
     def read(blocks: np.ndarray) -> QuantizedFields:
-        scales = _half(blocks, 0).astype(np.float32) / unit
+        scales = _f16_at(blocks, 0).astype(np.float32) / unit
         return _on_lattice(format, _with_unit_scale(name, blocks, 0) * unit, scales, sizes(blocks))
 
     return name, BlockType(size, format, read, is_widened=True)
@@ -138,17 +142,17 @@ def _iq1_m(blocks: np.ndarray) -> QuantizedFields:
 
 
 BLOCK_TYPES = {
-    "Q8_0": BlockType(34, "q8_0", lambda blocks: QuantizedFields(blocks[:, 2:] ^ 128, _half(blocks, 0))),
-    "Q4_0": BlockType(18, "q4_0", _simple),
-    "Q4_1": BlockType(20, "q4_1", partial(_simple, has_minimum=True)),
-    "Q5_0": BlockType(22, "q5_0", partial(_simple, has_fifth=True)),
-    "Q5_1": BlockType(24, "q5_1", partial(_simple, has_minimum=True, has_fifth=True)),
+    "Q8_0": BlockType(34, "q8_0", lambda blocks: QuantizedFields(blocks[:, 2:] ^ 128, _f16_at(blocks, 0))),
+    "Q4_0": BlockType(18, "q4_0", _q4_or_5),
+    "Q4_1": BlockType(20, "q4_1", partial(_q4_or_5, has_minimum=True)),
+    "Q5_0": BlockType(22, "q5_0", partial(_q4_or_5, has_fifth=True)),
+    "Q5_1": BlockType(24, "q5_1", partial(_q4_or_5, has_minimum=True, has_fifth=True)),
     "Q2_K": BlockType(84, "q2_k", _q2_k),
     "Q3_K": BlockType(110, "q3_k", _q3_k),
     "Q4_K": BlockType(144, "q4_k", _q4_or_5_k),
     "Q5_K": BlockType(176, "q5_k", _q4_or_5_k),
     "Q6_K": BlockType(210, "q6_k", _q6_k),
-    "IQ4_NL": BlockType(18, "iq4_nl", _simple),
+    "IQ4_NL": BlockType(18, "iq4_nl", _q4_or_5),
     "IQ4_XS": BlockType(136, "iq4_xs", _iq4_xs),
     "MXFP4": BlockType(
         17, "mxfp4", lambda blocks: QuantizedFields(_split(blocks[:, 1:], 4, 16), group_scales=blocks[:, :1])
@@ -170,9 +174,8 @@ BLOCK_TYPES = {
 """By GGUF's name. The encoding of each is `gguf.NAME`."""
 
 
-def _read(kind: BlockType, matrix: EncodedMatrix, first: int, end: int) -> QuantizedFields:
-    rows = matrix.data[first:end]
-    found = vars(kind.read(rows.reshape(-1, kind.bytes)))
+def _decode(kind: BlockType, matrix: EncodedMatrix, rows: np.ndarray) -> QuantizedFields:
+    found = vars(kind.read(matrix.data[rows].reshape(-1, kind.bytes)))
     fields = {name: array.reshape(len(rows), -1) for name, array in found.items() if array.size}
     if matrix.format.group_scale_type == "e4m3":
         # The codebook holds twice the numbers of fp4.
@@ -181,4 +184,4 @@ def _read(kind: BlockType, matrix: EncodedMatrix, first: int, end: int) -> Quant
     return QuantizedFields(**fields)
 
 
-ENCODINGS: dict[str, Encoding] = {f"gguf.{name}": partial(_read, kind) for name, kind in BLOCK_TYPES.items()}
+ENCODINGS: dict[str, Decoder] = {f"gguf.{name}": partial(_decode, kind) for name, kind in BLOCK_TYPES.items()}

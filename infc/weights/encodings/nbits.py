@@ -12,30 +12,25 @@ Codes and zero points are runs of bytes, each holding its items from the lowest 
 import numpy as np
 
 from infc.formats.packing import QuantizedFields
-from infc.weights.encodings.base import EncodedMatrix, Encoding
+from infc.weights.encodings.base import Decoder, EncodedMatrix, unpack_bits
 
 
-def _unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
-    items = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(items, -1).reshape(*packed.shape[:-1], -1)
-
-
-def _rows(matrix: EncodedMatrix, packed: np.ndarray, stride: int, first: int, end: int) -> np.ndarray:
+def _items(matrix: EncodedMatrix, packed: np.ndarray, stride: int, rows: np.ndarray) -> np.ndarray:
     bits, by_column = matrix.format.bits, matrix.settings["by_column"]
     each = 8 // bits
     if stride % each:
-        items = _unpacked(packed, bits)
+        items = unpack_bits(packed, bits)
         items = items[: len(items) // stride * stride].reshape(-1, stride)
-        items = (items.T if by_column else items)[first:end]
+        items = (items.T if by_column else items)[rows]
     elif by_column:
-        part = packed.reshape(-1, stride // each)[:, first // each : -(-end // each)]
-        items = _unpacked(part, bits).T[first % each :][: end - first]
+        items = packed.reshape(-1, stride // each).T[rows // each]
+        items = items >> (rows % each * bits).astype("u1")[:, None] & (1 << bits) - 1
     else:
-        items = _unpacked(packed.reshape(-1, stride // each)[first:end], bits)
+        items = unpack_bits(packed.reshape(-1, stride // each)[rows], bits)
     return items ^ (matrix.settings["signed"] << bits - 1)
 
 
-def _fields(matrix: EncodedMatrix, first: int, end: int) -> QuantizedFields:
+def _decode(matrix: EncodedMatrix, rows: np.ndarray) -> QuantizedFields:
     settings, format = matrix.settings, matrix.format
     stored_blocks = -(-matrix.columns // settings["block"])
     block_of = np.arange(0, matrix.columns, format.block) // settings["block"]
@@ -43,12 +38,12 @@ def _fields(matrix: EncodedMatrix, first: int, end: int) -> QuantizedFields:
     scales = (
         scales.reshape(stored_blocks, -1).T if settings["by_column"] else scales.reshape(-1, stored_blocks)
     )
-    scales = scales[first:end].take(block_of, 1).astype(np.float32)
+    scales = scales[rows].take(block_of, 1).astype(np.float32)
     zeros = np.zeros(scales.shape, np.uint8)
     if "zeros" in matrix.parts:
-        zeros = _rows(matrix, matrix.parts["zeros"], settings["zero_stride"], first, end).take(block_of, 1)
-    codes = _rows(matrix, matrix.data, settings["stride"], first, end)[:, : matrix.columns]
+        zeros = _items(matrix, matrix.parts["zeros"], settings["zero_stride"], rows).take(block_of, 1)
+    codes = _items(matrix, matrix.data, settings["stride"], rows)[:, : matrix.columns]
     return QuantizedFields(np.ascontiguousarray(codes), scales, zeros=zeros)
 
 
-ENCODINGS: dict[str, Encoding] = {"nbits": _fields}
+ENCODINGS: dict[str, Decoder] = {"nbits": _decode}

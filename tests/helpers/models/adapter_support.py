@@ -91,7 +91,7 @@ def evaluated(part, prompts):
     def weight(op):
         values = part.module.constants.get(op["name"])
         if values is None:
-            values = support.source_values(part.checkpoint.folder, part.source, op)
+            values = support.source_values(part.checkpoint.folder.path, part.source, op)
         if (places := part.source.column_places.get(op.attributes.get("tensor"))) is not None:
             values = values[:, np.argsort(places)]
         return values if op["dtype"] == "f32" else pack_dense(FORMATS["f32"], values)

@@ -27,6 +27,7 @@ from infc.selftest.fixtures.model_cases import CASES
 from infc.simulator.driver import SimulatedDriver, simulated_card
 from infc.targets.catalog import cards
 from infc.utils.sizes import GB
+from infc.weights.loader import load_weight
 
 RTX3090, RTX4090, RTX5090, H100 = (
     simulated_card(cards()[name]) for name in ("rtx3090", "rtx4090", "rtx5090", "h100")
@@ -83,7 +84,7 @@ def test_weights_arrive_whole_in_small_pieces_and_the_first_step_captures_no_gra
     with loaded(artifact) as pipeline:
         for stage in pipeline.stages:
             for name in argument_names(stage.program.stage_blocks(*stage.info.layers), "weight"):
-                stored = weight_data(artifact.weight(name)).tobytes()
+                stored = weight_data(load_weight(artifact, name)).tobytes()
                 assert (
                     stage.device.driver.device_bytes(stage.addresses["weight:" + name], len(stored)).tobytes()
                     == stored

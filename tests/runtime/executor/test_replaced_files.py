@@ -23,6 +23,7 @@ from infc.runtime.devices.base import StoredWeight
 from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.executor.local import LocalStepHandle
 from infc.simulator.driver import SimulatedDriver
+from infc.weights.loader import load_weight, open_weight_file
 from scripted import server_process
 from support import alone, answers, wait_until
 
@@ -267,10 +268,10 @@ def test_a_card_never_keeps_what_it_read_of_a_file_in_mid_write(
     cards_artifact, cpu_artifact, copy_of, mended
 ):
     source, name = Artifact(copy_of(cpu_artifact)), "model.layers.0.input_layernorm.weight"
-    right, wanted, reads = source.place(LAYER).read_bytes(), source.weight(name).copy(), []
+    right, wanted, reads = source.place(LAYER).read_bytes(), load_weight(source, name).copy(), []
 
     def read():
-        reads.append(data := source.weight(name))
+        reads.append(data := load_weight(source, name))
         if len(reads) == 1:
             write_in_place(source.place(LAYER), bytes(len(right)))
             data = data.copy()
@@ -278,7 +279,7 @@ def test_a_card_never_keeps_what_it_read_of_a_file_in_mid_write(
                 write_in_place(source.place(LAYER), right)
         return data
 
-    weight = StoredWeight(LAYER, wanted.nbytes, read, lambda: source.weight_file(name))
+    weight = StoredWeight(LAYER, wanted.nbytes, read, lambda: open_weight_file(source, name))
     driver = SimulatedDriver.for_artifacts([cards := Artifact(cards_artifact)])
     refusal = nullcontext() if mended else pytest.raises(DamagedArtifact, match=r"hash of .* does not match")
     with closing(CudaDevice(driver, driver.cards()[0], cards, "rtx3090")) as card, refusal:

@@ -1,19 +1,10 @@
-"""The settings that a GGUF file declares for its architecture, and the errors for those that will not do."""
+"""The settings that a GGUF file declares for its architecture, which llama.cpp calls `hparams`."""
 
 from collections.abc import Sequence
 from typing import Annotated, Literal, NoReturn, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, PositiveFloat
 
-from infc.compiler.frontend.gguf.files.header import RECONVERT
 from infc.compiler.frontend.gguf.files.model import GgufModel
 from infc.errors import InfcError
 
@@ -48,6 +39,7 @@ class MetadataGroup(BaseModel):
 
 
 class Hyperparameters(MetadataGroup):
+    model: InstanceOf[GgufModel]
     block_count: Size
     draft_layers: Count = Field(0, alias="nextn_predict_layers")
     """The last of the blocks, which are no part of the model."""
@@ -55,7 +47,7 @@ class Hyperparameters(MetadataGroup):
     embedding_length: Size
     feed_forward_lengths: Sizes = Field([0], alias="feed_forward_length")
     experts: Count = Field(0, alias="expert_count")
-    choices: Count = Field(0, alias="expert_used_count")
+    experts_used: Count = Field(0, alias="expert_used_count")
     expert_length: Count = Field(0, alias="expert_feed_forward_length")
     shared_expert_length: Count = Field(0, alias="expert_shared_feed_forward_length")
     heads: Size = Field(alias="attention.head_count")
@@ -65,11 +57,11 @@ class Hyperparameters(MetadataGroup):
     causal: bool = Field(True, alias="attention.causal")
     rms_epsilon: PositiveFloat | None = Field(None, alias="attention.layer_norm_rms_epsilon")
     epsilon: PositiveFloat | None = Field(None, alias="attention.layer_norm_epsilon")
-    window: NonNegativeInt = Field(0, alias="attention.sliding_window")
+    window: int = Field(0, ge=0, alias="attention.sliding_window")
     windowed: list[bool] | Count | None = Field(None, alias="attention.sliding_window_pattern")
     """For each layer, or a period whose last layer has no window. With a period of 0, every layer has one."""
-    score_cap: NonNegativeFloat = Field(50, alias="attn_logit_softcapping")
-    logit_cap: NonNegativeFloat | None = Field(None, alias="final_logit_softcapping")
+    score_cap: float = Field(50, ge=0, alias="attn_logit_softcapping")
+    logit_cap: float | None = Field(None, ge=0, alias="final_logit_softcapping")
     rotated: Size | None = Field(None, alias="rope.dimension_count")
     theta: PositiveFloat = Field(10_000, alias="rope.freq_base")
     window_theta: PositiveFloat | None = Field(None, alias="rope.freq_base_swa")
@@ -91,34 +83,32 @@ class Hyperparameters(MetadataGroup):
     def head_width(self) -> int:
         return self.key_length or self.embedding_length // self.heads
 
+    def refuse(self, feature: str) -> NoReturn:
+        refuse(self.model, feature)
 
-def refuse(contents: GgufModel, feature: str) -> NoReturn:
+    def mismatch(self, cause: str) -> NoReturn:
+        self.model.mismatch(cause)
+
+    def by_layer(self, key: str, items: Sequence[_Item]) -> list[_Item]:
+        if len(items) not in (1, self.layers, self.block_count):
+            self.mismatch(f"has {len(items)} values in {key} for {self.layers} layers")
+        return list(items) * self.layers if len(items) == 1 else list(items[: self.layers])
+
+    def layer_types(self, key: str, pattern: Sequence[bool] | int, kind: str) -> list[str]:
+        """The pattern marks the layers of this kind, or is a period whose last layer has full attention."""
+        if isinstance(pattern, int):
+            pattern = [(layer + 1) % pattern > 0 for layer in range(self.layers)]
+        return [kind if marked else "full_attention" for marked in self.by_layer(key, pattern)]
+
+    def windows(self, usual: Sequence[bool] | int, size: int) -> list[str]:
+        """The layer types for a window of this size, by the file's pattern or else the usual one."""
+        stated = [True] if self.windowed == 0 else self.windowed
+        pattern = (stated or usual) if size else [False]
+        return self.layer_types("attention.sliding_window_pattern", pattern, "sliding_attention")
+
+
+def refuse(model: GgufModel, feature: str) -> NoReturn:
     raise InfcError(
-        f"{contents.label} {feature}, which infc does not compile. From GGUF it takes the architectures "
+        f"{model.label} {feature}, which infc does not compile. From GGUF it takes the architectures "
         f"{', '.join(ARCHITECTURES)}. For another model, give its safetensors checkpoint."
     )
-
-
-def mismatch(contents: GgufModel, cause: str) -> NoReturn:
-    raise InfcError(f"{contents.label} {cause}. {RECONVERT}")
-
-
-def by_layer(contents: GgufModel, found: Hyperparameters, key: str, items: Sequence[_Item]) -> list[_Item]:
-    if len(items) not in (1, found.layers, found.block_count):
-        mismatch(contents, f"has {len(items)} values in {key} for {found.layers} layers")
-    return list(items) * found.layers if len(items) == 1 else list(items[: found.layers])
-
-
-def layer_types(
-    contents: GgufModel, found: Hyperparameters, key: str, pattern: Sequence[bool] | int, kind: str
-) -> list[str]:
-    """The pattern marks the layers of this kind, or is a period whose last layer has full attention."""
-    if isinstance(pattern, int):
-        pattern = [(layer + 1) % pattern > 0 for layer in range(found.layers)]
-    return [kind if marked else "full_attention" for marked in by_layer(contents, found, key, pattern)]
-
-
-def windows(contents: GgufModel, found: Hyperparameters, usual: Sequence[bool] | int, size: int) -> list[str]:
-    stated = [True] if found.windowed == 0 else found.windowed
-    pattern = (stated or usual) if size else [False]
-    return layer_types(contents, found, "attention.sliding_window_pattern", pattern, "sliding_attention")

@@ -7,25 +7,17 @@ import math
 from typing import Any
 
 from infc.compiler.frontend.gguf.config.hyperparameters import Hyperparameters
-from infc.compiler.frontend.gguf.files.header import RECONVERT
-from infc.compiler.frontend.gguf.files.model import GgufModel, abbreviate
-from infc.errors import InfcError
+from infc.compiler.frontend.gguf.files.model import abbreviate
 
 _GEMMAS = "gemma2", "gemma3", "gemma4"
+_SWA_WIDTHS = "attention.key_length_swa", "attention.value_length_swa"
 _APPLIED = {
     "attention.sliding_window": ("llama", "qwen2", "qwen3", "phi3", "gpt-oss", *_GEMMAS),
     "attn_logit_softcapping": ("gemma2",),
     "final_logit_softcapping": _GEMMAS,
     "rope.freq_base_swa": ("gemma3", "gemma4"),
-} | dict.fromkeys(
-    [
-        "attention.shared_kv_layers",
-        "attention.key_length_swa",
-        "attention.value_length_swa",
-        "rope.dimension_count_swa",
-    ],
-    ("gemma4",),
-)
+    **dict.fromkeys(["attention.shared_kv_layers", "rope.dimension_count_swa", *_SWA_WIDTHS], ("gemma4",)),
+}
 """The architectures for which a key is applied."""
 _FACTORS = (
     *("logit_scale", "residual_scale", "attention.output_scale", "attention.value_scale"),
@@ -38,55 +30,50 @@ _SWITCHES = (
 )
 
 
-def refuse_unsupported_keys(
-    contents: GgufModel, architecture: str, found: Hyperparameters, settings: dict[str, Any]
-) -> None:
+def refuse_unsupported_keys(hparams: Hyperparameters, settings: dict[str, Any]) -> None:
     """`settings` are those of the transformers model, which say what infc computes."""
+    model, architecture = hparams.model, hparams.model.architecture
     stated = []
-    for key, harmless in _harmless_values(architecture, found, settings).items():
-        value = contents.metadata.get(f"{architecture}.{key}", [])
+    for key, harmless in _harmless_values(hparams, settings).items():
+        value = model.metadata.get(f"{architecture}.{key}", [])
         items = value if isinstance(value, list) else [value]
         if architecture not in _APPLIED.get(key, ()) and not all(_is_among(item, harmless) for item in items):
             stated.append(f"{architecture}.{key} = {value}")
     if stated:
-        raise InfcError(
-            f"{contents.label} has {abbreviate(stated)}, which infc does not apply to a {architecture} "
-            "model. Ignoring that "
-            f"would change its answers. {RECONVERT}"
+        model.mismatch(
+            f"has {abbreviate(stated)}, which infc does not apply to a {architecture} model. Ignoring that would "
+            "change its answers"
         )
 
 
-def _harmless_values(
-    architecture: str, found: Hyperparameters, settings: dict[str, Any]
-) -> dict[str, tuple[Any, ...]]:
+def _harmless_values(hparams: Hyperparameters, settings: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
     """For each key, the values that say what infc does anyway."""
-    width = 1 if architecture == "gemma4" else settings.get("query_pre_attn_scalar", found.head_width)
+    architecture = hparams.model.architecture
+    width = 1 if architecture == "gemma4" else settings.get("query_pre_attn_scalar", hparams.head_width)
     is_gelu = architecture in (*_GEMMAS, "gpt2")
     values: dict[str, tuple[Any, ...]] = dict.fromkeys(_FACTORS, (0, 1)) | dict.fromkeys(_SWITCHES, (0,))
     values |= {
         "attention.scale": (0, width**-0.5),
-        "attention.sliding_window": (0, max(found.window, found.context_length)),
+        "attention.sliding_window": (0, max(hparams.window, hparams.context_length)),
         "attention.rope_pattern": (1,),
-        "embedding_scale": (0, found.embedding_length**0.5 if architecture in _GEMMAS else 1),
+        "embedding_scale": (0, hparams.embedding_length**0.5 if architecture in _GEMMAS else 1),
         "hidden_activation": ("gelu_pytorch_tanh", "gelu_new", "gelu", "geglu")
         if is_gelu
         else ("silu", "swiglu"),
         "swiglu_clamp_exp": (0, 7) if architecture == "gpt-oss" else (0,),
         "rope.scaling.yarn_ext_factor": (-1, 1),
         # Ollama's own spelling, in files that have other faults too.
-        "rope.global.freq_base": (found.theta,),
+        "rope.global.freq_base": (hparams.theta,),
     }
-    if found.experts:
+    if hparams.experts:
         # 1 and 3 are a softmax before and after the choice, which are equal once the shares are normalised.
         is_after = architecture == "gpt-oss"
         values |= {"expert_gating_func": (0, 1, 3), "expert_weights_norm": (True, not is_after)}
     if "sliding_attention" in settings.get("layer_types", ()) or settings.get("sliding_window"):
-        values |= dict.fromkeys(
-            ["attention.key_length_swa", "attention.value_length_swa"], (found.head_width,)
-        )
+        values |= dict.fromkeys(_SWA_WIDTHS, (hparams.head_width,))
         values |= {
-            "rope.freq_base_swa": (found.theta,),
-            "rope.dimension_count_swa": (found.rotated or found.head_width,),
+            "rope.freq_base_swa": (hparams.theta,),
+            "rope.dimension_count_swa": (hparams.rotated or hparams.head_width,),
         }
     return values
 

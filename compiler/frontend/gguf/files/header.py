@@ -10,27 +10,25 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NoReturn
 
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
 from infc.errors import InfcError
 from infc.formats.weights import round_up
 from infc.weights.encodings.gguf_blocks import BLOCK_TYPES
 
 MAGIC = b"GGUF"
-FLOAT_TYPES = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
-"""With the format that each is kept in."""
 REMEDY = "Download or copy it again."
 RECONVERT = "Use a file from a current llama.cpp's converter, or the model's safetensors checkpoint."
-"""For a file that is whole, and so would be the same if it were downloaded again."""
+"""The remedy for a file that is whole, and so would be the same if it were downloaded again."""
 
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_LARGEST_HEADER, _LONGEST_LIST, _DEEPEST_LIST = 1 << 28, 1 << 21, 4
+_MAX_HEADER_BYTES, _MAX_LIST_LENGTH, _MAX_LIST_DEPTH = 1 << 28, 1 << 21, 4
+_TRUNCATED = "truncated or damaged"
+_HTML = b"<!", b"<html"
 _OTHER_FILES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
     (b"lmgg", b"fmgg", b"tjgg"): "is in the GGML format that came before GGUF. Download the model as GGUF.",
-    (
-        b"<!",
-        b"<html",
-    ): "is a web page, not a GGUF file. Download the file itself, or give its hub name and tag.",
+    _HTML: "is a web page, not a GGUF file. Download the file itself, or give its hub name and tag.",
 }
 
 
@@ -40,7 +38,7 @@ class UnreadableGguf(InfcError):
 
 @dataclass(frozen=True)
 class GgufFile:
-    """On a disk or on the hub."""
+    """One file, on a disk or on the hub."""
 
     name: str
     label: str
@@ -63,31 +61,31 @@ class GgufTensor:
 
     @property
     def is_readable(self) -> bool:
-        return self.kind in FLOAT_TYPES or self.kind in BLOCK_TYPES
+        return self.kind in FLOAT_FORMATS or self.kind in BLOCK_TYPES
 
 
 @dataclass(frozen=True)
 class GgufHeader:
+    file: GgufFile
     metadata: dict[str, Any]
     tensors: list[GgufTensor]
     raw: bytes
 
 
 class _Cursor:
+    """Reads a header from its start, fetching more of the file as it goes."""
+
     def __init__(self, file: GgufFile) -> None:
         self.file, self.data, self.at = file, b"", 0
 
-    def fail(self, cause: str) -> NoReturn:
-        raise UnreadableGguf(f"{self.file.label} is damaged: {cause}. {REMEDY}")
+    def fail(self, cause: str, state: str = "damaged") -> NoReturn:
+        raise UnreadableGguf(f"{self.file.label} is {state}: {cause}. {REMEDY}")
 
     def reach(self, end: int) -> None:
         if end > self.file.size:
-            raise UnreadableGguf(
-                f"{self.file.label} is truncated or damaged: its header runs past the end of its "
-                f"{self.file.size:,} bytes. {REMEDY}"
-            )
-        if end > _LARGEST_HEADER:
-            self.fail(f"its header claims more than {_LARGEST_HEADER:,} bytes")
+            self.fail(f"its header runs past the end of its {self.file.size:,} bytes", _TRUNCATED)
+        if end > _MAX_HEADER_BYTES:
+            self.fail(f"its header claims more than {_MAX_HEADER_BYTES:,} bytes")
         if end > (held := len(self.data)):
             self.data += self.file.read(held, min(self.file.size, max(end, 3 * held, 1 << 20)) - held)
             if end > len(self.data):
@@ -98,14 +96,13 @@ class _Cursor:
         self.reach(self.at)
         return struct.unpack_from(f"<{count}{code}", self.data, first)
 
-    def count(self, what: str, least_bytes: int) -> int:
+    def count(self, what: str, min_bytes: int) -> int:
         [count] = self.numbers("Q")
-        if count * least_bytes > self.file.size - self.at:
-            raise UnreadableGguf(
-                f"{self.file.label} is truncated or damaged: it counts {count:,} {what}, more than its "
-                f"{self.file.size:,} bytes can hold. {REMEDY}"
+        if count * min_bytes > self.file.size - self.at:
+            self.fail(
+                f"it counts {count:,} {what}, more than its {self.file.size:,} bytes can hold", _TRUNCATED
             )
-        if count > _LONGEST_LIST:
+        if count > _MAX_LIST_LENGTH:
             self.fail(f"it counts {count:,} {what}")
         return count
 
@@ -127,7 +124,7 @@ class _Cursor:
             return list(self.numbers(_SCALARS[kind], count))
         if kind == _STRING:
             return self.strings(count)
-        if kind != _ARRAY or depth > _DEEPEST_LIST:
+        if kind != _ARRAY or depth > _MAX_LIST_DEPTH:
             self.fail(f"the value of {key[:80]!r} has the unknown type {kind}, or is nested too deeply")
         lists = []
         for _ in range(count):
@@ -151,10 +148,8 @@ def parse_header(file: GgufFile) -> GgufHeader:
     for _ in range(tensor_count):
         [name], [rank] = cursor.strings(1), cursor.numbers("I")
         if name in entries or not 1 <= rank <= 4:
-            cursor.fail(
-                f"the tensor {name[:80]!r} "
-                + ("comes twice" if name in entries else f"has {rank} dimensions")
-            )
+            fault = "comes twice" if name in entries else f"has {rank} dimensions"
+            cursor.fail(f"the tensor {name[:80]!r} {fault}")
         entries[name] = cursor.numbers("Q", rank)[::-1], cursor.numbers("I")[0], cursor.numbers("Q")[0]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1 or alignment.bit_count() != 1:
@@ -168,9 +163,9 @@ def parse_header(file: GgufFile) -> GgufHeader:
     for before, after in pairwise(sorted(tensors, key=lambda tensor: tensor.offset)):
         if before.offset + before.bytes > after.offset:
             cursor.fail(f"the tensors {before.name[:80]!r} and {after.name[:80]!r} overlap")
-    if crooked := [tensor for tensor in tensors if tensor.offset % alignment]:
-        cursor.fail(f"the tensor {crooked[0].name[:80]!r} is not aligned")
-    return GgufHeader(metadata, tensors, cursor.data[: cursor.at])
+    if misaligned := [tensor for tensor in tensors if tensor.offset % alignment]:
+        cursor.fail(f"the tensor {misaligned[0].name[:80]!r} is not aligned")
+    return GgufHeader(file, metadata, tensors, cursor.data[: cursor.at])
 
 
 def _check_start(cursor: _Cursor) -> None:

@@ -1,15 +1,16 @@
-"""Hands out a file's tensors as recipes, checks their shapes, and knows which have not been asked for."""
+"""Gives a GGUF file's tensors as weight sources, checks their shapes, and knows which have not been asked for."""
 
 import math
 from collections.abc import Mapping
 
-from infc.artifact.schema.sources import TensorExtent, TensorRef, WeightSource
-from infc.compiler.frontend.gguf.files.header import FLOAT_TYPES, RECONVERT, GgufTensor
+from infc.artifact.schema.sources import Encoding, Slice, TensorExtent, TensorRef, WeightSource
+from infc.compiler.frontend.common.builder import Shape
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
+from infc.compiler.frontend.gguf.files.header import RECONVERT, GgufTensor
 from infc.compiler.frontend.gguf.files.model import GgufModel
 from infc.errors import InfcError
 from infc.weights.encodings.gguf_blocks import BLOCK_TYPES
 
-Shape = tuple[int, ...]
 _FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
@@ -20,9 +21,9 @@ _FUSED = {
 
 
 class TensorFinder:
-    def __init__(self, contents: GgufModel, wanted: Mapping[str, Shape]) -> None:
+    def __init__(self, model: GgufModel, wanted: Mapping[str, Shape]) -> None:
         """`wanted` has the model's parameters, by their names in a file that fuses none."""
-        self.label, self.stored, self._wanted = contents.label, contents.tensors, wanted
+        self.model, self.stored, self._wanted = model, model.tensors, wanted
         self.unused = dict(self.stored)
 
     def find(self, name: str) -> WeightSource:
@@ -37,31 +38,24 @@ class TensorFinder:
 
     def take(self, name: str, shape: Shape) -> WeightSource:
         if (tensor := self.stored.get(name)) is None:
-            raise InfcError(f"{self.label} lacks the tensor {name}. {RECONVERT}")
+            self.model.mismatch(f"lacks the tensor {name}")
         # Some writers keep a dimension of one, and others drop it.
         if _squeezed(tensor.shape) != _squeezed(shape):
             raise InfcError(
                 f"In {tensor.file.label}, {name} has shape {list(tensor.shape)}, but the metadata implies "
                 f"{list(shape)}. {RECONVERT}"
             )
-        if (len(shape) == 1 or name.endswith(".bias")) and tensor.kind not in FLOAT_TYPES:
+        if (len(shape) == 1 or name.endswith(".bias")) and tensor.kind not in FLOAT_FORMATS:
             raise InfcError(
                 f"In {tensor.file.label}, {name} is {tensor.kind}, and only matrices may be quantised. Quantise the "
                 "model with llama-quantize."
             )
         self.unused.pop(name, None)
-        blocks = BLOCK_TYPES.get(tensor.kind)
-        return WeightSource(
-            file=tensor.file.name,
-            tensor=name,
-            extent=_extent(tensor, shape),
-            encoding=f"gguf.{tensor.kind}" if blocks else None,
-            format=blocks.format if blocks else None,
-            parts=self._global_scale(name, shape[:-2]) if tensor.kind == "NVFP4" else {},
-        )
-
-    def format(self, recipe: WeightSource) -> str:
-        return recipe.format or FLOAT_TYPES[self.stored[recipe.tensor].kind]
+        if not (blocks := BLOCK_TYPES.get(tensor.kind)):
+            return WeightSource(tensor=_tensor_ref(tensor, shape))
+        parts = self._global_scale(name, shape[:-2]) if tensor.kind == "NVFP4" else {}
+        encoding = Encoding(name=f"gguf.{tensor.kind}", format=blocks.format, columns=shape[-1], parts=parts)
+        return WeightSource(tensor=_tensor_ref(tensor, shape), encoding=encoding)
 
     def _part(self, name: str, fused: str, parts: list[str]) -> WeightSource:
         shape, axis = list(self._wanted[name]), -1 if name.endswith(".bias") else -2
@@ -69,28 +63,29 @@ class TensorFinder:
         # A layer that shares keys wants only its queries.
         held = 0 if all(counts) else (1, *self.stored[fused].shape)[axis]
         shape[axis] = max(sum(counts), held)
-        first_row = sum(counts[: parts.index(name)])
-        return self.take(fused, tuple(shape)).model_copy(update={"first_row": first_row})
+        # The biases of experts have a row for each expert.
+        part = Slice(start=sum(counts[: parts.index(name)]), axis=1 if (axis, len(shape)) == (-1, 2) else 0)
+        return self.take(fused, tuple(shape)).then(part)
 
     def _global_scale(self, name: str, experts: Shape) -> dict[str, TensorRef]:
-        """The scale for quantised inputs has no use here. Gemma 4's router applies that of its down projections."""
+        """NVFP4's scale of a whole matrix. Gemma 4's router applies that of its down projections by itself."""
         stem = name.removesuffix("weight")
         self.unused.pop(f"{stem}input_scale", None)
         scale = self.stored.get(f"{stem}scale")
         if not scale or scale.name in self._wanted:
             return {}
-        recipe = self.take(scale.name, experts or (1,))
-        return {
-            "global": TensorRef(file=recipe.file, tensor=scale.name, extent=_extent(scale, (*experts, 1)))
-        }
+        self.take(scale.name, experts or (1,))
+        return {"global": _tensor_ref(scale, (*experts, 1))}
 
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def _extent(tensor: GgufTensor, shape: Shape) -> TensorExtent:
-    if tensor.kind in FLOAT_TYPES:
-        return TensorExtent(offset=tensor.offset, dtype=tensor.kind, shape=shape)
-    row_bytes = tensor.bytes // math.prod(shape[:-1])
-    return TensorExtent(offset=tensor.offset, dtype="U8", shape=(*shape[:-1], row_bytes))
+def _tensor_ref(tensor: GgufTensor, shape: Shape) -> TensorRef:
+    """Quantised blocks are read as rows of bytes."""
+    dtype, row_bytes = tensor.kind, tensor.bytes // math.prod(shape[:-1])
+    if dtype not in FLOAT_FORMATS:
+        dtype, shape = "U8", (*shape[:-1], row_bytes)
+    extent = TensorExtent(offset=tensor.offset, dtype=dtype, shape=shape)
+    return TensorRef(file=tensor.file.name, name=tensor.name, extent=extent)

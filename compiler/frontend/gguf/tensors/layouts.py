@@ -1,17 +1,14 @@
-"""Recipes that undo what llama.cpp's converter does to each architecture's tensors."""
+"""The transforms that undo what llama.cpp's converter does to each architecture's tensors."""
 
 import re
-from typing import Any
 
-import numpy as np
-
-from infc.artifact.schema.sources import TensorRef, WeightSource
-from infc.compiler.frontend.common.imported_model import ExpertStack
+from infc.artifact.schema.sources import Concatenate, MapValues, Permute, Stack, Transpose, WeightSource
 from infc.compiler.frontend.gguf.config.architectures import GgufConfig
 from infc.compiler.frontend.gguf.config.qwen3_next import HYBRIDS, DeltaNetHeads
 from infc.compiler.frontend.gguf.tensors.finder import TensorFinder
+from infc.compiler.frontend.torch.recorder import ExpertStack
 from infc.errors import InfcError
-from infc.weights.checkpoint_reader import as_runs
+from infc.weights.transforms import permute
 
 _ROTATED = re.compile(r"blk\.\d+\.attn_[qk]\.")
 _NORMS_PLUS_ONE = "gemma2", "gemma3", *HYBRIDS
@@ -24,68 +21,62 @@ def is_transposed(architecture: str, name: str) -> bool:
     )
 
 
-def find_parameter(tensors: TensorFinder, described: GgufConfig, name: str) -> WeightSource:
-    architecture, settings = described.architecture, described.settings
+def find_parameter(tensors: TensorFinder, config: GgufConfig, name: str) -> WeightSource:
+    """The source of transformers' parameter, given GGUF's name for it."""
+    architecture, settings = config.architecture, config.settings
     word = name.split(".")[2] if name.startswith("blk.") else ""
-    is_next = architecture == "qwen3next"
-    recipe = _of_qwen3_next(tensors, name, word, settings) if is_next else tensors.find(name)
+    source = _qwen3_next(tensors, name, word, config) if architecture == "qwen3next" else tensors.find(name)
     if architecture in ("qwen35", "qwen35moe"):
-        recipe = _with_grouped_heads(recipe, word, DeltaNetHeads.of(settings))
+        source = _with_grouped_heads(source, word, DeltaNetHeads.of(settings))
     if architecture == "llama" and _ROTATED.match(name):
         # llama.cpp rotates neighbouring pairs where transformers rotates a head's halves.
-        return _having(recipe, rotary_heads=tensors.stored[recipe.tensor].shape[0] // settings["head_dim"])
+        return source.then(Permute(ranges=((0, settings["head_dim"], 2), (1, settings["head_dim"], 2))))
     if architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and word != "ssm_norm":
-        return _having(recipe, stored_as="plus_one")
+        return source.then(MapValues(offset=-1))
     if word == "ssm_a":
-        return _having(recipe, stored_as="minus_exp")
-    return _having(recipe, transposed=is_transposed(architecture, name))
+        return source.then(MapValues(scale=-1, log=True))
+    return source.then(Transpose()) if is_transposed(architecture, name) else source
 
 
 def find_experts(tensors: TensorFinder, name: str, stack: ExpertStack) -> WeightSource:
-    """The first Mixtral files have a tensor for each expert."""
-    apart = [name.replace("_exps.", f".{expert}.") for expert in range(stack.experts)]
-    if not stack.columns or apart[0] not in tensors.stored:
-        return _having(tensors.find(name), expert_rows=stack.rows)
-    members = tuple(tensors.take(each, (stack.rows, stack.columns)) for each in apart)
-    if len(kinds := {tensors.stored[each].kind for each in apart}) > 1:
+    """The source of a layer's experts. The first Mixtral files have a tensor for each."""
+    separate, rows = (
+        [name.replace("_exps.", f".{expert}.") for expert in range(stack.experts)],
+        len(stack.rows),
+    )
+    if not stack.columns:
+        return tensors.find(name)
+    if separate[0] not in tensors.stored:
+        return tensors.find(name).then(Stack(rows=rows))
+    first, *others = (tensors.take(each, (rows, stack.columns)) for each in separate)
+    if len(kinds := {tensors.stored[each].kind for each in separate}) > 1:
         raise InfcError(
-            f"In {tensors.label}, {apart[0]} and the other experts of its layer are of the types "
+            f"In {tensors.model.label}, {separate[0]} and the other experts of its layer are of the types "
             f"{' and '.join(sorted(kinds))}, and infc needs one. Download a file made by a current llama.cpp."
         )
-    return _having(members[0], expert_rows=stack.rows, members=members)
+    return first.then(Stack(rows=rows, others=tuple(others)))
 
 
-def _of_qwen3_next(tensors: TensorFinder, name: str, word: str, settings: dict[str, Any]) -> WeightSource:
-    heads, width = DeltaNetHeads.of(settings), settings["hidden_size"]
+def _qwen3_next(tensors: TensorFinder, name: str, word: str, config: GgufConfig) -> WeightSource:
+    heads, width = DeltaNetHeads.of(config.settings), config.settings["hidden_size"]
     if word == "ssm_in" and name not in tensors.stored:
-        first = tensors.take(name.replace(word, "attn_qkv"), (2 * heads.keys + heads.values, width))
+        qkv = tensors.take(name.replace(word, "attn_qkv"), (rows := 2 * heads.keys + heads.values, width))
         gate = tensors.take(name.replace(word, "attn_gate"), (heads.values, width))
-        rest = TensorRef(file=gate.file, tensor=gate.tensor, extent=gate.extent)
-        return _reordered(_having(first, continued=rest), heads.by_key_head())
+        return qkv.then(Concatenate(rows=rows, other=gate)).then(permute(heads.by_key_head()))
     if word in ("ssm_beta", "ssm_alpha"):
         both = tensors.take(name.replace(word, "ssm_ba"), (2 * heads.value_heads, width))
-        return _reordered(both, heads.half(int(word == "ssm_alpha")))
+        return both.then(permute(heads.beta_or_alpha(int(word == "ssm_alpha"))))
     return tensors.find(name)
 
 
-def _with_grouped_heads(recipe: WeightSource, word: str, heads: DeltaNetHeads) -> WeightSource:
+def _with_grouped_heads(source: WeightSource, word: str, heads: DeltaNetHeads) -> WeightSource:
     if heads.key_heads in (1, heads.value_heads):
-        return recipe
+        return source
     match word:
         case "attn_qkv" | "ssm_conv1d":
-            return _reordered(recipe, heads.dealt(heads.value_width, before=2 * heads.keys))
-        case "attn_gate":
-            return _reordered(recipe, heads.dealt(heads.value_width))
+            return source.then(permute(heads.interleaved(heads.value_width, before=2 * heads.keys)))
+        case "attn_gate" | "ssm_out":
+            return source.then(permute(heads.interleaved(heads.value_width), axis=word == "ssm_out"))
         case "ssm_beta" | "ssm_alpha" | "ssm_a" | "ssm_dt":
-            return _reordered(recipe, heads.dealt(1))
-        case "ssm_out":
-            return _having(recipe, column_runs=as_runs(heads.dealt(heads.value_width)))
-    return recipe
-
-
-def _reordered(recipe: WeightSource, rows: np.ndarray) -> WeightSource:
-    return _having(recipe, row_runs=as_runs(recipe.first_row + rows), first_row=0)
-
-
-def _having(recipe: WeightSource, **fields: object) -> WeightSource:
-    return recipe.model_copy(update=fields)
+            return source.then(permute(heads.interleaved(1)))
+    return source

@@ -4,7 +4,7 @@ import re
 
 import gguf
 
-from infc.compiler.frontend.common.imported_model import ExpertStack
+from infc.compiler.frontend.torch.recorder import ExpertStack
 
 _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+)")
 # What the converter renames by itself, before it asks the gguf package.
@@ -19,10 +19,10 @@ _RENAMED = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
 }
-JOINER = "nextn.eh_proj.weight"
+DRAFT_INPUT = "nextn.eh_proj.weight"
 DRAFT_NORM = "nextn.shared_head_norm.weight"
 _OF_DRAFT = {
-    "mtp.fc.weight": JOINER,
+    "mtp.fc.weight": DRAFT_INPUT,
     "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
     "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
     "model.norm.weight": DRAFT_NORM,

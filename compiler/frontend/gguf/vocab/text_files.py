@@ -1,26 +1,16 @@
-"""A GGUF model's tokenizer, chat template and end-of-turn tokens."""
+"""Reads a GGUF model's tokenizer, chat templates, stop tokens and advised sampling."""
 
 import logging
 import re
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from infc.compiler.frontend.common.imported_model import ReadOptions, TextFiles
-from infc.compiler.frontend.gguf.files.header import RECONVERT
 from infc.compiler.frontend.gguf.files.model import GgufModel
 from infc.compiler.frontend.gguf.vocab.tokenizer import build_tokenizer
 from infc.compiler.frontend.gguf.vocab.vocabulary import read_vocabulary
-from infc.compiler.frontend.text.chat_templates import (
-    PROBE_TOOLS,
-    PROBE_TURNS,
-    choose_templates,
-    end_of_turn_tokens,
-)
+from infc.compiler.frontend.text.chat_templates import PROBE_TOOLS, PROBE_TURNS, choose_templates
 from infc.compiler.frontend.text.generation_config import generation_config
-from infc.compiler.frontend.text.text_files import stop_tokens
+from infc.compiler.frontend.text.text_files import stop_tokens, text_files
 from infc.errors import InfcError, RequestError
 from infc.tokenizer.chat_template import ChatTemplate
 
@@ -30,23 +20,36 @@ _SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty", "pen
 _PENALISED_TOKENS = 64
 
 
-def read_text(contents: GgufModel, rows: int, reading: ReadOptions) -> TextFiles:
+def read_text(model: GgufModel, rows: int, options: ReadOptions) -> TextFiles:
     """`rows` are the embedding's."""
-    generation = generation_config(_generation_settings(contents), contents.label, reading.generation)
-    text = _read(contents, rows, reading.chat_template)
-    tokenizer = Tokenizer.from_str(text.tokenizer) if text.tokenizer and generation.stop_strings else None
-    further = {*generation.eos_token_id, *generation.stop_string_tokens(tokenizer)}
-    return replace(
-        text,
-        stop_tokens=tuple(sorted({*text.stop_tokens, *(token for token in further if token is not None)})),
-        sampling=generation.sampling,
-        suppressed=generation.suppressed,
+    generation = generation_config(_generation_settings(model), model.label, options.generation)
+    if (vocabulary := read_vocabulary(model)) is None:
+        if options.chat_template:
+            raise InfcError(f"--chat-template needs a tokenizer, and {model.label} has none. Leave it out.")
+        logging.getLogger("infc").warning(
+            "The GGUF file has no tokenizer, so prompts will have to be token ids."
+        )
+        eos = model.metadata.get("tokenizer.ggml.eos_token_id")
+        stops: list[Any] = [eos] if isinstance(eos, int) and 0 <= eos < rows else []
+        return text_files(
+            generation, [*stops, *generation.eos_token_id, *generation.stop_string_tokens(None)]
+        )
+    if len(vocabulary.tokens) > rows:
+        model.mismatch(f"has {len(vocabulary.tokens):,} tokens, and embeddings for {rows:,}")
+    tokenizer, special = build_tokenizer(vocabulary), vocabulary.special_tokens
+    templates = choose_templates(_stored_templates(model), options.chat_template)
+    stops = stop_tokens(vocabulary.stop_tokens, templates, special, tokenizer)
+    stops += *generation.eos_token_id, *generation.stop_string_tokens(tokenizer)
+    if vocabulary.adds_bos:
+        templates = {name: _with_bos(name, source, special) for name, source in templates.items()}
+    return text_files(
+        generation, stops, tokenizer=tokenizer.to_str(), chat_templates=templates, special_tokens=special
     )
 
 
-def _generation_settings(contents: GgufModel) -> dict[str, Any]:
+def _generation_settings(model: GgufModel) -> dict[str, Any]:
     """In llama.cpp a repetition penalty counts the last 64 tokens, unless the file gives a number, or -1 for all."""
-    prefix, metadata = "general.sampling.", contents.metadata
+    prefix, metadata = "general.sampling.", model.metadata
     names = {key: key.removeprefix(prefix) for key in metadata if key.startswith(prefix)}
     settings = {_SAMPLING.get(name, name): metadata[key] for key, name in names.items()}
     last = settings.pop("repeat_last_n", _PENALISED_TOKENS)
@@ -55,40 +58,17 @@ def _generation_settings(contents: GgufModel) -> dict[str, Any]:
     return settings | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")}
 
 
-def _read(contents: GgufModel, rows: int, template_file: Path | None) -> TextFiles:
-    if (vocabulary := read_vocabulary(contents)) is None:
-        if template_file:
-            raise InfcError(
-                f"--chat-template needs a tokenizer, and {contents.label} has none. Leave it out."
-            )
-        logging.getLogger("infc").warning(
-            "The GGUF file has no tokenizer, so prompts will have to be token ids."
-        )
-        declared = contents.metadata.get("tokenizer.ggml.eos_token_id")
-        return TextFiles((declared,) if isinstance(declared, int) and 0 <= declared < rows else ())
-    if len(vocabulary.tokens) > rows:
-        raise InfcError(
-            f"{contents.label} has {len(vocabulary.tokens):,} tokens, and embeddings for {rows:,}. {RECONVERT}"
-        )
-    tokenizer, special, stops = build_tokenizer(vocabulary), vocabulary.special_tokens, vocabulary.stops
-    templates = choose_templates(_stored_templates(contents), template_file)
-    stops = stops | end_of_turn_tokens(templates, special, tokenizer)
-    if vocabulary.adds_bos:
-        templates = {name: _with_bos(name, source, special) for name, source in templates.items()}
-    return TextFiles(stop_tokens(stops, tokenizer), tokenizer.to_str(), templates, special)
-
-
-def _stored_templates(contents: GgufModel) -> dict[str, str]:
+def _stored_templates(model: GgufModel) -> dict[str, str]:
     """`tokenizer.chat_template` is the default, and `tokenizer.chat_template.NAME` is any other."""
     return {
         match[1] or "default": source
-        for key, source in contents.metadata.items()
+        for key, source in model.metadata.items()
         if (match := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key)) and isinstance(source, str)
     }
 
 
 def _with_bos(name: str, source: str, special: dict[str, str]) -> str:
-    """The default has been tried already. A template for tools that rejects ours is judged by its text."""
+    """Make a template write a BOS. One that rejects the trial conversation is judged by its text."""
     variables = {"tools": PROBE_TOOLS} if name == "tool_use" else {}
     try:
         opening = ChatTemplate(source, special).render(PROBE_TURNS[:1], variables=variables)

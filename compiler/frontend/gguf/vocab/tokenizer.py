@@ -14,7 +14,7 @@ from infc.compiler.frontend.gguf.vocab.vocabulary import (
 )
 
 _SPACE = "\u2581"
-_LONGEST_PIECE = 512
+_MAX_PIECE_LENGTH = 512
 """SentencePiece trains none that is longer."""
 _NEVER_STRIP = "<unk>", "<s>", "<|endoftext|>"
 
@@ -22,25 +22,23 @@ _NEVER_STRIP = "<unk>", "<s>", "<|endoftext|>"
 def build_tokenizer(vocabulary: GgufVocabulary) -> Tokenizer:
     texts = _spellings(vocabulary)
     ids = {text: token for token, text in enumerate(texts)}
-    tokenizer = _without_markers(vocabulary, ids)
+    tokenizer = _base_tokenizer(vocabulary, ids)
     tokenizer.add_tokens(
         [
             AddedToken(
                 text,
                 special=kind != USER_DEFINED,
                 normalized=False,
-                lstrip=text in vocabulary.split.strips_before,
-                rstrip=vocabulary.strips_after_markers and text not in _NEVER_STRIP,
+                lstrip=text in vocabulary.pre_tokenizer.strips_before,
+                rstrip=vocabulary.strips_after_special and text not in _NEVER_STRIP,
             )
-            for text, kind in zip(texts, vocabulary.kinds, strict=False)
+            for text, kind in zip(texts, vocabulary.token_types, strict=False)
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
     # The processor's own names for the two, since it reads spaces and colons in a name as its syntax.
-    before, after = (
-        ["bos"] * vocabulary.adds_bos,
-        ["eos"] * (vocabulary.add_eos_token and "eos" in vocabulary.roles),
-    )
+    before = ["bos"] * vocabulary.adds_bos
+    after = ["eos"] * (vocabulary.add_eos_token and "eos" in vocabulary.roles)
     if before or after:
         added = {role: vocabulary.roles[role] for role in before + after}
         tokenizer.post_processor = processors.TemplateProcessing(
@@ -56,7 +54,7 @@ def build_tokenizer(vocabulary: GgufVocabulary) -> Tokenizer:
 def _spellings(vocabulary: GgufVocabulary) -> list[str]:
     """Distinct texts, of which the last of equal ones keeps its own. Padding at the end has none."""
     count = len(vocabulary.tokens)
-    while count > 1 and vocabulary.kinds[count - 1] == UNUSED:
+    while count > 1 and vocabulary.token_types[count - 1] == UNUSED:
         count -= 1
     last = {text: token for token, text in enumerate(vocabulary.tokens[:count]) if text}
     return [
@@ -65,13 +63,13 @@ def _spellings(vocabulary: GgufVocabulary) -> list[str]:
     ]
 
 
-def _without_markers(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Tokenizer:
+def _base_tokenizer(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Tokenizer:
     if vocabulary.model == "gpt2" and not vocabulary.pre:
         logging.getLogger("infc").warning(
             "The GGUF file names no pre-tokenizer, so it gets llama.cpp's default, which may not be the one that the "
             "model was trained with. A newer conversion of the model would name it."
         )
-    split, unknown = vocabulary.split, vocabulary.special_tokens.get("unk_token")
+    split, unknown = vocabulary.pre_tokenizer, vocabulary.special_tokens.get("unk_token")
     merges = (_merges_by_score if vocabulary.model == "llama" else _listed_merges)(vocabulary, ids)
     changes = _normalizers(vocabulary)
     cuts: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
@@ -99,7 +97,7 @@ def _without_markers(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Tokeniz
 
 
 def _normalizers(vocabulary: GgufVocabulary) -> list[Any]:
-    split = vocabulary.split
+    split = vocabulary.pre_tokenizer
     return [
         *[normalizers.NFD(), normalizers.StripAccents()] * vocabulary.strip_accents,
         *[normalizers.NFC()] * (vocabulary.nfc or split.nfc),
@@ -110,7 +108,7 @@ def _normalizers(vocabulary: GgufVocabulary) -> list[Any]:
 
 def _leading_space(vocabulary: GgufVocabulary) -> tuple[list[Any], list[Any]]:
     """The normalisers and pre-tokenizers that put a space in front of a text, if it gets one."""
-    scheme = vocabulary.prepend_scheme or vocabulary.split.prepend_scheme
+    scheme = vocabulary.prepend_scheme or vocabulary.pre_tokenizer.prepend_scheme
     if not (vocabulary.add_space_prefix if vocabulary.model == "llama" else scheme != "never"):
         return [], []
     if scheme == "first":
@@ -127,7 +125,7 @@ def _leading_space(vocabulary: GgufVocabulary) -> tuple[list[Any], list[Any]]:
 
 
 def _listed_merges(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """The space that parts a merge is never its first character."""
+    """The space that divides a merge is never its first character."""
     cuts = ((merge, merge.find(" ", 1)) for merge in dict.fromkeys(vocabulary.merges or ()))
     pairs = ((merge[:cut], merge[cut + 1 :]) for merge, cut in cuts if cut > 0)
     return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
@@ -143,7 +141,7 @@ def _merges_by_score(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[tu
     ranked = sorted(
         (-scores[token], token if text.strip(_SPACE) else -1, -cut, text[:cut], text[cut:])
         for text, token in ids.items()
-        for cut in range(1, min(len(text), _LONGEST_PIECE))
+        for cut in range(1, min(len(text), _MAX_PIECE_LENGTH))
         if text[:cut] in ids and text[cut:] in ids
     )
     return [merge[3:] for merge in ranked]

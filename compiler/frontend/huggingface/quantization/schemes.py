@@ -1,24 +1,19 @@
-"""How a checkpoint's modules are quantised, whichever library's config told it."""
+"""Describes how a checkpoint's modules are quantised, in the same terms for every library's config."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import regex
-
-from infc.errors import InfcError
+from infc.compiler.frontend.common.config_files import pattern_matches
 from infc.formats.weights import FORMATS, QuantizedFormat, integer_format, packed_bytes
 
-QUANTIZATION_REMEDY = (
-    "Compile a GGUF, AWQ, GPTQ, FP8 or NVFP4 copy of the model, or the original with --quant q4_k."
-)
+QUANT_REMEDY = "Compile a GGUF, AWQ, GPTQ, FP8 or NVFP4 copy of the model, or the original with --quant q4_k."
 Role = Literal["linear", "head", "embedding"]
 _BLOCKS = 256, 128, 64, 32
-_SECONDS_TO_MATCH = 0.5
 
 
 @dataclass(frozen=True)
-class QuantizationScheme:
+class QuantScheme:
     kind: Literal["gptq", "awq", "integers", "fp8", "nvfp4", "mxfp4"]
     bits: int
     group: int = 0
@@ -35,8 +30,8 @@ class QuantizationScheme:
         return self.kind in ("gptq", "awq")
 
     @property
-    def obstacle(self) -> str | None:
-        """What no format holds."""
+    def unsupported(self) -> str | None:
+        """The feature of this scheme that no weight format holds, if there is one."""
         if self.bits not in {"awq": (4,)}.get(self.kind, (2, 3, 4, 8)):
             return f"{self.bits}-bit weights"
         if not self.symmetric and self.kind in ("fp8", "nvfp4", "mxfp4"):
@@ -48,7 +43,7 @@ class QuantizationScheme:
         return None if fits else f"{self.bits}-bit weights in groups of {self.group or 'whole rows'}"
 
     def format(self, columns: int, scale_type: str) -> str:
-        """The smallest that holds a matrix exactly."""
+        """The smallest weight format that holds a matrix exactly."""
         if self.kind in FORMATS:
             return self.kind
         zero_points: Literal["none", "in scale", "apart"] = (
@@ -71,7 +66,7 @@ class QuantizationScheme:
 class SchemeRule:
     pattern: str
     """A regular expression for the start of a module's name."""
-    scheme: QuantizationScheme | None
+    scheme: QuantScheme | None
     roles: tuple[Role, ...] = ("linear", "head", "embedding")
 
 
@@ -81,18 +76,12 @@ class QuantizationConfig:
     rules: tuple[SchemeRule, ...]
     """The first that matches a module decides, and a module that none matches is not quantised."""
 
-    def declared(self, module: str, role: Role) -> QuantizationScheme | None:
-        for rule in self.rules:
-            try:
-                if role in rule.roles and regex.match(rule.pattern, module, timeout=_SECONDS_TO_MATCH):
-                    return rule.scheme
-            except (regex.error, TimeoutError) as error:
-                raise InfcError(
-                    f"In {self.file}, the pattern {rule.pattern!r} does not work: {error}. Mend it."
-                ) from None
-        return None
+    def declared(self, module: str, role: Role) -> QuantScheme | None:
+        """The scheme that the config gives a module."""
+        rules = (rule for rule in self.rules if role in rule.roles)
+        return next((rule.scheme for rule in rules if pattern_matches(rule.pattern, module, self.file)), None)
 
-    def candidates(self, module: str, role: Role) -> list[QuantizationScheme]:
-        """The declared one first. Libraries' patterns differ by release, so the tensors have the last word."""
+    def candidates(self, module: str, role: Role) -> list[QuantScheme]:
+        """Every scheme, the declared one first. Libraries' patterns differ by release, so the tensors decide."""
         schemes = self.declared(module, role), *(rule.scheme for rule in self.rules)
         return [scheme for scheme in dict.fromkeys(schemes) if scheme]

@@ -1,29 +1,31 @@
-"""Checks a quantised module's tensors against its scheme, and writes the recipe that repacks them."""
+"""Checks a quantised module's tensors against its scheme, and describes them as a weight source."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from infc.artifact.schema.sources import TensorRef, WeightSource
+from infc.artifact.schema.sources import Encoding, Transpose, WeightSource
 from infc.compiler.frontend.huggingface.quantization.schemes import (
-    QUANTIZATION_REMEDY,
+    QUANT_REMEDY,
     QuantizationConfig,
-    QuantizationScheme,
+    QuantScheme,
     Role,
 )
 from infc.errors import InfcError
 from infc.files.safetensors import StoredTensor
-from infc.weights.checkpoint_reader import CheckpointReader, column_places
+from infc.weights.checkpoint_reader import CheckpointReader, tensor_ref
 from infc.weights.encodings.safetensors import has_zero_points
+from infc.weights.transforms import sorted_positions
 
 ACTIVATION_SCALES = frozenset(
     f"{value}_{what}"
     for value in ("input", "output", "activation", "q", "k", "v", "kv", "prob")
     for what in ("scale", "zero_point", "global_scale", "scale_ub")
 ) | {"k_bias", "v_bias"}
-"""They round activations and the KV cache, and are no part of the weights."""
-_SIGNS = "qweight", "weight_packed", "weight_scale", "weight_scale_inv"
+"""The tensors that round activations and the KV cache, which are no part of the weights."""
+_QUANTIZED_NAMES = "qweight", "weight_packed", "weight_scale", "weight_scale_inv"
 _FLOATS = "F32", "F16", "BF16"
 _REMEDY = "Use the config that came with these weights, or another copy of the model."
 
@@ -36,42 +38,38 @@ class MatrixModule:
     role: Role
     outputs: int
     inputs: int
-    transposed: bool
+    transposed: bool = False
     """Whether its parameter is [inputs, outputs]."""
-    has_bias: bool
+    has_bias: bool = False
 
 
-@dataclass(frozen=True)
-class Repacked:
+class FoundWeight(NamedTuple):
     format: str
-    recipe: WeightSource
+    """The weight format that holds it exactly."""
+    source: WeightSource
     column_places: np.ndarray | None = None
-
-
-def as_stored(floats: StoredTensor) -> Repacked:
-    format = "f32" if floats.dtype == "F64" else floats.dtype.lower()
-    return Repacked(format, WeightSource(file=floats.path.name, tensor=floats.name))
+    """For act-order weights, where each column goes when the columns of each group are put together."""
 
 
 def is_quantized(tensors: Mapping[str, StoredTensor]) -> bool:
-    """A module's tensors go by the last words of their names, here and below."""
-    return any(sign in tensors for sign in _SIGNS)
+    """Whether a module's tensors, by the last words of their names, hold a quantised matrix."""
+    return not tensors.keys().isdisjoint(_QUANTIZED_NAMES)
 
 
-class _Misfit(InfcError):
+class _SchemeMismatch(InfcError):
     """The tensors are not those of a scheme."""
 
 
-class _Parts:
+class _MatchedTensors:
     """A module's tensors as one scheme reads them: `codes`, and the parts of its encoding."""
 
     def __init__(
-        self, scheme: QuantizationScheme, layer: MatrixModule, tensors: Mapping[str, StoredTensor]
+        self, scheme: QuantScheme, module: MatrixModule, tensors: Mapping[str, StoredTensor]
     ) -> None:
-        self.scheme, self._layer, self.left = scheme, layer, dict(tensors)
+        self.scheme, self._module, self.left = scheme, module, dict(tensors)
         self.found: dict[str, StoredTensor] = {}
-        self.outputs, self.inputs = layer.outputs, layer.inputs
-        if scheme.by_input and layer.role == "embedding":
+        self.outputs, self.inputs = module.outputs, module.inputs
+        if scheme.by_input and module.role == "embedding":
             self.outputs, self.inputs = self.inputs, self.outputs
         self.group, self.band = scheme.group or self.inputs, scheme.band or self.outputs
         self._groups, self._bands = -(-self.inputs // self.group), -(-self.outputs // self.band)
@@ -91,12 +89,12 @@ class _Parts:
         """Libraries differ in their names for a part, so there may be several, with spaces between."""
         name = next((name for name in names.split() if name in self.left), None)
         if name is None:
-            lack = f"The checkpoint lacks the tensor {self._layer.name}.{names.split()[0]}"
+            lack = f"The checkpoint lacks the tensor {self._module.name}.{names.split()[0]}"
             # A symmetric scheme would fit what is left, and be wrong.
-            raise InfcError(f"{lack}. {_REMEDY}") if part == "zeros" else _Misfit(lack)
+            raise InfcError(f"{lack}. {_REMEDY}") if part == "zeros" else _SchemeMismatch(lack)
         tensor = self.found[part] = self.left.pop(name)
         if tensor.dtype not in dtypes or tensor.shape not in shapes:
-            raise _Misfit(
+            raise _SchemeMismatch(
                 f"In {tensor.path}, {tensor.name} is {tensor.dtype} {list(tensor.shape)}, where "
                 f"{' or '.join(dtypes)} {list(shapes[0])} was expected"
             )
@@ -135,43 +133,38 @@ class _Parts:
             self._take("zeros", "weight_zero_point", ("I8",), *grids)
 
 
-def repacked(
-    layer: MatrixModule,
+def find_quantized(
+    module: MatrixModule,
     tensors: Mapping[str, StoredTensor],
     quantization: QuantizationConfig,
-    sources: CheckpointReader,
-) -> Repacked:
-    parts = _fit(layer, tensors, quantization)
-    _check_left(layer, parts.left, sources)
+    reader: CheckpointReader,
+) -> FoundWeight:
+    parts = _match_scheme(module, tensors, quantization)
+    _check_left(module, parts.left, reader)
     scheme, found = parts.scheme, parts.found
-    codes, places = found.pop("codes"), {part: _place(tensor) for part, tensor in found.items()}
+    codes, refs = found.pop("codes"), {part: tensor_ref(tensor) for part, tensor in found.items()}
     settings = {"bits": scheme.bits, "group": parts.group, "band": parts.band}
     settings |= {"less_one": 1} if scheme.less_one else {}
     settings |= {"divides": 1} if "global" in found and found["global"].name.endswith("global_scale") else {}
-    order = _column_places(found["g_idx"], parts.group, sources) if "g_idx" in found else None
-    groups = places.pop("g_idx", None)
+    order = _column_places(found["g_idx"], parts.group, reader) if "g_idx" in found else None
+    groups = refs.pop("g_idx", None)
 
-    def recipe(encoding: str, format: str | None, groups_as: str) -> WeightSource:
-        return WeightSource(
-            file=codes.path.name,
-            tensor=codes.name,
-            transposed=layer.transposed,
-            encoding=encoding,
-            format=format,
-            parts=places | ({groups_as: groups} if groups and order is not None else {}),
-            settings=settings,
-        )
+    def source(name: str, format: str | None, groups_as: str) -> WeightSource:
+        named = refs | ({groups_as: groups} if groups and order is not None else {})
+        encoding = Encoding(name=name, format=format, columns=module.inputs, parts=named, settings=settings)
+        transforms = (Transpose(),) * module.transposed
+        return WeightSource(tensor=tensor_ref(codes), encoding=encoding, transforms=transforms)
 
-    if layer.role == "embedding" and scheme.kind == "gptq":
+    if module.role == "embedding" and scheme.kind == "gptq":
         # Its library rounds the products to the scales' type too.
-        return Repacked(found["scales"].dtype.lower(), recipe("gptq_embedding", None, "groups"))
-    if layer.role == "embedding" and (scheme.by_input or order is not None):
+        return FoundWeight(found["scales"].dtype.lower(), source("gptq_embedding", None, "groups"))
+    if module.role == "embedding" and (scheme.by_input or order is not None):
         how = "packed for AWQ" if scheme.by_input else "in act-order"
         raise InfcError(
-            f"In {codes.path}, the embedding {codes.name} is {how}, which infc does not read. {QUANTIZATION_REMEDY}"
+            f"In {codes.path}, the embedding {codes.name} is {how}, which infc does not read. {QUANT_REMEDY}"
         )
     if scheme.by_input and scheme.symmetric:
-        zeros, centre = sources.tensor(places["zeros"]).map(), 1 << scheme.bits - 1
+        zeros, centre = reader.array(refs["zeros"]), 1 << scheme.bits - 1
         if has_zero_points(zeros, settings, parts.outputs, centre + (1 if scheme.less_one else -1)):
             raise InfcError(
                 f"{quantization.file} says that the weights are symmetric, but every zero point of {codes.name} is "
@@ -179,50 +172,37 @@ def repacked(
             )
         scheme = replace(scheme, symmetric=has_zero_points(zeros, settings, parts.outputs, centre))
     format = scheme.format(parts.inputs, found["scales"].dtype)
-    return Repacked(format, recipe("fp4" if "fp4" in scheme.kind else scheme.kind, format, "g_idx"), order)
+    return FoundWeight(format, source("fp4" if "fp4" in scheme.kind else scheme.kind, format, "g_idx"), order)
 
 
-def _place(tensor: StoredTensor) -> TensorRef:
-    return TensorRef(file=tensor.path.name, tensor=tensor.name)
-
-
-def mapped(tensor: StoredTensor, sources: CheckpointReader) -> np.ndarray:
-    """This downloads the tensor's file, if that is still on the hub."""
-    return sources.tensor(_place(tensor)).map()
-
-
-def _fit(
-    layer: MatrixModule, tensors: Mapping[str, StoredTensor], quantization: QuantizationConfig
-) -> _Parts:
-    misfits = []
-    for scheme in quantization.candidates(layer.name, layer.role):
+def _match_scheme(
+    module: MatrixModule, tensors: Mapping[str, StoredTensor], quantization: QuantizationConfig
+) -> _MatchedTensors:
+    mismatches = []
+    for scheme in quantization.candidates(module.name, module.role):
         try:
-            return _Parts(scheme, layer, tensors)
-        except _Misfit as misfit:
-            misfits.append(f"{misfit} for the settings in {quantization.file}. {_REMEDY}")
-    unexplained = f"{layer.name} is quantised, but {quantization.file} does not say how. {_REMEDY}"
-    raise InfcError(misfits[0] if misfits else unexplained)
+            return _MatchedTensors(scheme, module, tensors)
+        except _SchemeMismatch as mismatch:
+            mismatches.append(f"{mismatch} for the settings in {quantization.file}. {_REMEDY}")
+    unexplained = f"{module.name} is quantised, but {quantization.file} does not say how. {_REMEDY}"
+    raise InfcError(mismatches[0] if mismatches else unexplained)
 
 
-def _check_left(layer: MatrixModule, tensors: Mapping[str, StoredTensor], sources: CheckpointReader) -> None:
-    """Any other tensor of the module may change its arithmetic."""
+def _check_left(module: MatrixModule, tensors: Mapping[str, StoredTensor], reader: CheckpointReader) -> None:
+    """Refuse the module's other tensors, since they may change its arithmetic."""
     for name, tensor in tensors.items():
-        if name in ACTIVATION_SCALES or name == "weight_shape" or (name == "bias" and layer.has_bias):
+        if name in ACTIVATION_SCALES or name == "weight_shape" or (name == "bias" and module.has_bias):
             continue
         # Old releases of AutoGPTQ and compressed-tensors write zeros where a module has none of these.
-        if name not in ("bias", "weight_zero_point") or mapped(tensor, sources).any():
-            raise unread(tensor)
+        if name not in ("bias", "weight_zero_point") or reader.array(tensor_ref(tensor)).any():
+            raise InfcError(
+                f"{tensor.path} has the tensor {tensor.name}, which infc cannot apply. {QUANT_REMEDY}"
+            )
 
 
-def unread(tensor: StoredTensor) -> InfcError:
-    return InfcError(
-        f"{tensor.path} has the tensor {tensor.name}, which infc cannot apply. {QUANTIZATION_REMEDY}"
-    )
-
-
-def _column_places(tensor: StoredTensor, group: int, sources: CheckpointReader) -> np.ndarray | None:
-    """None for columns that are in order already. compressed-tensors marks those with -1."""
-    groups = mapped(tensor, sources)
+def _column_places(tensor: StoredTensor, group: int, reader: CheckpointReader) -> np.ndarray | None:
+    """Read a `g_idx`. None for columns that are in order already, which compressed-tensors marks with -1."""
+    groups = reader.array(tensor_ref(tensor))
     in_order = np.arange(len(groups)) // group
     if np.array_equal(groups, in_order) or (tensor.name.endswith("weight_g_idx") and (groups == -1).all()):
         return None
@@ -234,4 +214,4 @@ def _column_places(tensor: StoredTensor, group: int, sources: CheckpointReader) 
             else f"a group outside 0 to {in_order[-1]}"
         )
         raise InfcError(f"In {tensor.path}, {tensor.name} has {fault}. {_REMEDY}")
-    return column_places(groups)
+    return sorted_positions(groups)

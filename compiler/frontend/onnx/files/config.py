@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, NonNegativeInt, PositiveInt
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from infc.compiler.frontend.common.config_files import read_json
+from infc.compiler.frontend.common.config_files import read_json, validate
 from infc.compiler.frontend.onnx.files.locate import CONFIGS, text_folders
 from infc.compiler.frontend.text.generation_config import stored_generation_config
 from infc.compiler.frontend.torch.meta_model import construct_config
-from infc.errors import InfcError, explain_validation_error
+from infc.errors import InfcError
 
 _WINDOW_KEYS = (
     *("sliding_window", "use_sliding_window", "max_window_layers", "sliding_window_pattern"),
@@ -35,7 +35,7 @@ class _GenaiWindow(BaseModel):
     window_size: int = 0
     layers: tuple[NonNegativeInt, ...] | None = None
     slide_inputs: bool = False
-    """Whether the size is that of the pieces in which a prompt is read, and no limit on attention."""
+    """Whether the size is that of the chunks of a prefill, and no limit on attention."""
 
 
 class SharedTensor(BaseModel):
@@ -45,7 +45,7 @@ class SharedTensor(BaseModel):
 
 
 class OnnxConfig(BaseModel):
-    """From either file. Those of genai_config.json lie under `model` and `search`."""
+    """The settings of both files. Those of genai_config.json lie under `model` and `search`."""
 
     architecture: str | None = _found_at("model_type", "model.type")
     context: PositiveInt | None = _found_at("model.context_length", "max_position_embeddings", "n_positions")
@@ -96,10 +96,10 @@ class OnnxConfig(BaseModel):
 
     def window(self) -> SlidingWindow | None:
         usual = self._config({})
-        if (stated := self.genai_window) and stated.window_size > 0 and not stated.slide_inputs:
+        if (genai := self.genai_window) and genai.window_size > 0 and not genai.slide_inputs:
             # genai's builder lists no layers for a model whose layers are all alike.
-            is_unclear = stated.layers == () and hasattr(usual, "layer_types")
-            return SlidingWindow(stated.window_size, () if is_unclear else stated.layers or None)
+            is_unclear = genai.layers == () and hasattr(usual, "layer_types")
+            return SlidingWindow(genai.window_size, () if is_unclear else genai.layers or None)
         keys = self.window_keys
         if not keys.get("sliding_window") or (usual and not hasattr(usual, "sliding_window")):
             return None
@@ -127,17 +127,12 @@ def read_onnx_config(folder: Path) -> OnnxConfig:
     stated = {key: value for path in paths[::-1] for key, value in read_json(path).items()}
     if isinstance(inner := stated.get("text_config"), dict):
         stated |= inner
-    try:
-        settings = OnnxConfig.model_validate(
-            stated | {"window_keys": {key: stated[key] for key in _WINDOW_KEYS if key in stated}}
-        )
-    except ValidationError as error:
+    stated["window_keys"] = {key: stated[key] for key in _WINDOW_KEYS if key in stated}
+    files = " or ".join(map(str, paths))
+    config = validate(OnnxConfig, stated, lambda cause: f"{files} is damaged: {cause}. Mend it.")
+    if Path(config.tokenizer_dir) != Path():
         raise InfcError(
-            f"{' or '.join(map(str, paths))} is damaged: {explain_validation_error(error)}. Mend it."
-        ) from None
-    if Path(settings.tokenizer_dir) != Path():
-        raise InfcError(
-            f"The genai_config.json of {folder} keeps the tokenizer in {settings.tokenizer_dir!r}. Copy its files "
+            f"The genai_config.json of {folder} keeps the tokenizer in {config.tokenizer_dir!r}. Copy its files "
             "beside the model, and remove model.tokenizer_dir."
         )
-    return settings
+    return config

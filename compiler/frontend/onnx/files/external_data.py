@@ -41,7 +41,7 @@ def data_name(model: Path, location: str) -> str:
 
 
 def data_file(model: Path, location: str) -> Path:
-    """A link may lead only to where the model itself is kept, as those in the hub's cache do."""
+    """Find external data. A link may lead only to where the model itself is kept, as those in the hub's cache do."""
     path = model.parent / data_name(model, location)
     if not path.is_file():
         raise InfcError(

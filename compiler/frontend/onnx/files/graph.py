@@ -15,19 +15,11 @@ from infc.compiler.frontend.onnx.files.external_data import REMEDY, data_file, r
 from infc.errors import InfcError
 from infc.files.safetensors import StoredTensor
 
-FLOATS = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
-"""With the weight format that each is kept in."""
-_OLDEST_OPSET = 13
-_TYPES = {
-    "DOUBLE": ("F64", 64),
-    "FLOAT": ("F32", 32),
-    "FLOAT16": ("F16", 16),
-    "BFLOAT16": ("BF16", 16),
-    "BOOL": ("BOOL", 8),
-} | {
-    f"{kind}{bits}": (f"{kind[0]}{bits}", bits) for kind in ("INT", "UINT") for bits in (2, 4, 8, 16, 32, 64)
+_MIN_OPSET = 13
+_TYPES = {"DOUBLE": "F64", "FLOAT": "F32", "FLOAT16": "F16", "BFLOAT16": "BF16"} | {
+    f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("INT", "UINT") for bits in (2, 4, 8, 16, 32, 64)
 }
-BITS = dict(_TYPES.values())
+BITS = {"BOOL": 8} | {name: int(name.lstrip("BFIU")) for name in _TYPES.values()}
 
 Tensor = StoredTensor | np.ndarray
 
@@ -60,9 +52,9 @@ class OnnxGraph:
 
 
 def type_name(code: int) -> str:
-    """As safetensors would name it."""
+    """An element type's name, as safetensors would spell it."""
     name = onnx.TensorProto.DataType.Name(code)
-    return _TYPES[name][0] if name in _TYPES else name
+    return _TYPES.get(name, name)
 
 
 def load_graph(path: Path) -> OnnxGraph:
@@ -71,8 +63,8 @@ def load_graph(path: Path) -> OnnxGraph:
         opset = max(
             (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0
         )
-        if opset < _OLDEST_OPSET:
-            raise InfcError(f"{path} has opset {opset}. Export it with opset {_OLDEST_OPSET} or later.")
+        if opset < _MIN_OPSET:
+            raise InfcError(f"{path} has opset {opset}. Export it with opset {_MIN_OPSET} or later.")
         if opset > (newest := onnx.defs.onnx_opset_version()):
             raise InfcError(
                 f"{path} has opset {opset}, and the installed onnx knows those up to {newest}. Export it with an "
@@ -80,12 +72,12 @@ def load_graph(path: Path) -> OnnxGraph:
             )
         if model.graph.sparse_initializer:
             raise InfcError(f"{path} has sparse initializers. Export it with dense weights.")
-        return _Loader(path, opset).graph(model.graph)
+        return _GraphLoader(path, opset).graph(model.graph)
     except (DecodeError, ValueError, TypeError, KeyError) as error:
         raise InfcError(f"{path} is damaged: {error}. {REMEDY}") from None
 
 
-class _Loader:
+class _GraphLoader:
     def __init__(self, path: Path, opset: int) -> None:
         self.opset, self.locate = opset, cache(partial(data_file, path))
 
@@ -98,17 +90,7 @@ class _Loader:
                 tensors[name] = value if isinstance(value, Tensor) else _literal(value)
             else:
                 nodes.append(node)
-        inputs = [
-            OnnxInput(
-                value.name,
-                type_name(value.type.tensor_type.elem_type),
-                tuple(
-                    size.dim_value if size.dim_value > 0 else None
-                    for size in value.type.tensor_type.shape.dim
-                ),
-            )
-            for value in graph.input
-        ]
+        inputs = list(map(_input, graph.input))
         outputs = tuple(value.name for value in graph.output)
         if not all(isinstance(name, str) for name in (*tensors, *outputs, *(each.name for each in inputs))):
             raise ValueError("a name is not UTF-8")
@@ -143,6 +125,12 @@ class _Loader:
             raise ValueError(f"the bytes of the tensor {name!r} do not match its shape")
         require_bytes(path, offset + length)
         return StoredTensor(name, path, offset, dtype, shape)
+
+
+def _input(value: onnx.ValueInfoProto) -> OnnxInput:
+    tensor = value.type.tensor_type
+    shape = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
+    return OnnxInput(value.name, type_name(tensor.elem_type), shape)
 
 
 def _literal(value: object) -> np.ndarray:

@@ -17,7 +17,7 @@ _FLAT_DATA = 4, 9, 10
 """float_data, raw_data and double_data, which are all little-endian arrays."""
 _GRAPH, _OPSET, _EXTERNAL_DATA, _DATA_LOCATION = 7, 8, 13, 14
 _VARINT, _DELIMITED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}
-_SMALL_NODE, _DEEPEST = 256, 40
+_SMALL_NODE, _MAX_DEPTH = 256, 40
 
 Buffer = bytes | mmap
 
@@ -27,18 +27,18 @@ class MalformedProtobuf(Exception):
 
 
 class StrippedModel:
-    """`model` is the same model, with its tensors as external data that lies in `file` itself."""
+    """An ONNX model without its tensors' bytes. In `model` they are external data that lies in `file` itself."""
 
     def __init__(self, data: Buffer, file: str) -> None:
         self._data, self._file = data, file.encode(errors="replace")
         self.external: dict[str, int] = {}
-        """The other files that it names, with the least size of each."""
+        """The other files that it names, with the minimum size of each."""
         if not {field[0] for field in _fields(data, 0, len(data))} >= {_GRAPH, _OPSET}:
             raise MalformedProtobuf("is truncated or is not an ONNX model: it lacks a graph or an opset")
         self.model = self._message(0, len(data), "model", 0)
 
     def _message(self, start: int, end: int, kind: str, depth: int) -> bytes:
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             raise MalformedProtobuf("nests its graphs too deeply")
         if kind == "tensor":
             return self._tensor(start, end)

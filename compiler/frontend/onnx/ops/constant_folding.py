@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx
 
+from infc.compiler.frontend.common.builder import UnsupportedOp
 from infc.compiler.frontend.onnx.files.graph import OnnxNode
-from infc.compiler.frontend.torch.builder import UnsupportedOp
 
 
 def stand_in(shape: Sequence[int]) -> np.ndarray:
@@ -129,11 +129,7 @@ def _by_reference(node: OnnxNode, opset: int, *operands: np.ndarray | None, **at
 
     if not onnx.defs.has(node.op) or node.op in ("Loop", "Scan") or node.op.startswith("Random"):
         raise UnsupportedOp("has no kernel")
-    if (
-        unknown := attributes.keys()
-        - {"num_outputs"}
-        - onnx.defs.get_schema(node.op, opset).attributes.keys()
-    ):
+    if unknown := attributes.keys() - {"num_outputs", *onnx.defs.get_schema(node.op, opset).attributes}:
         raise UnsupportedOp(f"has the unknown attribute {min(unknown)}")
     single = onnx.helper.make_node(node.op, node.inputs, node.outputs, **attributes)
     feeds = {name: operand for name, operand in zip(node.inputs, operands, strict=False) if name}

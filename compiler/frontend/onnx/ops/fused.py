@@ -1,14 +1,13 @@
 """Translations of the fused attention and rotary ops, of ONNX itself and of ONNX Runtime."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from infc.compiler.frontend.common.builder import Parameter, Rule, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops import rules
 from infc.compiler.frontend.onnx.ops.attention import attend
 from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder
-from infc.compiler.frontend.torch.builder import Parameter, TracedTensor, UnsupportedOp
 
 _SWAP = 0, 2, 1, 3
 
@@ -19,48 +18,48 @@ def _refuse(**features: Any) -> None:
             raise UnsupportedOp(f"with {name} has no kernel")
 
 
-def _heads(trace: OnnxBuilder, x: Any, heads: int) -> Any:
-    """As [batch, heads, tokens, width]."""
+def _heads(build: OnnxBuilder, x: Any, heads: int) -> Any:
+    """View a tensor as [batch, heads, tokens, width]."""
     if len(x.shape) == 4:
         return x
-    return rules.transpose(trace, rules.view(trace, x, (*x.shape[:2], heads, x.shape[2] // heads)), _SWAP)
+    return rules.transpose(build, rules.view(build, x, (*x.shape[:2], heads, x.shape[2] // heads)), _SWAP)
 
 
-def _like(trace: OnnxBuilder, heads: TracedTensor, given: Any) -> Any:
-    """Back in the layout that an op was given."""
+def _like(build: OnnxBuilder, heads: TracedTensor, given: Any) -> Any:
+    """Undo `_heads`, for the layout that an op was given."""
     if len(given.shape) == 4:
         return heads
-    return rules.view(trace, rules.transpose(trace, heads, _SWAP), (*given.shape[:2], heads.value.type.size))
+    return rules.view(build, rules.transpose(build, heads, _SWAP), (*given.shape[:2], heads.value.type.size))
 
 
-def _angles(trace: OnnxBuilder, table: Any) -> TracedTensor:
+def _angles(build: OnnxBuilder, table: Any) -> TracedTensor:
     """Each token's row of a rotary table. As a constant, it is cut to the context and stored once."""
     key = "angles", table if isinstance(table, Parameter) else id(table)
-    if key not in trace.memo:
-        data = trace.weights.values(table) if isinstance(table, Parameter) else table
-        name = f"constant.{len(trace.constants)}"
-        trace.constants[name] = np.asarray(data, np.float32)
-        weight = trace.emit("weight", name=name, dtype="f32", shape=data.shape)
-        trace.memo[key] = TracedTensor(
-            trace.emit("gather", weight, by="positions"), (1, trace.tokens, data.shape[1])
+    if key not in build.memo:
+        data = build.weights.values(table) if isinstance(table, Parameter) else table
+        name = f"constant.{len(build.constants)}"
+        build.constants[name] = np.asarray(data, np.float32)
+        weight = build.emit("weight", name=name, dtype="f32", shape=data.shape)
+        build.memo[key] = TracedTensor(
+            build.emit("gather", weight, by="positions"), (1, build.tokens, data.shape[1])
         )
-    return trace.memo[key]
+    return build.memo[key]
 
 
-def _rotate(trace: OnnxBuilder, x: Any, cos: Any, sin: Any, turned: int = 0) -> TracedTensor:
-    """Written as transformers writes it, so that it fuses in the same way."""
+def _rotate(build: OnnxBuilder, x: Any, cos: Any, sin: Any, turned: int = 0) -> TracedTensor:
+    """Apply a rotary embedding as transformers writes it, so that it fuses in the same way."""
     half = turned // 2 or cos.shape[-1]
-    cos, sin = (rules.cut(trace, part, -1, slice(half)) for part in (cos, sin))
-    cos, sin = (rules.concatenate(trace, part, part, axis=-1) for part in (cos, sin))
-    front, back = rules.cut(trace, x, -1, slice(2 * half)), rules.cut(trace, x, -1, slice(2 * half, None))
-    first, second = rules.split(trace, front, num_outputs=2, axis=-1)
-    swapped = rules.concatenate(trace, trace.apply("mul", second, -1.0), first, axis=-1)
-    rotated = trace.apply("add", trace.apply("mul", front, cos), trace.apply("mul", swapped, sin))
-    return rules.concatenate(trace, rotated, back, axis=-1)
+    cos, sin = (rules.cut(build, part, -1, slice(half)) for part in (cos, sin))
+    cos, sin = (rules.concatenate(build, part, part, axis=-1) for part in (cos, sin))
+    front, back = rules.cut(build, x, -1, slice(2 * half)), rules.cut(build, x, -1, slice(2 * half, None))
+    first, second = rules.split(build, front, num_outputs=2, axis=-1)
+    swapped = rules.concatenate(build, build.apply("mul", second, -1.0), first, axis=-1)
+    rotated = build.apply("add", build.apply("mul", front, cos), build.apply("mul", swapped, sin))
+    return rules.concatenate(build, rotated, back, axis=-1)
 
 
 def rotary_embedding(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     x: Any,
     cos: Any,
     sin: Any,
@@ -71,15 +70,15 @@ def rotary_embedding(
 ) -> Any:
     _refuse(interleaved=interleaved)
     if positions is not None:
-        if getattr(positions, "value", None) is not trace.positions:
+        if getattr(positions, "value", None) is not build.positions:
             raise UnsupportedOp("rotates by something other than the tokens' positions")
-        cos, sin = _angles(trace, cos), _angles(trace, sin)
-    heads = _heads(trace, x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))
-    return _like(trace, _rotate(trace, heads, cos, sin, rotary_embedding_dim), x)
+        cos, sin = _angles(build, cos), _angles(build, sin)
+    heads = _heads(build, x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))
+    return _like(build, _rotate(build, heads, cos, sin, rotary_embedding_dim), x)
 
 
 def runtime_rotary_embedding(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     x: Any,
     positions: Any,
     cos: Any,
@@ -89,13 +88,13 @@ def runtime_rotary_embedding(
     **rest: int,
 ) -> Any:
     _refuse(scale=scale - 1, is_packed_batching=is_packed_batching)
-    if rules.scalar(positions) == trace.past:
-        positions = TracedTensor(trace.positions, (1, trace.tokens))
-    return rotary_embedding(trace, x, cos, sin, positions, **rest)
+    if rules.scalar(positions) == build.past:
+        positions = TracedTensor(build.positions, (1, build.tokens))
+    return rotary_embedding(build, x, cos, sin, positions, **rest)
 
 
 def _attend_once(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     given: Any,
     heads: list[Any],
     past: tuple[Any, Any],
@@ -104,16 +103,16 @@ def _attend_once(
     window: int | None,
 ) -> list[Any]:
     """The output, and the present keys and values."""
-    query, keys, values = heads[0], trace.extend(past[0], heads[1]), trace.extend(past[1], heads[2])
+    query, keys, values = heads[0], build.extend(past[0], heads[1]), build.extend(past[1], heads[2])
     if not isinstance(mask, np.ndarray | None):
         raise UnsupportedOp("adds a bias to the attention scores")
     masks = [] if mask is None else [mask]
-    result = attend(trace, query, keys, values, scale or query.shape[-1] ** -0.5, masks, window)
-    return [_like(trace, result, given), keys, values]
+    result = attend(build, query, keys, values, scale or query.shape[-1] ** -0.5, masks, window)
+    return [_like(build, result, given), keys, values]
 
 
 def attention(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     query: Any,
     key: Any,
     value: Any,
@@ -134,25 +133,21 @@ def attention(
 ) -> list[Any]:
     _refuse(softcap=softcap, nonpad_kv_seqlen=nonpad_kv_seqlen)
     hides_future = is_causal or right_window_size == 0
-    if (hides_future or left_window_size >= 0) and past_key is None and trace.past:
+    if (hides_future or left_window_size >= 0) and past_key is None and build.past:
         raise UnsupportedOp(
             "has is_causal or a window without past_key, which hides the cache from the new tokens"
         )
-    heads = [
-        _heads(trace, query, q_num_heads),
-        _heads(trace, key, kv_num_heads),
-        _heads(trace, value, kv_num_heads),
-    ]
+    heads = [_heads(build, query, q_num_heads), *(_heads(build, part, kv_num_heads) for part in (key, value))]
     window = max(left_window_size + 1, 0)
     if window and not hides_future:
         raise UnsupportedOp("with left_window_size has no kernel, unless it is causal too")
     return _attend_once(
-        trace, query, heads, (past_key, past_value), scale, mask, window if hides_future else None
+        build, query, heads, (past_key, past_value), scale, mask, window if hides_future else None
     )
 
 
 def multi_head_attention(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     query: Any,
     key: Any,
     value: Any,
@@ -175,9 +170,9 @@ def multi_head_attention(
         cache_indirection=cache_indirection,
         key_padding_mask=None if isinstance(padding, np.ndarray) and (padding == 1).all() else padding,
     )
-    heads = [_heads(trace, part, num_heads) for part in (query, key, value)]
+    heads = [_heads(build, part, num_heads) for part in (query, key, value)]
     return _attend_once(
-        trace, query, heads, (past_key, past_value), scale, mask, 0 if unidirectional else None
+        build, query, heads, (past_key, past_value), scale, mask, 0 if unidirectional else None
     )
 
 
@@ -188,7 +183,7 @@ _GROUP_QUERY_EXTRAS = (
 
 
 def group_query_attention(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     query: Any,
     key: Any,
     value: Any,
@@ -223,32 +218,32 @@ def group_query_attention(
         **extras, softcap=softcap, rotary_interleaved=rotary_interleaved, smooth_softmax=smooth_softmax == 1
     )
     _refuse(k_quant_type=k_quant_type, v_quant_type=v_quant_type, kv_cache_bit_width=kv_cache_bit_width)
-    if rules.scalar(last_position) != trace.past + trace.tokens - 1 or not (
-        positions is None or trace.are_positions(positions)
+    if rules.scalar(last_position) != build.past + build.tokens - 1 or not (
+        positions is None or build.are_positions(positions)
     ):
         raise UnsupportedOp("has lengths or positions that are not those of the tokens")
     counts, parts = (num_heads, kv_num_heads, kv_num_heads), [query, key, value]
     if key is None:
         parts = rules.split(
-            trace, query, np.array(counts) * (query.shape[-1] // sum(counts)), num_outputs=3, axis=-1
+            build, query, np.array(counts) * (query.shape[-1] // sum(counts)), num_outputs=3, axis=-1
         )
-    heads = [_heads(trace, part, count) for part, count in zip(parts, counts, strict=True)]
+    heads = [_heads(build, part, count) for part, count in zip(parts, counts, strict=True)]
     for index, (gain, epsilon) in enumerate(zip(gains, (q_norm_epsilon, k_norm_epsilon), strict=True)):
         if gain is not None:
             heads[index] = rules.RULES["RMSNormalization"](
-                trace, heads[index], gain, epsilon=epsilon or qk_norm_epsilon
+                build, heads[index], gain, epsilon=epsilon or qk_norm_epsilon
             )
         if do_rotary:
-            heads[index] = _rotate(trace, heads[index], _angles(trace, cos), _angles(trace, sin))
+            heads[index] = _rotate(build, heads[index], _angles(build, cos), _angles(build, sin))
     window = max(local_window_size, 0) if causal else None
-    return _attend_once(trace, query, heads, (past_key, past_value), scale, mask, window)
+    return _attend_once(build, query, heads, (past_key, past_value), scale, mask, window)
 
 
-ROTARY: dict[str, Callable[..., Any]] = {
+ROTARY: dict[str, Rule] = {
     "RotaryEmbedding": rotary_embedding,
     "com.microsoft.RotaryEmbedding": runtime_rotary_embedding,
 }
-ATTENTION: dict[str, Callable[..., Any]] = {
+ATTENTION: dict[str, Rule] = {
     "Attention": attention,
     "com.microsoft.MultiHeadAttention": multi_head_attention,
     "com.microsoft.GroupQueryAttention": group_query_attention,

@@ -1,19 +1,22 @@
-"""Names the tensors that a graph uses as weights, and writes their recipes."""
+"""Names the initializers that a graph uses as weights, and describes them as weight sources."""
 
 import math
 import re
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Literal
 
 import numpy as np
 
-from infc.artifact.schema.sources import TensorExtent, TensorRef, WeightSource
-from infc.compiler.frontend.onnx.files.graph import BITS, FLOATS, Tensor
-from infc.compiler.frontend.torch.builder import Parameter, UnsupportedOp
+from infc.artifact.schema.sources import Encoding, WeightSource
+from infc.compiler.frontend.common.builder import Parameter, UnsupportedOp
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
+from infc.compiler.frontend.onnx.files.graph import BITS, Tensor
 from infc.files.safetensors import StoredTensor
 from infc.formats.weights import integer_format
+from infc.weights.checkpoint_reader import are_equal, tensor_ref
 
-_COMPARED_AT_ONCE = 256
+_SCALE_TYPES = "F32", "F16", "BF16"
 _TAKEN_NAMES = re.compile(r"(constant|positions|places)\.\w+|.*(\.T|\])|__metadata__|")
 
 
@@ -61,11 +64,7 @@ class BlockQuantizedMatrix:
             raise UnsupportedOp(f"has {self.bits}-bit weights, where 2, 4 or 8 are needed")
         if self.block <= 0 or self.block % 32:
             raise UnsupportedOp(f"has blocks of {self.block} weights, where a multiple of 32 is needed")
-        if self.codes.dtype[1:] not in ("8", str(self.bits)) or self.scales.dtype not in (
-            "F32",
-            "F16",
-            "BF16",
-        ):
+        if self.codes.dtype[1:] not in ("8", str(self.bits)) or self.scales.dtype not in _SCALE_TYPES:
             raise UnsupportedOp(f"has {self.codes.dtype} weights with {self.scales.dtype} scales")
         if self.zeros and self.zeros.dtype != self.codes.dtype:
             raise UnsupportedOp("has zero points that are not packed integers")
@@ -81,18 +80,18 @@ class BlockQuantizedMatrix:
 
 @dataclass
 class Initializers:
-    """Shared by every trace of a graph. A `Parameter`'s name is a key of one of the two tables."""
+    """A graph's weights, for all of its traces. A `Parameter`'s name is a key of one of the two tables."""
 
     stored: dict[str, StoredTensor] = field(default_factory=dict)
     quantized: dict[str, BlockQuantizedMatrix] = field(default_factory=dict)
     _ties: dict[tuple[Parameter, Parameter], bool] = field(default_factory=dict)
 
-    def meaning(self, tensor: Tensor) -> Parameter | np.ndarray:
+    def operand(self, tensor: Tensor) -> Parameter | np.ndarray:
         """Scalars, shapes and masks are read, and the rest is left in its file."""
         if isinstance(tensor, np.ndarray):
             return tensor
         size = math.prod(tensor.shape)
-        if tensor.dtype in ("I64", "I32", "BOOL") or (tensor.dtype in FLOATS and size <= 1):
+        if tensor.dtype in ("I64", "I32", "BOOL") or (tensor.dtype in FLOAT_FORMATS and size <= 1):
             return read(tensor)
         name = tensor.name
         while _TAKEN_NAMES.fullmatch(name) or self.stored.setdefault(name, tensor) != tensor:
@@ -105,7 +104,7 @@ class Initializers:
         return replace(self.stored[operand.name], name=operand.name, shape=operand.shape)
 
     def is_float(self, parameter: Parameter) -> bool:
-        return parameter.name in self.quantized or self.stored[parameter.name].dtype in FLOATS
+        return parameter.name in self.quantized or self.stored[parameter.name].dtype in FLOAT_FORMATS
 
     def values(self, parameter: Parameter) -> np.ndarray:
         if parameter.name in self.quantized:
@@ -120,8 +119,8 @@ class Initializers:
             name += "'"
         return Parameter(name, blocks.shape)
 
-    def are_equal(self, first: Parameter, second: Parameter) -> bool:
-        """Exporters write a tied embedding twice, the second time transposed."""
+    def are_tied(self, first: Parameter, second: Parameter) -> bool:
+        """Whether two matrices are equal. Exporters write a tied embedding twice, the second time transposed."""
         if (first, second) not in self._ties:
             self._ties[first, second] = first.shape == second.shape and self._compare(first, second)
         return self._ties[first, second]
@@ -129,29 +128,25 @@ class Initializers:
     def _compare(self, first: Parameter, second: Parameter) -> bool:
         one, other = self.quantized.get(first.name), self.quantized.get(second.name)
         if one and other:
-            alike = (one.format, one.settings, first.transposed) == (
-                other.format,
-                other.settings,
-                second.transposed,
-            )
+            alike = one.format == other.format and one.settings == other.settings
             tensors = ([each.codes, *each.parts.values()] for each in (one, other))
             pairs = ([_as_bytes(tensor).map() for tensor in pair] for pair in zip(*tensors, strict=True))
-            return alike and all(_same(left, right, _COMPARED_AT_ONCE**2) for left, right in pairs)
-        return not (one or other) and _same(self.values(first), self.values(second), _COMPARED_AT_ONCE)
+            return alike and first.transposed == second.transposed and all(starmap(are_equal, pairs))
+        return not (one or other) and are_equal(self.values(first), self.values(second))
 
     def format(self, name: str) -> str:
-        return self.quantized[name].format if name in self.quantized else FLOATS[self.stored[name].dtype]
-
-    def recipe(self, name: str) -> WeightSource:
-        if not (blocks := self.quantized.get(name)):
-            return WeightSource(**dict(_place(self.stored[name])))
-        return WeightSource(
-            **dict(_place(_as_bytes(blocks.codes))),
-            encoding="nbits",
-            format=blocks.format,
-            parts={role: _place(tensor) for role, tensor in blocks.parts.items()},
-            settings=blocks.settings,
+        return (
+            self.quantized[name].format if name in self.quantized else FLOAT_FORMATS[self.stored[name].dtype]
         )
+
+    def source(self, name: str) -> WeightSource:
+        if not (blocks := self.quantized.get(name)):
+            return WeightSource(tensor=tensor_ref(self.stored[name], with_extent=True))
+        parts = {role: tensor_ref(tensor, with_extent=True) for role, tensor in blocks.parts.items()}
+        encoding = Encoding(
+            name="nbits", format=blocks.format, columns=blocks.shape[1], parts=parts, settings=blocks.settings
+        )
+        return WeightSource(tensor=tensor_ref(_as_bytes(blocks.codes), with_extent=True), encoding=encoding)
 
 
 def read(tensor: StoredTensor) -> np.ndarray:
@@ -159,22 +154,10 @@ def read(tensor: StoredTensor) -> np.ndarray:
     if BITS.get(tensor.dtype, 0) < 8:
         raise UnsupportedOp(f"computes with a tensor of {tensor.dtype}")
     if not math.prod(tensor.shape):
-        return np.empty(tensor.shape, np.float32 if tensor.dtype in FLOATS else np.int64)
+        return np.empty(tensor.shape, np.float32 if tensor.dtype in FLOAT_FORMATS else np.int64)
     data = replace(tensor, dtype="U8").map().view(bool) if tensor.dtype == "BOOL" else tensor.map()
     return data if data.nbytes > 1 << 16 else data.copy()
 
 
-def _same(first: np.ndarray, second: np.ndarray, step: int) -> bool:
-    return first.shape == second.shape and all(
-        np.array_equal(first[start : start + step], second[start : start + step])
-        for start in range(0, len(first), step)
-    )
-
-
 def _as_bytes(tensor: StoredTensor) -> StoredTensor:
     return replace(tensor, dtype="U8", shape=(-(-math.prod(tensor.shape) * BITS[tensor.dtype] // 8),))
-
-
-def _place(tensor: StoredTensor) -> TensorRef:
-    extent = TensorExtent(offset=tensor.offset, dtype=tensor.dtype, shape=tensor.shape)
-    return TensorRef(file=tensor.path.name, tensor=tensor.name, extent=extent)

@@ -1,22 +1,23 @@
 """Translations of the ops that hold quantised matrices."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from infc.compiler.frontend.common.builder import Parameter, RuleTable, UnsupportedOp
 from infc.compiler.frontend.onnx.files.graph import BITS
 from infc.compiler.frontend.onnx.ops.initializers import BlockQuantizedMatrix
 from infc.compiler.frontend.onnx.ops.rules import gather, linear, transpose
 from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder
-from infc.compiler.frontend.torch.builder import Parameter, UnsupportedOp
 from infc.files.safetensors import StoredTensor
+
+RULES = RuleTable()
 
 
 def _tensors(
-    trace: OnnxBuilder, codes: Any, scales: Any, zeros: Any
+    build: OnnxBuilder, codes: Any, scales: Any, zeros: Any
 ) -> tuple[StoredTensor, StoredTensor, Any]:
-    tensor = trace.weights.file_tensor
+    tensor = build.weights.file_tensor
     return tensor(codes), tensor(scales), None if zeros is None else tensor(zeros)
 
 
@@ -24,8 +25,9 @@ def _whole_bytes(items: int, bits: int) -> int:
     return items + -items % max(1, 8 // bits)
 
 
+@RULES.register("com.microsoft.MatMulNBits")
 def matmul_nbits(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     x: Any,
     codes: Any,
     scales: Any,
@@ -46,12 +48,13 @@ def matmul_nbits(
         raise UnsupportedOp("reorders its columns with g_idx")
     count = -(-K // block_size)
     strides = count * block_size, _whole_bytes(count, bits)
-    blocks = BlockQuantizedMatrix(*_tensors(trace, codes, scales, zeros), (N, K), bits, block_size, *strides)
-    return linear(trace, x, trace.weights.add(blocks), bias)
+    blocks = BlockQuantizedMatrix(*_tensors(build, codes, scales, zeros), (N, K), bits, block_size, *strides)
+    return linear(build, x, build.weights.add(blocks), bias)
 
 
+@RULES.register("com.microsoft.GatherBlockQuantized")
 def gather_blocks(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     codes: Any,
     index: Any,
     scales: Any,
@@ -64,7 +67,7 @@ def gather_blocks(
 ) -> Any:
     if len(codes.shape) != 2 or (gather_axis % 2, quantize_axis % 2) != (0, 1):
         raise UnsupportedOp("does not look up rows of a matrix that is quantised along them")
-    tensors, (rows, columns) = _tensors(trace, codes, scales, zeros), codes.shape
+    tensors, (rows, columns) = _tensors(build, codes, scales, zeros), codes.shape
     dtype = tensors[0].dtype
     if dtype == "U8":
         columns *= 8 // bits
@@ -75,11 +78,12 @@ def gather_blocks(
     blocks = BlockQuantizedMatrix(
         *tensors, (rows, columns), bits, block_size, *strides, centred=dtype in ("U8", "I4")
     )
-    return gather(trace, trace.weights.add(blocks), index)
+    return gather(build, build.weights.add(blocks), index)
 
 
+@RULES.register("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize_linear(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     codes: Any,
     scales: Any,
     zeros: Any = None,
@@ -90,19 +94,11 @@ def dequantize_linear(
 ) -> Any:
     if not isinstance(codes, Parameter) or len(codes.shape) != 2 or not block_size:
         raise UnsupportedOp("is not of a weight matrix in blocks")
-    tensors, by_column = _tensors(trace, codes, scales, zeros), axis % 2 == 0
+    tensors, by_column = _tensors(build, codes, scales, zeros), axis % 2 == 0
     rows, columns = codes.shape[::-1] if by_column else codes.shape
     dtype, strides = tensors[0].dtype, (codes.shape[1], scales.shape[-1])
     blocks = BlockQuantizedMatrix(
         *tensors, (rows, columns), BITS.get(dtype, 8), block_size, *strides, by_column, dtype[0] == "I"
     )
-    matrix = trace.weights.add(blocks)
-    return transpose(trace, matrix) if by_column else matrix
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    "com.microsoft.MatMulNBits": matmul_nbits,
-    "com.microsoft.GatherBlockQuantized": gather_blocks,
-    "DequantizeLinear": dequantize_linear,
-    "com.microsoft.DequantizeLinear": dequantize_linear,
-}
+    matrix = build.weights.add(blocks)
+    return transpose(build, matrix) if by_column else matrix

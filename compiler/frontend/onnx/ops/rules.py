@@ -1,6 +1,6 @@
 """Translations of the ONNX ops that work on each token's row, mostly into PyTorch's ops of the same meaning.
 
-Each rule takes the trace, the node's inputs in order (None if left out) and its attributes by name. So an
+Each rule takes the builder, the node's inputs in order (None if left out) and its attributes by name. So an
 attribute that a rule does not know is an error.
 """
 
@@ -12,18 +12,20 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.onnx.files.graph import FLOATS, type_name
-from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, integers, ranges, stand_in
-from infc.compiler.frontend.onnx.ops.symbolic import KVOperand, MergedHeads, OnnxBuilder, PastCache, Shape
-from infc.compiler.frontend.torch import aten
-from infc.compiler.frontend.torch.builder import (
+from infc.compiler.frontend.common.builder import (
     MIXES_TOKENS,
     Parameter,
+    RuleTable,
+    Shape,
     TokenIds,
     TracedTensor,
     UnsupportedOp,
 )
-from infc.compiler.frontend.torch.rule_table import RuleTable
+from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
+from infc.compiler.frontend.onnx.files.graph import type_name
+from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, integers, ranges, stand_in
+from infc.compiler.frontend.onnx.ops.symbolic import KVOperand, MergedHeads, OnnxBuilder, PastCache
+from infc.compiler.frontend.torch import aten
 
 RULES = RuleTable()
 rule = RULES.register
@@ -33,122 +35,122 @@ def scalar(operand: object) -> float | None:
     return float(operand.item()) if isinstance(operand, np.ndarray) and operand.size == 1 else None
 
 
-def view(trace: OnnxBuilder, x: Any, shape: Shape) -> Any:
-    x = x.apart if isinstance(x, MergedHeads) else x
+def view(build: OnnxBuilder, x: Any, shape: Shape) -> Any:
+    x = x.unmerged if isinstance(x, MergedHeads) else x
     if isinstance(x, KVOperand):
         return x.reshaped(shape)
-    if isinstance(x, TracedTensor) and trace.tokens in x.shape and trace.tokens not in shape:
+    if isinstance(x, TracedTensor) and build.tokens in x.shape and build.tokens not in shape:
         for axis, size in enumerate(shape[:-1]):
-            if size % trace.tokens == 0:
-                apart = (*shape[:axis], trace.tokens, size // trace.tokens, *shape[axis + 1 :])
-                return MergedHeads(view(trace, x, apart), shape)
-    return aten.view(trace, shape, x)
+            if size % build.tokens == 0:
+                unmerged = (*shape[:axis], build.tokens, size // build.tokens, *shape[axis + 1 :])
+                return MergedHeads(view(build, x, unmerged), shape)
+    return aten.view(build, shape, x)
 
 
-def _view(op: str, trace: OnnxBuilder, x: Any, *operands: Any, **attributes: Any) -> Any:
+def _view(op: str, build: OnnxBuilder, x: Any, *operands: Any, **attributes: Any) -> Any:
     shape = VIEWS[op](stand_in(x.shape), *operands, **attributes).shape
     if math.prod(shape) != math.prod(x.shape):
-        return trace.context(x).expanded(shape)
-    return view(trace, x, shape)
+        return build.context(x).expanded(shape)
+    return view(build, x, shape)
 
 
 RULES.update({op: partial(_view, op) for op in VIEWS})
-RULES["Identity"] = lambda trace, x: x
+RULES["Identity"] = lambda build, x: x
 
 
 @rule("Cast")
-def cast(trace: OnnxBuilder, x: Any, to: int, saturate: int = 1, round_mode: bytes = b"up") -> Any:
-    whole = isinstance(x, TokenIds) or getattr(x, "value", None) is trace.positions
-    if type_name(to) not in (*FLOATS, *(("I32", "I64") if whole else ())):
+def cast(build: OnnxBuilder, x: Any, to: int, saturate: int = 1, round_mode: bytes = b"up") -> Any:
+    whole = isinstance(x, TokenIds) or getattr(x, "value", None) is build.positions
+    if type_name(to) not in (*FLOAT_FORMATS, *(("I32", "I64") if whole else ())):
         raise UnsupportedOp(f"rounds to {type_name(to)}")
     return x
 
 
 @rule("Transpose")
-def transpose(trace: OnnxBuilder, x: Any, perm: Shape | None = None) -> Any:
+def transpose(build: OnnxBuilder, x: Any, perm: Shape | None = None) -> Any:
     order = perm or tuple(reversed(range(len(x.shape))))
     if isinstance(x, KVOperand):
         return x.permuted(order)
-    return aten.permute(trace, stand_in(x.shape).transpose(order).shape, x, order)
+    return aten.permute(build, stand_in(x.shape).transpose(order).shape, x, order)
 
 
-def cut(trace: OnnxBuilder, x: Any, axis: int, part: slice) -> Any:
+def cut(build: OnnxBuilder, x: Any, axis: int, part: slice) -> Any:
     start, stop, step = part.indices(size := x.shape[axis])
     if step != 1:
         raise UnsupportedOp("takes a strided slice")
     if (start, stop) == (0, size):
         return x
     if isinstance(x, KVOperand):
-        trace.trims_cache |= axis == x.axis
+        build.trims_cache |= axis == x.axis
         raise UnsupportedOp("leaves out some of the keys or values")
     shape = list(x.shape)
     shape[axis] = max(0, stop - start)
-    if isinstance(x, TracedTensor) and (start + 1, stop, size) == (trace.tokens,) * 3:
+    if isinstance(x, TracedTensor) and (start + 1, stop, size) == (build.tokens,) * 3:
         # The runtime chooses the rows for the head by itself.
-        trace.last_rows.append(trace.emit("reshape", x.value, shape=x.value.type.shape))
-        return TracedTensor(trace.last_rows[-1], tuple(shape))
-    return aten.cut(trace, tuple(shape), x, axis, start, stop)
+        build.last_rows.append(build.emit("reshape", x.value, shape=x.value.type.shape))
+        return TracedTensor(build.last_rows[-1], tuple(shape))
+    return aten.slice_(build, tuple(shape), x, axis, start, stop)
 
 
 @rule("Slice")
-def sliced(trace: OnnxBuilder, x: Any, *bounds: Any) -> Any:
+def sliced(build: OnnxBuilder, x: Any, *bounds: Any) -> Any:
     for axis, part in enumerate(ranges(len(x.shape), *bounds)):
-        x = cut(trace, x, axis, part)
+        x = cut(build, x, axis, part)
     return x
 
 
 @rule("Split")
-def split(trace: OnnxBuilder, x: Any, sizes: Any = None, *, num_outputs: int, axis: int = 0) -> list[Any]:
+def split(build: OnnxBuilder, x: Any, sizes: Any = None, *, num_outputs: int, axis: int = 0) -> list[Any]:
     sizes = [-(-x.shape[axis] // num_outputs)] * num_outputs if sizes is None else integers(sizes)
     ends = np.cumsum(sizes).tolist()
-    return [cut(trace, x, axis, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
+    return [cut(build, x, axis, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
 
 
 @rule("Concat")
-def concatenate(trace: OnnxBuilder, *parts: Any, axis: int) -> Any:
+def concatenate(build: OnnxBuilder, *parts: Any, axis: int) -> Any:
     parts = tuple(part for part in parts if not isinstance(part, np.ndarray) or part.size)
     if len(parts) == 1:
         return parts[0]
     shape = list(parts[0].shape)
     axis %= len(shape)
     if isinstance(parts[0], PastCache) and len(parts) == axis == 2:
-        return trace.extend(*parts)
+        return build.extend(*parts)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return aten.concatenate(trace, tuple(shape), parts, axis)
+    return aten.cat(build, tuple(shape), parts, axis)
 
 
 @rule("Gather")
-def gather(trace: OnnxBuilder, table: Any, index: Any, axis: int = 0) -> Any:
+def gather(build: OnnxBuilder, table: Any, index: Any, axis: int = 0) -> Any:
     axis %= len(table.shape)
     shape = (*table.shape[:axis], *index.shape, *table.shape[axis + 1 :])
     if scalar(index) is not None:
         first = range(table.shape[axis])[index.item()]
-        return view(trace, cut(trace, table, axis, slice(first, first + 1)), shape)
+        return view(build, cut(build, table, axis, slice(first, first + 1)), shape)
     if axis or (isinstance(index, TokenIds) and not isinstance(table, Parameter)):
         raise UnsupportedOp("does not look up rows of a matrix that is raw data in the model's files")
     if isinstance(index, TokenIds):
-        trace.embedding = table
-    return aten.embedding(trace, shape, table, index)
+        build.embedding = table
+    return aten.embedding(build, shape, table, index)
 
 
-def linear(trace: OnnxBuilder, x: Any, matrix: Any, bias: Any = None) -> Any:
+def linear(build: OnnxBuilder, x: Any, matrix: Any, bias: Any = None) -> Any:
     """The matrix is [outputs, inputs]."""
-    if isinstance(matrix, Parameter) and trace.embedding and trace.weights.are_equal(trace.embedding, matrix):
-        matrix = trace.embedding
-    return aten.linear(trace, (*x.shape[:-1], matrix.shape[0]), x, matrix, bias)
+    if isinstance(matrix, Parameter) and build.embedding and build.weights.are_tied(build.embedding, matrix):
+        matrix = build.embedding
+    return aten.linear(build, (*x.shape[:-1], matrix.shape[0]), x, matrix, bias)
 
 
-def product(trace: OnnxBuilder, left: Any, right: Any) -> Any:
+def product(build: OnnxBuilder, left: Any, right: Any) -> Any:
     if left.shape[-1] == 1 and len(right.shape) > 1:
-        return trace.apply("mul", left, right)
+        return build.apply("mul", left, right)
     if not isinstance(right, Parameter) or len(right.shape) != 2:
         raise UnsupportedOp("does not multiply by a matrix that is raw data in the model's files")
-    return linear(trace, left, transpose(trace, right))
+    return linear(build, left, transpose(build, right))
 
 
 @rule("Gemm")
 def gemm(
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     x: Any,
     matrix: Any,
     bias: Any = None,
@@ -160,50 +162,50 @@ def gemm(
 ) -> Any:
     if transA:
         raise UnsupportedOp(MIXES_TOKENS)
-    result = trace.apply("mul", product(trace, x, transpose(trace, matrix) if transB else matrix), alpha)
-    return result if bias is None else trace.apply("add", result, trace.apply("mul", bias, beta))
+    result = build.apply("mul", product(build, x, transpose(build, matrix) if transB else matrix), alpha)
+    return result if bias is None else build.apply("add", result, build.apply("mul", bias, beta))
 
 
-def _commuting(kind: str, trace: OnnxBuilder, *operands: Any) -> Any:
+def _commuting(kind: str, build: OnnxBuilder, *operands: Any) -> Any:
     """The passes expect a bias or a factor to come second."""
     first, *others = sorted(operands, key=lambda operand: not isinstance(operand, TracedTensor | KVOperand))
     if isinstance(first, KVOperand) and kind == "mul" and (factor := scalar(others[0])) is not None:
         return replace(first, scale=first.scale * factor)
-    return reduce(partial(trace.apply, kind), others, first)
+    return reduce(partial(build.apply, kind), others, first)
 
 
 @rule("Div")
-def divide(trace: OnnxBuilder, top: Any, bottom: Any) -> Any:
+def divide(build: OnnxBuilder, top: Any, bottom: Any) -> Any:
     if divisor := scalar(bottom):
-        return _commuting("mul", trace, top, np.full(bottom.shape, 1 / divisor))
-    op = trace.made[bottom.value] if isinstance(bottom, TracedTensor) else None
+        return _commuting("mul", build, top, np.full(bottom.shape, 1 / divisor))
+    op = build.producers[bottom.value] if isinstance(bottom, TracedTensor) else None
     # A square root is the reciprocal of rsqrt.
-    if op and op.kind == "div" and trace.constant(op.operands[0]) == 1:
-        return _commuting("mul", trace, top, TracedTensor(op.operands[1], bottom.shape))
-    return trace.apply("div", top, bottom)
+    if op and op.kind == "div" and build.constant(op.operands[0]) == 1:
+        return _commuting("mul", build, top, TracedTensor(op.operands[1], bottom.shape))
+    return build.apply("div", top, bottom)
 
 
-def _like_aten(name: str, trace: OnnxBuilder, x: Any) -> Any:
-    return aten.RULES[name](trace, x.shape, x)
+def _like_aten(name: str, build: OnnxBuilder, x: Any) -> Any:
+    return aten.RULES[name](build, x.shape, x)
 
 
 for _op, _kind in {"Add": "add", "Sum": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum"}.items():
     RULES[_op] = partial(_commuting, _kind)
 for _op in ("Exp", "Log", "Erf", "Cos", "Sin", "Neg", "Sqrt", "Relu", "Sigmoid", "Tanh"):
     RULES[_op] = partial(_like_aten, _op.lower())
-RULES["Sub"] = lambda trace, left, right: trace.apply("sub", left, right)
-RULES["Reciprocal"] = lambda trace, x: divide(trace, np.ones(()), x)
-RULES["Pow"] = lambda trace, x, exponent: aten.power(trace, x.shape, x, scalar(exponent))
-RULES["Clip"] = lambda trace, x, least=None, most=None: aten.clamp(trace, x.shape, x, least, most)
-RULES["Swish"] = lambda trace, x, alpha=1.0: trace.apply(
-    "mul", x, _like_aten("sigmoid", trace, trace.apply("mul", x, alpha))
+RULES["Sub"] = lambda build, left, right: build.apply("sub", left, right)
+RULES["Reciprocal"] = lambda build, x: divide(build, np.ones(()), x)
+RULES["Pow"] = lambda build, x, exponent: aten.pow_(build, x.shape, x, scalar(exponent))
+RULES["Clip"] = lambda build, x, low=None, high=None: aten.clamp(build, x.shape, x, low, high)
+RULES["Swish"] = lambda build, x, alpha=1.0: build.apply(
+    "mul", x, _like_aten("sigmoid", build, build.apply("mul", x, alpha))
 )
 RULES["com.microsoft.QuickGelu"] = partial(RULES["Swish"], alpha=1.702)
 
 
 @rule("Gelu", "com.microsoft.Gelu", "com.microsoft.BiasGelu")
-def gelu(trace: OnnxBuilder, x: Any, bias: Any = None, approximate: bytes = b"none") -> Any:
-    return aten.gelu(trace, x.shape, x if bias is None else trace.apply("add", x, bias), approximate.decode())
+def gelu(build: OnnxBuilder, x: Any, bias: Any = None, approximate: bytes = b"none") -> Any:
+    return aten.gelu(build, x.shape, x if bias is None else build.apply("add", x, bias), approximate.decode())
 
 
 RULES["com.microsoft.FastGelu"] = partial(gelu, approximate=b"tanh")
@@ -211,7 +213,7 @@ RULES["com.microsoft.FastGelu"] = partial(gelu, approximate=b"tanh")
 
 def _reduce(
     function: Callable[..., Any],
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     x: Any,
     axes: Any = (),
     keepdims: int = 1,
@@ -219,15 +221,15 @@ def _reduce(
 ) -> Any:
     over = [axis % len(x.shape) for axis in integers(axes)]
     shape = [1 if axis in over else size for axis, size in enumerate(x.shape) if keepdims or axis not in over]
-    return function(trace, tuple(shape), x, over)
+    return function(build, tuple(shape), x, over)
 
 
-RULES["ReduceSum"], RULES["ReduceMean"] = partial(_reduce, aten.total), partial(_reduce, aten.mean)
+RULES["ReduceSum"], RULES["ReduceMean"] = partial(_reduce, aten.sum_), partial(_reduce, aten.mean)
 
 
 def _normalize(
     centred: bool,
-    trace: OnnxBuilder,
+    build: OnnxBuilder,
     x: Any,
     gain: Any,
     bias: Any = None,
@@ -238,19 +240,19 @@ def _normalize(
     if axis not in (-1, len(x.shape) - 1):
         raise UnsupportedOp("reduces over several dimensions")
     if isinstance(x, MergedHeads):
-        return replace(x, apart=_normalize(centred, trace, x.apart, gain, bias, epsilon=epsilon))
+        return replace(x, unmerged=_normalize(centred, build, x.unmerged, gain, bias, epsilon=epsilon))
     if centred:
-        return aten.layer_norm(trace, x.shape, x, x.shape[-1:], gain, bias, epsilon)
-    return aten.rms_norm(trace, x.shape, x, x.shape[-1:], gain, epsilon)
+        return aten.layer_norm(build, x.shape, x, x.shape[-1:], gain, bias, epsilon)
+    return aten.rms_norm(build, x.shape, x, x.shape[-1:], gain, epsilon)
 
 
 def _skip_norm(
-    centred: bool, trace: OnnxBuilder, x: Any, skip: Any, gain: Any, *biases: Any, epsilon: float = 1e-12
+    centred: bool, build: OnnxBuilder, x: Any, skip: Any, gain: Any, *biases: Any, epsilon: float = 1e-12
 ) -> list[Any]:
     shift, bias = (*([] if centred else [None]), *biases, None, None)[:2]
-    total = trace.apply("add", x, skip)
-    total = total if bias is None else trace.apply("add", total, bias)
-    return [_normalize(centred, trace, total, gain, shift, epsilon=epsilon), None, None, total]
+    total = build.apply("add", x, skip)
+    total = total if bias is None else build.apply("add", total, bias)
+    return [_normalize(centred, build, total, gain, shift, epsilon=epsilon), None, None, total]
 
 
 RULES["LayerNormalization"] = partial(_normalize, True)

@@ -6,18 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from infc.compiler.frontend.common.builder import IRBuilder, Parameter, Shape, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops.initializers import Initializers
-from infc.compiler.frontend.torch.builder import IRBuilder, Parameter, TracedTensor, UnsupportedOp
 from infc.ir.graph import Op, Value
-
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class UntracedValue:
-    """A tensor that has no IR. It is an error only if the logits depend on it."""
-
-    reason: str
 
 
 @dataclass(frozen=True)
@@ -32,7 +23,7 @@ class PastCache:
 class MergedHeads:
     """A tensor whose token axis has been merged with the heads after it, in order to normalise each head."""
 
-    apart: TracedTensor
+    unmerged: TracedTensor
     shape: Shape
 
 
@@ -90,10 +81,10 @@ class NeverTrue:
 
 
 class OnnxBuilder(IRBuilder):
-    """One pass through a graph, with some new tokens behind some past ones."""
+    """Builds the IR of one pass through a graph, with some new tokens behind some past ones."""
 
     def __init__(self, tokens: int, past: int, weights: Initializers) -> None:
-        self.made: dict[Value, Op] = {}
+        self.producers: dict[Value, Op] = {}
         super().__init__(tokens)
         self.past, self.weights = past, weights
         self.embedding: Parameter | None = None
@@ -105,7 +96,7 @@ class OnnxBuilder(IRBuilder):
 
     def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
         result = super().emit(kind, *operands, **attributes)
-        self.made[result] = self.ops[-1]
+        self.producers[result] = self.ops[-1]
         return result
 
     def weight(self, parameter: Parameter) -> Value:
@@ -116,7 +107,7 @@ class OnnxBuilder(IRBuilder):
         return super().weight(parameter)
 
     def constant(self, value: Value) -> float | None:
-        return self.made[value]["value"] if self.made[value].kind == "constant" else None
+        return self.producers[value]["value"] if self.producers[value].kind == "constant" else None
 
     def are_positions(self, data: object) -> bool:
         wanted = np.arange(self.past, self.past + self.tokens)

@@ -296,4 +296,6 @@ def test_a_tensor_that_does_not_fit_the_model_is_named(tmp_path, family, tensors
 def test_a_decay_that_is_not_negative_is_refused(tmp_path):
     source = support.read_source(changed(tmp_path, "qwen3_5", {}, {"blk.0.ssm_a": np.ones(6, "f4")}))
     with pytest.raises(infc.InfcError, match=r"blk\.0\.ssm_a should hold only negative numbers"):
-        CheckpointReader(tmp_path.joinpath).values(source.recipes["model.layers.0.linear_attn.A_log"], (6,))
+        CheckpointReader(tmp_path.joinpath).values(
+            source.weight_sources["model.layers.0.linear_attn.A_log"], (6,)
+        )

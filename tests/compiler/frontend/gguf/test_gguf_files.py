@@ -107,9 +107,9 @@ def test_a_damaged_header_is_refused_or_stays_inside_the_file(whole, data):
         patch = data.draw(st.binary(min_size=1, max_size=8))
         damaged[at : at + len(patch)] = patch
     with suppress(InfcError):
-        header = parse_header(file := in_memory(bytes(damaged)))
+        header = parse_header(in_memory(bytes(damaged)))
         assert all(len(header.raw) <= each.offset <= len(whole) - each.bytes for each in header.tensors)
-        read_gguf_config(contents := GgufModel([file], [header]))
+        read_gguf_config(contents := GgufModel([header]))
         read_vocabulary(contents)
 
 
@@ -220,7 +220,7 @@ def test_a_file_is_known_by_its_content_and_its_header_is_in_the_key_of_random_w
 
 def test_weights_from_takes_one_shard_or_a_renamed_file(whole, tmp_path):
     def find(checkpoint, name, place):
-        link = CheckpointRef(hub=None, revision=None, files=checkpoint.weight_files, recipes={})
+        link = CheckpointRef(hub=None, revision=None, files=checkpoint.weight_files, sources={})
         return find_checkpoint_file(link, name, [place], BuildCache(), silent)
 
     paths = shards(tmp_path / "split")
@@ -258,9 +258,13 @@ def test_a_tag_names_one_model_of_a_repository_and_nothing_is_downloaded_yet(hub
         "some/tiny:BF16": "Tiny-BF16",
     }.items():
         found = opened(model)
-        assert (found.name, found.hub, found.revision) == (name, "some/tiny", COMMIT)
+        assert (found.name, found.folder.hub, found.folder.revision) == (name, "some/tiny", COMMIT)
         assert found.weight_files[f"{name}.gguf"].sha256 == hashlib.sha256(whole).hexdigest()
-    assert opened("some/tiny:F16@old").revision == opened("some/tiny@old:F16").revision == "0d" * 20
+    assert (
+        opened("some/tiny:F16@old").folder.revision
+        == opened("some/tiny@old:F16").folder.revision
+        == "0d" * 20
+    )
     assert not list((tmp_path / "hub").rglob("*.gguf"))
     hub.has_ranges = False
     assert opened("some/tiny:BF16") == found
@@ -276,14 +280,14 @@ def test_a_repository_with_no_tag_or_a_wrong_one_lists_its_choices(hub, model):
 def test_shards_in_a_subfolder_are_fetched_and_then_work_offline(hub, monkeypatch):
     online = opened("some/tiny:q8_0")
     link = CheckpointRef(
-        hub=online.hub,
-        revision=online.revision,
+        hub=online.folder.hub,
+        revision=online.folder.revision,
         files=online.weight_files,
-        recipes={},
-        subfolder=online.subfolder,
+        sources={},
+        subfolder=online.folder.subfolder,
     )
     paths = [find_checkpoint_file(link, name, [], BuildCache(), silent) for name in link.files]
-    assert [path.parent for path in paths] == [online.folder] * 3
+    assert [path.parent for path in paths] == [online.folder.path] * 3
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert opened("some/tiny:q8_0") == opened(f"some/tiny@{COMMIT}:Q8_0") == online
     with pytest.raises(InfcError, match=r"hub did not supply .*HF_HUB_OFFLINE"):

@@ -19,7 +19,8 @@ from infc.build_cache.store import BuildCache
 from infc.cli import infc as cli
 from infc.compiler.frontend.registry import open_model
 from infc.compiler.options import CompileOptions
-from infc.compiler.planning.precision import settings_for
+from infc.compiler.planning.precision import pass_options
+from infc.weights.loader import load_weight
 
 GROUPED, FAMILIES = support.GROUPED, support.FAMILIES
 SCALED = {"rope__freq_base": 500.0, "rope__scaling__factor": 4.0}
@@ -173,7 +174,7 @@ def test_overrides_know_a_tied_head_and_the_files_names_even_with_random_weights
     path = write(tmp_path / "model.gguf", *plain_llama())
     rules = "output.weight=q8_0", "blk.1.ffn_up=q4_0", "model.layers.0.mlp.up_proj.weight.T[0:8]=f16"
     opened, source = open_model(str(path), False, BuildCache()), support.read_source(path, with_weights=False)
-    assert settings_for("model", opened, source, CompileOptions(quant_override=rules)).overrides == {
+    assert pass_options("generate", opened, source, CompileOptions(quant_override=rules)).overrides == {
         "model.embed_tokens.weight": "q8_0",
         "model.layers.1.mlp.up_proj.weight": "q4_0",
         "model.layers.0.mlp.up_proj.weight": "f16",
@@ -203,7 +204,7 @@ def test_random_weights_keep_the_files_types_and_a_widened_type_gets_one_notice(
     source = support.read_source(
         write(tmp_path / "model.gguf", *mixed_llama()), with_weights=False, max_context=64
     )
-    assert (source.recipes, source.max_context) == ({}, 64)
+    assert (source.weight_sources, source.max_context) == ({}, 64)
     assert set(source.formats.values()) == {"q8_0", "q4_k", "iq3_s_wide", "f32"}
     [notice] = caplog.messages
     # 128 blocks grow from 110 bytes to 128 of codes, 8 of group scales and 4 of scale.
@@ -232,7 +233,7 @@ def test_one_file_three_shards_and_links_to_them_hold_exactly_the_values_that_gg
         expected = values.reshape(heads, -1, 2, 256).swapaxes(1, 2).reshape(-1, 256) if heads else values
         for artifact in whole, linked:
             np.testing.assert_array_equal(
-                artifact.weight(f"model.layers.0.self_attn.{ours}.weight").dense(), expected
+                load_weight(artifact, f"model.layers.0.self_attn.{ours}.weight").dense(), expected
             )
 
 
@@ -269,7 +270,10 @@ def test_smollm2_as_gguf_has_the_tokens_template_and_logits_of_its_checkpoint(tm
 
     llama_peer.write_gguf(folder, path := tmp_path / "smol.gguf")
     theirs, text = AutoTokenizer.from_pretrained(folder), support.read_source(path, max_context=64).text
-    assert (text.chat_template, theirs.eos_token_id in text.stop_tokens) == (theirs.chat_template, True)
+    assert (text.chat_templates["default"], theirs.eos_token_id in text.stop_tokens) == (
+        theirs.chat_template,
+        True,
+    )
     prompt = "<|im_start|>user\na\n\n1. b é 2024<|im_end|>\n"
     tokens = Tokenizer.from_str(text.tokenizer).encode(prompt).ids
     assert tokens == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(prompt).ids

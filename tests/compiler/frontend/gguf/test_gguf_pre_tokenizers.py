@@ -11,7 +11,7 @@ import support
 from gguf_cases import evaluated
 from gguf_writer import ALPHABET, BYTE_TOKENS, metadata_of, plain_llama, write
 from infc.compiler.frontend.common.imported_model import ReadOptions
-from infc.compiler.frontend.gguf.files.locate import locate
+from infc.compiler.frontend.gguf.files.locate import locate_gguf
 from infc.compiler.frontend.gguf.files.model import read_gguf_model
 from infc.compiler.frontend.gguf.vocab.pre_tokenizers import PRE_TOKENIZERS
 from infc.compiler.frontend.gguf.vocab.text_files import read_text
@@ -129,7 +129,7 @@ def test_a_model_with_a_recent_pre_tokenizer_is_read(tmp_path, pre):
 def text_of(folder, keys, overrides=None):
     path = write(folder / "vocabulary.gguf", metadata_of("llama") | keys)
     return read_text(
-        read_gguf_model(*locate(str(path))), support.VOCABULARY, ReadOptions(generation=overrides)
+        read_gguf_model(*locate_gguf(str(path))), support.VOCABULARY, ReadOptions(generation=overrides)
     )
 
 
@@ -159,8 +159,10 @@ def test_an_answer_ends_where_it_does_in_llama_cpp(tmp_path, markers, keys, stop
 def test_a_request_with_tools_gets_the_files_template_for_them_with_one_bos(tmp_path, opening):
     source = opening + "{{ tools[0].function.name }}: {{ messages[0].content }}"
     text = text_of(tmp_path, {"tokenizer.chat_template.tool_use": source, "tokenizer.chat_template.rag": "x"})
-    assert text.chat_template == BYTE_TOKENS["tokenizer.chat_template"]
-    template = ChatTemplate(text.chat_template, text.special_tokens, text.chat_templates["tool_use"])
+    assert text.chat_templates["default"] == BYTE_TOKENS["tokenizer.chat_template"]
+    template = ChatTemplate(
+        text.chat_templates["default"], text.special_tokens, text.chat_templates["tool_use"]
+    )
     messages = [{"role": "user", "content": "Hi"}]
     assert template.render(messages, variables={"tools": PROBE_TOOLS}) == "<s>count: Hi"
 

@@ -17,10 +17,10 @@ from gguf_writer import ALPHABET, BYTE_TOKENS, metadata_of, write
 from infc import InfcError
 from infc.cli import infc as cli
 from infc.compiler.frontend.common.imported_model import ReadOptions
-from infc.compiler.frontend.gguf.files.locate import locate
+from infc.compiler.frontend.gguf.files.locate import locate_gguf
 from infc.compiler.frontend.gguf.files.model import read_gguf_model
 from infc.compiler.frontend.gguf.vocab.text_files import read_text
-from infc.compiler.frontend.tokenizers import open_tokenizer
+from infc.compiler.frontend.registry import open_tokenizer
 from infc.tokenizer.chat_template import ChatTemplate
 from support import BEGIN, END_OF_TEXT, END_OF_TURN
 
@@ -128,7 +128,9 @@ def test_llama_3_and_tekken_add_a_bos_and_take_whole_words_unasked(tmp_path, pre
 
 
 def text_of(path, template=None):
-    return read_text(read_gguf_model(*locate(path)), support.VOCABULARY, ReadOptions(chat_template=template))
+    return read_text(
+        read_gguf_model(*locate_gguf(path)), support.VOCABULARY, ReadOptions(chat_template=template)
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,7 +140,9 @@ def test_markers_in_a_template_are_one_id_each_and_a_chat_has_one_bos(tmp_path, 
     source = opening + "{% for message in messages %}<tool>{{ message.content }}<end>{% endfor %}"
     text = text_of(vocabulary(tmp_path, {"tokenizer.chat_template": source}, add_bos_token=add_bos))
     tokenizer = Tokenizer.from_str(text.tokenizer)
-    prompt = ChatTemplate(text.chat_template, text.special_tokens).render([{"role": "user", "content": "ab"}])
+    prompt = ChatTemplate(text.chat_templates["default"], text.special_tokens).render(
+        [{"role": "user", "content": "ab"}]
+    )
     ids = tokenizer.encode(prompt, add_special_tokens=False).ids
     assert ids == [BEGIN] * count + [259, 260, END_OF_TURN]
     assert text.stop_tokens == (END_OF_TEXT, END_OF_TURN)
@@ -153,7 +157,7 @@ def test_declared_and_well_known_endings_stop_an_answer_even_if_marked_as_text(t
             tmp_path, {"tokenizer.chat_template": None}, tokens=tokens, token_type=None, eot_token_id=259
         )
     )
-    assert (text.stop_tokens, text.chat_template) == ((END_OF_TEXT, 259, 261), None)
+    assert (text.stop_tokens, text.chat_templates.get("default")) == ((END_OF_TEXT, 259, 261), None)
     assert Tokenizer.from_str(text.tokenizer).encode("<|im_end|>").ids == [BEGIN, 261]
 
 
@@ -226,7 +230,7 @@ def test_a_template_that_iterates_tool_arguments_renders_as_in_transformers(tmp_
     [expected], _ = render_jinja_template([messages], chat_template=source, bos_token="<s>", eos_token="</s>")
     assert (
         "Köln" in expected
-        and ChatTemplate(text.chat_template, text.special_tokens).render(messages) == expected
+        and ChatTemplate(text.chat_templates["default"], text.special_tokens).render(messages) == expected
     )
 
 
@@ -235,7 +239,7 @@ def test_a_broken_template_in_the_file_is_refused_and_can_be_replaced(tmp_path):
     with pytest.raises(InfcError, match=r"broken at line 1.*--chat-template"):
         text_of(path)
     (template := tmp_path / "own.jinja").write_text(support.CHAT_TEMPLATE)
-    assert text_of(path, template).chat_template == support.CHAT_TEMPLATE
+    assert text_of(path, template).chat_templates["default"] == support.CHAT_TEMPLATE
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def with_one_row_trained(tensors):
 def test_a_tied_head_is_used_where_it_differs_from_the_embedding(folder, change, is_tied):
     edit(folder / "config.json", tie_word_embeddings=True)
     change_tensors(folder, change)
-    assert (HEAD not in assert_as_transformers(folder).recipes) == is_tied
+    assert (HEAD not in assert_as_transformers(folder).weight_sources) == is_tied
 
 
 @pytest.mark.slow
@@ -78,7 +78,7 @@ def test_a_tied_head_on_the_hub_is_compared_too(folder, hub):
     edit(folder / "config.json", tie_word_embeddings=True)
     change_tensors(folder, with_one_row_trained)
     hub.commit("ann/tiny", files_of(folder))
-    assert read_source("ann/tiny").recipes == read_source(folder).recipes
+    assert read_source("ann/tiny").weight_sources == read_source(folder).weight_sources
 
 
 @pytest.mark.parametrize("indexed", ["1", "2"])

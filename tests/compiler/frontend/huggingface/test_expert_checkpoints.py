@@ -82,7 +82,7 @@ def test_gpt_oss_keeps_its_mxfp4_blocks_exactly_in_pieces_that_straddle_experts(
         == "mxfp4"
     )
     read = (
-        CheckpointReader(tmp_path.joinpath).fields(source.recipe(up), up["shape"], first, first + 192)
+        CheckpointReader(tmp_path.joinpath).fields(source.weight_source(up), up["shape"], first, first + 192)
         for first in range(0, 640, 192)
     )
     packed = np.concatenate([pack(FORMATS["mxfp4"], fields).dense() for fields in read])

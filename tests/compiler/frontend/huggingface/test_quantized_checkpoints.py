@@ -13,7 +13,7 @@ import support
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.huggingface.quantization.configs import read_quantization
-from infc.compiler.frontend.huggingface.quantization.tensors import MatrixModule, repacked
+from infc.compiler.frontend.huggingface.quantization.tensors import MatrixModule, find_quantized
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError
@@ -52,17 +52,17 @@ def read_module(folder, settings, tensors, shape, role="linear"):
         name.removeprefix("module."): tensor for name, tensor in list_tensors(ModelFolder(folder)).items()
     }
     sources = CheckpointReader(folder.joinpath)
-    found = repacked(
+    found = find_quantized(
         MatrixModule("module", role, *shape, False, False), stored, read_quantization(folder), sources
     )
-    values = sources.values(found.recipe, shape)
-    if found.recipe.format:
+    values = sources.values(found.source, shape)
+    if found.source.format:
         format = FORMATS[found.format]
-        kept = PackedMatrix(format, *shape, repack(format, sources.fields(found.recipe, shape))).dense()
+        kept = PackedMatrix(format, *shape, repack(format, sources.fields(found.source, shape))).dense()
         np.testing.assert_array_equal(
             kept if found.column_places is None else kept[:, found.column_places], values
         )
-    np.testing.assert_array_equal(sources.values(found.recipe, shape, 11, 29), values[11:29])
+    np.testing.assert_array_equal(sources.values(found.source, shape, 11, 29), values[11:29])
     return found.format, values
 
 
@@ -227,14 +227,14 @@ def test_a_sharded_model_matches_transformers_and_its_config_tells_its_formats(t
     def weight(op):
         if op["name"] in module.constants:
             return module.constants[op["name"]]
-        format, recipe, shape = (
+        format, stored_as, shape = (
             FORMATS.get(op["dtype"].removeprefix("packed.")),
-            source.recipe(op),
+            source.weight_source(op),
             op["shape"],
         )
         if not isinstance(format, DenseFormat):
-            return pack(format, sources.fields(recipe, shape))
-        values = sources.values(recipe, shape)
+            return pack(format, sources.fields(stored_as, shape))
+        values = sources.values(stored_as, shape)
         return values if op["dtype"] == "f32" else pack_dense(format, values)
 
     prompts = support.sequences(20, 7)

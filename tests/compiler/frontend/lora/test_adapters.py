@@ -15,6 +15,7 @@ from infc.artifact.reader import Artifact
 from infc.artifact.schema.program import argument_names
 from infc.runtime.loading.loader import load_executor
 from infc.simulator.driver import SimulatedDriver
+from infc.weights.loader import load_weight
 from quantized_models import gptq, write_quantized
 
 slow = pytest.mark.slow
@@ -148,7 +149,7 @@ def dequantized(model, artifact):
     model = copy.deepcopy(model)
     for name, parameter in model.named_parameters():
         if parameter.ndim == 2:
-            parameter.data = torch.from_numpy(artifact.weight(name).dense().copy())
+            parameter.data = torch.from_numpy(load_weight(artifact, name).dense().copy())
     return model
 
 

@@ -152,15 +152,18 @@ def test_a_table_that_goes_by_length_is_the_short_one_unless_more_is_asked_for(t
 def test_an_embedding_that_is_written_twice_is_stored_once(tmp_path, tied):
     source = read(tmp_path, Decoder(tied=tied))
     assert_matches(tmp_path, source)
-    assert sum(support.VOCABULARY in recipe.extent.shape for recipe in source.recipes.values()) == 2 - tied
+    assert (
+        sum(support.VOCABULARY in stored.tensor.extent.shape for stored in source.weight_sources.values())
+        == 2 - tied
+    )
 
 
 def packed_values(folder, source, shape):
     """Of the graph's one quantised matrix, packed in two pieces."""
-    [recipe] = [recipe for recipe in source.recipes.values() if recipe.encoding]
-    format, sources = FORMATS[recipe.format], CheckpointReader(folder.joinpath)
-    pieces = [pack(format, sources.fields(recipe, shape, *rows)).dense() for rows in ((0, 33), (33, None))]
-    return recipe.format, np.concatenate(pieces)
+    [stored] = [stored for stored in source.weight_sources.values() if stored.encoding]
+    format, sources = FORMATS[stored.format], CheckpointReader(folder.joinpath)
+    pieces = [pack(format, sources.fields(stored, shape, *rows)).dense() for rows in ((0, 33), (33, None))]
+    return stored.format, np.concatenate(pieces)
 
 
 def widened(columns, multiply):

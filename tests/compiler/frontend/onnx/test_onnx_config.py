@@ -187,7 +187,7 @@ def test_a_search_setting_that_infc_lacks_is_refused_until_it_is_overridden(tmp_
 
 def chosen(folder):
     found = open_model(str(folder), True, BuildCache())
-    return (found.folder / found.main).relative_to(folder).as_posix()
+    return (found.folder.path / found.main).relative_to(folder).as_posix()
 
 
 def test_a_folder_gives_the_decoder_that_genai_config_names(tmp_path):

@@ -15,6 +15,7 @@ from hypothesis.extra.numpy import array_shapes, arrays
 
 import support
 from infc.build_cache.store import BuildCache
+from infc.compiler.frontend.huggingface.frontend import HuggingFaceFrontend
 from infc.compiler.frontend.onnx.files.graph import load_graph
 from infc.compiler.frontend.onnx.files.protobuf import MalformedProtobuf, StrippedModel
 from infc.compiler.frontend.onnx.ops.initializers import read
@@ -106,7 +107,7 @@ def test_a_changed_byte_gives_a_model_or_a_refusal(scratch, whole, data):
     changed[data.draw(st.integers(0, len(whole) - 1))] = data.draw(st.integers(0, 255))
     (scratch / "changed.onnx").write_bytes(changed)
     try:
-        assert support.read_source(scratch / "changed.onnx").recipes
+        assert support.read_source(scratch / "changed.onnx").weight_sources
     except InfcError as error:
         assert str(scratch) in str(error)
 
@@ -159,7 +160,7 @@ def test_a_folder_gives_its_one_decoder_unless_it_is_a_checkpoint(model):
         opened(folder)
     (folder / "config.json").write_text("{}")
     write_tensors(folder / "model.safetensors", {}, [])
-    assert opened(folder).kind == "pretrained"
+    assert isinstance(opened(folder).frontend, HuggingFaceFrontend)
     with pytest.raises(InfcError, match="There is no file"):
         opened(folder / "other.onnx")
 
@@ -188,11 +189,11 @@ def test_a_file_on_the_hub_is_read_through_the_caches_links(model, hub):
         "someone/tiny", {f"onnx/{path.name}": path.read_bytes() for path in model.parent.iterdir()}, "v1"
     )
     found = opened("someone/tiny@v1:onnx/model.onnx")
-    assert (found.name, found.hub, found.revision, found.subfolder) == (
+    assert (found.name, found.folder.hub, found.folder.revision, found.folder.subfolder) == (
         "tiny",
         "someone/tiny",
         commit,
         "onnx",
     )
-    logits = traced_logits(found.folder, support.read_source(found.folder.parent), TOKENS)
+    logits = traced_logits(found.folder.path, support.read_source(found.folder.path.parent), TOKENS)
     np.testing.assert_allclose(logits, runtime_logits(model, TOKENS), atol=1e-4)

@@ -14,11 +14,11 @@ from infc.build_cache.store import BuildCache
 from infc.cli import infc
 from infc.compiler.build import Build
 from infc.compiler.frontend.common.imported_model import ReadOptions
+from infc.compiler.frontend.huggingface.importer import load_config
 from infc.compiler.frontend.lora.files import open_adapter
 from infc.compiler.frontend.lora.prompts import check_prompts
 from infc.compiler.frontend.registry import open_model
 from infc.compiler.frontend.text.text_files import read_text_files
-from infc.compiler.frontend.torch.meta_model import load_config
 from infc.compiler.programs import trace_programs
 from infc.errors import InfcError
 from onnx_support import traced_logits
@@ -188,7 +188,7 @@ def check(checkpoint, tmp_path):
         adapter = open_adapter(
             "mine", str(tmp_path / "a"), open_model(str(base), True, BuildCache()), BuildCache()
         )
-        check_prompts(adapter, text_of(base, chat_template=template), base, template is not None)
+        check_prompts(adapter, text_of(base, chat_template=template), template is not None)
 
     return check
 

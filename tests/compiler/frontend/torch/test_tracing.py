@@ -44,7 +44,7 @@ def test_three_shards_give_the_same_weights_as_one_file(checkpoint, llama, tmp_p
     shards = sorted(tmp_path.glob("*.safetensors"))
     assert len(shards) >= 3
     whole, sharded = read_source(checkpoint("llama")), read_source(tmp_path)
-    assert whole.recipes.keys() == sharded.recipes.keys()
+    assert whole.weight_sources.keys() == sharded.weight_sources.keys()
     for weight in (op for op in whole.module.functions[0].ops if "tensor" in op.attributes):
         np.testing.assert_array_equal(
             support.source_values(tmp_path, sharded, weight),
@@ -192,7 +192,7 @@ def test_generation_stops_at_the_token_that_the_template_ends_turns_with(checkpo
 def test_a_template_saved_on_windows_reads_like_a_clean_one(checkpoint, tmp_path):
     (file := tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n>")
     assert (
-        read_source(checkpoint("llama"), chat_template=file).text.chat_template
+        read_source(checkpoint("llama"), chat_template=file).text.chat_templates["default"]
         == "{{ messages[0].content }}\n>"
     )
 

@@ -1,4 +1,4 @@
-"""Builds IR from tensors of any rank.
+"""Builds IR from tensors of any rank, and defines what a tensor can stand for while a model is traced.
 
 A traced tensor is an IR value and a PyTorch shape. The token axis is the dimension whose size is the
 traced token count, a prime that no model has as a width. The value holds the remaining dimensions in
@@ -6,7 +6,7 @@ order, so a view that only moves the token axis or dimensions of size 1 costs no
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -22,12 +22,36 @@ class UnsupportedOp(Exception):
 
 
 MIXES_TOKENS = "mixes tokens outside attention"
+Shape = tuple[int, ...]
+Rule = Callable[..., Any]
+
+
+class RuleTable(dict[str, Rule]):
+    """The functions that translate a frontend's ops into IR, by the ops' names."""
+
+    def register(self, *names: str) -> Callable[[Rule], Rule]:
+        def add(rule: Rule) -> Rule:
+            self.update(dict.fromkeys(names, rule))
+            return rule
+
+        return add
+
+
+@dataclass(frozen=True)
+class UntracedValue:
+    """Stands for a tensor that has no IR. It is an error only if the logits depend on it."""
+
+    reason: str
+
+
+def first_untraced(operands: Iterable[object]) -> UntracedValue | None:
+    return next((operand for operand in operands if isinstance(operand, UntracedValue)), None)
 
 
 @dataclass(frozen=True)
 class TracedTensor:
     value: Value
-    shape: tuple[int, ...]
+    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -35,20 +59,20 @@ class Parameter:
     """A view of a checkpoint tensor. It becomes a weight op where it is used."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: Shape
     transposed: bool = False
 
 
 @dataclass(frozen=True)
 class TokenIds:
-    shape: tuple[int, ...]
+    shape: Shape
 
 
 @dataclass(frozen=True)
 class PartialValue:
-    """A tensor that only certain ops can go on with. Any other gives the `problem`."""
+    """A tensor that only certain ops can go on with. Any other op fails with the `problem`."""
 
-    shape: tuple[int, ...]
+    shape: Shape
     problem: ClassVar[str]
 
 
@@ -63,13 +87,15 @@ class MultiAxisPositions(PartialValue):
 class PaddedConvolution(PartialValue):
     """A causal convolution, before the outputs past the last token are cut off."""
 
-    whole: TracedTensor
+    unpadded: TracedTensor
     problem = MIXES_TOKENS
 
 
 @dataclass(frozen=True)
 class RepeatedHeads(PartialValue):
-    once: TracedTensor
+    """Heads that were repeated to match another number of heads."""
+
+    distinct: TracedTensor
     problem = "uses repeated heads"
 
 
@@ -85,13 +111,14 @@ Operand = TracedTensor | Parameter | TokenIds | PartialValue | np.ndarray | floa
 
 
 class IRBuilder:
+    """Collects the ops of one trace, which has this many tokens."""
+
     def __init__(self, tokens: int) -> None:
         self.tokens = tokens
         self.ops: list[Op] = []
         self.constants: dict[str, np.ndarray] = {}
         self.positions = self.emit("positions")
-        self.choices: set[Value] = set()
-        """The values that hold indices."""
+        self.topk_indices: set[Value] = set()
         self._states = 0
 
     def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
@@ -107,15 +134,16 @@ class IRBuilder:
         self._states += 1
         return self.emit(kind, *operands, states)
 
-    def unmerged(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """A dimension that holds some rows of every token counts as two."""
+    def unflattened(self, shape: Sequence[int]) -> Shape:
+        """The shape in which a dimension that holds several rows of every token counts as two."""
         tokens = self.tokens
         parts = (
             (tokens, size // tokens) if size > tokens and size % tokens == 0 else (size,) for size in shape
         )
         return tuple(size for part in parts for size in part)
 
-    def inner(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+    def row_shape(self, shape: Shape) -> Shape:
+        """The IR's shape for one token: without the token axis, or any dimension of size 1."""
         return tuple(size for size in shape if size not in (1, self.tokens))
 
     def weight(self, parameter: Parameter) -> Value:
@@ -123,7 +151,7 @@ class IRBuilder:
             "weight",
             name=parameter.name + ".T" * parameter.transposed,
             dtype="f32",
-            shape=parameter.shape if len(parameter.shape) == 2 else self.inner(parameter.shape),
+            shape=parameter.shape if len(parameter.shape) == 2 else self.row_shape(parameter.shape),
             tensor=parameter.name,
             transposed=parameter.transposed,
             first_row=0,
@@ -144,7 +172,7 @@ class IRBuilder:
             raise UnsupportedOp("depends on a token's place in the batch")
         if data.size == 1:
             return TracedTensor(self.emit("constant", value=float(data.item())), data.shape)
-        return TracedTensor(self.table(data.reshape(self.inner(data.shape))), data.shape)
+        return TracedTensor(self.table(data.reshape(self.row_shape(data.shape))), data.shape)
 
     def table(self, data: np.ndarray) -> Value:
         same = (name for name, known in self.constants.items() if np.array_equal(known, data))
@@ -152,7 +180,7 @@ class IRBuilder:
         self.constants[name] = data.copy()
         return self.emit("weight", name=name, dtype="f32", shape=data.shape)
 
-    def shaped(self, operand: TracedTensor, shape: tuple[int, ...]) -> Value:
+    def reshape(self, operand: TracedTensor, shape: Shape) -> Value:
         if operand.value.type.shape == shape:
             return operand.value
         return self.emit("reshape", operand.value, shape=shape)
@@ -163,9 +191,9 @@ class IRBuilder:
         axis %= len(traced.shape)
         if traced.shape[axis] == self.tokens:
             raise UnsupportedOp(MIXES_TOKENS)
-        if self.inner(traced.shape[axis + 1 :]):
+        if self.row_shape(traced.shape[axis + 1 :]):
             raise UnsupportedOp("works along a dimension other than the last")
-        return self.shaped(traced, (*self.inner(traced.shape[:axis]), traced.shape[axis]))
+        return self.reshape(traced, (*self.row_shape(traced.shape[:axis]), traced.shape[axis]))
 
     def apply(self, kind: str, *operands: Operand) -> TracedTensor:
         """An elementwise op, with PyTorch's broadcasting."""
@@ -178,16 +206,16 @@ class IRBuilder:
         for part in parts:
             aligned = (1,) * (len(shape) - len(part.shape)) + part.shape
             scalar = not part.value.type.shape
-            values.append(part.value if scalar else self.shaped(part, tuple(aligned[axis] for axis in kept)))
+            values.append(part.value if scalar else self.reshape(part, tuple(aligned[axis] for axis in kept)))
         return TracedTensor(self.emit(kind, *values), shape)
 
-    def total(self, operand: Operand, axis: int, kind: str = "sum") -> TracedTensor:
+    def reduce(self, operand: Operand, axis: int, kind: str = "sum") -> TracedTensor:
         traced = self.traced(operand)
         shape = list(traced.shape)
         shape[axis] = 1
         return TracedTensor(self.emit(kind, self.rows(traced, axis)), tuple(shape))
 
-    def check_view(self, old: tuple[int, ...], new: tuple[int, ...]) -> None:
+    def check_view(self, old: Shape, new: Shape) -> None:
         """A reshape must leave the token axis whole, with the same elements before it."""
         if math.prod(old) != math.prod(new):
             raise UnsupportedOp("repeats its operand")
