@@ -9,6 +9,7 @@ from pathlib import Path
 from infc.artifact.schema.kernels import HOST
 from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError
+from infc.targets.accelerator import Accelerator
 from infc.targets.cuda.card import Card, plain_name, read_card
 from infc.targets.traits import CPU_THROUGHPUT, TRAITS, DeviceTraits, Throughput
 from infc.utils.paths import user_path
@@ -22,7 +23,7 @@ _MAX_FILE_BYTES = 1 << 16
 class TargetDevice:
     """One device of a pipeline: a card, or the CPU."""
 
-    card: Card | None = None
+    card: Accelerator | None = None
     cap: int | None = None
     """The memory that it may use, which is the size after the colon in `--target`."""
 
@@ -103,6 +104,9 @@ def parse_targets(text: str) -> tuple[TargetDevice, ...]:
 
 def targets_of(manifest: Manifest) -> list[TargetDevice]:
     """The target of each of an artifact's stages."""
-    stages = manifest.program.stages
-    described = [Card.model_validate(card) if card else None for card in manifest.planning.cards]
-    return [TargetDevice(card, stage.memory) for card, stage in zip(described, stages, strict=True)]
+    kinds = {kind.backend: kind for kind in Accelerator.__subclasses__()}
+    targets = []
+    for card, stage in zip(manifest.planning.cards, manifest.program.stages, strict=True):
+        kind = kinds.get(manifest.kernels[stage.target].backend, Card)
+        targets.append(TargetDevice(kind.model_validate(card) if card else None, stage.memory))
+    return targets

@@ -13,7 +13,7 @@ from infc.errors import InfcError, explain_validation_error
 from infc.files.records import FrozenModel
 from infc.files.safetensors import refuse_lfs_pointer
 from infc.targets import catalog
-from infc.targets.cuda.card import Card
+from infc.targets.accelerator import Accelerator
 from infc.utils.text import decode_text
 
 RECORD_VERSION = 1
@@ -34,12 +34,13 @@ class TunedDevice(FrozenModel):
     bandwidth_gb_per_second: float = 0
     simulated: bool = False
 
-    def is_like(self, card: Card | None) -> bool:
-        """A card is known by its properties. A build does not know its processor, so any will do."""
-        if card is None:
-            return self.capability is None
-        alike = (self.capability, self.units) == (card.capability, card.multiprocessors)
-        return alike and abs(self.bandwidth_gb_per_second / card.bandwidth_gb_per_second - 1) < 0.15
+    def is_like(self, card: Accelerator | None) -> bool:
+        """A build does not know its processor, so the record of any processor holds for the host."""
+        return (
+            card.is_like(self.capability, self.units, self.bandwidth_gb_per_second)
+            if card
+            else self.capability is None
+        )
 
 
 class ConfigTiming(FrozenModel):
@@ -100,7 +101,7 @@ class TuningRecords:
         """Whatever the order of files and lines, the newest record of a job wins."""
         self.records = sorted(records, key=lambda each: (each.time, each.model_dump_json()))
 
-    def for_device(self, card: Card | None) -> dict[str, TuningRecord]:
+    def for_device(self, card: Accelerator | None) -> dict[str, TuningRecord]:
         """The records for a card or for the host, by job. A simulated device's times mean nothing."""
         return {
             each.job: each for each in self.records if each.device.is_like(card) and not each.device.simulated

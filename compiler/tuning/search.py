@@ -186,11 +186,11 @@ class _JobSearch:
                     self.failed.append(config)
             if not (configs := [config for config in configs if config in self.right]):
                 return {}
-            # A simulated card would take hours over real loads.
+            # A simulated card would take hours over real steps.
             steps = (
                 [checks[0].step]
                 if self.harness.device.simulated
-                else [step_for(each, *self.limits[:2]) for each in self.job.shapes]
+                else [step_for(each, *self.limits) for each in self.job.shapes]
             )
             timers = [
                 held.enter_context(KernelTimer(self.function, step, device, self.harness.budget, checks[0]))

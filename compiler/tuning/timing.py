@@ -121,9 +121,8 @@ def compare(
 ) -> dict[_Key, TimingResult]:
     """Times kernels on every timer's step. Quick rounds are repeated up to five times as often.
 
-    `whole` prepares their scratch memory.
-    `running` is told which kernel is about to run. A machine's speed drifts, so the kernels take turns in
-    changing order, and each is judged within its round.
+    `whole` prepares their scratch memory, and `running` is told which kernel is about to run. A machine's speed
+    drifts, so the kernels take turns in changing order, and each is judged within its round.
     """
     results: dict[_Key, list[TimingResult]] = {key: [] for key in kernels}
     shuffler, first = random.Random(0), next(iter(kernels))

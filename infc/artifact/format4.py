@@ -15,7 +15,7 @@ from infc.files.records import FrozenModel, RelativePath
 from infc.formats.arithmetic import Arithmetic
 
 
-class _Launch(FrozenModel):
+class _OldLaunch(FrozenModel):
     model_config = ConfigDict(extra="ignore")
 
     name: str
@@ -30,9 +30,9 @@ class _Launch(FrozenModel):
     arithmetic: Arithmetic = "f16"
 
 
-class _CudaKernels(CudaKernels):
+class _OldCudaKernels(CudaKernels):
     min_driver: int = Field(validation_alias="least_driver")
-    kernels: dict[str, tuple[_Launch, ...]]  # type: ignore[assignment]
+    kernels: dict[str, tuple[_OldLaunch, ...]]  # type: ignore[assignment]
 
     @property
     def is_miscompiled(self) -> bool:
@@ -40,15 +40,15 @@ class _CudaKernels(CudaKernels):
         return self.capability == 90
 
 
-class _CpuKernels(CpuKernels):
+class _OldCpuKernels(CpuKernels):
     model_config = ConfigDict(extra="ignore")
 
 
-class _Kernels(FrozenModel):
+class _OldKernels(FrozenModel):
     model_config = ConfigDict(extra="ignore")
 
-    cards: dict[str, _CudaKernels]
-    cpu: _CpuKernels
+    cards: dict[str, _OldCudaKernels]
+    cpu: _OldCpuKernels
 
 
 def read_format4(document: dict[str, Any]) -> Manifest:
@@ -56,8 +56,8 @@ def read_format4(document: dict[str, Any]) -> Manifest:
         _upgrade_program(program, "draft" if name == "draft" else "generate", document.pop(name))
     document.pop("draft", None)
     document["links"] = migrate_links(document)
-    old = _Kernels.model_validate(document)
-    rest = {name: value for name, value in document.items() if name not in _Kernels.model_fields}
+    old = _OldKernels.model_validate(document)
+    rest = {name: value for name, value in document.items() if name not in _OldKernels.model_fields}
     manifest = Manifest.model_validate(rest | {"kernels": {HOST: old.cpu, **old.cards}})
     return manifest.model_copy(update={"tuning": _measured(manifest)})
 

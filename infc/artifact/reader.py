@@ -117,7 +117,8 @@ class Artifact:
         manifest = self.manifest
         blocks = (block for each in manifest.programs.values() for block in each.blocks)
         called = {call.kernel for block in blocks for call in block.calls}
-        for target in (*sorted(manifest.kernels.keys() - {HOST}), HOST):
+        staged = (stage.target for each in manifest.programs.values() for stage in each.stages)
+        for target in dict.fromkeys([*staged, *manifest.kernels, HOST]):
             listed = manifest.kernels[target].kernels if target in manifest.kernels else {}
             if lacking := sorted(name for name in called if not listed.get(name)):
                 raise InfcError(

@@ -60,7 +60,7 @@ class SimulatedDriver(ContextState):
     def for_artifacts(cls, artifacts: Sequence[Artifact]) -> Self:
         """A driver with cards for all of the artifacts at once."""
         slots = (slot for artifact in artifacts for slot in targets_of(artifact.manifest))
-        return cls([simulated_card(slot.card) for slot in slots if slot.card], artifacts)
+        return cls([simulated_card(slot.card) for slot in slots if isinstance(slot.card, Card)], artifacts)
 
     @property
     def is_idle(self) -> bool:

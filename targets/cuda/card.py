@@ -3,12 +3,13 @@
 import re
 import tomllib
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator
 
 from infc.errors import InfcError, explain_validation_error
 from infc.formats.arithmetic import Arithmetic
+from infc.targets.accelerator import Accelerator
 from infc.targets.traits import Throughput
 from infc.utils.sizes import GB
 from infc.utils.text import decode_text
@@ -42,14 +43,11 @@ def _shared_bytes(known: dict[str, Any]) -> int:
     return ARCHITECTURES[known.get("capability", 86)].shared_bytes
 
 
-class Card(BaseModel):
-    """The published figures of one model of card."""
+class Card(Accelerator):
+    """The published figures of one model of NVIDIA card."""
 
-    backend: ClassVar[str] = "cuda"
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    backend = "cuda"
 
-    name: Annotated[str, StringConstraints(pattern=r"^[a-z0-9]{1,64}$")]
-    title: str
     aliases: tuple[str, ...] = ()
     """Other names that the driver gives it."""
     capability: int
@@ -76,10 +74,9 @@ class Card(BaseModel):
                 return known
         raise ValueError(f"choose from {', '.join(map(str, ARCHITECTURES))}, not {written!r}")
 
-    @property
-    def kind(self) -> str:
-        """Cards of one kind differ in nothing but memory, and so share their kernels."""
-        return self.model_dump_json(exclude={"memory_gb"})
+    def is_like(self, capability: int | None, units: int, bandwidth_gb_per_second: float) -> bool:
+        alike = (capability, units) == (self.capability, self.multiprocessors)
+        return alike and abs(bandwidth_gb_per_second / self.bandwidth_gb_per_second - 1) < 0.15
 
     @property
     def memory(self) -> int:
@@ -96,20 +93,21 @@ class Card(BaseModel):
 
     @property
     def has_fp4(self) -> bool:
-        """In the warp-level instructions. sm_100 has it only through tensor memory."""
+        """Whether it has fp4 in the warp-level instructions. sm_100 has it only through tensor memory."""
         return self.capability >= 120
 
     @property
     def has_wgmma(self) -> bool:
-        """Hopper's asynchronous tensor-core instruction for four warps at once."""
+        """Whether it has Hopper's asynchronous tensor-core instruction for four warps at once."""
         return self.capability == 90
 
     @property
     def overlaps_launches(self) -> bool:
+        """Whether a launch may start while the one before it ends (programmatic dependent launch)."""
         return self.capability >= 90
 
     def speedup(self, arithmetic: Arithmetic) -> float:
-        """Of the tensor cores, over fp16 with fp32 accumulation. GeForce cards run that at half their rate."""
+        """The tensor cores' rate over that of fp16 with fp32 accumulation, which GeForce cards run at half speed."""
         int8 = self.int8_speedup
         return {"f16": 1, "f16acc": max(1, int8 / 2), "int8": int8, "fp8": 2, "fp4": 2 * int8}[arithmetic]
 
@@ -124,7 +122,7 @@ def plain_name(text: str) -> str:
 
 
 def read_card(data: bytes, file: str, stem: str) -> Card:
-    """The card is named after its file, unless the file has a `name`."""
+    """Parses a TOML file. The card is named after its file, unless the file has a `name`."""
     remedy = "`infc targets rtx4090` prints a file to start from."
     try:
         fields = {

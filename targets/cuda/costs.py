@@ -70,10 +70,6 @@ def occupancy(cost: LaunchCost, card: Card) -> int:
     )
 
 
-def waves(cost: LaunchCost, card: Card) -> float:
-    return cost.programs / (occupancy(cost, card) * card.multiprocessors)
-
-
 def limits(cost: LaunchCost, card: Card, programs: int) -> dict[str, float]:
     """The time that each resource alone would need for one turn of a wave."""
     clock, bandwidth = card.clock_ghz * 1e9, card.bandwidth_gb_per_second * 1e9

@@ -16,6 +16,7 @@ from infc.compiler.backends.cuda.triton_pool import TritonPool, triton_identity
 from infc.compiler.options import CompileOptions
 from infc.runtime.devices.cuda.discovery import describe_cards, open_driver
 from infc.targets.catalog import TargetDevice
+from infc.targets.cuda.card import Card
 from infc.templates.jobs import templates_digest
 from infc.templates.kernels import Kernel
 from infc.templates.triton.jobs import TritonJob
@@ -32,7 +33,7 @@ class CudaBackend:
     def jobs(
         self, kernel: Kernel, target: TargetDevice, deterministic: bool, activation_bits: int
     ) -> Iterator[TritonJob]:
-        assert target.card
+        assert isinstance(target.card, Card)
         return jobs_for(kernel, target.card, deterministic, activation_bits)
 
     def scratch_bytes(self, work: TargetJobs[TritonJob]) -> int:

@@ -8,6 +8,7 @@ from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.stages import StagePlan
 from infc.errors import DeviceError
 from infc.runtime.devices.base import CardsMissing, PhysicalCard, StageCards
+from infc.targets.accelerator import Accelerator
 from infc.targets.catalog import targets_of
 from infc.targets.cuda.card import Card
 from infc.targets.cuda.cubin import runs_on
@@ -20,9 +21,9 @@ def _cuda(version: int) -> str:
     return f"CUDA {version // 1000}.{version % 1000 // 10}"
 
 
-def _difference(planned: Card | None, found: PhysicalCard) -> float:
+def _difference(planned: Accelerator | None, found: PhysicalCard) -> float:
     """Cards of one architecture run each other's kernels, but their tiles and layers were chosen for these figures."""
-    if planned is None:
+    if not isinstance(planned, Card):
         return 0
     bandwidth = found.bytes_per_second / 1e9 / planned.bandwidth_gb_per_second or 1
     return abs(math.log(found.multiprocessors / planned.multiprocessors)) + abs(math.log(bandwidth))
