@@ -146,10 +146,10 @@ def overheads(bench: ClusterBench) -> None:
         prompt, speeds = tokens(LONG), []
         engine.generate(prompt, max_tokens=1)
         size = (LONG - 1) // 16 * engine.statistics().stages[0].page_bytes
-        _, reader = (member.link.worker for member in engine._stepper.members)
+        _, reader = (member.connection.worker for member in engine.client.supervisors)
         for _ in range(bench.rounds):
             job = engine.prepare(prompt, {"max_tokens": 1}, streamed=False)
-            keys = reader.read(-1, job.request, job.prompt).keys[: (LONG - 1) // 16]
+            keys = reader.prefill(-1, job.request, job.prompt).keys[: (LONG - 1) // 16]
             began = time.perf_counter()
             while keys:
                 keys = keys[len(reader.export("pages", keys)) :]

@@ -122,17 +122,20 @@ def open_engine(name: str, device: str, **options: Any) -> "Engine":
 
 
 def _load(artifact: Path, device: str, disk_cache_key: BinaryIO | None = None, **options: Any) -> "Engine":
+    from infc.runtime.config import EngineConfig
     from infc.runtime.devices.registry import parse_device
     from infc.runtime.engine import Engine
 
+    driver = None
     if disk_cache_key:
         # Editors add a byte order mark or a line end, which must not make it another key.
         options["disk_cache_key"] = disk_cache_key.read(1 << 16).removeprefix(codecs.BOM_UTF8).strip()
     if device == "simulated":
-        options["driver"] = _simulator(artifact, options.get("prefill"))
+        driver = _simulator(artifact, options.get("prefill"))
         options["kv_memory"] = options.get("kv_memory") or _SIMULATED_KV_MEMORY
+    config = EngineConfig(device=parse_device(engine_device(device)), **options)
     with progress_bars() as progress:
-        return Engine(artifact, device=parse_device(engine_device(device)), progress=progress, **options)
+        return Engine(artifact, config, driver=driver, progress=progress)
 
 
 def simulated_driver(artifact: Path) -> "Driver":

@@ -15,7 +15,7 @@ from infc.runtime.cluster.actors import SIDE, ActorRef, on_machine
 from infc.runtime.cluster.files import ArtifactHandle, FileServer, files_of
 from infc.runtime.cluster.machines import PlatformFactory, survey_nodes
 from infc.runtime.cluster.stages import StageActor
-from infc.runtime.cluster.workers import EXPORTS, READS, RemoteWorker, WorkerActor
+from infc.runtime.cluster.workers import EXPORTS, PREFILLS, RemoteWorker, WorkerActor
 from infc.runtime.devices.base import Platform
 from infc.runtime.devices.registry import DriverMaker
 from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
@@ -26,7 +26,7 @@ _FIRST_SURVEY_SECONDS, _LATER_SURVEY_SECONDS = 60, 10
 """Ray takes longer than infc to give up a machine that is silent, and a restart should not wait for that."""
 _Depot = ray.remote(max_concurrency=4, max_restarts=-1, max_task_retries=2)(FileServer)
 _Stage = ray.remote(concurrency_groups={SIDE: 4})(StageActor)
-_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE: 1, READS: 32, EXPORTS: 8})(WorkerActor)
+_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE: 1, PREFILLS: 32, EXPORTS: 8})(WorkerActor)
 
 
 class _Connection:

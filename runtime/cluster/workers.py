@@ -24,7 +24,7 @@ from infc.runtime.fleet.worker import Worker
 from infc.runtime.requests.request import Request
 from infc.utils.progress import Progress
 
-READS, EXPORTS = "reads", "exports"
+PREFILLS, EXPORTS = "prefills", "exports"
 """Both wait for steps, so they have threads of their own."""
 _PULSE_SECONDS, _SILENCE_SECONDS = 1, 6
 """A machine that loses its power says nothing, so a process that is silent for this long has ended."""
@@ -51,14 +51,14 @@ class WorkerActor(MonitoredActor):
         else:
             load = loader_for(artifact, assignments, platform, self.report)
         self._worker = Worker(artifact, worker_config, load)
-        return self._worker.capacity()
+        return self._worker.info()
 
     def call(self, method: str, *arguments: object) -> object:
         return getattr(self._worker, method)(*arguments)
 
-    @ray.method(concurrency_group=READS)
-    def read(self, number: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
-        return self._worker.read(number, request, prompt)
+    @ray.method(concurrency_group=PREFILLS)
+    def prefill(self, id: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
+        return self._worker.prefill(id, request, prompt)
 
     @ray.method(concurrency_group=EXPORTS)
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
@@ -68,7 +68,7 @@ class WorkerActor(MonitoredActor):
 class RemoteWorker:
     """Its host and its stages end together."""
 
-    _capacity: WorkerInfo
+    _info: WorkerInfo
 
     def __init__(self, host: ActorRef, stages: Sequence[ActorRef] = ()) -> None:
         self._host, self._stages = host, stages
@@ -97,28 +97,28 @@ class RemoteWorker:
                     task, done, total = _shown(actor, actor.get(pulses[index])).progress
                     progress(task and f"{task} on {actor.machine}", done, total)
                     pulses[index] = actor.start("pulse")
-        capacity = self._host.get(started)
+        info = self._host.get(started)
         for actor, pulse in zip(actors, pulses, strict=True):
             _shown(actor, actor.get(pulse))
         processes = tuple((actor.machine, _shown(actor, actor.call("pulse")).process) for actor in actors)
-        self._capacity = capacity._replace(processes=processes)
+        self._info = info._replace(processes=processes)
 
     def _actors(self) -> list[ActorRef]:
         return [self._host, *self._stages]
 
-    def capacity(self) -> WorkerInfo:
-        return self._capacity
+    def info(self) -> WorkerInfo:
+        return self._info
 
-    def post(self, letters: Sequence[WorkerMessage]) -> None:
-        self._host.call("call", "post", letters)
+    def send(self, messages: Sequence[WorkerMessage]) -> None:
+        self._host.call("call", "send", messages)
 
-    def collect(self) -> list[WorkerOutput]:
+    def receive(self) -> list[WorkerOutput]:
         try:
             if (now := time.monotonic()) - self._last_pulse > _PULSE_SECONDS:
                 self._last_pulse, actors = now, self._actors()
                 for actor, pulse in zip(actors, [actor.start("pulse") for actor in actors], strict=True):
                     _shown(actor, actor.get(pulse, _SILENCE_SECONDS))
-            return self._host.call("call", "collect", timeout=_SILENCE_SECONDS + _PULSE_SECONDS)
+            return self._host.call("call", "receive", timeout=_SILENCE_SECONDS + _PULSE_SECONDS)
         except InfcError:
             self._is_lost = True
             raise
@@ -126,8 +126,8 @@ class RemoteWorker:
     def statistics(self) -> Statistics:
         return self._host.call("call", "statistics")
 
-    def read(self, number: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
-        return self._host.call("read", number, request, prompt)
+    def prefill(self, id: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
+        return self._host.call("prefill", id, request, prompt)
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
         return self._host.call("export", kind, keys)

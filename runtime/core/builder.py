@@ -1,13 +1,14 @@
-"""Puts an engine's parts together: the pipeline, the cache's tiers, the scheduler and speculation."""
+"""Builds an `EngineCore` from a configuration: its executor, the tiers of its cache, its scheduler and proposers."""
 
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.program import argument_names
-from infc.artifact.step import MAX_FIXED_WORDS, MAX_SEQUENCES
+from infc.artifact.step import MAX_FIXED_WORDS
 from infc.errors import InfcError
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.host.processor import usable_memory
@@ -16,8 +17,8 @@ from infc.runtime.cache.keys import digest
 from infc.runtime.cache.page_codec import ChecksumCodec, EncryptedCodec, PageCodec
 from infc.runtime.cache.receiver import KVReceiver, ReceiverView
 from infc.runtime.cache.tiers import MAX_COPIES, TieredCache
-from infc.runtime.config import DEFAULT_DISK_BYTES, EngineConfig, size_in_bytes
-from infc.runtime.core.client import Mail
+from infc.runtime.config import EngineConfig
+from infc.runtime.core.client import InputQueue
 from infc.runtime.core.engine_core import EngineCore
 from infc.runtime.executor.base import Executor, StageInfo, page_identity, slot_bytes
 from infc.runtime.generation.input_processor import InputProcessor
@@ -25,129 +26,111 @@ from infc.runtime.scheduling.cost_model import CostModel
 from infc.runtime.scheduling.hybrid_kv_cache_manager import HybridKVCacheManager
 from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
 from infc.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
-from infc.runtime.speculation.corpus import list_corpus, open_corpus
 from infc.runtime.speculation.draft_model_proposer import DraftModelProposer
 from infc.runtime.speculation.ngram_index import NgramIndex
-from infc.runtime.speculation.policy import DraftModel, SpeculationPolicy
+from infc.runtime.speculation.ngram_proposer import NgramProposer
+from infc.runtime.speculation.policy import SpeculationPolicy
+from infc.runtime.speculation.proposer import Proposer
 from infc.targets.pools import lookback_pages
 from infc.tokenizer.codec import TextCodec
-from infc.utils.progress import Progress
 from infc.utils.sizes import format_size
 
 
-def corpus_for(artifact: Artifact, options: EngineConfig, progress: Progress) -> NgramIndex | None:
-    if not options.ngram_corpus:
-        return None
-    files = list_corpus(options.ngram_corpus)
-    return open_corpus(files, TextCodec(artifact), artifact.manifest.model.vocabulary, progress)
-
-
-def assemble(
+def build_core(
     artifact: Artifact,
-    options: EngineConfig,
+    config: EngineConfig,
     load: Callable[..., Executor],
     corpus: NgramIndex | None,
     sharers: int = 1,
-    inbox: KVReceiver | None = None,
-) -> tuple[EngineCore, InputProcessor]:
+    receiver: KVReceiver | None = None,
+) -> EngineCore:
     """`load` takes what `LoadPlanner` needs. `sharers` engines divide the machine's RAM."""
-    manifest, max_batch = artifact.manifest, options.max_batch or MAX_SEQUENCES
-    if options.speculate == "draft" and not manifest.draft:
+    manifest, input_queue, codec = artifact.manifest, InputQueue(), TextCodec(artifact)
+    if config.speculate == "draft" and not manifest.draft:
         raise InfcError("--speculate draft needs a draft model. Compile the artifact with --draft MODEL.")
-    mail, codec = Mail(max_batch + options.max_queue), TextCodec(artifact)
+    wake = partial(input_queue.put, lambda: None)
     with ExitStack() as undo:
-        folder = undo.enter_context(closing(DiskFolder(options.disk_cache))) if options.disk_cache else None
-        pipeline = load(
-            max_batch=max_batch,
-            kv_memory=size_in_bytes(options.kv_memory),
-            with_draft=options.speculate in ("auto", "draft"),
+        folder = undo.enter_context(closing(DiskFolder(config.disk_cache))) if config.disk_cache else None
+        executor = load(
+            max_batch=config.max_batch,
+            kv_memory=config.kv_memory,
+            with_draft=config.speculate in ("auto", "draft"),
             scheduled=True,
-            overlap=options.overlap,
+            overlap=config.overlap,
         )
-        undo.callback(pipeline.close)
+        undo.callback(executor.close)
 
-        identity, disk = page_identity(artifact, pipeline), None
-        slots = _ram_slots(options, pipeline, sharers, is_staging=bool(folder or inbox))
-        movers = {kind: pipeline.page_copier(count, kind) for kind, count in slots.items()}
-        if inbox:
-            undo.callback(inbox.close)
-            identity += inbox.sender.encode()
+        identity, disk = page_identity(artifact, executor), None
+        slots = _ram_slots(config, executor, sharers, is_staging=bool(folder or receiver))
+        copiers = {kind: executor.page_copier(count, kind) for kind, count in slots.items()}
+        if receiver:
+            undo.callback(receiver.close)
+            identity += receiver.sender.encode()
         if folder:
-            key = options.disk_cache_key
-            seal: PageCodec = EncryptedCodec(os.fsencode(key), digest(identity)) if key else ChecksumCodec()
-            cap = size_in_bytes(options.disk_cache_size)
-            largest = max(mover.slot_bytes for mover in movers.values())
-            disk = DiskTier(folder, DEFAULT_DISK_BYTES if cap is None else cap, seal, largest, mail.wake)
+            key = config.disk_cache_key
+            pages: PageCodec = EncryptedCodec(os.fsencode(key), digest(identity)) if key else ChecksumCodec()
+            largest = max(copier.slot_bytes for copier in copiers.values())
+            disk = DiskTier(folder, config.disk_cache_bytes, pages, largest, wake)
             undo.callback(disk.close)
-            identity += seal.secret
-        pools = {
+            identity += pages.secret
+        caches = {
             kind: TieredCache(
-                pipeline.pools[kind],
-                mover,
-                DiskView(disk, mover, kind) if disk else None,
-                ReceiverView(inbox, mover, kind, mail.wake) if inbox else None,
+                executor.pools[kind],
+                copier,
+                DiskView(disk, copier, kind) if disk else None,
+                ReceiverView(receiver, copier, kind, wake) if receiver else None,
             )
-            for kind, mover in movers.items()
+            for kind, copier in copiers.items()
         }
-        tiers, window = pools.pop("pages"), manifest.program.window
-        kv_manager = (
-            HybridKVCacheManager(tiers, max_batch, pools, lookback_pages(window))
-            if pools
-            else KVCacheManager(tiers, max_batch)
-        )
+        scheduler, speculation = _build_scheduler(config, executor, caches, corpus)
+        max_context = min(manifest.model.max_context, executor.pools["pages"] * PAGE_TOKENS)
+        processor = InputProcessor(codec, manifest, max_context, identity)
+        resources = undo.pop_all()
+    return EngineCore(processor, config.max_open, executor, scheduler, speculation, input_queue, resources)
 
-        costs, drafter, draft_model = _guess_costs(pipeline), None, None
-        if pipeline.draft and manifest.draft:
-            draft_costs = _guess_costs(pipeline.draft)
-            is_builtin = bool(manifest.draft.borrowed)
-            draft_model = DraftModel(
-                draft_costs, manifest.draft.model.max_context, pipeline.step_tokens, tiers.pool, is_builtin
-            )
-            drafter = DraftModelProposer(
-                pipeline.draft, draft_model, manifest.draft.model.vocabulary, manifest.model.vocabulary
-            )
-        chooser = (
-            None
-            if options.speculate == "off"
-            else SpeculationPolicy(options.speculate, costs, corpus, draft_model)
-        )
-        budget = options.step_budget and options.step_budget / 1000
-        heap = (pipeline.table_words - MAX_FIXED_WORDS) // (2 if window else 1)
-        limits = SchedulerLimits(pipeline.step_tokens, heap, len(pipeline.stage_infos), budget)
-        scheduler = Scheduler(kv_manager, costs, limits, chooser)
-        max_context = min(manifest.model.max_context, pipeline.pools["pages"] * PAGE_TOKENS)
-        stepper = EngineCore(pipeline, scheduler, chooser, drafter, mail, undo.pop_all())
-    return stepper, InputProcessor(codec, manifest, max_context, identity)
+
+def _build_scheduler(
+    config: EngineConfig, executor: Executor, caches: dict[CacheKind, TieredCache], corpus: NgramIndex | None
+) -> tuple[Scheduler, SpeculationPolicy]:
+    window, costs = executor.program.window, _cost_model(executor)
+    kv_manager = (
+        HybridKVCacheManager(caches, config.max_batch, lookback_pages(window))
+        if len(caches) > 1
+        else KVCacheManager(caches, config.max_batch)
+    )
+    proposers: list[Proposer] = [NgramProposer(corpus)] if config.speculate in ("auto", "ngram") else []
+    if draft := executor.draft:
+        vocabulary = executor.program.model.vocabulary
+        proposers.append(DraftModelProposer(draft, _cost_model(draft), costs, kv_manager.pool, vocabulary))
+    speculation = SpeculationPolicy(proposers, costs, is_forced=config.speculate != "auto")
+    budget = config.step_budget and config.step_budget / 1000
+    heap_words = (executor.table_words - MAX_FIXED_WORDS) // (2 if window else 1)
+    limits = SchedulerLimits(executor.step_tokens, heap_words, len(executor.stage_infos), budget)
+    return Scheduler(kv_manager, costs, limits, speculation if proposers else None), speculation
 
 
 def _ram_slots(
-    options: EngineConfig, pipeline: Executor, sharers: int, is_staging: bool
+    config: EngineConfig, executor: Executor, sharers: int, is_staging: bool
 ) -> dict[CacheKind, int]:
-    """Each pool has one slot, and of the rest the share that it has of the devices' memory."""
-    size, units = (
-        size_in_bytes(options.ram_cache),
-        {kind: slot_bytes(pipeline, kind) for kind in pipeline.pools},
-    )
-    page, on_devices = sum(units.values()), sum(count * units[kind] for kind, count in pipeline.pools.items())
+    """Divide the RAM tier. Each pool gets one slot, and of the rest the share that it has of the devices' memory."""
+    size, units = config.ram_cache, {kind: slot_bytes(executor, kind) for kind in executor.pools}
+    page, on_devices = sum(units.values()), sum(count * units[kind] for kind, count in executor.pools.items())
     if size is None:
-        # The CPU's own pool is RAM already.
-        size = (
-            usable_memory() // 8 // sharers
-            if not all(stage.traits.shares_host_memory for stage in pipeline.stage_infos)
-            else 0
-        )
+        is_in_ram = all(stage.traits.shares_host_memory for stage in executor.stage_infos)
+        size = 0 if is_in_ram else usable_memory() // 8 // sharers
     elif 0 < size < page:
         raise InfcError(
             f"--ram-cache is less than one page, which takes {format_size(page)}. Raise it, or give 0."
         )
     if size >= page:
-        return {kind: 1 + (size - page) * count // on_devices for kind, count in pipeline.pools.items()}
+        return {kind: 1 + (size - page) * count // on_devices for kind, count in executor.pools.items()}
     # Pages reach the disk, and come from a prefill worker, only through RAM.
     return {kind: (2 if kind == "state" else MAX_COPIES) * is_staging for kind in units}
 
 
-def _guess_costs(pipeline: Executor) -> CostModel:
-    program = pipeline.program
+def _cost_model(executor: Executor) -> CostModel:
+    """Start a cost model from the time that the slowest stage takes to read its weights and pages."""
+    program = executor.program
 
     def weight_bytes(stage: StageInfo, with_layers: bool = True) -> float:
         first, end = stage.layers
@@ -155,11 +138,10 @@ def _guess_costs(pipeline: Executor) -> CostModel:
         weights = (program.weights[name] for name in argument_names(blocks, "weight"))
         return sum(weight.bytes * weight.share for weight in weights)
 
-    slowest = max(pipeline.stage_infos, key=lambda stage: weight_bytes(stage) / stage.traits.bytes_per_second)
-    pace = slowest.traits
+    slowest = max(executor.stage_infos, key=lambda stage: weight_bytes(stage) / stage.traits.bytes_per_second)
     return CostModel(
-        weight_bytes(slowest) / pace.bytes_per_second,
+        weight_bytes(slowest) / slowest.traits.bytes_per_second,
         weight_bytes(slowest, with_layers=False) / weight_bytes(slowest),
-        max(1, program.page_bytes(*slowest.layers)) / PAGE_TOKENS / pace.bytes_per_second,
-        pace.free_rows,
+        max(1, program.page_bytes(*slowest.layers)) / PAGE_TOKENS / slowest.traits.bytes_per_second,
+        slowest.traits.free_rows,
     )

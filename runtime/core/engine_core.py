@@ -1,289 +1,231 @@
-"""The engine's thread. It keeps a step in flight for each stage, and prepares the next while they run."""
+"""The engine's loop, which schedules a step, executes it and updates the requests with its tokens."""
 
-import logging
-import threading
 import time
-from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
-from infc.errors import DeviceError, InfcError, RequestError, WeightsChanged
-from infc.runtime.core.client import Letter, Mail
-from infc.runtime.core.model_runner import PreparedStep
+from infc.errors import RequestError, WeightsChanged
+from infc.runtime.core.client import EngineClient, InputQueue
+from infc.runtime.core.model_runner import ModelRunner, PreparedStep
 from infc.runtime.core.statistics import Statistics, StatsCollector
-from infc.runtime.executor.base import Executor, StepHandle
+from infc.runtime.executor.base import Executor
+from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.generation.request_state import ChoiceState, RequestState
-from infc.runtime.scheduling.scheduler import Scheduler, SchedulerOutput
-from infc.runtime.scheduling.sequence import ScheduledChunk, Sequence
-from infc.runtime.speculation.draft_model_proposer import DraftModelProposer
+from infc.runtime.scheduling.scheduler import Scheduler
+from infc.runtime.scheduling.sequence import ScheduledChunk
 from infc.runtime.speculation.policy import SpeculationPolicy
 
 _NOT_FINITE = "The model's logits are not finite. Try a wider --quant or --kv, or check the checkpoint."
+_Result = TypeVar("_Result")
 
 
-class EngineCore:
+class EngineCore(EngineClient):
+    """Runs steps in this process. It keeps one in flight for each stage, and prepares the next while they run."""
+
     def __init__(
         self,
-        pipeline: Executor,
+        processor: InputProcessor,
+        max_open: int,
+        executor: Executor,
         scheduler: Scheduler,
-        chooser: SpeculationPolicy | None,
-        drafter: DraftModelProposer | None,
-        mail: Mail,
+        speculation: SpeculationPolicy,
+        input_queue: InputQueue,
         resources: ExitStack,
     ) -> None:
-        self.pipeline, self.scheduler, self.mail, self._resources = pipeline, scheduler, mail, resources
-        self._chooser, self._drafter = chooser, drafter
-        self._roster, self._tiers = scheduler.kv_manager, scheduler.kv_manager.moves
-        self._open: dict[Sequence, ChoiceState] = {}
-        self._in_flight: deque[PreparedStep] = deque()
-        self.tally, self.last_landing = StatsCollector(pipeline), 0.0
-        self.uses_cards = any(stage.traits.reports_energy for stage in pipeline.stage_infos)
-        self.busy_since: float | None = None
-        """When the thread began what it is doing, unless it is waiting for requests. Any thread may look."""
-        self.thread = threading.Thread(target=self._serve, name="infc-engine", daemon=True)
+        traits = {stage.traits for stage in executor.stage_infos}
+        super().__init__(processor, max_open, traits, input_queue, resources)
+        self.executor, self.scheduler, self._speculation = executor, scheduler, speculation
+        self.kv_manager, self._transfers = scheduler.kv_manager, scheduler.kv_manager.transfers
+        self._request_of: dict[ChoiceState, RequestState] = {}
+        """For each choice that is still to be answered."""
+        self.stats = StatsCollector(executor, self.kv_manager)
+        self.runner = ModelRunner(
+            executor, self._transfers, speculation, self.stats, self._request_of, self._send_outputs
+        )
         self.thread.start()
 
-    def stop_soon(self) -> None:
-        self.mail.inbox.put(partial(self._end, InfcError("The engine is closed. Make a new Engine.")))
+    def call(self, function: Callable[[], _Result]) -> Future[_Result]:
+        """Run a function on the engine's thread, between two steps."""
+        future: Future[_Result] = Future()
+        with self._accepting():
+            self.input_queue.put(partial(_resolve, future, function))
+        return future
 
-    def stop(self) -> None:
-        self.stop_soon()
-        if threading.current_thread() is not self.thread:
-            self.thread.join()
+    def statistics(self) -> Future[Statistics]:
+        return self.call(self.stats.snapshot)
 
-    def _serve(self) -> None:
-        with self._resources:
-            try:
-                # After the end, what is on its way still lands, and reaches the disk.
-                while self._turn() or not self.mail.ended:
-                    pass
-            except Exception as fault:
-                if not isinstance(fault, InfcError):
-                    logging.getLogger("infc").exception("The engine failed.")
-                self._end(DeviceError(f"The engine has stopped. {fault}"), orderly=False)
-            while not self.mail.inbox.empty():
-                self._read(self.mail.inbox.get())
-            self.mail.deliver()
+    def _run_busy_loop(self) -> None:
+        # After a stop, the steps and copies that are under way still finish, and reach the disk.
+        while True:
+            self._busy_since = time.monotonic()
+            self._process_input_queue()
+            if self._transfers.is_moving:
+                self.kv_manager.may_admit |= self._transfers.poll()
+            if not (self._step() or self._wait_for_work()):
+                return
 
-    def _turn(self) -> bool:
-        """Land one step or wait for one event, and say whether anything was under way."""
-        self.busy_since = time.monotonic()
-        while not self.mail.inbox.empty():
-            self._read(self.mail.inbox.get())
-        if self._tiers.is_moving:
-            self._roster.may_admit |= self._tiers.poll()
-        while len(self._in_flight) < len(self.pipeline.stage_infos) and (plan := self.scheduler.plan()):
-            self._submit(self._prepare(plan))
-        self._tiers.flush()
-        self.mail.deliver()
-        if self._in_flight:
-            self._land_oldest()
-        elif self._tiers.finish_batch():
-            self._roster.may_admit = True
-        elif self._has_work() and not self._tiers.is_moving:
-            assert self._roster.may_admit, "The scheduler has requests, and no work for any of them."
-        elif self._tiers.is_moving or not self.mail.ended:
-            if not (self._has_work() or self.mail.ended):
-                self.busy_since = None
-            letter = self.mail.inbox.get()
-            self.busy_since = time.monotonic()
-            self._read(letter)
-        else:
+    def _step(self) -> bool:
+        """Schedule, execute and update. Returns False if there was nothing to run."""
+        scheduler, runner = self.scheduler, self.runner
+        while runner.has_free_stage and (output := scheduler.schedule()):
+            runner.execute(output)
+        self._transfers.flush()
+        self._send_outputs()
+        if not runner.in_flight:
             return False
+
+        # The step after the oldest is prepared while that one runs, and lacks only its sampled tokens.
+        step = runner.in_flight.popleft()
+        output = scheduler.schedule(after=step.output)
+        ahead = runner.prepare(output) if output else None
+        try:
+            tokens = runner.wait(step.handle)
+        except WeightsChanged:
+            self._discard_steps(step, ahead)
+            return True
+        status = ahead and runner.submit_ahead(ahead, step, tokens)
+        self._update(step, tokens)
+        if output and status == "stale":
+            runner.execute(output)
+        elif output and status == "finished":
+            for chunk in output.chunks:
+                self.kv_manager.leave_step(chunk.sequence)
         return True
 
-    def _has_work(self) -> bool:
-        """A paused request is open, but neither runs nor waits."""
-        return bool(self._roster.running or self._roster.waiting)
+    def _wait_for_work(self) -> bool:
+        """Wait for page copies or for a queued call. Returns False if the engine has stopped and none is due."""
+        # A paused request is open, but neither runs nor waits.
+        has_requests = self.kv_manager.running or self.kv_manager.waiting
+        if self._transfers.finish_batch():
+            self.kv_manager.may_admit = True
+        elif has_requests and not self._transfers.is_moving:
+            assert self.kv_manager.may_admit, "The scheduler has requests, and no work for any of them."
+        elif self._stopped and not self._transfers.is_moving:
+            return False
+        else:
+            if not (has_requests or self._stopped):
+                self._busy_since = None
+            call = self.input_queue.get()
+            self._busy_since = time.monotonic()
+            call()
+        return True
 
-    def _land_oldest(self) -> None:
-        oldest = self._in_flight.popleft()
-        plan = self.scheduler.plan(after=oldest.plan)
-        following = self._prepare(plan) if plan else None
-        try:
-            tokens = self._wait(oldest.flight)
-        except WeightsChanged:
-            self._start_over([oldest, *self._in_flight], following)
-            return
-        fate = following and following.complete(oldest, tokens)
-        if following and fate == "ready":
-            self._submit(following)
-            self.tally.steps_ahead += 1
-        self._land(oldest, tokens)
-        if following and fate != "ready":
-            if fate == "stale":
-                self._submit(self._prepare(following.plan))
-                return
-            for work in following.plan.work:
-                self._roster.end_flight(work.sequence)
-
-    def _start_over(self, submitted: list[PreparedStep], prepared: PreparedStep | None) -> None:
-        """These steps may have read a file in mid-write. They are computed again, if the weights are still right."""
-        self._in_flight.clear()
-        for planned in submitted:
-            with suppress(WeightsChanged):
-                planned.flight.wait()
+    def _discard_steps(self, failed: PreparedStep, ahead: PreparedStep | None) -> None:
+        """Drop the steps that may have read a file in mid-write. They run again, if the weights are still right."""
+        steps = failed, *self.runner.drain(), ahead
         # Hashing a large model may take longer than a step is allowed.
-        self.busy_since = None
-        self.pipeline.check_weights()
-        for planned in filter(None, (*submitted, prepared)):
-            for work in planned.plan.work:
-                self._roster.discard(work)
+        self._busy_since = None
+        self.executor.check_weights()
+        for step in filter(None, steps):
+            for chunk in step.output.chunks:
+                self.kv_manager.discard(chunk)
 
-    def _wait(self, flight: StepHandle) -> list[int]:
-        # A wait for a card spins.
-        began = time.thread_time()
-        tokens = flight.wait()
-        self.tally.waited += time.thread_time() - began
-        return tokens
+    # Updating the requests. A negative token says that the logits of its row were not finite.
 
-    # A step's way out.
+    def _update(self, step: PreparedStep, tokens: list[int]) -> None:
+        logits, self._last_step_time = step.handle.logits(), time.monotonic()
+        for chunk, (choice, row) in zip(step.output.chunks, step.sampled_rows.items(), strict=True):
+            accepted, prompt_rows = 0, step.prompt_rows.get(choice)
+            if (min(tokens[prompt_rows.start : prompt_rows.stop]) if prompt_rows else tokens[row]) < 0:
+                self._invalidate(choice)
+            elif state := self._request_of.get(choice):
+                if prompt_rows and choice.wants_prompt_logits:
+                    choice.add_prompt_logprobs(chunk.start, map(logits.__getitem__, prompt_rows))
+                    for waiting in state.share_prompt_logprobs(choice):
+                        self.kv_manager.add(waiting)
+                if chunk.generates:
+                    accepted = self._append_tokens(state, choice, chunk, tokens, logits, row)
+            if chunk.start < choice.prompt_length:
+                self.stats.computed_prompt_tokens += min(chunk.end, choice.prompt_length) - chunk.start
+            self.kv_manager.complete(chunk, accepted)
+        seconds = step.handle.stage_seconds()
+        self.stats.record_step(seconds)
+        if self.scheduler.costs.should_measure(step.output.shape):
+            self.scheduler.costs.observe(step.output.shape, max(seconds))
 
-    def _prepare(self, plan: SchedulerOutput) -> PreparedStep:
-        self._tiers.flush()
-        if self._drafter and (drafting := [work for work in plan.work if work.draft.model_until]):
-            self.mail.deliver()
-            self._drafter.fill(drafting, self._open, self._wait)
-        return PreparedStep(plan, self.pipeline, self._open)
-
-    def _submit(self, planned: PreparedStep) -> None:
-        planned.flight.submit()
-        self._in_flight.append(planned)
-        self.tally.steps += 1
-        self.tally.most_in_flight = max(self.tally.most_in_flight, len(self._in_flight))
-
-    # And its way back.
-
-    def _land(self, planned: PreparedStep, tokens: list[int]) -> None:
-        logits, self.last_landing = planned.flight.logits(), time.monotonic()
-        for work, sample in zip(planned.plan.work, planned.samples.values(), strict=True):
-            accepted, scored = 0, planned.scored.get(work.sequence)
-            if min(tokens[scored.start : scored.stop] if scored else [tokens[sample]]) < 0:
-                self._spoil(work)
-            elif generation := self._open.get(work.sequence):
-                if scored and work.sequence.scoring:
-                    generation.score(work.first, map(logits.__getitem__, scored))
-                    for sequence in generation.share_scores():
-                        self._roster.add(sequence)
-                if work.answers:
-                    accepted = self._answer(generation, work, tokens, logits, sample)
-            if work.first < (prompt := work.sequence.prompt_length):
-                self.tally.computed_prompt_tokens += min(work.end, prompt) - work.first
-            self._roster.land(work, accepted)
-        seconds = planned.flight.stage_seconds()
-        self.tally.landed(seconds)
-        if self.scheduler.costs.is_curious(planned.plan.load):
-            self.scheduler.costs.observe(planned.plan.load, max(seconds))
-
-    def _answer(
+    def _append_tokens(
         self,
-        generation: ChoiceState,
-        work: ScheduledChunk,
+        state: RequestState,
+        choice: ChoiceState,
+        chunk: ScheduledChunk,
         tokens: list[int],
         logits: dict[int, np.ndarray],
-        sample: int,
+        row: int,
     ) -> int:
-        """Each row's token counts if the drafts before it were what their own rows chose. Returns those drafts."""
-        drafts, accepted, before = work.draft.tokens, 0, len(work.sequence.tokens)
-        generation.drafted += len(drafts)
-        while (token := tokens[sample + accepted]) >= 0:
+        """Append sampled tokens for as long as they equal the chunk's drafts. Returns the accepted drafts."""
+        drafts, accepted, before = chunk.draft.tokens, 0, len(choice.tokens)
+        choice.num_drafted += len(drafts)
+        while (token := tokens[row + accepted]) >= 0:
             if is_hit := accepted < len(drafts) and token == drafts[accepted]:
-                generation.accepted += 1
+                choice.num_accepted += 1
             try:
-                is_last = generation.accept(
-                    token, logits[sample + accepted] if generation.wants_logits else None
-                )
+                delta = choice.append(token, logits[row + accepted] if choice.wants_logits else None)
             except RequestError as error:
-                self._fail(generation.job, error)
+                self._fail(state, error)
                 break
-            if is_last:
-                self._leave(generation)
-            if generation.turned or is_last or not is_hit:
+            state.pending_outputs.append(delta)
+            if choice.is_finished:
+                self._release(choice)
+                self._finish_choices(state, 1)
+            if choice.mask_changed or choice.is_finished or not is_hit:
                 # A token after which the answer goes on must be left for the next step to compute.
-                accepted += is_hit and is_last
+                accepted += is_hit and choice.is_finished
                 break
             accepted += 1
         else:
-            self._spoil(work)
-        self.tally.answered(
-            generation, len(work.sequence.tokens) - before, len(drafts), accepted, self.last_landing
-        )
-        self.mail.post(generation.job)
-        if drafts and self._chooser:
-            self._chooser.learn(work, accepted)
+            self._invalidate(choice)
+        added = len(choice.tokens) - before
+        self.stats.record_tokens(state, choice, added, len(drafts), accepted, self._last_step_time)
+        self._queue_outputs(state)
+        if drafts:
+            self._speculation.observe(chunk, accepted)
         return accepted
 
-    def _spoil(self, work: ScheduledChunk) -> None:
-        self._roster.remove(work.sequence, spoiled=True)
-        if generation := self._open.get(work.sequence):
-            self._fail(generation.job, RequestError(_NOT_FINITE))
+    def _invalidate(self, choice: ChoiceState) -> None:
+        self.kv_manager.remove(choice, invalidate=True)
+        if state := self._request_of.get(choice):
+            self._fail(state, RequestError(_NOT_FINITE))
 
-    # Requests.
+    # Adding and removing requests.
 
-    def _read(self, letter: Letter) -> None:
-        if callable(letter):
-            letter()
-            return
-        order, job = letter
-        if order == "start":
-            job.bind()
-            self._open |= {each.sequence: each for each in job.choices if not each.is_finished}
-            self._enqueue(job)
-            if self.mail.ended:
-                self._fail(job, self.mail.ended)
-        elif order == "cancel":
-            self._drop(job)
-            job.release()
-        elif order == "pause":
-            for sequence in self._open_of(job):
-                self._roster.remove(sequence)
-        else:
-            self._enqueue(job)
+    def _add(self, state: RequestState) -> None:
+        self._request_of |= {choice: state for choice in state.choices if not choice.is_finished}
+        self._resume(state)
 
-    def _open_of(self, job: RequestState) -> list[Sequence]:
-        return [each.sequence for each in job.choices if each.sequence in self._open]
+    def _resume(self, state: RequestState) -> None:
+        """One choice computes the prompt's logprobs. The others wait for those, and then share its pages."""
+        choices = self._unfinished(state)
+        waiting = [choice for choice in choices if choice.wants_prompt_logits][1:]
+        for choice in choices:
+            if not choice.running and choice not in waiting:
+                self.kv_manager.add(choice)
 
-    def _enqueue(self, job: RequestState) -> None:
-        """One choice scores the prompt. The others wait for its scores, and then share its pages."""
-        sequences = self._open_of(job)
-        scorer = next((sequence for sequence in sequences if sequence.scoring), None)
-        for sequence in sequences:
-            if not sequence.running and (sequence is scorer or not sequence.scoring):
-                self._roster.add(sequence)
+    def _pause(self, state: RequestState) -> None:
+        for choice in self._unfinished(state):
+            self.kv_manager.remove(choice)
 
-    def _leave(self, generation: ChoiceState) -> None:
-        """The one way out, for finished, failed and cancelled choices alike."""
-        del self._open[generation.sequence]
-        self._roster.remove(generation.sequence)
-        self.mail.closed_one(generation.job)
-        if self._chooser:
-            self._chooser.leave(generation.sequence)
+    def _remove(self, state: RequestState) -> None:
+        for choice in self._unfinished(state):
+            self._release(choice)
 
-    def _drop(self, job: RequestState) -> None:
-        for generation in job.choices:
-            if generation.sequence in self._open:
-                self._leave(generation)
+    def _unfinished(self, state: RequestState) -> list[ChoiceState]:
+        return [choice for choice in state.choices if choice in self._request_of]
 
-    def _fail(self, job: RequestState, error: InfcError) -> None:
-        job.unsent.append(type(error)(str(error)))
-        self._drop(job)
-        self.mail.post(job)
+    def _release(self, choice: ChoiceState) -> None:
+        """Every choice leaves through here, whether it finished, failed or was aborted."""
+        del self._request_of[choice]
+        self.kv_manager.remove(choice)
+        self._speculation.release(choice)
 
-    def _end(self, reason: InfcError, orderly: bool = True) -> None:
-        self.mail.end(reason)
-        reason = self.mail.ended if orderly and self.mail.ended else reason
-        for job in dict.fromkeys(generation.job for generation in self._open.values()):
-            if orderly:
-                self._fail(job, reason)
-            else:
-                # The scheduler's state may be what failed.
-                job.unsent.append(type(reason)(str(reason)))
-                job.open = 0
-                self.mail.post(job)
-        self._open.clear()
 
-    def statistics_soon(self) -> Future[Statistics]:
-        return self.mail.ask(partial(self.tally.statistics, self._roster))
+def _resolve(future: Future[_Result], function: Callable[[], _Result]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)

@@ -1,73 +1,138 @@
-"""A plan made into a step that the devices can run."""
+"""Turns the scheduler's output into a step of tokens, pages and sampling settings, and gives it to the executor."""
 
 import time
 from array import array
-from collections.abc import Mapping
-from typing import Literal
+from collections import deque
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Literal, NamedTuple, cast
 
 from infc.artifact.step import Chunk, SamplingMetadata, Step
-from infc.runtime.executor.base import Executor
-from infc.runtime.generation.request_state import ChoiceState
+from infc.errors import WeightsChanged
+from infc.runtime.cache.tiers import TieredCache, TieredCacheGroup
+from infc.runtime.core.statistics import StatsCollector
+from infc.runtime.executor.base import Executor, StepHandle
+from infc.runtime.generation.request_state import ChoiceState, RequestState
 from infc.runtime.scheduling.scheduler import SchedulerOutput
-from infc.runtime.scheduling.sequence import Sequence
+from infc.runtime.speculation.policy import SpeculationPolicy
 
-_ONLY_A_CHECK = SamplingMetadata()
+_CHECK_ONLY = SamplingMetadata()
 """Every chunk samples, even in mid-prompt: finite logits show that its pages are fit to be shared."""
-_AWAITED = array("i", [0])
+_PLACEHOLDER = array("i", [0])
 
 
-class PreparedStep:
+class PreparedStep(NamedTuple):
+    """A step that the executor has encoded, and which of its rows belong to which choice."""
+
+    output: SchedulerOutput
+    handle: StepHandle
+    sampled_rows: dict[ChoiceState, int]
+    """For each chunk in turn, the sampled row of its last known token. Those of its drafts follow."""
+    prompt_rows: dict[ChoiceState, range]
+    """The sampled rows of the prompts whose logprobs are wanted."""
+    placeholders: dict[ChoiceState, int]
+    """The input rows whose tokens the step before has yet to sample."""
+
+
+class ModelRunner:
+    """Prepares and submits steps, and keeps those that are in flight."""
+
     def __init__(
-        self, plan: SchedulerOutput, executor: Executor, choices: Mapping[Sequence, ChoiceState]
+        self,
+        executor: Executor,
+        transfers: TieredCache | TieredCacheGroup,
+        speculation: SpeculationPolicy,
+        stats: StatsCollector,
+        request_of: Mapping[ChoiceState, RequestState],
+        send_outputs: Callable[[], None],
     ) -> None:
-        """A sequence with no generation has ended since it was planned."""
-        self.plan = plan
-        self.samples: dict[Sequence, int] = {}
-        """The sampled row of each sequence's last known token. Those of its drafts follow."""
-        self.scored: dict[Sequence, range] = {}
-        """The sampled rows of the prompts whose logprobs are wanted."""
-        self._awaited: list[tuple[int, ChoiceState]] = []
-        """The rows whose tokens the step before will give."""
-        chunks, row, sample = [], 0, 0
-        logit_rows: list[int] = []
-        for sequence, first, end, answers, (drafts, _), tail in plan.work:
-            generation, tokens = choices.get(sequence), sequence.tokens[first:end]
-            how, earlier = _ONLY_A_CHECK, []
-            if generation:
-                generation.job.first_step = generation.job.first_step or time.monotonic()
-                if not tokens:
-                    self._awaited.append((row, generation))
-                if sequence.scoring:
-                    earlier = [_ONLY_A_CHECK] * (end - first - 1)
-                    self.scored[sequence] = range(sample, sample + end - first)
-                if sequence.scoring or (answers and generation.wants_logits):
-                    logit_rows += range(sample, sample + len(earlier) + len(drafts) + 1)
-                if answers:
-                    how = generation.at(end)
-                if drafts:
-                    tokens.extend(drafts)
-                    *earlier, how = (
-                        how,
-                        *(generation.at(end + n, drafts[:n]) for n in range(1, len(drafts) + 1)),
-                    )
-            sample += len(earlier) + 1
-            self.samples[sequence] = sample - len(drafts) - 1
-            chunks.append(
-                Chunk(
-                    tokens or _AWAITED, first, sequence.pages, how, earlier, sequence.adapter, *(tail or ())
-                )
-            )
-            row += len(tokens) or 1
-        self.flight = executor.prepare(Step(chunks), logit_rows)
+        """A choice that is not in `request_of` has ended since it was scheduled."""
+        self._executor, self._transfers, self._speculation = executor, transfers, speculation
+        self._stats, self._request_of, self._send_outputs = stats, request_of, send_outputs
+        self.in_flight: deque[PreparedStep] = deque()
 
-    def complete(self, before: "PreparedStep", sampled: list[int]) -> Literal["ready", "stale", "useless"]:
-        """Give the step the tokens that it awaited. It is stale if one of them may change what can follow it."""
-        ended, may_change_mask = 0, False
-        for row, generation in self._awaited:
-            token = max(0, sampled[before.samples[generation.sequence]])
-            self.flight.set_token(row, token)
-            ended += token in generation.stop_tokens
-            may_change_mask = may_change_mask or bool(
-                generation.guide and generation.reader.may_change_mask(token)
-            )
-        return "useless" if ended == len(self.plan.work) else "stale" if may_change_mask else "ready"
+    @property
+    def has_free_stage(self) -> bool:
+        return len(self.in_flight) < len(self._executor.stage_infos)
+
+    def execute(self, output: SchedulerOutput) -> None:
+        self.submit(self.prepare(output))
+
+    def prepare(self, output: SchedulerOutput) -> PreparedStep:
+        self._transfers.flush()
+        if output.drafting:
+            self._speculation.fill(output.drafting, self._wait_for_draft)
+        chunks, row, sample = [], 0, 0
+        sampled_rows, prompt_rows, placeholders = {}, {}, {}
+        logit_rows: list[int] = []
+        for sequence, start, end, generates, (drafts, _, _), slots in output.chunks:
+            choice, tokens = cast(ChoiceState, sequence), sequence.tokens[start:end]
+            sampling, earlier = _CHECK_ONLY, []
+            if state := self._request_of.get(choice):
+                state.first_step_time = state.first_step_time or time.monotonic()
+                if not tokens:
+                    placeholders[choice] = row
+                if choice.wants_prompt_logits:
+                    earlier = [_CHECK_ONLY] * (end - start - 1)
+                    prompt_rows[choice] = range(sample, sample + end - start)
+                if choice.wants_prompt_logits or (generates and choice.wants_logits):
+                    logit_rows += range(sample, sample + len(earlier) + len(drafts) + 1)
+                if drafts:
+                    earlier = [choice.sampling_at(end + n, drafts[:n]) for n in range(len(drafts))]
+                    tokens.extend(drafts)
+                if generates:
+                    sampling = choice.sampling_at(end + len(drafts), drafts)
+            sample += len(earlier) + 1
+            sampled_rows[choice] = sample - len(drafts) - 1
+            tokens = tokens or _PLACEHOLDER
+            chunks.append(Chunk(tokens, start, choice.pages, sampling, earlier, choice.adapter, *slots or ()))
+            row += len(tokens)
+        handle = self._executor.prepare(Step(chunks), logit_rows)
+        return PreparedStep(output, handle, sampled_rows, prompt_rows, placeholders)
+
+    def submit(self, step: PreparedStep) -> None:
+        step.handle.submit()
+        self.in_flight.append(step)
+        self._stats.steps += 1
+        self._stats.max_in_flight = max(self._stats.max_in_flight, len(self.in_flight))
+
+    def submit_ahead(
+        self, step: PreparedStep, previous: PreparedStep, tokens: list[int]
+    ) -> Literal["submitted", "stale", "finished"]:
+        """Fill in the tokens that the previous step has sampled, and submit a step that was prepared without them.
+
+        It is not submitted if they finish all its choices, or make it stale by changing a grammar's mask.
+        """
+        finished, is_stale = 0, False
+        for choice, row in step.placeholders.items():
+            token = max(0, tokens[previous.sampled_rows[choice]])
+            step.handle.set_token(row, token)
+            finished += token in choice.stop_tokens
+            is_stale = is_stale or bool(choice.grammar_state and choice.parser.may_change_mask(token))
+        if finished == len(step.output.chunks):
+            return "finished"
+        if is_stale:
+            return "stale"
+        self.submit(step)
+        self._stats.steps_ahead += 1
+        return "submitted"
+
+    def wait(self, handle: StepHandle) -> list[int]:
+        # A wait for a card spins.
+        began = time.thread_time()
+        tokens = handle.wait()
+        self._stats.seconds_waited += time.thread_time() - began
+        return tokens
+
+    def drain(self) -> list[PreparedStep]:
+        """Wait for the steps in flight, whose results will not be used, and return them."""
+        steps, self.in_flight = list(self.in_flight), deque()
+        for step in steps:
+            with suppress(WeightsChanged):
+                step.handle.wait()
+        return steps
+
+    def _wait_for_draft(self, handle: StepHandle) -> list[int]:
+        """The last step's tokens go out first, so that drafting does not delay them."""
+        self._send_outputs()
+        return self.wait(handle)

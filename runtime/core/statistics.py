@@ -1,4 +1,4 @@
-"""What an engine counts."""
+"""The statistics that an engine reports, and the collector that counts them."""
 
 import time
 from bisect import bisect_left
@@ -7,7 +7,7 @@ from operator import add
 
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.runtime.executor.base import Executor, slot_bytes
-from infc.runtime.generation.request_state import ChoiceState
+from infc.runtime.generation.request_state import ChoiceState, RequestState
 from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
 
 HISTOGRAM_BOUNDS = tuple(round(scale * 10**power, 3) for power in range(-3, 2) for scale in (1, 2, 3, 5, 7))
@@ -33,7 +33,7 @@ class StageStatistics:
     seconds: float
     weight_bytes: int
     page_bytes: int
-    """Its share of each page."""
+    """The stage's share of each page."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class PoolStatistics:
 
 @dataclass(frozen=True)
 class Statistics:
-    """Counts since the start, and the state now."""
+    """An engine's counts since it started, and its state now."""
 
     steps: int
     steps_prepared_ahead: int
@@ -70,7 +70,7 @@ class Statistics:
     prompt_tokens: int
     cached_tokens: int
     computed_prompt_tokens: int
-    """These count with each step, whereas the two above count at a request's first token."""
+    """This grows with each step, whereas the two above grow at a request's first token."""
     answered_tokens: int
     drafted_tokens: int
     accepted_tokens: int
@@ -106,71 +106,74 @@ class WorkerStatistics:
 
 
 class StatsCollector:
-    """It belongs to the engine's thread."""
+    """Counts what an `EngineCore` does. Only the engine's thread uses it."""
 
-    def __init__(self, pipeline: Executor) -> None:
-        self.steps = self.steps_ahead = self.most_in_flight = 0
-        self.waited, self.computed_prompt_tokens = 0.0, 0
-        self._prompt = self._cached = self._answered = self._drafted = self._accepted = 0
+    def __init__(self, executor: Executor, kv_manager: KVCacheManager) -> None:
+        self._kv_manager = kv_manager
+        self.steps = self.steps_ahead = self.max_in_flight = 0
+        self.seconds_waited, self.computed_prompt_tokens = 0.0, 0
+        self._prompt = self._cached = self._generated = self._drafted = self._accepted = 0
         self._first_token, self._gaps = Histogram(), Histogram()
-        self._seconds = [0.0] * len(pipeline.stage_infos)
-        self._unit_bytes = {kind: slot_bytes(pipeline, kind) for kind in pipeline.pools}
-        program = pipeline.program
+        self._seconds = [0.0] * len(executor.stage_infos)
+        self._unit_bytes = {kind: slot_bytes(executor, kind) for kind in executor.pools}
+        program = executor.program
         self._stages = [
             (stage.device, program.weight_bytes(*stage.layers), program.page_bytes(*stage.layers))
-            for stage in pipeline.stage_infos
+            for stage in executor.stage_infos
         ]
 
-    def landed(self, seconds: list[float]) -> None:
-        self._seconds = list(map(add, self._seconds, seconds))
+    def record_step(self, stage_seconds: list[float]) -> None:
+        self._seconds = list(map(add, self._seconds, stage_seconds))
 
-    def answered(self, generation: ChoiceState, tokens: int, drafted: int, accepted: int, now: float) -> None:
-        """Tokens that one step gives share the time since the step before."""
-        self._answered += tokens
+    def record_tokens(
+        self, state: RequestState, choice: ChoiceState, tokens: int, drafted: int, accepted: int, now: float
+    ) -> None:
+        """Count the tokens that one step gave a choice. They share the time since the step before."""
+        self._generated += tokens
         if drafted:
             self._drafted, self._accepted = self._drafted + drafted, self._accepted + accepted
-        if tokens and generation.last_token_time:
-            self._gaps.add((now - generation.last_token_time) / tokens, tokens)
-        elif not (job := generation.job).first_token:
-            job.first_token = now
-            self._first_token.add(now - job.made)
-            self._prompt += generation.sequence.prompt_length
-            self._cached += generation.sequence.cached
-        generation.last_token_time = now
+        if tokens and choice.last_token_time:
+            self._gaps.add((now - choice.last_token_time) / tokens, tokens)
+        elif not state.first_token_time:
+            state.first_token_time = now
+            self._first_token.add(now - state.arrival_time)
+            self._prompt += choice.prompt_length
+            self._cached += choice.num_cached
+        choice.last_token_time = now
 
-    def statistics(self, kv_manager: KVCacheManager) -> Statistics:
-        tiers, pool = kv_manager.tiers, kv_manager.pool
+    def snapshot(self) -> Statistics:
+        manager, cache, pool = self._kv_manager, self._kv_manager.cache, self._kv_manager.pool
         # Shared pages are full, so only each sequence's own last pages have room, and those still being restored.
-        empty = PAGE_TOKENS * len(tiers.arriving) + sum(
-            PAGE_TOKENS * len(each.pages) - each.scheduled
-            for each in (*kv_manager.running, *kv_manager.leaving)
+        empty = PAGE_TOKENS * len(cache.arriving) + sum(
+            PAGE_TOKENS * len(each.pages) - each.num_scheduled
+            for each in (*manager.running, *manager.stopping)
         )
         return Statistics(
             steps=self.steps,
             steps_prepared_ahead=self.steps_ahead,
-            most_steps_in_flight=self.most_in_flight,
-            host_seconds=time.thread_time() - self.waited,
-            running=len(kv_manager.running),
-            waiting=len(kv_manager.waiting),
-            preemptions=kv_manager.preemptions,
+            most_steps_in_flight=self.max_in_flight,
+            host_seconds=time.thread_time() - self.seconds_waited,
+            running=len(manager.running),
+            waiting=len(manager.waiting),
+            preemptions=manager.preemptions,
             pages=pool.size,
             pages_in_use=len(pool.holders),
             tokens_in_use=PAGE_TOKENS * len(pool.holders) - empty,
             pages_cached=len(pool.idle),
-            pages_in_ram=len(tiers.in_ram),
-            pages_restored=tiers.counts["restored"],
-            pages_read_from_disk=tiers.counts["read"],
-            moving=kv_manager.moves.is_moving,
+            pages_in_ram=len(cache.in_ram),
+            pages_restored=cache.counts["restored"],
+            pages_read_from_disk=cache.counts["read"],
+            moving=manager.transfers.is_moving,
             prompt_tokens=self._prompt,
             cached_tokens=self._cached,
             computed_prompt_tokens=self.computed_prompt_tokens,
-            answered_tokens=self._answered,
+            answered_tokens=self._generated,
             drafted_tokens=self._drafted,
             accepted_tokens=self._accepted,
-            page_hits={tier: tiers.hits[tier] for tier in ("device", "ram", "disk", *tiers.hits)},
-            page_evictions={tier: tiers.evictions[tier] for tier in ("device", "ram")}
-            | {"disk": tiers.disk.evictions if tiers.disk else 0},
-            disk_bytes=tiers.disk.used if tiers.disk else 0,
+            page_hits={tier: cache.hits[tier] for tier in ("device", "ram", "disk", *cache.hits)},
+            page_evictions={tier: cache.evictions[tier] for tier in ("device", "ram")}
+            | {"disk": cache.disk.evictions if cache.disk else 0},
+            disk_bytes=cache.disk.used if cache.disk else 0,
             stages=[
                 StageStatistics(name, seconds, weights, page)
                 for (name, weights, page), seconds in zip(self._stages, self._seconds, strict=True)
@@ -185,6 +188,7 @@ class StatsCollector:
                     len(own.in_ram),
                     self._unit_bytes[kind],
                 )
-                for kind, own in kv_manager.other_pools.items()
+                for kind, own in manager.caches.items()
+                if own is not cache
             },
         )

@@ -1,4 +1,4 @@
-"""Where workers run: what a fleet needs of a cluster, and this process as a cluster of one machine."""
+"""The interface to the machines on which workers run, and this process as a cluster of one machine."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ class ClusterBackend(Protocol):
 
     def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]: ...
 
-    def start(self, artifact: Artifact, worker_config: WorkerConfig, progress: Progress) -> WorkerHandle: ...
+    def start(self, artifact: Artifact, config: WorkerConfig, progress: Progress) -> WorkerHandle: ...
 
     def close(self) -> None: ...
 
@@ -38,12 +38,9 @@ class LocalCluster:
     def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]:
         return [survey(self._platforms.values(), taken)]
 
-    def start(self, artifact: Artifact, worker_config: WorkerConfig, progress: Progress) -> WorkerHandle:
-        return Worker(
-            artifact,
-            worker_config,
-            loader_for(artifact, worker_config.assignments, self.platform(artifact), progress),
-        )
+    def start(self, artifact: Artifact, config: WorkerConfig, progress: Progress) -> WorkerHandle:
+        load = loader_for(artifact, config.assignments, self.platform(artifact), progress)
+        return Worker(artifact, config, load)
 
     def close(self) -> None:
         """Its workers hold all that there is to give back."""
@@ -52,14 +49,13 @@ class LocalCluster:
 def loader_for(
     artifact: Artifact, assignments: Sequence[DeviceAssignment], platform: Platform, progress: Progress
 ) -> Callable[..., Executor]:
-    """For a worker whose stages are all in this process."""
-    ordinals = {assignment.card.ordinal for assignment in assignments if assignment.card}
+    """The function that loads the executor of a worker whose stages are all in this process."""
+    ordinals = {each.card.ordinal for each in assignments if each.card}
     return partial(
         load_executor,
         artifact,
         platform,
-        threads=sum(assignment.threads for assignment in assignments if not assignment.card)
-        or assignments[0].threads,
+        threads=sum(each.threads for each in assignments if not each.card) or assignments[0].threads,
         progress=progress,
         ordinals=ordinals,
         sharers=-(-assignments[0].sharers // len(assignments)),

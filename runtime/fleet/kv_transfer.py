@@ -1,7 +1,11 @@
-"""A prompt's pages and states on their way from a prefill worker to the replica that will answer."""
+"""Moves a prompt's pages and states from a prefill worker to the replica that will answer it."""
 
+import logging
 import threading
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
@@ -19,101 +23,154 @@ from infc.runtime.fleet.messages import PrefillClient
 from infc.runtime.generation.request_state import RequestState
 from infc.runtime.requests.request import Request
 
-_PIECE_BYTES = 64 << 20
+_MAX_EXPORT_BYTES = 64 << 20
 """The most that one export carries. The prefill worker's steps wait while it is copied."""
-Ask = Callable[[Callable[[], Any]], Any]
-"""Gets an answer from the engine's thread."""
-
-
-class _Gap(NamedTuple):
-    """Between the furthest point that a replica has of a prompt, and its last page's end. Both count pages."""
-
-    held: int
-    point: int
-    lacking: dict[CacheKind, list[int]]
+_MAX_IMPORTS = 4
+"""The prompts of one replica that are with a prefill worker at once. Others wait for their turn."""
+_OWNER_FIELDS = {"model", "tenant", "cache_group", "cache_salt", "priority"}
+"""The fields of a request that decide whose cache and whose turn its prefill uses."""
+_Call = Callable[[Callable[[], Any]], Any]
+"""Runs a function on the engine's thread, and waits for its result."""
 
 
 class KVExporter:
-    """The prefill worker's side. It copies through RAM slots of its own, which no tier knows."""
+    """The prefill worker's side. It copies pages out through RAM slots of its own, which no tier knows."""
 
-    def __init__(self, stepper: EngineCore, ask: Ask, kind: CacheKind) -> None:
-        self._ask, self._pool = ask, stepper.scheduler.kv_manager.pools[kind].pool
-        self._transfer = PagePacker(stepper.pipeline, kind)
-        self._slots = stepper.pipeline.page_copier(_piece(self._transfer), kind)
+    def __init__(self, core: EngineCore, call: _Call, kind: CacheKind) -> None:
+        self._call, self._pool = call, core.kv_manager.caches[kind].pool
+        self._packer = PagePacker(core.executor, kind)
+        self._copier = core.executor.page_copier(_pages_per_export(self._packer), kind)
         self._lock = threading.Lock()
 
     def export(self, keys: Sequence[bytes]) -> np.ndarray:
         with self._lock:
-            count = self._ask(partial(self._copy, keys))
-            return self._transfer.pack(keys, list(map(self._slots.load, range(count))))
+            count = self._call(partial(self._copy, keys))
+            return self._packer.pack(keys, list(map(self._copier.load, range(count))))
 
     def _copy(self, keys: Sequence[bytes]) -> int:
-        found = takewhile(self._pool.by_key.__contains__, keys[: self._slots.slots])
+        found = takewhile(self._pool.by_key.__contains__, keys[: self._copier.slots])
         copies = (PageCopy(self._pool.by_key[key], slot, to_device=False) for slot, key in enumerate(found))
-        backed = list(takewhile(lambda copy: self._slots.reserve(copy.slot), copies))
-        self._slots.move(backed, before_next_step=False).finish()
-        return len(backed)
+        reserved = list(takewhile(lambda copy: self._copier.reserve(copy.slot), copies))
+        self._copier.move(reserved, before_next_step=False).finish()
+        return len(reserved)
+
+
+class KVImport(NamedTuple):
+    """A request that waits for its prompt's pages."""
+
+    id: int
+    state: RequestState
+    prefill: PrefillClient
+    is_wanted: Callable[[], bool]
+    on_done: Callable[[], None]
+    """It is always called, on any thread and whatever has arrived."""
 
 
 class KVImporter:
-    """The replica's side. Whatever does not arrive is a miss, which the replica computes."""
+    """The replica's side. Whatever does not arrive is a cache miss, which the replica computes."""
 
-    def __init__(self, stepper: EngineCore, ask: Ask, inbox: KVReceiver) -> None:
-        self._ask, self._roster, self._inbox = ask, stepper.scheduler.kv_manager, inbox
-        self._transfers = {kind: PagePacker(stepper.pipeline, kind) for kind in self._roster.pools}
+    def __init__(self, core: EngineCore, call: _Call, receiver: KVReceiver) -> None:
+        self._core, self._call, self._receiver = core, call, receiver
+        self._packers = {kind: PagePacker(core.executor, kind) for kind in core.kv_manager.caches}
+        self._threads, self._lock = ThreadPoolExecutor(_MAX_IMPORTS, "infc-importer"), threading.Lock()
+        self._waiting: list[KVImport] = []
+        self._running: Counter[str | None] = Counter()
+        """The imports under way, by tenant."""
+        self._received: dict[int, list[PageName]] = {}
 
-    def fetch(self, number: int, job: RequestState, reader: PrefillClient, received: list[PageName]) -> None:
-        """It blocks until the pages are in the inbox, and lists them in `received`."""
-        request, keys = job.request, job.choices[0].sequence.keys
-        if not (gap := self._ask(partial(self.gap, job, reader))):
+    def start(self, task: KVImport) -> None:
+        self._core.input_queue.put(partial(self._enqueue, task))
+
+    def release(self, id: int) -> None:
+        """Drop the pages that came for a request, which has taken them by now or never will."""
+        self._receiver.drop(self._received.pop(id, ()))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _enqueue(self, task: KVImport) -> None:
+        """A prompt that is mostly cached must not queue behind those that are not."""
+        if self._core.health().stopped or not self._missing(task):
+            task.on_done()
             return
-        held, point, lacking = gap
-        # A token past the last page makes that page's end a point to resume at.
-        tokens = job.prompt.tokens[: point * PAGE_TOKENS + 1]
-        whose = {name: getattr(request, name) for name in ("model", "tenant", "cache_group", "priority")}
-        reading = reader.worker.read(
-            number,
-            Request(prompt=[0], max_tokens=1, **whose),
-            TokenizedPrompt(tokens, landmarks=job.prompt.landmarks),
+        with self._lock:
+            self._waiting.append(task)
+        self._threads.submit(self._run_next)
+
+    def _run_next(self) -> None:
+        """As in the batch, the turn goes to the best priority, and then to the tenant that has fewest."""
+
+        def turn(task: KVImport) -> tuple[int, int]:
+            return task.state.request.priority, self._running[task.state.request.tenant]
+
+        with self._lock:
+            self._waiting.remove(task := min(self._waiting, key=turn))
+            self._running += (own := Counter([task.state.request.tenant]))
+        received = self._received[task.id] = []
+        began = time.monotonic()
+        try:
+            if task.is_wanted():
+                self._fetch(task, received)
+        except Exception as error:
+            if task.is_wanted() and not self._core.health().stopped:
+                logging.getLogger("infc").warning("A replica reads a prompt by itself. %s", error)
+        task.state.first_step_time = began if received else 0.0
+        task.on_done()
+        with self._lock:
+            self._running -= own
+
+    def _fetch(self, task: KVImport, received: list[PageName]) -> None:
+        """Have the prompt prefilled, put its pages in the receiver, and list them in `received`."""
+        if not (found := self._call(partial(self._missing, task))):
+            return
+        (held, end, missing), state = found, task.state
+        # A token past the last page makes that page's end a checkpoint.
+        prompt = TokenizedPrompt(
+            state.prompt.tokens[: end * PAGE_TOKENS + 1], landmarks=state.prompt.landmarks
         )
-        if not reading:
+        request = Request(prompt=[0], max_tokens=1, **state.request.model_dump(include=_OWNER_FIELDS))
+        if not (result := task.prefill.worker.prefill(task.id, request, prompt)):
             return
-        for sequence in (generation.sequence for generation in job.choices):
-            sequence.most_cached = min(sequence.most_cached, max(held * PAGE_TOKENS, reading.cached_tokens))
-        for kind, indexes in lacking.items():
-            pages = self._pages(reader, kind, [reading.keys[index] for index in indexes])
+        for choice in state.choices:
+            choice.max_cached = min(choice.max_cached, max(held * PAGE_TOKENS, result.cached_tokens))
+        for kind, indexes in missing.items():
+            pages = self._pages(task.prefill, kind, [result.keys[index] for index in indexes])
             for index, page in zip(indexes, pages, strict=False):
-                if page is None or not job.open or not self._inbox.put(name := (kind, keys[index]), page):
+                name = kind, state.choices[0].keys[index]
+                if page is None or not task.is_wanted() or not self._receiver.put(name, page):
                     break
                 received.append(name)
 
     def _pages(
-        self, reader: PrefillClient, kind: CacheKind, keys: list[bytes]
+        self, prefill: PrefillClient, kind: CacheKind, keys: list[bytes]
     ) -> Iterator[np.ndarray | None]:
-        transfer = self._transfers[kind]
-        while keys and len(files := reader.worker.export(kind, keys[: _piece(transfer)])):
-            yield from map(transfer.unpack, keys, files)
+        packer = self._packers[kind]
+        while keys and len(files := prefill.worker.export(kind, keys[: _pages_per_export(packer)])):
+            yield from map(packer.unpack, keys, files)
             keys = keys[len(files) :]
 
-    def gap(self, job: RequestState, reader: PrefillClient) -> _Gap | None:
-        """None if it is too small for a prefill worker. For the engine's thread."""
-        kv_manager, keys = self._roster, job.choices[0].sequence.keys
-        point = (min(len(job.prompt.tokens), reader.max_context - 1) - 1) // PAGE_TOKENS
+    def _missing(self, task: KVImport) -> tuple[int, int, dict[CacheKind, list[int]]] | None:
+        """The page at which the replica could resume, the page up to which to prefill, and the pages that it lacks.
 
-        def has(tiers: TieredCache, index: int) -> bool:
-            return tiers.holds(keys[index])
+        None if those are too few for a prefill worker. It runs on the engine's thread.
+        """
+        manager, keys = self._core.kv_manager, task.state.choices[0].keys
+        end = (min(len(task.state.prompt.tokens), task.prefill.max_context - 1) - 1) // PAGE_TOKENS
 
-        run = len(list(takewhile(partial(has, kv_manager.tiers), range(point))))
-        points = (each for each in range(run, 0, -1) if all(has(*need) for need in kv_manager.tail(each)))
-        if (point - (held := next(points, 0))) * PAGE_TOKENS < reader.least_tokens:
+        def has(cache: TieredCache, index: int) -> bool:
+            return cache.holds(keys[index])
+
+        run = len(list(takewhile(partial(has, manager.cache), range(end))))
+        points = (at for at in range(run, 0, -1) if all(has(*need) for need in manager.checkpoint_needs(at)))
+        if (end - (held := next(points, 0))) * PAGE_TOKENS < task.prefill.min_tokens:
             return None
-        needs = [*((kv_manager.tiers, index) for index in range(run, point)), *kv_manager.tail(point)]
-        lacking = {
-            kind: [index for own, index in needs if own is tiers and not has(own, index)]
-            for kind, tiers in kv_manager.pools.items()
+        needs = [*((manager.cache, index) for index in range(run, end)), *manager.checkpoint_needs(end)]
+        missing = {
+            kind: [index for own, index in needs if own is cache and not has(own, index)]
+            for kind, cache in manager.caches.items()
         }
-        return _Gap(held, point, lacking)
+        return held, end, missing
 
 
-def _piece(transfer: PagePacker) -> int:
-    return max(1, min(4 * MAX_COPIES, _PIECE_BYTES // max(1, transfer.bytes)))
+def _pages_per_export(packer: PagePacker) -> int:
+    return max(1, min(4 * MAX_COPIES, _MAX_EXPORT_BYTES // max(1, packer.bytes)))

@@ -1,19 +1,16 @@
-"""Places and starts a fleet's workers, and the dispatcher before them."""
+"""Places and starts a fleet's workers, and the replica client in front of them."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
 
 from infc.artifact.reader import Artifact
-from infc.artifact.step import MAX_SEQUENCES
 from infc.errors import InfcError
-from infc.runtime.config import DEFAULT_DISK_BYTES, EngineConfig, Spread, size_in_bytes
-from infc.runtime.core.builder import corpus_for
-from infc.runtime.core.client import Mail
-from infc.runtime.devices.registry import Driver, DriverMaker
-from infc.runtime.fleet.cluster_backend import ClusterBackend, LocalCluster
+from infc.runtime.config import EngineConfig
+from infc.runtime.fleet.cluster_backend import ClusterBackend
 from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
 from infc.runtime.fleet.placement import DeviceAssignment, ResourceRequest, place
 from infc.runtime.fleet.replica_client import ReplicaClient
@@ -21,152 +18,139 @@ from infc.runtime.fleet.same_model import check_match
 from infc.runtime.fleet.supervisor import WorkerSupervisor
 from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.loading.migration import open_artifact
+from infc.runtime.speculation.ngram_index import NgramIndex
 from infc.tokenizer.codec import TextCodec
 from infc.utils.paths import user_path
 from infc.utils.progress import Progress
 
 
 @dataclass(eq=False)
-class _Post:
-    """A place in the fleet, which one worker after another fills."""
+class WorkerSlot:
+    """A place in the fleet. When its worker stops, another is started in it."""
 
     name: str
     is_replica: bool
     artifact: Artifact
-    worker_config: WorkerConfig
+    config: WorkerConfig
 
 
-def launch(
+def launch_fleet(
     artifact: Artifact,
-    options: EngineConfig,
-    spread: Spread,
-    driver: Driver | DriverMaker | None,
-    cpu_fallback: bool,
+    config: EngineConfig,
+    corpus: NgramIndex | None,
+    open_cluster: Callable[[list[Artifact]], ClusterBackend],
     progress: Progress,
-) -> tuple[ReplicaClient, InputProcessor]:
-    posts = _posts(artifact, options, spread, progress)
+) -> ReplicaClient:
+    """`open_cluster` gets each worker's artifact."""
+    slots = _slots(artifact, config, corpus, progress)
     with ExitStack() as resources, ExitStack() as undo:
-        artifacts = [post.artifact for post in posts]
-        site = _open_site(spread.cluster, artifacts, options.device, driver, cpu_fallback, progress)
-        staff = _Staff(resources.enter_context(closing(site)), posts, options.threads)
-        workers = staff.start_all(progress, undo)
-        members = [
-            WorkerSupervisor(post.name, post.is_replica, worker, partial(staff.restart, post))
-            for post, worker in zip(posts, workers, strict=True)
+        cluster = resources.enter_context(closing(open_cluster([slot.artifact for slot in slots])))
+        launcher = WorkerLauncher(cluster, slots, config.threads)
+        supervisors = [
+            WorkerSupervisor(slot.name, slot.is_replica, worker, partial(launcher.restart, slot))
+            for slot, worker in zip(slots, launcher.start_all(progress, undo), strict=True)
         ]
-        context = min(member.link.capacity.max_context for member in members if member.is_replica)
-        setting = InputProcessor(TextCodec(artifact), artifact.manifest, context, artifact.checksum.encode())
-        mail = Mail((options.max_batch or MAX_SEQUENCES) * spread.replicas + options.max_queue)
-        dispatcher = ReplicaClient(members, mail, spread.prefill_from, resources.pop_all())
+        context = min(each.connection.info.max_context for each in supervisors if each.is_replica)
+        processor = InputProcessor(
+            TextCodec(artifact), artifact.manifest, context, artifact.checksum.encode()
+        )
+        client = ReplicaClient(processor, config, supervisors, resources.pop_all())
         undo.pop_all()
-    return dispatcher, setting
+    return client
 
 
-def _posts(artifact: Artifact, options: EngineConfig, spread: Spread, progress: Progress) -> list[_Post]:
-    prefill = None if spread.prefill is None else open_artifact(user_path(spread.prefill), (), progress)
-    if prefill:
+def _slots(
+    artifact: Artifact, config: EngineConfig, corpus: NgramIndex | None, progress: Progress
+) -> list[WorkerSlot]:
+    prefill_slots, identity = [], None
+    if config.prefill is not None:
+        prefill = open_artifact(user_path(config.prefill), (), progress)
         prefill.weights_from = artifact.weights_from if prefill.manifest.links else []
         check_match(artifact, prefill)
-    corpus = corpus_for(artifact, options, progress)
-    # Replicas keep a prefill worker's pages too, and their keys do not say whether it had cards.
-    sender = prefill.identity(batch_invariant=False) if prefill else None
-    worker_config = WorkerConfig(options, (), corpus, sender, spread.step_timeout)
-    posts = [
-        _Post(
-            f"replica-{index + 1}",
-            True,
-            artifact,
-            replace(worker_config, options=_share(options, index, spread)),
+        # Replicas keep a prefill worker's pages too, and their keys do not say whether it had cards.
+        identity = prefill.identity(batch_invariant=False)
+        own = replace(
+            config,
+            speculate="off",
+            ngram_corpus=(),
+            disk_cache=None,
+            disk_cache_size=None,
+            disk_cache_key=None,
         )
-        for index in range(spread.replicas)
-    ]
-    reading = replace(
-        options, speculate="off", ngram_corpus=(), disk_cache=None, disk_cache_size=None, disk_cache_key=None
-    )
-    worker_config = WorkerConfig(reading, (), None, None, spread.step_timeout)
-    return posts + [
-        _Post(f"prefill-{index + 1}", False, prefill, worker_config)
-        for index in range(spread.prefill_workers)
-        if prefill
-    ]
+        prefill_slots = [
+            WorkerSlot(f"prefill-{index + 1}", False, prefill, WorkerConfig(own))
+            for index in range(config.prefill_workers)
+        ]
+    return [
+        WorkerSlot(
+            f"replica-{index + 1}", True, artifact, WorkerConfig(_share(config, index), corpus, identity)
+        )
+        for index in range(config.replicas)
+    ] + prefill_slots
 
 
-def _share(options: EngineConfig, index: int, spread: Spread) -> EngineConfig:
-    """A folder has one owner. The first replica keeps the one that a lone engine has filled."""
-    if not options.disk_cache:
-        return options
-    cap, folder = size_in_bytes(options.disk_cache_size), user_path(options.disk_cache).absolute()
+def _share(config: EngineConfig, index: int) -> EngineConfig:
+    """Give a replica its own part of the disk cache. The first keeps the folder that a lone engine has filled."""
+    if not config.disk_cache:
+        return config
+    folder = user_path(config.disk_cache).absolute()
     return replace(
-        options,
+        config,
         disk_cache=folder / f"replica-{index + 1}" if index else folder,
-        disk_cache_size=(DEFAULT_DISK_BYTES if cap is None else cap) // spread.replicas,
+        disk_cache_size=config.disk_cache_bytes // config.replicas,
     )
 
 
-def _open_site(
-    address: str | None,
-    artifacts: list[Artifact],
-    device: str,
-    driver: Driver | DriverMaker | None,
-    cpu_fallback: bool,
-    progress: Progress,
-) -> ClusterBackend:
-    if address is None:
-        return LocalCluster(device, driver(artifacts) if callable(driver) else driver, cpu_fallback)
-    if not (driver is None or callable(driver)):
-        raise InfcError("A driver belongs to one process. For a cluster, give a function that makes one.")
-    from infc.runtime.cluster import join
+class WorkerLauncher:
+    """Assigns devices to the slots, and starts their workers on the cluster."""
 
-    return join(address, artifacts, device, driver, progress)
-
-
-class _Staff:
-    def __init__(self, site: ClusterBackend, posts: list[_Post], threads: int | None) -> None:
-        self._site, self._threads, self._lock = site, threads, threading.Lock()
-        self._needs = {
-            post: ResourceRequest(post.name, post.artifact.manifest, site.platform(post.artifact))
-            for post in posts
+    def __init__(self, cluster: ClusterBackend, slots: list[WorkerSlot], threads: int | None) -> None:
+        self._cluster, self._threads, self._lock = cluster, threads, threading.Lock()
+        self._requests = {
+            slot: ResourceRequest(slot.name, slot.artifact.manifest, cluster.platform(slot.artifact))
+            for slot in slots
         }
-        self._seats: dict[_Post, tuple[DeviceAssignment, ...]] = {}
+        self._assigned: dict[WorkerSlot, tuple[DeviceAssignment, ...]] = {}
 
     def start_all(self, progress: Progress, undo: ExitStack) -> list[WorkerHandle]:
-        """All at once, since each reads its own weights on its own devices. One that fails stops the others."""
-        assignments = place(list(self._needs.values()), self._site.machines([]), [], self._threads)
-        self._seats = dict(zip(self._needs, assignments, strict=True))
+        """Start all at once, since each loads its own weights on its own devices. One that fails stops the others."""
+        placed = place(list(self._requests.values()), self._cluster.machines([]), [], self._threads)
+        self._assigned = dict(zip(self._requests, placed, strict=True))
         faults: list[BaseException] = []
 
-        def report(post: _Post, task: str, done: int, total: int) -> None:
+        def report(slot: WorkerSlot, task: str, done: int, total: int) -> None:
             with self._lock:
                 if faults:
                     raise InfcError("Another worker could not start.")
                 if task:
-                    progress(f"{post.name}: {task}", done, total)
+                    progress(f"{slot.name}: {task}", done, total)
 
-        def start(post: _Post) -> WorkerHandle:
+        def start(slot: WorkerSlot) -> WorkerHandle:
             try:
-                worker = self._start(post, partial(report, post))
+                worker = self._start(slot, partial(report, slot))
             except Exception as fault:
                 faults.append(fault)
                 raise
             undo.callback(worker.close)
             return worker
 
-        with ThreadPoolExecutor(len(self._needs), "infc-starter") as pool:
+        with ThreadPoolExecutor(len(self._requests), "infc-starter") as pool:
             try:
-                return list(pool.map(start, self._needs))
+                return list(pool.map(start, self._requests))
             except BaseException as fault:
                 faults.append(fault)
         raise faults[0]
 
-    def restart(self, post: _Post, progress: Progress) -> WorkerHandle:
-        """Wherever there is room now."""
+    def restart(self, slot: WorkerSlot, progress: Progress) -> WorkerHandle:
+        """Start a slot's worker again, wherever there is room now."""
         with self._lock:
-            self._seats.pop(post, None)
-            taken = [assignment for assignments in self._seats.values() for assignment in assignments]
-            [self._seats[post]] = place([self._needs[post]], self._site.machines(taken), taken, self._threads)
-        return self._start(post, progress)
+            self._assigned.pop(slot, None)
+            taken = [each for own in self._assigned.values() for each in own]
+            machines = self._cluster.machines(taken)
+            [self._assigned[slot]] = place([self._requests[slot]], machines, taken, self._threads)
+        return self._start(slot, progress)
 
-    def _start(self, post: _Post, progress: Progress) -> WorkerHandle:
-        return self._site.start(
-            post.artifact, replace(post.worker_config, assignments=self._seats[post]), progress
+    def _start(self, slot: WorkerSlot, progress: Progress) -> WorkerHandle:
+        return self._cluster.start(
+            slot.artifact, replace(slot.config, assignments=self._assigned[slot]), progress
         )

@@ -1,6 +1,6 @@
-"""What passes between the dispatcher and its workers. All of it can be pickled."""
+"""The interface between the replica client and a worker, and the messages that cross it. All can be pickled."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -15,86 +15,86 @@ from infc.runtime.generation.request_state import DeltaOrError, ResumeState
 from infc.runtime.requests.outputs import Usage
 from infc.runtime.requests.request import Request
 from infc.runtime.speculation.ngram_index import NgramIndex
+from infc.targets.traits import DeviceTraits
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What a worker is started with."""
-
-    options: EngineConfig
-    assignments: tuple[DeviceAssignment, ...]
-    corpus: NgramIndex | None
-    prefill: str | None
-    """The checksum of the artifact whose pages it is to take."""
-    step_timeout: float
+    engine: EngineConfig
+    corpus: NgramIndex | None = None
+    prefill_identity: str | None = None
+    """Identifies the prefill artifact whose pages the worker is to take."""
+    assignments: tuple[DeviceAssignment, ...] = ()
 
 
 class WorkerInfo(NamedTuple):
     max_context: int
     cached_pages: int
-    """On its devices and in RAM."""
-    uses_cards: bool
+    """How many pages its devices and its RAM tier can hold."""
+    device_traits: Collection[DeviceTraits]
     processes: tuple[tuple[str, int], ...] = ()
 
 
 class PrefillResult(NamedTuple):
-    """A prompt that a prefill worker has read."""
+    """The keys under which a prefill worker has a prompt's pages, and how much of it was cached there already."""
 
     keys: list[bytes]
     cached_tokens: int
 
 
 class PrefillClient(NamedTuple):
+    """A prefill worker that a replica may use for a request."""
+
     worker: "WorkerHandle"
     max_context: int
-    least_tokens: int
-    """Fewer are not worth the journey."""
+    min_tokens: int
+    """Fewer uncached tokens are not worth the transfer."""
 
 
 @dataclass(frozen=True)
 class WorkerRequest:
-    number: int
+    id: int
     request: Request
-    """With a seed and a length, so that every worker gives it the same answer."""
+    """It has a seed and a length, so that every worker gives it the same answer."""
     prompt: TokenizedPrompt
-    answered: Sequence[ResumeState]
+    progress: Sequence[ResumeState]
     """By choice, for a request that another worker had begun."""
     age: float
     is_counted: bool
     """Whether its first token is in the statistics already, or must stay out of them."""
-    reader: PrefillClient | None
+    prefill: PrefillClient | None
 
 
 WorkerMessage = WorkerRequest | int
-"""A ticket's number cancels it."""
+"""A request to start, or the id of one to abort."""
 
 
 class WorkerOutput(NamedTuple):
-    number: int
-    items: list[DeltaOrError]
+    id: int
+    outputs: Sequence[DeltaOrError]
     usages: list[Usage]
-    """So far, by choice."""
-    steps_age: float
-    """The seconds since its first step."""
+    """The counts so far, by choice."""
+    seconds_running: float
+    """The time since the request's first step."""
 
 
 class WorkerHandle(Protocol):
-    """Any thread may call it. A worker that has stopped, or cannot be reached, raises an InfcError."""
+    """A worker here or on another machine, for any thread. One that has stopped or is lost raises an InfcError."""
 
-    def capacity(self) -> WorkerInfo: ...
+    def info(self) -> WorkerInfo: ...
 
-    def post(self, letters: Sequence[WorkerMessage]) -> None: ...
+    def send(self, messages: Sequence[WorkerMessage]) -> None: ...
 
-    def collect(self) -> list[WorkerOutput]:
-        """For one thread only. It waits for news, but not for more than a second."""
+    def receive(self) -> list[WorkerOutput]:
+        """Wait for outputs, but not for more than a second. Only one thread may call it."""
 
     def statistics(self) -> Statistics: ...
 
-    def read(self, number: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
-        """None if the ticket with that number is cancelled."""
+    def prefill(self, id: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
+        """Compute a prompt's pages. Returns None if the request with that id is aborted."""
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
-        """The files of those pages, up to the first that it no longer has."""
+        """Return those pages packed for transfer, up to the first that it no longer has."""
 
     def close(self) -> None:
         """It never raises, and never waits for a step that is stuck."""

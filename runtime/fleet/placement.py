@@ -21,7 +21,7 @@ class Machine:
     """0 for one that is to run no stage on its CPU."""
     memory: int
     cards: Mapping[PhysicalCard, int]
-    """Those that no worker has, with their free memory."""
+    """The cards that no worker has, with their free memory."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ class DeviceAssignment:
 
 
 class ResourceRequest(NamedTuple):
+    """A worker that needs devices."""
+
     name: str
     manifest: Manifest
     platform: Platform
@@ -53,60 +55,55 @@ def survey(
     """What this machine has free, for workers on these platforms."""
     cards: dict[PhysicalCard, int] = {}
     for platform in {type(each): each for each in platforms}.values():
-        cards |= platform.free_cards(id, name, {assignment.card for assignment in taken})
+        cards |= platform.free_cards(id, name, {each.card for each in taken})
     return Machine(id, name, usable_cores(), usable_memory(), cards)
 
 
 def place(
-    wanted: Sequence[ResourceRequest],
+    requests: Sequence[ResourceRequest],
     machines: Sequence[Machine],
     taken: Sequence[DeviceAssignment],
     threads: int | None,
 ) -> list[tuple[DeviceAssignment, ...]]:
-    """Beside the seats that are `taken`. `threads` are those of each machine."""
+    """Assign devices to workers, beside those that are `taken`. `threads` are those of each machine."""
     assignments, placed = list(taken), []
-    for need in wanted:
-        placed.append(own := _place_one(need, machines, assignments))
+    for request in requests:
+        placed.append(own := _place_one(request, machines, assignments))
         assignments += own
-    computing = Counter(assignment.machine for assignment in assignments if assignment.ram_weights)
-    sharers, cores = (
-        Counter(assignment.machine for assignment in assignments),
-        {each.id: each.cores for each in machines},
-    )
+    computing = Counter(each.machine for each in assignments if each.ram_weights)
+    sharers = Counter(each.machine for each in assignments)
+    cores = {machine.id: machine.cores for machine in machines}
 
-    def shared(assignment: DeviceAssignment) -> DeviceAssignment:
-        share = (threads or cores[assignment.machine]) // max(1, computing[assignment.machine])
-        return replace(assignment, threads=max(1, share), sharers=sharers[assignment.machine])
+    def shared(each: DeviceAssignment) -> DeviceAssignment:
+        share = (threads or cores[each.machine]) // max(1, computing[each.machine])
+        return replace(each, threads=max(1, share), sharers=sharers[each.machine])
 
     return [tuple(map(shared, own)) for own in placed]
 
 
 def _place_one(
-    need: ResourceRequest, machines: Sequence[Machine], taken: Sequence[DeviceAssignment]
+    request: ResourceRequest, machines: Sequence[Machine], taken: Sequence[DeviceAssignment]
 ) -> list[DeviceAssignment]:
-    stages, program = need.platform.stages(need.manifest), need.manifest.program
-    own = _card_seats(need, machines, taken)
+    stages, program = request.platform.stages(request.manifest), request.manifest.program
+    own = _assign_cards(request, machines, taken)
     for stage in (stage for stage in stages if stage not in own):
-        weights, near = (
-            program.weight_bytes(*stage.layers),
-            {assignment.machine for assignment in own.values()},
-        )
-        machine = _for_cpu(stage.memory or weights, machines, [*taken, *own.values()], near)
+        weights, near = program.weight_bytes(*stage.layers), {each.machine for each in own.values()}
+        machine = _machine_for_cpu(stage.memory or weights, machines, [*taken, *own.values()], near)
         own[stage] = DeviceAssignment(machine.id, machine.name, None, weights)
     return [own[stage] for stage in stages]
 
 
-def _card_seats(
-    need: ResourceRequest, machines: Sequence[Machine], taken: Sequence[DeviceAssignment]
+def _assign_cards(
+    request: ResourceRequest, machines: Sequence[Machine], taken: Sequence[DeviceAssignment]
 ) -> dict[StagePlan, DeviceAssignment]:
-    used, program = {assignment.card for assignment in taken}, need.manifest.program
+    used, program = {each.card for each in taken}, request.manifest.program
     free = {card: size for machine in machines for card, size in machine.cards.items() if card not in used}
     try:
-        cards = need.platform.choose_cards(need.manifest, free)
+        cards = request.platform.choose_cards(request.manifest, free)
     except CardsMissing as required:
         left = ", ".join(f"{card} on {card.machine_name}" for card in free) or "none"
         raise DeviceError(
-            f"{need.name} needs {required}, and the free cards are: {left}. Add cards, ask for fewer "
+            f"{request.name} needs {required}, and the free cards are: {left}. Add cards, ask for fewer "
             "workers, or compile it for the cards that there are."
         ) from None
     return {
@@ -117,17 +114,13 @@ def _card_seats(
     }
 
 
-def _for_cpu(
+def _machine_for_cpu(
     size: int, machines: Sequence[Machine], taken: Sequence[DeviceAssignment], near: Collection[str]
 ) -> Machine:
-    """Of those that it fits, the one with the fewest CPU stages, since they would share its memory's bandwidth."""
+    """Of the machines that a stage fits, the one with the fewest CPU stages, which share its memory's bandwidth."""
 
     def burden(machine: Machine) -> tuple[object, ...]:
-        others = [
-            assignment.ram_weights
-            for assignment in taken
-            if assignment.machine == machine.id and assignment.ram_weights
-        ]
+        others = [each.ram_weights for each in taken if each.machine == machine.id and each.ram_weights]
         lacking = max(0, sum(others) + size - machine.memory)
         return lacking, len(others), machine.id not in near, -machine.cores, machine.name, machine.id
 

@@ -18,13 +18,13 @@ _Worker = TypeVar("_Worker")
 
 @dataclass
 class WorkerLoad:
-    """One worker's, as far as the dispatcher knows."""
+    """What a worker has cached and has to do, as far as the client knows."""
 
     capacity: int
     pages: OrderedDict[bytes, None] = field(default_factory=OrderedDict)
     """The longest unused first."""
     choices: int = 0
-    unread: int = 0
+    prefill_tokens: int = 0
     """The prompt tokens that it has still to compute."""
 
     def hits(self, keys: Sequence[bytes]) -> int:
@@ -40,11 +40,17 @@ class WorkerLoad:
 
 @dataclass
 class Route(Generic[_Worker]):
+    """One request's part of a worker's load."""
+
     worker: _Worker
     load: WorkerLoad
     keys: Sequence[bytes]
     choices: int
-    unread: int
+    prefill_tokens: int
+
+    def end_prefill(self) -> None:
+        self.load.prefill_tokens -= self.prefill_tokens
+        self.prefill_tokens = 0
 
 
 class Router(Generic[_Worker]):
@@ -57,29 +63,25 @@ class Router(Generic[_Worker]):
     ) -> Route[_Worker]:
         hits = {worker: load.hits(keys) for worker, load in loads.items()}
         # A prefix that many use is worth having twice, so they divide what it costs.
-        prices = [PAGE_TOKENS / (1 + self._sharers[key]) for key in keys]
+        page_costs = [PAGE_TOKENS / (1 + self._sharers[key]) for key in keys]
 
         def cost(worker: _Worker) -> tuple[float, int]:
             load, hit = loads[worker], hits[worker]
-            # What is still unread there may be this prompt's own start.
-            wait = _CHOICE_TOKENS * load.choices + max(0, load.unread - PAGE_TOKENS * hit)
-            return sum(prices[hit:]) + wait, len(load.pages)
+            # What is still to be prefilled there may be this prompt's own start.
+            wait = _CHOICE_TOKENS * load.choices + max(0, load.prefill_tokens - PAGE_TOKENS * hit)
+            return sum(page_costs[hit:]) + wait, len(load.pages)
 
         worker = min(loads, key=cost)
         route = Route(worker, loads[worker], list(keys), choices, PAGE_TOKENS * (len(keys) - hits[worker]))
         route.load.choices += choices
-        route.load.unread += route.unread
+        route.load.prefill_tokens += route.prefill_tokens
         route.load.remember(keys)
         self._sharers.update(keys)
         return route
 
-    def was_read(self, route: Route[_Worker]) -> None:
-        route.load.unread -= route.unread
-        route.unread = 0
-
     def close(self, route: Route[_Worker], keys: Sequence[bytes] = ()) -> None:
         """`keys` now cover the answer too, with which the conversation's next prompt will start."""
-        self.was_read(route)
+        route.end_prefill()
         route.load.choices -= route.choices
         route.load.remember(keys)
         for key in route.keys:

@@ -1,6 +1,5 @@
-"""A fleet's statistics: the sums of its replicas', whose counts never fall when one is started again."""
+"""A fleet's statistics, which are the sums of its replicas'. Counters never fall when a replica is restarted."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -13,68 +12,50 @@ from infc.errors import InfcError
 from infc.runtime.core.statistics import Histogram, PoolStatistics, Statistics, WorkerStatistics
 from infc.runtime.fleet.supervisor import WorkerConnection, WorkerSupervisor
 
-_OF_THE_MOMENT: dict[str, Any] = {"moving": False, "stages": [], "other_pools": {}} | dict.fromkeys(
-    (
-        "running",
-        "waiting",
-        "pages",
-        "pages_in_use",
-        "tokens_in_use",
-        "pages_cached",
-        "pages_in_ram",
-        "disk_bytes",
-    ),
-    0,
-)
-"""What is left of these when a worker has stopped."""
+_GAUGES = "running", "waiting", "pages", "pages_in_use", "tokens_in_use", "pages_cached", "pages_in_ram"
+_STOPPED: dict[str, Any] = {"moving": False, "disk_bytes": 0, "stages": [], "other_pools": {}}
+_STOPPED |= dict.fromkeys(_GAUGES, 0)
+"""The fields that describe the present, as they are for a worker that has stopped."""
 
 
 class FleetStatistics:
-    def __init__(self, members: Sequence[WorkerSupervisor]) -> None:
-        self._members = members
-        self.resumed: Counter[WorkerSupervisor] = Counter()
-        self._last = {member: (member.link, member.link.worker.statistics()) for member in members}
-        self._past: dict[WorkerSupervisor, list[Statistics]] = {member: [] for member in members}
-        """The sum of a member's lives that have ended, once there is one."""
-        self._adder = ThreadPoolExecutor(1, "infc-totals")
-        self._askers = ThreadPoolExecutor(len(members), "infc-asker")
+    def __init__(self, supervisors: Sequence[WorkerSupervisor]) -> None:
+        self._last = {each: (each.connection, each.connection.worker.statistics()) for each in supervisors}
+        self._past: dict[WorkerSupervisor, list[Statistics]] = {each: [] for each in supervisors}
+        """The sum over a supervisor's workers that have ended, once there is one."""
+        self._adder = ThreadPoolExecutor(1, "infc-statistics")
+        self._askers = ThreadPoolExecutor(len(supervisors), "infc-asker")
 
-    def soon(self, links: Mapping[WorkerSupervisor, WorkerConnection]) -> Future[Statistics]:
-        return self._adder.submit(self._total, links)
+    def collect(self, running: Mapping[WorkerSupervisor, WorkerConnection]) -> Future[Statistics]:
+        return self._adder.submit(self._total, running)
 
     def close(self) -> None:
         self._adder.shutdown()
         self._askers.shutdown()
 
-    def _total(self, links: Mapping[WorkerSupervisor, WorkerConnection]) -> Statistics:
-        found = dict(zip(links, self._askers.map(_ask, links.values()), strict=True))
-        for member in self._members:
-            link, last = self._last[member]
-            last = replace(last, **_OF_THE_MOMENT)
-            if (now := found.get(member)) and links[member] is not link:
-                self._past[member] = [reduce(_sum, [*self._past[member], last])]
-            self._last[member] = (links[member], now) if now else (link, last)
-        sums = {member: reduce(_sum, [*self._past[member], last]) for member, (_, last) in self._last.items()}
-        workers = [
-            WorkerStatistics(
-                member.name,
-                member.link.capacity.processes,
-                member.restarts,
-                self.resumed[member],
-                found.get(member),
-            )
-            for member in self._members
-        ]
+    def _total(self, running: Mapping[WorkerSupervisor, WorkerConnection]) -> Statistics:
+        found = dict(zip(running, self._askers.map(_ask, running.values()), strict=True))
+        for each, (connection, last) in self._last.items():
+            last = replace(last, **_STOPPED)
+            if (now := found.get(each)) and running[each] is not connection:
+                self._past[each] = [reduce(_sum, [*self._past[each], last])]
+            self._last[each] = (running[each], now) if now else (connection, last)
+        sums = {each: reduce(_sum, [*self._past[each], last]) for each, (_, last) in self._last.items()}
         return replace(
-            reduce(_sum, [own for member, own in sums.items() if member.is_replica]),
+            reduce(_sum, [own for each, own in sums.items() if each.is_replica]),
             computed_prompt_tokens=sum(own.computed_prompt_tokens for own in sums.values()),
-            workers=workers,
+            workers=[
+                WorkerStatistics(
+                    each.name, each.connection.info.processes, each.restarts, each.resumed, found.get(each)
+                )
+                for each in sums
+            ],
         )
 
 
-def _ask(link: WorkerConnection) -> Statistics | None:
+def _ask(connection: WorkerConnection) -> Statistics | None:
     with suppress(InfcError):
-        return link.worker.statistics()
+        return connection.worker.statistics()
     return None
 
 

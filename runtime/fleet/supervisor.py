@@ -1,43 +1,44 @@
-"""Keeps one worker running, and carries its letters and parcels."""
+"""Keeps one worker running, and carries the messages to and from it."""
 
 import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Protocol
 
 from infc.errors import DamagedArtifact, InfcError
+from infc.runtime.core.client import InputQueue
 from infc.runtime.fleet.messages import WorkerHandle, WorkerMessage, WorkerOutput, WorkerRequest
 from infc.runtime.fleet.routing import WorkerLoad
 from infc.utils.progress import Progress
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 15
+_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 15
 _log = logging.getLogger("infc")
 
 
 class WorkerConnection:
-    """One life of a worker. Letters leave in order, on a thread that may wait for the network."""
+    """A worker from its start to its end. Messages leave in order, on a thread that may wait for the network."""
 
-    def __init__(self, member: "WorkerSupervisor", worker: WorkerHandle) -> None:
-        self.member, self.worker, self.capacity = member, worker, worker.capacity()
-        self.load = WorkerLoad(self.capacity.cached_pages)
+    def __init__(self, worker: WorkerHandle) -> None:
+        self.worker, self.info = worker, worker.info()
+        self.load = WorkerLoad(self.info.cached_pages)
         self.fault: Exception | None = None
-        self.taken = -1
-        """The number of the last ticket that reached the worker while it ran."""
-        self._letters: SimpleQueue[WorkerMessage | None] = SimpleQueue()
-        self.send = self._letters.put
+        self.last_delivered = -1
+        """The id of the last request that reached the worker while it ran."""
+        self._queue: SimpleQueue[WorkerMessage | None] = SimpleQueue()
+        self.send = self._queue.put
         self._sender = threading.Thread(target=self._send_all, name="infc-sender", daemon=True)
         self._sender.start()
 
     def _send_all(self) -> None:
         try:
-            while (first := self._letters.get()) is not None:
-                letters = [first, *(self._letters.get() for _ in range(self._letters.qsize()))]
-                self.worker.post([letter for letter in letters if letter is not None])
-                self.taken = max(
-                    [self.taken, *(each.number for each in letters if isinstance(each, WorkerRequest))]
-                )
-                if None in letters:
+            while (first := self._queue.get()) is not None:
+                messages = [first, *(self._queue.get() for _ in range(self._queue.qsize()))]
+                self.worker.send([each for each in messages if each is not None])
+                ids = [each.id for each in messages if isinstance(each, WorkerRequest)]
+                self.last_delivered = max(ids, default=self.last_delivered)
+                if None in messages:
                     return
         except Exception as fault:
             self.fault = fault
@@ -49,70 +50,79 @@ class WorkerConnection:
 
 
 class WorkerListener(Protocol):
-    """It is called on the member's thread."""
+    """Hears what becomes of workers. Its methods are called through its queue."""
 
-    def joined(self, link: WorkerConnection) -> None: ...
+    input_queue: InputQueue
 
-    def heard(self, link: WorkerConnection, parcels: list[WorkerOutput]) -> None: ...
+    def on_restart(self, supervisor: "WorkerSupervisor", connection: WorkerConnection) -> None: ...
 
-    def lost(self, link: WorkerConnection, reason: str) -> None: ...
+    def on_outputs(self, outputs: list[WorkerOutput]) -> None: ...
 
-    def lacks_artifact(self, fault: DamagedArtifact) -> None: ...
+    def on_lost(self, supervisor: "WorkerSupervisor", reason: str) -> None: ...
+
+    def on_damaged_artifact(self, fault: DamagedArtifact) -> None: ...
 
 
 class WorkerSupervisor:
+    """Receives a worker's outputs on a thread of its own, and restarts the worker whenever it stops."""
+
     def __init__(
         self, name: str, is_replica: bool, worker: WorkerHandle, restart: Callable[[Progress], WorkerHandle]
     ) -> None:
         self.name, self.is_replica, self._restart = name, is_replica, restart
-        self.link, self.restarts = WorkerConnection(self, worker), 0
+        self.connection, self.restarts = WorkerConnection(worker), 0
+        self.resumed = 0
+        """The requests that went on elsewhere when the worker stopped."""
         self._stopping = threading.Event()
 
     def start(self, listener: WorkerListener) -> None:
-        self._thread = threading.Thread(target=self._keep, args=(listener,), name="infc-member", daemon=True)
+        self._thread = threading.Thread(
+            target=self._run, args=(listener,), name="infc-supervisor", daemon=True
+        )
         self._thread.start()
 
     def stop_soon(self) -> None:
         self._stopping.set()
-        self._closer = threading.Thread(target=self.link.close, name="infc-closer", daemon=True)
+        self._closer = threading.Thread(target=self.connection.close, name="infc-closer", daemon=True)
         self._closer.start()
 
     def join(self) -> None:
         self._closer.join()
         self._thread.join()
 
-    def _keep(self, listener: WorkerListener) -> None:
+    def _run(self, listener: WorkerListener) -> None:
         while True:
+            connection = self.connection
             try:
-                while not (self.link.fault or self._stopping.is_set()):
-                    if parcels := self.link.worker.collect():
-                        listener.heard(self.link, parcels)
+                while not (connection.fault or self._stopping.is_set()):
+                    if outputs := connection.worker.receive():
+                        listener.input_queue.put(partial(listener.on_outputs, outputs))
             except Exception as fault:
-                self.link.fault = fault
+                connection.fault = fault
             if not self._stopping.is_set():
-                _log.warning("%s has stopped, and will be started again. %s", self.name, self.link.fault)
-                listener.lost(self.link, str(self.link.fault))
-            self.link.close()
-            if not (link := self._start_again(listener)):
+                _log.warning("%s has stopped, and will be started again. %s", self.name, connection.fault)
+                listener.input_queue.put(partial(listener.on_lost, self, str(connection.fault)))
+            connection.close()
+            if not (restarted := self._reconnect(listener)):
                 return
-            self.link, self.restarts = link, self.restarts + 1
+            self.connection, self.restarts = restarted, self.restarts + 1
             _log.warning("%s is running again.", self.name)
-            listener.joined(link)
+            listener.input_queue.put(partial(listener.on_restart, self, restarted))
 
-    def _start_again(self, listener: WorkerListener) -> WorkerConnection | None:
-        """It tries until the fleet is closed, as a machine may come back after hours."""
-        pause, said = _FIRST_PAUSE_SECONDS, ""
-        while not self._stopping.wait(pause):
+    def _reconnect(self, listener: WorkerListener) -> WorkerConnection | None:
+        """Try until the engine is closed, as a machine may come back after hours."""
+        backoff, logged = _MIN_BACKOFF_SECONDS, ""
+        while not self._stopping.wait(backoff):
             try:
-                return WorkerConnection(self, self._restart(self._go_on))
+                return WorkerConnection(self._restart(self._check_not_stopping))
             except Exception as fault:
-                if str(fault) != said and not self._stopping.is_set():
-                    _log.warning("%s cannot start yet. %s", self.name, said := str(fault))
+                if str(fault) != logged and not self._stopping.is_set():
+                    _log.warning("%s cannot start yet. %s", self.name, logged := str(fault))
                 if self.is_replica and isinstance(fault, DamagedArtifact):
-                    listener.lacks_artifact(fault)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                    listener.input_queue.put(partial(listener.on_damaged_artifact, fault))
+            backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
         return None
 
-    def _go_on(self, task: str, done: int, total: int) -> None:
+    def _check_not_stopping(self, task: str, done: int, total: int) -> None:
         if self._stopping.is_set():
             raise InfcError("The engine is closed.")

@@ -1,4 +1,4 @@
-"""What the requests of one engine share, and how each is checked against its model."""
+"""Checks a request against the model, and turns its prompt or messages into tokens."""
 
 from collections.abc import Collection
 from functools import partial
@@ -15,26 +15,24 @@ from infc.tokenizer.codec import TextCodec
 
 
 class InputProcessor:
-    """What every request of one engine shares."""
+    """Holds what all requests of an engine need for that: the tokenizer, prompt builder and grammar compiler."""
 
     def __init__(self, codec: TextCodec, manifest: Manifest, max_context: int, identity: bytes) -> None:
         self.codec, self.model, self.max_context, self.identity = codec, manifest.model, max_context, identity
-        resumes_at_points = bool(manifest.program.window) or manifest.program.has_states
-        self.prompt_builder, self.grammars = (
-            PromptBuilder(codec, resumes_at_points),
-            GrammarCompiler(codec, manifest.model),
-        )
+        needs_checkpoints = bool(manifest.program.window) or manifest.program.has_states
+        self.prompt_builder = PromptBuilder(codec, needs_checkpoints)
+        self.grammars = GrammarCompiler(codec, manifest.model)
 
     @property
     def max_counted_tokens(self) -> int:
         """Clients count tokens in order to learn that a prompt is too long, so this is well past the context."""
         return max(2 * self.max_context, 1 << 17)
 
-    def tokenize(self, request: Request, most: int) -> TokenizedPrompt:
-        """A text that is far over `most` tokens is refused without reading it all."""
+    def tokenize(self, request: Request, limit: int) -> TokenizedPrompt:
+        """A text that is far over `limit` tokens is refused without reading it all."""
         if request.truncate_prompt_tokens:
-            most = self.max_counted_tokens
-        make = partial(self.prompt_builder.prompt, most=most)
+            limit = self.max_counted_tokens
+        make = partial(self.prompt_builder.prompt, most=limit)
         if request.truncation == "auto":
             request = drop_oldest(request, self.max_context, make)
         try:
@@ -42,8 +40,8 @@ class InputProcessor:
         except PromptTooLong as error:
             raise self._too_long(str(error).removesuffix("."), error.tokens) from None
 
-    def prompt(self, request: Request, made: TokenizedPrompt | None = None) -> TokenizedPrompt:
-        prompt = made or self.tokenize(request, self.max_context)
+    def prompt(self, request: Request, tokenized: TokenizedPrompt | None = None) -> TokenizedPrompt:
+        prompt = tokenized or self.tokenize(request, self.max_context)
         if not prompt.tokens:
             raise RequestError("The prompt is empty. Give at least one token.")
         if (count := len(prompt.tokens)) >= self.max_context:
@@ -67,7 +65,7 @@ class InputProcessor:
         )
 
     def adapter(self, name: str | None) -> int:
-        """Its number in a step. The base has 0."""
+        """The number that stands for an adapter in a step. The base model has 0."""
         if name is None or name == self.model.name:
             return 0
         if name not in self.model.adapters:
@@ -84,15 +82,10 @@ class InputProcessor:
                     f"There is no token {token}, which is in {field}. Ids go from 0 to {self.model.vocabulary - 1}."
                 )
 
-    def grammar(self, request: Request, prompt: TokenizedPrompt) -> Grammar | None:
-        if not request.has_grammar:
-            return None
-        return self.grammars.for_request(request, prompt)
-
-    def limits(
+    def token_rules(
         self, request: Request, prompt: TokenizedPrompt, grammar: Grammar | None
     ) -> tuple[frozenset[int], TokenFilter | None]:
-        """The tokens that end an answer, and what rules tokens out."""
+        """The tokens that end an answer, and the filter of those that it may not have."""
         ends = (*self.model.stop_tokens, *prompt.stop_tokens)
         # A grammar has no way on past an end, so under one `ignore_eos` keeps the ends from being chosen.
         banned = ends if request.ignore_eos and grammar else ()

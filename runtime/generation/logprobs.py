@@ -1,4 +1,4 @@
-"""A token's log-probability and its rivals', from a row of raw logits."""
+"""Computes the logprobs of a token and of its top alternatives, from a row of raw logits."""
 
 import numpy as np
 

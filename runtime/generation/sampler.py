@@ -1,4 +1,4 @@
-"""One request's sampling settings at each position. They follow from the request and its tokens alone."""
+"""Computes a choice's sampling settings for each position, from the request and its tokens alone."""
 
 import secrets
 import struct
@@ -16,21 +16,23 @@ _KEY = struct.Struct("<II")
 
 
 class Sampler:
+    """Keeps the seed, penalties and biases of one choice. The sampling itself is a kernel."""
+
     def __init__(self, request: Request, prompt: Sequence[int], vocabulary: int, choice: int) -> None:
         self._request = request
         seed = secrets.randbits(64) if request.seed is None else request.seed
         self._noise = blake2b(f"{seed},{choice},".encode(), digest_size=8)
         self._window = window = request.repeat_last_n
-        self.penalised = window != 0 and bool(
+        self.has_penalties = window != 0 and bool(
             request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty
         )
-        counted = prompt[-(window or 0) :] if self.penalised and request.repetition_penalty != 1 else ()
+        counted = prompt[-(window or 0) :] if self.has_penalties and request.repetition_penalty != 1 else ()
         self._in_prompt, self._in_answer = Counter(counted), Counter[int]()
         self._history, self._prompt_length = (list(counted), len(counted)) if window else ([], 0)
         """With a window, the tokens that have been in it, and how many of them are the prompt's."""
         in_prompt = self._in_prompt.keys()
         tokens = list(in_prompt | request.logit_bias.keys())
-        self._places = {token: place for place, token in enumerate(tokens)}
+        self._indexes = {token: index for index, token in enumerate(tokens)}
         self._columns = [
             np.array(tokens, np.int32),
             np.array(
@@ -46,51 +48,53 @@ class Sampler:
         )
         self._greedy = (
             None
-            if self._settings[0] or self.penalised
+            if self._settings[0] or self.has_penalties
             else SamplingMetadata(*self._settings, (0, 0), *self._columns)
         )
 
     @property
-    def adjusted(self) -> int:
-        return len(self._places)
+    def num_adjusted(self) -> int:
+        return len(self._indexes)
 
-    def note(self, token: int) -> None:
-        """Count a token of the answer. Only a penalised request needs it."""
+    def count(self, token: int) -> None:
+        """Count a token of the answer. Only a request with penalties needs it."""
         self._in_answer[token] += 1
-        place = self._places.setdefault(token, len(self._places))
-        if place == len(self._columns[0]):
-            self._columns = [np.resize(column, 2 * place + 16) for column in self._columns]
-        self._put(self._columns, place, token)
+        index = self._indexes.setdefault(token, len(self._indexes))
+        if index == len(self._columns[0]):
+            self._columns = [np.resize(column, 2 * index + 16) for column in self._columns]
+        self._set_entry(self._columns, index, token)
         if self._window:
-            for old, is_prompt in self._leaving([token]):
+            for old, is_prompt in self._leaving_window([token]):
                 (self._in_prompt if is_prompt else self._in_answer)[old] -= 1
-                self._put(self._columns, self._places[old], old)
+                self._set_entry(self._columns, self._indexes[old], old)
             self._history.append(token)
 
     def at(self, position: int, drafts: Sequence[int] = ()) -> SamplingMetadata:
-        """For the token at a position, with these drafts between it and the tokens that were noted."""
+        """The settings for a position, with these drafts between it and the tokens that were counted."""
         if self._greedy:
             return self._greedy
         noise = self._noise.copy()
         noise.update(b"%d" % position)
         key = _KEY.unpack(noise.digest())
-        if not self.penalised:
+        if not self.has_penalties:
             return SamplingMetadata._make((*self._settings, key, *self._columns, None))
-        fresh = [token for token in dict.fromkeys(drafts) if token not in self._places]
-        size = len(self._places) + len(fresh)
+        fresh = [token for token in dict.fromkeys(drafts) if token not in self._indexes]
+        size = len(self._indexes) + len(fresh)
         columns = [np.resize(column, size) if drafts else column[:size] for column in self._columns]
         if drafts:
             in_answer, in_prompt = Counter(drafts), Counter[int]()
-            for old, is_prompt in self._leaving(drafts):
+            for old, is_prompt in self._leaving_window(drafts):
                 (in_prompt if is_prompt else in_answer)[old] -= 1
             for token in in_answer.keys() | in_prompt.keys():
-                place = (
-                    self._places[token] if token in self._places else len(self._places) + fresh.index(token)
+                index = (
+                    self._indexes[token]
+                    if token in self._indexes
+                    else len(self._indexes) + fresh.index(token)
                 )
-                self._put(columns, place, token, in_answer[token], in_prompt[token])
+                self._set_entry(columns, index, token, in_answer[token], in_prompt[token])
         return SamplingMetadata(*self._settings, key, *columns)
 
-    def _leaving(self, added: Sequence[int]) -> Iterator[tuple[int, bool]]:
+    def _leaving_window(self, added: Sequence[int]) -> Iterator[tuple[int, bool]]:
         """The tokens that these would push out of the window, and whether each is the prompt's."""
         if not self._window:
             return
@@ -98,10 +102,10 @@ class Sampler:
         for index in range(max(0, known - self._window), known + len(added) - self._window):
             yield self._history[index] if index < known else added[index - known], index < self._prompt_length
 
-    def _put(
+    def _set_entry(
         self,
         columns: list[np.ndarray],
-        place: int,
+        index: int,
         token: int,
         more_in_answer: int = 0,
         more_in_prompt: int = 0,
@@ -109,6 +113,6 @@ class Sampler:
         request, (tokens, penalties, biases) = self._request, columns
         count = self._in_answer[token] + more_in_answer
         is_seen = count or self._in_prompt[token] + more_in_prompt
-        tokens[place], penalties[place] = token, request.repetition_penalty if is_seen else 1
+        tokens[index], penalties[index] = token, request.repetition_penalty if is_seen else 1
         bias = np.float32(request.logit_bias.get(token, 0)) - np.float32(count) * request.frequency_penalty
-        biases[place] = bias - request.presence_penalty if count else bias
+        biases[index] = bias - request.presence_penalty if count else bias

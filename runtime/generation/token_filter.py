@@ -1,4 +1,4 @@
-"""The tokens that a request rules out by itself: `allowed_token_ids`, `bad_words` and `min_tokens`."""
+"""Masks the tokens that a request rules out with `allowed_token_ids`, `bad_words` and `min_tokens`."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -11,7 +11,7 @@ from infc.tokenizer.codec import TextCodec
 
 
 class TokenFilter:
-    """It keeps no state, so all the choices of a request share one."""
+    """A request's mask for each position. It keeps no state, so all the choices share one."""
 
     def __init__(
         self,
@@ -40,25 +40,25 @@ class TokenFilter:
             )
 
     @property
-    def reads_answer(self) -> bool:
+    def needs_last_token(self) -> bool:
         """Whether a mask depends on the tokens before it, and not only on their count."""
         return bool(self._endings)
 
     def mask(
-        self, answered: int, tokens: Sequence[int], drafts: Sequence[int], guided: np.ndarray | None
+        self, generated: int, tokens: Sequence[int], drafts: Sequence[int], grammar_mask: np.ndarray | None
     ) -> np.ndarray:
-        """For the token after `answered` of the answer, which end with `tokens` and then `drafts`.
+        """The mask after `generated` tokens of the answer, which end with `tokens` and then `drafts`.
 
-        Where a grammar's mask, `guided`, leaves only tokens that are ruled out, the grammar decides.
+        Where `grammar_mask` leaves only tokens that are ruled out, the grammar decides.
         """
-        mask = self._early if answered < self._min_tokens else self._usual
+        mask = self._early if generated < self._min_tokens else self._usual
         if self._endings:
             last = (*tokens[-self._lengths[-1] :], *drafts)
-            begun = (last[-length:] for length in self._lengths if length <= answered)
+            begun = (last[-length:] for length in self._lengths if length <= generated)
             mask = _without(mask, (token for each in begun for token in self._endings.get(each, ())))
-        if guided is None:
+        if grammar_mask is None:
             return mask
-        return both if (both := mask & guided).any() else guided
+        return both if (both := mask & grammar_mask).any() else grammar_mask
 
 
 def _without(mask: np.ndarray, tokens: Iterable[int]) -> np.ndarray:

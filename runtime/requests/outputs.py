@@ -1,20 +1,17 @@
-"""Split from request.py: say what this holds."""
+"""What an engine gives back: a `Delta` for each token, and the `Completion` that they add up to."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from infc.runtime.requests.conversation import (
-    CallDelta,
-    ToolCall,
-    fold_calls,
-)
+from infc.runtime.requests.conversation import CallDelta, ToolCall, fold_calls
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """From the model's raw logits, before temperature and penalties."""
+    """A token's log-probability under the model's raw logits, before temperature and penalties."""
 
     token_id: int
     token: str
@@ -30,11 +27,11 @@ class Usage:
     drafted_tokens: int
     accepted_tokens: int
     reasoning_tokens: int = 0
-    """They are among the completion's."""
+    """They count among the completion tokens too."""
 
     @classmethod
     def of_choices(cls, choices: "list[Usage]") -> Self:
-        """The prompt counts once."""
+        """Add up the choices of one request, whose prompt counts once."""
         return cls(
             choices[0].prompt_tokens,
             min(choice.cached_tokens for choice in choices),
@@ -77,7 +74,7 @@ class Completion:
     prompt_logprobs: list[TokenLogprob] | None = None
 
     @classmethod
-    def fold(cls, id: str | int | None, deltas: list[Delta]) -> Self:
+    def fold(cls, id: str | int | None, deltas: Iterable[Delta]) -> Self:
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.choice, []).append(delta)
@@ -96,7 +93,7 @@ class Completion:
             None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()]
         )
         token_ids = [token for delta in deltas for token in delta.token_ids]
-        scores = deltas[0].prompt_logprobs
+        prompt_logprobs = deltas[0].prompt_logprobs
         return cls(
             id,
             "".join(delta.text for delta in deltas),
@@ -106,5 +103,5 @@ class Completion:
             logprobs,
             reasoning="".join(delta.reasoning for delta in deltas) or None,
             tool_calls=fold_calls(piece for delta in deltas for piece in delta.tool_calls) or None,
-            prompt_logprobs=None if scores is None else list(scores),
+            prompt_logprobs=None if prompt_logprobs is None else list(prompt_logprobs),
         )

@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""The fields of a request, and the checks that need no model."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -57,7 +57,7 @@ class Request(BaseModel):
     max_tokens: int | None = Field(
         None, ge=0, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
-    """With 0, the prompt is only read into the cache."""
+    """With 0, the prompt is only prefilled into the cache."""
     min_tokens: int = Field(0, ge=0)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     temperature: float = Field(0.0, ge=0, le=100)

@@ -1,4 +1,4 @@
-"""Which sequences run, and which pages each of them holds."""
+"""Decides which sequences run, and which KV pages each of them holds."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,100 +8,100 @@ from infc.artifact.schema.caches import CacheKind
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.runtime.cache.keys import extend_keys
 from infc.runtime.cache.tiers import MAX_COPIES, TieredCache, TieredCacheGroup
-from infc.runtime.scheduling.fairness import lines_of, note_turn, take_next
+from infc.runtime.scheduling.fairness import next_in, queues_of, record_turn
 from infc.runtime.scheduling.sequence import ScheduledChunk, Sequence
 
 
 class KVCacheManager:
-    """Every sequence must fit the empty pool. Then the best in rank can always go on."""
+    """Admits sequences and allocates their pages. When pages run out, it preempts the one of lowest priority.
 
-    def __init__(self, tiers: TieredCache, max_batch: int) -> None:
-        self.tiers, self.pool, self.max_batch = tiers, tiers.pool, max_batch
-        self.other_pools: dict[CacheKind, TieredCache] = {}
-        self.moves: TieredCache | TieredCacheGroup = tiers
-        """Of all its pools."""
+    Each sequence must fit the pool alone, so the one of highest priority always makes progress.
+    """
+
+    def __init__(self, caches: dict[CacheKind, TieredCache], max_batch: int) -> None:
+        self.caches, self.cache, self.max_batch = caches, caches["pages"], max_batch
+        self.pool = self.cache.pool
+        self.transfers = TieredCacheGroup(list(caches.values())) if len(caches) > 1 else self.cache
+        """The copies between tiers, of all the caches."""
         self.waiting: dict[Sequence, None] = {}
         self.running: list[Sequence] = []
-        self.leaving: set[Sequence] = set()
-        """Sequences that have stopped running, and keep their pages until their last step lands."""
+        self.stopping: set[Sequence] = set()
+        """Sequences that have stopped running, and keep their pages until their last step completes."""
         self.preemptions = 0
         self.may_admit = False
         self._computing: set[bytes] = set()
-        """The pages that steps on their way will complete."""
+        """The pages that steps in flight will fill."""
         self._arrivals = count()
-
-    @property
-    def pools(self) -> dict[CacheKind, TieredCache]:
-        return {"pages": self.tiers, **self.other_pools}
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival, self.waiting[sequence], self.may_admit = next(self._arrivals), None, True
 
-    def remove(self, sequence: Sequence, spoiled: bool = False) -> None:
-        """The one way out, for finished, failed and cancelled sequences alike."""
-        if spoiled:
-            self.tiers.forget(sequence.keys)
-            sequence.spoiled = True
+    def remove(self, sequence: Sequence, invalidate: bool = False) -> None:
+        """Take out a sequence that has ended or is paused. With `invalidate`, its pages leave the prefix cache."""
+        if invalidate:
+            for cache in self.caches.values():
+                cache.forget(sequence.keys)
+            sequence.invalid = True
         self.waiting.pop(sequence, None)
         self.may_admit = True
         if sequence.running:
             self._stop(sequence)
 
     def admit(self) -> None:
-        """Pages are only promised here. A sequence takes them as it computes."""
+        """Start the waiting sequences that fit. Their pages are only reserved, and allocated as they compute."""
         self.may_admit = False
         tenants = Counter(sequence.tenant for sequence in self.running)
-        # A newcomer leaves a page for each running sequence, or it would soon be preempted.
-        promised = sum(1 + max(0, pages_for(len(each.tokens)) - len(each.pages)) for each in self.running)
+        # A new sequence leaves a page for each running sequence, or it would soon be preempted.
+        reserved = sum(1 + max(0, pages_for(len(each.tokens)) - len(each.pages)) for each in self.running)
         while self.waiting:
-            line = lines_of(self.waiting, tenants.__getitem__)[0]
-            if len(self.running) == self.max_batch and not self._victim_for(line[0]):
+            queue = queues_of(self.waiting, tenants.__getitem__)[0]
+            if len(self.running) == self.max_batch and not self._victim_for(queue[0]):
                 return
-            if (newcomer := take_next(line)) in self.leaving:
+            if (candidate := next_in(queue)) in self.stopping:
                 return
-            hits = takewhile(self.pool.by_key.__contains__, newcomer.keys[: reusable_pages(newcomer)])
-            needed = pages_for(len(newcomer.tokens)) - sum(
+            hits = takewhile(self.pool.by_key.__contains__, candidate.keys[: reusable_pages(candidate)])
+            needed = pages_for(len(candidate.tokens)) - sum(
                 self.pool.by_key[key] in self.pool.holders for key in hits
             )
-            fits = promised + needed <= self.pool.available and self._has_room(newcomer)
+            fits = reserved + needed <= self.pool.available and self._has_room(candidate)
             if len(self.running) == self.max_batch or not fits:
-                if not self.leaving and (victim := self._victim_for(newcomer)):
+                if not self.stopping and (victim := self._victim_for(candidate)):
                     self._preempt(victim)
                     self.admit()
                 return
-            note_turn(line, newcomer)
-            del self.waiting[newcomer]
-            self.running.append(newcomer)
-            newcomer.running, newcomer.passed = True, 0
-            self.tiers.pin(newcomer.keys[: reusable_pages(newcomer)])
-            self._begin(newcomer)
-            tenants[newcomer.tenant] += 1
-            promised += 1 + pages_for(len(newcomer.tokens)) - len(newcomer.pages)
+            record_turn(queue, candidate)
+            del self.waiting[candidate]
+            self.running.append(candidate)
+            candidate.running, candidate.times_overtaken = True, 0
+            self.cache.pin(candidate.keys[: reusable_pages(candidate)])
+            self._on_admit(candidate)
+            tenants[candidate.tenant] += 1
+            reserved += 1 + pages_for(len(candidate.tokens)) - len(candidate.pages)
 
-    def tail(self, point: int) -> Iterator[tuple[TieredCache, int]]:
-        """What else it takes to resume after that many pages: other pools, and the pages whose keys they need."""
+    def checkpoint_needs(self, point: int) -> Iterator[tuple[TieredCache, int]]:
+        """What else it takes to resume after that many pages: other caches, and the page whose key each needs."""
         return iter(())
 
-    def _has_room(self, newcomer: Sequence) -> bool:
-        """In any other pools."""
+    def _has_room(self, candidate: Sequence) -> bool:
+        """Whether it fits the other caches."""
         return True
 
-    def _begin(self, sequence: Sequence) -> None:
+    def _on_admit(self, sequence: Sequence) -> None:
         self._attach(sequence)
 
-    def _victim_for(self, newcomer: Sequence) -> Sequence | None:
-        """One of a later priority, or of a tenant that would still have as many running as the newcomer's."""
+    def _victim_for(self, candidate: Sequence) -> Sequence | None:
+        """A sequence of a later priority, or of a tenant that would still have as many running as the newcomer's."""
         if not self.running:
             return None
-        victim, tenants = self._first_to_go()
+        victim, tenants = self._next_victim()
         is_behind = (victim.priority, tenants[victim.tenant] - 1) > (
-            newcomer.priority,
-            tenants[newcomer.tenant],
+            candidate.priority,
+            tenants[candidate.tenant],
         )
         return victim if is_behind else None
 
-    def _first_to_go(self) -> tuple[Sequence, Counter[str | None]]:
-        """The latest of the busiest tenant, within the last priority. It is the best in rank only if it is alone."""
+    def _next_victim(self) -> tuple[Sequence, Counter[str | None]]:
+        """The busiest tenant's latest sequence, within the last priority. It is first in rank only if it is alone."""
         tenants = Counter(sequence.tenant for sequence in self.running)
         return max(
             self.running, key=lambda each: (each.priority, tenants[each.tenant], each.arrival)
@@ -111,108 +111,110 @@ class KVCacheManager:
         """Move each prompt past its cached pages, and return those that have no more of them coming."""
         # Every hit is held before any page is taken for a restore.
         for sequence in prompts:
-            if not sequence.flights:
+            if not sequence.steps_in_flight:
                 self._attach(sequence)
         return [each for each in prompts if self.needs_computing(each) and not self._fetch(each)]
 
     def needs_computing(self, sequence: Sequence) -> bool:
         """Whether its next page is neither on the devices nor about to be completed by another sequence."""
-        index = sequence.scheduled // PAGE_TOKENS
+        index = sequence.num_scheduled // PAGE_TOKENS
         if index >= reusable_pages(sequence):
             return True
         return sequence.keys[index] not in self._computing and sequence.keys[index] not in self.pool.by_key
 
     def _attach(self, sequence: Sequence) -> None:
         keys = map(
-            sequence.keys.__getitem__, range(sequence.scheduled // PAGE_TOKENS, reusable_pages(sequence))
+            sequence.keys.__getitem__, range(sequence.num_scheduled // PAGE_TOKENS, reusable_pages(sequence))
         )
-        if found := list(map(self.tiers.share, takewhile(self.pool.by_key.__contains__, keys))):
+        if found := list(map(self.cache.share, takewhile(self.pool.by_key.__contains__, keys))):
             self._skip(sequence, found)
 
     def _skip(self, sequence: Sequence, found: list[int]) -> None:
-        """Past cached pages, of which the first replaces the one that it was filling."""
-        first = sequence.scheduled // PAGE_TOKENS
-        while len(sequence.pages) > first:
+        """Move past cached pages, of which the first replaces the one that it was filling."""
+        start = sequence.num_scheduled // PAGE_TOKENS
+        while len(sequence.pages) > start:
             self.pool.release(sequence.pages.pop())
         sequence.pages.extend(found)
-        sequence.scheduled = sequence.computed = len(sequence.pages) * PAGE_TOKENS
-        sequence.drafted = min(sequence.drafted, first * PAGE_TOKENS)
-        skipped = max(0, min(sequence.computed, sequence.prompt_length) - sequence.reached)
-        sequence.cached = min(sequence.cached + skipped, sequence.most_cached)
-        sequence.reached = max(sequence.reached, sequence.computed)
+        sequence.num_scheduled = sequence.num_computed = len(sequence.pages) * PAGE_TOKENS
+        sequence.num_draft_computed = min(sequence.num_draft_computed, start * PAGE_TOKENS)
+        skipped = max(0, min(sequence.num_computed, sequence.prompt_length) - sequence.max_computed)
+        sequence.num_cached = min(sequence.num_cached + skipped, sequence.max_cached)
+        sequence.max_computed = max(sequence.max_computed, sequence.num_computed)
         self.may_admit = True
 
     def _fetch(self, sequence: Sequence) -> bool:
-        index = sequence.scheduled // PAGE_TOKENS
+        index = sequence.num_scheduled // PAGE_TOKENS
         keys = sequence.keys[index : min(index + 2 * MAX_COPIES, reusable_pages(sequence))]
-        return bool(keys) and self.tiers.fetch(keys)
+        return bool(keys) and self.cache.fetch(keys)
 
-    def lacking(self, decoders: list[Sequence]) -> list[Sequence]:
-        """Those that have no room for their next token."""
-        return [each for each in decoders if each.scheduled == len(each.pages) * PAGE_TOKENS]
+    def without_room(self, decoders: list[Sequence]) -> list[Sequence]:
+        """The sequences that have no room for their next token."""
+        return [each for each in decoders if each.num_scheduled == len(each.pages) * PAGE_TOKENS]
 
-    def grow(self, sequence: Sequence, tokens: int, preempting: bool = True) -> int:
+    def allocate(self, sequence: Sequence, tokens: int, preempting: bool = True) -> int:
         """Take pages for that many tokens, and return how many there are now pages for."""
         while len(sequence.pages) * PAGE_TOKENS < tokens:
             if self.pool.available:
-                sequence.pages.append(self.tiers.take())
-            elif not (preempting and self._preempt_for(sequence, self.tiers)):
+                sequence.pages.append(self.cache.take())
+            elif not (preempting and self._preempt_for(sequence, self.cache)):
                 return len(sequence.pages) * PAGE_TOKENS
         return tokens
 
-    def grow_drafts(self, sequence: Sequence, count: int) -> int:
-        """Returns how many there is room for. A guess is not worth another sequence's pages."""
-        return self.grow(sequence, len(sequence.tokens) + count, preempting=False) - len(sequence.tokens)
+    def allocate_drafts(self, sequence: Sequence, count: int) -> int:
+        """Return how many draft tokens there is room for. A draft is not worth preempting another sequence."""
+        return self.allocate(sequence, len(sequence.tokens) + count, preempting=False) - len(sequence.tokens)
 
-    def _preempt_for(self, sequence: Sequence, tiers: TieredCache) -> bool:
-        victim, _ = self._first_to_go()
-        if victim is sequence or self.leaving or tiers.arriving:
+    def _preempt_for(self, sequence: Sequence, cache: TieredCache) -> bool:
+        victim, _ = self._next_victim()
+        if victim is sequence or self.stopping or cache.arriving:
             return False
         self._preempt(victim)
         return True
 
-    def start(self, work: ScheduledChunk) -> ScheduledChunk:
-        sequence, first, end, _, draft, _ = work
-        sequence.scheduled = end + len(draft.tokens)
-        sequence.flights += 1
-        if end - first > 1:
-            self._computing.update(sequence.keys[first // PAGE_TOKENS : end // PAGE_TOKENS])
-        return work
+    def mark_scheduled(self, chunk: ScheduledChunk) -> ScheduledChunk:
+        sequence, start, end, _, draft, _ = chunk
+        sequence.num_scheduled = end + len(draft.tokens)
+        sequence.steps_in_flight += 1
+        if end - start > 1:
+            self._computing.update(sequence.keys[start // PAGE_TOKENS : end // PAGE_TOKENS])
+        return chunk
 
-    def land(self, work: ScheduledChunk, accepted: int) -> None:
-        """Every stage has run the work, and its tokens are known. It sampled finite logits, unless it was spoiled."""
-        sequence, first, end, _, draft, tail = work
-        sequence.computed = computed = end + accepted
+    def complete(self, chunk: ScheduledChunk, accepted: int) -> None:
+        """Publish the pages that a chunk has filled, now that every stage has run it and its tokens are known."""
+        sequence, start, end, _, draft, slots = chunk
+        sequence.num_computed = computed = end + accepted
         if draft.tokens:
-            sequence.scheduled = computed
-        if computed > sequence.reached:
-            sequence.reached = computed
-        if computed // PAGE_TOKENS > first // PAGE_TOKENS:
-            extend_keys(sequence.keys, sequence.seed, sequence.tokens)
-            for index in range(first // PAGE_TOKENS, min(computed // PAGE_TOKENS, len(sequence.keys))):
+            sequence.num_scheduled = computed
+        if computed > sequence.max_computed:
+            sequence.max_computed = computed
+        if computed // PAGE_TOKENS > start // PAGE_TOKENS:
+            extend_keys(sequence.keys, sequence.cache_seed, sequence.tokens)
+            for index in range(start // PAGE_TOKENS, min(computed // PAGE_TOKENS, len(sequence.keys))):
                 self._computing.discard(sequence.keys[index])
-                if not sequence.spoiled:
+                if not sequence.invalid:
                     self.pool.publish(sequence.pages[index], sequence.keys[index])
-            self.may_admit |= end - first > 1
-        if tail:
-            self._landed(work)
-        self.end_flight(sequence)
+            self.may_admit |= end - start > 1
+        if slots:
+            self._complete_slots(chunk)
+        self.leave_step(sequence)
 
-    def discard(self, work: ScheduledChunk) -> None:
-        """For a step whose results are not used. The sequence resumes from the pages of earlier steps."""
-        sequence = work.sequence
-        self._computing.difference_update(sequence.keys[work.first // PAGE_TOKENS : work.end // PAGE_TOKENS])
+    def discard(self, chunk: ScheduledChunk) -> None:
+        """Undo a chunk whose results are not used. Its sequence resumes from the pages of earlier steps."""
+        sequence = chunk.sequence
+        self._computing.difference_update(
+            sequence.keys[chunk.start // PAGE_TOKENS : chunk.end // PAGE_TOKENS]
+        )
         if sequence.running:
             self._preempt(sequence)
-        self.end_flight(sequence)
+        self.leave_step(sequence)
 
-    def _landed(self, work: ScheduledChunk) -> None:
-        """For a roster that gives work a tail."""
+    def _complete_slots(self, chunk: ScheduledChunk) -> None:
+        """Publish and free the windows and states of a hybrid model."""
 
-    def end_flight(self, sequence: Sequence) -> None:
-        """Also for the work of a finished sequence that was planned ahead, and is never run."""
-        sequence.flights -= 1
-        if not sequence.running and not sequence.flights:
+    def leave_step(self, sequence: Sequence) -> None:
+        """Note that one of its steps is over, or was scheduled ahead and will never run."""
+        sequence.steps_in_flight -= 1
+        if not sequence.running and not sequence.steps_in_flight:
             self._release(sequence)
 
     def _preempt(self, victim: Sequence) -> None:
@@ -224,18 +226,18 @@ class KVCacheManager:
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         sequence.running = False
-        self.leaving.add(sequence)
-        if not sequence.flights:
+        self.stopping.add(sequence)
+        if not sequence.steps_in_flight:
             self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self.leaving.remove(sequence)
-        self.tiers.release(sequence.pages, sequence.keys)
+        self.stopping.remove(sequence)
+        self.cache.release(sequence.pages, sequence.keys)
         del sequence.pages[:]
-        sequence.scheduled = sequence.computed = sequence.drafted = 0
+        sequence.num_scheduled = sequence.num_computed = sequence.num_draft_computed = 0
         self.may_admit = True
 
 
 def reusable_pages(sequence: Sequence) -> int:
     """The pages that may come from the cache. The last token is always computed, for its logits."""
-    return 0 if sequence.scoring else (len(sequence.tokens) - 1) // PAGE_TOKENS
+    return 0 if sequence.wants_prompt_logits else (len(sequence.tokens) - 1) // PAGE_TOKENS

@@ -1,27 +1,30 @@
-"""One rule: a sequence has tokens that are known and tokens that are computed, and each step closes that gap
-within a time budget, decodes first. Prefill, chunking, prefix hits, resuming and checking drafts all follow.
+"""Chooses the tokens of each step, by one rule.
+
+A sequence has tokens that are known and tokens that are computed, and each step closes that gap within a time
+budget, decodes first. Chunked prefill, prefix hits, resuming and verifying drafts all follow from that.
 """
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Protocol
+from operator import attrgetter
+from typing import NamedTuple, Protocol
 
 from infc.artifact.step import MAX_SEQUENCES, heap_words
 from infc.formats.kv_cache import pages_for
 from infc.runtime.scheduling.cost_model import BatchShape, CostModel
-from infc.runtime.scheduling.fairness import FairShare, lines_of, note_turn, take_next
+from infc.runtime.scheduling.fairness import FairShare, next_in, queues_of, record_turn
 from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
 from infc.runtime.scheduling.sequence import NO_DRAFT, Draft, ScheduledChunk, Sequence
 
 MIXED_STEP_RATIO = 2.85
-"""A step that also reads prompts takes this many times as long as its decodes alone."""
-_MIXED_STEPS = 50
-_SCORED_A_STEP = 64
-"""Each scored prompt token sends a row of logits to the host, which every stream then waits for."""
-_LONE_STRETCH = 32
+"""A step that also prefills takes this many times as long as its decodes alone."""
+_PREFILL_STEP_RATIO = 32
 """With nothing to decode, a step takes this many times as long as one token: long enough to be efficient, and
-short enough for a newcomer. A pipeline takes shorter steps, so that one prompt fills it."""
+short enough for a new request. A pipeline takes shorter steps, so that one prompt fills it."""
+_MAX_MIXED_STEPS = 50
+_MAX_PROMPT_LOGITS = 64
+"""Each prompt logprob in a step sends a row of logits to the host, which every stream then waits for."""
 
 
 @dataclass(frozen=True)
@@ -30,30 +33,36 @@ class SchedulerLimits:
     heap_words: int
     stages: int = 1
     step_budget: float | None = None
-    """Seconds. None follows the measured steps."""
+    """In seconds. With None, it follows the measured steps."""
 
 
 @dataclass(slots=True)
 class SchedulerOutput:
+    """The chunks of one step, and how much room the step has left."""
+
     rows_left: int
     words_left: int
-    work: list[ScheduledChunk] = field(default_factory=list)
-    load: BatchShape = field(default_factory=BatchShape)
+    chunks: list[ScheduledChunk] = field(default_factory=list)
+    shape: BatchShape = field(default_factory=BatchShape)
+    drafting: list[ScheduledChunk] = field(default_factory=list)
+    """The chunks that have a draft."""
+
+
+class DecodeBatch(NamedTuple):
+    """The decodes of a step, to which drafts may be added."""
+
+    sequences: list[Sequence]
+    shape: BatchShape
+    """The step's shape without drafts."""
+    max_rows: int
+    """For all drafts together."""
+    budget: float | None = None
+    is_growing: bool = False
+    """Whether prompts are in prefill, so that more sequences are about to join."""
 
 
 class DraftPlanner(Protocol):
-    def propose(
-        self,
-        decoders: list[Sequence],
-        load: BatchShape,
-        rows: int,
-        budget: float | None,
-        growing: bool = False,
-    ) -> dict[Sequence, Draft]:
-        """Drafts of that many rows in all, for a step that has this load without them.
-
-        `growing` says that prompts are being read, so that more streams are about to join.
-        """
+    def propose(self, batch: DecodeBatch) -> dict[Sequence, Draft]: ...
 
 
 class Scheduler:
@@ -62,162 +71,159 @@ class Scheduler:
         kv_manager: KVCacheManager,
         costs: CostModel,
         limits: SchedulerLimits,
-        speculator: DraftPlanner | None = None,
+        planner: DraftPlanner | None,
     ) -> None:
-        self.kv_manager, self.costs, self.limits, self.speculator = kv_manager, costs, limits, speculator
+        self.kv_manager, self.costs, self.limits, self._planner = kv_manager, costs, limits, planner
         self._shares = FairShare()
         self._steps = self._mixed_steps = 0
         self._decode_seconds = 0.0
 
-    def plan(self, after: SchedulerOutput | None = None) -> SchedulerOutput | None:
-        """The next step, if there is work that can start.
+    def schedule(self, after: SchedulerOutput | None = None) -> SchedulerOutput | None:
+        """Choose the next step, if there is work that can start.
 
-        With `after`, the step that will start once that one lands. Its decodes are planned without their tokens,
-        which is impossible if the plan would depend on them.
+        With `after`, choose the step that will start once that one completes. Its decodes are scheduled without
+        their tokens, so there is none if the choice would depend on them.
         """
-        kv_manager, awaited = self.kv_manager, []
+        manager, awaited = self.kv_manager, []
         if after:
-            answering = [work for work in after.work if work.answers and work.sequence.running]
-            if not answering or [work for work in answering if work.draft.tokens or work.sequence.penalised]:
+            chunks = [chunk for chunk in after.chunks if chunk.generates and chunk.sequence.running]
+            if not chunks or [each for each in chunks if each.draft.tokens or each.sequence.needs_last_token]:
                 return None
-            awaited = [work.sequence for work in answering if work.end + 1 < work.sequence.end]
-        if kv_manager.may_admit:
-            kv_manager.admit()
-        prompts = [each for each in kv_manager.running if len(each.tokens) - each.scheduled > 1]
-        if prompts:
-            prompts = [each for each in kv_manager.skip_cached(prompts) if each.gap > 1]
-        gaps = [len(each.tokens) - each.scheduled for each in kv_manager.running]
-        decoders = [each for each, gap in zip(kv_manager.running, gaps, strict=True) if gap == 1]
-        decoders += [each for each in awaited if each.running]
+            awaited = [chunk.sequence for chunk in chunks if chunk.end + 1 < chunk.sequence.max_length]
+        if manager.may_admit:
+            manager.admit()
+        prefills = [each for each in manager.running if len(each.tokens) - each.num_scheduled > 1]
+        if prefills:
+            prefills = [each for each in manager.skip_cached(prefills) if each.num_unscheduled > 1]
+        gaps = [len(each.tokens) - each.num_scheduled for each in manager.running]
+        decodes = [each for each, gap in zip(manager.running, gaps, strict=True) if gap == 1]
+        decodes += [each for each in awaited if each.running]
         streams = len([gap for gap in gaps if gap <= 1])
 
-        plan = SchedulerOutput(self.limits.step_tokens, self.limits.heap_words)
+        output = SchedulerOutput(self.limits.step_tokens, self.limits.heap_words)
         self._steps += 1
         # Streams are spread over the steps in flight, so that every stage has some.
-        decoders = self._that_fit(decoders, -(-streams // self.limits.stages), plan)
-        drafts = self._drafts(decoders, plan, growing=streams < len(gaps))
+        decodes = self._fit_decodes(decodes, -(-streams // self.limits.stages), output)
+        drafts = self._drafts(decodes, output, is_growing=streams < len(gaps))
         if after and drafts:
             return None
-        self._add_decodes(decoders, drafts, plan)
-        if prompts and not self._measures_decodes(plan, prompts):
-            self._add_prompts(prompts, plan, streams)
-        return plan if plan.work else None
+        self._add_decodes(decodes, drafts, output)
+        if prefills and not self._should_decode_alone(output, prefills):
+            self._add_prefills(prefills, output, streams)
+        return output if output.chunks else None
 
-    def _that_fit(self, decoders: list[Sequence], most: int, plan: SchedulerOutput) -> list[Sequence]:
+    def _fit_decodes(self, decodes: list[Sequence], limit: int, output: SchedulerOutput) -> list[Sequence]:
+        """Reserve room for as many decodes as fit. Those that have waited longest go first."""
         # Pages come first, or a stream that can get none would take the place of one that can go on.
-        if full := self.kv_manager.lacking(decoders):
-            for sequence in sorted(full, key=lambda each: each.rank):
+        if full := self.kv_manager.without_room(decodes):
+            for sequence in sorted(full, key=attrgetter("rank")):
                 if sequence.running:
-                    self.kv_manager.grow(sequence, sequence.scheduled + 1)
-            stuck = self.kv_manager.lacking([each for each in full if each.running])
-            decoders = [each for each in decoders if each.running and each not in stuck]
-        words = heap_words(
-            sum([len(each.pages) + 1 + each.mask_words for each in decoders]),
-            1,
-            sum([each.adjusted for each in decoders]),
-        )
-        if len(decoders) > min(most, plan.rows_left) or words > plan.words_left:
-            decoders = sorted(decoders, key=_last_step)[: min(most, plan.rows_left)]
-            totals = list(accumulate(each.heap_words(len(each.pages) + 1) for each in decoders))
-            del decoders[bisect_right(totals, plan.words_left) :]
-            words = totals[len(decoders) - 1] if decoders else 0
-        plan.rows_left, plan.words_left = plan.rows_left - len(decoders), plan.words_left - words
-        plan.load = BatchShape(len(decoders), len(decoders), sum([each.scheduled + 1 for each in decoders]))
-        return decoders
+                    self.kv_manager.allocate(sequence, sequence.num_scheduled + 1)
+            stuck = self.kv_manager.without_room([each for each in full if each.running])
+            decodes = [each for each in decodes if each.running and each not in stuck]
+        pages = sum([len(each.pages) + 1 + each.mask_words for each in decodes])
+        words = heap_words(pages, 1, sum([each.num_adjusted for each in decodes]))
+        if len(decodes) > (limit := min(limit, output.rows_left)) or words > output.words_left:
+            decodes = sorted(decodes, key=attrgetter("last_step"))[:limit]
+            totals = list(accumulate(each.heap_words(len(each.pages) + 1) for each in decodes))
+            del decodes[bisect_right(totals, output.words_left) :]
+            words = totals[len(decodes) - 1] if decodes else 0
+        output.rows_left, output.words_left = output.rows_left - len(decodes), output.words_left - words
+        context = sum([each.num_scheduled + 1 for each in decodes])
+        output.shape = BatchShape(len(decodes), len(decodes), context)
+        return decodes
 
     def _drafts(
-        self, decoders: list[Sequence], plan: SchedulerOutput, growing: bool
+        self, decodes: list[Sequence], output: SchedulerOutput, is_growing: bool
     ) -> dict[Sequence, Draft]:
         # Each running sequence keeps its right to a sampled row.
-        rows = min(plan.rows_left - 1, MAX_SEQUENCES - len(self.kv_manager.running))
-        if not self.speculator or not decoders or rows < 1:
+        rows = min(output.rows_left - 1, MAX_SEQUENCES - len(self.kv_manager.running))
+        if not self._planner or not decodes or rows < 1:
             return {}
-        return self.speculator.propose(decoders, plan.load, rows, self.limits.step_budget, growing)
+        return self._planner.propose(
+            DecodeBatch(decodes, output.shape, rows, self.limits.step_budget, is_growing)
+        )
 
     def _add_decodes(
-        self, decoders: list[Sequence], drafts: dict[Sequence, Draft], plan: SchedulerOutput
+        self, decodes: list[Sequence], drafts: dict[Sequence, Draft], output: SchedulerOutput
     ) -> None:
-        start, load = self.kv_manager.start, plan.load
-        for sequence in decoders:
-            first, draft = sequence.scheduled, NO_DRAFT
-            if sequence in drafts:
-                draft = self._trimmed(sequence, drafts[sequence], plan)
-                count = len(draft.tokens)
-                plan.rows_left -= count
-                load.rows, load.samples, load.pairs = (
-                    load.rows + count,
-                    load.samples + count,
-                    load.pairs + count * first,
-                )
-            sequence.last_step = self._steps
-            plan.work.append(start(ScheduledChunk(sequence, first, first + 1, True, draft)))
+        mark_scheduled = self.kv_manager.mark_scheduled
+        for sequence in decodes:
+            start, sequence.last_step = sequence.num_scheduled, self._steps
+            draft = self._fit_draft(sequence, drafts[sequence], output) if sequence in drafts else NO_DRAFT
+            output.chunks.append(
+                chunk := mark_scheduled(ScheduledChunk(sequence, start, start + 1, True, draft))
+            )
+            if draft.proposer:
+                output.drafting.append(chunk)
 
-    def _trimmed(self, sequence: Sequence, draft: Draft, plan: SchedulerOutput) -> Draft:
+    def _fit_draft(self, sequence: Sequence, draft: Draft, output: SchedulerOutput) -> Draft:
+        """Reserve room for a draft, and cut it to what fits."""
         count = len(draft.tokens)
-        row_words = sequence.heap_words(1, count * sequence.penalised)
-        count = self.kv_manager.grow_drafts(sequence, min(count, plan.words_left // row_words))
-        plan.words_left -= count * row_words
+        row_words = sequence.heap_words(1, count * sequence.needs_last_token)
+        count = self.kv_manager.allocate_drafts(sequence, min(count, output.words_left // row_words))
+        output.rows_left -= count
+        output.words_left -= count * row_words
+        output.shape.rows += count
+        output.shape.samples += count
+        output.shape.pairs += count * sequence.num_scheduled
         return draft._replace(tokens=draft.tokens[:count])
 
-    def _measures_decodes(self, plan: SchedulerOutput, prompts: list[Sequence]) -> bool:
+    def _should_decode_alone(self, output: SchedulerOutput, prefills: list[Sequence]) -> bool:
         """The budget follows the time of decodes alone, which a long prompt would never let be measured."""
-        self._mixed_steps += bool(plan.work)
-        if self._mixed_steps < _MIXED_STEPS or not plan.work or not all(each.scheduled for each in prompts):
+        self._mixed_steps += bool(output.chunks)
+        is_due = self._mixed_steps >= _MAX_MIXED_STEPS and output.chunks
+        if not (is_due and all(each.num_scheduled for each in prefills)):
             return False
         self._mixed_steps = 0
         return not self.limits.step_budget
 
-    def _budget(self, plan: SchedulerOutput, streams: int, depth: int) -> float:
+    def _budget(self, output: SchedulerOutput, streams: int, depth: int) -> float:
         if self.limits.step_budget:
             return self.limits.step_budget
-        if plan.work:
-            self._decode_seconds = self.costs.typical_seconds(plan.load)
+        if output.chunks:
+            self._decode_seconds = self.costs.typical_seconds(output.shape)
         one_token = self.costs.seconds(BatchShape().plus(depth, 1))
         if streams:
             return MIXED_STEP_RATIO * (self._decode_seconds or one_token)
-        return max(4, _LONE_STRETCH / self.limits.stages**2) * one_token
+        return max(4, _PREFILL_STEP_RATIO / self.limits.stages**2) * one_token
 
-    def _add_prompts(self, prompts: list[Sequence], plan: SchedulerOutput, streams: int) -> None:
-        self._shares.keep_only({sequence.tenant for sequence in prompts})
-        budget, is_first = None, True
-        for line in lines_of(prompts, self._shares.seconds.__getitem__):
-            left = line.copy()
+    def _add_prefills(self, prefills: list[Sequence], output: SchedulerOutput, streams: int) -> None:
+        self._shares.keep_only({sequence.tenant for sequence in prefills})
+        manager, budget, is_first = self.kv_manager, None, True
+        for queue in queues_of(prefills, self._shares.seconds.__getitem__):
+            left = queue.copy()
             while left:
-                left.remove(sequence := take_next(left))
+                left.remove(sequence := next_in(left))
                 # It may have lost its pages, or another's chunk in this step may be about to give it more.
-                if not (sequence.running and self.kv_manager.needs_computing(sequence)):
+                if not (sequence.running and manager.needs_computing(sequence)):
                     continue
-                budget = budget or self._budget(plan, streams, sequence.scheduled)
-                before = self.costs.seconds(plan.load)
+                start, before = sequence.num_scheduled, self.costs.seconds(output.shape)
+                budget = budget or self._budget(output, streams, start)
                 # One token goes in whatever the budget, so that a prompt always advances.
-                count = self._chunk_length(sequence, plan, budget, least=int(is_first))
-                if not count:
+                if not (count := self._chunk_length(sequence, output, budget, minimum=int(is_first))):
                     return
-                first = sequence.scheduled
-                if (end := self.kv_manager.grow(sequence, first + count)) <= first:
+                if (end := manager.allocate(sequence, start + count)) <= start:
                     continue
-                if len(left) == len(line) - 1:
-                    note_turn(line, sequence)
+                if len(left) == len(queue) - 1:
+                    record_turn(queue, sequence)
                 is_first = False
-                plan.work.append(
-                    self.kv_manager.start(ScheduledChunk(sequence, first, end, end == len(sequence.tokens)))
-                )
-                plan.load.add(first, end - first, end - first if sequence.scoring else 1)
-                plan.rows_left -= end - first
-                plan.words_left -= sequence.heap_words(len(sequence.pages))
-                self._shares.seconds[sequence.tenant] += self.costs.seconds(plan.load) - before
-                if end == first + count < len(sequence.tokens):
+                chunk = ScheduledChunk(sequence, start, end, end == len(sequence.tokens))
+                output.chunks.append(manager.mark_scheduled(chunk))
+                output.shape.add(start, end - start, end - start if sequence.wants_prompt_logits else 1)
+                output.rows_left -= end - start
+                output.words_left -= sequence.heap_words(len(sequence.pages))
+                self._shares.seconds[sequence.tenant] += self.costs.seconds(output.shape) - before
+                if end == start + count < len(sequence.tokens):
                     return
 
-    def _chunk_length(self, sequence: Sequence, plan: SchedulerOutput, budget: float, least: int) -> int:
-        if sequence.heap_words(pages_for(len(sequence.tokens))) > plan.words_left:
+    def _chunk_length(self, sequence: Sequence, output: SchedulerOutput, budget: float, minimum: int) -> int:
+        if sequence.heap_words(pages_for(len(sequence.tokens))) > output.words_left:
             return 0
-        most = min(sequence.gap, plan.rows_left)
-        if sequence.scoring:
-            spare = min(_SCORED_A_STEP, MAX_SEQUENCES - len(self.kv_manager.running))
-            most = min(most, 1 + max(0, spare - plan.load.samples + len(plan.work)))
-        return min(most, max(least, self.costs.most_tokens(plan.load, sequence.scheduled, most, budget)))
-
-
-def _last_step(sequence: Sequence) -> int:
-    return sequence.last_step
+        limit = min(sequence.num_unscheduled, output.rows_left)
+        if sequence.wants_prompt_logits:
+            spare = min(_MAX_PROMPT_LOGITS, MAX_SEQUENCES - len(self.kv_manager.running))
+            limit = min(limit, 1 + max(0, spare - output.shape.samples + len(output.chunks)))
+        return min(
+            limit, max(minimum, self.costs.max_chunk(output.shape, sequence.num_scheduled, limit, budget))
+        )

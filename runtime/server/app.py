@@ -50,7 +50,7 @@ def make_app(engine: AsyncEngine, settings: ServerConfig | None = None) -> web.A
 class Server:
     def __init__(self, engine: Engine, settings: ServerConfig, is_loopback: bool = True) -> None:
         self._engine, self._settings, self._keyring = engine, settings, settings.keyring
-        self.connections = ConnectionLimiter(settings, engine.max_open)
+        self.connections = ConnectionLimiter(settings, engine.client.max_open)
         self.gate, self._intake = (
             Middleware(settings, self.connections, is_loopback),
             BodyLimiter(settings.keyring),
@@ -106,7 +106,9 @@ class Server:
 
     def _is_within_share(self, account: Account | None, reply: ApiHandler) -> bool:
         """Of the queue. A key's only request always is."""
-        share = max(self._keyring.share_of(self._engine.max_open), sum(job.request.n for job in reply.jobs))
+        share = max(
+            self._keyring.share_of(self._engine.client.max_open), sum(job.request.n for job in reply.jobs)
+        )
         return account is not None and account.open <= share
 
     def _computing(self, compute: Callable[[Json, RequestBuilder], Json]) -> Handler:
@@ -117,7 +119,7 @@ class Server:
 
     async def _read(self, request: web.Request, read: Callable[[Json, RequestBuilder], _Read]) -> _Read:
         """Parsing, the template and the tokenizer all run off the event loop."""
-        visit, setting = VISIT.get(), self._engine.setting
+        visit, setting = VISIT.get(), self._engine.processor
         visit.desk = desk = RequestBuilder(
             self._name, setting, visit.account, self._settings.reasoning_budget
         )
@@ -151,7 +153,7 @@ class Server:
         if (account := VISIT.get().account) and not self._keyring.may_see_all(account):
             body = key_exposition(account.usage)
         else:
-            statistics = await asyncio.wrap_future(self._engine.statistics_soon())
+            statistics = await asyncio.wrap_future(self._engine.client.statistics())
             body = server_exposition(statistics, self.gate.responses)
         return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
 
@@ -163,7 +165,7 @@ class Server:
         )
 
     async def _tokenizer_info(self, request: web.Request) -> web.Response:
-        setting = self._engine.setting
+        setting = self._engine.processor
         return web.json_response(
             {**setting.model.special_tokens, "chat_template": setting.codec.template_source}
         )
@@ -174,7 +176,7 @@ class Server:
         return web.json_response({"object": "list", "data": list(map(self._description, names)), **page})
 
     async def _model(self, request: web.Request) -> web.Response:
-        name = served_name(request.match_info["name"], self._name, self._engine.setting)
+        name = served_name(request.match_info["name"], self._name, self._engine.processor)
         return web.json_response(self._description(name))
 
     def _description(self, name: str) -> Json:

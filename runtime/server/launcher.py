@@ -60,7 +60,7 @@ async def serve(
         ready()
         while not lifetime.is_over():
             await lifetime.tick()
-        fault = engine.stopped
+        fault = engine.client.health().stopped
     finally:
         await lifetime.close_engine()
         listening.close()
@@ -87,7 +87,11 @@ class _Lifetime:
 
     def is_over(self) -> bool:
         is_drained = self._server.is_draining and not self._server.open_requests
-        return bool(self._engine.stopped) or is_drained or bool(self._drain and self._drain.has_passed())
+        return (
+            bool(self._engine.client.health().stopped)
+            or is_drained
+            or bool(self._drain and self._drain.has_passed())
+        )
 
     async def tick(self) -> None:
         await asyncio.sleep(self._tick_seconds)
@@ -105,7 +109,7 @@ class _Lifetime:
     async def close_engine(self) -> None:
         """It fails what is still open and writes the disk cache. A step that sticks meanwhile is not waited for."""
         self._server.is_draining = True
-        self._engine.refuse(InfcError("The server is stopping. Try again soon."))
+        self._engine.client.stop_accepting(InfcError("The server is stopping. Try again soon."))
         closing = threading.Thread(target=self._engine.close, name="infc-closer", daemon=True)
         closing.start()
         while closing.is_alive() and not self.stuck:

@@ -1,1 +1,1 @@
-"""Guesses at the next tokens. A guess counts only if it equals the token that the model samples there."""
+"""Speculative decoding. A draft token counts only if it equals the token that the model samples there."""

@@ -1,30 +1,30 @@
-"""How often guesses come true."""
+"""Estimates how often draft tokens are accepted."""
 
-_TRUST_IN_OTHERS = 3
-_OWN_MEMORY, _SHARED_MEMORY = 0.95, 0.995
+_PRIOR_WEIGHT = 3
+_OWN_DECAY, _SHARED_DECAY = 0.95, 0.995
 
 
 class AcceptanceRate:
-    """The chance of a hit, for each kind of guess. A request starts from all requests' odds and learns its own."""
+    """A moving average of hits, for each kind of draft token. A request starts from that of all requests."""
 
-    def __init__(self, guess: list[float], shared: "AcceptanceRate | None" = None) -> None:
-        self._shared, self._memory = shared, _OWN_MEMORY if shared else _SHARED_MEMORY
-        self._start = [_TRUST_IN_OTHERS * chance for chance in guess]
-        self._hits, self._tries = [0.0] * len(guess), [0.0] * len(guess)
-        self.chances = guess.copy()
+    def __init__(self, prior: list[float], shared: "AcceptanceRate | None" = None) -> None:
+        self._shared, self._decay = shared, _OWN_DECAY if shared else _SHARED_DECAY
+        self._start = [_PRIOR_WEIGHT * chance for chance in prior]
+        self._hits, self._tries = [0.0] * len(prior), [0.0] * len(prior)
+        self.chances = prior.copy()
 
     def for_one_request(self) -> "AcceptanceRate":
         return AcceptanceRate(self.chances, self)
 
-    def note(self, kind: int, hit: bool) -> None:
-        hits = self._hits[kind] = self._hits[kind] * self._memory + hit
-        tries = self._tries[kind] = self._tries[kind] * self._memory + 1
-        self.chances[kind] = (hits + self._start[kind]) / (tries + _TRUST_IN_OTHERS)
+    def record(self, kind: int, hit: bool) -> None:
+        hits = self._hits[kind] = self._hits[kind] * self._decay + hit
+        tries = self._tries[kind] = self._tries[kind] * self._decay + 1
+        self.chances[kind] = (hits + self._start[kind]) / (tries + _PRIOR_WEIGHT)
         if self._shared:
-            self._shared.note(kind, hit)
+            self._shared.record(kind, hit)
 
     def fade(self, kind: int) -> None:
-        """Drift back to the first guess, so that a source which did badly gets another try some day."""
+        """Drift back to the prior, so that a proposer which did badly gets another try some day."""
         self._hits[kind] *= 0.97
         self._tries[kind] *= 0.97
-        self.chances[kind] = (self._hits[kind] + self._start[kind]) / (self._tries[kind] + _TRUST_IN_OTHERS)
+        self.chances[kind] = (self._hits[kind] + self._start[kind]) / (self._tries[kind] + _PRIOR_WEIGHT)

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 
+from infc.artifact.reader import Artifact
 from infc.build_cache.check_cache import cache_folder
 from infc.errors import InfcError
 from infc.files.mappings import MappedFile
+from infc.runtime.config import PathLike
 from infc.runtime.speculation.ngram_index import BREAK, NgramIndex, table_size
 from infc.tokenizer.codec import TextCodec
 from infc.utils.paths import resolved, user_path
@@ -23,16 +25,16 @@ from infc.utils.text import decode_text
 
 VERSION = 1
 """An index is one .npy file of int32: the number of tokens, the tokens, and the hash table."""
-MOST_BYTES = 64 << 20
-_LARGEST_IN_A_TREE = 1 << 20
+MAX_BYTES = 64 << 20
+_MAX_FILE_BYTES = 1 << 20
 """Larger files in a tree are data, or were generated."""
 _SKIPPED_FOLDERS = {"node_modules", "__pycache__", "site-packages"}
 _PIECE_CHARACTERS = 1 << 16
-_INDEXES_KEPT = 8
+_MAX_INDEXES = 8
 
 
-def list_corpus(paths: Sequence[str | os.PathLike[str]]) -> dict[Path, bool]:
-    """Each file, and whether it was named itself. Quick, so that a mistake shows before a model is loaded."""
+def _list_files(paths: Sequence[PathLike]) -> dict[Path, bool]:
+    """Each file of the corpus, and whether it was named itself."""
     files: dict[Path, bool] = {}
     total = 0
     for given in paths:
@@ -42,9 +44,9 @@ def list_corpus(paths: Sequence[str | os.PathLike[str]]) -> dict[Path, bool]:
         for file in _text_files(root) if root.is_dir() else [root]:
             total += file.stat().st_size * (file not in files)
             files[file] = files.get(file) or file == root
-            if total > MOST_BYTES:
+            if total > MAX_BYTES:
                 raise InfcError(
-                    f"--ngram-corpus has over {format_size(MOST_BYTES)} of text. Name the parts that answers resemble."
+                    f"--ngram-corpus has over {format_size(MAX_BYTES)} of text. Name the parts that answers resemble."
                 )
     return files
 
@@ -56,14 +58,15 @@ def _text_files(root: Path) -> Iterator[Path]:
         folders[:] = sorted(name for name in folders if name[0] != "." and name not in _SKIPPED_FOLDERS)
         for file in (Path(folder, name) for name in sorted(names) if name[0] != "."):
             with suppress(OSError):
-                if file.is_file() and file.stat().st_size <= _LARGEST_IN_A_TREE:
+                if file.is_file() and file.stat().st_size <= _MAX_FILE_BYTES:
                     with file.open("rb") as opened:
                         is_text = b"\0" not in opened.read(1024)
                     if is_text:
                         yield file
 
 
-def open_corpus(files: dict[Path, bool], codec: TextCodec, vocabulary: int, progress: Progress) -> NgramIndex:
+def open_corpus(paths: Sequence[PathLike], artifact: Artifact, progress: Progress) -> NgramIndex:
+    files, codec, vocabulary = _list_files(paths), TextCodec(artifact), artifact.manifest.model.vocabulary
     if not (fingerprint := codec.fingerprint):
         raise InfcError("--ngram-corpus needs a tokenizer, and this artifact has none. Leave it out.")
     states = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
@@ -76,7 +79,7 @@ def open_corpus(files: dict[Path, bool], codec: TextCodec, vocabulary: int, prog
             stored = np.frombuffer(MappedFile.of(file.fileno(), path), dtype, offset=file.tell())
         count = int(stored[0])
         tokens, table = stored[1 : 1 + count], stored[1 + count :]
-        # A guess goes to the device, so even a damaged index must hold no token that the model lacks.
+        # A draft goes to the device, so even a damaged index must hold no token that the model lacks.
         are_known = BREAK <= tokens.min() <= tokens.max() < vocabulary
         if stored.dtype == np.int32 and len(table) == table_size(count) and are_known:
             return NgramIndex(tokens.data, table)
@@ -125,7 +128,7 @@ def _pieces(text: str) -> Iterator[str]:
 
 def _store(path: Path, index: NgramIndex) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    for old in sorted(path.parent.iterdir(), key=lambda file: file.stat().st_mtime)[: 1 - _INDEXES_KEPT]:
+    for old in sorted(path.parent.iterdir(), key=lambda file: file.stat().st_mtime)[: 1 - _MAX_INDEXES]:
         old.unlink()
     with tempfile.TemporaryDirectory(dir=path.parent.parent) as folder:
         np.save(

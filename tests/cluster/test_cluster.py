@@ -135,8 +135,10 @@ def test_a_sent_file_that_is_damaged_is_sent_again_unless_the_artifact_has_been_
 
         layer.write_bytes(right[::-1])
         damage_the_copy()
-        wait_until(lambda: engine.stopped)
-        assert "layer2.safetensors is damaged, or was replaced while it was served" in str(engine.stopped)
+        wait_until(lambda: engine.client.health().stopped)
+        assert "layer2.safetensors is damaged, or was replaced while it was served" in str(
+            engine.client.health().stopped
+        )
 
 
 def test_two_replicas_give_the_tokens_of_one_process_and_survive_a_kill(cluster, whole_artifact):
@@ -163,10 +165,10 @@ def test_split_prefill_gives_the_tokens_of_one_process_and_survives_a_kill(clust
         [reader], fields = processes(engine, "prefill-1"), LONG[0] | {"prompt": sequences(1, 500)[1].tolist()}
         reader.suspend()
         streams = streams_through(engine, [LONG[2]], lambda: None)
-        engine.start(job := engine.prepare(None, fields, streamed=False), (deltas := []).extend)
+        job, deltas = support.submit(engine, fields, streamed=False)
         engine.generate(**LONG[2])
         reader.kill()
-        wait_until(lambda: deltas and not job.open)
+        wait_until(lambda: deltas and not job.num_unfinished)
         completions = [Completion.fold(None, each) for each in (*streams, deltas)]
         assert answers(completions) == answers(alone(whole_artifact, [LONG[2], fields]))
         wait_for_restart(engine, "prefill-1")

@@ -22,10 +22,14 @@ from infc.runtime.scheduling.sequence import Draft, Sequence
 from infc.targets.pools import lookback_pages
 
 
-def true_seconds(load):
+def true_seconds(shape):
     """Unlike the model's first guess, in every term."""
     return (
-        0.02 + 0.0004 * load.rows + 0.0011 * max(0, load.rows - 8) + 2e-7 * load.context + 5e-8 * load.pairs
+        0.02
+        + 0.0004 * shape.rows
+        + 0.0011 * max(0, shape.rows - 8)
+        + 2e-7 * shape.context
+        + 5e-8 * shape.pairs
     )
 
 
@@ -161,46 +165,48 @@ class FakeEngine:
         window_pages = window and min(pages, 2 * (lookback_pages(window) + 2) + window_pages)
         sizes = {"pages": pages, "window": window_pages, "state": states}
         self.pools = {kind: FakePool(self, size, slots, files) for kind, size in sizes.items() if size}
-        others = {kind: pool.tiers for kind, pool in self.pools.items()}
-        self.tiers = others.pop("pages")
+        caches = {kind: pool.tiers for kind, pool in self.pools.items()}
+        self.tiers = caches["pages"]
         self.kv_manager = (
-            HybridKVCacheManager(self.tiers, max_batch, others, lookback_pages(window))
-            if others
-            else KVCacheManager(self.tiers, max_batch)
+            HybridKVCacheManager(caches, max_batch, lookback_pages(window))
+            if len(caches) > 1
+            else KVCacheManager(caches, max_batch)
         )
-        self.moves = self.kv_manager.moves
+        self.transfers = self.kv_manager.transfers
         self.limits = SchedulerLimits(**{"step_tokens": 2048, "heap_words": 1 << 20, **limits})
         self.costs = CostModel(0.005, 0.1, 1e-6, 8)
         self.scheduler = Scheduler(self.kv_manager, self.costs, self.limits, self if drafts else None)
-        self.flights, self.clock, self.steps = deque(), 0.0, 0
+        self.in_flight, self.clock, self.steps = deque(), 0.0, 0
         self.open, self.token_times, self.ended_at, self.doomed = set(), {}, {}, set()
 
-    def add(self, prompt, new, tenant=None, priority=0, landmarks=()):
+    def add(self, prompt, new, tenant=None, priority=0, checkpoints=()):
         end = min(len(prompt) + new, self.tiers.pool.size * PAGE_TOKENS)
         sequence = Sequence(
-            array("i", prompt), end, tenant_seed(b"", tenant), tenant, priority, landmarks=landmarks
+            array("i", prompt), end, tenant_seed(b"", tenant), tenant, priority, checkpoints=checkpoints
         )
         self.open.add(sequence)
         self.token_times[sequence] = []
         self.kv_manager.add(sequence)
         return sequence
 
-    def leave(self, sequence, spoiled=False):
+    def leave(self, sequence, invalid=False):
         self.open.discard(sequence)
         self.ended_at[sequence] = self.steps
-        self.kv_manager.remove(sequence, spoiled)
+        self.kv_manager.remove(sequence, invalid)
 
-    # As the speculator.
+    # As the draft planner.
 
-    def propose(self, decoders, load, rows, budget, growing):
-        drafts = {}
-        for sequence in decoders:
+    def propose(self, batch):
+        drafts, rows = {}, batch.max_rows
+        for sequence in batch.sequences:
             tokens = list(sequence.tokens)
-            for _ in range(min(self.random.choice([0, 0, 2, 9]), rows, sequence.end - len(tokens) - 1)):
+            for _ in range(
+                min(self.random.choice([0, 0, 2, 9]), rows, sequence.max_length - len(tokens) - 1)
+            ):
                 tokens.append(next_token(tokens) if self.random.random() < 0.8 else 7)
                 rows -= 1
-            if guessed := tokens[len(sequence.tokens) :]:
-                drafts[sequence] = Draft(guessed)
+            if drafted := tokens[len(sequence.tokens) :]:
+                drafts[sequence] = Draft(drafted)
         return drafts
 
     # As the engine's thread.
@@ -209,112 +215,117 @@ class FakeEngine:
         self.loose.append(task := Task(action, list(after)))
         return task
 
-    def turn(self):
+    def step(self):
         """Says whether anything was under way."""
         for task in self.loose:
             if self.random.random() < 0.3:
                 task.finish()
         self.loose = [task for task in self.loose if not task.ran]
-        self.kv_manager.may_admit |= self.moves.poll()
-        while len(self.flights) < self.limits.stages and (plan := self.scheduler.plan()):
-            self.submit(plan)
-        self.moves.flush()
+        self.kv_manager.may_admit |= self.transfers.poll()
+        while len(self.in_flight) < self.limits.stages and (output := self.scheduler.schedule()):
+            self.submit(output)
+        self.transfers.flush()
         if self.checked:
             self.audit()
-        if not self.flights:
-            if self.moves.finish_batch():
+        if not self.in_flight:
+            if self.transfers.finish_batch():
                 self.kv_manager.may_admit = True
                 return True
-            return self.moves.is_moving
-        plan, task = self.flights.popleft()
-        following = self.scheduler.plan(after=plan)
+            return self.transfers.is_moving
+        output, task = self.in_flight.popleft()
+        following = self.scheduler.schedule(after=output)
         task.finish()
-        awaited = {work.sequence: next_token(work.sequence.tokens) for work in plan.work if work.answers}
+        awaited = {
+            chunk.sequence: next_token(chunk.sequence.tokens) for chunk in output.chunks if chunk.generates
+        }
         if following:
             self.submit(following, awaited)
-        self.land(plan)
+        self.update(output)
         return True
 
-    def submit(self, plan, awaited=None):
-        self.moves.flush()
+    def submit(self, output, awaited=None):
+        self.transfers.flush()
         chunks = []
-        for work in plan.work if self.checked else ():
-            known = list(work.sequence.tokens[: work.end])
-            known += [awaited[work.sequence]] if len(known) < work.end else []
+        for chunk in output.chunks if self.checked else ():
+            known = list(chunk.sequence.tokens[: chunk.end])
+            known += [awaited[chunk.sequence]] if len(known) < chunk.end else []
             chunks.append(
                 (
-                    work.first,
-                    work.tail,
-                    list(work.sequence.pages),
-                    marks(work.sequence.tenant, known + work.draft.tokens),
+                    chunk.start,
+                    chunk.slots,
+                    list(chunk.sequence.pages),
+                    marks(chunk.sequence.tenant, known + chunk.draft.tokens),
                 )
             )
-            self.pools["pages"].assert_private(work.sequence.pages[work.first // PAGE_TOKENS :])
+            self.pools["pages"].assert_private(chunk.sequence.pages[chunk.start // PAGE_TOKENS :])
             if self.window:
-                skipped, pages = work.tail.window
-                self.pools["window"].assert_private(pages[work.first // PAGE_TOKENS - skipped :])
+                skipped, pages = chunk.slots.window
+                self.pools["window"].assert_private(pages[chunk.start // PAGE_TOKENS - skipped :])
             if "state" in self.pools:
-                self.pools["state"].assert_private(slot for _, slot in work.tail.saves)
-        rows = [work.end - work.first + len(work.draft.tokens) for work in plan.work]
-        samples = [1 + len(work.draft.tokens) for work in plan.work]
-        assert min(rows) > 0 and sum(rows) == plan.load.rows <= self.limits.step_tokens
-        assert sum(samples) <= MAX_SEQUENCES and len({work.sequence for work in plan.work}) == len(rows)
+                self.pools["state"].assert_private(slot for _, slot in chunk.slots.saves)
+        rows = [chunk.end - chunk.start + len(chunk.draft.tokens) for chunk in output.chunks]
+        samples = [1 + len(chunk.draft.tokens) for chunk in output.chunks]
+        assert min(rows) > 0 and sum(rows) == output.shape.rows <= self.limits.step_tokens
+        assert sum(samples) <= MAX_SEQUENCES and len({chunk.sequence for chunk in output.chunks}) == len(rows)
         assert self.limits.heap_words >= sum(
-            heap_words(len(work.sequence.pages), count, work.sequence.adjusted)
-            for work, count in zip(plan.work, samples, strict=True)
+            heap_words(len(chunk.sequence.pages), count, chunk.sequence.num_adjusted)
+            for chunk, count in zip(output.chunks, samples, strict=True)
         )
 
         def run():
-            for first, tail, pages, expected in chunks:
+            for first, slots, pages, expected in chunks:
                 self.pools["pages"].write_and_check(pages, 0, first, expected)
                 if self.window:
-                    (skipped, pages), oldest = tail.window, max(0, first + 1 - self.window)
+                    (skipped, pages), oldest = slots.window, max(0, first + 1 - self.window)
                     self.pools["window"].write_and_check(pages, skipped, first, expected, oldest)
                 if "state" in self.pools:
                     states = self.pools["state"].device
-                    assert not first or states[tail.state] == [expected[first - 1]], "a state is another's"
-                    states.update((slot, [expected[count - 1]]) for count, slot in tail.saves)
+                    assert not first or states[slots.state] == [expected[first - 1]], "a state is another's"
+                    states.update((slot, [expected[count - 1]]) for count, slot in slots.saves)
 
         self.last_step = [self.queue(run, self.last_step + self.fence)]
         self.fence = []
-        self.flights.append((plan, self.last_step[0]))
+        self.in_flight.append((output, self.last_step[0]))
 
-    def land(self, plan):
+    def update(self, output):
         self.steps += 1
-        self.clock += (seconds := true_seconds(plan.load))
-        if self.costs.is_curious(plan.load):
-            self.costs.observe(plan.load, seconds * self.random.uniform(0.95, 1.05))
-        for work in plan.work:
-            sequence, accepted = work.sequence, 0
+        self.clock += (seconds := true_seconds(output.shape))
+        if self.costs.should_measure(output.shape):
+            self.costs.observe(output.shape, seconds * self.random.uniform(0.95, 1.05))
+        for chunk in output.chunks:
+            sequence, accepted = chunk.sequence, 0
             if sequence in self.doomed:
-                self.leave(sequence, spoiled=True)
-            for guess in [*work.draft.tokens, None] if work.answers and sequence in self.open else ():
+                self.leave(sequence, invalid=True)
+            for drafted in [*chunk.draft.tokens, None] if chunk.generates and sequence in self.open else ():
                 sequence.tokens.append(next_token(sequence.tokens))
                 self.token_times[sequence].append(self.clock)
-                accepted += sequence.tokens[-1] == guess
-                if len(sequence.tokens) == sequence.end:
+                accepted += sequence.tokens[-1] == drafted
+                if len(sequence.tokens) == sequence.max_length:
                     self.leave(sequence)
-                if sequence.tokens[-1] != guess or sequence not in self.open:
+                if sequence.tokens[-1] != drafted or sequence not in self.open:
                     break
-            self.kv_manager.land(work, accepted)
+            self.kv_manager.complete(chunk, accepted)
 
     def audit(self):
-        tails = getattr(self.kv_manager, "held", {}).values()
+        held_states = getattr(self.kv_manager, "held", {}).values()
         held = {
             "pages": [page for sequence in self.token_times for page in sequence.pages],
-            "window": [page for tail in tails for page in tail.window],
-            "state": [slot for tail in tails for slot in (*tail.states.values(), *tail.spare)],
+            "window": [page for slots in held_states for page in slots.window],
+            "state": [slot for slots in held_states for slot in (*slots.states.values(), *slots.spare)],
         }
         for kind, pool in self.pools.items():
             claimed = [
-                page for tail in tails for (tiers, _), page in tail.claimed.items() if tiers is pool.tiers
+                page
+                for slots in held_states
+                for (tiers, _), page in slots.claimed.items()
+                if tiers is pool.tiers
             ]
             pool.audit(held[kind] + claimed)
         assert len(self.kv_manager.running) <= self.kv_manager.max_batch
 
     def run_out(self):
         for _ in range(50_000):
-            if not self.turn():
+            if not self.step():
                 break
         assert not self.open, "a request never ended"
         assert not self.kv_manager._computing

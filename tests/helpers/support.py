@@ -342,12 +342,20 @@ def kv_memory(artifact, pages, programs=("model",)):
 def paused(engine):
     """Holds the engine's thread between two steps, so that what is sent meanwhile arrives together."""
     held, resumed = threading.Event(), threading.Event()
-    engine._mail.send(lambda: (held.set(), resumed.wait(60)))
+    engine.client.input_queue.put(lambda: (held.set(), resumed.wait(60)))
     assert held.wait(60)
     try:
         yield
     finally:
         resumed.set()
+
+
+def submit(engine, fields, streamed=True):
+    """Starts a request through the engine's client. Returns its state, and the list that its outputs go to."""
+    state, outputs = engine.prepare(None, fields, streamed), []
+    state.on_outputs = outputs.extend
+    engine.client.submit([state])
+    return state, outputs
 
 
 def alone(artifact, requests, **options):
@@ -364,8 +372,8 @@ def total(completions, count):
 def scripted_drafts(answer, wrong_at=None):
     """Drafts of five tokens from the true answer, with a wrong one at some index."""
 
-    def propose(self, decoders, load, rows, budget, growing):
-        [sequence] = decoders
+    def propose(self, batch):
+        [sequence] = batch.sequences
         tokens = answer[len(sequence.tokens) - sequence.prompt_length :][:5]
         tokens = [(token + (index == wrong_at)) % VOCABULARY for index, token in enumerate(tokens)]
         return {sequence: Draft(tokens)}

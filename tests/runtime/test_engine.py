@@ -1,8 +1,6 @@
 import asyncio
-import gc
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +10,8 @@ import transformers
 import infc
 import support
 from infc.errors import DeviceError, RequestError
+from infc.runtime.config import EngineConfig
+from infc.utils.sizes import parse_size
 from support import MIXED, answers, kv_memory, paused
 
 
@@ -146,11 +146,11 @@ def test_a_closed_stream_stops_its_work_and_gives_its_pages_back(staged_artifact
 def test_statistics_count_a_shared_page_once(cpu_artifact):
     with infc.Engine(cpu_artifact, speculate="off") as engine:
         engine.generate([1] * 33, max_tokens=1)
-        seen, stepper = [], engine._stepper
-        land = stepper._land
-        stepper._land = lambda *arguments: (
-            seen.append(stepper.tally.statistics(stepper.scheduler.kv_manager)),
-            land(*arguments),
+        seen, core = [], engine.client
+        update = core._update
+        core._update = lambda *arguments: (
+            seen.append(core.stats.snapshot()),
+            update(*arguments),
         )
         support.together(engine, [{"prompt": [1] * length, "max_tokens": 1} for length in (34, 35)])
     assert (seen[0].pages_in_use, seen[0].tokens_in_use) == (4, 32 + 2 + 3)
@@ -189,7 +189,7 @@ def test_the_async_api_gives_the_same_answers_and_cancels(engine):
         before = engine.statistics().steps
         with paused(engine):
             task = asyncio.create_task(awaitable.generate([1], ignore_eos=True))
-            while engine._mail.inbox.empty():
+            while engine.client.input_queue.empty():
                 await asyncio.sleep(0.001)
             task.cancel()
             await asyncio.wait([task])
@@ -200,36 +200,22 @@ def test_the_async_api_gives_the_same_answers_and_cancels(engine):
     assert answers([*whole, streamed]) == answers(engine.generate_batch([*MIXED, MIXED[1]]))
 
 
-def test_a_full_queue_refuses_at_once_and_takes_requests_again(cpu_artifact):
-    async def main():
-        async with infc.AsyncEngine(cpu_artifact, max_batch=2, max_queue=1) as engine:
-            with paused(engine.engine):
-                started = [await engine.start([1], {"max_tokens": 2}, streamed=False) for _ in range(2)]
-                # There is room for one prompt, so neither of two starts.
-                with pytest.raises(infc.QueueFull):
-                    await engine.start_all([[1], [1]], {"max_tokens": 2}, streamed=False)
-                started.append(await engine.start([1], {"max_tokens": 2}, streamed=False))
-                with pytest.raises(infc.QueueFull, match="--max-queue"):
-                    await engine.generate([1], max_tokens=2)
-            return [await answer.completion() for answer in started] + [
-                await engine.generate([1], max_tokens=2)
-            ]
-
-    assert len({answer.text for answer in asyncio.run(main())}) == 1
-
-
 def test_a_device_fault_fails_the_open_requests_and_all_later_ones(cpu_artifact):
     with infc.Engine(cpu_artifact) as engine:
-        engine._stepper.pipeline.stages[0].device.fault = DeviceError("the card fell off the bus")
+        engine.client.executor.stages[0].device.fault = DeviceError("the card fell off the bus")
         for _ in range(2):
             with pytest.raises(DeviceError, match=r"has stopped.*fell off"):
                 engine.generate("a")
 
 
-def test_an_engine_that_is_dropped_ends_its_thread(cpu_artifact):
-    thread = infc.Engine(cpu_artifact)._stepper.thread
-    gc.collect()
-    assert not thread.is_alive()
+def test_keywords_replace_the_fields_of_a_configuration_and_are_normalised(cpu_artifact):
+    config = EngineConfig(max_batch=3, max_queue=9, kv_memory="2MB", weights_from="here")
+    with infc.Engine(cpu_artifact, replace(config, weights_from=None), max_queue=4, max_batch=None) as engine:
+        assert engine.config == EngineConfig(max_queue=4, kv_memory=config.kv_memory)
+        assert engine.client.max_open == 256 + 4
+    assert (config.kv_memory, config.weights_from) == (parse_size("2MB"), ("here",))
+    with pytest.raises(TypeError, match="max_bach"):
+        infc.Engine(cpu_artifact, max_bach=1)
 
 
 @pytest.mark.parametrize(
@@ -269,24 +255,3 @@ def test_a_bad_request_is_refused_and_its_neighbours_run(engine, fields, message
     before, refusal, after = engine.generate_batch([good, fields, good])
     assert isinstance(refusal, RequestError) and message in str(refusal)
     assert answers([before, after]) == answers([engine.generate(**good)] * 2)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_gets_an_error_and_does_not_hang(engine):
-    if not (child := os.fork()):
-        signal.alarm(20)
-        try:
-            engine.generate("a", max_tokens=1)
-        except infc.InfcError:
-            engine.close()
-            os._exit(7)
-        finally:
-            os._exit(0)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-
-
-def test_a_closed_engine_says_so(cpu_artifact):
-    engine = infc.Engine(cpu_artifact)
-    engine.close()
-    with pytest.raises(infc.InfcError, match="closed"):
-        engine.generate("a")

@@ -13,15 +13,15 @@ from scripted import ANSWER, CALLS, CHAT_TOOLS, REASONED, THOUGHT, WRITTEN_CALLS
 @pytest.mark.parametrize("cuts", [("Is 1", "我"), ("</think>", '"Köln')])
 def test_reasoning_text_and_calls_go_on_where_they_were_cut(chat_artifact, script, monkeypatch, cuts):
     script.say(f"{REASONED}{ANSWER}\n{WRITTEN_CALLS['hermes']}", ragged=True)
-    waiting, at = list(cuts), ChoiceState.at
+    waiting, at = list(cuts), ChoiceState.sampling_at
 
     def failing(generation, *arguments):
-        said = generation.sequence.tokens[generation.sequence.prompt_length :]
+        said = generation.tokens[generation.prompt_length :]
         if waiting and waiting[0].encode() in b"".join(map(generation._codec.token_bytes, said)):
             raise DeviceError(f"The card failed after {waiting.pop(0)}.")
         return at(generation, *arguments)
 
-    monkeypatch.setattr(ChoiceState, "at", failing)
+    monkeypatch.setattr(ChoiceState, "sampling_at", failing)
     fields = {
         "model": "any",
         "messages": user(),

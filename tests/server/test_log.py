@@ -48,11 +48,11 @@ def test_a_stream_that_fails_in_the_engine(logged, monkeypatch):
     def accept(*arguments):
         raise RequestError(f"The schema or pattern is too complex to follow: {SECRET}")
 
-    monkeypatch.setattr(ChoiceState, "accept", accept)
+    monkeypatch.setattr(ChoiceState, "append", accept)
     assert 'cause="The schema or pattern is too complex to follow"' in logged(HELLO | {"stream": True})
 
 
 def test_a_bug_is_logged_with_its_place_and_without_its_message(logged, monkeypatch):
     monkeypatch.setattr(InputProcessor, "prompt", lambda *arguments: {}[SECRET])
     log = logged(HELLO)
-    assert "status=500" in log and "KeyError" in log and "generation.py" in log
+    assert "status=500" in log and "KeyError" in log and "request_state.py" in log

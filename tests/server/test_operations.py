@@ -42,7 +42,7 @@ def metrics(server):
 
 
 def device_of(server):
-    return server.engine._stepper.pipeline.stages[0].device
+    return server.engine.client.executor.stages[0].device
 
 
 def send(server, route, body):
@@ -104,13 +104,13 @@ def test_a_client_that_leaves_stops_its_work(chat_artifact, tmp_path, monkeypatc
         with serving(chat_artifact(), disk_cache=tmp_path) as server:
             server.post("/v1/messages", body | {"max_tokens": 1})
     with serving(chat_artifact(), max_batch=1, disk_cache=tmp_path, speculate="off") as server:
-        engine, stepper = server.engine, server.engine._stepper
-        disk, land = stepper.scheduler.kv_manager.tiers.disk._disk, stepper._land
+        engine, core = server.engine, server.engine.client
+        disk, update = core.kv_manager.cache.disk._disk, core._update
         monkeypatch.setattr(
             disk, "_read", lambda *arguments, read=disk._read: free.wait(60) and read(*arguments)
         )
         # Slow steps, so that no answer can end before its client has left.
-        monkeypatch.setattr(stepper, "_land", lambda *arguments: (free.wait(0.02), land(*arguments)))
+        monkeypatch.setattr(core, "_update", lambda *arguments: (free.wait(0.02), update(*arguments)))
         first = send(server, "/v1/messages", body)
         support.wait_until(
             lambda: (
@@ -123,7 +123,7 @@ def test_a_client_that_leaves_stops_its_work(chat_artifact, tmp_path, monkeypatc
             support.wait_until(lambda: not engine.statistics().waiting)
             assert engine.statistics().running == 1
         first.close()
-        support.wait_until(lambda: not stepper._open)
+        support.wait_until(lambda: not core._request_of)
         free.set()
         server.wait_until_idle()
         assert engine.statistics().answered_tokens < 1000 and engine.statistics().prompt_tokens <= 219
@@ -179,8 +179,8 @@ def test_a_step_that_never_ends_fails_health_and_then_the_clients(chat_artifact)
 
 def test_a_stuck_process_exits_with_an_error(cpu_artifact):
     code = (
-        "import time, infc.cli, infc.runtime.core.engine_core as module;"
-        "module.Stepper._wait = lambda *arguments: time.sleep(600); infc.cli.main()"
+        "import time, infc.cli, infc.runtime.core.model_runner as module;"
+        "module.ModelRunner.wait = lambda *arguments: time.sleep(600); infc.cli.main()"
     )
     command = [sys.executable, "-c", code, "serve", cpu_artifact, "--port", "0", "--step-timeout", "0.3"]
     with subprocess.Popen(

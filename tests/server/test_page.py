@@ -218,18 +218,18 @@ def test_enter_does_not_send_with_shift_or_inside_a_composition(browser, server,
 def readings(chat_artifact):
     """/metrics before a prompt of 1,500 tokens, and after each of its steps of 250."""
     with serving(chat_artifact(), step_budget=1e6) as server, ThreadPoolExecutor(1) as reader:
-        stepper = server.engine._stepper
-        stepper.scheduler.limits = replace(stepper.scheduler.limits, step_tokens=250)
-        found, land = [reader.submit(server.http.get, "/metrics")], stepper._land
+        core = server.engine.client
+        core.scheduler.limits = replace(core.scheduler.limits, step_tokens=250)
+        found, update = [reader.submit(server.http.get, "/metrics")], core._update
         found[0].result()
 
-        def land_and_read(*arguments):
-            land(*arguments)
+        def update_and_read(*arguments):
+            update(*arguments)
             found[-1].result()
             found.append(reader.submit(server.http.get, "/metrics"))
-            wait_until(lambda: stepper.mail.inbox.qsize() or found[-1].done())
+            wait_until(lambda: core.input_queue.qsize() or found[-1].done())
 
-        stepper._land = land_and_read
+        core._update = update_and_read
         server.engine.generate([1] * 1500, max_tokens=1)
         return [each.result().content for each in found]
 

@@ -30,9 +30,9 @@ runpy.run_module("infc", run_name="__main__")
 """
 # So that a pause falls within a step, which then still has work to do.
 SLOW_STEPS = """
-import time, infc.cli, infc.runtime.core.engine_core as module
-wait = module.Stepper._wait
-module.Stepper._wait = lambda *arguments: [time.sleep(0.02) for _ in range(10)] and wait(*arguments)
+import time, infc.cli, infc.runtime.core.model_runner as module
+wait = module.ModelRunner.wait
+module.ModelRunner.wait = lambda *arguments: [time.sleep(0.02) for _ in range(10)] and wait(*arguments)
 infc.cli.main()
 """
 

@@ -207,7 +207,9 @@ async def _measure_artifact(
             )
         # A cluster's other cards would work without being counted.
         on_cards = (
-            engine.uses_cards and engine_options["device"] != "simulated" and not engine_options["cluster"]
+            any(traits.reports_energy for traits in engine.client.device_traits)
+            and engine_options["device"] != "simulated"
+            and not engine_options["cluster"]
         )
         return await _measure(InProcessClient(AsyncEngine(engine)), loads, seed, with_energy=on_cards)
 

@@ -82,7 +82,7 @@ def command(
         prompt = answers.decode(sys.stdin.buffer.read(), "Standard input")
 
     with open_engine(artifact, **engine_options) as engine:
-        engine.setting.adapter(options["model"])
+        engine.processor.adapter(options["model"])
         if engine.model.adapters and not batch and "model" not in fields:
             names = ", ".join(engine.model.adapters)
             click.echo(f"note: the base answers. --adapter chooses one of {names}.", err=True)

@@ -95,7 +95,9 @@ class Account:
         finally:
             self.usage.end(jobs)
             if self.key.tokens_per_minute:
-                used = sum(_uncached(job) + job.usage().completion_tokens for job in jobs if job.first_step)
+                used = sum(
+                    _uncached(job) + job.usage().completion_tokens for job in jobs if job.first_step_time
+                )
                 self._owed, self._charged_at = self._debt() + used, time.monotonic()
 
     def _check_caps(self, choices: int) -> None:
@@ -127,11 +129,11 @@ class Account:
 
 
 def _uncached(job: RequestState) -> int:
-    return len(job.prompt.tokens) - min(each.sequence.cached for each in job.choices)
+    return len(job.prompt.tokens) - min(each.num_cached for each in job.choices)
 
 
 def _most_tokens(job: RequestState) -> int:
-    return _uncached(job) + job.request.n * (job.choices[0].sequence.end - len(job.prompt.tokens))
+    return _uncached(job) + job.request.n * (job.choices[0].max_length - len(job.prompt.tokens))
 
 
 class Keyring:

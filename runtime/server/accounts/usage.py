@@ -25,11 +25,11 @@ class KeyUsage:
 
     @property
     def running(self) -> int:
-        return sum(job.open for job in self.open if job.first_step)
+        return sum(job.num_unfinished for job in self.open if job.first_step_time)
 
     @property
     def waiting(self) -> int:
-        return sum(job.open for job in self.open if not job.first_step)
+        return sum(job.num_unfinished for job in self.open if not job.first_step_time)
 
     def begin(self, jobs: Sequence[RequestState]) -> None:
         self.open.update({job: _Counted() for job in jobs})
@@ -44,16 +44,18 @@ class KeyUsage:
 
     def _count(self, job: RequestState, counted: "_Counted") -> None:
         """Add what the job has done since it was last counted."""
-        usage, sequence = job.usage(), job.choices[0].sequence
-        read = usage.prompt_tokens if job.first_token else min(sequence.reached, usage.prompt_tokens)
+        usage, sequence = job.usage(), job.choices[0]
+        read = (
+            usage.prompt_tokens if job.first_token_time else min(sequence.max_computed, usage.prompt_tokens)
+        )
         computed = max(counted.computed, read - usage.cached_tokens)
         self.computed_prompt_tokens += computed - counted.computed
         counted.computed = computed
-        if not job.first_token:
+        if not job.first_token_time:
             return
         if not counted.time:
-            counted.time = job.first_token
-            self.first_token.add(job.first_token - job.made)
+            counted.time = job.first_token_time
+            self.first_token.add(job.first_token_time - job.arrival_time)
             self.prompt_tokens += usage.prompt_tokens
             self.cached_tokens += usage.cached_tokens
         last = max(each.last_token_time for each in job.choices)

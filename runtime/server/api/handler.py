@@ -63,8 +63,8 @@ class ApiHandler(ABC):
     def timings(self) -> Json:
         """The names from `cache_n` on are llama.cpp's, which chat apps show."""
         usage, now = self.usage(), time.monotonic()
-        began = min((job.first_step for job in self.jobs if job.first_step), default=now)
-        first = min((job.first_token for job in self.jobs if job.first_token), default=now)
+        began = min((job.first_step_time for job in self.jobs if job.first_step_time), default=now)
+        first = min((job.first_token_time for job in self.jobs if job.first_token_time), default=now)
         last = max(first, *(each.last_token_time for job in self.jobs for each in job.choices))
         computed = usage.prompt_tokens - usage.cached_tokens
         later = usage.completion_tokens - sum(job.request.n for job in self.jobs)

@@ -60,21 +60,21 @@ class ResponseWriter:
         jobs = self.reply.jobs
         for number, job in enumerate(jobs):
             job.call_soon = asyncio.get_running_loop().call_soon_threadsafe
-            job.put = partial(_put, self._parcels, number)
+            job.on_outputs = partial(_put, self._parcels, number)
             # Logprobs are large, so they are counted as they come.
             job.streamed |= bool(self._logprobs_a_token)
         self._memory.add(self._scored * self._logprobs_a_token * _LOGPROB_BYTES)
         try:
-            self._engine.start_all(jobs, bounded=not is_within_share)
+            self._engine.client.submit(jobs, bounded=not is_within_share)
             return await (self._stream(request) if self.reply.streamed else self._whole())
         finally:
-            self._tell(self._engine.cancel)
+            self._tell(self._engine.client.abort)
 
     def tick(self, ping_seconds: float) -> None:
         behind = self._parcels.qsize() * max(1, self._logprobs_a_token)
         if behind > _MOST_BEHIND * len(self.reply.jobs) and not self._is_paused:
             self._is_paused = True
-            self._tell(self._engine.pause)
+            self._tell(self._engine.client.pause)
         # No proxy or client must give up on a silent stream.
         if self.reply.streamed and not behind and time.monotonic() - self._last_write >= ping_seconds:
             _put(self._parcels, 0, [])
@@ -82,7 +82,7 @@ class ResponseWriter:
     def fail(self, error: InfcError) -> None:
         """The work stops at once, and the client gets no more of the answer."""
         self.outcome, self.error = "error", (type(error).__name__, str(error))
-        self._tell(self._engine.cancel)
+        self._tell(self._engine.client.abort)
         while not self._parcels.empty():
             self._parcels.get_nowait()
         _put(self._parcels, 0, [error])
@@ -95,7 +95,7 @@ class ResponseWriter:
         while self._unfinished:
             if self._is_paused and self._parcels.empty():
                 self._is_paused = False
-                self._tell(self._engine.resume)
+                self._tell(self._engine.client.resume)
             prompt, items = await self._parcels.get()
             deltas = [item for item in items if isinstance(item, Delta)]
             for delta in deltas:

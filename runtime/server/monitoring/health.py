@@ -21,18 +21,21 @@ class HealthCheck:
 
     def stalled_seconds(self) -> float:
         """How long the engine has been on its present step. The server asks at every tick."""
-        return self._watchdog.stalled_seconds(self._engine.busy_since)
+        return self._watchdog.stalled_seconds(self._engine.client.health().busy_since)
 
     async def check(self) -> None:
         engine, trial = self._engine, self._trial
-        is_idle = engine.busy_since is None and time.monotonic() - engine.last_step_time > _FRESH_SECONDS
+        is_idle = (
+            engine.client.health().busy_since is None
+            and time.monotonic() - engine.client.health().last_step_time > _FRESH_SECONDS
+        )
         if trial.done() if trial else is_idle:
             trial = self._trial = self._start_trial()
         if trial:
             # Behind a full batch it may wait for long, and then those steps show enough.
             await asyncio.wait([trial], timeout=min(self._patience, _FRESH_SECONDS))
-        if engine.stopped:
-            raise InfcError(str(engine.stopped))
+        if engine.client.health().stopped:
+            raise InfcError(str(engine.client.health().stopped))
         if (seconds := self.stalled_seconds()) > self._patience:
             raise InfcError(f"No step has finished for {seconds:.0f} seconds.")
         if trial and trial.done():
@@ -43,10 +46,11 @@ class HealthCheck:
     def _start_trial(self) -> asyncio.Future[list[DeltaOrError]]:
         loop, job = (
             asyncio.get_running_loop(),
-            RequestState(Request.parse(_TRIAL), self._engine.setting, streamed=False),
+            RequestState(Request.parse(_TRIAL), self._engine.processor, streamed=False),
         )
         # With a first token already, it is in none of the counts of requests.
-        job.call_soon, job.first_token = loop.call_soon_threadsafe, job.made
+        job.call_soon, job.first_token_time = loop.call_soon_threadsafe, job.arrival_time
         trial: asyncio.Future[list[DeltaOrError]] = loop.create_future()
-        self._engine.start(job, trial.set_result, bounded=False)
+        job.on_outputs = trial.set_result
+        self._engine.client.submit([job], bounded=False)
         return trial

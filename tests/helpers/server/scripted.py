@@ -162,25 +162,29 @@ class Script:
         self.text, self.ragged = text + END, ragged
 
     def install(self, patch):
-        begin, at, describe = ChoiceState.__init__, ChoiceState.at, ChoiceState._describe_sampling
+        begin, at, describe = (
+            ChoiceState.__init__,
+            ChoiceState.sampling_at,
+            ChoiceState._update_sampling_needs,
+        )
 
-        def scripted_begin(generation, job, choice, sequence, setting, grammar):
+        def scripted_begin(generation, job, index, setting, grammar):
             generation.script, generation.ragged = self.text, self.ragged
             generation.wanted = setting.codec.encode(self.text, False) if self.text else []
-            begin(generation, job, choice, sequence, setting, grammar)
+            begin(generation, job, index, setting, grammar)
 
         def scripted_describe(generation):
             describe(generation)
-            generation.sequence.adjusted += 8 * bool(generation.script)
-            generation.sequence.penalised |= generation.ragged
+            generation.num_adjusted += 8 * bool(generation.script)
+            generation.needs_last_token |= generation.ragged
 
         def scripted_at(generation, position, drafts=()):
-            how, first = at(generation, position, drafts), generation.sequence.prompt_length
+            how, first = at(generation, position, drafts), generation.prompt_length
             if not generation.script:
                 return how
             wanted = generation.wanted[position - first :][:1]
             if generation.ragged:
-                wanted = self._beginnings(generation, [*generation.sequence.tokens[first:], *drafts])
+                wanted = self._beginnings(generation, [*generation.tokens[first:], *drafts])
             columns = (
                 np.array(wanted, np.int32),
                 *(np.full(len(wanted), value, np.float32) for value in (1, 1e4)),
@@ -189,8 +193,8 @@ class Script:
             return how._replace(temperature=50.0, top_k=0, top_p=1.0) if generation.ragged else how
 
         patch.setattr(ChoiceState, "__init__", scripted_begin)
-        patch.setattr(ChoiceState, "at", scripted_at)
-        patch.setattr(ChoiceState, "_describe_sampling", scripted_describe)
+        patch.setattr(ChoiceState, "sampling_at", scripted_at)
+        patch.setattr(ChoiceState, "_update_sampling_needs", scripted_describe)
 
     def _beginnings(self, generation, said):
         codec = generation._codec
@@ -263,7 +267,7 @@ def serving(artifact, settings=None, **options):
         finally:
             for client in served.openai, served.anthropic, served.http:
                 client.close()
-            if not engine.stopped:
+            if not engine.client.health().stopped:
                 loop.call_soon_threadsafe(task.cancel)
             thread.join(60)
             loop.close()

@@ -123,24 +123,23 @@ class Model:
     def answer(self, written, cut="longest", **fields):
         """What infc makes of the text, every token of which the grammar must allow. `cut` may also be a seed."""
         job = RequestState(Request.parse({"messages": QUESTION, "tools": TOOLS} | fields), self.setting, True)
-        job.bind()
         [generation], rng, rest = job.choices, random.Random(cut), written.encode()
         while True:
-            mask, tokens = generation.at(len(generation.sequence.tokens)).mask, self.next_tokens(rest)
+            mask, tokens = generation.sampling_at(len(generation.tokens)).mask, self.next_tokens(rest)
             tokens = [
                 each for each in tokens if mask is None or mask.view(np.uint32)[each // 32] >> each % 32 & 1
             ]
-            if generation.guide:
-                generation.guide.check()
+            if generation.grammar_state:
+                generation.grammar_state.check()
             assert tokens, f"the grammar refuses {rest!r} in {written!r}"
             token = tokens[0] if cut == "longest" else tokens[-1] if cut == "shortest" else rng.choice(tokens)
             rest = rest[len(self.codec.token_bytes(token)) :].removeprefix(b"\0")
-            guide = generation.guide
-            could_turn = not guide or not guide.has_fixed_mask or generation.reader.may_change_mask(token)
-            is_last = generation.accept(token, None)
-            assert could_turn or not generation.turned
-            if is_last:
-                return Completion.fold(None, job.unsent)
+            guide = generation.grammar_state
+            could_turn = not guide or not guide.has_fixed_mask or generation.parser.may_change_mask(token)
+            job.pending_outputs.append(generation.append(token, None))
+            assert could_turn or not generation.mask_changed
+            if generation.is_finished:
+                return Completion.fold(None, job.pending_outputs)
 
     def read(self, written, cut="longest", **fields):
         whole = self.answer(written, cut, **fields)

@@ -50,7 +50,7 @@ def files(folder):
 
 
 def fill_with_nan(engine, pages):
-    pipeline = engine._stepper.pipeline
+    pipeline = engine.client.executor
     for group in pipeline.stages[0].ranks[0].cache_groups:
         for cache in range(group.caches):
             for page in pages:
@@ -83,7 +83,7 @@ def test_a_request_whose_logits_turn_nan_fails_alone_and_its_pages_are_never_hit
         bystander = engine.generate(**LONG | {"prompt": [9] * 20})
         engine.generate(**LONG)
         support.wait_until(lambda: not engine.statistics().moving)
-        pool = engine._stepper.scheduler.kv_manager.pool
+        pool = engine.client.kv_manager.pool
         fill_with_nan(engine, [list(pool.idle)[-2]])
         victim, spared = together(engine, [LONG, LONG | {"prompt": [9] * 20}])
         assert isinstance(victim, RequestError) and "not finite" in str(victim)
@@ -94,7 +94,7 @@ def test_a_request_whose_logits_turn_nan_fails_alone_and_its_pages_are_never_hit
 
 def test_a_prompt_that_turns_nan_midway_shares_nothing(cpu_artifact):
     with infc.Engine(cpu_artifact, step_budget=1e-6) as engine:
-        stage = engine._stepper.pipeline.stages[0]
+        stage = engine.client.executor.stages[0]
         [table] = [name for name in stage.program.blocks[0].calls[0].arguments if "weight" in name]
         weights = stage.device._held[stage.addresses[table]].copy()
         # Eight rows are interleaved, so this spoils tokens 0 to 7.

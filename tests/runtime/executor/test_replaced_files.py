@@ -99,7 +99,7 @@ def test_a_copy_over_a_running_artifact_stops_it_and_leaves_no_mixed_page(
             pytest.raises(DeviceError, match=r"\.safetensors was overwritten"),
         ):
             engine.generate(**REQUESTS[1])
-        assert "was overwritten" in str(engine.stopped)
+        assert "was overwritten" in str(engine.client.health().stopped)
     with infc.Engine(cpu_artifact, disk_cache=disk) as engine:
         completions = [engine.generate(**fields) for fields in REQUESTS]
     assert answers(completions) == expected
@@ -150,7 +150,7 @@ def test_a_step_that_read_other_bytes_is_computed_again_once_they_are_back(
 def test_a_page_that_cannot_be_read_is_blamed_on_the_disk(cpu_artifact, copy_of, monkeypatch):
     """A failing disk raises the signal that a truncation does, and changes no file's status."""
     with infc.Engine(artifact := copy_of(cpu_artifact)) as engine:
-        stamps = {file.descriptor: file._checked for file in engine._stepper.pipeline.watcher._files}
+        stamps = {file.descriptor: file._checked for file in engine.client.executor.watcher._files}
         monkeypatch.setattr(weight_files, "file_stamp", stamps.get)
         os.truncate(artifact / LAYER, 0)
         with pytest.raises(DeviceError, match=r"layer0\.safetensors could not be read"):
@@ -235,7 +235,7 @@ def test_a_link_that_is_turned_in_mid_load_leaves_the_load_alone(
 
 
 def break_replica(engine, index):
-    engine._stepper.members[index].link.worker._stepper.pipeline.stages[0].device.fault = DeviceError(
+    engine.client.supervisors[index].connection.worker.core.executor.stages[0].device.fault = DeviceError(
         "broken"
     )
 
@@ -259,8 +259,8 @@ def test_replicas_whose_weights_are_overwritten_end_the_engine(cpu_artifact, mer
         copy_over(merged_artifact, artifact)
         with pytest.raises(DeviceError, match="was overwritten"):
             engine.generate(**REQUESTS[0])
-        wait_until(lambda: engine.stopped)
-        assert "was replaced after it was opened" in str(engine.stopped)
+        wait_until(lambda: engine.client.health().stopped)
+        assert "was replaced after it was opened" in str(engine.client.health().stopped)
 
 
 @pytest.mark.parametrize("mended", [True, False])

@@ -13,7 +13,7 @@ from infc.artifact.schema.caches import CacheSpec
 from infc.errors import DeviceError, InfcError
 from infc.formats.kv_cache import CACHE_FORMATS, PageLayout
 from infc.runtime.executor.page_packer import PagePacker
-from infc.runtime.fleet.kv_transfer import KVExporter
+from infc.runtime.fleet.kv_transfer import KVExporter, KVImporter
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.traits import CPU_TRAITS, CUDA_TRAITS
 from support import alone, answers, wait_until
@@ -24,15 +24,15 @@ def split(artifact, prefill=None, **options):
 
 
 def worker(engine, index):
-    return engine._stepper.members[index].link.worker
+    return engine.client.supervisors[index].connection.worker
 
 
 def rows_computed(engine):
     """By the replica."""
-    own, rows = worker(engine, 0)._stepper, []
-    own._submit = lambda planned, submit=own._submit: (
-        rows.extend(work.end - work.first for work in planned.plan.work),
-        submit(planned),
+    runner, rows = worker(engine, 0).core.runner, []
+    runner.submit = lambda step, submit=runner.submit: (
+        rows.extend(chunk.end - chunk.start for chunk in step.output.chunks),
+        submit(step),
     )
     return rows
 
@@ -57,12 +57,19 @@ def test_split_prefill_gives_the_answers_of_one_engine(decode, prefill, request)
         assert engine.statistics().page_hits["prefill"] == 18 + 6
         # The prefill worker reads one token past the last page that it hands over.
         assert engine.statistics().computed_prompt_tokens == (18 * 16 + 1) + (6 * 16 + 1) + 12 + 1 + 20
-        assert not worker(engine, 0)._inbox.held
+        assert not worker(engine, 0)._importer._receiver.held
 
         steps = workers(engine)["prefill-1"].statistics.steps
         assert engine.generate(**LONG[0]).usage.cached_tokens == 288
         assert workers(engine)["prefill-1"].statistics.steps == steps
         assert engine.generate(**LONG[0], tenant="another").usage.cached_tokens == 0
+
+
+def test_a_prefill_worker_shares_nothing_between_cache_salts(whole_artifact):
+    with split(whole_artifact) as engine:
+        usages = [engine.generate(**LONG[0], cache_salt=salt).usage for salt in "aba"]
+        assert [usage.cached_tokens for usage in usages] == [0, 0, 288]
+        assert workers(engine)["prefill-1"].statistics.cached_tokens == 0
 
 
 def test_only_the_new_part_of_a_conversation_travels_and_drafts_still_work(staged_artifact):
@@ -79,7 +86,7 @@ def test_what_does_not_arrive_is_computed_by_the_replica(whole_artifact, acciden
     with split(whole_artifact) as engine:
         reader = worker(engine, 1)
         if accident == "fault":
-            reader._stepper.pipeline.stages[0].device.fault = DeviceError("the card fell off the bus")
+            reader.core.executor.stages[0].device.fault = DeviceError("the card fell off the bus")
         elif accident == "damage":
 
             def damaged(*asked, export=reader.export):
@@ -88,7 +95,7 @@ def test_what_does_not_arrive_is_computed_by_the_replica(whole_artifact, acciden
 
             reader.export = damaged
         else:
-            worker(engine, 0)._inbox.capacity = 5 * engine.statistics().stages[0].page_bytes
+            worker(engine, 0)._importer._receiver.capacity = 5 * engine.statistics().stages[0].page_bytes
         assert answers([engine.generate(**LONG[0])]) == answers(alone(whole_artifact, LONG[:1]))
         assert engine.statistics().page_hits.get("prefill", 0) == (0 if accident == "fault" else 5)
         if accident == "fault":
@@ -100,21 +107,24 @@ def test_what_does_not_arrive_is_computed_by_the_replica(whole_artifact, acciden
 def test_short_and_cached_prompts_pass_long_ones_and_cancelled_ones_leave_nothing(whole_artifact):
     with split(whole_artifact) as engine:
         engine.generate(**LONG[1])
-        worker(engine, 1)._stepper.pipeline.stages[0].device.put((freed := threading.Event()).wait)
+        worker(engine, 1).core.executor.stages[0].device.put((freed := threading.Event()).wait)
         try:
-            jobs = [engine.prepare(None, LONG[0] | {"tenant": str(n)}, streamed=True) for n in range(6)]
-            for job in jobs:
-                engine.start(job, print)
+            jobs = [support.submit(engine, LONG[0] | {"tenant": str(n)})[0] for n in range(6)]
             assert [engine.generate(**fields).usage.cached_tokens for fields in LONG[1:]] == [96, 0]
             for job in jobs:
-                engine.cancel(job)
-            wait_until(lambda: not (worker(engine, 0)._jobs or worker(engine, 0)._fetching))
+                engine.client.abort(job)
+            importer = worker(engine, 0)._importer
+            wait_until(lambda: not (importer._waiting or importer._running))
+            wait_until(lambda: not (worker(engine, 0)._submitted or worker(engine, 0)._preparing))
         finally:
             freed.set()
         wait_until(lambda: not workers(engine)["prefill-1"].statistics.running)
         assert workers(engine)["prefill-1"].statistics.prompt_tokens == 97
-        assert all(job.first_step for job in jobs)
-        assert (worker(engine, 0)._inbox.held, engine.statistics().prompt_tokens) == ({}, 2 * 97 + 20)
+        assert all(job.first_step_time for job in jobs)
+        assert (worker(engine, 0)._importer._receiver.held, engine.statistics().prompt_tokens) == (
+            {},
+            2 * 97 + 20,
+        )
 
 
 def test_a_prefill_worker_whose_copy_sticks_is_replaced(whole_artifact, monkeypatch):
@@ -205,15 +215,15 @@ def test_cards_and_the_cpu_read_for_each_other(cards_artifact, shared, tmp_path,
 def test_a_tenants_long_prompts_do_not_keep_anothers_from_the_prefill_worker(whole_artifact, monkeypatch):
     turns, read = threading.Semaphore(0), []
 
-    def fetch(importer, number, job, *others):
-        read.append(job.request.tenant)
+    def fetch(importer, task, received):
+        read.append(task.state.request.tenant)
         assert turns.acquire(timeout=60)
 
-    monkeypatch.setattr("infc.runtime.fleet.kv_transfer.KVImporter.fetch", fetch)
+    monkeypatch.setattr(KVImporter, "_fetch", fetch)
     with split(whole_artifact) as engine:
         for tenant in "aaaaaaab":
-            engine.start(engine.prepare(None, LONG[0] | {"tenant": tenant}, streamed=False), len)
-        wait_until(lambda: (len(read), len(worker(engine, 0)._waiting_to_fetch)) == (4, 4))
+            support.submit(engine, LONG[0] | {"tenant": tenant})
+        wait_until(lambda: (len(read), len(worker(engine, 0)._importer._waiting)) == (4, 4))
         turns.release()
         wait_until(lambda: len(read) == 5)
         turns.release(8)

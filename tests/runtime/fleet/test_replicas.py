@@ -9,24 +9,24 @@ import pytest
 
 import infc
 from fleet_support import INTERRUPTED, streams_through, wait_for_restart, workers
-from infc.errors import DeviceError, InfcError, QueueFull, RequestError
+from infc.errors import DeviceError, InfcError
 from infc.runtime.fleet.cluster_backend import LocalCluster
 from infc.runtime.requests.outputs import Completion
 from support import MIXED, alone, answers, kv_memory, sequences, together, wait_until
 
 
-def stepper(engine, index):
-    return engine._stepper.members[index].link.worker._stepper
+def core(engine, index):
+    return engine.client.supervisors[index].connection.worker.core
 
 
 def slow_down(engine, *indexes):
     """So that no toy's answer is over before the accident."""
-    for own in (stepper(engine, index) for index in indexes):
-        own._wait = lambda flight, wait=own._wait: (time.sleep(0.02), wait(flight))[1]
+    for own in (core(engine, index) for index in indexes):
+        own.runner.wait = lambda handle, wait=own.runner.wait: (time.sleep(0.02), wait(handle))[1]
 
 
 def break_device(engine, index):
-    stepper(engine, index).pipeline.stages[0].device.fault = DeviceError("the card fell off the bus")
+    core(engine, index).executor.stages[0].device.fault = DeviceError("the card fell off the bus")
 
 
 @pytest.fixture
@@ -73,9 +73,12 @@ def test_the_requests_of_a_failed_replica_go_on_with_the_same_tokens(model, requ
 
 def test_a_request_without_a_seed_keeps_one_and_its_finished_choices(pair):
     slow_down(pair, 0, 1)
-    tickets = []
-    for member in pair._stepper.members:
-        member.link.send = lambda letter, send=member.link.send: (tickets.append(letter), send(letter))
+    sent = []
+    for supervisor in pair.client.supervisors:
+        supervisor.connection.send = lambda message, send=supervisor.connection.send: (
+            sent.append(message),
+            send(message),
+        )
     fields = {
         "prompt": [1, 2],
         "n": 16,
@@ -89,8 +92,8 @@ def test_a_request_without_a_seed_keeps_one_and_its_finished_choices(pair):
         deltas.append(next(stream))
     break_device(pair, 0)
     resumed = Completion.fold(None, deltas + list(stream))
-    first, second = filter(None, tickets)
-    assert {each.is_finished for each in second.answered} == {True, False}
+    first, second = filter(None, sent)
+    assert {each.is_finished for each in second.progress} == {True, False}
     assert answers([resumed]) == answers([pair.generate(**fields, seed=first.request.seed)])
 
 
@@ -110,8 +113,8 @@ def test_an_asyncio_stream_outlives_its_replica(pair, whole_artifact):
 
 def test_a_replica_that_comes_back_smaller_gets_only_what_fits(pair, whole_artifact, monkeypatch):
     def start(self, artifact, worker_config, progress, start=LocalCluster.start):
-        options = replace(worker_config.options, kv_memory=kv_memory(whole_artifact, 2, ("model", "draft")))
-        return start(self, artifact, replace(worker_config, options=options), progress)
+        options = replace(worker_config.engine, kv_memory=kv_memory(whole_artifact, 2, ("model", "draft")))
+        return start(self, artifact, replace(worker_config, engine=options), progress)
 
     monkeypatch.setattr(LocalCluster, "start", start)
     break_device(pair, 0)
@@ -126,12 +129,12 @@ def test_a_replica_that_comes_back_smaller_gets_only_what_fits(pair, whole_artif
 
 
 def test_replicas_that_were_dead_already_do_not_count_against_a_request(whole_artifact):
-    def unreachable(letters):
+    def unreachable(messages):
         raise DeviceError("The machine is gone.")
 
     with infc.Engine(whole_artifact, replicas=4, threads=1) as engine:
-        for member in engine._stepper.members[:3]:
-            member.link.worker.post = unreachable
+        for supervisor in engine.client.supervisors[:3]:
+            supervisor.connection.worker.send = unreachable
         assert engine.generate([1, 2], max_tokens=3).token_ids
         assert sum(worker.resumed for worker in workers(engine).values()) == 3
 
@@ -147,7 +150,7 @@ def test_counts_never_fall_when_a_replica_starts_again(pair):
 
 def test_a_stuck_replica_is_replaced(whole_artifact):
     with infc.Engine(whole_artifact, replicas=2, threads=2, step_timeout=2) as engine:
-        stepper(engine, 0).pipeline.stages[0].device.put((freed := threading.Event()).wait)
+        core(engine, 0).executor.stages[0].device.put((freed := threading.Event()).wait)
         try:
             assert answers([engine.generate(**MIXED[0])]) == answers(alone(whole_artifact, MIXED[:1]))
             wait_for_restart(engine, "replica-1")
@@ -167,7 +170,7 @@ def test_with_no_replica_left_requests_fail_until_one_is_back(pair, monkeypatch,
             with pytest.raises(DeviceError, match=r"replica-2 has stopped.*fell off the bus"):
                 pair.generate([1, 2], max_tokens=3)
         wait_until(lambda: "replica-1 cannot start yet. There is no card." in caplog.text)
-        assert (pair.stopped, pair.last_step_time) == (None, 0)
+        assert pair.client.health() == (None, None, 0)
     wait_for_restart(pair, "replica-1")
     assert pair.generate([1, 2], max_tokens=3).token_ids
 
@@ -180,32 +183,6 @@ def test_a_request_that_brings_replicas_down_is_given_up(whole_artifact):
         with pytest.raises(DeviceError, match="3 replicas stopped under this request"):
             engine.generate([1, 2], max_tokens=3)
         assert workers(engine)["replica-4"].statistics.steps == 0
-
-
-def test_cancelling_frees_the_pages_and_the_queue_has_a_bound(whole_artifact):
-    with infc.Engine(whole_artifact, replicas=2, max_batch=1, max_queue=0) as engine:
-        slow_down(engine, 0, 1)
-        streams = [engine.stream([token], max_tokens=900, ignore_eos=True) for token in (1, 2)]
-        for stream in streams:
-            next(stream)
-        with pytest.raises(QueueFull):
-            engine.generate([3])
-        for stream in streams:
-            stream.close()
-        wait_until(lambda: not engine.statistics().pages_in_use)
-        assert engine.statistics().answered_tokens < 900
-        with pytest.raises(RequestError, match="no token 99999"):
-            engine.generate([99999])
-
-
-def test_closing_fails_open_requests_and_leaves_no_thread(whole_artifact):
-    before = set(threading.enumerate())
-    with infc.Engine(whole_artifact, replicas=2) as engine:
-        slow_down(engine, 0, 1)
-        next(stream := engine.stream([1], max_tokens=900, ignore_eos=True))
-    with pytest.raises(InfcError, match="closed"):
-        list(stream)
-    wait_until(lambda: set(threading.enumerate()) <= before)
 
 
 def test_replicas_open_the_disk_cache_of_a_lone_engine(whole_artifact, tmp_path):

@@ -37,14 +37,14 @@ def test_a_prefix_that_all_share_does_not_leave_a_replica_idle(loads):
     assert abs(loads["a"].choices - loads["b"].choices) <= 2
     for route in routes:
         router.close(route)
-    assert [(load.choices, load.unread) for load in loads.values()] == [(0, 0), (0, 0)]
+    assert [(load.choices, load.prefill_tokens) for load in loads.values()] == [(0, 0), (0, 0)]
 
 
-def test_a_short_prompt_avoids_a_replica_that_is_reading_a_long_one(loads):
+def test_a_short_prompt_avoids_a_replica_that_is_prefilling_a_long_one(loads):
     router = Router()
-    reading = router.open(loads, keys((500, 1)), 1)
+    prefilling = router.open(loads, keys((500, 1)), 1)
     assert {router.open(loads, keys((1, mark)), 1).worker for mark in range(2, 8)} == set(loads) - {
-        reading.worker
+        prefilling.worker
     }
 
 
@@ -73,8 +73,8 @@ def test_conversations_hit_within_five_points_of_one_replica(replicas):
             user = random.choice([each for each in range(len(histories)) if each not in open_routes])
             histories[user].append((3, 1000 + turn))
             route = open_routes[user] = router.open(loads, prompt := keys(*histories[user]), 1)
-            hits, pages = hits + len(prompt) - route.unread // 16, pages + len(prompt)
-            router.was_read(route)
+            hits, pages = hits + len(prompt) - route.prefill_tokens // 16, pages + len(prompt)
+            route.end_prefill()
         return hits / pages
 
     assert hit_rate(replicas) > hit_rate(1) - 0.05

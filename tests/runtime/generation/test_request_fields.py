@@ -54,7 +54,7 @@ def test_stop_tokens_min_tokens_and_allowed_tokens_give_transformers_tokens(engi
 
 
 def test_bad_words_give_transformers_tokens(engine, model):
-    letters, codec = list(range(64, 90)), engine.setting.codec
+    letters, codec = list(range(64, 90)), engine.processor.codec
     text = engine.generate(PROMPT, max_tokens=LENGTH, allowed_token_ids=letters).text
     for word in text[2], text[3:6]:
         expected = reference(
@@ -88,7 +88,7 @@ def test_penalties_count_only_their_window(engine, model, window):
 
 
 def test_a_prompt_is_scored_once_for_all_its_choices(engine, monkeypatch):
-    prompt, score, rows = support.sequences(100)[0].tolist(), ChoiceState.score, []
+    prompt, score, rows = support.sequences(100)[0].tolist(), ChoiceState.add_prompt_logprobs, []
     fields = {"prompt_logprobs": True, "max_tokens": 3, "temperature": 1, "seed": 1, "n": 8}
 
     def counted(generation, first, logits):
@@ -96,7 +96,7 @@ def test_a_prompt_is_scored_once_for_all_its_choices(engine, monkeypatch):
         score(generation, first, logits)
 
     alone = engine.generate(prompt, **fields | {"n": 1})
-    monkeypatch.setattr(ChoiceState, "score", counted)
+    monkeypatch.setattr(ChoiceState, "add_prompt_logprobs", counted)
     choices = engine.generate(prompt, **fields).choices
     assert len(rows) <= len(prompt)
     assert all(choice.prompt_logprobs == alone.prompt_logprobs for choice in choices)

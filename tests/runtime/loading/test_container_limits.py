@@ -144,7 +144,7 @@ def test_the_kv_pool_and_the_ram_cache_fit_a_container(cpu_artifact, confine, mo
     # As a model with a long context would, it asks for more than there is.
     monkeypatch.setattr("infc.runtime.loading.sizing._wanted_pages", lambda *arguments: 1 << 24)
     with infc.Engine(cpu_artifact) as engine:
-        pipeline = engine._stepper.pipeline
+        pipeline = engine.client.executor
         assert 0.9 * GB < support.kv_memory(cpu_artifact, pipeline.pages) <= GB
         assert len(engine.generate("abc", max_tokens=3, ignore_eos=True).token_ids) == 3
 
@@ -158,7 +158,7 @@ def test_a_stated_size_may_take_the_room_of_mapped_weights(cpu_artifact, confine
     # As if the weights took 1 GB.
     monkeypatch.setattr(sizing, "host_pool", lambda stage, weights, *others: host_pool(stage, GB, *others))
     with infc.Engine(cpu_artifact, kv_memory=0.9 * GB) as engine:
-        assert support.kv_memory(cpu_artifact, engine._stepper.pipeline.pages) == pytest.approx(
+        assert support.kv_memory(cpu_artifact, engine.client.executor.pages) == pytest.approx(
             0.9 * GB, rel=0.01
         )
     assert "for the weights, which may be read from disk again" in caplog.text

@@ -12,7 +12,7 @@ def test_a_tenant_with_nothing_running_takes_a_place_from_one_with_several(limit
     engine = FakeEngine(**limits)
     flood = [engine.add([number] * 33, 100, "a") for number in range(6)]
     while not engine.token_times[flood[3]]:
-        engine.turn()
+        engine.step()
     other = engine.add([99] * 40, 30, "b")
     engine.run_out()
     assert engine.ended_at[other] < min(map(engine.ended_at.get, flood))

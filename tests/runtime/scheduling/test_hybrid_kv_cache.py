@@ -169,7 +169,7 @@ def test_a_prompt_far_longer_than_the_window_is_a_hit_after_a_long_answer(window
 
 def test_a_window_layers_memory_stops_growing_at_its_window(window_artifact):
     with infc.Engine(window_artifact, speculate="off") as engine:
-        pool, touched = engine._stepper.scheduler.kv_manager.window.pool, []
+        pool, touched = engine.client.kv_manager.window.pool, []
         for number, length in enumerate((100, 1000)):
             engine.generate([number], max_tokens=length, ignore_eos=True)
             touched.append(pool._touched)
@@ -185,6 +185,6 @@ def test_a_long_prompt_is_resumed_at_intervals_and_then_where_prompts_part():
     def cached(prompt):
         sequence = engine.add(prompt, 1)
         engine.run_out()
-        return sequence.cached
+        return sequence.num_cached
 
     assert [cached(text), cached([*text[:4500], -1] * 2), cached([*text[:4500], -2] * 2)] == [0, 4096, 4496]

@@ -19,7 +19,7 @@ REQUEST = st.fixed_dictionaries(
         "priority": st.sampled_from([0, 0, 1]),
         "adjusted": st.sampled_from([0, 0, 20]),
         "arrival": st.integers(0, 150),
-        "fate": st.sampled_from(["ends"] * 4 + ["cancelled", "spoiled"]),
+        "fate": st.sampled_from(["ends"] * 4 + ["cancelled", "invalid"]),
         "lifetime": st.integers(0, 12),
     }
 )
@@ -53,17 +53,17 @@ def test_every_request_ends_on_the_right_pages_with_no_leak_second_writer_or_pas
                 sequences[number] = engine.add(
                     prompt, request["new"], request["tenant"], request["priority"], (request["shared"],)
                 )
-                sequences[number].adjusted = request["adjusted"]
+                sequences[number].num_adjusted = request["adjusted"]
             if request["arrival"] + request["lifetime"] == turn and sequences[number] in engine.open:
                 if request["fate"] == "cancelled":
                     engine.leave(sequences[number])
-                elif request["fate"] == "spoiled":
+                elif request["fate"] == "invalid":
                     engine.doomed.add(sequences[number])
-        assert engine.turn() or not engine.open, "the engine would sleep with work to do"
+        assert engine.step() or not engine.open, "the engine would sleep with work to do"
     engine.run_out()
     for number, sequence in sequences.items():
-        assert len(sequence.tokens) == sequence.end or requests[number]["fate"] != "ends"
-        assert sequence.cached < sequence.prompt_length
+        assert len(sequence.tokens) == sequence.max_length or requests[number]["fate"] != "ends"
+        assert sequence.num_cached < sequence.prompt_length
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3])
@@ -77,7 +77,7 @@ def test_answers_that_outgrow_the_pool_together_all_end(stages):
 
 def run_until(engine, condition):
     while not condition():
-        assert engine.turn()
+        assert engine.step()
 
 
 def gaps(engine, sequence):
@@ -123,12 +123,12 @@ def test_a_short_prompt_behind_a_long_one_answers_within_three_steps(streams):
 def test_a_long_prompt_finishes_under_a_steady_flow_of_short_ones(pages, max_batch):
     engine, number = FakeEngine(pages, max_batch=max_batch, checked=False, step_tokens=256), 0
     engine.add([0], 30)
-    engine.turn()
+    engine.step()
     long = engine.add([8] * 32_000, 1)
     while long in engine.open:
         while len(engine.open) < 40:
             engine.add([number := number + 1] * 100, 1)
-        assert engine.turn() and engine.steps < 2000
+        assert engine.step() and engine.steps < 2000
     assert number > 40
 
 
@@ -137,13 +137,13 @@ def test_a_tenant_with_one_prompt_gets_as_much_as_a_tenant_with_many():
     many = [engine.add([number] * 2000, 1, "a") for number in range(20)]
     one = engine.add([99] * 2000, 1, "b")
     run_until(engine, lambda: one not in engine.open)
-    assert 1500 < sum(sequence.reached for sequence in many) < 2700
+    assert 1500 < sum(sequence.max_computed for sequence in many) < 2700
 
 
 def test_a_free_place_goes_to_the_tenant_with_the_fewest_running():
     engine = FakeEngine(500, max_batch=4)
     flood = [engine.add([number] * 5, 5 + number, "a") for number in range(30)]
-    engine.turn()
+    engine.step()
     other = engine.add([99] * 90, 1, "b")
     engine.run_out()
     assert sum(engine.ended_at[sequence] < engine.ended_at[other] for sequence in flood) <= 5
@@ -165,7 +165,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once_within_a_tenant
     engine = FakeEngine(100)
     sequences = [engine.add([1] * 160 + [2 + number], 2, "ab"[number % 2]) for number in range(8)]
     engine.run_out()
-    assert [sequence.cached for sequence in sequences] == [0, 0] + [160] * 6
+    assert [sequence.num_cached for sequence in sequences] == [0, 0] + [160] * 6
 
 
 def test_a_hit_on_the_oldest_page_in_ram_survives_an_eviction_in_the_same_step():
@@ -176,7 +176,7 @@ def test_a_hit_on_the_oldest_page_in_ram_survives_an_eviction_in_the_same_step()
     assert len(engine.tiers.in_ram) == 4 and not engine.tiers.pool.free
     evicting, returning = engine.add([7] * 20, 1), engine.add([0] * 65, 1)
     engine.run_out()
-    assert (evicting.cached, returning.cached) == (0, 64)
+    assert (evicting.num_cached, returning.num_cached) == (0, 64)
 
 
 def test_two_long_requests_come_back_from_ram_together_into_a_pool_that_fits_one():
@@ -186,7 +186,7 @@ def test_two_long_requests_come_back_from_ram_together_into_a_pool_that_fits_one
         engine.run_out()
     both = [engine.add([number] * 177, 10) for number in range(2)]
     engine.run_out()
-    assert [sequence.cached for sequence in both] == [176, 176]
+    assert [sequence.num_cached for sequence in both] == [176, 176]
 
 
 def test_streams_go_on_while_pages_come_back_from_disk():
@@ -198,7 +198,9 @@ def test_streams_go_on_while_pages_come_back_from_disk():
     run_until(engine, lambda: engine.tiers.counts["read"])
     steps, tokens = engine.steps, len(engine.token_times[stream])
     run_until(engine, lambda: returning not in engine.open)
-    assert returning.cached > 1000 and len(engine.token_times[stream]) - tokens == engine.steps - steps > 20
+    assert (
+        returning.num_cached > 1000 and len(engine.token_times[stream]) - tokens == engine.steps - steps > 20
+    )
 
 
 def test_the_cost_model_learns_the_truth_and_shrugs_off_a_stall():

@@ -28,14 +28,14 @@ def reference_drafts(model, head, known, count):
 
 
 def drafts_of(engine, monkeypatch, prompt, new):
-    seen, learn = [], SpeculationPolicy.learn
+    seen, observe = [], SpeculationPolicy.observe
 
-    def note(self, work, accepted):
-        seen.append((work.sequence.tokens[: work.end].tolist(), work.draft.tokens))
-        learn(self, work, accepted)
+    def note(self, chunk, accepted):
+        seen.append((chunk.sequence.tokens[: chunk.end].tolist(), chunk.draft.tokens))
+        observe(self, chunk, accepted)
 
     with monkeypatch.context() as patch:
-        patch.setattr(SpeculationPolicy, "learn", note)
+        patch.setattr(SpeculationPolicy, "observe", note)
         engine.generate(prompt, max_tokens=new, ignore_eos=True)
     return seen
 

@@ -1,6 +1,7 @@
 import json
 import os
 from array import array
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -10,10 +11,13 @@ import infc
 import support
 from infc.runtime.cache.pool import PagePool
 from infc.runtime.scheduling.cost_model import BatchShape, CostModel
+from infc.runtime.scheduling.scheduler import DecodeBatch
 from infc.runtime.scheduling.sequence import ScheduledChunk, Sequence
 from infc.runtime.speculation import corpus
+from infc.runtime.speculation.draft_model_proposer import DraftModelProposer
 from infc.runtime.speculation.ngram_index import ORDERS, NgramIndex, hashes
-from infc.runtime.speculation.policy import DraftModel, SpeculationPolicy
+from infc.runtime.speculation.ngram_proposer import NgramProposer
+from infc.runtime.speculation.policy import SpeculationPolicy
 
 
 @given(st.lists(st.lists(st.integers(0, 3), min_size=1, max_size=40), min_size=1, max_size=6))
@@ -86,7 +90,7 @@ def test_a_corpus_drafts_is_indexed_once_and_again_when_it_changes(cpu_artifact,
 def test_a_corpus_that_cannot_serve_is_refused(cpu_artifact, tmp_path, data, message):
     (file := tmp_path / "corpus.txt").write_bytes(data or b"")
     if data is None:
-        os.truncate(file, corpus.MOST_BYTES + 1)
+        os.truncate(file, corpus.MAX_BYTES + 1)
     with pytest.raises(infc.InfcError, match=message):
         infc.Engine(cpu_artifact, ngram_corpus=file)
 
@@ -97,19 +101,28 @@ TEXT = list(range(100, 400))
 
 def drafts_over(device, prompts, continuation, draft_seconds=None, draft_is_right=True, steps=12):
     """The last step's drafts, for streams that all go on with the same tokens."""
-    model = draft_seconds and DraftModel(CostModel(draft_seconds, *device[1:]), 4096, 512, PagePool(1))
-    chooser = SpeculationPolicy("auto", CostModel(*device), None, model)
+    costs, proposers = CostModel(*device), [NgramProposer(None)]
+    if draft_seconds:
+        program = SimpleNamespace(model=SimpleNamespace(max_context=4096), borrowed=())
+        executor, own = (
+            SimpleNamespace(program=program, step_tokens=512),
+            CostModel(draft_seconds, *device[1:]),
+        )
+        proposers.append(DraftModelProposer(executor, own, costs, PagePool(1), support.VOCABULARY))
+    policy = SpeculationPolicy(proposers, costs)
     sequences = [Sequence(array("i", prompt), 2000) for prompt in prompts]
     for token in continuation[:steps]:
-        drafts = chooser.propose(
-            sequences, BatchShape(len(prompts), len(prompts), 300 * len(prompts)), 200, None
-        )
+        shape = BatchShape(len(prompts), len(prompts), 300 * len(prompts))
+        drafts = policy.propose(DecodeBatch(sequences, shape, 200))
         for sequence in sequences:
             if draft := drafts.get(sequence):
-                sequence.drafted = draft.model_until
-                chooser.learn(ScheduledChunk(sequence, 0, 0, True, draft), len(draft.tokens) * draft_is_right)
+                sequence.num_draft_computed = draft.prefill_end
+                if draft.tokens:
+                    policy.observe(
+                        ScheduledChunk(sequence, 0, 0, True, draft), len(draft.tokens) * draft_is_right
+                    )
             sequence.tokens.append(token)
-            sequence.drafted = min(sequence.drafted, len(sequence.tokens))
+            sequence.num_draft_computed = min(sequence.num_draft_computed, len(sequence.tokens))
     return [drafts.get(sequence) for sequence in sequences]
 
 
@@ -131,7 +144,7 @@ def test_auto_gives_up_on_matches_that_keep_failing():
 
 def test_auto_picks_the_source_for_each_stream():
     copying, fresh = drafts_over(CARD, [TEXT, [1, 2, 3]], TEXT, draft_seconds=0.001, steps=40)
-    assert copying.tokens and not copying.model_until and fresh.model_until and len(fresh.tokens) >= 3
+    assert copying.tokens and not copying.prefill_end and fresh.prefill_end and len(fresh.tokens) >= 3
     assert drafts_over(CARD, [[1, 2, 3]], TEXT, draft_seconds=0.001, draft_is_right=False, steps=40) == [None]
     assert drafts_over(CARD, [[1, 2, 3]], TEXT, draft_seconds=0.009) == [None]
 

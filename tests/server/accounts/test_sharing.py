@@ -75,7 +75,7 @@ def test_caps(server):
     assert ask(server, "capped", n=3).status_code == 400
     with ThreadPoolExecutor() as pool, support.paused(server.engine):
         held = pool.submit(ask, server, "capped", n=2)
-        support.wait_until(lambda: server.engine._mail.inbox.qsize())
+        support.wait_until(lambda: server.engine.client.input_queue.qsize())
         refused = ask(server, "capped")
     assert (held.result().status_code, refused.status_code, refused.headers["Retry-After"]) == (200, 429, "1")
     assert ask(server, "capped").status_code == 200
@@ -197,7 +197,7 @@ def test_with_no_keys_another_sites_page_cannot_start_work(server_for):
 
 
 def test_one_keys_slow_requests_leave_threads_for_the_others(server, monkeypatch):
-    free, entered, prompt = threading.Event(), [], server.engine.setting.prompt
+    free, entered, prompt = threading.Event(), [], server.engine.processor.prompt
 
     def slow(request, made):
         if request.seed:
@@ -205,7 +205,7 @@ def test_one_keys_slow_requests_leave_threads_for_the_others(server, monkeypatch
             free.wait(60)
         return prompt(request, made)
 
-    monkeypatch.setattr(server.engine.setting, "prompt", slow)
+    monkeypatch.setattr(server.engine.processor, "prompt", slow)
     with ThreadPoolExecutor(20) as pool:
         held = [pool.submit(ask, server, "agent-1", seed=1) for _ in range(20)]
         support.wait_until(lambda: len(entered) >= 2)

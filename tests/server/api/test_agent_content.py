@@ -131,7 +131,7 @@ def test_half_an_emoji_is_taken_anywhere(read, route):
 
 def test_half_an_emoji_is_taken_from_python_too(server):
     request = Request.parse({"messages": with_result(CHAT, "cut \ud83d")})
-    setting = server.engine.setting
+    setting = server.engine.processor
     assert "cut \ufffd<end>" in setting.codec.decode(setting.prompt(request).tokens)
 
 

@@ -184,7 +184,11 @@ def test_a_grammar_that_cannot_be_enforced_is_still_shown(read, definition, capl
 def test_a_grammars_pattern_takes_what_llguidance_takes(server, grammar, letters):
     from llguidance import LLMatcher
 
-    tokenizer, pattern, taken = server.engine.setting.grammars.tokenizer, re.compile(lark_pattern(grammar)), 0
+    tokenizer, pattern, taken = (
+        server.engine.processor.grammars.tokenizer,
+        re.compile(lark_pattern(grammar)),
+        0,
+    )
     options = '%llguidance {"allow_initial_skip": true}\n'
     fresh = LLMatcher(tokenizer, options + grammar, log_level=0)
     for text in map("".join, product(letters, repeat=3)):

@@ -143,7 +143,7 @@ def served(artifact, scenario, **options):
                         return response, await response.text()
 
                 await asyncio.wait_for(scenario(engine, post), 60)
-            if not engine.stopped:
+            if not engine.client.health().stopped:
                 server.cancel()
             await asyncio.wait([server], timeout=30)
             return None if server.cancelled() else server.exception()
@@ -189,7 +189,7 @@ def test_a_full_queue_answers_429(cpu_artifact):
     async def scenario(engine, post):
         with paused(engine):
             taken = [asyncio.create_task(post({"prompt": "a"})) for _ in range(2)]
-            await until(lambda: engine._mail.inbox.qsize() == 2)
+            await until(lambda: engine.client.input_queue.qsize() == 2)
             response, _ = await post({"prompt": "a", "stream": True})
         assert (response.status, response.headers["Retry-After"]) == (429, "1")
         assert [response.status for response, _ in await asyncio.gather(*taken)] == [200, 200]
@@ -203,11 +203,11 @@ def test_when_a_client_leaves_its_work_stops_and_its_pages_return(whole_artifact
     async def scenario(engine, post):
         # The device is busy until the client has left, in mid-prompt.
         left = threading.Event()
-        engine._stepper.pipeline.stages[0].device.put(lambda: left.wait(60))
+        engine.client.executor.stages[0].device.put(lambda: left.wait(60))
         asking = asyncio.create_task(post({"prompt": [1] * 900, "stream": stream}))
-        await until(lambda: engine._stepper.tally.steps)
+        await until(lambda: engine.client.stats.steps)
         asking.cancel()
-        await until(lambda: not engine._mail.inbox.empty())
+        await until(lambda: not engine.client.input_queue.empty())
         left.set()
         await until(lambda: not engine.statistics().pages_in_use)
         assert engine.statistics().steps == 1
@@ -221,8 +221,8 @@ def test_a_device_fault_gives_clients_errors_and_ends_the_server(cpu_artifact):
             asking = [
                 asyncio.create_task(post({"prompt": "a", "stream": stream})) for stream in (False, True)
             ]
-            await until(lambda: engine._mail.inbox.qsize() == 2)
-            engine._stepper.pipeline.stages[0].device.fault = DeviceError("the card fell off the bus")
+            await until(lambda: engine.client.input_queue.qsize() == 2)
+            engine.client.executor.stages[0].device.fault = DeviceError("the card fell off the bus")
         (whole, whole_text), (_, streamed) = await asyncio.gather(*asking)
         assert whole.status == 503 and "fell off" in whole_text and 'data: {"error"' in streamed
 

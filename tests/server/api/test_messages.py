@@ -46,7 +46,7 @@ def test_a_two_turn_tool_conversation_wherever_the_tokens_are_cut(server, script
     assert counted == second.usage.input_tokens + second.usage.cache_read_input_tokens
     said = f"{REASONED}{ANSWER}\n{WRITTEN_CALLS['hermes']}<end>tool:\nrain<end>tool:\nnoon<end>assistant:\n"
     before = server.anthropic.messages.count_tokens(model="any", messages=messages[:1], **fields).input_tokens
-    assert counted - before == len(server.engine.setting.codec.encode(said, False))
+    assert counted - before == len(server.engine.processor.codec.encode(said, False))
 
 
 def test_the_raw_events_come_in_the_documented_order(server, script):

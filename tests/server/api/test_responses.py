@@ -50,7 +50,7 @@ def test_a_two_turn_tool_conversation_wherever_the_tokens_are_cut(server, script
         assert gist(second) == [ANSWER]
     said = f"{REASONED}{ANSWER}\n{WRITTEN_CALLS['hermes']}<end>tool:\nok<end>tool:\nok<end>assistant:\n"
     assert second.usage.input_tokens - first.usage.input_tokens == len(
-        server.engine.setting.codec.encode(said, False)
+        server.engine.processor.codec.encode(said, False)
     )
 
 

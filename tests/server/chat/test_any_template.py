@@ -90,9 +90,9 @@ def through_the_sdk(server, monkeypatch, case, kind, turns):
     model, script = case.model(kind), scripted.Script()
     script.install(monkeypatch)
     for name in "codec", "prompter", "grammars":
-        monkeypatch.setattr(server.engine.setting, name, getattr(model.setting, name))
-    ending = server.engine.setting.model.model_copy(update={"stop_tokens": model.codec.stop_tokens})
-    monkeypatch.setattr(server.engine.setting, "model", ending)
+        monkeypatch.setattr(server.engine.processor, name, getattr(model.setting, name))
+    ending = server.engine.processor.model.model_copy(update={"stop_tokens": model.codec.stop_tokens})
+    monkeypatch.setattr(server.engine.processor, "model", ending)
     for written, expected in turns:
         switch = {"chat_template_kwargs": {"enable_thinking": case.switch(expected)}}
         fields = {

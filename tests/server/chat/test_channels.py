@@ -46,11 +46,10 @@ def answer(form, wanted="", seed=0, **fields):
     """
     rng, codec, rest = random.Random(seed), setting(form).codec, wanted.encode()
     job = RequestState(Request.parse({"messages": user(), "max_tokens": 600} | fields), setting(form), True)
-    job.bind()
     [generation], controls = job.choices, [text.encode() for text in codec.control_tokens]
     ends = [spellings()[text.encode()] for text in (Q, "}", "]", '"', ",", "<|end|>", "<channel|>")]
     while True:
-        mask = generation.at(len(generation.sequence.tokens)).mask
+        mask = generation.sampling_at(len(generation.tokens)).mask
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little") if mask is not None else None
         size = min(rest.find(text) % (len(rest) + 1) for text in controls)
         runs = [rest[:end] for end in range(1, min(size, 5) + 1)] or list(filter(rest.startswith, controls))
@@ -64,14 +63,14 @@ def answer(form, wanted="", seed=0, **fields):
             closers = [each for each in ends if allowed[each] and rng.random() < 0.4]
             token = int(rng.choice(closers or np.flatnonzero(allowed[: len(spellings())]).tolist()))
         could_turn = (
-            not (guide := generation.guide)
+            not (guide := generation.grammar_state)
             or not guide.has_fixed_mask
-            or generation.reader.may_change_mask(token)
+            or generation.parser.may_change_mask(token)
         )
-        is_last = generation.accept(token, None)
-        assert could_turn or not generation.turned
-        if is_last:
-            whole = Completion.fold(None, job.unsent)
+        job.pending_outputs.append(generation.append(token, None))
+        assert could_turn or not generation.mask_changed
+        if generation.is_finished:
+            whole = Completion.fold(None, job.pending_outputs)
             return whole, codec.decode(whole.token_ids)
 
 
@@ -281,10 +280,12 @@ def test_drafts_cross_from_reasoning_into_a_demanded_call(served, script, form):
 )
 def test_each_apis_effort_reaches_harmonys_template(served, monkeypatch, route, fields, level):
     server, prompts = served("harmony"), []
-    start = server.engine.start_all
+    start = server.engine.client.submit
     monkeypatch.setattr(
-        server.engine, "start_all", lambda jobs, **more: prompts.append(jobs[0].prompt) or start(jobs, **more)
+        server.engine.client,
+        "submit",
+        lambda jobs, **more: prompts.append(jobs[0].prompt) or start(jobs, **more),
     )
     conversation = {} if "input" in fields else {"messages": user()}
     server.post(f"/v1/{route}", conversation | {"max_tokens": 1, **fields}).raise_for_status()
-    assert f"effort {level}<|end|>" in server.engine.setting.codec.decode(prompts[0].tokens)
+    assert f"effort {level}<|end|>" in server.engine.processor.codec.decode(prompts[0].tokens)

@@ -85,7 +85,7 @@ def test_a_late_system_message_stays_in_place_where_the_template_forbids_it(serv
 @every_form
 def test_a_users_text_adds_no_control_token(server_for, form):
     server = server_for(form)
-    controls = {server.engine.setting.codec.added_tokens[text] for text in scripted.CONTROLS}
+    controls = {server.engine.processor.codec.added_tokens[text] for text in scripted.CONTROLS}
 
     def controls_in(messages):
         tokens = server.post("/tokenize", {"messages": messages, "tools": CHAT_TOOLS}).json()["tokens"]

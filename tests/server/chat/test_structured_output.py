@@ -105,7 +105,7 @@ def test_each_spelling_of_a_pattern_and_of_json_mode(server):
         assert re.fullmatch(
             pattern, server.post("/v1/completions", {"prompt": "a", **extra}).json()["choices"][0]["text"]
         )
-    closing = {server.engine.setting.codec.encode(letter, False)[0]: 9 for letter in '"}1'}
+    closing = {server.engine.processor.codec.encode(letter, False)[0]: 9 for letter in '"}1'}
     asked = {
         "prompt": "a",
         "response_format": {"type": "json_object"},

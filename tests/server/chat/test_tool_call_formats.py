@@ -176,19 +176,19 @@ def at_random(model, seed, begun="", **fields):
     job = RequestState(
         Request.parse({"messages": QUESTION, "max_tokens": 2000} | fields), model.setting, True
     )
-    job.bind()
     [generation], rng, rest = job.choices, random.Random(seed), begun.encode()
     size = model.codec.tokenizer.get_vocab_size()
     while True:
-        mask = generation.at(len(generation.sequence.tokens)).mask
+        mask = generation.sampling_at(len(generation.tokens)).mask
         allowed = (
             np.ones(size) if mask is None else np.unpackbits(mask.view(np.uint8), bitorder="little")[:size]
         )
         wanted = [token for token in model.next_tokens(rest) if allowed[token]]
         token = wanted[0] if wanted else int(rng.choice(np.flatnonzero(allowed).tolist()))
         rest = rest[len(model.codec.token_bytes(token)) :] if wanted else rest
-        if generation.accept(token, None):
-            return Completion.fold(None, job.unsent)
+        job.pending_outputs.append(generation.append(token, None))
+        if generation.is_finished:
+            return Completion.fold(None, job.pending_outputs)
 
 
 STRICT = {

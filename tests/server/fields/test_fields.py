@@ -131,7 +131,7 @@ def test_reasoning_can_be_left_out_of_the_response(server, script):
 
 def test_what_stops_an_answer_and_what_its_text_keeps(server, script):
     script.say("a.b.c<|fim_prefix|>d")
-    [dot] = server.engine.setting.codec.encode(".", False)
+    [dot] = server.engine.processor.codec.encode(".", False)
     assert said(server) == "a.b.cd"
     assert said(server, skip_special_tokens=False) == "a.b.c<|fim_prefix|>d"
     assert said(server, stop="<|fim_prefix|>") == "a.b.c"
@@ -202,7 +202,7 @@ def test_fields_that_shape_the_prompt(server):
 def test_documents_and_the_level_alone_reach_a_template_that_reads_them(server, monkeypatch):
     chat(server, max_tokens=0)  # The server probes its own template first.
     setting, source = (
-        server.engine.setting,
+        server.engine.processor,
         "{% for m in messages %}{{ m.content }}{% endfor %}{{ documents }}{{ reasoning_effort }}",
     )
     monkeypatch.setattr(
@@ -229,7 +229,7 @@ def test_truncation_drops_the_oldest_messages_and_keeps_the_system_prompt(server
 
 def test_token_ids_come_back_when_they_are_asked_for(server, script):
     script.say("ab")
-    ids, fields = server.engine.setting.codec.encode("ab" + END, False), {"return_token_ids": True}
+    ids, fields = server.engine.processor.codec.encode("ab" + END, False), {"return_token_ids": True}
     whole = chat(server, logprobs=True, return_tokens_as_token_ids=True, **fields)
     assert whole["prompt_token_ids"] == server.post("/tokenize", {"messages": user()}).json()["tokens"]
     assert whole["choices"][0]["token_ids"] == ids

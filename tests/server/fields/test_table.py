@@ -166,7 +166,7 @@ def with_field(api, name, value):
 
 
 def made_of(server, api, body):
-    desk = RequestBuilder("base", server.engine.setting, None, None)
+    desk = RequestBuilder("base", server.engine.processor, None, None)
     [job] = ROUTES[api][1](body, desk).jobs
     return dict(job.request) | vars(desk.presentation) | {"tokens": job.prompt.tokens}
 

@@ -58,7 +58,7 @@ def test_a_reader_that_comes_back_gets_the_whole_answer(chat_artifact, small_buf
         raw_http.connect(server.url, window=4096) as slow,
     ):
         raw_http.post(slow, ROUTE, body | {"stream": True})
-        assert answered_when_still(server) < 1000 and server.engine.busy_since is None
+        assert answered_when_still(server) < 1000 and server.engine.client.health().busy_since is None
         chunks = [event["choices"][0] for event in raw_http.events(slow)]
         monkeypatch.undo()
         for whole in server.post(ROUTE, body).json()["choices"]:
@@ -80,7 +80,7 @@ def test_whole_answers_are_bounded_too_while_they_grow_and_while_they_are_unread
         assert answered_when_still(server) < 64 * 400
 
         # The pool is full at 2 MB, and a key's least share is 16 MB.
-        body, statuses = {"tokens": server.engine.setting.codec.encode("</tool_call>", False) * 70_000}, []
+        body, statuses = {"tokens": server.engine.processor.codec.encode("</tool_call>", False) * 70_000}, []
         with ExitStack() as unread:
             while 429 not in statuses and len(statuses) < 20:
                 connection = unread.enter_context(raw_http.connect(server.url, window=4096))
@@ -110,7 +110,7 @@ def test_silent_half_sent_answered_and_unread_connections_are_closed(chat_artifa
         for connection in silent, dripping, answered:
             raw_http.wait_for_close(connection)
         support.wait_until(lambda: 'route="/v1/completions",status="499"' in server.http.get("/metrics").text)
-        support.wait_until(lambda: not server.engine._stepper._open)
+        support.wait_until(lambda: not server.engine.client._request_of)
 
 
 def test_unfinished_headers_and_pipelined_requests_share_a_bound(server, monkeypatch):
@@ -119,7 +119,7 @@ def test_unfinished_headers_and_pipelined_requests_share_a_bound(server, monkeyp
     with ExitStack() as stack, support.paused(server.engine):
         pipelined, *unfinished = (stack.enter_context(raw_http.connect(server.url)) for _ in range(4))
         raw_http.post(pipelined, ROUTE, {"prompt": "a"})
-        support.wait_until(server.engine._mail.inbox.qsize)
+        support.wait_until(server.engine.client.input_queue.qsize)
         pipelined.sendall((start + headers + b"\r\n") * 2)
         raw_http.wait_for_close(pipelined)
         for connection in unfinished:

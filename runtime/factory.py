@@ -1,0 +1,55 @@
+"""Chooses and starts the `EngineClient` that a configuration asks for."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from infc.artifact.reader import Artifact
+from infc.errors import InfcError
+from infc.runtime.config import EngineConfig, PathLike
+from infc.runtime.core.builder import build_core
+from infc.runtime.core.client import EngineClient
+from infc.runtime.devices.registry import Driver, DriverMaker
+from infc.runtime.fleet.cluster_backend import ClusterBackend, LocalCluster
+from infc.runtime.fleet.launcher import launch_fleet
+from infc.runtime.loading.loader import load_executor
+from infc.runtime.loading.migration import open_artifact
+from infc.runtime.speculation.corpus import open_corpus
+from infc.utils.progress import Progress
+
+
+def make_client(
+    path: PathLike, config: EngineConfig, driver: Driver | DriverMaker | None, progress: Progress
+) -> EngineClient:
+    artifact = open_artifact(path, config.weights_from, progress)
+    corpus = open_corpus(config.ngram_corpus, artifact, progress) if config.ngram_corpus else None
+    if config.is_fleet:
+        return launch_fleet(
+            artifact, config, corpus, partial(_open_cluster, config, driver, progress), progress
+        )
+    load = partial(
+        load_executor,
+        artifact,
+        device=config.device,
+        driver=driver([artifact]) if callable(driver) else driver,
+        threads=config.threads,
+        cpu_fallback=config.cpu_fallback,
+        progress=progress,
+    )
+    return build_core(artifact, config, load, corpus)
+
+
+def _open_cluster(
+    config: EngineConfig,
+    driver: Driver | DriverMaker | None,
+    progress: Progress,
+    artifacts: Sequence[Artifact],
+) -> ClusterBackend:
+    if config.cluster is None:
+        return LocalCluster(
+            config.device, driver(artifacts) if callable(driver) else driver, config.cpu_fallback
+        )
+    if not (driver is None or callable(driver)):
+        raise InfcError("A driver belongs to one process. For a cluster, give a function that makes one.")
+    from infc.runtime.cluster import join
+
+    return join(config.cluster, artifacts, config.device, driver, progress)
