@@ -14,6 +14,8 @@ from infc.artifact.reader import Artifact
 pytestmark = pytest.mark.slow
 
 LENGTH, CHUNK = 60, 12
+NEWER_THAN_B9222 = "attn_qkv_gate", "ssm_beta_alpha"
+"""The llama.cpp that CI installs cannot read these merged tensors, so it gets the same weights apart."""
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
 WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
@@ -24,9 +26,9 @@ def both(once):
     """`both(path, seed)` is the formats that infc chose, then its logits and llama.cpp's."""
     program = once("llama-logits", llama_cpp_tools.build_logits_program)
 
-    def run(path, seed):
+    def run(path, seed, their_path=None):
         tokens = np.random.default_rng(seed).integers(0, 256, LENGTH, np.int32)
-        theirs = llama_cpp_tools.logits(program, path, tokens)[CHUNK - 1 :: CHUNK]
+        theirs = llama_cpp_tools.logits(program, their_path or path, tokens)[CHUNK - 1 :: CHUNK]
         artifact = Artifact(support.compile_for_here(path, "cpu", path.parent / "out"))
         formats = {weight.format for weight in artifact.manifest.program.weights.values()}
         return formats, compiled(artifact, tokens, CHUNK), theirs
@@ -40,7 +42,9 @@ def both(once):
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
 def test_a_family_has_llama_cpps_logits(both, tmp_path, family, layout):
-    _, ours, theirs = both(write(tmp_path / "model.gguf", *convert(model_of(family), *layout)), seed=0)
+    model, known = model_of(family), (name for name in layout if name not in NEWER_THAN_B9222)
+    their_path = write(tmp_path / "theirs.gguf", *convert(model, *known))
+    _, ours, theirs = both(write(tmp_path / "model.gguf", *convert(model, *layout)), 0, their_path)
     np.testing.assert_allclose(ours, theirs, atol=2e-2)
 
 
