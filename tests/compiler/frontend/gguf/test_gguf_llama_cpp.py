@@ -14,8 +14,6 @@ from infc.artifact.reader import Artifact
 pytestmark = pytest.mark.slow
 
 LENGTH, CHUNK = 60, 12
-NEWER_THAN_B9222 = "attn_qkv_gate", "ssm_beta_alpha"
-"""The llama.cpp that CI installs cannot read these merged tensors, so it gets the same weights apart."""
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 WIDE_EXPERTS = WIDE | {"moe_intermediate_size": 256, "shared_expert_intermediate_size": 256}
 WIDE_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_value_heads": 4}
@@ -42,7 +40,8 @@ def both(once):
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
 def test_a_family_has_llama_cpps_logits(both, tmp_path, family, layout):
-    model, known = model_of(family), (name for name in layout if name not in NEWER_THAN_B9222)
+    # The llama.cpp that CI installs, b9222, cannot run Qwen3.5 with merged tensors. It gets the same weights apart.
+    model, known = model_of(family), () if family == "qwen3_5" else layout
     their_path = write(tmp_path / "theirs.gguf", *convert(model, *known))
     _, ours, theirs = both(write(tmp_path / "model.gguf", *convert(model, *layout)), 0, their_path)
     np.testing.assert_allclose(ours, theirs, atol=2e-2)
