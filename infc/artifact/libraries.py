@@ -13,11 +13,11 @@ from infc.host.processor import processor_features
 PROBE_UNITS = 3 << 20
 """The bytes that one task of a library's probes reads, or the products that it makes."""
 _LOADED: dict[str, ctypes.CDLL] = {}
-"""By content. Each stays loaded, and keeps its descriptor, until the process ends."""
+"""The libraries by hash. Each stays loaded, and keeps its descriptor, until the process ends."""
 
 
 def usable_libraries(libraries: Sequence[CpuLibrary]) -> list[CpuLibrary]:
-    """The fastest first."""
+    """Those that this processor can run, fastest first."""
     usable = [
         library
         for library in libraries
@@ -32,7 +32,7 @@ def usable_libraries(libraries: Sequence[CpuLibrary]) -> list[CpuLibrary]:
 
 
 def load_library(image: bytes) -> ctypes.CDLL:
-    """It runs from a copy in memory, since a write to a library's file would change the code under its threads."""
+    """Loads a copy in memory, since a write to a library's file would change the code under its threads."""
     if (content := hashlib.sha256(image).hexdigest()) not in _LOADED:
         with open(os.memfd_create("infc-kernels.so"), "wb", closefd=False) as copy:
             copy.write(image)

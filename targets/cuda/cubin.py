@@ -1,4 +1,4 @@
-"""What a cubin says about itself."""
+"""Reads what a cubin says about itself: its architecture, registers, parameters and main loop."""
 
 import struct
 from collections.abc import Iterator
@@ -15,6 +15,8 @@ _WARP_PRODUCTS, _WARP_GROUP_PRODUCTS = {0x03C, 0x037, 0x07A, 0x07F}, {0x1F0, 0x1
 
 @dataclass(frozen=True)
 class Loop:
+    """The instruction counts of one loop of machine code."""
+
     instructions: int
     warp_products: int
     """Its tensor-core instructions for one warp, each 16 by 8 by 256 bits. Hopper has others as well."""

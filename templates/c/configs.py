@@ -1,6 +1,6 @@
-"""The configurations of the C templates. None of them changes the order of a sum, and so a bit of a result."""
+"""The configurations of the C templates. None of them changes the order of a sum, so all give the same bits."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -26,69 +26,60 @@ class TaskConfig(KernelConfig):
 @dataclass(frozen=True, kw_only=True)
 class CpuAttentionConfig(KernelConfig):
     query_rows: int = 6
-    """In registers."""
+    """The rows of queries that are in registers at once."""
     tile_rows: int = 24
-    """Those that share one reading of the cache."""
+    """The rows that share one reading of the cache."""
     pages_ahead: int = 2
 
 
 def cpu_jobs_for(kernel: Kernel) -> Iterator[TuningJob]:
-    """There is no model of a processor, so the default is first, and then whatever is most like it."""
-
-    def job(
-        part: str,
-        rows: tuple[int, int],
-        loads: Iterable[TuningShape],
-        default: KernelConfig,
-        space: Iterable[KernelConfig],
-    ) -> TuningJob:
-        return TuningJob(
-            kernel,
-            part,
-            rows,
-            tuple(loads),
-            tuple(sorted(space, key=default.differences)),
-            templates_digest("c"),
-        )
-
+    """Yields a kernel's jobs. No model estimates a processor, so each has its default first, and then the nearest."""
+    limit, templates = CPU_TRAITS.max_step_tokens, templates_digest("c")
     if isinstance(kernel, Linear):
-        # Dense weights are multiplied four tiles at a time.
-        dense = [isinstance(format, DenseFormat) for format in kernel.formats]
         # An expert sees only a share of a step's tokens.
         spread = kernel.routing.experts // kernel.routing.choices if kernel.routing else 1
-        for part, fewer, most, typical in (
-            ("few", 0, 4 * spread, 1),
-            ("some", 4 * spread, 24 * spread, 16 * spread),
-            ("many", 24 * spread, CPU_TRAITS.max_step_tokens, 128 * spread),
+        for part, after, last, typical in (
+            ("few", 0, 4, 1),
+            ("some", 4, 24, 16 * spread),
+            ("many", 24, limit, 128 * spread),
         ):
-            if fewer >= CPU_TRAITS.max_step_tokens:
-                break
-            rows, typical = (
-                (fewer + 1, min(most, CPU_TRAITS.max_step_tokens)),
-                min(typical, CPU_TRAITS.max_step_tokens),
-            )
-            many = part == "many"
-            default = (
-                TaskConfig(streams=4, prefetch_bytes=1024)
-                if all(dense)
-                else TaskConfig(streams=4 if many else 1)
-            )
-            space = (
-                TaskConfig(task_rows=task_rows, task_tokens=tokens, streams=streams, prefetch_bytes=ahead)
-                for task_rows, tokens, streams, ahead in product(
-                    (32, MAX_TASK_ROWS),
-                    (64, 32, MAX_TASK_TOKENS) if many else (64,),
-                    (4,) if all(dense) else (1, 2, 4, 8),
-                    (default.prefetch_bytes,) if many else (2048, 8192, 4096, 1024, 16384),
+            if after * spread < limit:
+                rows, shape = (
+                    (after * spread + 1, min(last * spread, limit)),
+                    shape_of(kernel, min(typical, limit)),
                 )
-                if 8 * streams <= task_rows
-            )
-            yield job(part, rows, [shape_of(kernel, typical)], default, space)
+                yield TuningJob(
+                    kernel, part, rows, (shape,), _task_configs(kernel, part == "many"), templates
+                )
     elif isinstance(kernel, Attention):
         context = min(2048, kernel.max_context)
-        tiles = (
+        shapes = TuningShape(decodes=2, context=context), TuningShape(prompt=64, context=context)
+        configs = (
             CpuAttentionConfig(query_rows=query_rows, tile_rows=tile_rows, pages_ahead=ahead)
             for query_rows, tile_rows, ahead in product((6, 4), (24, 12, 48), (2, 1, 4))
         )
-        loads = TuningShape(decodes=2, context=context), TuningShape(prompt=64, context=context)
-        yield job("", (1, CPU_TRAITS.max_step_tokens), loads, CpuAttentionConfig(), tiles)
+        yield TuningJob(
+            kernel,
+            "",
+            (1, limit),
+            shapes,
+            tuple(sorted(configs, key=CpuAttentionConfig().differences)),
+            templates,
+        )
+
+
+def _task_configs(kernel: Linear, many: bool) -> tuple[TaskConfig, ...]:
+    # Dense weights are multiplied four tiles at a time.
+    dense = all(isinstance(format, DenseFormat) for format in kernel.formats)
+    default = TaskConfig(streams=4, prefetch_bytes=1024) if dense else TaskConfig(streams=4 if many else 1)
+    configs = (
+        TaskConfig(task_rows=task_rows, task_tokens=tokens, streams=streams, prefetch_bytes=ahead)
+        for task_rows, tokens, streams, ahead in product(
+            (32, MAX_TASK_ROWS),
+            (64, 32, MAX_TASK_TOKENS) if many else (64,),
+            (4,) if dense else (1, 2, 4, 8),
+            (default.prefetch_bytes,) if many else (2048, 8192, 4096, 1024, 16384),
+        )
+        if 8 * streams <= task_rows
+    )
+    return tuple(sorted(configs, key=default.differences))

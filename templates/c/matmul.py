@@ -47,7 +47,7 @@ class IntegerMatmul:
 
     @property
     def quads(self) -> int:
-        """Those of a unit that share a scale."""
+        """The quads of a unit that share a scale."""
         return min(self.format.group, 32) // 4
 
     @property

@@ -22,6 +22,8 @@ def fill_tile(target: str, value: Expression) -> str:
 
 
 class CPrinter:
+    """Gives each distinct expression one variable, and hoists those that no column changes."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.numbers: Iterator[int] = count()

@@ -68,6 +68,8 @@ class Candidate(ABC):
 
 @dataclass(frozen=True)
 class TritonJob(TuningJob):
+    """One launch on one card."""
+
     card: Card
     candidates: Mapping[KernelConfig, Candidate]
 

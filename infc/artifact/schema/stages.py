@@ -9,7 +9,7 @@ OptimizationGoal = Literal["speed", "context"]
 
 class StagePlan(FrozenModel):
     target: str
-    """"cpu", or a key of the manifest's cards."""
+    """A key of the manifest's `kernels`."""
     memory: int | None
     """The size after the target's colon, if there was one."""
     layers: tuple[int, int]

@@ -104,6 +104,7 @@ def _origin(summary: dict[str, Any]) -> str:
 
 
 def _plan_lines(summary: dict[str, Any]) -> Iterator[str]:
+    from infc.artifact.schema.kernels import HOST
     from infc.targets.memory import MAX_KV_TOKENS
 
     stages, speed = summary["stages"], summary["estimated_tokens_per_second"]
@@ -119,7 +120,7 @@ def _plan_lines(summary: dict[str, Any]) -> Iterator[str]:
     )
     tokens = summary["kv_tokens"]
     room = f"room for {tokens:,} tokens" if tokens < MAX_KV_TOKENS else "no limit on tokens"
-    uses_cpu = any(stage["target"] == "cpu" or stage["experts_in_ram"] for stage in stages)
+    uses_cpu = any(stage["target"] == HOST or stage["experts_in_ram"] for stage in stages)
     yield (
         f"\n{plan}Estimates: {room}{pools}; {speed['decode']:,.0f} tokens/s for one "
         f"stream, {speed['prefill']:,.0f} for a prompt.{' A cpu is taken to be two Zen 3 cores.' * uses_cpu}"

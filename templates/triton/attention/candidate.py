@@ -145,14 +145,14 @@ class AttentionCandidate(Candidate):
         # A warp takes at least 8 keys, so with too few the warps repeat each other's scores.
         repeats = max(1, 8 * config.warps * 16 / (rows * keys))
         multiply_adds, sums = (1 + repeats) * rows * keys * width, rows * (width + keys) / threads
-        grouped, stages = config.warp_groups, config.stages
+        wgmma, stages = config.warp_groups, config.stages
         return LaunchCost(
             programs=programs * cache.heads,
             turns=turns,
             warps=config.warps,
             stages=stages,
             registers=int(min(250, 64 + 1.5 * sums + converted / 2)),
-            shared_bytes=(stages - (not grouped)) * tile_bytes + 2 * rows * width,
+            shared_bytes=(stages - (not wgmma)) * tile_bytes + 2 * rows * width,
             memory_bytes=tile_bytes / tiles,
             loaded_bytes=tile_bytes,
             multiply_adds=multiply_adds,
@@ -160,7 +160,7 @@ class AttentionCandidate(Candidate):
             + rows * (6 * keys + width) / threads
             + tile_bytes / threads / 4
             + 2 * converted
-            + (0.2 if grouped else 2) * multiply_adds / config.warps / WARP_PRODUCT,
+            + (0.2 if wgmma else 2) * multiply_adds / config.warps / WARP_PRODUCT,
             closing_trips=(parts > 1) * (1 + math.ceil(parts / merged)),
             closing_bytes=(parts > 1) * 8 * kernel.group * width,
         )

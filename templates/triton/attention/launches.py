@@ -73,12 +73,12 @@ def _configs(kernel: Attention, card: Card, part: AttentionPart) -> Iterator[Att
         # A warp takes 16 rows. With too few the warps share rows, which pays only where registers are short.
         is_spread = decoding or rows >= 16 * warps or rows <= 32 or width > 128
         if rows == min_rows or (is_spread and rows * width <= 4096 * warps):
-            for grouped in sorted({False, can_use_wgmma(card, rows, warps)}):
+            for wgmma in sorted({False, can_use_wgmma(card, rows, warps)}):
                 yield AttentionConfig(
                     warps=warps,
                     stages=stages,
                     tile_rows=rows,
                     tile_keys=keys,
                     programs=programs,
-                    warp_groups=grouped,
+                    warp_groups=wgmma,
                 )

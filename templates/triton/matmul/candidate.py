@@ -34,7 +34,7 @@ class OutputGroup:
     is_masked: bool
     """Whether a mask picks the output to store. Triton 3.6 fails on a lone token's product in several branches."""
     halves: list[str]
-    """The suffixes of the parts of a tile's tokens that have a dot each."""
+    """The suffixes of the parts of a tile's tokens that have a dot each. There is one part, or two."""
 
     @property
     def products(self) -> range:
@@ -186,10 +186,23 @@ class MatmulCandidate(Candidate):
         return operand_end(self.kernel, self.max_tokens)
 
     @property
-    def tile_words(self) -> int:
-        """The words of one tile's partial sums: all of its programs' products, and then their `sums`."""
+    def product_words(self) -> int:
+        """The words that the products of one tile's programs take there. Their `sums` follow."""
         config, matrices = self.config, max(len(output.matrices) for output in self.kernel.outputs)
-        return config.splits * (matrices * config.tile_rows + len(self.sums)) * config.tile_tokens
+        return config.splits * matrices * config.tile_rows * config.tile_tokens
+
+    @property
+    def tile_words(self) -> int:
+        return self.product_words + self.config.splits * len(self.sums) * self.config.tile_tokens
+
+    @property
+    def unrolls_parts(self) -> bool:
+        return self.config.tile_tokens <= FEW_TOKENS
+
+    @property
+    def in_quarters(self) -> bool:
+        """Whether the epilogue of a whole tile would not fit the registers."""
+        return self.config.tile_tokens > 128
 
     @cached_property
     def grid(self) -> LaunchGrid:

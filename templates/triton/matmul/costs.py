@@ -45,14 +45,14 @@ def matmul_cost(
     sum_registers, sum_instructions = _SUM_COSTS[arithmetic]
     quantized = sum(not isinstance(format, DenseFormat) for format in formats)
     weight_bytes = rows * columns * sum(4 * format.words / format.span for format in formats)
-    grouped, token_tiles = config.uses_wgmma(card), -(-shape.rows // config.tile_tokens)
+    wgmma, token_tiles = config.uses_wgmma(card), -(-shape.rows // config.tile_tokens)
     # The tiles of tokens that read the same weights.
     sharers, own_rows = token_tiles, shape.rows
     if routing := kernel.routing:
         own_rows = math.ceil(shape.rows * routing.choices / routing.reached(shape.rows) - 1e-9)
         sharers = -(-own_rows // tokens)
         token_tiles = round(routing.reached(shape.rows) * sharers)
-    repeats = 1 if grouped or config.halves_tokens(card, arithmetic) else _warps_along_tokens(config)
+    repeats = 1 if wgmma or config.halves_tokens(card, arithmetic) else _warps_along_tokens(config)
     decoded = rows * columns * quantized / threads * repeats
     if arithmetic in ("fp8", "fp4"):
         decoded /= 8
@@ -61,7 +61,7 @@ def matmul_cost(
     operand_bytes = size * columns * config.warp_splits
     # A loop that makes its own operand loads fp32, and keeps one tile of fp16.
     read = 0 if is_vector else 2 * fused.loads if fused else 1
-    operands = (config.stages - (not grouped)) * read + bool(is_vector or fused)
+    operands = (config.stages - (not wgmma)) * read + bool(is_vector or fused)
     converted = columns * tokens / threads if fused else 0
     buffers = (config.stages - 1) * weight_bytes + operands * operand_bytes * tokens
     # A lone token's program reads its own columns in fp32, and the whole row for a norm.
@@ -73,8 +73,8 @@ def matmul_cost(
         turns=config.turns(kernel),
         warps=config.warps,
         stages=config.stages,
-        registers=int(48 + sum_registers * sums + (0.75 if grouped else 0.22) * decoded + 5 * converted),
-        shared_bytes=int(buffers + grouped * decoding_space),
+        registers=int(48 + sum_registers * sums + (0.75 if wgmma else 0.22) * decoded + 5 * converted),
+        shared_bytes=int(buffers + wgmma * decoding_space),
         # Tiles of tokens run side by side, so they share each read of the weights.
         memory_bytes=weight_bytes / sharers,
         loaded_bytes=weight_bytes + read * operand_bytes * min(tokens, own_rows),
@@ -83,7 +83,7 @@ def matmul_cost(
         instructions=40
         + 4 * decoded
         + 6 * converted
-        + (0.25 if grouped else 1) * size * multiply_adds / config.warps / WARP_PRODUCT
+        + (0.25 if wgmma else 1) * size * multiply_adds / config.warps / WARP_PRODUCT
         + sum_instructions * sums,
         common_bytes=size * own_rows * kernel.columns,
         closing_trips=split * (3 if tokens <= FEW_TOKENS else 1 + config.splits),

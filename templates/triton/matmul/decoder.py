@@ -18,7 +18,7 @@ class Decoder:
 
     @property
     def rows(self) -> int:
-        """Warps that share rows have them as rows of their own, which start further along."""
+        """The rows of the tile. Warps that share rows have them as rows of their own, which start further along."""
         return self.config.tile_rows * self.config.warp_splits
 
     @property
@@ -58,7 +58,7 @@ class QuantizedDecoder(Decoder):
 
     @property
     def max_magnitude(self) -> int:
-        """Of a level less its zero. Where each block has its own zero, the template allows for that."""
+        """The largest magnitude of a level less its zero. The template allows for a zero of each block's own."""
         lowest = 0 if self.format.zeros.words else min(self.format.levels) - self.format.zero
         return max(-lowest, self.max_level)
 

@@ -1,4 +1,4 @@
-"""Which narrower arithmetic a matmul may use for many tokens, and where its operand lies in scratch memory."""
+"""Decides which narrower arithmetic a matmul may use for many tokens, and where its operand lies in scratch memory."""
 
 from dataclasses import dataclass
 
