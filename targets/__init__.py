@@ -1,1 +1,1 @@
-"""The devices that infc compiles for, and how layers are shared between them."""
+"""The devices that infc compiles for, their traits, and the planner that shares layers between them."""

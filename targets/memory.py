@@ -1,10 +1,11 @@
-"""What a run of layers takes of a device's memory. The planner and the loader both count with this."""
+"""The memory that some layers take on a device. The compiler's planner and the loader count with the same model."""
 
 import math
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.program import Block, Program, argument_names
@@ -30,6 +31,8 @@ def reserve(memory: int) -> int:
 
 @dataclass(frozen=True)
 class StageMemory:
+    """The bytes that one stage takes of its device, for any number of tokens of KV."""
+
     traits: DeviceTraits
     weights: int
     buffers: int
@@ -48,21 +51,20 @@ class StageMemory:
             + sum(self.traits.footprint(counts[kind] * size) for kind, size in self.groups)
         )
 
-    def tokens_in(self, room: float) -> float:
-        if room == math.inf:
-            return room
+    def tokens_in(self, budget: float) -> float:
+        """The most tokens of KV with which it fits that many bytes."""
+        if budget == math.inf:
+            return budget
         whole_pages = range(PAGE_TOKENS, MAX_KV_TOKENS + 1, PAGE_TOKENS)
-        return PAGE_TOKENS * bisect_right(whole_pages, room, key=self.total)
+        return PAGE_TOKENS * bisect_right(whole_pages, budget, key=self.total)
 
 
-@dataclass(frozen=True)
-class _Holdings:
-    """By name, since blocks share some: a tied embedding, the rotary tables, and nearly every buffer."""
+class _Allocations(NamedTuple):
+    """What some blocks need. It is kept by name, since blocks share a tied embedding, tables and most buffers."""
 
     weights: dict[str, int]
     buffers: dict[str, int]
     caches: dict[str, tuple[CacheKind, int]]
-    without_experts: dict[str, int] = field(default_factory=dict)
 
 
 class MemoryModel:
@@ -78,35 +80,40 @@ class MemoryModel:
     ) -> None:
         self._traits, self._table = traits, traits.footprint(4 * table_words)
         self._model, self._draft, self._pools = model, draft, pools or PoolSizer(model, draft)
-        self._blocks, self._draft_blocks = self._list(model), self._list(draft) if draft else []
+        self._blocks = [self._allocations(model, [block]) for block in model.blocks]
+        self._kept_weights = [
+            self._allocations(model, block.split_experts()[:1]).weights if block.experts else {}
+            for block in model.blocks
+        ]
+        self._draft_allocations = draft and self._allocations(draft, draft.blocks)
 
-    def _list(self, program: Program) -> list[_Holdings]:
-        def weights(block: Block) -> dict[str, int]:
-            return {
-                name: footprint(program.weights[name].bytes) for name in argument_names((block,), "weight")
-            }
-
-        def holdings(block: Block) -> _Holdings:
-            buffers, caches = (argument_names((block,), kind) for kind in ("buffer", "cache"))
-            return _Holdings(
-                weights(block),
-                {name: footprint(self._traits.buffer_bytes(program.buffers[name])) for name in buffers},
-                {name: (program.caches[name].kind, program.caches[name].page_bytes) for name in caches},
-                weights(block.split_experts()[0]) if block.experts else {},
-            )
-
-        footprint = self._traits.footprint
-        return list(map(holdings, program.blocks))
+    def _allocations(self, program: Program, blocks: Sequence[Block]) -> _Allocations:
+        weights, buffers, caches = (argument_names(blocks, kind) for kind in ("weight", "buffer", "cache"))
+        footprint, own = (
+            self._traits.footprint,
+            (name for name in caches if "cache:" + name not in program.borrowed),
+        )
+        return _Allocations(
+            {name: footprint(program.weights[name].bytes) for name in weights},
+            {name: footprint(self._traits.buffer_bytes(program.buffers[name])) for name in buffers},
+            {name: (program.caches[name].kind, program.caches[name].page_bytes) for name in own},
+        )
 
     def of(self, first: int, end: int, experts_in_ram: tuple[int, ...] = ()) -> StageMemory:
-        indices, skipped = self._model.block_range(first, end), self._model.blocks[0].kind == "embedding"
-        held = _merged((self._blocks[index], index - skipped in experts_in_ram) for index in indices)
-        parts = [held]
-        if self._draft and has_draft(self._model, self._draft, (first, end)):
-            parts.append(drafts := _merged((block, False) for block in self._draft_blocks))
-            for kind, _, name in (argument.partition(":") for argument in self._draft.borrowed):
-                if kind == "cache" or name in held.weights:
-                    (drafts.caches if kind == "cache" else drafts.weights).pop(name)
+        parts, skipped = [held := _Allocations({}, {}, {})], self._model.blocks[0].kind == "embedding"
+        for index in self._model.block_range(first, end):
+            weights, buffers, caches = self._blocks[index]
+            held.weights.update(self._kept_weights[index] if index - skipped in experts_in_ram else weights)
+            held.buffers.update(buffers)
+            held.caches.update(caches)
+        if (
+            self._draft
+            and (drafts := self._draft_allocations)
+            and has_draft(self._model, self._draft, (first, end))
+        ):
+            lent = {name.removeprefix("weight:") for name in self._draft.borrowed} & held.weights.keys()
+            own = {name: size for name, size in drafts.weights.items() if name not in lent}
+            parts.append(drafts._replace(weights=own))
         sizes = (each for part in parts for each in Counter(part.caches.values()).items())
         return StageMemory(
             self._traits,
@@ -118,14 +125,5 @@ class MemoryModel:
 
 
 def has_draft(model: Program, draft: Program | None, layers: tuple[int, int]) -> bool:
-    """A draft model runs beside the first layer. A built-in draft reads what the last one leaves."""
+    """Whether the draft runs with these layers. A draft model goes with the first, and a built-in one with the last."""
     return draft is not None and (layers[1] == len(model.layers) if draft.borrowed else layers[0] == 0)
-
-
-def _merged(blocks: Iterable[tuple[_Holdings, bool]]) -> _Holdings:
-    held = _Holdings({}, {}, {})
-    for block, experts_in_ram in blocks:
-        held.weights.update(block.without_experts if experts_in_ram else block.weights)
-        held.buffers.update(block.buffers)
-        held.caches.update(block.caches)
-    return held

@@ -39,6 +39,7 @@ class DeviceBudget:
 
 
 def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> LayerSplit | None:
+    """The split that `--split` asks for, if it is given."""
     if stages > layers:
         raise InfcError(
             f"{stages} stages need as many layers, and the model has {layers}. Use fewer targets."
@@ -54,41 +55,41 @@ def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> L
 
 
 class SplitPlanner:
-    """With `fixed`, that is the only split that it considers. Cards need no room for the `experts_in_ram`."""
+    """Chooses which layers each device takes. It considers only `fixed`, if given, and leaves out `experts_in_ram`."""
 
     def __init__(
         self,
         model: Program,
         draft: Program | None,
         table_words: int,
-        rooms: Sequence[DeviceBudget],
+        budgets: Sequence[DeviceBudget],
         fixed: LayerSplit | None = None,
         experts_in_ram: tuple[int, ...] = (),
     ) -> None:
-        self.rooms, self._model, self._fixed = rooms, model, fixed
+        self.budgets, self._model, self._fixed = budgets, model, fixed
         self.memory_model = cache(partial(MemoryModel, model, draft, table_words))
         self._memory = cache(
             lambda traits, layers: self.memory_model(traits).of(layers[0], layers[1], experts_in_ram)
         )
-        self._tokens = cache(lambda stage, layers: self.memory(stage, layers).tokens_in(rooms[stage].bytes))
+        self._tokens = cache(lambda stage, layers: self.memory(stage, layers).tokens_in(budgets[stage].bytes))
 
     def memory(self, stage: int, layers: LayerRange) -> StageMemory:
-        return self._memory(self.rooms[stage].target.traits, layers)
+        return self._memory(self.budgets[stage].target.traits, layers)
 
     def stage_tokens(self, split: LayerSplit) -> list[float]:
         return [self._tokens(stage, layers) for stage, layers in enumerate(split)]
 
     def tokens(self, split: LayerSplit) -> float:
-        """Every stage keeps a share of every token, so the fullest one decides."""
+        """The tokens of KV that a split holds. Every stage keeps a share of each, so the fullest one decides."""
         return min(self.stage_tokens(split))
 
-    def most_tokens(self) -> float:
-        return self.tokens(self._with_best_worst_stage(self._tokens))
+    def max_tokens(self) -> float:
+        return self.tokens(self._maximize_worst_stage(self._tokens))
 
     def closest_split(self, tokens: int) -> LayerSplit:
         """The split that comes nearest to holding some tokens."""
-        return self._with_best_worst_stage(
-            lambda stage, layers: self.rooms[stage].bytes - self.memory(stage, layers).total(tokens)
+        return self._maximize_worst_stage(
+            lambda stage, layers: self.budgets[stage].bytes - self.memory(stage, layers).total(tokens)
         )
 
     def choose(self, goal: OptimizationGoal, tokens: int) -> LayerSplit:
@@ -98,15 +99,13 @@ class SplitPlanner:
         load, when every stage waits for the slowest. So like cards share evenly, and a far slower one helps only
         with memory.
         """
-        needed = min(self.most_tokens(), tokens if goal == "speed" else math.inf)
-        speeds, count = (
-            [SpeedModel(self._model, room.target.throughput) for room in self.rooms],
-            len(self.rooms),
-        )
+        needed = min(self.max_tokens(), tokens if goal == "speed" else math.inf)
+        speeds = [SpeedModel(self._model, budget.target.throughput) for budget in self.budgets]
+        count = len(speeds)
 
         @cache
-        def front(stage: int, first: int) -> list[tuple[float, float, LayerSplit]]:
-            """The slowest and the total time of each way to place the rest that no other beats in both."""
+        def pareto_front(stage: int, first: int) -> list[tuple[float, float, LayerSplit]]:
+            """The Pareto pareto_front of ways to place the remaining layers, by their slowest stage and their total time."""
             if stage == count:
                 return [(0.0, 0.0, ())]
             ways = []
@@ -114,7 +113,7 @@ class SplitPlanner:
                 if self._tokens(stage, layers) >= needed:
                     # Rounded, so that the last bit of a sum does not choose between like splits.
                     own = round(speeds[stage].of(*layers).decode_seconds * 1e9)
-                    rest = front(stage + 1, layers[1])
+                    rest = pareto_front(stage + 1, layers[1])
                     ways += [(max(own, worst), own + total, (layers, *split)) for worst, total, split in rest]
             kept: list[tuple[float, float, LayerSplit]] = []
             for way in sorted(ways):
@@ -122,21 +121,21 @@ class SplitPlanner:
                     kept.append(way)
             return kept
 
-        return min(front(0, 0), key=lambda way: count * way[0] + way[1])[2]
+        return min(pareto_front(0, 0), key=lambda way: count * way[0] + way[1])[2]
 
     def _choices(self, stage: int, first: int) -> Iterator[LayerRange]:
-        later, layers = len(self.rooms) - stage - 1, len(self._model.layers)
+        later, layers = len(self.budgets) - stage - 1, len(self._model.layers)
         ends = range(first + 1 if later else layers, layers - later + 1)
         return iter([self._fixed[stage]] if self._fixed else ((first, end) for end in ends))
 
-    def _with_best_worst_stage(self, merit: Callable[[int, LayerRange], float]) -> LayerSplit:
+    def _maximize_worst_stage(self, score: Callable[[int, LayerRange], float]) -> LayerSplit:
         @cache
         def best(stage: int, first: int) -> tuple[float, LayerSplit]:
-            if stage == len(self.rooms):
+            if stage == len(self.budgets):
                 return math.inf, ()
             options = ((layers, *best(stage + 1, layers[1])) for layers in self._choices(stage, first))
             return max(
-                (min(worst, merit(stage, layers)), (layers, *split)) for layers, worst, split in options
+                (min(worst, score(stage, layers)), (layers, *split)) for layers, worst, split in options
             )
 
         return best(0, 0)[1]

@@ -8,7 +8,7 @@ from infc.artifact.schema.program import Program
 from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
 from infc.formats.kv_cache import pages_for
 
-_LEAST_STATES = 4
+_MIN_STATES = 4
 _WINDOW_SHARE = 1 / 4
 """Of the pages, in a model that has only windows, whose pages so take no memory."""
 
@@ -19,16 +19,18 @@ def lookback_pages(window: int) -> int:
 
 
 @dataclass(frozen=True)
-class _Share:
+class _PoolRule:
+    """A pool has `ratio` entries for each page, within limits."""
+
     ratio: float
-    least: int
-    most: int
+    min_size: int
+    max_size: int
 
 
 class PoolSizer:
-    """The other pools follow the number of pages, by their share of memory, until a full batch has enough.
+    """Sizes the pools of window pages and states. They grow with the pages, until a full batch has enough.
 
-    With `frees=False`, for callers with no scheduler, window pages are as many as pages and each sequence has a state.
+    With no scheduler to free them, window pages are as many as pages, and each sequence has a state.
     """
 
     def __init__(
@@ -36,7 +38,7 @@ class PoolSizer:
         model: Program,
         draft: Program | None = None,
         max_batch: int = MAX_SEQUENCES,
-        frees: bool = True,
+        scheduled: bool = True,
     ) -> None:
         kinds: tuple[CacheKind, ...] = "pages", "window", "state"
         sizes = {
@@ -44,36 +46,39 @@ class PoolSizer:
             for kind in kinds
         }
         self.unit_bytes = {kind: size for kind, size in sizes.items() if size or kind == "pages"}
-        self._shares: dict[CacheKind, _Share] = {}
-        self._frees, others, held = frees, len(self.unit_bytes) - 1, lookback_pages(model.window) + 2
+        self._rules: dict[CacheKind, _PoolRule] = {}
+        self._scheduled, others, held = scheduled, len(self.unit_bytes) - 1, lookback_pages(model.window) + 2
 
         def ratio(kind: CacheKind) -> float:
             return model.pool_share * (sizes["pages"] / sizes[kind] / others or _WINDOW_SHARE)
 
         # Beside each sequence's own, there is room for its resume points, and for a step's prompt or drafts.
         if sizes["window"]:
-            most = (2 * max_batch + 8) * held + pages_for(MAX_STEP_TOKENS)
-            self._shares["window"] = (
-                _Share(ratio("window"), 2 * held, most) if frees else _Share(1, 0, 1 << 62)
+            max_size = (2 * max_batch + 8) * held + pages_for(MAX_STEP_TOKENS)
+            self._rules["window"] = (
+                _PoolRule(ratio("window"), 2 * held, max_size) if scheduled else _PoolRule(1, 0, 1 << 62)
             )
         if sizes["state"]:
-            most = 4 * max_batch + 16
-            self._shares["state"] = _Share(
-                ratio("state"), *((_LEAST_STATES, most) if frees else (max_batch,) * 2)
+            max_size = 4 * max_batch + 16
+            self._rules["state"] = _PoolRule(
+                ratio("state"), *((_MIN_STATES, max_size) if scheduled else (max_batch,) * 2)
             )
 
     def counts(self, pages: int) -> dict[CacheKind, int]:
         counts: dict[CacheKind, int] = {"pages": pages}
-        for kind, share in self._shares.items():
-            count = min(max(int(pages * share.ratio), share.least), share.most)
+        for kind, rule in self._rules.items():
+            count = min(max(int(pages * rule.ratio), rule.min_size), rule.max_size)
             counts[kind] = min(count, pages) if kind == "window" else count * bool(pages)
         return counts
 
     def bytes(self, pages: int) -> int:
         return sum(count * self.unit_bytes[kind] for kind, count in self.counts(pages).items())
 
-    def enough(self, pages: int) -> int:
+    def pages_for_full_pools(self, pages: int) -> int:
         """Those pages, or as many as bring the other pools to their full size."""
         return max(
-            [pages, *(math.ceil(share.most / share.ratio) for share in self._shares.values() if self._frees)]
+            [
+                pages,
+                *(math.ceil(rule.max_size / rule.ratio) for rule in self._rules.values() if self._scheduled),
+            ]
         )

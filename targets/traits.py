@@ -18,7 +18,6 @@ class DeviceTraits:
     """An allocation is rounded up to the first, or to the second if it takes more than half of that."""
     shares_host_memory: bool
     """Its memory is the host's RAM, so it reads weights from their mapped files and needs no RAM cache."""
-    uses_host_threads: bool
     batch_invariant: bool
     """Its results have the same bits whatever a step's size and however its kernels were tuned."""
     transposed_keys: bool
@@ -49,7 +48,6 @@ CPU_TRAITS = DeviceTraits(
     max_step_tokens=512,
     alignments=(1, 1),
     shares_host_memory=True,
-    uses_host_threads=True,
     batch_invariant=True,
     transposed_keys=True,
     int8_activations=True,
@@ -64,7 +62,6 @@ CUDA_TRAITS = DeviceTraits(
     max_step_tokens=MAX_STEP_TOKENS,
     alignments=(512, LARGE_PAGE),
     shares_host_memory=False,
-    uses_host_threads=False,
     batch_invariant=False,
     transposed_keys=False,
     int8_activations=False,

@@ -20,7 +20,7 @@ def shortfall(problem: PlacementProblem, planner: SplitPlanner) -> str:
     """Says by how much the closest split misses, and what each of its stages needs."""
     lines, lacking, draft_program = [], 0.0, problem.programs.get(find_draft(problem.programs) or "")
     for stage, (first, end) in enumerate(planner.closest_split(problem.min_tokens)):
-        memory, room = planner.memory(stage, (first, end)), planner.rooms[stage]
+        memory, room = planner.memory(stage, (first, end)), planner.budgets[stage]
         total = memory.total(problem.min_tokens)
         lacking += max(0, total - room.bytes)
         has = "" if room.bytes == math.inf else f", and has room for {format_size(room.bytes)}"
@@ -53,8 +53,8 @@ def _target_flag(problem: PlacementProblem) -> str:
 
 def _longest_context(problem: PlacementProblem, quant: str | None = None, fp8_kv: bool = False) -> int:
     """A shorter context also has smaller tables. The first step counts none, and the second enough."""
-    context = int(min(problem.min_tokens, problem.planner(quant, fp8_kv, context=PAGE_TOKENS).most_tokens()))
-    return context and int(min(context, problem.planner(quant, fp8_kv, context=context).most_tokens()))
+    context = int(min(problem.min_tokens, problem.planner(quant, fp8_kv, context=PAGE_TOKENS).max_tokens()))
+    return context and int(min(context, problem.planner(quant, fp8_kv, context=context).max_tokens()))
 
 
 def _weight_bytes(problem: PlacementProblem, quant: str | None) -> int:

@@ -76,7 +76,7 @@ class PlacementProblem:
 
     def fits(self, **changes: Any) -> bool:
         """Whether some split holds `min_tokens`, with these arguments of `planner`."""
-        return self.planner(**changes).most_tokens() >= self.min_tokens
+        return self.planner(**changes).max_tokens() >= self.min_tokens
 
     def with_formats(self, program_name: str, quant: str | None, fp8_kv: bool = False) -> Program:
         """A program with the sizes that it would have under another --quant, or --kv fp8."""

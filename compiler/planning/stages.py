@@ -31,10 +31,10 @@ def plan_stages(
     else:
         problem = _shrink_pools(problem, goal_tokens)
     planner, in_ram = problem.planner(), tuple[int, ...]()
-    if host and planner.most_tokens() < goal_tokens:
+    if host and planner.max_tokens() < goal_tokens:
         split, in_ram = _offload(problem, host, goal_tokens)
         planner = problem.planner(experts_in_ram=in_ram)
-    elif planner.most_tokens() < problem.min_tokens:
+    elif planner.max_tokens() < problem.min_tokens:
         needs_model = " --quant, --kv and --max-context need the source model." * bool(previous)
         raise InfcError(f"{shortfall(problem, planner)}\n{advice(problem)}{needs_model}")
     else:
@@ -48,7 +48,7 @@ def plan_stages(
             "The plan holds about %s tokens of the model's context of %s. For more, try --kv fp8, a smaller --quant%s.",
             f"{held:,.0f}",
             f"{context:,}",
-            " or --optimize context" if planner.most_tokens() > held else " or more memory",
+            " or --optimize context" if planner.max_tokens() > held else " or more memory",
         )
     stages = tuple(
         StagePlan(
@@ -89,7 +89,7 @@ def _shrink_pools(problem: PlacementProblem, tokens: int) -> PlacementProblem:
     for share in _POOL_SHARES if problem.main.window or problem.main.has_states else (1,):
         main = problem.main.model_copy(update={"pool_share": share})
         problem = replace(problem, programs={**problem.programs, problem.main_name: main})
-        if problem.planner().most_tokens() >= tokens:
+        if problem.planner().max_tokens() >= tokens:
             break
     return problem
 
@@ -111,13 +111,13 @@ def _offload(
     """Chooses the split, and the layers whose experts stay in RAM."""
     program = problem.main
     whole, bare = problem.planner(), problem.planner(experts_in_ram=layers_with_experts(program))
-    if (tokens := int(min(wanted, bare.most_tokens()))) < problem.min_tokens:
+    if (tokens := int(min(wanted, bare.max_tokens()))) < problem.min_tokens:
         raise InfcError(
             f"{shortfall(problem, bare)}\nThat is with every expert in RAM. Try a smaller --quant, or --kv fp8."
         )
 
     def moved(split: LayerSplit) -> tuple[int, ...]:
-        stages = zip(split, whole.rooms, strict=True)
+        stages = zip(split, whole.budgets, strict=True)
         return sum(
             (
                 experts_in_ram(program, whole.memory_model(room.target.traits), own, room.bytes, tokens)

@@ -27,11 +27,11 @@ from infc.runtime.cache.tiers import PageCopier
 from infc.utils.paths import user_path
 from infc.utils.sizes import format_size
 
-_BLOCK = 4096
+_BLOCK_BYTES = 4096
 _NAME = re.compile(f"[0-9a-f]{{{2 * KEY_BYTES}}}")
 _PARTIAL = "partial"
 _READERS = 2
-_SECONDS_BETWEEN_NOTICES = 600
+_SECONDS_BETWEEN_WARNINGS = 600
 
 
 class DiskFolder:
@@ -78,7 +78,7 @@ class DiskFolder:
             with suppress(OSError):
                 if _NAME.fullmatch(entry.name) and entry.is_file():
                     found.append((entry.stat().st_mtime_ns, bytes.fromhex(entry.name), entry.stat().st_size))
-        return OrderedDict((key, round_up(size, _BLOCK)) for _, key, size in sorted(found))
+        return OrderedDict((key, round_up(size, _BLOCK_BYTES)) for _, key, size in sorted(found))
 
     def close(self) -> None:
         os.close(self._lock)
@@ -88,11 +88,11 @@ class DiskTier:
     """All pools share the cap, each through a `DiskView`."""
 
     def __init__(
-        self, folder: DiskFolder, cap: int, seal: PageCodec, largest: int, wake: Callable[[], None]
+        self, folder: DiskFolder, cap: int, codec: PageCodec, largest: int, wake: Callable[[], None]
     ) -> None:
         """`wake` is called, on any thread, when a read or a write ends."""
-        self._folder, self._cap, self._seal, self._wake = folder, cap, seal, wake
-        if cap < (least := round_up(largest + seal.overhead, _BLOCK)):
+        self._folder, self._cap, self._codec, self._wake = folder, cap, codec, wake
+        if cap < (least := round_up(largest + codec.overhead, _BLOCK_BYTES)):
             raise InfcError(
                 f"--disk-cache-size is less than one page, which takes {format_size(least)}. Raise it."
             )
@@ -100,7 +100,7 @@ class DiskTier:
         self.used, self.evictions = sum(self._sizes.values()), 0
         self._writer = ThreadPoolExecutor(1, "infc-disk-writer")
         self._readers = ThreadPoolExecutor(_READERS, "infc-disk-reader")
-        self._noticed = -float("inf")
+        self._warned_at = -float("inf")
         self._writer.submit(_unlink, folder.path / _PARTIAL)
         self._make_room(0)
 
@@ -108,14 +108,14 @@ class DiskTier:
         return key in self._sizes
 
     def read(self, key: bytes, ram: PageCopier, slot: int) -> "Future[bool]":
-        return self._waking(self._readers.submit(self._read, key, ram, slot))
+        return self._wake_after(self._readers.submit(self._read, key, ram, slot))
 
     def write(self, key: bytes, ram: PageCopier, slot: int) -> "Future[bool]":
         self.remove(key)
-        self._make_room(size := round_up(ram.slot_bytes + self._seal.overhead, _BLOCK))
+        self._make_room(size := round_up(ram.slot_bytes + self._codec.overhead, _BLOCK_BYTES))
         self._sizes[key] = size
         self.used += size
-        return self._waking(self._writer.submit(self._write, key, ram, slot))
+        return self._wake_after(self._writer.submit(self._write, key, ram, slot))
 
     def touch(self, key: bytes, missing: Callable[[], None]) -> None:
         self._sizes.move_to_end(key)
@@ -130,7 +130,7 @@ class DiskTier:
         self._readers.shutdown()
         self._writer.shutdown()
 
-    def _waking(self, future: "Future[bool]") -> "Future[bool]":
+    def _wake_after(self, future: "Future[bool]") -> "Future[bool]":
         future.add_done_callback(lambda _: self._wake())
         return future
 
@@ -140,21 +140,21 @@ class DiskTier:
             self.evictions += 1
 
     def _touch(self, key: bytes, missing: Callable[[], None]) -> None:
-        _stamp(file := self._folder.file(key))
+        _set_file_time(file := self._folder.file(key))
         if not file.exists():
             missing()
             self._wake()
 
     def _read(self, key: bytes, ram: PageCopier, slot: int) -> bool:
-        size = ram.slot_bytes + self._seal.overhead
+        size = ram.slot_bytes + self._codec.overhead
         try:
             with self._folder.file(key).open("rb") as file:
                 data = file.read(size + 1)
         except OSError:
             return False
-        page = self._seal.open(key, memoryview(data)) if len(data) == size else None
+        page = self._codec.decode(key, memoryview(data)) if len(data) == size else None
         if page is None:
-            self._notice("A file of the disk cache was damaged, so its tokens are computed again.")
+            self._warn("A file of the disk cache was damaged, so its tokens are computed again.")
             return False
         ram.store(slot, np.frombuffer(page, np.uint8))
         return True
@@ -164,25 +164,25 @@ class DiskTier:
         try:
             self._folder.restore()
             with open(partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.writelines(self._seal.close(key, ram.load(slot)))
-            _stamp(partial)
+                file.writelines(self._codec.encode(key, ram.load(slot)))
+            _set_file_time(partial)
             partial.replace(self._folder.file(key))
         except BlockingIOError:
-            self._notice(
+            self._warn(
                 "The disk cache was deleted, and another engine now uses its folder, so new prompts are not kept."
             )
             return False
         except OSError as error:
             _unlink(partial)
-            self._notice(
+            self._warn(
                 f"The disk cache cannot be written ({error.strerror}), so new prompts are not kept there."
             )
             return False
         return True
 
-    def _notice(self, text: str) -> None:
-        if time.monotonic() - self._noticed > _SECONDS_BETWEEN_NOTICES:
-            self._noticed = time.monotonic()
+    def _warn(self, text: str) -> None:
+        if time.monotonic() - self._warned_at > _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
             logging.getLogger("infc").warning("%s", text)
 
 
@@ -219,7 +219,7 @@ class DiskView:
         self._disk.remove(self._name(key))
 
 
-def _stamp(file: Path) -> None:
+def _set_file_time(file: Path) -> None:
     """File times keep the order of use across restarts, and the kernel's own are too coarse for that."""
     with suppress(OSError):
         os.utime(file, ns=(time.time_ns(),) * 2)

@@ -15,7 +15,7 @@ def digest(data: bytes) -> bytes:
 def tenant_seed(
     identity: bytes, tenant: str | None, group: str | None = None, adapter: int = 0, salt: str | None = None
 ) -> bytes:
-    """Where the chains of a tenant, or of its cache group, start. `identity` stands for the artifact and devices."""
+    """The hash from which a tenant's or a cache group's keys start. `identity` stands for the artifact and devices."""
     name = "@" + group if group is not None else "" if tenant is None else ":" + tenant
     name = f"#{adapter}{name}" if adapter else name
     seed = digest(digest(identity) + name.encode(errors="surrogatepass"))

@@ -1,4 +1,4 @@
-"""The devices' pages. A page number means that page in every layer of every stage.
+"""The allocator of the devices' pages. A page number means that page in every layer of every stage.
 
 A page is free, held, or idle: published under its key, held by nobody, and kept until its room is needed.
 Only a page that has one holder and no key is ever written.
@@ -30,7 +30,7 @@ class PagePool:
         return self.available - len(self.idle)
 
     def take(self) -> tuple[int, bytes | None]:
-        """An available page, and the key that it had to give up."""
+        """Allocate an available page. Returns it, with the key that it was evicted from."""
         evicted = None
         if self._freed:
             page = self._freed.pop()
@@ -50,7 +50,7 @@ class PagePool:
         return page
 
     def publish(self, page: int, key: bytes) -> None:
-        """Of two pages with one key, the later stays private."""
+        """Let other requests find a page by its key. Of two pages with one key, the later stays private."""
         if key not in self.by_key:
             self.by_key[key], self.key_of[page] = page, key
 

@@ -1,1 +1,1 @@
-"""The devices that stages run on."""
+"""The back ends at run time, each in a folder behind `registry.py`."""

@@ -14,8 +14,8 @@ from infc.errors import DamagedArtifact, InfcError
 from infc.utils.progress import Progress, silent
 
 
-class _Migrated(Artifact):
-    """Its weights stay in the old artifact's folder, and all else is in the cache."""
+class _MigratedArtifact(Artifact):
+    """An older artifact with new kernels. Its weights stay in the old folder, and all else is in the build cache."""
 
     def __init__(self, old: Artifact, built: Path) -> None:
         super().__init__(built, old.weights_from)
@@ -33,7 +33,7 @@ def open_artifact(
     weights_from: Iterable[str | os.PathLike[str]] = (),
     progress: Progress = silent,
 ) -> Artifact:
-    """The folder itself is never changed."""
+    """Open an artifact of any format that can be run. The folder itself is never changed."""
     found = Artifact(os.fspath(path), weights_from, to_run=False)
     if not found.is_outdated or not all(map(find_spec, ("triton", "infc.compiler"))):
         found.check_runs()
@@ -44,11 +44,11 @@ def open_artifact(
     with ExitStack() as pin:
         try:
             rebuild = Rebuild(found, progress=progress)
-            _tell_once(
+            _warn_once(
                 f"{path} has format version {version}, so it runs with new kernels from the build cache. To keep "
                 f"them in an artifact: {command}"
             )
-            migrated = _Migrated(found, pin.enter_context(rebuild.in_cache()))
+            migrated = _MigratedArtifact(found, pin.enter_context(rebuild.in_cache()))
         except InfcError as error:
             raise InfcError(
                 f"{path} has format version {version}, and its new kernels could not be made here. {error}\n"
@@ -59,6 +59,6 @@ def open_artifact(
 
 
 @cache
-def _tell_once(notice: str) -> None:
+def _warn_once(text: str) -> None:
     """One command may open an artifact several times."""
-    logging.getLogger("infc").warning("%s", notice)
+    logging.getLogger("infc").warning("%s", text)

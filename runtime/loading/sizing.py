@@ -1,6 +1,7 @@
 """Decides at load which layers each device takes, and how large the pools are. It reads no weight."""
 
 import logging
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
@@ -13,14 +14,18 @@ from infc.errors import DeviceError, InfcError
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
 from infc.runtime.devices.base import Device, DriverError
-from infc.runtime.loading.replan import replan_experts, replan_layers
-from infc.targets.memory import MemoryModel, StageMemory, has_draft
-from infc.targets.placement import LayerRange
+from infc.targets.catalog import targets_of
+from infc.targets.memory import MemoryModel, StageMemory, has_draft, reserve
+from infc.targets.offload import experts_in_ram
+from infc.targets.placement import DeviceBudget, LayerRange, LayerSplit, SplitPlanner
 from infc.targets.pools import PoolSizer
 from infc.targets.traits import DeviceTraits
 from infc.utils.sizes import format_size
 
 _Loaded = TypeVar("_Loaded")
+_warn = logging.getLogger("infc").warning
+_ACCEPTED_SHARE = 0.95
+"""A plan stays while it holds this share of the tokens that it was made for."""
 _MIN_POOL_TOKENS = 4096
 """A pool that would hold fewer takes from the card's headroom."""
 _PROCESS_BYTES = 512 << 20
@@ -85,7 +90,7 @@ class LoadPlanner:
         self.manifest, self._context = manifest, context or model.max_context
         self.draft = manifest.draft if with_draft else None
         self.table_words = table_words(model.max_context, model.vocabulary, bool(program.window))
-        self._pools = PoolSizer(program, self.draft, max_batch, frees=scheduled)
+        self._pools = PoolSizer(program, self.draft, max_batch, scheduled)
         self._pages = _wanted_pages(self._pools, max_batch * pages_for(self._context), kv_memory)
         self._is_size_given, self._fitted_pages = kv_memory is not None, 0
 
@@ -107,7 +112,7 @@ class LoadPlanner:
                         "the card, or compile with a smaller --quant or another --split."
                     ) from None
             self._pages = smaller.pop(0)
-            logging.getLogger("infc").warning(
+            _warn(
                 "The driver ran out of memory with a KV memory of %d tokens, so the load starts again with %d.",
                 tried * PAGE_TOKENS,
                 self._pages * PAGE_TOKENS,
@@ -117,37 +122,82 @@ class LoadPlanner:
         self, planned: Sequence[StagePlan], capacities: Sequence[StageCapacity]
     ) -> tuple[list[StagePlan], dict[CacheKind, int]]:
         """The stages, with the layers and the experts in RAM that suit their devices, and the size of each pool."""
-        manifest, fitted, pages, wanted = self.manifest, [], self._pages, self._pages * PAGE_TOKENS
-        free = [None if each.traits.shares_host_memory else each.free_bytes for each in capacities]
-        split = replan_layers(manifest, self.draft, self.table_words, planned, free, wanted)
-        for stage, layers, capacity, own in zip(planned, split, capacities, free, strict=True):
+        program, fitted, pages = self.manifest.program, [], self._pages
+        for stage, layers, capacity in zip(
+            planned, self._split(planned, capacities), capacities, strict=True
+        ):
             stage = stage.model_copy(update={"layers": layers})
-            model = MemoryModel(manifest.program, self.draft, self.table_words, capacity.traits, self._pools)
-            in_ram = () if own is None else replan_experts(manifest, stage, model, own, wanted)
+            model = MemoryModel(program, self.draft, self.table_words, capacity.traits, self._pools)
+            in_ram = (
+                () if capacity.traits.shares_host_memory else self._experts_in_ram(stage, model, capacity)
+            )
             fitted.append(stage.model_copy(update={"experts_in_ram": in_ram}))
-            share = capacity.share_for(stage, manifest.program.weight_bytes(*layers))
+            share = capacity.share_for(stage, program.weight_bytes(*layers))
             pages = min(pages, self._pages_that_fit(layers, model.of(*layers, in_ram), share))
-        if pages * PAGE_TOKENS < self._context:
-            logging.getLogger("infc").warning(
-                "The KV memory holds %d tokens, so requests are limited to that, not %d.",
-                pages * PAGE_TOKENS,
-                self._context,
+        if (held := pages * PAGE_TOKENS) < self._context:
+            _warn(
+                "The KV memory holds %d tokens, so requests are limited to that, not %d.", held, self._context
             )
         self._fitted_pages = pages
         return fitted, self._pools.counts(pages)
+
+    def _split(self, stages: Sequence[StagePlan], capacities: Sequence[StageCapacity]) -> LayerSplit:
+        """The planned split, or a better one if a card has less memory free than the plan counted on."""
+        manifest, planning, wanted = self.manifest, self.manifest.planning, self._pages * PAGE_TOKENS
+        planned, all_in_ram = (
+            tuple(stage.layers for stage in stages),
+            all(each.traits.shares_host_memory for each in capacities),
+        )
+        # The kind of device decides a layer's arithmetic.
+        if manifest.deterministic or len(stages) == 1 or planning.hosts_experts or all_in_ram:
+            return planned
+        budgets = []
+        for target, capacity in zip(targets_of(manifest), capacities, strict=True):
+            stated = target.cap - reserve(target.cap) if target.cap else math.inf
+            budgets.append(
+                DeviceBudget(target, stated if target.traits.shares_host_memory else capacity.free_bytes)
+            )
+        planner = SplitPlanner(manifest.program, self.draft, self.table_words, budgets)
+        held = planner.tokens(planned)
+        expected = min([wanted, *(stage.kv_tokens for stage in stages if stage.kv_tokens is not None)])
+        # A split that is the user's own gives way only if it cannot run.
+        if held and (planning.by_hand or held >= _ACCEPTED_SHARE * expected):
+            return planned
+        split = planner.choose(planning.goal, min(planning.tokens, wanted))
+        if planner.tokens(split) <= held:
+            return planned
+        _warn(
+            "Less memory is free than planned, so the layers are split %s, not %s. That holds %s tokens, not %s.",
+            *(",".join(str(end - first) for first, end in each) for each in (split, planned)),
+            *(f"{planner.tokens(each):,.0f}" for each in (split, planned)),
+        )
+        return split
+
+    def _experts_in_ram(
+        self, stage: StagePlan, model: MemoryModel, capacity: StageCapacity
+    ) -> tuple[int, ...]:
+        """The planned layers, or more if the card has less memory free than the plan counted on."""
+        manifest, planned, wanted = self.manifest, stage.experts_in_ram, self._pages * PAGE_TOKENS
+        if manifest.deterministic or not manifest.planning.hosts_experts:
+            return planned
+        tokens = int(_ACCEPTED_SHARE * min(wanted, manifest.planning.tokens, stage.kv_tokens or wanted))
+        needed = experts_in_ram(manifest.program, model, stage.layers, capacity.free_bytes, tokens)
+        if len(needed) <= len(planned):
+            return planned
+        _warn(
+            "Less memory is free on %s than planned, so the experts of %d of its layers stay in RAM, not %d.",
+            *(stage.target, len(needed), len(planned)),
+        )
+        return needed
 
     def _pages_that_fit(self, layers: LayerRange, memory: StageMemory, capacity: StageCapacity) -> int:
         manifest, most_bytes = self.manifest, capacity.free_bytes + capacity.spare_bytes
         usual, most = memory.tokens_in(capacity.free_bytes), memory.tokens_in(most_bytes)
         wanted = self._pages * PAGE_TOKENS
-        is_requested = self._is_size_given and wanted <= most
-        needed = (
-            wanted
-            if is_requested
-            else min(wanted, most, _MIN_POOL_TOKENS, pages_for(self._context) * PAGE_TOKENS)
-        )
+        least = min(wanted, most, _MIN_POOL_TOKENS, pages_for(self._context) * PAGE_TOKENS)
+        needed = wanted if self._is_size_given and wanted <= most else least
         if needed > usual:
-            logging.getLogger("infc").warning(
+            _warn(
                 "To hold %d tokens, less than usual is left free on %s for %s.",
                 needed,
                 capacity.device,
@@ -171,11 +221,15 @@ class LoadPlanner:
 
 def _wanted_pages(pools: PoolSizer, usual: int, kv_memory: int | None) -> int:
     if kv_memory is None:
-        return pools.enough(usual)
+        return pools.pages_for_full_pools(usual)
     if kv_memory < pools.bytes(1):
         states = " with the fewest states" * ("state" in pools.unit_bytes)
         raise InfcError(
             f"--kv-memory is less than one page, which takes {format_size(pools.bytes(1))}{states}. Raise it."
         )
-    most = kv_memory // pools.unit_bytes["pages"] if pools.unit_bytes["pages"] else pools.enough(usual)
+    most = (
+        kv_memory // pools.unit_bytes["pages"]
+        if pools.unit_bytes["pages"]
+        else pools.pages_for_full_pools(usual)
+    )
     return bisect_right(range(1, most + 1), kv_memory, key=pools.bytes)

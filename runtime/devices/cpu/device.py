@@ -121,7 +121,7 @@ class CpuDevice(CpuQueue):
 
 
 class CpuSegment:
-    """One native call, which releases the GIL."""
+    """Some calls as one call into the library, which releases the GIL."""
 
     def __init__(
         self, device: CpuDevice, table: int, call_list: np.ndarray, arguments: list[np.ndarray]

@@ -1,4 +1,4 @@
-"""A queue on the CPU: a thread that does its work in order."""
+"""The CPU's queue, which is a thread that does its work in order, and its events."""
 
 import ctypes
 import threading
@@ -14,7 +14,7 @@ from infc.runtime.devices.base import Event
 _copy = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
     ("memmove", ctypes.pythonapi)
 )
-"""Keeps the GIL, which would take far longer to win back than a step's table takes to copy."""
+"""A `memmove` that keeps the GIL, which would take far longer to win back than a step's table takes to copy."""
 
 
 def _rows_at(address: int, like: np.ndarray, pitch: int) -> np.ndarray:
@@ -69,30 +69,30 @@ class _CpuEvent:
     """Each record is a lock, which the queue releases when it gets there."""
 
     def __init__(self, queue: CpuQueue) -> None:
-        self._queue, self._gate, self._time = queue, threading.Lock(), 0.0
+        self._queue, self._lock, self._time = queue, threading.Lock(), 0.0
 
     def record(self) -> None:
-        self._gate = threading.Lock()
-        self._gate.acquire()
-        self._queue.put(partial(self._reach, self._gate))
+        self._lock = threading.Lock()
+        self._lock.acquire()
+        self._queue.put(partial(self._signal, self._lock))
 
-    def _reach(self, gate: threading.Lock) -> None:
+    def _signal(self, lock: threading.Lock) -> None:
         self._time = time.perf_counter()
-        gate.release()
+        lock.release()
 
     def waiter(self) -> Callable[[], None]:
-        return partial(self._pass, self._gate)
+        return partial(self._wait_for, self._lock)
 
-    def _pass(self, gate: threading.Lock) -> None:
-        with gate:
+    def _wait_for(self, lock: threading.Lock) -> None:
+        with lock:
             if self._queue.fault:
                 raise self._queue.fault
 
     def done(self) -> bool:
-        return not self._gate.locked()
+        return not self._lock.locked()
 
     def synchronize(self) -> None:
-        self._pass(self._gate)
+        self._wait_for(self._lock)
 
     def seconds_since(self, earlier: Event) -> float:
         assert isinstance(earlier, _CpuEvent)

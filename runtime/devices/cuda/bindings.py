@@ -1,4 +1,4 @@
-"""The real driver, through `cuda-bindings`."""
+"""The `Driver` that calls NVIDIA's library, through `cuda-bindings`."""
 
 import ctypes
 import platform
@@ -12,21 +12,52 @@ from infc.runtime.devices.cuda.driver import CudaError
 
 
 def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
+    """The call's first result, if it has any. A handle or an address becomes an integer."""
     status, *results = function(*arguments)
     if status != cu.CUresult.CUDA_SUCCESS:
         raise CudaError(status.name, f"{function.__name__} failed.")
-    return results[0] if results else None
+    return None if not results else results[0] if isinstance(results[0], bytes) else int(results[0])
+
+
+def _method(function: Callable[..., tuple[Any, ...]], *last: object) -> Any:
+    """A `Driver` method that is one call, with the method's own arguments and then these."""
+    return lambda self, *arguments: _call(function, *arguments, *last)
 
 
 class BindingsDriver:
+    version = _method(cu.cuDriverGetVersion)
+    set_context = _method(cu.cuCtxSetCurrent)
+    free_memory = _method(cu.cuMemGetInfo)
+    allocate = _method(cu.cuMemAlloc)
+    free = _method(cu.cuMemFree)
+    allocate_pinned = _method(cu.cuMemHostAlloc, cu.CU_MEMHOSTALLOC_PORTABLE)
+    free_pinned = _method(cu.cuMemFreeHost)
+    copy_to_device = _method(cu.cuMemcpyHtoDAsync)
+    copy_to_host = _method(cu.cuMemcpyDtoHAsync)
+    copy_on_device = _method(cu.cuMemcpyDtoDAsync)
+    create_stream = _method(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
+    destroy_stream = _method(cu.cuStreamDestroy)
+    synchronize_stream = _method(cu.cuStreamSynchronize)
+    create_event = _method(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT.value)
+    destroy_event = _method(cu.cuEventDestroy)
+    record_event = _method(cu.cuEventRecord)
+    wait_event = _method(cu.cuStreamWaitEvent, 0)
+    synchronize_event = _method(cu.cuEventSynchronize)
+    unload_module = _method(cu.cuModuleUnload)
+    begin_capture = _method(
+        cu.cuStreamBeginCapture, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    )
+    end_capture = _method(cu.cuStreamEndCapture)
+    instantiate_graph = _method(cu.cuGraphInstantiate, 0)
+    destroy_graph = _method(cu.cuGraphDestroy)
+    launch_executable = _method(cu.cuGraphLaunch)
+    destroy_executable = _method(cu.cuGraphExecDestroy)
+
     def __init__(self) -> None:
         _call(cu.cuInit, 0)
         # cuda-bindings 13 asks for a second version of this call, which drivers before CUDA 12.8 lack.
         self._elapsed = ctypes.CDLL("libcuda.so.1").cuEventElapsedTime
         self._elapsed.argtypes = [ctypes.c_void_p] * 3
-
-    def version(self) -> int:
-        return _call(cu.cuDriverGetVersion)
 
     def cards(self) -> list[PhysicalCard]:
         return [self._describe(ordinal) for ordinal in range(_call(cu.cuDeviceGetCount))]
@@ -56,37 +87,10 @@ class BindingsDriver:
         )
 
     def retain_context(self, ordinal: int) -> int:
-        return int(_call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, ordinal)))
+        return _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, ordinal))
 
     def release_context(self, ordinal: int) -> None:
         _call(cu.cuDevicePrimaryCtxRelease, _call(cu.cuDeviceGet, ordinal))
-
-    def set_context(self, context: int) -> None:
-        _call(cu.cuCtxSetCurrent, context)
-
-    def free_memory(self) -> int:
-        return _call(cu.cuMemGetInfo)
-
-    def allocate(self, size: int) -> int:
-        return int(_call(cu.cuMemAlloc, size))
-
-    def free(self, address: int) -> None:
-        _call(cu.cuMemFree, address)
-
-    def allocate_pinned(self, size: int) -> int:
-        return int(_call(cu.cuMemHostAlloc, size, cu.CU_MEMHOSTALLOC_PORTABLE))
-
-    def free_pinned(self, address: int) -> None:
-        _call(cu.cuMemFreeHost, address)
-
-    def copy_to_device(self, address: int, host: int, size: int, stream: int) -> None:
-        _call(cu.cuMemcpyHtoDAsync, address, host, size, stream)
-
-    def copy_to_host(self, host: int, address: int, size: int, stream: int) -> None:
-        _call(cu.cuMemcpyDtoHAsync, host, address, size, stream)
-
-    def copy_on_device(self, target: int, source: int, size: int, stream: int) -> None:
-        _call(cu.cuMemcpyDtoDAsync, target, source, size, stream)
 
     def copy_rows(
         self, to_device: bool, address: int, pitch: int, host: int, shape: tuple[int, ...], stream: int
@@ -100,30 +104,6 @@ class BindingsDriver:
             copy.srcMemoryType, copy.srcDevice, copy.srcPitch = kinds.CU_MEMORYTYPE_DEVICE, address, pitch
             copy.dstMemoryType, copy.dstHost, copy.dstPitch = kinds.CU_MEMORYTYPE_HOST, host, shape[1]
         _call(cu.cuMemcpy2DAsync, copy, stream)
-
-    def create_stream(self) -> int:
-        return int(_call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
-
-    def destroy_stream(self, stream: int) -> None:
-        _call(cu.cuStreamDestroy, stream)
-
-    def synchronize_stream(self, stream: int) -> None:
-        _call(cu.cuStreamSynchronize, stream)
-
-    def create_event(self) -> int:
-        return int(_call(cu.cuEventCreate, cu.CUevent_flags.CU_EVENT_DEFAULT.value))
-
-    def destroy_event(self, event: int) -> None:
-        _call(cu.cuEventDestroy, event)
-
-    def record_event(self, event: int, stream: int) -> None:
-        _call(cu.cuEventRecord, event, stream)
-
-    def wait_event(self, stream: int, event: int) -> None:
-        _call(cu.cuStreamWaitEvent, stream, event, 0)
-
-    def synchronize_event(self, event: int) -> None:
-        _call(cu.cuEventSynchronize, event)
 
     def query_event(self, event: int) -> bool:
         (status,) = cu.cuEventQuery(event)
@@ -139,13 +119,10 @@ class BindingsDriver:
 
     def load_module(self, image: bytes) -> int:
         # PTX is read as a C string.
-        return int(_call(cu.cuModuleLoadData, image + b"\0"))
-
-    def unload_module(self, module: int) -> None:
-        _call(cu.cuModuleUnload, module)
+        return _call(cu.cuModuleLoadData, image + b"\0")
 
     def get_function(self, module: int, name: str) -> int:
-        return int(_call(cu.cuModuleGetFunction, module, name.encode()))
+        return _call(cu.cuModuleGetFunction, module, name.encode())
 
     def allow_shared_memory(self, function: int, size: int) -> None:
         attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -177,21 +154,3 @@ class BindingsDriver:
         config.sharedMemBytes, config.hStream = shared, stream
         config.attrs, config.numAttrs = [attribute], 1
         _call(cu.cuLaunchKernelEx, config, function, parameters, 0)
-
-    def begin_capture(self, stream: int) -> None:
-        _call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-
-    def end_capture(self, stream: int) -> int:
-        return int(_call(cu.cuStreamEndCapture, stream))
-
-    def instantiate_graph(self, graph: int) -> int:
-        return int(_call(cu.cuGraphInstantiate, graph, 0))
-
-    def destroy_graph(self, graph: int) -> None:
-        _call(cu.cuGraphDestroy, graph)
-
-    def launch_executable(self, executable: int, stream: int) -> None:
-        _call(cu.cuGraphLaunch, executable, stream)
-
-    def destroy_executable(self, executable: int) -> None:
-        _call(cu.cuGraphExecDestroy, executable)

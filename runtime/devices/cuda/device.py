@@ -23,7 +23,7 @@ from infc.targets.traits import CUDA_TRAITS
 _DEFAULT_SHARED_LIMIT = 48 * 1024
 _PROMPT_ROWS = 64
 DRIVERS_CARVEOUT = -1
-"""The driver chooses one for each kernel."""
+"""With this carve-out, the driver chooses one for each kernel."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ DEFAULT_LAUNCH_OPTIONS = LaunchOptions()
 
 
 def bucket_of(rows: int) -> int:
+    """The size of the graph that runs a step of these rows."""
     return 1 << (rows - 1).bit_length()
 
 
@@ -100,7 +101,7 @@ class CudaDevice(CudaQueue):
         return function
 
     def set_launch_options(self, options: LaunchOptions) -> None:
-        """For an idle device. Graphs are captured again as they are needed."""
+        """The device must be idle. Its graphs are captured again as they are needed."""
         driver = self.current
         overlap = options.overlap and driver.version() >= MIN_OVERLAP_DRIVER
         for segment in self._segments:

@@ -24,7 +24,7 @@ def has_nvidia_hardware() -> bool:
 
 
 def open_driver() -> Driver | None:
-    """None where there is no NVIDIA hardware at all. Hardware with a broken driver is an error."""
+    """The machine's driver, or None if it has no NVIDIA hardware. Hardware with a broken driver is an error."""
     try:
         ctypes.CDLL("libcuda.so.1")
         from infc.runtime.devices.cuda.bindings import BindingsDriver
@@ -65,7 +65,7 @@ def desktop_headroom(card: PhysicalCard) -> int:
 
 
 def describe_card(found: PhysicalCard) -> Card | None:
-    """A shipped target if it is one, with the memory that a desktop leaves it. None if infc has no code for it."""
+    """A card as a target, with the memory that a desktop leaves it. None if infc has no code for it."""
     capability = max((known for known in ARCHITECTURES if runs_on(known, found.capability)), default=None)
     if capability is None:
         return None
@@ -112,7 +112,7 @@ def describe_card(found: PhysicalCard) -> Card | None:
 
 
 def describe_cards(found: Sequence[PhysicalCard]) -> dict[PhysicalCard, Card]:
-    """Leaves out, with a notice, a card that is too old or too new, as one for a display may be."""
+    """Each card as a target. One that is too old or too new, as a display's may be, is left out with a warning."""
     described = {real: card for real in found if (card := describe_card(real))}
     if left_out := " and ".join(str(real) for real in found if real not in described):
         problem = f"No target has the architecture of this machine's {left_out}"

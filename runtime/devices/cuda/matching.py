@@ -22,7 +22,7 @@ def _cuda(version: int) -> str:
 
 
 def _difference(planned: Accelerator | None, found: PhysicalCard) -> float:
-    """Cards of one architecture run each other's kernels, but their tiles and layers were chosen for these figures."""
+    """How far a card is from the one for which tiles and layers were chosen. Its architecture may run them anyway."""
     if not isinstance(planned, Card):
         return 0
     bandwidth = found.bytes_per_second / 1e9 / planned.bandwidth_gb_per_second or 1

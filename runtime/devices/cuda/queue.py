@@ -1,4 +1,4 @@
-"""A queue on a card: one CUDA stream."""
+"""A card's queue, which is one CUDA stream, and its events."""
 
 from contextlib import ExitStack, suppress
 
@@ -21,7 +21,7 @@ class CudaQueue:
         return self.driver
 
     def sibling(self) -> "CudaQueue":
-        """Another stream on this card, which lives as long."""
+        """Another stream on this card, which lives as long as this one."""
         return CudaQueue(self.driver, self._context, self._undo)
 
     def pin(self, size: int, owner: ExitStack, must_pin: bool = False) -> np.ndarray | None:

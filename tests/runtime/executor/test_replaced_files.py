@@ -328,9 +328,9 @@ def test_a_server_under_load_answers_rightly_until_it_exits_2(
 
 def test_a_bus_error_outside_infcs_mappings_still_ends_the_process(tmp_path):
     script = (
-        "import mmap, sys; from pathlib import Path; from infc.files.mappings import Mapping\n"
+        "import mmap, sys; from pathlib import Path; from infc.files.mappings import MappedFile\n"
         "file = open(sys.argv[1], 'w+b'); file.truncate(8192)\n"
-        "ours, other = Mapping.of(file.fileno(), Path()), mmap.mmap(file.fileno(), 0); file.truncate(0)\n"
+        "ours, other = MappedFile.of(file.fileno(), Path()), mmap.mmap(file.fileno(), 0); file.truncate(0)\n"
         "print(ours[5000], ours.has_faulted, flush=True); other[5000]"
     )
     done = subprocess.run([sys.executable, "-c", script, tmp_path / "file"], capture_output=True, text=True)
