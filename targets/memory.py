@@ -81,18 +81,17 @@ class MemoryModel:
         self._traits, self._table = traits, traits.footprint(4 * table_words)
         self._model, self._draft, self._pools = model, draft, pools or PoolSizer(model, draft)
         self._blocks = [self._allocations(model, [block]) for block in model.blocks]
+        # What each block keeps on the device when its experts are in RAM.
         self._kept_weights = [
             self._allocations(model, block.split_experts()[:1]).weights if block.experts else {}
             for block in model.blocks
         ]
-        self._draft_allocations = draft and self._allocations(draft, draft.blocks)
+        self._draft_blocks = self._allocations(draft, draft.blocks) if draft else _Allocations({}, {}, {})
 
     def _allocations(self, program: Program, blocks: Sequence[Block]) -> _Allocations:
         weights, buffers, caches = (argument_names(blocks, kind) for kind in ("weight", "buffer", "cache"))
-        footprint, own = (
-            self._traits.footprint,
-            (name for name in caches if "cache:" + name not in program.borrowed),
-        )
+        own = [name for name in caches if "cache:" + name not in program.borrowed]
+        footprint = self._traits.footprint
         return _Allocations(
             {name: footprint(program.weights[name].bytes) for name in weights},
             {name: footprint(self._traits.buffer_bytes(program.buffers[name])) for name in buffers},
@@ -106,14 +105,10 @@ class MemoryModel:
             held.weights.update(self._kept_weights[index] if index - skipped in experts_in_ram else weights)
             held.buffers.update(buffers)
             held.caches.update(caches)
-        if (
-            self._draft
-            and (drafts := self._draft_allocations)
-            and has_draft(self._model, self._draft, (first, end))
-        ):
+        if self._draft and has_draft(self._model, self._draft, (first, end)):
             lent = {name.removeprefix("weight:") for name in self._draft.borrowed} & held.weights.keys()
-            own = {name: size for name, size in drafts.weights.items() if name not in lent}
-            parts.append(drafts._replace(weights=own))
+            own = {name: size for name, size in self._draft_blocks.weights.items() if name not in lent}
+            parts.append(self._draft_blocks._replace(weights=own))
         sizes = (each for part in parts for each in Counter(part.caches.values()).items())
         return StageMemory(
             self._traits,

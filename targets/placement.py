@@ -105,7 +105,7 @@ class SplitPlanner:
 
         @cache
         def pareto_front(stage: int, first: int) -> list[tuple[float, float, LayerSplit]]:
-            """The Pareto pareto_front of ways to place the remaining layers, by their slowest stage and their total time."""
+            """The ways to place the remaining layers that no other beats in both slowest and total time."""
             if stage == count:
                 return [(0.0, 0.0, ())]
             ways = []

@@ -76,9 +76,5 @@ class PoolSizer:
 
     def pages_for_full_pools(self, pages: int) -> int:
         """Those pages, or as many as bring the other pools to their full size."""
-        return max(
-            [
-                pages,
-                *(math.ceil(rule.max_size / rule.ratio) for rule in self._rules.values() if self._scheduled),
-            ]
-        )
+        needed = [math.ceil(rule.max_size / rule.ratio) for rule in self._rules.values() if self._scheduled]
+        return max([pages, *needed])

@@ -13,6 +13,7 @@ from infc.runtime.devices.cpu.device import CpuDevice
 from infc.runtime.executor.base import page_identity
 from infc.runtime.loading.loader import load_executor
 from infc.targets.traits import CPU_TRAITS
+from support import kv_memory
 
 
 class ToyDevice(CpuDevice):
@@ -44,9 +45,7 @@ def toy(monkeypatch):
 def test_the_engine_follows_a_new_back_ends_traits(cpu_artifact, toy):
     found = {}
     for device in "auto", "cpu":
-        with infc.Engine(
-            cpu_artifact, device=device, kv_memory="100KB", max_batch=1, speculate="off"
-        ) as engine:
+        with infc.Engine(cpu_artifact, device=device, kv_memory=kv_memory(cpu_artifact, 12)) as engine:
             # The second prompt pushes the first out of the device's memory.
             answers = [engine.generate([token] * 150, max_tokens=2) for token in (5, 6, 5)]
             found[device] = [answer.token_ids for answer in answers], engine.statistics()
