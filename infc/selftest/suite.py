@@ -44,11 +44,11 @@ def _at_8b(kind: SelftestTask, card_gb: float) -> SelftestTask:
 
 
 _KERNELS = _kind("checks.correctness.kernels")
-_FROM_PTX = _kind("checks.correctness.kernels_from_ptx", seconds=240, card_gb=3)
+_FROM_PTX = _kind("checks.cuda.kernels_from_ptx", seconds=240, card_gb=3)
 _MODEL = _kind("checks.correctness.model")
 _SAMPLING = _kind("checks.correctness.sampling")
 _ENGINE = _kind("checks.correctness.engine")
-_OVERLAP = _kind("checks.equality.overlap")
+_OVERLAP = _kind("checks.cuda.overlap")
 _SANITIZER = _kind("checks.sanitizer.kernels", seconds=60, card_gb=3)
 _MODEL_SPEED = _kind("timing.speed.model", seconds=180)
 _TUNING = _kind("timing.tuning.jobs", seconds=600, card_gb=4, packages=("triton",))

@@ -23,12 +23,10 @@ from infc.runtime.checks.kernels import (
 )
 from infc.runtime.checks.model import LONG_STEPS, check_model
 from infc.runtime.devices.base import Cleanup, Device
-from infc.runtime.devices.cuda.device import CudaDevice
-from infc.runtime.devices.cuda.driver import CudaError
 from infc.runtime.devices.registry import Driver, select_platform
 from infc.runtime.loading.migration import open_artifact
 from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
-from infc.selftest.tasks import CaseSkipped, CheckSummary, TaskContext
+from infc.selftest.tasks import CheckSummary, TaskContext
 from infc.targets.catalog import targets_of
 from infc.weights.loader import load_weight
 
@@ -85,22 +83,6 @@ def kernels(ctx: TaskContext, part: int = 0, parts: int = 1) -> Iterator[CheckSu
         with Cleanup() as held:
             checks = each_check(artifact, device, functions, held, largest=ctx.is_real)
             yield summarize(f"kernels on {device.name}", (check.check() for check in checks))
-
-
-def kernels_from_ptx(ctx: TaskContext, ordinal: int) -> Iterator[CheckSummary]:
-    """The driver compiles an older card's PTX for this one, which tests code for a card that is not here."""
-    artifact = open_artifact(ctx.artifact)
-    [target], driver = artifact.manifest.cards, driver_for(ctx, artifact)
-    assert driver
-    try:
-        device = CudaDevice(driver, driver.cards()[ordinal], artifact, target, from_ptx=True)
-    except CudaError as error:
-        if error.code not in ("CUDA_ERROR_UNSUPPORTED_PTX_VERSION", "CUDA_ERROR_JIT_COMPILER_NOT_FOUND"):
-            raise
-        raise CaseSkipped("This driver cannot compile their PTX.") from None
-    with Cleanup() as held:
-        checks = each_check(artifact, device, kernel_functions(artifact), held)
-        yield summarize(f"{target} kernels from PTX on {device.name}", (check.check() for check in checks))
 
 
 def model(ctx: TaskContext) -> Iterator[CheckSummary]:

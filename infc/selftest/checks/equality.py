@@ -7,23 +7,20 @@ import numpy as np
 
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step
-from infc.bench.steps import fill_caches, synthetic_step
 from infc.formats.kv_cache import pages_for
-from infc.runtime.devices.cuda.device import CudaDevice, LaunchOptions
 from infc.runtime.engine import Engine
-from infc.runtime.executor.local import LocalExecutor
 from infc.runtime.requests.outputs import Completion
 from infc.selftest.checks.correctness import engine_requests
-from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
-from infc.selftest.tasks import CaseSkipped, CheckSummary, TaskContext
+from infc.selftest.fixtures.artifacts import driver_for, open_executor
+from infc.selftest.tasks import CheckSummary, TaskContext
 
-_CONTEXT, _STREAMS = 150, 16
-_OVERLAP_STEPS = (1, 1), (2, 1), (3, 1), (1, 24), (1, _CONTEXT), (5, 1), (_STREAMS, 1)
-"""Streams, and the tokens of each."""
+_CONTEXT = 150
 _CHUNKS = (150,), (149, 1), (70, 64, 16), (130, 13, 4, 2, 1), (1, 2, 3, 7, 17, 120)
 
 
-def _equal(subject: str, expected: list[np.ndarray], others: dict[str, list[np.ndarray]]) -> CheckSummary:
+def compare_bits(
+    subject: str, expected: list[np.ndarray], others: dict[str, list[np.ndarray]]
+) -> CheckSummary:
     """Compares the logits of some runs with the expected ones, bit for bit. NaN equals nothing, so it fails."""
     failures = [
         f"{name}, step {index + 1}: a logit differs by {np.abs(own - wanted).max():.1e}"
@@ -35,27 +32,6 @@ def _equal(subject: str, expected: list[np.ndarray], others: dict[str, list[np.n
     return CheckSummary(
         subject, count, f"{count - len(failures)} of {count} steps have equal bits", tuple(failures)
     )
-
-
-def overlap(ctx: TaskContext) -> Iterator[CheckSummary]:
-    """Compares overlapped launches with serial ones. A race shows only now and then, so the steps are repeated."""
-    artifact = RepeatedLayers(ctx.artifact)
-    shapes = _OVERLAP_STEPS if ctx.is_real else _OVERLAP_STEPS[:4]
-    steps = [synthetic_step(*shape, _CONTEXT, artifact.manifest.model.vocabulary) for shape in shapes]
-
-    def logits(executor: LocalExecutor) -> list[np.ndarray]:
-        for stage in executor.stages:
-            fill_caches(stage, _STREAMS * pages_for(_CONTEXT), _STREAMS)
-        return [np.array([executor.logits(row) for row in range(len(executor.run(step)))]) for step in steps]
-
-    with open_executor(ctx, artifact, max_batch=_STREAMS, context=_CONTEXT) as executor:
-        cards = [stage.device for stage in executor.stages if isinstance(stage.device, CudaDevice)]
-        if not any(card.overlaps for card in cards):
-            raise CaseSkipped("Launches overlap from sm_90, with a driver for CUDA 12.3.")
-        overlapped = {f"run {run + 1}": logits(executor) for run in range(10 if ctx.is_real else 1)}
-        for card in cards:
-            card.set_launch_options(LaunchOptions(overlap=False))
-        yield _equal("overlap on against off", logits(executor), overlapped)
 
 
 def deterministic(ctx: TaskContext) -> Iterator[CheckSummary]:
@@ -72,7 +48,7 @@ def deterministic(ctx: TaskContext) -> Iterator[CheckSummary]:
                     Step((*beside, Chunk(tokens[end - length : end], end - length, own, SamplingMetadata())))
                 )
             found[f"chunks of {lengths}"] = [executor.logits(0)]
-    yield _equal("every step size", found.pop(f"chunks of {_CHUNKS[0]}"), found)
+    yield compare_bits("every step size", found.pop(f"chunks of {_CHUNKS[0]}"), found)
 
 
 def drafts(ctx: TaskContext) -> Iterator[CheckSummary]:
