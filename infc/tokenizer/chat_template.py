@@ -10,7 +10,7 @@ from datetime import datetime
 from types import GeneratorType
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, UndefinedError, nodes, pass_context
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.filters import sync_do_slice
 from jinja2.parser import Parser
@@ -21,11 +21,13 @@ from infc.errors import InfcError, RequestError
 
 SECONDS_ALLOWED, _SECONDS_PER_MESSAGE = 5.0, 0.01
 """Some templates go through all messages again for each one, and an agent's history has thousands."""
-_LARGEST_RESULT = 1 << 20
+_MAX_RESULT_SIZE = 1 << 20
+_PROBE_SECONDS, _PROBE_ROLES = 0.1, (["user"], ["system", "user", "assistant", "user"])
+_PROBE_TOOL = {"name": "f", "description": "Does.", "parameters": {"type": "object", "properties": {}}}
 
 
-class _Deadline:
-    """It counts this thread's time on a processor, so that a busy or paused machine fails no request."""
+class _RenderDeadline:
+    """A time limit that counts this thread's time on a processor, so that a busy machine fails no request."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._end = seconds, time.thread_time() + seconds
@@ -39,7 +41,7 @@ class _Deadline:
             self._earliest = time.monotonic() + left
 
 
-_DEADLINE: ContextVar[_Deadline] = ContextVar("deadline")
+_DEADLINE: ContextVar[_RenderDeadline] = ContextVar("deadline")
 
 
 @pass_context
@@ -67,8 +69,8 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Messages(list[Mapping[str, Any]]):
-    """Unlike a list that a template has made, it cannot be changed."""
+class _ReadOnlyMessages(list[Mapping[str, Any]]):
+    """The list of messages. Unlike a list that a template has made, it cannot be changed."""
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -83,7 +85,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 len(side) if isinstance(side, Sized) else side if isinstance(side, int) else 0
                 for side in (left, right)
             )
-        if size > _LARGEST_RESULT:
+        if size > _MAX_RESULT_SIZE:
             raise SecurityError(f"the result of {operator} is too large")
         return super().call_binop(context, operator, left, right)
 
@@ -119,18 +121,40 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _for_tool_use(variables: dict[str, Any]) -> dict[str, Any]:
-    """A template that was written only for use with tools needs a list of them.
+def _with_tool_variables(variables: dict[str, Any]) -> dict[str, Any]:
+    """Adds what a template needs if it was written only for use with tools: a list of them, even an empty one.
 
     Firefunction's needs that as text, and the date. With the time of day, no prompt would begin like an earlier one.
     """
     tools = variables["tools"] or []
     functions = _to_json([tool.get("function", tool) for tool in tools], indent=4)
-    return (
-        {"functions": functions, "datetime": datetime.now().strftime("%b %d %Y")}
-        | variables
-        | {"tools": tools}
-    )
+    return {
+        "functions": functions,
+        "datetime": datetime.now().strftime("%b %d %Y"),
+        **variables,
+        "tools": tools,
+    }
+
+
+def _variables(
+    messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    own = {"messages": _ReadOnlyMessages(messages), "add_generation_prompt": add_generation_prompt}
+    return {"tools": None, "documents": None, **given, **own}
+
+
+def _needs_tool_variables(template: Template, tools: list[Any] | None) -> bool:
+    """Whether a short conversation fails without `_with_tool_variables`, and renders with them."""
+
+    def renders(variables: dict[str, Any]) -> bool:
+        _DEADLINE.set(_RenderDeadline(_PROBE_SECONDS))
+        with suppress(Exception):
+            return template.render(variables) is not None
+        return False
+
+    conversations = ([{"role": role, "content": "Hello"} for role in roles] for roles in _PROBE_ROLES)
+    probes = (_variables(messages, True, {"tools": tools}) for messages in conversations)
+    return any(not renders(each) and renders(_with_tool_variables(each)) for each in probes)
 
 
 class ChatTemplate:
@@ -163,8 +187,13 @@ class ChatTemplate:
                     "Give a working one with --chat-template FILE."
                 ) from None
 
-        self._default = parse(source, "chat template")
-        self._tool_use = self._default if tool_use is None else parse(tool_use, "tool_use chat template")
+        default = parse(source, "chat template")
+        for_tools = default if tool_use is None else parse(tool_use, "tool_use chat template")
+        self._default = default, _needs_tool_variables(default, None)
+        self._tool_use = (
+            for_tools,
+            _needs_tool_variables(for_tools, [{"type": "function", "function": _PROBE_TOOL}]),
+        )
 
     def render(
         self,
@@ -172,14 +201,11 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
-        """`variables` are such as `tools` and `enable_thinking`."""
-        variables = {"tools": None, "documents": None, **(variables or {})}
-        template = self._default if variables["tools"] is None else self._tool_use
-        variables |= {"messages": _Messages(messages), "add_generation_prompt": add_generation_prompt}
-        _DEADLINE.set(_Deadline(SECONDS_ALLOWED + _SECONDS_PER_MESSAGE * len(messages)))
+        """Renders a conversation. `variables` are such as `tools` and `enable_thinking`."""
+        variables = _variables(messages, add_generation_prompt, variables or {})
+        template, needs_tool_variables = self._default if variables["tools"] is None else self._tool_use
+        _DEADLINE.set(_RenderDeadline(SECONDS_ALLOWED + _SECONDS_PER_MESSAGE * len(messages)))
         try:
-            with suppress(TypeError, UndefinedError):
-                return template.render(variables)
-            return template.render(_for_tool_use(variables))
+            return template.render(_with_tool_variables(variables) if needs_tool_variables else variables)
         except Exception as error:
             raise RequestError(f"The chat template failed on these messages: {error}") from None

@@ -1,4 +1,4 @@
-"""Text to token ids and back."""
+"""Encodes text as token ids, and decodes them whole or as a stream."""
 
 import hashlib
 import json
@@ -17,8 +17,8 @@ from infc.errors import RequestError
 if TYPE_CHECKING:
     from infc.tokenizer.chat_template import ChatTemplate
 
-_BYTE_OF_LETTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
-"""Byte-level BPE spells the unprintable bytes as the letters from 256 on, and the others as themselves."""
+_BYTE_OF_CHARACTER = dict(enumerate([*range(33), *range(127, 161), 173], 256))
+"""Byte-level BPE spells the unprintable bytes as the characters from 256 on, and the others as themselves."""
 
 
 class TextCodec:
@@ -29,7 +29,7 @@ class TextCodec:
         self._tokenizer = Tokenizer.from_str(source) if source else None
         is_byte_level = self._tokenizer and isinstance(self._tokenizer.decoder, ByteLevel)
         self._byte_level_texts: dict[int, str] | None = {} if is_byte_level else None
-        """Between characters, such a token reads the same everywhere, which saves most of decoding's time."""
+        """Each token's text. Between characters a byte-level token reads the same everywhere."""
         self.template_source = artifact.text(CHAT_TEMPLATES["default"])
         self.tool_template_source = artifact.text(CHAT_TEMPLATES["tool_use"])
         """What renders the requests that have tools, if the model has a separate template for them."""
@@ -43,7 +43,7 @@ class TextCodec:
 
     @property
     def fingerprint(self) -> str | None:
-        """None with no tokenizer."""
+        """A hash of the tokenizer, or None if there is none."""
         return hashlib.sha256(self._tokenizer.to_str().encode()).hexdigest() if self._tokenizer else None
 
     @cached_property
@@ -67,7 +67,7 @@ class TextCodec:
 
     @cached_property
     def added_tokens(self) -> dict[str, int]:
-        """Those that are found in a text before it is split: control tokens, and markers such as `<think>`."""
+        """The tokens that are found in a text before it is split: control tokens, and markers such as `<think>`."""
         return {token.content: id for id, token in self.tokenizer.get_added_tokens_decoder().items()}
 
     @cached_property
@@ -93,14 +93,14 @@ class TextCodec:
         return self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
 
     def token_bytes(self, token: int) -> bytes:
-        """Unlike its text, these are exact for a part of a character."""
+        """A token's bytes. Unlike its text, these are exact for a part of a character."""
         spelling = (self._tokenizer and self._tokenizer.id_to_token(token)) or ""
         is_byte_level = self._byte_level_texts is not None
         # Gemma's runs of spaces are added tokens, in SentencePiece's spelling.
         if not spelling or spelling in (self.added_tokens if is_byte_level else self.control_tokens):
             return spelling.encode()
         if is_byte_level:
-            return spelling.translate(_BYTE_OF_LETTER).encode("latin-1", "replace")
+            return spelling.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
         is_byte = re.fullmatch("<0x[0-9A-F]{2}>", spelling)
         return bytes.fromhex(spelling[3:5]) if is_byte else spelling.replace("\u2581", " ").encode()
 

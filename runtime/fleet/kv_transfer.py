@@ -126,7 +126,7 @@ class KVImporter:
         (held, end, missing), state = found, task.state
         # A token past the last page makes that page's end a checkpoint.
         prompt = TokenizedPrompt(
-            state.prompt.tokens[: end * PAGE_TOKENS + 1], landmarks=state.prompt.landmarks
+            state.prompt.tokens[: end * PAGE_TOKENS + 1], checkpoints=state.prompt.checkpoints
         )
         request = Request(prompt=[0], max_tokens=1, **state.request.model_dump(include=_OWNER_FIELDS))
         if not (result := task.prefill.worker.prefill(task.id, request, prompt)):

@@ -32,7 +32,7 @@ class InputProcessor:
         """A text that is far over `limit` tokens is refused without reading it all."""
         if request.truncate_prompt_tokens:
             limit = self.max_counted_tokens
-        make = partial(self.prompt_builder.prompt, most=limit)
+        make = partial(self.prompt_builder.prompt, max_tokens=limit)
         if request.truncation == "auto":
             request = drop_oldest(request, self.max_context, make)
         try:

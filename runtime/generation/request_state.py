@@ -109,7 +109,7 @@ class ChoiceState(Sequence):
             wants_prompt_logits=request.prompt_logprobs and len(prompt.tokens) > 1,
             keys=state.choices[0].keys.copy() if index else [],
             adapter=state.adapter,
-            checkpoints=prompt.landmarks,
+            checkpoints=prompt.checkpoints,
         )
         self._request, self._index, self._codec = request, index, processor.codec
         self._sampler = Sampler(request, self.tokens, vocabulary, index)
@@ -117,13 +117,10 @@ class ChoiceState(Sequence):
         has_budget = reasoning_budget(request) is not None and (prompt.in_reasoning or prompt.may_reason)
         self.grammar_state = None
         if grammar or has_budget:
-            matcher = grammar.matcher.deep_copy() if grammar else None
-            self.grammar_state = GrammarState(matcher, vocabulary, self.stop_tokens)
+            self.grammar_state = GrammarState(grammar, self._codec, vocabulary, self.stop_tokens)
         if self.grammar_state or self._filter:
             self.mask_words = mask_words(vocabulary)
-        self.parser = OutputParser(
-            request, prompt, self._codec, self.stop_tokens, self.grammar_state, grammar, processor.grammars
-        )
+        self.parser = OutputParser(request, prompt, self._codec, self.stop_tokens, self.grammar_state)
         self.wants_logits = request.alternatives is not None
         self.prompt_logprobs: list[TokenLogprob] | None = [] if request.prompt_logprobs else None
         self.num_drafted = self.num_accepted = 0
@@ -167,9 +164,9 @@ class ChoiceState(Sequence):
                 "", (), logprobs, "length", self.usage(), self._index, prompt_logprobs=prompt_logprobs
             )
         self.tokens.append(token)
-        is_full, turns = len(self.tokens) >= self.max_length, grammar and grammar.turns
+        is_full, version = len(self.tokens) >= self.max_length, grammar and grammar.version
         reason: FinishReason | None = "length" if is_full else None
-        if parser.take(token, is_full):
+        if parser.feed(token, is_full):
             reason = "tool_calls" if parser.has_called else "stop"
             if request.include_stop_str_in_output:
                 ending = self._codec.token_text(token) if token in request.stop_token_ids else ""
@@ -179,7 +176,7 @@ class ChoiceState(Sequence):
         if self._sampler.has_penalties:
             self._sampler.count(token)
         if grammar or self._sampler.has_penalties:
-            self.mask_changed = turns != (grammar and grammar.turns)
+            self.mask_changed = version != (grammar and grammar.version)
             self._update_sampling_needs()
         self.is_finished = reason is not None
         return Delta(

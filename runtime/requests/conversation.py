@@ -5,23 +5,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
 from infc.runtime.requests.json_input import parse_lenient_json, refuse_misspelled
 from infc.runtime.requests.text_parts import TEXT_TYPES, joined, text_part, whole_characters
 
 Json = dict[str, Any]
-MOST_MESSAGES, MOST_TOOLS = 10_000, 512
-DEEPEST_SCHEMA, LARGEST_SCHEMA, WIDEST_OBJECT = 64, 20_000, 400
-"""In levels of JSON, in values and in keys."""
-ROLES = "system", "developer", "user", "assistant", "tool"
+MAX_MESSAGES, MAX_TOOLS = 10_000, 512
+MAX_SCHEMA_DEPTH, MAX_SCHEMA_VALUES, MAX_OBJECT_KEYS = 64, 20_000, 400
+
+SYSTEM_ROLES = "system", "developer"
+ROLES = *SYSTEM_ROLES, "user", "assistant", "tool"
 REASONING_KEYS = "reasoning", "reasoning_content", "thinking", "thought", "thoughts", "tool_plan"
 """Templates know a message's reasoning by these names."""
 SCHEMA_KEYS = AliasChoices("parameters", "input_schema", "inputSchema")
@@ -39,25 +33,25 @@ _OTHER_KEYS = (
 def _bounded(schema: Json) -> Json:
     level: list[Any] = [schema]
     values = 0
-    for _ in range(DEEPEST_SCHEMA):
+    for _ in range(MAX_SCHEMA_DEPTH):
         inner = [each.values() if isinstance(each, dict) else each for each in level]
-        if (values := values + sum(map(len, inner))) > LARGEST_SCHEMA:
-            raise ValueError(f"the schema has over {LARGEST_SCHEMA:,} values")
-        if any(isinstance(each, dict) and len(each) > WIDEST_OBJECT for each in level):
-            raise ValueError(f"the schema has an object with over {WIDEST_OBJECT} properties")
+        if (values := values + sum(map(len, inner))) > MAX_SCHEMA_VALUES:
+            raise ValueError(f"the schema has over {MAX_SCHEMA_VALUES:,} values")
+        if any(isinstance(each, dict) and len(each) > MAX_OBJECT_KEYS for each in level):
+            raise ValueError(f"the schema has an object with over {MAX_OBJECT_KEYS} properties")
         if not (level := [value for each in inner for value in each if isinstance(value, dict | list)]):
             return schema
-    raise ValueError(f"the schema is nested over {DEEPEST_SCHEMA} levels deep")
+    raise ValueError(f"the schema is nested over {MAX_SCHEMA_DEPTH} levels deep")
 
 
 Schema = Annotated[Json, AfterValidator(_bounded)]
 
 
-class _Part(BaseModel):
+class _ConversationModel(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
 
-class _Called(_Part):
+class _FunctionCall(_ConversationModel):
     name: str
     arguments: str | Json | None = Field(None, validation_alias=AliasChoices(*_ARGUMENT_KEYS))
 
@@ -67,7 +61,7 @@ class _Called(_Part):
         return refuse_misspelled(fields, _ARGUMENT_KEYS)
 
     def parsed(self) -> Json:
-        """What is not an object, such as a call that was cut short, is kept as text."""
+        """The arguments as an object. Anything else, such as a call that was cut short, is kept as text in one."""
         if not isinstance(self.arguments, str):
             return self.arguments or {}
         try:
@@ -77,9 +71,9 @@ class _Called(_Part):
         return value if isinstance(value, dict) else {"arguments": self.arguments}
 
 
-class EarlierCall(_Part):
+class MessageToolCall(_ConversationModel):
     id: str | None = None
-    function: _Called
+    function: _FunctionCall
 
     @model_validator(mode="before")
     @classmethod
@@ -90,24 +84,24 @@ class EarlierCall(_Part):
         return {"function": call} | call if isinstance(call, dict) else call
 
 
-class Message(_Part):
-    """Keys beyond these go to the template as they are."""
+class Message(_ConversationModel):
+    """One message of a conversation. Keys beyond these go to the template as they are."""
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
     role: str
     content: str | list[Any] = ""
-    """A text, or parts as `content.py` reads them."""
+    """A text, or parts as `ContentReader` reads them."""
     reasoning: str | None = None
     reasoning_content: str | None = Field(
         None, validation_alias=AliasChoices("reasoning_content", "reasoningContent")
     )
-    tool_calls: list[EarlierCall] | None = Field(None, fail_fast=True)
+    tool_calls: list[MessageToolCall] | None = Field(None, fail_fast=True)
     tool_call_id: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _in_one_spelling(cls, message: Any) -> Any:
+    def _normalise(cls, message: Any) -> Any:
         if not isinstance(message, dict):
             return message
         if not message.keys() & {"content", "tool_calls", "function_call", "tools"}:
@@ -130,8 +124,8 @@ class Message(_Part):
         ]
         return fields | {"content": [*parts_of(content), *more] if more else content}
 
-    def plain(self, read: Callable[[Any], str]) -> Json:
-        """As chat templates expect it, with `read` turning content into text. Empty keys are left out."""
+    def for_template(self, read: Callable[[Any], str]) -> Json:
+        """The message as chat templates expect it, with `read` turning content into text. Empty keys are left out."""
         parts, thoughts = [], []
         for part in parts_of(self.content):
             if self.role == "assistant" and isinstance(part, dict) and part.get("type") in _THOUGHT_TYPES:
@@ -144,11 +138,7 @@ class Message(_Part):
             message |= dict.fromkeys(REASONING_KEYS, str(reasoning))
         if self.tool_calls:
             message["tool_calls"] = [
-                {
-                    "id": call.id or "",
-                    "type": "function",
-                    "function": {"name": call.function.name, "arguments": call.function.parsed()},
-                }
+                template_call(call.id or "", call.function.name, call.function.parsed())
                 for call in self.tool_calls
             ]
         if self.role == "tool":
@@ -162,12 +152,17 @@ class Message(_Part):
         return self
 
 
+def template_call(id: str, name: str, arguments: Json) -> Json:
+    """A tool call as chat templates expect it."""
+    return {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def parts_of(content: str | list[Any]) -> list[Any]:
     return content if isinstance(content, list) else [text_part(content)]
 
 
 def _checked_content(content: Any, is_result: bool) -> str | list[Any]:
-    """A tool's result may also be any JSON object or list."""
+    """Validates a message's content. A tool's result may also be any JSON object or list."""
     if isinstance(content, str):
         return content
     parts = content if isinstance(content, list) else [content]
@@ -181,8 +176,8 @@ def _checked_content(content: Any, is_result: bool) -> str | list[Any]:
     return parts
 
 
-class Tool(_Part):
-    """Flat, or under `function` as OpenAI has it."""
+class Tool(_ConversationModel):
+    """A function that the model may call. Its fields may be flat, or under `function` as OpenAI has them."""
 
     name: str = Field(pattern=r"^[\w.:/@-]{1,128}$")
     description: str | None = None
@@ -204,7 +199,7 @@ class Tool(_Part):
     def schema_of_arguments(self) -> Json:
         return self.parameters or {"type": "object", "properties": {}}
 
-    def plain(self) -> Json:
+    def for_template(self) -> Json:
         function = {"name": self.name, "description": self.description or ""}
         return {
             "type": "function",
@@ -212,8 +207,8 @@ class Tool(_Part):
         }
 
 
-class ToolChoice(_Part):
-    """A mode alone, or any of OpenAI's objects."""
+class ToolChoice(_ConversationModel):
+    """Which tools may or must be called. It is read from a mode alone, or from any of OpenAI's objects."""
 
     mode: Literal["auto", "none", "required"]
     names: list[str] | None = None
@@ -239,7 +234,7 @@ class ToolChoice(_Part):
         return choice
 
     def allowed(self, tools: Sequence[Tool]) -> list[Tool]:
-        """Of several tools with one name, the last counts."""
+        """The tools that may be called. Of several with one name, the last counts."""
         by_name = {tool.name: tool for tool in tools if self.names is None or tool.name in self.names}
         return [] if self.mode == "none" else list(by_name.values())
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from infc.errors import RequestError
+
 _SURROGATES = re.compile(
     rb"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}|\xed[\xa0-\xbf][\x80-\xbf]",
     re.IGNORECASE,
@@ -15,8 +17,16 @@ _SURROGATES = re.compile(
 """An escaped backslash or a whole pair, in the group, or else half a pair: escaped, or encoded as if in UTF-8."""
 
 
+class UnknownNameError(RequestError):
+    """An error whose message has a name from the request without quotes. The log has `without_name` instead."""
+
+    def __init__(self, message: str, name: str) -> None:
+        super().__init__(message.format(name))
+        self.without_name = message.format("...")
+
+
 def parse_lenient_json(data: bytes | bytearray) -> Any:
-    """Half of a surrogate pair reads as U+FFFD. Any other fault raises ValueError."""
+    """Parses JSON in which half of a surrogate pair reads as U+FFFD. Any other fault raises ValueError."""
     try:
         return from_json(data, allow_inf_nan=False)
     except ValueError:
@@ -24,7 +34,7 @@ def parse_lenient_json(data: bytes | bytearray) -> Any:
 
 
 def refuse_misspelled(fields: Any, names: Collection[str], others: Collection[str] = ()) -> Any:
-    """An unknown key that is nearly one of the names would lose what it holds. `others` are known keys too."""
+    """Raises ValueError for an unknown key that is nearly one of the names. `others` are known keys too."""
     if isinstance(fields, dict):
         absent = [name for name in names if name not in fields]
         unknown = (key for key, value in fields.items() if value and key not in names and key not in others)

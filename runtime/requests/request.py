@@ -18,8 +18,8 @@ from pydantic import (
 from infc.artifact.step import MAX_BIASES
 from infc.errors import RequestError, explain_validation_error
 from infc.runtime.requests.conversation import (
-    MOST_MESSAGES,
-    MOST_TOOLS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
     Message,
     Schema,
     Tool,
@@ -53,7 +53,7 @@ class Request(BaseModel):
     model: str | None = None
     """An adapter's name, or the base's."""
     prompt: str | TokenIds | None = None
-    messages: list[Message] | None = Field(None, min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+    messages: list[Message] | None = Field(None, min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_tokens: int | None = Field(
         None, ge=0, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
@@ -93,7 +93,7 @@ class Request(BaseModel):
     truncation_side: Literal["left", "right"] = "left"
     truncation: Literal["auto", "disabled"] = "disabled"
     """With "auto", a conversation that is too long loses its oldest messages."""
-    tools: list[Tool] = Field(default_factory=list, max_length=MOST_TOOLS, fail_fast=True)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = Field(default_factory=lambda: ToolChoice(mode="auto"))
     parallel_tool_calls: StrictBool = True
     json_schema: Schema | None = None

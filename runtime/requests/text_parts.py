@@ -1,5 +1,6 @@
-"""Split from content.py: say what this holds."""
+"""Helpers for the texts in a conversation."""
 
+from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
@@ -8,7 +9,7 @@ TEXT_TYPES = "text", "input_text", "output_text", "reasoning_text", "summary_tex
 
 
 def whole_characters(text: str) -> str:
-    """Half of a surrogate pair, as clients leave when they cut a text inside an emoji, becomes U+FFFD."""
+    """Replaces half of a surrogate pair, as clients leave when they cut a text inside an emoji, by U+FFFD."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
@@ -17,11 +18,21 @@ def text_part(text: str) -> dict[str, Any]:
 
 
 def joined(texts: Iterable[str]) -> str:
-    """A text that would run into the one before it starts a new line."""
+    """Joins texts. One that would run into the one before it starts a new line."""
     return "".join(
         "\n" * bool(before[-1:].strip() and text[0].strip()) + text
         for before, text in pairwise(["", *filter(None, texts)])
     )
+
+
+def unique_name(name: str, uses: Counter[str]) -> str:
+    """The name, with a number after it if `uses` has it already. The result is added to `uses`."""
+    new = name
+    while uses[new]:
+        uses[name] += 1
+        new = f"{name}_{uses[name]}"
+    uses[new] += 1
+    return new
 
 
 def paragraphs(*texts: str, between: str = "\n\n") -> str:

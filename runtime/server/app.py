@@ -1,205 +1,119 @@
-"""The routes."""
+"""The aiohttp application, with the state that its endpoints share."""
 
 import asyncio
+import logging
+import threading
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
-from datetime import UTC, datetime
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from importlib import resources
-from secrets import token_hex
 from typing import TypeVar
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from infc.errors import InfcError
-from infc.runtime.async_engine import AsyncEngine
+from infc.errors import InfcError, StuckError
 from infc.runtime.engine import Engine
 from infc.runtime.requests.conversation import Json
-from infc.runtime.server.accounts.keys import Account
-from infc.runtime.server.api import tokenization
-from infc.runtime.server.api.anthropic.messages import MessagesHandler
-from infc.runtime.server.api.handler import ApiHandler
-from infc.runtime.server.api.openai.chat import ChatHandler
-from infc.runtime.server.api.openai.completions import CompletionsHandler
-from infc.runtime.server.api.openai.responses import ResponsesHandler
-from infc.runtime.server.api.request_builder import RequestBuilder, served_name
+from infc.runtime.server.api.request_builder import RequestBuilder
 from infc.runtime.server.config import ServerConfig
-from infc.runtime.server.errors import HttpError
 from infc.runtime.server.fields.body import parse_json
 from infc.runtime.server.http.body_limiter import MAX_BODY_BYTES, BodyLimiter
 from infc.runtime.server.http.connections import ConnectionLimiter
-from infc.runtime.server.http.middleware import VISIT, Middleware
-from infc.runtime.server.http.response_writer import ResponseWriter
+from infc.runtime.server.http.context import CONTEXT
+from infc.runtime.server.http.middleware import ApiRoute, Middleware
 from infc.runtime.server.monitoring.health import HealthCheck
-from infc.runtime.server.monitoring.metrics import key_exposition, server_exposition
-from infc.runtime.timeouts import Timeout
+from infc.runtime.timeouts import POLLS, Timeout
 
-_Read = TypeVar("_Read")
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'nonce-{0}'; style-src 'nonce-{0}'; connect-src 'self'; img-src data:; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-)
-
-
-def make_app(engine: AsyncEngine, settings: ServerConfig | None = None) -> web.Application:
-    return Server(engine.engine, settings or ServerConfig()).app
+_Parsed = TypeVar("_Parsed")
+_TICK_SECONDS = 0.1
+_STOPPING = "The server is stopping. Try again soon."
 
 
 class Server:
-    def __init__(self, engine: Engine, settings: ServerConfig, is_loopback: bool = True) -> None:
-        self._engine, self._settings, self._keyring = engine, settings, settings.keyring
-        self.connections = ConnectionLimiter(settings, engine.client.max_open)
-        self.gate, self._intake = (
-            Middleware(settings, self.connections, is_loopback),
-            BodyLimiter(settings.keyring),
+    """One engine behind a table of routes, from the first request until it has drained."""
+
+    def __init__(
+        self, engine: Engine, config: ServerConfig, routes: Sequence[ApiRoute] = (), is_loopback: bool = True
+    ) -> None:
+        self.engine, self.config = engine, config
+        self.model_name, self.start_time = config.alias or engine.model.name, int(time.time())
+        if self.model_name in engine.model.adapters:
+            raise InfcError(f"An adapter is named {self.model_name} too. Give the base another --alias.")
+        self.connections = ConnectionLimiter(config, engine.client.max_open)
+        self.body_limiter, self.health = (
+            BodyLimiter(config.keyring),
+            HealthCheck(engine.client, config.step_timeout),
         )
-        self.health = HealthCheck(engine, settings.step_timeout)
-        self._name, self._started = settings.alias or engine.model.name, int(time.time())
-        if self._name in engine.model.adapters:
-            raise InfcError(f"An adapter is named {self._name} too. Give the base another --alias.")
-        self._page_source = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-        self.open_requests = 0
-        """Those for an answer, from their first byte."""
-        self.is_draining = False
-        self.app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self.gate.middleware])
-        self.app.on_response_prepare.append(self.gate.add_headers)
-        self.app.add_routes(
-            [
-                web.get("/", self._page),
-                web.get("/health", self._healthy),
-                web.get("/metrics", self._metrics),
-                web.get("/v1/models", self._models),
-                web.get("/v1/models/{name:.+}", self._model),
-                web.post("/v1/completions", self._answering(CompletionsHandler)),
-                web.post("/v1/chat/completions", self._answering(ChatHandler)),
-                web.post("/v1/responses", self._answering(ResponsesHandler)),
-                web.post("/v1/messages", self._answering(MessagesHandler)),
-                web.post("/v1/messages/count_tokens", self._computing(tokenization.count_tokens)),
-                web.post("/tokenize", self._computing(tokenization.tokenize)),
-                web.get("/tokenizer_info", self._tokenizer_info),
-                web.post("/detokenize", self._computing(tokenization.detokenize)),
-                web.post(
-                    "/v1/embeddings", _refusing("Embeddings are not supported. This server only writes text.")
-                ),
-                web.route("*", "/v1/responses/{id:.+}", _refusing("Stored responses are not supported.")),
-            ]
-        )
+        self.stuck: StuckError | None = None
+        self._open_requests = 0
+        self._drain_timeout: Timeout | None = None
+        by_handler = {partial(route.endpoint, self): route for route in routes}
+        self.middleware = Middleware(config, self.connections, by_handler, is_loopback)
+        self.app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[self.middleware.handle])
+        self.app.on_response_prepare.append(self.middleware.add_headers)
+        self.app.add_routes(web.route(each.method, each.path, call) for call, each in by_handler.items())
 
-    def _answering(self, api: type[ApiHandler]) -> Handler:
-        async def handle(request: web.Request) -> web.StreamResponse:
-            self._refuse_if_draining()
-            self.open_requests += 1
-            visit = VISIT.get()
-            try:
-                reply = await self._read(request, api)
-                if visit.interruption:
-                    raise visit.interruption
-                visit.exchange = ResponseWriter(self._engine, reply, self._intake, visit.memory)
-                with visit.account.admitted(reply.jobs) if visit.account else nullcontext():
-                    return await visit.exchange.run(request, self._is_within_share(visit.account, reply))
-            finally:
-                self.open_requests -= 1
-
-        return handle
-
-    def _is_within_share(self, account: Account | None, reply: ApiHandler) -> bool:
-        """Of the queue. A key's only request always is."""
-        share = max(
-            self._keyring.share_of(self._engine.client.max_open), sum(job.request.n for job in reply.jobs)
-        )
-        return account is not None and account.open <= share
-
-    def _computing(self, compute: Callable[[Json, RequestBuilder], Json]) -> Handler:
-        async def handle(request: web.Request) -> web.Response:
-            return web.json_response(await self._read(request, compute))
-
-        return handle
-
-    async def _read(self, request: web.Request, read: Callable[[Json, RequestBuilder], _Read]) -> _Read:
-        """Parsing, the template and the tokenizer all run off the event loop."""
-        visit, setting = VISIT.get(), self._engine.processor
-        visit.desk = desk = RequestBuilder(
-            self._name, setting, visit.account, self._settings.reasoning_budget
-        )
-        visit.upload = Timeout(self._settings.upload_seconds)
-        on_piece = partial(self.connections.was_read, request)
-        async with self._intake.read(request, visit.account, on_piece) as body:
-            visit.upload = None
-            visit.memory.add(len(body))
-            return await self._intake.work(
-                lambda: read(parse_json(body, setting.max_context), desk), visit.account
+    async def parse_body(
+        self, request: web.Request, parse: Callable[[Json, RequestBuilder], _Parsed]
+    ) -> _Parsed:
+        """Reads a JSON body within the limits, and parses and tokenises it off the event loop."""
+        context, processor = CONTEXT.get(), self.engine.processor
+        builder = RequestBuilder(self.model_name, processor, context.account, self.config.reasoning_budget)
+        context.ignored_tools, context.upload = builder.tools.ignored, Timeout(self.config.upload_seconds)
+        on_chunk = partial(self.connections.mark_read, request)
+        async with self.body_limiter.read(request, context.account, on_chunk) as body:
+            context.upload = None
+            context.memory.add(len(body))
+            return await self.body_limiter.run_in_thread(
+                lambda: parse(parse_json(body, processor.max_context), builder), context.account
             )
 
-    def _refuse_if_draining(self) -> None:
-        if self.is_draining:
-            raise InfcError("The server is stopping. Try again soon.")
+    def refuse_if_draining(self) -> None:
+        if self._drain_timeout:
+            raise InfcError(_STOPPING)
 
-    async def _healthy(self, request: web.Request) -> web.Response:
-        self._refuse_if_draining()
+    @contextmanager
+    def open_request(self) -> Iterator[None]:
+        """Marks a request that a draining server waits for."""
+        self.refuse_if_draining()
+        self._open_requests += 1
         try:
-            await self.health.check()
-        except InfcError as error:
-            if (visit := VISIT.get()).account or not self._keyring.is_required:
-                raise
-            visit.error = type(error).__name__, str(error)
-            raise InfcError(
-                "The server is not healthy. Its log says why, as does this route with a key."
-            ) from None
-        return web.json_response({"status": "ok"})
+            yield
+        finally:
+            self._open_requests -= 1
 
-    async def _metrics(self, request: web.Request) -> web.Response:
-        if (account := VISIT.get().account) and not self._keyring.may_see_all(account):
-            body = key_exposition(account.usage)
-        else:
-            statistics = await asyncio.wrap_future(self._engine.client.statistics())
-            body = server_exposition(statistics, self.gate.responses)
-        return web.Response(body=body, headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+    def drain(self, seconds: float) -> None:
+        """Takes no new requests, and gives the open ones this long to finish."""
+        if self._open_requests and seconds and not self._drain_timeout:
+            logging.getLogger("infc").warning(
+                "Stopping when %d open requests end, or in %g seconds.", self._open_requests, seconds
+            )
+        if not self._drain_timeout or seconds < self._drain_timeout.limit:
+            self._drain_timeout = Timeout(seconds)
 
-    async def _page(self, request: web.Request) -> web.Response:
-        nonce = token_hex(16)
-        policy = {"Content-Security-Policy": _PAGE_POLICY.format(nonce)}
-        return web.Response(
-            text=self._page_source.replace("NONCE", nonce), content_type="text/html", headers=policy
-        )
+    def should_stop(self) -> bool:
+        is_drained = self._drain_timeout and (not self._open_requests or self._drain_timeout.has_passed())
+        return bool(self.engine.client.health().stopped or is_drained)
 
-    async def _tokenizer_info(self, request: web.Request) -> web.Response:
-        setting = self._engine.processor
-        return web.json_response(
-            {**setting.model.special_tokens, "chat_template": setting.codec.template_source}
-        )
+    async def tick(self) -> None:
+        """Sleeps briefly, and then does the periodic work: timeouts, pings and the check for a stuck step."""
+        await asyncio.sleep(min(_TICK_SECONDS, self.config.ping_seconds, self.config.step_timeout / POLLS))
+        self.middleware.tick()
+        self.connections.tick()
+        if (seconds := self.health.stalled_seconds()) > self.config.step_timeout:
+            self.stuck = StuckError(
+                f"A step has not finished in {seconds:.0f} seconds, so the server has stopped. Check the devices, "
+                "or raise --step-timeout."
+            )
+            self.engine.abandon(self.stuck)
+            for context in self.middleware.running:
+                context.interrupt(StuckError(str(self.stuck)))
 
-    async def _models(self, request: web.Request) -> web.Response:
-        names = self._name, *self._engine.model.adapters
-        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
-        return web.json_response({"object": "list", "data": list(map(self._description, names)), **page})
-
-    async def _model(self, request: web.Request) -> web.Response:
-        name = served_name(request.match_info["name"], self._name, self._engine.processor)
-        return web.json_response(self._description(name))
-
-    def _description(self, name: str) -> Json:
-        """OpenAI's fields, then Anthropic's, then the context under each name that clients look for."""
-        created_at = datetime.fromtimestamp(self._started, UTC).isoformat()
-        return {
-            "id": name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "infc",
-            **({} if name == self._name else {"parent": self._name}),
-            "type": "model",
-            "display_name": name,
-            "created_at": created_at,
-            "lifecycle": "active",
-            **dict.fromkeys(
-                ("max_model_len", "context_length", "max_input_tokens"), self._engine.max_context
-            ),
-        }
-
-
-def _refusing(message: str) -> Handler:
-    async def handle(request: web.Request) -> web.Response:
-        raise HttpError(404, message)
-
-    return handle
+    async def close_engine(self) -> None:
+        """Fails what is still open and writes the disk cache. It does not wait for a step that gets stuck."""
+        self.drain(0)
+        self.engine.client.stop_accepting(InfcError(_STOPPING))
+        closing = threading.Thread(target=self.engine.close, name="infc-closer", daemon=True)
+        closing.start()
+        while closing.is_alive() and not self.stuck:
+            await self.tick()

@@ -1,4 +1,4 @@
-"""Finds a model's dialect from its chat template and its response template, never from the model's name."""
+"""Finds a model's `ChatFormat` from its chat template and its response template, never from the model's name."""
 
 import re
 from collections.abc import Sequence
@@ -6,27 +6,27 @@ from dataclasses import astuple, replace
 from typing import Any
 
 from infc.errors import RequestError
-from infc.runtime.chat.analysis.call_format import AWKWARD, AWKWARD_SCHEMA, derive_form
+from infc.runtime.chat.analysis.call_format import TRICKY_ARGUMENTS, TRICKY_SCHEMA, derive_call_format
 from infc.runtime.chat.analysis.probes import (
+    CONTENT,
     DESCRIPTION,
     NAMES,
     SIMPLE_CALL,
     STRING,
-    WORDS,
     Call,
-    message,
-    probes_for,
-    slotted,
+    assistant_message,
+    make_prober,
+    with_slots,
 )
 from infc.runtime.chat.analysis.round_trip import RoundTripParser
 from infc.runtime.chat.analysis.text_format import (
+    derive_content_tags,
     derive_reasoning,
-    derive_wrappers,
-    with_wrappers,
-    without_reasoning,
-    without_wrappers,
+    strip_content_tags,
+    strip_reasoning,
+    with_content_tags,
 )
-from infc.runtime.chat.analysis.variants import merged, widened, with_later_text, with_lists
+from infc.runtime.chat.analysis.variants import merge_formats, with_later_text, with_lists, with_variants
 from infc.runtime.chat.formats import harmony
 from infc.runtime.chat.formats.chat_format import EFFORTS, ChatFormat
 from infc.runtime.chat.formats.markup import (
@@ -37,7 +37,7 @@ from infc.runtime.chat.formats.markup import (
     SPACE,
     TEXT,
     distinct,
-    loosened,
+    relax_spaces,
     token_of,
 )
 from infc.runtime.chat.formats.output import ContentTags, ReasoningTags, TaggedArguments, ToolCallFormat
@@ -57,7 +57,7 @@ _PYTHON_TAG = "<|python_tag|>"
 
 def analyze_template(codec: TextCodec) -> ChatFormat:
     codec.template  # noqa: B018  It says so if there is none.
-    return _Finder(codec).dialect()
+    return _TemplateAnalyzer(codec).analyze()
 
 
 def _controls_in(value: Any) -> list[str]:
@@ -66,37 +66,39 @@ def _controls_in(value: Any) -> list[str]:
     return CONTROL.findall(value.replace(END, "")) if isinstance(value, str) else []
 
 
-class _Finder:
+class _TemplateAnalyzer:
     def __init__(self, codec: TextCodec) -> None:
         self._codec = codec
-        self._probes = probes = probes_for(codec)
+        self._prober = prober = make_prober(codec)
         self._source = (codec.tool_template_source or "") + (codec.template_source or "")
-        self._introduction = probes.introduction()
-        self._call = probes.spelled(probes.turn(message([SIMPLE_CALL])))
+        self._tool_prompt = prober.tool_prompt()
+        self._call = prober.decode_controls(prober.turn(assistant_message([SIMPLE_CALL])))
         self._writes_calls = STRING in self._call or NAMES[0] in self._call
-        self._lists_tools = DESCRIPTION in self._introduction or NAMES[1] in self._introduction
+        self._lists_tools = DESCRIPTION in self._tool_prompt or NAMES[1] in self._tool_prompt
         self._declared = read_response_template(codec.response_template, self._call)
-        self._reasoning, self._wrappers = self._find_reasoning(), ContentTags()
+        self._reasoning, self._content_tags = self._find_reasoning(), ContentTags()
 
-    def dialect(self) -> ChatFormat:
-        probes, is_harmony = self._probes, harmony.is_written_in(self._call)
-        form: ToolCallFormat | None
+    def analyze(self) -> ChatFormat:
+        prober, is_harmony = self._prober, harmony.is_harmony(self._call)
+        format: ToolCallFormat | None
         if is_harmony:
-            form, writer, tags = harmony.form(probes.marked), None, None
+            format, writer, tags = harmony.call_format(prober.marked), None, None
         else:
-            self._wrappers, tags = self._find_wrappers(), self._reasoning
-            form, writer = self._find_form()
-        markup = [astuple(each) for each in (form, tags, self._wrappers) if each]
-        controls = _controls_in((*markup, *map(probes.marked, harmony.MARKERS * is_harmony)))
-        example = writer.write([_EXAMPLE]) if writer else probes.spelled(self._written([_EXAMPLE]))
+            self._content_tags, tags = self._find_content_tags(), self._reasoning
+            format, writer = self._find_call_format()
+        markup = [astuple(each) for each in (format, tags, self._content_tags) if each]
+        controls = _controls_in((*markup, *map(prober.marked, harmony.MARKERS * is_harmony)))
+        example = writer.write([_EXAMPLE]) if writer else prober.decode_controls(self._written([_EXAMPLE]))
         return ChatFormat(
-            form=form,
-            reasoning=tags and ReasoningTags(*map(probes.spelled, astuple(tags))),
-            wrappers=self._wrappers,
-            spelling=replace(probes.spelling, writer=None if self._writes_calls else writer or HERMES),
+            call_format=format,
+            reasoning=tags and ReasoningTags(*map(prober.decode_controls, astuple(tags))),
+            content_tags=self._content_tags,
+            message_format=replace(
+                prober.message_format, writer=None if self._writes_calls else writer or HERMES
+            ),
             knows_tools=self._writes_calls or self._lists_tools,
             example=None if self._lists_tools else example,
-            controls=tuple((probes.spelled(each), token_of(each)) for each in distinct(controls)),
+            controls=tuple((prober.decode_controls(each), token_of(each)) for each in distinct(controls)),
             is_harmony=is_harmony,
             efforts=self._efforts(is_harmony),
         )
@@ -105,87 +107,86 @@ class _Finder:
         """The usual three levels and any other that the template names, unless it refuses them."""
         if "reasoning_effort" not in self._source:
             return ()
-        named = {
-            "low",
-            "medium",
-            "high",
-            *(() if is_harmony else re.findall(r"['\"](\w+)['\"]", self._source)),
-        }
-        return tuple(
-            each for each in EFFORTS if each in named and self._probes.introduction(reasoning_effort=each)
-        )
+        quoted = () if is_harmony else re.findall(r"['\"](\w+)['\"]", self._source)
+        named = (each for each in EFFORTS if each in ("low", "medium", "high", *quoted))
+        return tuple(each for each in named if self._prober.tool_prompt(reasoning_effort=each))
 
     def _find_reasoning(self) -> ReasoningTags | None:
-        """Where the two templates agree, the chat template's markup is kept, since it has the white space too."""
-        derived = derive_reasoning(self._probes, self._source, self._codec.added_tokens)
-        before, after = map(self._probes.marked, self._declared.reasoning)
+        """The reasoning's tags. Where the two templates agree the chat template's count, for their white space."""
+        derived = derive_reasoning(self._prober, self._source, self._codec.added_tokens)
+        before, after = map(self._prober.marked, self._declared.reasoning)
         opener, closer = before.strip(), after.strip()
         if not (opener and closer) or (derived and derived.closer in closer):
             return derived
         return ReasoningTags(opener, closer, label=before.lstrip()[len(opener) :])
 
-    def _find_wrappers(self) -> ContentTags:
-        probes = self._probes
+    def _find_content_tags(self) -> ContentTags:
+        prober = self._prober
         # Granite 3's template only asks the model for its tags.
         asked = re.findall(r"<(response|answer)></\1>", self._source)[:1]
         openers = *self._declared.openers, *(f"<{name}>" for name in asked)
         closers = *self._declared.closers, *(f"</{name}>" for name in asked)
-        return with_wrappers(
-            derive_wrappers(probes, self._reasoning),
-            list(map(probes.marked, openers)),
-            [probes.up_to_stop(probes.marked(each)) for each in closers],
+        return with_content_tags(
+            derive_content_tags(prober, self._reasoning),
+            list(map(prober.marked, openers)),
+            [prober.up_to_stop(prober.marked(each)) for each in closers],
         )
 
-    def _find_form(self) -> tuple[ToolCallFormat | None, CallWriter | None]:
-        """With what wrote its samples, if that was not the chat template."""
-        form, writers = self._from_template() if self._writes_calls else None, self._declared.writers
+    def _find_call_format(self) -> tuple[ToolCallFormat | None, CallWriter | None]:
+        """The format of calls, with what wrote its samples if that was not the chat template."""
+        format, writers = self._from_template() if self._writes_calls else None, self._declared.writers
         # A chat template may leave out the escapes that Python's strings have.
-        is_bare = form and isinstance(form.arguments, TaggedArguments) and form.arguments.string
-        if form and self._declared.reads_sample and not (is_bare and any(each.is_python for each in writers)):
+        is_bare = format and isinstance(format.arguments, TaggedArguments) and format.arguments.string
+        if (
+            format
+            and self._declared.reads_sample
+            and not (is_bare and any(each.is_python for each in writers))
+        ):
             writers = ()
         elif not (self._declared.has_calls or self._writes_calls):
             writers = self._known_writers()
         declared = self._from_writers(writers)
-        python_tag = self._probes.marked(_PYTHON_TAG) if _PYTHON_TAG in self._codec.added_tokens else None
+        python_tag = self._prober.marked(_PYTHON_TAG) if _PYTHON_TAG in self._codec.added_tokens else None
         if declared:
-            return widened(declared, python_tag), writers[0]
-        form = form and widened(form, python_tag)
-        return form if form and self._reads_back(form) else None, None
+            return with_variants(declared, python_tag), writers[0]
+        format = format and with_variants(format, python_tag)
+        return format if format and self._round_trips(format) else None, None
 
-    def _reads_back(self, form: ToolCallFormat) -> bool:
+    def _round_trips(self, format: ToolCallFormat) -> bool:
         """Whether whole turns come back as they were given. One tool's name is the beginning of the other's."""
-        calls: list[Call] = [(NAMES[0] + "_more", AWKWARD), (NAMES[0], {})]
+        calls: list[Call] = [(NAMES[0] + "_more", TRICKY_ARGUMENTS), (NAMES[0], {})]
         try:
-            reader = RoundTripParser(form, {name: AWKWARD_SCHEMA for name, _ in calls})
+            parser = RoundTripParser(format, {name: TRICKY_SCHEMA for name, _ in calls})
         except RequestError:
             return False
         for sample in calls, calls[::-1], calls[:1], calls[1:]:
-            turn = self._after_text(self._probes.turn(message(sample, has_text=len(sample) == 1)))
+            turn = self._after_text(self._prober.turn(assistant_message(sample, has_text=len(sample) == 1)))
             # A template may refuse a second call, or leave it out.
             if not (written := [call for call in sample if re.search(f"{call[0]}(?!_more)", turn)]):
                 continue
-            before, found = reader.read(turn.replace(WORDS, _SENTENCE).rstrip(), _SENTENCE)
+            before, found = parser.read(turn.replace(CONTENT, _SENTENCE).rstrip(), _SENTENCE)
             lead, _, rest = before.partition(_SENTENCE)
-            closers = ContentTags(closers=self._wrappers.closers)
-            if found != written or lead.strip() or without_wrappers(rest, closers):
+            closers = ContentTags(closers=self._content_tags.closers)
+            if found != written or lead.strip() or strip_content_tags(rest, closers):
                 return False
         return True
 
     def _after_text(self, turn: str) -> str:
-        return self._probes.up_to_stop(
-            without_wrappers(without_reasoning(turn, self._reasoning), self._wrappers)
-        )
+        turn = strip_content_tags(strip_reasoning(turn, self._reasoning), self._content_tags)
+        return self._prober.up_to_stop(turn)
 
     def _written(self, calls: Sequence[Call]) -> str:
-        return self._after_text(self._probes.turn(message(calls)))
+        return self._after_text(self._prober.turn(assistant_message(calls)))
 
     def _from_template(self) -> ToolCallFormat | None:
-        probes, alone = self._probes, self._written([SIMPLE_CALL])
-        ending = probes.up_to_stop(slotted(probes.turn(message(has_text=True))).partition(TEXT)[2])
-        follower = MARKER.match(self._after_text(probes.before_result()).removeprefix(alone).lstrip())
-        if not (form := derive_form(self._written, ending, follower[0] if follower else "")):
+        prober, alone = self._prober, self._written([SIMPLE_CALL])
+        ending = prober.up_to_stop(
+            with_slots(prober.turn(assistant_message(has_text=True))).partition(TEXT)[2]
+        )
+        follower = MARKER.match(self._after_text(prober.before_result()).removeprefix(alone).lstrip())
+        if not (format := derive_call_format(self._written, ending, follower[0] if follower else "")):
             return None
-        start = slotted(alone).partition(NAME)[0]
+        start = with_slots(alone).partition(NAME)[0]
 
         def added_in(turn: str) -> str:
             """What the template writes before its calls, beyond what it writes when they are alone."""
@@ -193,44 +194,44 @@ class _Finder:
             return before.removesuffix(start) if name and before.endswith(start) else ""
 
         def before_text(calls: Sequence[Call]) -> str:
-            return self._after_text(probes.turn(message(calls, has_text=True))).partition(WORDS)[0]
+            return self._after_text(prober.turn(assistant_message(calls, has_text=True))).partition(CONTENT)[
+                0
+            ]
 
-        with_text = slotted(probes.turn(message([SIMPLE_CALL], has_text=True)))
-        with_reasoning = slotted(probes.turn(message([SIMPLE_CALL], has_reasoning=True)))
-        self._wrappers = with_wrappers(self._wrappers, [added_in(with_reasoning)])
-        if re.search(f"(?s){NAME}.*{TEXT}", probes.up_to_stop(with_text)) and (
-            other := derive_form(before_text)
+        with_text = with_slots(prober.turn(assistant_message([SIMPLE_CALL], has_text=True)))
+        with_reasoning = with_slots(prober.turn(assistant_message([SIMPLE_CALL], has_reasoning=True)))
+        self._content_tags = with_content_tags(self._content_tags, [added_in(with_reasoning)])
+        if re.search(f"(?s){NAME}.*{TEXT}", prober.up_to_stop(with_text)) and (
+            other := derive_call_format(before_text)
         ):
-            closers = probes.up_to_stop(with_text).partition(TEXT)[2].rstrip()
-            form = with_later_text(form, other, closers)
-            self._wrappers = with_wrappers(self._wrappers, [], [closers])
+            closers = prober.up_to_stop(with_text).partition(TEXT)[2].rstrip()
+            format = with_later_text(format, other, closers)
+            self._content_tags = with_content_tags(self._content_tags, [], [closers])
         follows_text = bool(re.search(f"(?s){TEXT}.*{NAME}", with_text))
         added = added_in(with_text) * follows_text
-        is_first = (added or not follows_text) and _ONLY_JSON.fullmatch(form.starts[0])
-        starts = distinct([*form.starts, loosened(added) + form.starts[0]])
-        return replace(form, starts=starts, first_starts=form.starts if is_first else ())
+        is_first = (added or not follows_text) and _ONLY_JSON.fullmatch(format.starts[0])
+        starts = distinct([*format.starts, relax_spaces(added) + format.starts[0]])
+        return replace(format, starts=starts, first_starts=format.starts if is_first else ())
 
     def _from_writers(self, writers: Sequence[CallWriter]) -> ToolCallFormat | None:
-        def derived(writer: CallWriter) -> ToolCallFormat | None:
-            return derive_form(
-                lambda calls: self._probes.up_to_stop(self._probes.marked(writer.write(calls)))
-            )
+        def derive(writer: CallWriter) -> ToolCallFormat | None:
+            prober = self._prober
+            return derive_call_format(lambda calls: prober.up_to_stop(prober.marked(writer.write(calls))))
 
-        if not (forms := list(filter(None, map(derived, writers)))):
+        if not (formats := list(filter(None, map(derive, writers)))):
             return None
-        form = merged(*forms)
-        if isinstance(form.arguments, TaggedArguments) and writers[0].strips_strings:
-            form = replace(form, arguments=replace(form.arguments, encoding="stripped"))
-        return with_lists(form) if writers[0] == HERMES else form
+        format = merge_formats(*formats)
+        if isinstance(format.arguments, TaggedArguments) and writers[0].strips_strings:
+            format = replace(format, arguments=replace(format.arguments, encoding="stripped"))
+        return with_lists(format) if writers[0] == HERMES else format
 
     def _known_writers(self) -> Sequence[CallWriter]:
-        """For a template that writes no calls. If it lists tools, only the model's own markers can tell the form."""
+        """Writers for a template that writes no calls. If it lists tools, only its markers can tell the format."""
         if not self._lists_tools:
-            # One that fails on a call and has code for them has a form that the probes could not bring out.
+            # One that fails on a call and has code for them has a format that the probes could not bring out.
             return [] if "tool_calls" in self._source and not self._call else [HERMES]
-        if "<tool_call>" in self._introduction and '"arguments"' in self._introduction:
+        if "<tool_call>" in self._tool_prompt and '"arguments"' in self._tool_prompt:
             return [HERMES]
-        known = self._introduction.replace("<|tool_list_", "<|tool_call_") + "".join(self._codec.added_tokens)
-        return next(
-            (each for each in KNOWN_WRITERS if each[0].opener in known and each[0].closer in known), ()
-        )
+        known = self._tool_prompt.replace("<|tool_list_", "<|tool_call_") + "".join(self._codec.added_tokens)
+        matching = (each for each in KNOWN_WRITERS if each[0].opener in known and each[0].closer in known)
+        return next(matching, ())

@@ -3,7 +3,13 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from infc.runtime.chat.analysis.probes import SIMPLE_CALL, THOUGHT, TemplateProber, message, slotted
+from infc.runtime.chat.analysis.probes import (
+    REASONING_SLOT,
+    SIMPLE_CALL,
+    TemplateProber,
+    assistant_message,
+    with_slots,
+)
 from infc.runtime.chat.formats.markup import (
     ID,
     KEY,
@@ -40,15 +46,18 @@ def _end_of(prompt: str) -> str:
     return line[max((found.start() for found in MARKER.finditer(line)), default=0) :]
 
 
-def _opener_in_prompt(probes: TemplateProber) -> str:
+def _opener_in_prompt(prober: TemplateProber) -> str:
     """The end of the prompt, far enough back to tell it from the prompt with reasoning off."""
-    on, off = probes.prompt, probes.generation_prompt(is_thinking=False)
+    on, off = prober.prompt, prober.generation_prompt(is_thinking=False)
     return on[len(common_start(on, off)) :] if on != off and off.endswith(_end_of(on)) else _end_of(on)
 
 
-def _from_history(probes: TemplateProber) -> ReasoningTags | None:
-    answers = message(has_text=True, has_reasoning=True), message([SIMPLE_CALL], has_reasoning=True)
-    turns = [slotted(probes.turn(each)).split(THOUGHT) for each in answers]
+def _from_history(prober: TemplateProber) -> ReasoningTags | None:
+    answers = (
+        assistant_message(has_text=True, has_reasoning=True),
+        assistant_message([SIMPLE_CALL], has_reasoning=True),
+    )
+    turns = [with_slots(prober.turn(each)).split(REASONING_SLOT) for each in answers]
     turns = [turn for turn in turns if len(turn) == 2 and not _SLOT.search(turn[0])]
     afters = [_SLOT.split(after)[0].lstrip() for _, after in turns]
     if not afters or not (shared := common_start(*afters).strip()):
@@ -56,33 +65,34 @@ def _from_history(probes: TemplateProber) -> ReasoningTags | None:
     found = MARKER.match(shared)
     closer = found[0] if found and found["open"] is None else shared.partition("\n")[0]
     gap = common_start(*(leading_space(after[len(closer) :]) for after in afters))
-    before = turns[0][0] if turns[0][0].strip() else _opener_in_prompt(probes)
-    return _opened_by(before, closer, gap, probes.turn(message(has_text=True)))
+    before = turns[0][0] if turns[0][0].strip() else _opener_in_prompt(prober)
+    return _opened_by(before, closer, gap, prober.turn(assistant_message(has_text=True)))
 
 
-def _from_switch(probes: TemplateProber) -> ReasoningTags | None:
-    """With reasoning switched off, many templates write an empty one, or only its closer."""
-    off = probes.generation_prompt(is_thinking=False)
-    shared = common_start(probes.prompt, off)
+def _from_switch(prober: TemplateProber) -> ReasoningTags | None:
+    """The tags as the prompt shows them with reasoning off: many templates write an empty pair, or only the closer."""
+    off = prober.generation_prompt(is_thinking=False)
+    shared = common_start(prober.prompt, off)
     added, markers = off[len(shared) :], list(MARKER.finditer(off, len(shared)))
     if not (0 < len(markers) <= 2 and MARKER.match(added.lstrip()) and not off[markers[-1].end() :].strip()):
         return None
     # A model that begins its reasoning on a new line leaves an empty one after it.
     closer, gap = markers[-1][0], trailing_space(off) or "\n\n" * shared.endswith("\n")
     if len(markers) == 2:
-        return (
-            _opened_by(off[len(shared) : markers[1].start()], closer, gap)
-            if shared == probes.prompt
-            else None
-        )
-    return _opened_by(_end_of(probes.prompt), closer, gap) if _CLOSES.search(probes.spelled(closer)) else None
+        opener = off[len(shared) : markers[1].start()]
+        return _opened_by(opener, closer, gap) if shared == prober.prompt else None
+    return (
+        _opened_by(_end_of(prober.prompt), closer, gap)
+        if _CLOSES.search(prober.decode_controls(closer))
+        else None
+    )
 
 
-def _mentioned(probes: TemplateProber, source: str, vocabulary: Collection[str]) -> Iterator[tuple[str, str]]:
+def _mentioned(prober: TemplateProber, source: str, vocabulary: Collection[str]) -> Iterator[tuple[str, str]]:
     """Pairs of markers that the template cuts old answers at, or whose names tell what they are for."""
-    prompt = probes.spelled(_end_of(probes.prompt)).strip()
+    prompt = prober.decode_controls(_end_of(prober.prompt)).strip()
     for closer in distinct(found[2] for found in _SPLIT_AT.finditer(source))[:8]:
-        if probes.drops_before(closer):
+        if prober.drops_before(closer):
             yield closer.replace("/", "", 1) if "/" in closer else prompt, closer
     for closer in *_NAMED_CLOSER.findall(source), *sorted(filter(_NAMED_CLOSER.fullmatch, vocabulary)):
         yield closer.replace("/", "", 1), closer
@@ -92,24 +102,24 @@ def _mentioned(probes: TemplateProber, source: str, vocabulary: Collection[str])
 
 
 def derive_reasoning(
-    probes: TemplateProber, source: str, vocabulary: Collection[str]
+    prober: TemplateProber, source: str, vocabulary: Collection[str]
 ) -> ReasoningTags | None:
-    """Control tokens are not spelled out in it yet."""
-    if found := _from_history(probes) or _from_switch(probes):
+    """The tags of the model's reasoning, if it has any. Their control tokens are not spelled out yet."""
+    if found := _from_history(prober) or _from_switch(prober):
         return found
-    for opener, closer in _mentioned(probes, source, vocabulary):
+    for opener, closer in _mentioned(prober, source, vocabulary):
         return ReasoningTags(
-            probes.marked(opener), probes.marked(closer), gap="\n\n" * (closer == "</think>")
+            prober.marked(opener), prober.marked(closer), gap="\n\n" * (closer == "</think>")
         )
     return None
 
 
-def without_reasoning(turn: str, tags: ReasoningTags | None) -> str:
+def strip_reasoning(turn: str, tags: ReasoningTags | None) -> str:
     """A probe's turn from the end of its reasoning, or of an empty one."""
     if not tags:
         return turn
     opener, label, closer = map(re.escape, (tags.opener, tags.label.strip(), tags.closer))
-    return re.sub(rf"^(?:\s*{opener}(?:{label})?)?(?:\s*{THOUGHT})?\s*{closer}", "", turn)
+    return re.sub(rf"^(?:\s*{opener}(?:{label})?)?(?:\s*{REASONING_SLOT})?\s*{closer}", "", turn)
 
 
 def _as_opener(text: str) -> str:
@@ -118,32 +128,34 @@ def _as_opener(text: str) -> str:
 
 
 def _as_closers(text: str) -> list[str]:
-    """One for each marker, with the white space before it and the words after it."""
+    """A closer for each marker, with the white space before it and the words after it."""
     cuts = [len(text[: found.start()].rstrip()) for found in MARKER.finditer(text)][1:]
     pieces = (text[first:end].rstrip() for first, end in zip([0, *cuts], [*cuts, None], strict=True))
     return list(filter(None, pieces))
 
 
-def derive_wrappers(probes: TemplateProber, tags: ReasoningTags | None) -> ContentTags:
-    answers = [message(has_text=True, has_reasoning=each) for each in (False, True)]
-    answers.append(message([SIMPLE_CALL], has_text=True))
-    turns = [without_reasoning(slotted(probes.turn(each)), tags).split(TEXT) for each in answers]
-    turns = [turn for turn in turns if len(turn) == 2 and not re.search(f"[{NAME}{THOUGHT}]", turn[0])]
-    endings = [probes.up_to_stop(after) for _, after in turns if NAME not in after]
-    return with_wrappers(ContentTags(), [before for before, _ in turns], endings[:1])
+def derive_content_tags(prober: TemplateProber, tags: ReasoningTags | None) -> ContentTags:
+    answers = [assistant_message(has_text=True, has_reasoning=each) for each in (False, True)]
+    answers.append(assistant_message([SIMPLE_CALL], has_text=True))
+    turns = [strip_reasoning(with_slots(prober.turn(each)), tags).split(TEXT) for each in answers]
+    turns = [turn for turn in turns if len(turn) == 2 and not re.search(f"[{NAME}{REASONING_SLOT}]", turn[0])]
+    endings = [prober.up_to_stop(after) for _, after in turns if NAME not in after]
+    return with_content_tags(ContentTags(), [before for before, _ in turns], endings[:1])
 
 
-def with_wrappers(wrappers: ContentTags, openers: Sequence[str], closers: Sequence[str] = ()) -> ContentTags:
+def with_content_tags(
+    content_tags: ContentTags, openers: Sequence[str], closers: Sequence[str] = ()
+) -> ContentTags:
     return ContentTags(
-        distinct([*wrappers.openers, *(_as_opener(each) for each in openers if each.strip())]),
-        distinct([*wrappers.closers, *(part for each in closers for part in _as_closers(each))]),
-        wrappers.lead or "".join(trailing_space(each.removesuffix(_as_opener(each))) for each in openers[:1]),
+        distinct([*content_tags.openers, *(_as_opener(each) for each in openers if each.strip())]),
+        distinct([*content_tags.closers, *(part for each in closers for part in _as_closers(each))]),
+        content_tags.lead
+        or "".join(trailing_space(each.removesuffix(_as_opener(each))) for each in openers[:1]),
     )
 
 
-def without_wrappers(turn: str, wrappers: ContentTags) -> str:
+def strip_content_tags(turn: str, content_tags: ContentTags) -> str:
     """A probe's turn from the end of its text, or of an empty one."""
-    texts = sorted(
-        (each.strip() for each in (*wrappers.openers, *wrappers.closers, TEXT)), key=len, reverse=True
-    )
+    tags = *content_tags.openers, *content_tags.closers, TEXT
+    texts = sorted(map(str.strip, tags), key=len, reverse=True)
     return re.sub(rf"^(?:\s*(?:{'|'.join(map(re.escape, texts))}))*\s*", "", turn)

@@ -1,4 +1,4 @@
-"""The form of gpt-oss's calls. It is written by hand, since the model does not write them as its template does.
+"""The Harmony format of gpt-oss's calls. It is written by hand, since the model does not follow its template.
 
     <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{…}<|call|>
 
@@ -17,11 +17,11 @@ ENDS_OF_HEADER = tuple(
 )
 
 
-def is_written_in(turn: str) -> bool:
+def is_harmony(turn: str) -> bool:
     return RECIPIENT in turn and "<|channel|>" in turn and "<|message|>" in turn
 
 
-def form(marked: Callable[[str], str]) -> ToolCallFormat:
+def call_format(marked: Callable[[str], str]) -> ToolCallFormat:
     channels = "", "<|channel|>commentary", "<|channel|>analysis"
     heads = tuple(NAME + marked(channel + end) for channel in channels for end in ENDS_OF_HEADER)
     return ToolCallFormat(

@@ -6,13 +6,13 @@ with its spelling. The parts of a format that vary, such as a tool's name, are U
 
 import re
 from collections.abc import Iterable, Mapping
-from itertools import takewhile
+from itertools import groupby, takewhile
 
 import regex
 
 NAME, ID, INDEX, KEY, SPACE, TEXT = map(chr, range(0xFDD0, 0xFDD6))
-"""A tool's name, a call's id and number, an argument's name, optional white space, and an answer's text."""
-SPACES, MOST_SPACES = " \t\r\n", 32
+"""Slots for a tool's name, a call's id and number, an argument's name, optional white space, and the answer's text."""
+SPACES, MAX_SPACES = " \t\r\n", 32
 CONTROL = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 MARKER = regex.compile(
     r"<{2,}[^<>\s][^<>\n]{0,63}>{2,}|<[^<>\s][^<>\n]{0,63}(?:>|(?<open>\Z))"
@@ -49,11 +49,10 @@ def without_controls(text: str) -> str:
     return text if text.isascii() else CONTROL.sub("", text)
 
 
-def shared(*sequences: Iterable[str]) -> list[str]:
+def common_items(*sequences: Iterable[str]) -> list[str]:
     """The items with which they all begin."""
-    return [
-        items[0] for items in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False))
-    ]
+    columns = zip(*sequences, strict=False)
+    return [items[0] for items in takewhile(lambda items: len(set(items)) == 1, columns)]
 
 
 def _atoms(text: str) -> list[str]:
@@ -61,13 +60,13 @@ def _atoms(text: str) -> list[str]:
 
 
 def common_start(*texts: str) -> str:
-    """It never ends inside a marker or a word."""
-    return "".join(shared(*map(_atoms, texts)))
+    """The text with which they all begin. It never ends inside a marker or a word."""
+    return "".join(common_items(*map(_atoms, texts)))
 
 
 def common_end(*texts: str) -> str:
-    """It never begins inside a marker or a word."""
-    return "".join(reversed(shared(*(reversed(_atoms(text)) for text in texts))))
+    """The text with which they all end. It never begins inside a marker or a word."""
+    return "".join(reversed(common_items(*(reversed(_atoms(text)) for text in texts))))
 
 
 def leading_space(text: str) -> str:
@@ -78,22 +77,21 @@ def trailing_space(text: str) -> str:
     return text[len(text.rstrip()) :]
 
 
-def loosened(text: str) -> str:
-    """Makes white space optional after each marker, and wherever the text has some that does not part two words."""
+def relax_spaces(text: str) -> str:
+    """Makes white space optional after each marker, and wherever the text has some that is not between two words."""
 
     def loosen(space: re.Match[str]) -> str:
         neighbours = text[: space.start()][-1:], text[space.end() :][:1]
         return space[0] if all(map(_WORD_EDGE.fullmatch, neighbours)) else SPACE
 
-    spaced = MARKER.sub(
-        lambda found: found[0] + SPACE * (found["open"] is None), re.sub(r"\s+", loosen, text)
-    )
+    spaced = re.sub(r"\s+", loosen, text)
+    spaced = MARKER.sub(lambda found: found[0] + SPACE * (found["open"] is None), spaced)
     return re.sub(f"{SPACE}+|(?<=>)(?=<)", SPACE, spaced)
 
 
 def id_pattern(following: str) -> str:
-    """For an id that this text follows."""
-    punctuation = "".join(sign for sign in ".:-" if sign != following[:1])
+    """A pattern for a call's id that this text follows."""
+    punctuation = "".join(delimiter for delimiter in ".:-" if delimiter != following[:1])
     return f"[A-Za-z0-9_{punctuation}]{{1,64}}"
 
 
@@ -103,18 +101,30 @@ def to_regex(texts: Iterable[str], key: str = "") -> str:
         NAME: r"(?<tool>[\w.:/@-]{1,128})",
         KEY: key,
         INDEX: "[0-9]{1,6}",
-        SPACE: f"[{SPACES}]{{0,{MOST_SPACES}}}",
+        SPACE: f"[{SPACES}]{{0,{MAX_SPACES}}}",
     }
 
     def convert(text: str) -> str:
         text = re.sub(f"{SPACE}+", SPACE, text)
         return "".join(
-            id_pattern(text[place + 1 :]) if letter == ID else slots.get(letter, re.escape(letter))
-            for place, letter in enumerate(text)
+            id_pattern(text[place + 1 :]) if char == ID else slots.get(char, re.escape(char))
+            for place, char in enumerate(text)
         )
 
     longest_first = sorted(set(texts), key=lambda text: (-len(text), text))
     return f"(?:{'|'.join(map(convert, longest_first))})" if longest_first else "(?!)"
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of these plain texts. As a tree, it takes no longer for a thousand than for a few."""
+    rests = sorted(set(texts))
+    branches = [
+        re.escape(char) + any_of(text[1:] for text in group)
+        for char, group in groupby(filter(None, rests), lambda text: text[0])
+    ]
+    if "" not in rests and len(branches) < 2:
+        return branches[0] if branches else "(?!)"
+    return f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else ""
 
 
 def distinct(texts: Iterable[str]) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ markup.py. The calls of an answer are
 For example, Hermes has the start `<tool_call>{"name": "`, the head `NAME", "arguments": ` and the end `}</tool_call>`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from infc.runtime.chat.formats.markup import END, KEY, MARKER, NAME, SPACE, TEXT, distinct, without_controls
@@ -16,7 +16,7 @@ from infc.runtime.chat.formats.markup import END, KEY, MARKER, NAME, SPACE, TEXT
 
 @dataclass(frozen=True)
 class ReasoningTags:
-    """Control tokens are spelled out here."""
+    """The markup around a model's reasoning, with its control tokens spelled out."""
 
     opener: str
     closer: str
@@ -36,6 +36,10 @@ class ContentTags:
     closers: tuple[str, ...] = ()
     lead: str = ""
     """The white space that the template writes before the text."""
+
+
+AFTER_STRING = r"[,:}\])]"
+"""A quote that is plain text, and cannot be escaped, ends a string only before one of these."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,9 @@ class TaggedArguments:
     """From one value's closer to the next key."""
     after_key: str
     string: ValueTags | None
-    """For a string that is written bare. If there are no `literals`, every value is, and the schema gives its type."""
+    """The tags of an unquoted string. With no `literals` every value has them, and the schema gives its type."""
     literals: tuple[ValueTags, ...]
-    """For values that are written in `syntax`."""
+    """The tags of values that are written in `syntax`."""
     syntax: ValueSyntax
     encoding: StringEncoding = "raw"
 
@@ -95,13 +99,13 @@ class TaggedArguments:
 
     @property
     def key_pattern(self) -> str:
-        """A key cannot hold the character that ends it, nor one with the same first byte, as the lexer reads bytes."""
+        """A key's regex. It bars the character that ends a key, and all with its first byte: lexers read bytes."""
         after = without_controls(self.after_key.lstrip(SPACE)[:2])[:1].strip(SPACE)
         low_bits = {2: 0x3F, 3: 0xFFF, 4: 0xFFFF}.get(len(after.encode()))
         ending = (
             f"{chr(ord(after) & ~low_bits or 0x800)}-{chr(ord(after) | low_bits)}"
             if low_bits
-            else "".join(f"\\x{ord(letter):02x}" for letter in after)
+            else "".join(f"\\x{ord(char):02x}" for char in after)
         )
         barred = r"<>\n\ud800-\udfff" + ending
         if self.has_marked_keys:
@@ -110,64 +114,68 @@ class TaggedArguments:
 
 
 class CallSuffix(NamedTuple):
-    sign: str
-    """What must follow a value's closer, for that closer not to be part of the value."""
+    """One text that can follow a call's arguments."""
+
+    delimiter: str
+    """Its start, which must follow a value's closer for that closer not to be part of the value."""
     rest: str
     has_more: bool
 
 
-@dataclass(frozen=True)
-class CallSuffixes:
-    """What can follow a call's arguments."""
+class CallSuffixes(NamedTuple):
+    """All that can follow a call's arguments: `more` leads to another call's head, and `ends` end the calls."""
 
     more: tuple[str, ...] = ()
-    """Each leads to another call's head."""
     ends: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()
     """Those beginnings of the others that show by themselves that the call is complete."""
 
     def each(self) -> list[CallSuffix]:
-        def parted(text: str, has_more: bool) -> CallSuffix:
-            sign = next(filter(text.startswith, self.closers), text.rstrip(SPACE))
-            return CallSuffix(sign, text[len(sign) :], has_more)
+        def split(text: str, has_more: bool) -> CallSuffix:
+            delimiter = next(filter(text.startswith, self.closers), text.rstrip(SPACE))
+            return CallSuffix(delimiter, text[len(delimiter) :], has_more)
 
-        return [parted(text, True) for text in self.more] + [parted(text, False) for text in self.ends]
+        return [split(text, True) for text in self.more] + [split(text, False) for text in self.ends]
 
     def __or__(self, other: "CallSuffixes") -> "CallSuffixes":
-        return CallSuffixes(
-            distinct(self.more + other.more),
-            distinct(self.ends + other.ends),
-            distinct(self.closers + other.closers),
-        )
+        return CallSuffixes(*(distinct(own + more) for own, more in zip(self, other, strict=True)))
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
+    """How a model writes its tool calls."""
+
     starts: tuple[str, ...]
     heads: tuple[str, ...]
     """They begin with the tool's name. If that comes after the arguments, there is one empty head."""
     arguments: ValueSyntax | TaggedArguments
-    exits: CallSuffixes
-    empty: CallSuffixes = CallSuffixes()
-    """For a call with no arguments, from its name on, where that is not just `{}`."""
+    suffixes: CallSuffixes
+    empty: CallSuffixes = field(default_factory=CallSuffixes)
+    """What follows the start of a call with no arguments, from its name on, where that is not just `{}`."""
     first_starts: tuple[str, ...] = ()
     """Those of the starts that count only at the beginning of an answer, since they look like ordinary text."""
     is_sorted: bool = False
     """Whether the arguments come in alphabetical order."""
 
     @property
+    def key_pattern(self) -> str:
+        return self.arguments.key_pattern if isinstance(self.arguments, TaggedArguments) else ""
+
+    @property
     def before_later_text(self) -> list[str]:
         """What leads from the last call to the answer's text, if the template writes that after its calls."""
-        ends = *self.exits.ends, *(end.removeprefix(NAME) for end in self.empty.ends)
+        ends = *self.suffixes.ends, *(end.removeprefix(NAME) for end in self.empty.ends)
         return [end.partition(TEXT)[0] for end in ends if TEXT in end]
 
-    def sure_openers(self, start: str) -> list[str]:
+    def triggers(self, start: str) -> list[str]:
         """The texts that show wherever they stand that a call of a given tool has begun."""
         first = KEY + self.arguments.after_key if isinstance(self.arguments, TaggedArguments) else "{"
         with_arguments = [start + head + first for head in self.heads]
-        return with_arguments + [start + exit.sign.removesuffix(SPACE + END) for exit in self.empty.each()]
+        return with_arguments + [
+            start + suffix.delimiter.removesuffix(SPACE + END) for suffix in self.empty.each()
+        ]
 
-    def early_opener(self, start: str) -> str | None:
+    def early_trigger(self, start: str) -> str | None:
         """The text that begins a call unless a sentence only mentions it. From there on, a grammar leads the model."""
         if not (found := MARKER.search(start)):
             return None

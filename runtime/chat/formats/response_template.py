@@ -1,6 +1,6 @@
 """Reads a `response_template`, with which a model tells transformers how to parse its answers.
 
-It is run backwards here: `CallWriter` writes calls that the template would parse, and their form is then derived
+It is run backwards here: `CallWriter` writes calls that the template would parse, and their format is then derived
 like a chat template's.
 """
 
@@ -9,6 +9,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import regex
@@ -19,6 +20,7 @@ from infc.runtime.requests.conversation import Json
 
 _NAME, _KEY, _VALUE, _ARGUMENTS = (f"\0{word}\0" for word in ("name", "key", "value", "arguments"))
 _MALFORMED = AttributeError, LookupError, TypeError, ValueError, TimeoutError, regex.error, RequestError
+_json = partial(json.dumps, ensure_ascii=False)
 _PLACEHOLDER = re.compile(r"\{(\w+(?:\.\w+)*)\}")
 
 
@@ -32,6 +34,8 @@ def _delimiters(field: Json, side: str, **groups: str) -> list[str]:
 
 @dataclass(frozen=True)
 class CallWriter:
+    """Writes tool calls as text, in a format that a response template describes."""
+
     opener: str
     closer: str
     content: str = "json"
@@ -63,10 +67,8 @@ class CallWriter:
             case "python-call-list":
                 return f"{name}({', '.join(f'{key}={_python(value)}' for key, value in arguments.items())})"
             case "kv-lines":
-                lines = (
-                    f"{key}{options.get('kv_sep', ':')} {_bare(value)}" for key, value in arguments.items()
-                )
-                return "".join(line + options.get("line_sep", "\n") for line in lines)
+                between, after = options.get("kv_sep", ":"), options.get("line_sep", "\n")
+                return "".join(f"{key}{between} {_bare(value)}" + after for key, value in arguments.items())
             case "xml-inline":
                 return "".join(_tag(options, key, value) + "\n" for key, value in arguments.items())
         raise ValueError(f"calls cannot be of the content {self.content!r}")
@@ -79,11 +81,11 @@ def _filled(layout: Any, name: str, arguments: Json) -> Any:
 
 
 def _bare(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else _json(value)
 
 
 def _python(value: Any) -> str:
-    return repr(value) if value is None or isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+    return repr(value) if isinstance(value, bool | None) else _json(value)
 
 
 def _literal(value: Any, options: Json) -> str:
@@ -98,7 +100,7 @@ def _literal(value: Any, options: Json) -> str:
             for key, each in value.items()
         )
         return f"{{{','.join(members)}}}"
-    return json.dumps(value, ensure_ascii=False)
+    return _json(value)
 
 
 def _tag(options: Json, key: str, value: Any) -> str:
@@ -109,12 +111,12 @@ def _tag(options: Json, key: str, value: Any) -> str:
         groups[by["group"]] = labels[0] if labels else json.dumps(wanted == "text")
         parser = {}
     is_quoted = parser.get("name") == "json" and not parser.get("args", {}).get("allow_non_json")
-    text = json.dumps(value, ensure_ascii=False) if is_quoted else _bare(value)
+    text = _json(value) if is_quoted else _bare(value)
     return example(options["tag_pattern"], groups).replace(_KEY, key).replace(_VALUE, text)
 
 
 def _call_writers(field: Json) -> list[CallWriter]:
-    """One for each pair of delimiters that the field allows. A malformed field raises whatever it may."""
+    """A writer for each pair of delimiters that the field allows. A malformed field raises whatever it may."""
     transform: Any = field.get("transform") or {"function": "{content.function}"}
     function: Any = transform if isinstance(transform, str) else transform.get("function", transform)
     if isinstance(function, str):
@@ -146,11 +148,8 @@ def _call_writers(field: Json) -> list[CallWriter]:
 
 def _with_tags_closed(writer: CallWriter) -> list[CallWriter]:
     """transformers passes over all between the tags of arguments, so a template need not mention `</function>`."""
-    opened = [
-        tag
-        for tag in re.findall(r"<([\w:]+)", writer.opener)
-        if f"</{tag}>" not in writer.opener + writer.closer
-    ]
+    tags = re.findall(r"<([\w:]+)", writer.opener)
+    opened = [tag for tag in tags if f"</{tag}>" not in writer.opener + writer.closer]
     if writer.content != "xml-inline" or not opened:
         return []
     return [replace(writer, closer="".join(f"</{tag}>\n" for tag in reversed(opened)) + writer.closer)]
@@ -158,11 +157,13 @@ def _with_tags_closed(writer: CallWriter) -> list[CallWriter]:
 
 @dataclass(frozen=True)
 class ResponseTemplate:
+    """What a response template declares of a model's reasoning, text and calls."""
+
     reasoning: tuple[str, str] = "", ""
     """The texts that open and close it."""
     openers: Sequence[str] = ()
     closers: Sequence[str] = ()
-    """Of the answer's text."""
+    """The openers and closers are those of the answer's text."""
     has_calls: bool = False
     writers: Sequence[CallWriter] = ()
     """There are none if it describes calls in a way that infc cannot follow."""
@@ -170,7 +171,7 @@ class ResponseTemplate:
 
 
 def read_response_template(template: Any, sample: str) -> ResponseTemplate:
-    """`sample` is a turn with a call, as the chat template writes it."""
+    """Reads as much of it as can be used. `sample` is a turn with a call, as the chat template writes it."""
     found = ResponseTemplate()
     try:
         fields = template["fields"] if template else {}
@@ -203,7 +204,7 @@ KNOWN_WRITERS = (
     (CallWriter("<|tool_call|>", "<|/tool_call|>", is_list=True),),
     (CallWriter("<|tool_call|>", "", is_list=True), CallWriter("<tool_call>", "", is_list=True)),
 )
-"""The forms of LFM2, Phi-4 and Granite 3, whose templates list tools and write no calls.
+"""The formats of LFM2, Phi-4 and Granite 3, whose templates list tools and write no calls.
 
 The first writer of each has the markers that show it. Granite 3.1 also writes its marker without the bars.
 """

@@ -1,24 +1,21 @@
-"""What a request demands of its answer's text, as the right side of a rule in llguidance's Lark."""
+"""Turns a request's JSON schema, regex, choice or grammar into the right side of a rule in llguidance's Lark."""
 
 import re
-from typing import TYPE_CHECKING
 
 from infc.errors import RequestError
 from infc.runtime.chat.grammar.lark import quoted
 from infc.runtime.chat.grammar.value_rules import INDENTED, json_rule
-
-if TYPE_CHECKING:
-    from infc.runtime.requests.request import Request
+from infc.runtime.requests.request import Request
 
 _LITERALS = re.compile(r"""(?://|#).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])++/?""")
 """Lark's comments, strings and regular expressions."""
 _GBNF_PARTS = re.compile(r"""#.*|"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|\.|[*+?}]\s*+\)""")
 """GBNF's comments, strings and classes, which stay as they are, then a dot, and a repetition that ends a group."""
-_MOST_RULES = 1000
+_MAX_RULES = 1000
 """The time to read GBNF grows with the square of its rules."""
 
 
-def text_rule(request: "Request") -> str:
+def text_rule(request: Request) -> str:
     from llguidance import regex_to_lark
 
     if (schema := request.json_schema) is not None:
@@ -45,10 +42,10 @@ def _as_lark(grammar: str) -> str:
                 f"A grammar's rules cannot have {found[1]}. Use suffix, or the request's own fields."
             )
         return grammar
-    if grammar.count("::=") > _MOST_RULES:
-        raise RequestError(f"The grammar has over {_MOST_RULES:,} rules. Shorten it.")
+    if grammar.count("::=") > _MAX_RULES:
+        raise RequestError(f"The grammar has over {_MAX_RULES:,} rules. Shorten it.")
     try:
-        lark = gbnf_to_lark(_GBNF_PARTS.sub(_respelled, grammar))
+        lark = gbnf_to_lark(_GBNF_PARTS.sub(_rewrite_gbnf_part, grammar))
     except Exception as error:
         raise RequestError(
             f"The grammar is neither GBNF with a root rule nor Lark with a start rule: {str(error)[:200]}."
@@ -59,8 +56,8 @@ def _as_lark(grammar: str) -> str:
     return re.sub(r"(?m)^start:", "start: INFC_ROOT\nINFC_ROOT:", lark)
 
 
-def _respelled(found: re.Match[str]) -> str:
-    """llguidance would keep the dot from line breaks, and drop the brackets of `([0-9]+)?`."""
+def _rewrite_gbnf_part(found: re.Match[str]) -> str:
+    """Works around llguidance, which would keep the dot from line breaks, and drop the brackets of `([0-9]+)?`."""
     part = found[0]
     if part == ".":
         return r'([^\n] | "\n")'

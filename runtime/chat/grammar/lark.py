@@ -6,25 +6,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from infc.errors import RequestError
-from infc.runtime.chat.formats.markup import (
-    CONTROL,
-    END,
-    ID,
-    INDEX,
-    KEY,
-    MOST_SPACES,
-    SPACE,
-    TEXT,
-    id_pattern,
-    token_of,
-)
+from infc.runtime.chat.formats import markup
+from infc.runtime.chat.formats.markup import CONTROL, END, ID, INDEX, KEY, SPACE, TEXT, id_pattern, token_of
 
 ANY = "/(?s:.*)/"
 ANY_BYTES = r"(~/[^\s\S]/)"
 """For use under `~`. There `ANY` would leave invalid UTF-8, which llguidance rules out only by a long search."""
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 """Otherwise a fixed text is allowed in only one spelling, which may hold a control token."""
-_LONGEST_GRAMMAR = 200_000
+_MAX_GRAMMAR_LENGTH = 200_000
 _SLOTS = f"[{ID}{INDEX}{KEY}{SPACE}{TEXT}]"
 _LEXEMES = re.compile(rf'(?s){CONTROL.pattern}|"\w+"|\w+|\s+|.')
 _RUNS = re.compile(f"{CONTROL.pattern}|{_SLOTS}|(?:(?!{_SLOTS})[^\ud800-\udfff])+")
@@ -44,11 +34,6 @@ class MatcherVocabulary:
         return []
 
 
-def check_length(characters: int) -> None:
-    if characters > _LONGEST_GRAMMAR:
-        raise RequestError(f"The schemas to enforce are over {_LONGEST_GRAMMAR:,} characters. Shorten them.")
-
-
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
@@ -58,40 +43,43 @@ def containing(expression: str) -> str:
 
 
 @lru_cache(1024)
-def _spelled(text: str, key: str, lexemes: re.Pattern[str]) -> str:
+def _to_lark(text: str, key: str, lexemes: re.Pattern[str]) -> str:
     text = re.sub(f"{SPACE}+", SPACE, text.replace(END, ""))
     slots = {SPACE: "SPACE?", INDEX: "/[0-9]{1,6}/", KEY: key, TEXT: "LATER_TEXT"}
 
-    def spell(part: re.Match[str]) -> str:
+    def convert(part: re.Match[str]) -> str:
         if CONTROL.match(part[0]):
             return f"<[{token_of(part[0])}]>"
         return (
             f"/{id_pattern(text[part.end() :])}/" if part[0] == ID else slots.get(part[0]) or quoted(part[0])
         )
 
-    return " ".join(map(spell, lexemes.finditer(text)))
+    return " ".join(map(convert, lexemes.finditer(text)))
 
 
 def expression(text: str, key: str = "") -> str:
     """A text with no control token, for use in a terminal."""
-    return _spelled(text, key, _RUNS)
+    return _to_lark(text, key, _RUNS)
 
 
 class LarkBuilder:
-    """Equal rules get one name. Its methods take texts in the notation of markup.py, with the tool's name put in."""
+    """Builds one grammar, in which equal rules share a name. It takes texts in the notation of markup.py."""
 
     def __init__(self, joins_lexemes: bool = False) -> None:
         """llguidance's lexer keeps to the longest lexeme that still fits, and never goes back. So a fixed text is cut
         where JSON would be, to be told from a JSON answer. Beside a regular expression, it is better left whole."""
         self._joins_lexemes = joins_lexemes
-        self.lines = [rf"SPACE: /[ \t\r\n]{{1,{MOST_SPACES}}}/"]
+        self.lines = [rf"SPACE: /[ \t\r\n]{{1,{markup.MAX_SPACES}}}/"]
         self._names: dict[tuple[str, str], str] = {}
         self._length = self._declared = 0
 
     def count(self, characters: int) -> None:
-        """A reference can bring in the same schema many times, so the limit is checked on the way."""
+        """Adds to the grammar's length. References can repeat a schema, so the limit is checked on the way."""
         self._length += characters
-        check_length(self._length)
+        if self._length > _MAX_GRAMMAR_LENGTH:
+            raise RequestError(
+                f"The schemas to enforce are over {_MAX_GRAMMAR_LENGTH:,} characters. Shorten them."
+            )
 
     def declare(self) -> str:
         """The name of a rule that is defined later, as it refers to itself."""
@@ -120,14 +108,11 @@ class LarkBuilder:
 
     def sequence(self, text: str, key: str = "") -> str:
         """The text, for use in a rule. `key` is the terminal for an argument's name."""
-        return _spelled(text, key, _RUNS if self._joins_lexemes else _LEXEMES)
+        return _to_lark(text, key, _RUNS if self._joins_lexemes else _LEXEMES)
 
     def up_to(self, value: str, ending: str, key: str = "") -> str:
         """A terminal's text, as far as the first place where `ending` follows it."""
-        cut = found.start() if (found := CONTROL.search(ending)) else len(ending)
-        body = f"({value}) {expression(ending[:cut], key)}"
-        return (
-            f"{self.terminal(body)} {self.sequence(ending[cut:], key)}"
-            if found
-            else self._named("lazy", body)
-        )
+        if not (found := CONTROL.search(ending)):
+            return self._named("lazy", f"({value}) {expression(ending, key)}")
+        body = f"({value}) {expression(ending[: found.start()], key)}"
+        return f"{self.terminal(body)} {self.sequence(ending[found.start() :], key)}"

@@ -6,11 +6,17 @@ from typing import Any
 
 from infc.errors import RequestError
 from infc.runtime.chat.formats.markup import CONTROL
-from infc.runtime.chat.formats.output import ValueSyntax
+from infc.runtime.chat.formats.output import AFTER_STRING, ValueSyntax
 from infc.runtime.chat.grammar.lark import ANY, LarkBuilder, containing, quoted
 from infc.runtime.chat.grammar.value_rules import json_rule, text_terminal
-from infc.runtime.chat.parsing.literals import AFTER_STRING
-from infc.runtime.chat.schemas.lookup import kind_of, properties_of, referred
+from infc.runtime.chat.schemas.lookup import (
+    enum_of,
+    integer_at,
+    is_of_type,
+    properties_of,
+    required_of,
+    resolve_ref,
+)
 from infc.runtime.requests.conversation import Json
 
 _BARE_KEY = r"""[^\s:,{}\[\]"']([^\n:,{}\[\]]*[^\s:,{}\[\]])?"""
@@ -27,8 +33,8 @@ _UNENFORCED = {
     *("minProperties", "maxProperties", "patternProperties", "propertyNames", "unevaluatedProperties"),
     *("dependencies", "dependentRequired", "dependentSchemas"),
 }
-_DEMANDS = _UNENFORCED.union({"type", "enum", "const", "anyOf", "$ref"}, *_KEYWORDS.values())
-_DEEPEST, _LONGEST_COUNTED = 64, 1000
+_CONSTRAINTS = _UNENFORCED.union({"type", "enum", "const", "anyOf", "$ref"}, *_KEYWORDS.values())
+_MAX_DEPTH, _MAX_COUNTED_ITEMS = 64, 1000
 _ESCAPE = r"""\\(["'\\bfnrt]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5})"""
 _WORDS = {True: '("true" | "True")', False: '("false" | "False")', None: '("null" | "None")'}
 """Templates write Python's words in earlier calls."""
@@ -68,11 +74,8 @@ class LiteralRules:
         return rules.terminal(f"{quoted(opener)} ((({text}) {quoted(closer)}) & ~{ended})")
 
     def key(self, name: str) -> str:
-        return (
-            quoted(name)
-            if self.syntax.has_bare_keys and re.fullmatch(_BARE_KEY, name)
-            else self.constant(name)
-        )
+        is_bare = self.syntax.has_bare_keys and re.fullmatch(_BARE_KEY, name)
+        return quoted(name) if is_bare else self.constant(name)
 
     def constant(self, value: Any) -> str:
         match value:
@@ -86,7 +89,7 @@ class LiteralRules:
                 names = sorted(value, key=str.lower) if self.syntax.quotes else value
                 members = (f"{self.key(name)} COLON {self.constant(value[name])}" for name in names)
                 return f'"{{" {" COMMA ".join(members)} "}}"'
-        return _WORDS[value] if value is None or isinstance(value, bool) else quoted(json.dumps(value))
+        return _WORDS[value] if isinstance(value, bool | None) else quoted(json.dumps(value))
 
 
 class SchemaRules:
@@ -97,47 +100,45 @@ class SchemaRules:
         self._rules = literals.rules
         self._references: dict[str, str] = {}
 
-    def rule(self, schema: Any) -> str:
-        return self._value(schema, 0)
-
-    def _cannot(self, what: str) -> None:
+    def _unsupported(self, what: str) -> None:
+        """Refuses a strict tool. For any other, the rule just allows more."""
         if self._exact:
             raise RequestError(
                 f"This model does not write a tool's arguments as JSON, so a strict one cannot have {what}. "
                 "Leave that out, or leave out strict."
             )
 
-    def _value(self, schema: Any, depth: int) -> str:
-        if schema is False or depth > _DEEPEST:
-            self._cannot("a schema of false" if schema is False else "references this deep")
-        if not isinstance(schema, dict) or depth > _DEEPEST or not schema.keys() & _DEMANDS:
+    def rule(self, schema: Any, depth: int = 0) -> str:
+        if schema is False or depth > _MAX_DEPTH:
+            self._unsupported("a schema of false" if schema is False else "references this deep")
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or not schema.keys() & _CONSTRAINTS:
             return "any_value"
-        if schema.keys() & _DEMANDS == {"$ref"}:
+        if schema.keys() & _CONSTRAINTS == {"$ref"}:
             return self._reference(str(schema["$ref"]), depth)
         if (branches := self._branches(schema)) is not None:
-            return self._rules.rule(*(self._value(each, depth + 1) for each in branches))
+            return self._rules.rule(*(self.rule(each, depth + 1) for each in branches))
         if unenforced := [name for name in schema if name in _UNENFORCED and schema[name] is not False]:
-            self._cannot(unenforced[0])
-        kinds = schema.get("type", list(_KEYWORDS))
-        kinds = kinds if isinstance(kinds, list) else [kinds]
-        if isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-            options = [self._literals.constant(each) for each in choices if _is_of(each, kinds)]
+            self._unsupported(unenforced[0])
+        types = schema.get("type", list(_KEYWORDS))
+        types = types if isinstance(types, list) else [types]
+        if (choices := enum_of(schema)) is not None:
+            options = [self._literals.constant(each) for each in choices if is_of_type(each, types)]
         else:
-            options = [self._of_kind(kind, schema, depth + 1) for kind in kinds]
+            options = [self._of_type(kind, schema, depth + 1) for kind in types]
         if not options:
-            self._cannot("a schema that no value fits")
+            self._unsupported("a schema that no value fits")
         return self._rules.rule(*options) if options else "any_value"
 
     def _reference(self, reference: str, depth: int) -> str:
         if reference not in self._references:
             # Its name comes first, as the schema may refer to itself.
             name = self._references[reference] = self._rules.declare()
-            self._rules.define(name, self._value(self._target(reference), depth + 1))
+            self._rules.define(name, self.rule(self._target(reference), depth + 1))
         return self._references[reference]
 
     def _target(self, reference: Any) -> Any:
-        if (target := referred(reference, self._root)) is None:
-            self._cannot("a $ref that leads outside its schema")
+        if (target := resolve_ref(reference, self._root)) is None:
+            self._unsupported("a $ref that leads outside its schema")
         return target
 
     def _branches(self, schema: Json) -> list[Json] | None:
@@ -149,16 +150,18 @@ class SchemaRules:
             is_choice = keyword == "anyOf" or (keyword == "oneOf" and not self._exact)
             if not (isinstance(branches, list) and branches and (is_choice or len(branches) == 1)):
                 continue
-            beside = {name: value for name, value in schema.items() if name in _DEMANDS and name != keyword}
+            beside = {
+                name: value for name, value in schema.items() if name in _CONSTRAINTS and name != keyword
+            }
             # Each branch has a copy, so the limit is checked on the way.
             self._rules.count(len(branches) * len(json.dumps(beside)))
             branches = [each if isinstance(each, dict) else {} for each in branches if each is not False]
             if any(each.get(name, value) != value for each in branches for name, value in beside.items()):
-                self._cannot(f"one keyword both in and beside {keyword}")
+                self._unsupported(f"one keyword both in and beside {keyword}")
             return [each | beside for each in branches] or None
         return None
 
-    def _of_kind(self, kind: Any, schema: Json, depth: int) -> str:
+    def _of_type(self, kind: Any, schema: Json, depth: int) -> str:
         match kind:
             case "object":
                 return self._object(schema, depth)
@@ -174,18 +177,17 @@ class SchemaRules:
         return json_rule({"type": kind, **bounds}, self._exact)
 
     def _object(self, schema: Json, depth: int) -> str:
-        others, required = schema.get("additionalProperties", True), schema.get("required")
-        required = list(map(str, required)) if isinstance(required, list) else []
+        others, required = schema.get("additionalProperties", True), required_of(schema)
         properties = dict.fromkeys(required, others) | properties_of(schema)
         if not properties and others is not False and (others is not True or "properties" not in schema):
-            member = self._rules.rule(f"any_key COLON {self._value(others, depth)}")
+            member = self._rules.rule(f"any_key COLON {self.rule(others, depth)}")
             return f'"{{" ({member} (COMMA {member})*)? "}}"'
         # From the last property back: how the members go on after an earlier one, and how they can begin.
         rest, first, may_be_empty = "", "", True
         for name in reversed(sorted(properties, key=str.lower) if self._is_sorted else list(properties)):
             if properties[name] is False and name not in required:
                 continue
-            member = f"{self._literals.key(name)} COLON {self._value(properties[name], depth)}"
+            member = f"{self._literals.key(name)} COLON {self.rule(properties[name], depth)}"
             if name in required:
                 first, may_be_empty = "", False
             first = self._rules.rule(f"{member} {rest}" + f" | {first}" * bool(first))
@@ -197,27 +199,21 @@ class SchemaRules:
         fixed = fixed if isinstance(fixed, list) else []
         if isinstance(others, list):
             fixed, others = others, schema.get("additionalItems", True)
-        least, most = schema.get("minItems"), schema.get("maxItems")
-        least, most = least if isinstance(least, int) else 0, most if isinstance(most, int) else None
+        low, high = integer_at(schema, "minItems") or 0, integer_at(schema, "maxItems")
         if others is False:
-            most = len(fixed) if most is None else min(most, len(fixed))
-        if not 0 <= least <= (_LONGEST_COUNTED if most is None else min(most, _LONGEST_COUNTED)):
-            self._cannot("this minItems")
+            high = len(fixed) if high is None else min(high, len(fixed))
+        if not 0 <= low <= (_MAX_COUNTED_ITEMS if high is None else min(high, _MAX_COUNTED_ITEMS)):
+            self._unsupported("this minItems")
             return "any_array"
-        if most == 0:
+        if high == 0:
             return '"[" "]"'
-        items = [self._value(each, depth) for each in fixed[:most]]
+        items = [self.rule(each, depth) for each in fixed[:high]]
         tail = ""
-        if most is None or most > len(items):
-            item = self._value(others, depth)
+        if high is None or high > len(items):
+            item = self.rule(others, depth)
             items = items or [item]
-            upper = "" if most is None else min(most, _LONGEST_COUNTED + len(items)) - len(items)
-            tail = "" if upper == 0 else f"(COMMA {item}){{{max(least - len(items), 0)},{upper}}}"
+            upper = "" if high is None else min(high, _MAX_COUNTED_ITEMS + len(items)) - len(items)
+            tail = "" if upper == 0 else f"(COMMA {item}){{{max(low - len(items), 0)},{upper}}}"
         for index in reversed(range(len(items))):
-            tail = self._rules.rule(f"{'COMMA' * bool(index)} {items[index]} {tail}") + "?" * (index >= least)
+            tail = self._rules.rule(f"{'COMMA' * bool(index)} {items[index]} {tail}") + "?" * (index >= low)
         return f'"[" {tail} "]"'
-
-
-def _is_of(value: Any, kinds: list[Any]) -> bool:
-    kind = kind_of(value)
-    return kind in kinds or (kind == "integer" and "number" in kinds)

@@ -5,25 +5,25 @@ from typing import Any
 
 from infc.errors import RequestError
 from infc.runtime.chat.grammar.lark import ANY, LarkBuilder, quoted
-from infc.runtime.chat.schemas.lookup import kinds_of, referred
+from infc.runtime.chat.schemas.lookup import enum_of, integer_at, resolve_ref, types_of
 from infc.runtime.chat.schemas.regexes import whole_match
 from infc.runtime.chat.schemas.string_formats import format_pattern
 from infc.runtime.requests.conversation import Json
 
 INDENTED = {"whitespace_pattern": r"[ \n\t]{1,24}"}
-"""Enough to indent, and too little for a model to get lost in."""
+"""White space that is enough to indent, and too little for a model to get lost in."""
 INDENTED_CALL = {"whitespace_pattern": r"[ \n\t]{1,64}"}
 """A template may indent by four spaces, inside a list of calls."""
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-"""As templates write earlier calls, so that a call is a cache hit in the next turn."""
+"""The spacing with which templates write earlier calls, so that a call is a cache hit in the next turn."""
 _ONLY_FOR_JSON = "allOf", "oneOf", "not"
 _NAMED_SCHEMAS = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
 _NOT_SCHEMAS = "const", "enum", "default", "examples"
-_DEEPEST_REFERENCE = 8
+_MAX_REFERENCE_DEPTH = 8
 
 
 def _with_plain_patterns(schema: Any) -> Any:
-    """llguidance takes anchors only at the ends of a pattern."""
+    """The schema with each `pattern` rewritten for llguidance, which takes anchors only at the ends of one."""
     if not isinstance(schema, dict):
         return list(map(_with_plain_patterns, schema)) if isinstance(schema, list) else schema
 
@@ -63,37 +63,32 @@ class BareStringRules:
         self._rules, self._root, self._exact, self._is_typed = rules, root, exact, is_typed
 
     def terminal(self, schema: Any, depth: int = 0) -> str:
-        if not isinstance(schema, dict) or depth > _DEEPEST_REFERENCE:
+        if not isinstance(schema, dict) or depth > _MAX_REFERENCE_DEPTH:
             return ANY
         self._rules.count(len(json.dumps(schema)) // 4)
         limits, rule = text_terminal(schema, self._exact), self._apart_from_limits(schema, depth)
         if limits == ANY:
             return rule
-        nulls = ' | "null" | "None"' * ("null" in kinds_of(schema, self._root) and not self._is_typed)
+        nulls = ' | "null" | "None"' * ("null" in types_of(schema, self._root) and not self._is_typed)
         return f"({rule}) & (({limits}){nulls})"
 
     def _apart_from_limits(self, schema: Json, depth: int) -> str:
         if "$ref" in schema:
-            return self.terminal(referred(schema["$ref"], self._root), depth + 1)
-        if (
-            isinstance(choices := [schema["const"]] if "const" in schema else schema.get("enum"), list)
-            and choices
-        ):
+            return self.terminal(resolve_ref(schema["$ref"], self._root), depth + 1)
+        if choices := enum_of(schema):
             texts = [each for each in choices if isinstance(each, str)]
-            others = (
-                [] if self._is_typed and texts else [each for each in choices if not isinstance(each, str)]
-            )
+            others = [each for each in choices if not (isinstance(each, str) or (self._is_typed and texts))]
             return " | ".join(map(quoted, [*texts, *map(json.dumps, others), *["None"] * (None in others)]))
         if schema.get("type") == "null":
             return '"null" | "None"'
         if isinstance(branches := schema.get("anyOf"), list) and branches and depth < 2:
             if self._is_typed:
                 branches = [
-                    each for each in branches if "string" in (kinds_of(each, self._root) or {"string"})
+                    each for each in branches if "string" in (types_of(each, self._root) or {"string"})
                 ]
             return " | ".join(f"({self.terminal(each, depth + 1)})" for each in branches) or ANY
-        kinds = {"string"} if self._is_typed else kinds_of(schema, self._root)
-        if self._exact and (kinds - {"string", "null"} or schema.keys() & {*_ONLY_FOR_JSON, "anyOf"}):
+        types = {"string"} if self._is_typed else types_of(schema, self._root)
+        if self._exact and (types - {"string", "null"} or schema.keys() & {*_ONLY_FOR_JSON, "anyOf"}):
             raise RequestError(
                 "This model writes a tool's strings bare, so a strict one cannot have allOf or oneOf, or "
                 "share its place with numbers or objects. Leave that out, or leave out strict."
@@ -102,16 +97,13 @@ class BareStringRules:
 
 
 def text_terminal(schema: Json, exact: bool) -> str:
-    """For a string with nothing escaped, of the schema's length, pattern and format."""
+    """A terminal for a string with nothing escaped, of the schema's length, pattern and format."""
     from llguidance import regex_to_lark
 
-    least, most, pattern = (schema.get(name) for name in ("minLength", "maxLength", "pattern"))
-    rules = []
-    if isinstance(least, int) or isinstance(most, int):
-        rules.append(
-            f"/(?s:.{{{least if isinstance(least, int) else 0},{most if isinstance(most, int) else ''}}})/"
-        )
-    if isinstance(pattern, str):
+    low, high, rules = integer_at(schema, "minLength"), integer_at(schema, "maxLength"), []
+    if (low, high) != (None, None):
+        rules.append(f"/(?s:.{{{low or 0},{'' if high is None else high}}})/")
+    if isinstance(pattern := schema.get("pattern"), str):
         rules.append(f"/{regex_to_lark(whole_match(pattern), 'dw')}/")
     if known := format_pattern(schema):
         rules.append(f"/{known}/")

@@ -7,25 +7,24 @@ from functools import lru_cache
 import regex
 
 from infc.runtime.chat.formats.markup import END, SPACES, to_regex, without_controls
-from infc.runtime.chat.formats.output import ValueSyntax
+from infc.runtime.chat.formats.output import AFTER_STRING, ValueSyntax
 from infc.runtime.chat.parsing.scanner import ParserInput, ParserStep
 
 Write = Callable[[str], object]
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 """Templates write earlier calls with these, and so models do."""
-AFTER_STRING = r"[,:}\])]"
-"""A quote that is plain text, and cannot be escaped, ends a string only before one of these."""
+
 
 _NOT_SPACE, _PUNCTUATION = regex.compile(f"[^{SPACES}]"), regex.compile(r"[{}\[\]:,]")
-_END_OF_WORD, _END_OF_SCALAR = regex.compile(r"[{}\[\]:,]"), regex.compile(r"[^\w.+-]")
+_END_OF_SCALAR = regex.compile(r"[^\w.+-]")
 _COLON, _QUOTE = regex.compile(":"), regex.compile("[\"']")
 _STOPS = {quote: regex.compile(rf"[\\{quote}]") for quote in "\"'"}
 _ESCAPE = regex.compile(r"\\(?:x(?<code>[0-9a-fA-F]{2})|U(?<code>000[0-9a-fA-F]{5})|[^xU])")
-_LETTER = regex.compile("(?s:.)")
+_CHARACTER = regex.compile("(?s:.)")
 
 
 def escaped(text: str) -> str:
-    """As it is written inside a JSON string."""
+    """The text as it is written inside a JSON string."""
     return json.dumps(without_controls(text), ensure_ascii=False)[1:-1]
 
 
@@ -48,7 +47,7 @@ def read_literal(source: ParserInput, syntax: ValueSyntax, write: Write) -> Pars
             yield from _escaped_string(source, quote[0], write)
         else:
             parts: list[str] = []
-            yield from source.until(_END_OF_WORD if depth else _END_OF_SCALAR, parts.append)
+            yield from source.until(_PUNCTUATION if depth else _END_OF_SCALAR, parts.append)
             word = "".join(parts).strip(SPACES)
             is_key = depth and (yield from source.take(_COLON))
             write(f'"{escaped(word)}": ' if is_key else PYTHON_WORDS.get(word, word))
@@ -68,7 +67,7 @@ def _escaped_string(source: ParserInput, quote: str, write: Write) -> ParserStep
     while True:
         yield from source.until(_STOPS[quote], lambda text: write(escaped(text)))
         if not (escape := (yield from source.take(_ESCAPE))):
-            yield from source.take(_LETTER)
+            yield from source.take(_CHARACTER)
             write('"')
             return
         if escape["code"]:
@@ -78,7 +77,7 @@ def _escaped_string(source: ParserInput, quote: str, write: Write) -> ParserStep
 
 
 def as_json(text: str, syntax: ValueSyntax) -> str:
-    """Raises ValueError unless the text is one whole value."""
+    """Converts a whole text to JSON. It raises ValueError unless that is one whole value."""
     source, parts = ParserInput(text.rstrip(SPACES) + END), list[str]()
 
     def read() -> ParserStep[None]:

@@ -8,20 +8,18 @@ from regex import Match, Pattern
 
 from infc.runtime.chat.formats.markup import SPACES
 
-_MOST_HELD_SPACES, _LONGEST_MATCH = 256, 1024
+_MAX_HELD_SPACES, _MAX_MATCH_LENGTH = 256, 1024
 _Result = TypeVar("_Result")
 ParserStep = Generator[None, None, _Result]
 """A step of a parser, which yields whenever it needs more text."""
 
 
 class StringScanner:
-    """For fixed texts."""
+    """Finds fixed texts, such as stop strings. It holds back what may be the start of one."""
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = tuple(markers)
-        self._starts = re.compile(
-            "|".join(re.escape(letter) for letter in {each[0] for each in self._markers})
-        )
+        self._starts = re.compile("|".join({re.escape(each[0]) for each in self._markers}))
         self.held = ""
 
     def feed(self, piece: str, last: bool = False) -> tuple[str, str | None, str]:
@@ -45,12 +43,12 @@ def _earliest(pattern: Pattern[str], text: str, first: int) -> Match[str] | None
     found = pattern.search(text, first, partial=True)
     if not found or found.partial:
         return found
-    earlier = range(max(first, len(text) - _LONGEST_MATCH), found.start())
+    earlier = range(max(first, len(text) - _MAX_MATCH_LENGTH), found.start())
     return next(filter(None, (pattern.match(text, place, partial=True) for place in earlier)), found)
 
 
 class PatternScanner:
-    """White space is held back too, so that what comes before a marker comes out with it."""
+    """Finds matches of a pattern. It holds back white space too, so that this comes out with the next match."""
 
     def __init__(self, pattern: Pattern[str]) -> None:
         self.pattern = pattern
@@ -62,7 +60,7 @@ class PatternScanner:
         return bool(self.pattern.search(self._text + piece, 1))
 
     def reject(self, found: Match[str]) -> tuple[str, str]:
-        """Parts the last match into its first character, which is then past, and a text to be fed again."""
+        """Splits the last match into its first character, which is then past, and a text to be fed again."""
         self._text = found[0][0]
         return found[0][0], found[0][1:]
 
@@ -75,7 +73,7 @@ class PatternScanner:
             return text[1 : found.start()], found, text[found.end() :]
         end = found.start() if found else len(text)
         if not last:
-            end = max(1, end - _MOST_HELD_SPACES, len(text[:end].rstrip(SPACES)))
+            end = max(1, end - _MAX_HELD_SPACES, len(text[:end].rstrip(SPACES)))
         self._text = text[end - 1 :]
         return text[1:end], None, ""
 

@@ -11,7 +11,7 @@ from typing import Any
 import regex
 from pydantic_core import from_json
 
-from infc.runtime.chat.formats.markup import END, KEY, NAME, SPACE, SPACES, to_regex, without_controls
+from infc.runtime.chat.formats.markup import END, KEY, NAME, SPACE, SPACES, any_of, to_regex, without_controls
 from infc.runtime.chat.formats.output import (
     StringEncoding,
     TaggedArguments,
@@ -21,35 +21,38 @@ from infc.runtime.chat.formats.output import (
 )
 from infc.runtime.chat.parsing.literals import PYTHON_WORDS, as_json, escaped, read_literal
 from infc.runtime.chat.parsing.scanner import ParserInput, ParserStep
-from infc.runtime.chat.rendering.escaping import any_of
-from infc.runtime.chat.schemas.lookup import kind_of, kinds_of, properties_of
+from infc.runtime.chat.schemas.lookup import is_of_type, properties_of, types_of
 from infc.runtime.requests.conversation import CallDelta, Json
 
 _ANY_SPACE = f"[{SPACES}]*"
 _CDATA = regex.compile(r"(?s)<!\[CDATA\[(.*)\]\]>")
 
 
-class _Patterns:
-    """What the parser looks for, in one form and for one set of tools."""
+class _CallPatterns:
+    """What the parser looks for, in one format and for one set of tools."""
 
-    def __init__(self, form: ToolCallFormat, names: tuple[str, ...]) -> None:
-        known, tags = f"(?<name>{any_of(names)})", form.arguments
-        self._key = tags.key_pattern if isinstance(tags, TaggedArguments) else ""
-        leads = *form.starts, *form.exits.more, *(more.removeprefix(NAME) for more in form.empty.more)
-        heads = self._any(*(head.removeprefix(NAME) for head in form.heads))
+    def __init__(self, format: ToolCallFormat, names: tuple[str, ...]) -> None:
+        known, tags = f"(?<name>{any_of(names)})", format.arguments
+        self._key_pattern = format.key_pattern
+        leads = (
+            *format.starts,
+            *format.suffixes.more,
+            *(more.removeprefix(NAME) for more in format.empty.more),
+        )
+        heads = self._any(*(head.removeprefix(NAME) for head in format.heads))
         first = self._any(KEY + tags.after_key if isinstance(tags, TaggedArguments) else SPACE + "{")
-        empty = self._any(*(exit.sign.removeprefix(NAME) for exit in form.empty.each()))
-        name = known * form.heads[0].startswith(NAME)
+        empty = self._any(*(suffix.delimiter.removeprefix(NAME) for suffix in format.empty.each()))
+        name = known * format.heads[0].startswith(NAME)
         self.header = regex.compile(
             f"{_ANY_SPACE}{self._any(*leads)}{name}(?:{heads}(?={first})|(?<empty>(?={empty})))"
         )
         """It reaches from the last call's arguments, or the start, up to the next call's."""
         self.before_text = regex.compile(
-            f"{_ANY_SPACE}{self._any(*form.before_later_text)}(?=[^{SPACES}\ud800-\udfff])"
+            f"{_ANY_SPACE}{self._any(*format.before_later_text)}(?=[^{SPACES}\ud800-\udfff])"
         )
         self.late_name = None
         if not name:
-            parts = (exit.partition(NAME) for exit in (*form.exits.more, *form.exits.ends))
+            parts = (suffix.partition(NAME) for suffix in (*format.suffixes.more, *format.suffixes.ends))
             # Only a character that must follow the name tells it from the beginning of a longer one.
             named = "|".join(
                 self._any(before) + known + self._any(after[: 1 + after.startswith(SPACE)])
@@ -57,62 +60,60 @@ class _Patterns:
             )
             self.late_name = regex.compile(f"(?={_ANY_SPACE}(?:{named}))")
         if isinstance(tags, TaggedArguments):
-            self._after_value = self._any(tags.next_argument, *(exit.sign for exit in form.exits.each()))
-            self.key = regex.compile(f"{_ANY_SPACE}({self._key}){self._any(tags.after_key)}")
+            self._after_value = self._any(
+                tags.next_argument, *(suffix.delimiter for suffix in format.suffixes.each())
+            )
+            self.key = regex.compile(f"{_ANY_SPACE}({self._key_pattern}){self._any(tags.after_key)}")
             self.separator = regex.compile(
                 f"{_ANY_SPACE}(?={self._any(tags.next_argument)}){self._any(tags.separator)}"
             )
-            ways = sorted(filter(None, (tags.string, *tags.literals)), key=lambda way: -len(way.opener))
-            self.openers = [(regex.compile(self._any(way.opener)), way) for way in ways]
+            all_tags = sorted(
+                filter(None, (tags.string, *tags.literals)), key=lambda value_tags: -len(value_tags.opener)
+            )
+            self.openers = [
+                (regex.compile(self._any(value_tags.opener)), value_tags) for value_tags in all_tags
+            ]
 
     def _any(self, *texts: str) -> str:
-        return to_regex(texts, self._key)
+        return to_regex(texts, self._key_pattern)
 
-    def end_of_string(self, way: ValueTags, key: str) -> regex.Pattern[str]:
-        """A closer counts only before the next argument or the call's end. Elsewhere it is part of the value."""
-        closer = self._any(way.closer.replace(KEY, key))
-        return regex.compile(f"{self._any(way.trail)}?{closer}(?={self._after_value})|(?={END})")
+    def end_of_string(self, value_tags: ValueTags, key: str) -> regex.Pattern[str]:
+        """The end of an unquoted string. A closer counts only before the next argument or the call's end."""
+        closer = self._any(value_tags.closer.replace(KEY, key))
+        return regex.compile(f"{self._any(value_tags.trail)}?{closer}(?={self._after_value})|(?={END})")
 
-    def closer(self, way: ValueTags) -> regex.Pattern[str]:
-        return regex.compile(f"{_ANY_SPACE}{self._any(way.closer.rstrip(SPACE))}")
+    def closer(self, value_tags: ValueTags) -> regex.Pattern[str]:
+        return regex.compile(f"{_ANY_SPACE}{self._any(value_tags.closer.rstrip(SPACE))}")
 
 
-_patterns_for = lru_cache(32)(_Patterns)
+_patterns_for = lru_cache(32)(_CallPatterns)
 
 
 class ToolCallParser:
-    """It takes the text from the first call's start, and then `END` if the answer stops by itself."""
+    """Parses the text from the first call's start, which `END` follows if the answer stops by itself."""
 
-    def __init__(self, form: ToolCallFormat, schemas: Mapping[str, Json]) -> None:
-        self._calls = _Calls(form, schemas)
-        self._steps = self._calls.read()
-
-    @property
-    def count(self) -> int:
-        return self._calls.count
-
-    @property
-    def later_text(self) -> str | None:
-        """The start of a text that has begun after the calls. The parser takes no more then."""
-        return self._calls.source.rest if self._calls.has_text else None
+    def __init__(self, format: ToolCallFormat, schemas: Mapping[str, Json]) -> None:
+        self.state = _ParserState(format, schemas)
+        self._steps = self.state.read()
 
     def feed(self, piece: str) -> tuple[CallDelta, ...]:
-        self._calls.source.add(piece)
+        self.state.source.add(piece)
         next(self._steps, None)
-        self._calls.flush()
-        deltas, self._calls.deltas = self._calls.deltas, []
+        self.state.flush()
+        deltas, self.state.deltas = self.state.deltas, []
         return tuple(deltas)
 
 
-class _Calls:
+class _ParserState:
     """The parser's state. It is apart from the generator that refers to it, so that the two make no cycle."""
 
-    def __init__(self, form: ToolCallFormat, schemas: Mapping[str, Json]) -> None:
-        self._form, self._schemas, self._patterns = form, schemas, _patterns_for(form, tuple(schemas))
-        self.source, self.count = ParserInput(), 0
+    def __init__(self, format: ToolCallFormat, schemas: Mapping[str, Json]) -> None:
+        self._format, self._schemas, self._patterns = format, schemas, _patterns_for(format, tuple(schemas))
+        self.source, self.count, self._is_named = ParserInput(), 0, False
         self.deltas: list[CallDelta] = []
         self._written: list[str] = []
-        self._is_named = self.has_text = False
+        self.later_text = ""
+        """The start of a text that has begun after the calls. The parser takes no more then."""
 
     def flush(self) -> None:
         if self._written and self._is_named:
@@ -124,7 +125,7 @@ class _Calls:
         self.count, self._is_named = self.count + 1, True
 
     def read(self) -> ParserStep[None]:
-        source, patterns, arguments = self.source, self._patterns, self._form.arguments
+        source, patterns, arguments = self.source, self._patterns, self._format.arguments
         while header := (yield from source.take(patterns.header)):
             if not patterns.late_name:
                 self._begin(header["name"])
@@ -138,21 +139,22 @@ class _Calls:
                 self._begin(found["name"])
             self.flush()
             self._is_named = False
-        self.has_text = bool((yield from source.take(patterns.before_text)))
+        if (yield from source.take(patterns.before_text)):
+            self.later_text = source.rest
 
     def _read_tags(self, tags: TaggedArguments, schema: Json) -> ParserStep[None]:
         source, patterns, lead = self.source, self._patterns, "{"
         while key := (yield from source.take(patterns.key)):
             self._written.append(f'{lead}"{escaped(name := key[1].rstrip())}": ')
-            for opener, way in patterns.openers:
+            for opener, value_tags in patterns.openers:
                 if not (yield from source.take(opener)):
                     continue
-                if way == tags.string:
-                    kinds = {"string"} if tags.literals else kinds_of(properties_of(schema).get(name), schema)
-                    yield from self._read_bare(tags, way, name, kinds)
+                if value_tags == tags.string:
+                    types = {"string"} if tags.literals else types_of(properties_of(schema).get(name), schema)
+                    yield from self._read_bare(tags, value_tags, name, types)
                 else:
                     yield from read_literal(source, tags.syntax, self._written.append)
-                    yield from source.take(patterns.closer(way))
+                    yield from source.take(patterns.closer(value_tags))
                 break
             if not (yield from source.take(patterns.separator)):
                 break
@@ -160,18 +162,18 @@ class _Calls:
         self._written.append("}")
 
     def _read_bare(
-        self, tags: TaggedArguments, way: ValueTags, key: str, kinds: set[str]
+        self, tags: TaggedArguments, value_tags: ValueTags, key: str, types: set[str]
     ) -> ParserStep[None]:
-        source, write, end = self.source, self._written.append, self._patterns.end_of_string(way, key)
-        yield from source.take(regex.compile(to_regex([way.lead])))
-        if kinds == {"string"} and tags.encoding == "raw":
+        source, write, end = self.source, self._written.append, self._patterns.end_of_string(value_tags, key)
+        yield from source.take(regex.compile(to_regex([value_tags.lead])))
+        if types == {"string"} and tags.encoding == "raw":
             write('"')
             yield from source.until(end, lambda text: write(escaped(text)))
             write('"')
         else:
             parts: list[str] = []
             yield from source.until(end, parts.append)
-            value = _typed(_decoded("".join(parts), tags.encoding), kinds, tags.syntax)
+            value = _typed(_decoded("".join(parts), tags.encoding), types, tags.syntax)
             write(json.dumps(value, ensure_ascii=False))
         yield from source.take(end)
 
@@ -187,17 +189,15 @@ def _decoded(text: str, encoding: StringEncoding) -> str:
     return text
 
 
-def _typed(text: str, kinds: set[str], syntax: ValueSyntax) -> Any:
+def _typed(text: str, types: set[str], syntax: ValueSyntax) -> Any:
     """The value that a bare text stands for. The schema's types decide whether `007` or `30` is a string."""
     text = without_controls(text)
-    if kinds != {"string"}:
+    if types != {"string"}:
         with suppress(ValueError, RecursionError):
             is_nested = not syntax.is_json and text.lstrip().startswith(("[", "{"))
             written = as_json(text, syntax) if is_nested else PYTHON_WORDS.get(text.strip(), text)
             value = from_json(written, allow_inf_nan=False)
             json.dumps(value, allow_nan=False)
-            kind = kind_of(value)
-            fits = "string" not in kinds or kind in kinds or (kind == "integer" and "number" in kinds)
-            if fits and kind != "string":
+            if not isinstance(value, str) and ("string" not in types or is_of_type(value, types)):
                 return value
     return text

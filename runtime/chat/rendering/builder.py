@@ -1,43 +1,35 @@
-"""A request's prompt as tokens: raw, filled in the middle, or through the chat template."""
+"""Turns a request's prompt into tokens: raw, filled in the middle, or through the chat template."""
 
 import logging
 import secrets
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 from infc.errors import PromptTooLong, RequestError
 from infc.runtime.chat.analysis.analyzer import analyze_template
-from infc.runtime.chat.analysis.capabilities import TemplateCapabilities, say
+from infc.runtime.chat.analysis.capabilities import TemplateCapabilities, probe_message
 from infc.runtime.chat.formats.chat_format import ChatFormat
 from infc.runtime.chat.formats.response_template import HERMES
 from infc.runtime.chat.prompt import TokenizedPrompt, reasoning_budget
 from infc.runtime.chat.rendering.checkpoints import CheckpointFinder
 from infc.runtime.chat.rendering.content import ContentReader
 from infc.runtime.chat.rendering.escaping import ControlTokenEscaper
-from infc.runtime.chat.rendering.history import fitted
+from infc.runtime.chat.rendering.history import adapt_messages
 from infc.runtime.chat.rendering.pdf import PdfCache, PdfReader
-from infc.runtime.chat.rendering.tool_schemas import fitted_tools
-from infc.runtime.requests.conversation import ROLES, Json, Message
+from infc.runtime.chat.rendering.tool_schemas import adapt_tools
+from infc.runtime.requests.conversation import ROLES, SYSTEM_ROLES, Json, Message
+from infc.runtime.requests.request import Request
 from infc.tokenizer.codec import TextCodec
 
-if TYPE_CHECKING:
-    from infc.runtime.requests.request import Request
-
 _SLICE = 1 << 16
+_DEEPSEEK = "<\uff5cfim\u2581{}\uff5c>"
 _INFILL = (
     ("<|fim_prefix|>", "prefix", "<|fim_suffix|>", "suffix", "<|fim_middle|>"),
     ("<fim_prefix>", "prefix", "<fim_suffix>", "suffix", "<fim_middle>"),
-    (
-        "<\uff5cfim\u2581begin\uff5c>",
-        "prefix",
-        "<\uff5cfim\u2581hole\uff5c>",
-        "suffix",
-        "<\uff5cfim\u2581end\uff5c>",
-    ),
+    (_DEEPSEEK.format("begin"), "prefix", _DEEPSEEK.format("hole"), "suffix", _DEEPSEEK.format("end")),
     ("\u2581<PRE>", "prefix", "\u2581<SUF>", "suffix", "\u2581<MID>"),
     ("[SUFFIX]", "suffix", "[PREFIX]", "prefix"),
 )
-"""Qwen, StarCoder, DeepSeek, Code Llama and Codestral."""
+"""The layouts of a fill-in-the-middle prompt for Qwen, StarCoder, DeepSeek, Code Llama and Codestral."""
 _INFILL_ENDS = (
     "<|endoftext|>",
     "<|fim_pad|>",
@@ -50,7 +42,7 @@ _INFILL_ENDS = (
 
 def _newest_question(messages: list[Message]) -> Message | None:
     """What the user has just sent, and so can still change. Clients put a result's pictures in a message after it."""
-    match [message for message in messages if message.role not in ("system", "developer")][-2:]:
+    match [message for message in messages if message.role not in SYSTEM_ROLES][-2:]:
         case [Message(role="tool"), _]:
             return None
         case [*_, Message(role="user") as last]:
@@ -59,134 +51,136 @@ def _newest_question(messages: list[Message]) -> Message | None:
 
 
 class PromptBuilder:
-    def __init__(self, codec: TextCodec, finds_landmarks: bool = False) -> None:
-        self._codec, self._finds_landmarks, self._has_said_hermes = codec, finds_landmarks, False
+    """Builds the prompts of one model. It analyses the chat template when the first conversation comes."""
+
+    def __init__(self, codec: TextCodec, finds_checkpoints: bool = False) -> None:
+        self._codec, self._finds_checkpoints, self._has_warned = codec, finds_checkpoints, False
         self._pdfs = PdfCache()
 
     @cached_property
-    def dialect(self) -> ChatFormat:
+    def chat_format(self) -> ChatFormat:
         return analyze_template(self._codec)
 
     @cached_property
-    def _shapes(self) -> dict[bool, TemplateCapabilities]:
-        """By whether a request has tools."""
+    def _capabilities(self) -> dict[bool, TemplateCapabilities]:
+        """The template's capabilities, by whether a request has tools."""
 
         def render(messages: list[Json], tools: list[Json]) -> str:
-            messages, variables = self.dialect.spelled(messages, tools)
+            messages, variables = self.chat_format.template_inputs(messages, tools)
             return self._codec.template.render(messages, variables=variables)
 
-        return {each: TemplateCapabilities(render, each, self.dialect.knows_tools) for each in (False, True)}
+        return {
+            each: TemplateCapabilities(render, each, self.chat_format.knows_tools) for each in (False, True)
+        }
 
     @cached_property
     def _escaper(self) -> ControlTokenEscaper:
-        """DeepSeek's tokenizers do not mark the tokens that begin a turn as special, so the template is asked."""
+        """It also escapes the added tokens between turns, which DeepSeek's tokenizers do not call special."""
         if not self._codec.has_chat_template:
             return ControlTokenEscaper(self._codec)
-        between, tags = self._shapes[False].between_turns, self.dialect.reasoning
+        between, tags = self._capabilities[False].between_turns, self.chat_format.reasoning
         for tag in (tags.opener, tags.closer) if tags else ():
             between = between.replace(tag.strip(), "")
-        added = self._codec.added_tokens
-        return ControlTokenEscaper(
-            self._codec, {text for text in added if text.startswith(("<", "[")) and text in between}
-        )
+        markers = {
+            text for text in self._codec.added_tokens if text.startswith(("<", "[")) and text in between
+        }
+        return ControlTokenEscaper(self._codec, markers)
 
-    def prompt(self, request: "Request", most: int) -> TokenizedPrompt:
-        """A text that is far over `most` tokens is refused without reading it all."""
+    def prompt(self, request: Request, max_tokens: int) -> TokenizedPrompt:
+        """Builds a prompt. A text that is far over `max_tokens` is refused without tokenising it all."""
         if request.messages:
-            return self._chat(request, most)
+            return self._chat(request, max_tokens)
         if not isinstance(request.prompt, str):
             return TokenizedPrompt(list(request.prompt or ()))
-        self._check_length([request.prompt, request.suffix or ""], most)
+        self._check_length([request.prompt, request.suffix or ""], max_tokens)
         if request.suffix:
             return self._infill(request.prompt, request.suffix, request.add_special_tokens is not False)
         return TokenizedPrompt(self._codec.encode(request.prompt, request.add_special_tokens is not False))
 
-    def _check_length(self, texts: list[str], most: int) -> None:
-        if (characters := sum(map(len, texts))) <= max(5 * most, 2 * _SLICE):
+    def _check_length(self, texts: list[str], max_tokens: int) -> None:
+        if (characters := sum(map(len, texts))) <= max(5 * max_tokens, 2 * _SLICE):
             return
         text, tokens = "".join(texts), 0
         for first in range(0, characters, _SLICE):
             # A cut can split a token into a few.
             tokens += len(self._codec.encode(text[first : first + _SLICE], False)) - 16
-            if tokens > most:
+            if tokens > max_tokens:
                 raise PromptTooLong(
                     f"The prompt has {characters:,} characters and over {tokens:,} tokens.",
                     tokens,
-                    most,
+                    max_tokens,
                 )
 
     def _infill(self, prefix: str, suffix: str, add_special_tokens: bool) -> TokenizedPrompt:
         added, escaper = self._codec.added_tokens, self._escaper
-        texts = {"prefix": escaper.hide(prefix), "suffix": escaper.hide(suffix)}
+        texts = {"prefix": escaper.escape(prefix), "suffix": escaper.escape(suffix)}
         for layout in _INFILL:
             if all(part in added or part in texts for part in layout):
                 tokens = escaper.encode("".join(texts.get(part, part) for part in layout), add_special_tokens)
                 return TokenizedPrompt(tokens, tuple(added[end] for end in _INFILL_ENDS if end in added))
         raise RequestError("suffix is not supported by this model, which has no fill-in-the-middle tokens.")
 
-    def _chat(self, request: "Request", most: int) -> TokenizedPrompt:
-        dialect, messages = self.dialect, self._read(request)
+    def _chat(self, request: Request, max_tokens: int) -> TokenizedPrompt:
+        chat_format, messages = self.chat_format, self._read_messages(request)
         contents = [message["content"] for message in messages]
-        self._check_length(contents, most)
-        # A template says how to call a tool only if it lists one.
-        tools = [
-            tool.plain() for tool in [each for each in request.tools if not each.deferred] or request.tools
-        ]
-        tools = self._escaper.hide(tools)
-        # Where there is an example, infc lists the tools itself.
-        if tools and dialect.form and not dialect.example:
-            tools = fitted_tools(tools, self._shapes[True])
-        if (
-            tools
-            and dialect.spelling.writer == HERMES
-            and not dialect.knows_tools
-            and not self._has_said_hermes
-        ):
-            self._has_said_hermes = True
-            logging.getLogger("infc").warning(
-                "The chat template knows nothing of tools, so they are given in the Hermes form."
-            )
+        self._check_length(contents, max_tokens)
+        tools = self._tools(request)
         text = self._render(request, messages, tools, request.continue_final_message)
         if len(text) > sum(map(len, contents)) + 2 * _SLICE:
-            self._check_length([text], most)
+            self._check_length([text], max_tokens)
         asks_for_reasoning = (request.reasoning, request.reasoning_budget) != (None, None)
-        is_read = bool(tools) or request.is_constrained or asks_for_reasoning or dialect.has_channels
+        is_parsed = bool(tools) or request.is_constrained or asks_for_reasoning or chat_format.has_channels
         closing, in_reasoning, may_reason = (
-            self._reasoning_after(text, request, contents[-1]) if is_read else ("", False, False)
+            self._reasoning_after(text, request, contents[-1]) if is_parsed else ("", False, False)
         )
         tokens = self._escaper.encode(text + closing)
-        landmarks: tuple[int, ...] = ()
-        if self._finds_landmarks:
+        checkpoints: tuple[int, ...] = ()
+        if self._finds_checkpoints:
             finder = CheckpointFinder(
                 text, closing, tokens, partial(self._render, request), self._escaper.encode
             )
-            landmarks = finder.find(messages, tools, request.continue_final_message)
-        return TokenizedPrompt(tokens, (), dialect if is_read else None, in_reasoning, may_reason, landmarks)
+            checkpoints = finder.find(messages, tools, request.continue_final_message)
+        return TokenizedPrompt(
+            tokens, (), chat_format if is_parsed else None, in_reasoning, may_reason, checkpoints
+        )
 
-    def _read(self, request: "Request") -> list[Json]:
+    def _tools(self, request: Request) -> list[Json]:
+        """The tools that the prompt lists. If all are deferred it has them all, or it would not say how to call one."""
+        chat_format, listed = self.chat_format, [each for each in request.tools if not each.deferred]
+        if not (tools := self._escaper.escape([each.for_template() for each in listed or request.tools])):
+            return []
+        if chat_format.message_format.writer == HERMES and not (chat_format.knows_tools or self._has_warned):
+            self._has_warned = True
+            logging.getLogger("infc").warning(
+                "The chat template knows nothing of tools, so they are given in the Hermes form."
+            )
+        is_listed_by_template = chat_format.call_format and not chat_format.example
+        return adapt_tools(tools, self._capabilities[True]) if is_listed_by_template else tools
+
+    def _read_messages(self, request: Request) -> list[Json]:
         """The messages with their contents as text."""
         messages, reader = request.messages or [], ContentReader(PdfReader(self._pdfs, request.tenant))
         for role in {message.role for message in messages}.difference(ROLES):
-            self._check_role(role, self._shapes[bool(request.tools)])
+            self._check_role(role, self._capabilities[bool(request.tools)])
         if request.continue_final_message and messages[-1].tool_calls:
             raise RequestError(
                 "The final message has tool calls, so it cannot be continued. Send their results."
             )
         newest = _newest_question(messages)
-        return [message.plain(partial(reader.text, is_new=message is newest)) for message in messages]
+        return [message.for_template(partial(reader.text, is_new=message is newest)) for message in messages]
 
-    def _check_role(self, role: str, shapes: TemplateCapabilities) -> None:
-        """Many templates write any role that they are given, so one of a model's own must be named in its template."""
+    def _check_role(self, role: str, caps: TemplateCapabilities) -> None:
+        """Refuses an unusual role unless the template names it, since many write any role that they are given."""
         source = f"{self._codec.template_source}{self._codec.tool_template_source}"
         is_named = f"'{role}'" in source or f'"{role}"' in source
-        if not (is_named and shapes.written(say("user", "a"), say(role, "b"))):
+        if not (is_named and caps.render_fully(probe_message("user", "a"), probe_message(role, "b"))):
             raise RequestError(
                 f"Invalid request: there is no role {role[:40]!r}. Choose from {', '.join(ROLES)}."
             )
 
     def _with_tags_kept(self, message: Json) -> Json:
-        """Templates cut an answer at the tag that ends reasoning, which is wrong where the answer only mentions it."""
-        tags, text = self.dialect.reasoning, message["content"]
+        """Escapes the closer of reasoning where an answer only mentions it, or templates would cut it there."""
+        tags, text = self.chat_format.reasoning, message["content"]
         if not (tags and message["role"] == "assistant" and tags.closer in text):
             return message
         before, _, after = text.partition(tags.closer)
@@ -195,39 +189,40 @@ class PromptBuilder:
         is_closed = not is_mention or after.startswith("\n\n")
         if (is_closed or text.lstrip().startswith(tags.opener)) and "reasoning" not in message:
             return message
-        return message | {"content": self._escaper.disguise(text, tags.closer)}
+        return message | {"content": self._escaper.escape_tag(text, tags.closer)}
 
-    def _reasoning_after(self, text: str, request: "Request", last: str) -> tuple[str, bool, bool]:
+    def _reasoning_after(self, text: str, request: Request, last: str) -> tuple[str, bool, bool]:
         """What closes reasoning that is open and unwanted, then `in_reasoning` and `may_reason`."""
         is_continued, end = request.continue_final_message, text.rstrip()
-        if not (tags := self.dialect.reasoning):
-            return "", False, self.dialect.has_channels and not is_continued
+        if not (tags := self.chat_format.reasoning):
+            return "", False, self.chat_format.has_channels and not is_continued
         # The spelling of a control token in a message is only text.
-        begun = last if is_continued and self.dialect.marked(tags.closer) == tags.closer else ""
-        if end.endswith(tags.opener + tags.label.rstrip()) or begun.rfind(tags.opener) > begun.rfind(
-            tags.closer
-        ):
+        begun = last if is_continued and self.chat_format.marked(tags.closer) == tags.closer else ""
+        is_opened = end.endswith(tags.opener + tags.label.rstrip())
+        if is_opened or begun.rfind(tags.opener) > begun.rfind(tags.closer):
             if reasoning_budget(request) == 0:
                 return "\n" * text.endswith("\n") + tags.closer + tags.gap, False, False
             return "", True, False
         return "", False, not (is_continued or end.endswith(tags.closer))
 
     def _render(
-        self, request: "Request", messages: list[Json], tools: list[Json], is_continued: bool = False
+        self, request: Request, messages: list[Json], tools: list[Json], is_continued: bool = False
     ) -> str:
-        dialect, budget = self.dialect, reasoning_budget(request)
-        variables = dialect.effort("none" if budget == 0 else None) | request.chat_template_kwargs
+        chat_format, budget = self.chat_format, reasoning_budget(request)
+        variables = chat_format.effort("none" if budget == 0 else None) | request.chat_template_kwargs
         if budget == 0 or request.reasoning is True:
             variables["enable_thinking"] = variables["thinking"] = budget != 0
-        messages, variables = self._escaper.hide([messages, variables])
+        messages, variables = self._escaper.escape([messages, variables])
         earlier = len(messages) - is_continued
         messages[:earlier] = map(self._with_tags_kept, messages[:earlier])
-        messages = fitted(dialect.with_manual(messages, tools), tools, self._shapes[bool(tools)])
+        messages = adapt_messages(
+            chat_format.with_tool_prompt(messages, tools), tools, self._capabilities[bool(tools)]
+        )
         if is_continued:
             messages[-1]["content"] += (cut := secrets.token_hex(16))
-        messages, listed = dialect.spelled(messages, tools)
-        is_asked = not is_continued and request.add_generation_prompt is not False
-        text = self._codec.template.render(messages, is_asked, variables | listed)
+        messages, listed = chat_format.template_inputs(messages, tools)
+        add_generation_prompt = not is_continued and request.add_generation_prompt is not False
+        text = self._codec.template.render(messages, add_generation_prompt, variables | listed)
         if not is_continued:
             return text
         text, found, _ = text.partition(cut)

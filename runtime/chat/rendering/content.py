@@ -1,4 +1,4 @@
-"""Turns the parts of a message's content, in any API's spelling, into the text that the model reads.
+"""Turns the parts of a message's content, in any API's format, into the text that the model reads.
 
 A part that has no text, such as a picture, becomes a note in square brackets that says what was there.
 """
@@ -11,9 +11,11 @@ from urllib.parse import unquote_to_bytes
 
 from infc.errors import RequestError
 from infc.runtime.chat.rendering.pdf import PdfReader, UnreadableFile
+from infc.runtime.requests.json_input import UnknownNameError
 from infc.runtime.requests.text_parts import TEXT_TYPES, joined, whole_characters
 from infc.utils.text import decode_text
 
+_ENCRYPTED_TEXT = "[Encrypted text that this server cannot read.]"
 ENCRYPTED_REASONING = "[Encrypted reasoning that this server cannot read.]"
 _MEDIA = {
     **dict.fromkeys(("image", "image_url", "input_image", "image_embeds", "computer_screenshot"), "image"),
@@ -23,7 +25,7 @@ _MEDIA = {
 _BOOKKEEPING = "cache_control", "prompt_cache_breakpoint"
 _CIPHERTEXT = re.compile(r"[A-Za-z0-9+/_-]{64,}={0,2}")
 _DATA_URL = re.compile(r"data:([^,;]{0,100})[^,]{0,200}?(;base64)?,")
-_LONGEST_ADDRESS = 500
+_MAX_ADDRESS_LENGTH = 500
 
 
 def summary_note(summary: str) -> str:
@@ -56,7 +58,7 @@ class ContentReader:
         self._pdfs = pdfs
 
     def text(self, content: Any, is_new: bool = False) -> str:
-        """In a message that `is_new`, a part that the model cannot read is an error instead of a note."""
+        """A content's text. In a message that `is_new`, a part that the model cannot read is an error, not a note."""
         parts = content if isinstance(content, list) else [content or ""]
         return whole_characters(joined(self._part(part, is_new) for part in parts))
 
@@ -69,13 +71,12 @@ class ContentReader:
             case {"type": "refusal", "refusal": str(text)}:
                 return text
             case {"type": str(kind)} if kind in _MEDIA:
+                medium = _MEDIA[kind]
                 if is_new:
-                    raise _refusal(
-                        _MEDIA[kind], f"{kind} content is not supported, as this model reads only text"
+                    raise _unreadable_error(
+                        medium, f"{kind} content is not supported, as this model reads only text"
                     )
-                return (
-                    f"[{_MEDIA[kind].capitalize()}{_address_of(part)} left out: this model reads only text.]"
-                )
+                return f"[{medium.capitalize()}{_address_of(part)} left out: this model reads only text.]"
             case (
                 {"type": "document", "source": dict()}
                 | {"type": "file", "file": dict()}
@@ -83,20 +84,17 @@ class ContentReader:
             ):
                 return self._document(part, is_new)
             case {"type": "search_result", "content": content}:
-                return _tagged("search_result", part, ("title", "source"), self.text(content))
+                return tagged("search_result", self.text(content), part, "title", "source")
             case {"type": "web_fetch_result", "content": content}:
-                return _tagged("web_page", part, ("url", "retrieved_at"), self.text(content))
+                return tagged("web_page", self.text(content), part, "url", "retrieved_at")
             case {"type": "agent_message", "content": content}:
-                return _tagged("agent_message", part, ("author", "recipient"), self.text(content))
+                return tagged("agent_message", self.text(content), part, "author", "recipient")
             case {"type": "encrypted_content", "encrypted_content": str(text)}:
                 # Codex sends what the model wrote in this field, and counts on the server to have encrypted it.
-                return (
-                    "[Encrypted text that this server cannot read.]" if _CIPHERTEXT.fullmatch(text) else text
-                )
+                return _ENCRYPTED_TEXT if _CIPHERTEXT.fullmatch(text) else text
             case {"type": kind} if is_new:
-                raise RequestError(
-                    f"Invalid request: {str(kind)[:40]} content is not supported. Send text or a document."
-                )
+                message = "Invalid request: {} content is not supported. Send text or a document."
+                raise UnknownNameError(message, str(kind)[:40])
         return as_json(part)
 
     def _document(self, part: dict[str, Any], is_new: bool) -> str:
@@ -105,11 +103,10 @@ class ContentReader:
             text = self._document_text(fields)
         except UnreadableFile as error:
             if is_new:
-                raise _refusal(
-                    error.subject, f"{part['type']} content could not be read, as {error}"
-                ) from None
+                cause = f"{part['type']} content could not be read, as {error}"
+                raise _unreadable_error(error.subject, cause) from None
             text = f"[The {error.subject}{_address_of(fields)} is left out, as {error}.]"
-        return _tagged("document", fields, ("title", "filename", "context"), text)
+        return tagged("document", text, fields, "title", "filename", "context")
 
     def _document_text(self, fields: dict[str, Any]) -> str:
         match fields:
@@ -132,7 +129,7 @@ class ContentReader:
             raise UnreadableFile("file", "it is neither a PDF nor text in UTF-8") from None
 
 
-def _refusal(subject: str, cause: str) -> RequestError:
+def _unreadable_error(subject: str, cause: str) -> RequestError:
     # Claude Code looks for the first words, and then takes the part out of its history.
     return RequestError(
         f"Could not process {subject}: {cause}. Send the message without it, or send its text."
@@ -140,7 +137,7 @@ def _refusal(subject: str, cause: str) -> RequestError:
 
 
 def _decoded(data: str) -> bytes:
-    """From a data URL or bare base64."""
+    """The bytes of a data URL, or of bare base64."""
     found = _DATA_URL.match(data)
     payload = data[found.end() :] if found else data
     try:
@@ -156,11 +153,16 @@ def _address_of(part: dict[str, Any]) -> str:
     for holder in part, *(each for each in part.values() if isinstance(each, dict)):
         for name in "url", "image_url", "audio_url", "file_url", "file_id":
             address = holder.get(name)
-            if isinstance(address, str) and 0 < len(address) <= _LONGEST_ADDRESS and address[:5] != "data:":
+            if (
+                isinstance(address, str)
+                and 0 < len(address) <= _MAX_ADDRESS_LENGTH
+                and address[:5] != "data:"
+            ):
                 return f" ({address})"
     return ""
 
 
-def _tagged(tag: str, fields: dict[str, Any], names: tuple[str, ...], text: str) -> str:
-    attributes = "".join(f" {name}={as_json(fields[name])}" for name in names if fields.get(name))
+def tagged(tag: str, text: str, fields: dict[str, Any] | None = None, *names: str) -> str:
+    """The text inside an XML tag, whose attributes are the fields with these names."""
+    attributes = "".join(f" {name}={as_json(fields[name])}" for name in names if fields and fields.get(name))
     return f"<{tag}{attributes}>\n{text}\n</{tag}>"

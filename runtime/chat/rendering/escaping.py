@@ -7,27 +7,15 @@ spellings reads the whole. So all else is split exactly as usual.
 
 import re
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from infc.runtime.chat.formats.markup import any_of
 from infc.runtime.requests.text_parts import whole_characters
 from infc.tokenizer.codec import TextCodec
-
-
-def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of them. As a tree, it takes no longer for a thousand texts than for a few."""
-    rests = sorted(set(texts))
-    branches = [
-        re.escape(letter) + any_of(text[1:] for text in group)
-        for letter, group in groupby(filter(None, rests), lambda text: text[0])
-    ]
-    if "" not in rests and len(branches) < 2:
-        return branches[0] if branches else "(?!)"
-    return f"(?:{'|'.join(branches)}){'?' * ('' in rests)}" if branches else ""
 
 
 class ControlTokenEscaper:
@@ -42,17 +30,17 @@ class ControlTokenEscaper:
         self._control = re.compile(any_of(self._ids))
         self._either = re.compile(f"x{self._secret}([0-9]+)x|{self._control.pattern}")
 
-    def hide(self, value: Any) -> Any:
-        """In every string of a JSON value."""
+    def escape(self, value: Any) -> Any:
+        """Swaps the spellings of control tokens for stand-ins, in every string of a JSON value."""
         if isinstance(value, str):
             text = whole_characters(value)
             return self._control.sub(lambda found: f"x{self._secret}{self._ids[found[0]]}x", text)
         if isinstance(value, dict):
-            return {self.hide(key): self.hide(each) for key, each in value.items()}
-        return list(map(self.hide, value)) if isinstance(value, list) else value
+            return {self.escape(key): self.escape(each) for key, each in value.items()}
+        return list(map(self.escape, value)) if isinstance(value, list) else value
 
-    def disguise(self, text: str, tag: str) -> str:
-        """Keeps the template from finding a tag in a text that `hide` has seen. The model still reads the tag."""
+    def escape_tag(self, text: str, tag: str) -> str:
+        """Keeps the template from finding a tag in a text that `escape` has seen. The model still reads the tag."""
         return text.replace(tag, f"{tag[0]}x{self._secret}x{tag[1:]}")
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
@@ -60,12 +48,11 @@ class ControlTokenEscaper:
         if self._secret not in text:
             return self._codec.encode(text, add_special_tokens)
         tokenizer, real = self._renamed
-        text = self._either.sub(
-            lambda found: (
-                self._controls[int(found[1])].content if found[1] else self._name(self._ids[found[0]])
-            ),
-            text,
-        )
+
+        def restore(found: re.Match[str]) -> str:
+            return self._controls[int(found[1])].content if found[1] else self._name(self._ids[found[0]])
+
+        text = self._either.sub(restore, text)
         return [real.get(id, id) for id in self._codec.encode(text, add_special_tokens, tokenizer)]
 
     def _name(self, id: int) -> str:
@@ -75,16 +62,11 @@ class ControlTokenEscaper:
     def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
         tokenizer = Tokenizer.from_str(self._codec.tokenizer_source or "")
         tokenizer.encode_special_tokens = True
-        tokenizer.add_special_tokens(
-            [token.content for token in self._controls.values() if not token.special]
-        )
-        tokenizer.add_tokens(
-            [
-                AddedToken(
-                    self._name(id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized
-                )
-                for id, token in self._controls.items()
-            ]
-        )
+        tokenizer.add_special_tokens([each.content for each in self._controls.values() if not each.special])
+        renamed = [
+            AddedToken(self._name(id), lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)
+            for id, token in self._controls.items()
+        ]
+        tokenizer.add_tokens(renamed)
         vocabulary = {token.content: id for id, token in tokenizer.get_added_tokens_decoder().items()}
         return tokenizer, {vocabulary[self._name(id)]: id for id in self._controls}

@@ -18,10 +18,10 @@ from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 CPU_SECONDS, REQUEST_SECONDS = 20, 120
-"""For one file, and by the clock for all the new files of one request."""
+"""The processor time for one file, and the time by the clock for all the new files of one request."""
 _MEMORY = 512 << 20
 _PROCESSES = 2
-_LONGEST_TEXT, _CACHED_CHARACTERS, _CACHED_FILES = 4 << 20, 16 << 20, 1024
+_MAX_TEXT_LENGTH, _CACHED_CHARACTERS, _CACHED_FILES = 4 << 20, 16 << 20, 1024
 _TOO_LARGE = "it is too large or too complex"
 
 _Extracted = tuple[str, str]
@@ -29,7 +29,7 @@ _Extracted = tuple[str, str]
 
 
 class UnreadableFile(Exception):
-    """Its message says why, as a clause."""
+    """A file that gives no text. The message says why, as a clause."""
 
     def __init__(self, subject: str, cause: str) -> None:
         super().__init__(cause)
@@ -52,19 +52,19 @@ class PdfCache:
     def __init__(self) -> None:
         self._texts: OrderedDict[tuple[str | None, bytes], _Extracted] = OrderedDict()
         self._lock, self._processes = threading.Lock(), threading.Semaphore(_PROCESSES)
-        self._turns: WeakValueDictionary[str | None, threading.Semaphore] = WeakValueDictionary()
+        self._tenant_slots: WeakValueDictionary[str | None, threading.Semaphore] = WeakValueDictionary()
         """A tenant has one process at a time, which leaves one for the others."""
 
     def extracted(self, data: bytes, tenant: str | None, deadline: float) -> _Extracted:
-        """Each tenant has its own entries, so that a quick answer tells nobody what another has sent."""
+        """A PDF's text. Each tenant has its own entries, so that a quick answer tells nobody what another has sent."""
         key = tenant, hashlib.sha256(data).digest()
         with self._lock:
             if key in self._texts:
                 self._texts.move_to_end(key)
                 return self._texts[key]
-            turn = self._turns.setdefault(tenant, threading.Semaphore())
+            slot = self._tenant_slots.setdefault(tenant, threading.Semaphore())
         try:
-            with _held(turn, deadline), _held(self._processes, deadline):
+            with _held(slot, deadline), _held(self._processes, deadline):
                 extracted = self._run(data, deadline)
         except (subprocess.TimeoutExpired, TimeoutError):
             return "", "the time for reading this request's files ran out"
@@ -120,7 +120,7 @@ def _extract(data: bytes) -> _Extracted:
     if not any(pages):
         return "", "it has only pictures, and no text"
     text = "\n\n".join(f"[Page {number}]\n{page or '[No text.]'}" for number, page in enumerate(pages, 1))
-    if len(text) > _LONGEST_TEXT:
+    if len(text) > _MAX_TEXT_LENGTH:
         return "", _TOO_LARGE
     return f"[The text of a PDF, without its pictures.]\n{text}", ""
 

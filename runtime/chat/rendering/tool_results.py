@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from infc.runtime.requests.conversation import REASONING_KEYS, Json
-from infc.runtime.requests.text_parts import paragraphs
+from infc.runtime.requests.text_parts import paragraphs, unique_name
 
 NO_RESULT = "[This call has no result.]"
 
@@ -14,7 +14,7 @@ def with_reasoning(message: Json, reasoning: str) -> Json:
     return message | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else message
 
 
-def as_one(messages: list[Json]) -> Json:
+def merge_messages(messages: list[Json]) -> Json:
     """One message with the reasoning, text and calls of several."""
     if len(messages) == 1:
         return messages[0]
@@ -25,72 +25,67 @@ def as_one(messages: list[Json]) -> Json:
     return with_reasoning(merged, paragraphs(*(each.get("reasoning", "") for each in messages)))
 
 
-def paired(messages: list[Json]) -> list[Json]:
-    """Afterwards every call has an id of its own, and one result that has the call's name.
+def pair_results(messages: list[Json]) -> list[Json]:
+    """Gives every call an id of its own, and one result that has the call's name.
 
-    A result whose call is not in the assistant's turn before it stays in its place, and is marked `is_lone`.
+    A result whose call is not in the assistant's turn before it stays in its place, and is marked `is_orphan`.
     """
-    pairing, rewritten = _Pairing(), []
-    for said, answered in _turns(messages):
-        if any(each["role"] == "tool" for each in answered):
+    pairer, rewritten = _ResultPairer(), []
+    for answers, following in _turns(messages):
+        if any(each["role"] == "tool" for each in following):
             # Some clients send each call, and the words after one, as a message of its own.
-            first = next((place for place, each in enumerate(said) if "tool_calls" in each), len(said))
-            said = [*said[:first], as_one(said[first:])] if said[first:] else said
-        for message in said[:-1]:
-            rewritten += pairing.turn(message, [])
-        rewritten += pairing.turn(said[-1] if said else None, answered)
+            first = next((place for place, each in enumerate(answers) if "tool_calls" in each), len(answers))
+            answers = [*answers[:first], merge_messages(answers[first:])] if answers[first:] else answers
+        for message in answers[:-1]:
+            rewritten += pairer.turn(message, [])
+        rewritten += pairer.turn(answers[-1] if answers else None, following)
     return rewritten
 
 
 def _turns(messages: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
     """Each run of the assistant's messages, with the others that follow it."""
-    said: list[Json] = []
-    for is_said, run in groupby(messages, lambda each: each["role"] == "assistant"):
-        if is_said:
-            said = list(run)
+    answers: list[Json] = []
+    for is_assistant, run in groupby(messages, lambda each: each["role"] == "assistant"):
+        if is_assistant:
+            answers = list(run)
         else:
-            yield said, list(run)
-            said = []
-    if said:
-        yield said, []
+            yield answers, list(run)
+            answers = []
+    if answers:
+        yield answers, []
 
 
-class _Pairing:
+class _ResultPairer:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
-        """Of the calls so far, by the client's ids."""
+        """The names of the calls so far, by the client's ids."""
         self._uses: Counter[str] = Counter()
 
     def turn(self, message: Json | None, following: list[Json]) -> list[Json]:
         calls = message.get("tool_calls", []) if message else []
         self._names |= {call["id"]: call["function"]["name"] for call in calls if call["id"]}
         results, others = _matched(calls, following)
-        others = [self._lone(each) if each["role"] == "tool" else each for each in others]
+        others = [self._orphan(each) if each["role"] == "tool" else each for each in others]
         if not (message and calls):
             return [message, *others] if message else others
         calls = [call | {"id": self._new_id(call["id"])} for call in calls]
         answers = [
-            (as_one(own) if own else {"role": "tool", "content": NO_RESULT})
+            (merge_messages(own) if own else {"role": "tool", "content": NO_RESULT})
             | {"tool_call_id": call["id"], "name": call["function"]["name"]}
             for call, own in zip(calls, results, strict=True)
         ]
         return [message | {"tool_calls": calls}, *answers, *others]
 
-    def _lone(self, result: Json) -> Json:
+    def _orphan(self, result: Json) -> Json:
         name = self._names.get(result["tool_call_id"]) or str(result.get("name") or "")
         label = f"[A result of an earlier call to {name}:]" if name else ""
         content = paragraphs(label, result["content"], between="\n")
         id = self._new_id(result["tool_call_id"])
-        return result | {"content": content, "name": name, "tool_call_id": id, "is_lone": True}
+        return result | {"content": content, "name": name, "tool_call_id": id, "is_orphan": True}
 
     def _new_id(self, id: str) -> str:
-        """Some clients send no ids, and some send the same ones in every turn."""
-        new = id = id or "call"
-        while self._uses[new]:
-            self._uses[id] += 1
-            new = f"{id}_{self._uses[id]}"
-        self._uses[new] += 1
-        return new
+        """A unique id for a call. Some clients send none, and some send the same ones in every turn."""
+        return unique_name(id or "call", self._uses)
 
 
 def _matched(calls: list[Json], following: list[Json]) -> tuple[list[list[Json]], list[Json]]:

@@ -1,4 +1,4 @@
-"""Fits tools to a template that writes their schemas in a notation of its own, and knows only part of JSON Schema.
+"""Adapts tools to a template that writes their schemas in a notation of its own, and knows only part of JSON Schema.
 
 If the template fails on a tool or leaves out one of its parameters, the tool's description ends with its schema.
 """
@@ -9,7 +9,8 @@ from itertools import count
 from typing import Any
 
 from infc.errors import RequestError
-from infc.runtime.chat.analysis.capabilities import TemplateCapabilities, say
+from infc.runtime.chat.analysis.capabilities import TemplateCapabilities, probe_message
+from infc.runtime.chat.schemas.lookup import properties_of, required_of
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.text_parts import paragraphs
 
@@ -19,13 +20,13 @@ _MAPS_OF_SCHEMAS = "$defs", "definitions"
 _SCHEMAS = "items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalProperties"
 
 
-def fitted_tools(tools: list[Json], shapes: TemplateCapabilities) -> list[Json]:
+def adapt_tools(tools: list[Json], caps: TemplateCapabilities) -> list[Json]:
     numbers = count()
     marked = [_with(tool, parameters=_marked(tool["function"]["parameters"], numbers)) for tool in tools]
-    together = _marks_written(marked, shapes) if tools else None
-    fitted = []
+    together = _marks_written(marked, caps) if tools else None
+    adapted = []
     for tool, probe in zip(tools, marked, strict=True):
-        written = _marks_written([probe], shapes) if together is None else together
+        written = _marks_written([probe], caps) if together is None else together
         if written is None or not written.issuperset(_MARK.findall(json.dumps(probe))):
             function = tool["function"]
             schema = json.dumps(function["parameters"], ensure_ascii=False)
@@ -34,18 +35,18 @@ def fitted_tools(tools: list[Json], shapes: TemplateCapabilities) -> list[Json]:
                 description=paragraphs(function["description"], f"Its parameters, as JSON Schema: {schema}"),
                 parameters=_simplified(function["parameters"]) if written is None else function["parameters"],
             )
-        fitted.append(tool)
-    return fitted
+        adapted.append(tool)
+    return adapted
 
 
 def _with(tool: Json, **fields: Any) -> Json:
     return tool | {"function": tool["function"] | fields}
 
 
-def _marks_written(tools: list[Json], shapes: TemplateCapabilities) -> set[str] | None:
-    """None if the template fails."""
+def _marks_written(tools: list[Json], caps: TemplateCapabilities) -> set[str] | None:
+    """The marks that the template writes for these tools, or None if it fails."""
     try:
-        return set(_MARK.findall(shapes.render([say("user", "a")], tools)))
+        return set(_MARK.findall(caps.render([probe_message("user", "a")], tools)))
     except RequestError:
         return None
 
@@ -77,16 +78,9 @@ def _marked(schema: Any, numbers: "count[int]", is_top: bool = True) -> Any:
 
 def _simplified(schema: Json) -> Json:
     """Only the names of the parameters, each with its type if that is a plain one."""
-    properties, required = schema.get("properties"), schema.get("required")
-    kinds = {
-        name: own.get("type") if isinstance(own, dict) else None
-        for name, own in (properties.items() if isinstance(properties, dict) else ())
-    }
-    return {
-        "type": "object",
-        "properties": {
-            name: {"type": kind, "description": ""} if kind in _PLAIN_TYPES else {"description": ""}
-            for name, kind in kinds.items()
-        },
-        "required": [name for name in kinds if isinstance(required, list) and name in required],
-    }
+    properties = {}
+    for name, own in properties_of(schema).items():
+        is_plain = isinstance(own, dict) and own.get("type") in _PLAIN_TYPES
+        properties[name] = ({"type": own["type"]} if is_plain else {}) | {"description": ""}
+    required = [name for name in properties if name in required_of(schema)]
+    return {"type": "object", "properties": properties, "required": required}

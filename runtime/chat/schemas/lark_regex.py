@@ -6,8 +6,8 @@ That is possible for a grammar in which no rule refers to itself, such as Codex'
 import json
 import re
 
-_LONGEST = 20_000
-_DEEPEST = 32
+_MAX_LENGTH = 20_000
+_MAX_DEPTH = 32
 _DEFINITION = re.compile(r"[?!]*(\w+)(?:\.-?\d+)?\s*:(.*)")
 _TOKEN = re.compile(
     r"""\s*(?:
@@ -47,18 +47,18 @@ _COMMON = {
 
 
 def lark_pattern(grammar: str) -> str | None:
-    """None if the grammar is recursive or too large, or uses more of Lark than rules, terminals and imports."""
+    """The regex. It is None if the grammar is recursive or too large, or has more than rules, terminals and imports."""
     try:
-        return _Rules(grammar).pattern("start", 0) if len(grammar) <= _LONGEST else None
+        return _LarkConverter(grammar).pattern("start", 0) if len(grammar) <= _MAX_LENGTH else None
     except ValueError:
         return None
 
 
-class _Rules:
+class _LarkConverter:
     def __init__(self, grammar: str) -> None:
         self._lines: dict[str, list[str]] = {}
         self._patterns: dict[str, str] = {}
-        self._ignored: list[str] = []
+        ignored = []
         lines: list[str] | None = None
         for line in filter(None, map(str.strip, grammar.split("\n"))):
             if found := _DEFINITION.match(line):
@@ -66,20 +66,19 @@ class _Rules:
             elif line.startswith("|") and lines:
                 lines.append(line)
             elif line.startswith("%ignore"):
-                self._ignored.append(line.removeprefix("%ignore"))
+                ignored.append(line.removeprefix("%ignore"))
             elif line.startswith("%import common"):
-                self._patterns |= {
-                    name: _COMMON[name] for name in re.findall(r"\w+", line) if name in _COMMON
-                }
+                names = _COMMON.keys() & re.findall(r"\w+", line)
+                self._patterns |= {name: _COMMON[name] for name in names}
             elif not line.startswith(("//", "#")):
                 raise ValueError(line)
         self._gap = ""
-        if self._ignored:
-            self._gap = f"(?:{'|'.join(self._expression([each], False, 0) for each in self._ignored)})*"
+        if ignored:
+            self._gap = f"(?:{'|'.join(self._expression([each], False, 0) for each in ignored)})*"
 
     def pattern(self, name: str, depth: int) -> str:
         if name not in self._patterns:
-            if name not in self._lines or depth > _DEEPEST:
+            if name not in self._lines or depth > _MAX_DEPTH:
                 raise ValueError(name)
             self._patterns[name] = self._expression(self._lines[name], not name.isupper(), depth)
         return self._patterns[name] if depth else f"{self._gap}(?:{self._patterns[name]})"
@@ -96,7 +95,7 @@ class _Rules:
                 pattern += f"{{{token['least']},{token['most'] or token['least']}}}"
             elif not token["skipped"]:
                 pattern += token["repeat"] or _SIGNS.get(token["sign"], "")
-            if token["unknown"] or len(pattern) > _LONGEST:
+            if token["unknown"] or len(pattern) > _MAX_LENGTH:
                 raise ValueError(token[0])
         return pattern
 

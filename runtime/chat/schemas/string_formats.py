@@ -20,9 +20,9 @@ _BYTE, _HEX = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])", "[0-9a-fA-F]"
 _GROUP = f"{_HEX}{{1,4}}"
 
 
-def _groups(least: int, most: int) -> str:
-    """Of an IPv6 address."""
-    return f"({_GROUP}(:{_GROUP}){{{max(0, least - 1)},{most - 1}}}){'' if least else '?'}" if most else ""
+def _groups(low: int, high: int) -> str:
+    """A pattern for this many groups of an IPv6 address."""
+    return f"({_GROUP}(:{_GROUP}){{{max(0, low - 1)},{high - 1}}}){'' if low else '?'}" if high else ""
 
 
 _PATTERNS = {
@@ -39,5 +39,5 @@ _PATTERNS = {
 
 
 def format_pattern(schema: dict[str, Any]) -> str | None:
-    """None if the schema has no format, or one that is not known here."""
+    """The pattern for a schema's format. It is None if the schema has none, or one that is not known here."""
     return _PATTERNS.get(name) if isinstance(name := schema.get("format"), str) else None

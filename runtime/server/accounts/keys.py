@@ -15,10 +15,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
 
 from infc.errors import InfcError, QueueFull, RequestError
 from infc.runtime.generation.request_state import RequestState
+from infc.runtime.requests.request import Request
 from infc.runtime.server.accounts.usage import KeyUsage
 
 
-def _fit_for_a_header(secret: str) -> str:
+def _check_secret(secret: str) -> str:
     if not re.fullmatch(r"[!-~]{1,1024}", secret) or set(secret) & set("\"',"):
         raise ValueError("a key is 1 to 1,024 ASCII characters, with no spaces, quotes or commas")
     return secret
@@ -28,16 +29,18 @@ Name = Annotated[str, Field(pattern=r"^[\w.@-]{1,64}$")]
 
 
 class ApiKey(BaseModel):
+    """A key as a key file describes it."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
 
-    key: Annotated[str, AfterValidator(_fit_for_a_header)] = Field(repr=False)
+    key: Annotated[str, AfterValidator(_check_secret)] = Field(repr=False)
     name: Name | None = None
     group: Name | None = None
     max_requests: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     tokens_per_minute: PositiveInt | None = None
     priority: int = 0
-    """What its requests have, unless they ask for a later turn."""
+    """The priority of its requests, unless they ask for a less urgent one."""
     operator: bool = False
     """Whether it may read the whole server's metrics."""
 
@@ -47,7 +50,7 @@ class ApiKey(BaseModel):
 
     @property
     def tenant(self) -> str:
-        """A name outlasts a change of the secret, and so does what is cached under it."""
+        """The tenant of its requests. A name outlasts a change of the secret, and so does what is cached under it."""
         return f"name:{self.name}" if self.name else f"key:{self.digest.hex()}"
 
 
@@ -70,54 +73,56 @@ class Account:
     def label(self) -> str:
         return self.key.name or self.key.digest.hex()[:8]
 
-    def confine(self, fields: dict[str, Any]) -> dict[str, Any]:
+    def overrides(self, request: Request) -> dict[str, Any]:
         """The fields of a valid request that the key decides."""
-        key, limits = self.key, (fields["max_tokens"], self.key.max_tokens)
+        key, limits = self.key, (request.max_tokens, self.key.max_tokens)
         return {
             "tenant": key.tenant,
             "cache_group": key.group,
-            "priority": max(key.priority, fields["priority"]) if fields["priority"] else key.priority,
+            "priority": max(key.priority, request.priority) if request.priority else key.priority,
             "max_tokens": min((limit for limit in limits if limit is not None), default=None),
         }
 
     @property
-    def open(self) -> int:
-        """Its choices that have not been settled."""
-        return sum(job.request.n for job in self.usage.open)
+    def num_open(self) -> int:
+        """How many choices it has open."""
+        return sum(state.request.n for state in self.usage.open)
 
     @contextmanager
-    def admitted(self, jobs: Sequence[RequestState]) -> Iterator[None]:
-        """Until they end, jobs count against the key with the most that they can use. Then it pays what they used."""
-        self._check_caps(sum(job.request.n for job in jobs))
-        self.usage.begin(jobs)
+    def admit(self, states: Sequence[RequestState]) -> Iterator[None]:
+        """Admits requests within the caps. They count as the most that they can use, until they end and are charged."""
+        self._check_caps(sum(state.request.n for state in states))
+        self.usage.track(states)
         try:
             yield
         finally:
-            self.usage.end(jobs)
+            self.usage.settle(states)
             if self.key.tokens_per_minute:
                 used = sum(
-                    _uncached(job) + job.usage().completion_tokens for job in jobs if job.first_step_time
+                    _uncached(state) + state.usage().completion_tokens
+                    for state in states
+                    if state.first_step_time
                 )
                 self._owed, self._charged_at = self._debt() + used, time.monotonic()
 
     def _check_caps(self, choices: int) -> None:
-        if most := self.key.max_requests:
-            if choices > most:
+        if limit := self.key.max_requests:
+            if choices > limit:
                 raise RequestError(
-                    f"The request has {choices} choices, and this key may have {most} open. Split it."
+                    f"The request has {choices:d} choices, and this key may have {limit:d} open. Split it."
                 )
-            if self.open + choices > most:
+            if self.num_open + choices > limit:
                 raise QueueFull(
-                    f"This key has {self.open} requests open, and may have {most}. Try again soon."
+                    f"This key has {self.num_open:d} requests open, and may have {limit:d}. Try again soon."
                 )
         if not (rate := self.key.tokens_per_minute):
             return
         if (excess := self._debt() - rate) > 0:
             seconds = math.ceil(60 * excess / rate)
             raise QueueFull(
-                f"This key has used its {rate:,} tokens a minute. Try again in {seconds} s.", seconds
+                f"This key has used its {rate:,} tokens a minute. Try again in {seconds:d} s.", seconds
             )
-        if excess + sum(map(_most_tokens, self.usage.open)) >= 0:
+        if excess + sum(map(_max_tokens, self.usage.open)) >= 0:
             raise QueueFull(
                 f"This key's open requests may use the rest of its {rate:,} tokens a minute. "
                 "Try again when one has ended, or send a lower max_tokens with each."
@@ -128,20 +133,22 @@ class Account:
         return max(0.0, self._owed - minutes * (self.key.tokens_per_minute or 0))
 
 
-def _uncached(job: RequestState) -> int:
-    return len(job.prompt.tokens) - min(each.num_cached for each in job.choices)
+def _uncached(state: RequestState) -> int:
+    return len(state.prompt.tokens) - min(each.num_cached for each in state.choices)
 
 
-def _most_tokens(job: RequestState) -> int:
-    return _uncached(job) + job.request.n * (job.choices[0].max_length - len(job.prompt.tokens))
+def _max_tokens(state: RequestState) -> int:
+    return _uncached(state) + state.request.n * (state.choices[0].max_length - len(state.prompt.tokens))
 
 
 class Keyring:
+    """The accounts of the current keys, which `read` gives anew at each reload."""
+
     def __init__(self, read: Callable[[], Sequence[ApiKey]] = tuple) -> None:
         self.read = read
         self._accounts: dict[bytes, Account] = {}
         self._tenants: set[str] = set()
-        """All that there have ever been."""
+        """Every tenant that there has ever been."""
         self.is_stale = False
         """Set by a signal's handler. The server then reloads before it lets another request in."""
         self.reload()
@@ -151,7 +158,7 @@ class Keyring:
 
     @property
     def is_required(self) -> bool:
-        """Once there has been a key, taking all of them away lets nobody in."""
+        """Whether requests need a key. Once there has been one, taking all of them away lets nobody in."""
         return bool(self._tenants)
 
     def share_of(self, size: int) -> int:
@@ -161,7 +168,7 @@ class Keyring:
         return account.key.operator or len(self._tenants) == 1
 
     def reload(self) -> None:
-        """If it raises, the keys stay as they were."""
+        """Reads the keys again. If that raises, they stay as they were."""
         self.is_stale = False
         keys: dict[bytes, ApiKey] = {}
         for key in self.read():
@@ -178,7 +185,7 @@ class Keyring:
         self._tenants.update(key.tenant for key in keys.values())
 
     def find(self, secret: str) -> Account | None:
-        """It takes the same time whichever key matches, and however nearly."""
+        """The account with this secret. The search takes the same time whichever key matches, and however nearly."""
         offered = _digest(secret)
         found = [
             account for digest, account in self._accounts.items() if hmac.compare_digest(digest, offered)

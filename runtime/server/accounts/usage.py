@@ -1,4 +1,4 @@
-"""What one key's requests have used. It is read from their jobs when it is wanted, so that a token costs nothing."""
+"""Counts what one key's requests have used. It looks at them only when asked, so that a token costs nothing."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 from infc.runtime.core.statistics import Histogram
 from infc.runtime.generation.request_state import RequestState
+from infc.runtime.requests.outputs import Usage
 
 
 @dataclass
 class KeyUsage:
-    """Its fields have the names of the engine's `Statistics`."""
+    """One key's totals, under the names that the engine's `Statistics` has for the whole server."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -25,55 +26,49 @@ class KeyUsage:
 
     @property
     def running(self) -> int:
-        return sum(job.num_unfinished for job in self.open if job.first_step_time)
+        return sum(state.num_unfinished for state in self.open if state.first_step_time)
 
     @property
     def waiting(self) -> int:
-        return sum(job.num_unfinished for job in self.open if not job.first_step_time)
+        return sum(state.num_unfinished for state in self.open if not state.first_step_time)
 
-    def begin(self, jobs: Sequence[RequestState]) -> None:
-        self.open.update({job: _Counted() for job in jobs})
+    def track(self, states: Sequence[RequestState]) -> None:
+        self.open.update({state: _Counted() for state in states})
 
-    def end(self, jobs: Sequence[RequestState]) -> None:
-        for job in jobs:
-            self._count(job, self.open.pop(job))
+    def settle(self, states: Sequence[RequestState]) -> None:
+        for state in states:
+            self._count(state, self.open.pop(state))
 
     def update(self) -> None:
-        for job, counted in self.open.items():
-            self._count(job, counted)
+        for state, counted in self.open.items():
+            self._count(state, counted)
 
-    def _count(self, job: RequestState, counted: "_Counted") -> None:
-        """Add what the job has done since it was last counted."""
-        usage, sequence = job.usage(), job.choices[0]
-        read = (
-            usage.prompt_tokens if job.first_token_time else min(sequence.max_computed, usage.prompt_tokens)
-        )
-        computed = max(counted.computed, read - usage.cached_tokens)
+    def _count(self, state: RequestState, counted: "_Counted") -> None:
+        """Adds what the request has done since it was last counted."""
+        usage, before, choices = state.usage(), counted.usage, state.request.n
+        prefilled = usage.prompt_tokens if state.first_token_time else state.choices[0].max_computed
+        computed = max(counted.computed, min(prefilled, usage.prompt_tokens) - usage.cached_tokens)
         self.computed_prompt_tokens += computed - counted.computed
         counted.computed = computed
-        if not job.first_token_time:
+        if not state.first_token_time:
             return
         if not counted.time:
-            counted.time = job.first_token_time
-            self.first_token.add(job.first_token_time - job.arrival_time)
+            counted.time = state.first_token_time
+            self.first_token.add(state.first_token_time - state.arrival_time)
             self.prompt_tokens += usage.prompt_tokens
             self.cached_tokens += usage.cached_tokens
-        last = max(each.last_token_time for each in job.choices)
+        last = max(counted.time, *(each.last_token_time for each in state.choices))
         # A choice's first token follows no other.
-        gaps = usage.completion_tokens - max(counted.answered, job.request.n)
+        gaps = usage.completion_tokens - max(before.completion_tokens, choices)
         if gaps > 0 and last > counted.time:
-            self.token_gaps.add((last - counted.time) * job.request.n / gaps, gaps)
-        self.answered_tokens += usage.completion_tokens - counted.answered
-        self.drafted_tokens += usage.drafted_tokens - counted.drafted
-        self.accepted_tokens += usage.accepted_tokens - counted.accepted
-        counted.time, counted.answered = max(last, counted.time), usage.completion_tokens
-        counted.drafted, counted.accepted = usage.drafted_tokens, usage.accepted_tokens
+            self.token_gaps.add((last - counted.time) * choices / gaps, gaps)
+        self.answered_tokens += usage.completion_tokens - before.completion_tokens
+        self.drafted_tokens += usage.drafted_tokens - before.drafted_tokens
+        self.accepted_tokens += usage.accepted_tokens - before.accepted_tokens
+        counted.time, counted.usage = last, usage
 
 
-@dataclass
 class _Counted:
-    computed: int = 0
-    answered: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    time: float = 0.0
+    """How much of one open request is in the totals."""
+
+    usage, computed, time = Usage(0, 0, 0, 0, 0), 0, 0.0

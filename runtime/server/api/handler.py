@@ -1,4 +1,4 @@
-"""What the APIs have in common on the way out."""
+"""The interface of an API that runs the model. A new one is a subclass of `ApiHandler` and a line in routes.py."""
 
 import json
 import time
@@ -7,131 +7,128 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 
+from infc.errors import InfcError
 from infc.runtime.generation.request_state import RequestState
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.outputs import Delta, TokenLogprob, Usage
 from infc.runtime.requests.request import Request
 from infc.runtime.server.api.request_builder import RequestBuilder
-from infc.runtime.server.errors import ApiError
+from infc.runtime.server.errors import openai_error
 from infc.runtime.server.fields.parser import Api
 
 
 class ApiHandler(ABC):
-    """One HTTP request in one API's terms. It is made off the event loop, as that tokenises its prompts."""
+    """Translates one HTTP request for the engine, and its answer back. It is made on a worker thread."""
 
     api: Api
-    id_prefix: str
+    """Whose rows of the table of fields apply to the body."""
+    id_prefix = ""
     ping = b": ping\n\n"
-    last_frame = b""
+    end_of_stream = b""
 
-    def __init__(self, body: Json, desk: RequestBuilder) -> None:
-        desk.read(body, self.api)
-        self.streamed, self.with_usage = desk.presentation.stream, desk.presentation.include_usage
-        self.id, self.created, self.desk = self.id_prefix + uuid.uuid4().hex, int(time.time()), desk
-        self.arrived = time.monotonic()
-        self.jobs = [RequestState(request, desk.setting, self.streamed) for request in self.requests(body)]
+    def __init__(self, body: Json, builder: RequestBuilder) -> None:
+        builder.read_fields(body, self.api)
+        self.builder, self.options, self.codec = builder, builder.options, builder.processor.codec
+        self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
+        self._arrival_time, requests = time.monotonic(), self.parse(body)
+        self.states = [RequestState(each, builder.processor, self.options.stream) for each in requests]
+        self.num_choices = sum(each.n for each in requests)
 
     @abstractmethod
-    def requests(self, body: Json) -> Sequence[Request]:
-        """One for each prompt."""
+    def parse(self, body: Json) -> Sequence[Request]:
+        """Makes one request for each prompt with `self.builder`, which has read the common fields already."""
 
-    def opening(self) -> Iterable[Json]:
+    @abstractmethod
+    def delta_events(self, prompt: int, delta: Delta) -> Iterable[Json]:
+        """The events that stream a delta of the prompt with this index."""
+
+    @abstractmethod
+    def full_response(self, deltas: Sequence[Sequence[Delta]]) -> Json:
+        """The body of a response that is not streamed, from all the deltas of each prompt."""
+
+    def start_events(self) -> Iterable[Json]:
         return ()
 
-    @abstractmethod
-    def events(self, prompt: int, delta: Delta) -> Iterable[Json]: ...
+    def end_events(self) -> Iterable[Json]:
+        return ()
 
-    @abstractmethod
-    def ending(self) -> Iterable[Json]: ...
+    def error_event(self, error: InfcError) -> Json:
+        return openai_error(error)
 
-    @abstractmethod
-    def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
-        """From each prompt's deltas."""
-
-    def failure(self, failure: ApiError) -> Json:
-        return failure.for_openai()
-
-    def frame(self, event: Json) -> bytes:
+    def encode_event(self, event: Json) -> bytes:
         # Only ASCII, as some clients also split lines at U+2028.
         return f"data: {json.dumps(event)}\n\n".encode()
 
     def usage(self) -> Usage:
-        """So far, and of all prompts."""
-        usages = [job.usage() for job in self.jobs]
-        return Usage(*map(sum, zip(*map(astuple, usages), strict=True)))
+        """The tokens of all prompts and their answers so far."""
+        return Usage(*map(sum, zip(*(astuple(state.usage()) for state in self.states), strict=True)))
 
     def timings(self) -> Json:
-        """The names from `cache_n` on are llama.cpp's, which chat apps show."""
+        """The response's `timings`. The names from `cache_n` on are llama.cpp's, which chat apps show."""
         usage, now = self.usage(), time.monotonic()
-        began = min((job.first_step_time for job in self.jobs if job.first_step_time), default=now)
-        first = min((job.first_token_time for job in self.jobs if job.first_token_time), default=now)
-        last = max(first, *(each.last_token_time for job in self.jobs for each in job.choices))
-        computed = usage.prompt_tokens - usage.cached_tokens
-        later = usage.completion_tokens - sum(job.request.n for job in self.jobs)
+        began = min((state.first_step_time for state in self.states if state.first_step_time), default=now)
+        first = min((state.first_token_time for state in self.states if state.first_token_time), default=now)
+        last = max(first, *(each.last_token_time for state in self.states for each in state.choices))
+        computed, decoded = (
+            usage.prompt_tokens - usage.cached_tokens,
+            usage.completion_tokens - self.num_choices,
+        )
         figures = {
-            "queue_ms": 1000 * (began - self.arrived),
-            "first_token_ms": 1000 * (first - self.arrived),
-            "total_ms": 1000 * (now - self.arrived),
+            "queue_ms": 1000 * (began - self._arrival_time),
+            "first_token_ms": 1000 * (first - self._arrival_time),
+            "total_ms": 1000 * (now - self._arrival_time),
             "cache_n": usage.cached_tokens,
             "prompt_n": computed,
             "prompt_ms": 1000 * (first - began),
             "prompt_per_second": computed / (first - began) if first > began else 0,
             "predicted_n": usage.completion_tokens,
             "predicted_ms": 1000 * (last - first),
-            "predicted_per_second": later / (last - first) if last > first else 0,
+            "predicted_per_second": decoded / (last - first) if last > first else 0,
             "draft_n": usage.drafted_tokens,
             "draft_n_accepted": usage.accepted_tokens,
         }
         return {name: round(value, 2) for name, value in figures.items()}
 
-    def spelling(self, token: int, text: str) -> str:
+    def token_label(self, token: int, text: str) -> str:
         """How logprobs name a token."""
-        return f"token_id:{token}" if self.desk.presentation.spells_ids else text
+        return f"token_id:{token}" if self.options.tokens_as_ids else text
 
     def logprobs(self, entries: Iterable[TokenLogprob]) -> list[Json]:
-        """As Chat Completions and Responses have them."""
+        """Logprobs in the format of Chat Completions and Responses."""
 
-        def spelled(entry: TokenLogprob) -> Json:
-            data = self.desk.setting.codec.token_bytes(entry.token_id)
-            return {
-                "token": self.spelling(entry.token_id, entry.token),
-                "logprob": entry.logprob,
-                "bytes": list(data),
-            }
+        def encode(entry: TokenLogprob) -> Json:
+            label, data = (
+                self.token_label(entry.token_id, entry.token),
+                self.codec.token_bytes(entry.token_id),
+            )
+            return {"token": label, "logprob": entry.logprob, "bytes": list(data)}
 
-        return [
-            spelled(entry) | {"top_logprobs": list(map(spelled, entry.top_logprobs))} for entry in entries
-        ]
+        return [encode(entry) | {"top_logprobs": list(map(encode, entry.top_logprobs))} for entry in entries]
 
 
 class ChoicesHandler(ApiHandler):
-    """OpenAI's two APIs that answer with a list of choices."""
+    """The base of OpenAI's two APIs that answer with a list of choices."""
 
-    last_frame = b"data: [DONE]\n\n"
-    chunk_kind: str
+    end_of_stream = b"data: [DONE]\n\n"
+    chunk_type: str
 
     def envelope(self, kind: str, choices: list[Json]) -> Json:
-        return {
-            "id": self.id,
-            "object": kind,
-            "created": self.created,
-            "model": self.desk.model,
-            "choices": choices,
-        }
+        model = self.builder.model
+        return {"id": self.id, "object": kind, "created": self.created, "model": model, "choices": choices}
 
     def token_ids(self, name: str, tokens: Iterable[int]) -> Json:
-        return {name: list(tokens)} if self.desk.presentation.with_token_ids else {}
+        return {name: list(tokens)} if self.options.with_token_ids else {}
 
     def chunk(self, choice: Json) -> Json:
-        chunk = self.envelope(self.chunk_kind, [choice])
-        if self.with_usage:
+        chunk = self.envelope(self.chunk_type, [choice])
+        if self.options.include_usage:
             chunk["usage"] = None
         elif choice["finish_reason"]:
             chunk["timings"] = self.timings()
         return chunk
 
-    def ending(self) -> Iterable[Json]:
-        return [self.envelope(self.chunk_kind, []) | self.totals()] if self.with_usage else []
+    def end_events(self) -> Iterable[Json]:
+        return [self.envelope(self.chunk_type, []) | self.totals()] if self.options.include_usage else []
 
     def totals(self) -> Json:
         usage = self.usage()

@@ -12,7 +12,7 @@ from infc.runtime.server.fields.body import BodyModel
 from infc.runtime.server.fields.parser import Api
 
 
-class _Text(BodyModel):
+class _TokenizeRequest(BodyModel):
     prompt: str | None = None
     content: str | None = None
     parse_special: bool = True
@@ -20,56 +20,56 @@ class _Text(BodyModel):
     return_token_strs: bool = False
 
 
-class _Tokens(BodyModel):
+class _DetokenizeRequest(BodyModel):
     tokens: TokenIds
     skip_special_tokens: bool = False
 
 
-def _tokens(request: Request, desk: RequestBuilder) -> list[int]:
-    return desk.setting.tokenize(request, desk.setting.max_counted_tokens).tokens
+def _tokens(request: Request, builder: RequestBuilder) -> list[int]:
+    return builder.processor.tokenize(request, builder.processor.max_counted_tokens).tokens
 
 
-def tokenize(body: Json, desk: RequestBuilder) -> Json:
-    asked, codec = _Text.parse(body), desk.setting.codec
+def tokenize(body: Json, builder: RequestBuilder) -> Json:
+    parsed, codec = _TokenizeRequest.parse(body), builder.processor.codec
     if sum(body.get(name) is not None for name in ("prompt", "content", "messages")) != 1:
         raise RequestError("Invalid request: give one of prompt, content and messages.")
-    if not asked.parse_special:
+    if not parsed.parse_special:
         raise RequestError(
             "parse_special cannot be false. Only in messages is a control token's spelling text."
         )
-    if (text := asked.content if asked.prompt is None else asked.prompt) is None:
-        desk.read(body, Api.CHAT)
-        tokens = _tokens(chat_request(body, desk), desk)
+    if (text := parsed.content if parsed.prompt is None else parsed.prompt) is None:
+        builder.read_fields(body, Api.CHAT)
+        tokens = _tokens(chat_request(body, builder), builder)
     else:
-        desk.read(body, Api.COMPLETIONS)
-        tokens = _tokens(desk.request(prompt=text, add_special_tokens=asked.prompt is not None), desk)
-    answer: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": desk.setting.max_context}
-    if asked.return_token_strs:
-        answer["token_strs"] = list(map(codec.tokenizer.id_to_token, tokens))
-    if asked.with_pieces:
-        answer["tokens"] = [{"id": token, "piece": _piece(codec.token_bytes(token))} for token in tokens]
-    return answer
+        builder.read_fields(body, Api.COMPLETIONS)
+        tokens = _tokens(builder.build(prompt=text, add_special_tokens=parsed.prompt is not None), builder)
+    response: Json = {"tokens": tokens, "count": len(tokens), "max_model_len": builder.processor.max_context}
+    if parsed.return_token_strs:
+        response["token_strs"] = list(map(codec.tokenizer.id_to_token, tokens))
+    if parsed.with_pieces:
+        response["tokens"] = [{"id": token, "piece": _piece(codec.token_bytes(token))} for token in tokens]
+    return response
 
 
 def _piece(data: bytes) -> str | list[int]:
-    """As in llama.cpp, a part of a character is a list of bytes."""
+    """A token's text. As in llama.cpp, a part of a character is a list of bytes instead."""
     with suppress(UnicodeDecodeError):
         return data.decode()
     return list(data)
 
 
-def detokenize(body: Json, desk: RequestBuilder) -> Json:
-    asked, setting = _Tokens.parse(body), desk.setting
-    if len(tokens := asked.tokens) > setting.max_counted_tokens:
+def detokenize(body: Json, builder: RequestBuilder) -> Json:
+    parsed, processor = _DetokenizeRequest.parse(body), builder.processor
+    if len(tokens := parsed.tokens) > processor.max_counted_tokens:
         raise RequestError(
-            f"The request has {len(tokens):,} tokens, and the limit is {setting.max_counted_tokens:,}. Split it."
+            f"The request has {len(tokens):,} tokens, and the limit is {processor.max_counted_tokens:,}. Split it."
         )
-    setting.check_tokens(tokens, "tokens")
-    skipped = set(setting.codec.control_tokens.values()) if asked.skip_special_tokens else ()
-    text = setting.codec.decode([token for token in tokens if token not in skipped])
+    processor.check_tokens(tokens, "tokens")
+    skipped = set(processor.codec.control_tokens.values()) if parsed.skip_special_tokens else ()
+    text = processor.codec.decode([token for token in tokens if token not in skipped])
     return {"prompt": text, "content": text}
 
 
-def count_tokens(body: Json, desk: RequestBuilder) -> Json:
-    desk.read(body, Api.MESSAGES)
-    return {"input_tokens": len(_tokens(messages_request(body, desk), desk))}
+def count_tokens(body: Json, builder: RequestBuilder) -> Json:
+    builder.read_fields(body, Api.MESSAGES)
+    return {"input_tokens": len(_tokens(messages_request(body, builder), builder))}

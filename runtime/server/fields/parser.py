@@ -12,12 +12,13 @@ from pydantic import ValidationError
 
 from infc.errors import RequestError, explain_validation_error
 from infc.runtime.requests.conversation import Json
+from infc.runtime.requests.json_input import UnknownNameError
 
 WRAPPERS = "extra_body", "options"
 """Objects whose fields count as the body's own. One is the SDKs' argument, sent as it is, and one is Ollama's."""
-_MOST_FIELDS = 512
-"""In the body and in the objects of it that the table leads into."""
-_LONGEST_NAME = 64
+_MAX_FIELDS = 512
+"""The limit for the body together with the objects in it that the table leads into."""
+_MAX_NAME_LENGTH = 64
 
 
 class Api(Flag):
@@ -39,17 +40,19 @@ FieldReader = Callable[[Any], Json]
 
 @dataclass(frozen=True)
 class FieldSpec:
-    spellings: str
+    """A row of the table: one field, under all of its names."""
+
+    spaced_names: str
     """The field's names, with spaces between them. A dot leads into an object."""
     note: str
     apis: Api = field(default=EVERY_API, kw_only=True)
     """The other APIs refuse the field, unless it has a row for them."""
     neutral: tuple[Any, ...] = field(default=(), kw_only=True)
-    """The values that ask for nothing and so are never refused, beside empty ones, and false if no flag is here."""
+    """Values that ask for nothing, and so are never refused. Empty ones and, with no flag here, false pass too."""
 
     @property
     def names(self) -> list[str]:
-        return self.spellings.split()
+        return self.spaced_names.split()
 
     def is_neutral(self, value: Any) -> bool:
         is_flag = isinstance(value, bool)
@@ -59,16 +62,18 @@ class FieldSpec:
 
 @dataclass(frozen=True)
 class Honoured(FieldSpec):
+    """A field that has an effect."""
+
     read: FieldReader | None = None
-    """With none, the API's own module reads the field."""
+    """If this is None, the API's handler reads the field itself."""
 
 
 class Refused(FieldSpec):
-    """Its note says what to do instead."""
+    """A field that is an error. Its note says what to do instead."""
 
 
 class Ignored(FieldSpec):
-    """Its note says why."""
+    """A field that has no effect. Its note says why."""
 
 
 def _smaller(first: int | None, second: int | None) -> int | None:
@@ -86,72 +91,76 @@ _COMBINED: dict[str, Callable[[Any, Any], Any]] = {
 
 @dataclass
 class ParsedFields:
+    """The settings that a body's fields have given."""
+
     settings: Json = field(default_factory=dict)
-    spellings: dict[str, str] = field(default_factory=dict)
+    sent_names: dict[str, str] = field(default_factory=dict)
     """The field that gave each setting."""
 
     def add(self, name: str, settings: Json) -> None:
         for setting, value in settings.items():
             if setting not in self.settings:
-                self.settings[setting], self.spellings[setting] = value, name
+                self.settings[setting], self.sent_names[setting] = value, name
             elif combine := _COMBINED.get(setting):
                 self.settings[setting] = combine(self.settings[setting], value)
             elif self.settings[setting] != value:
-                raise RequestError(f"{self.spellings[setting]} and {name} disagree. Give one of them.")
+                raise RequestError(f"{self.sent_names[setting]} and {name} disagree. Give one of them.")
 
 
-def _plain(name: str) -> str:
-    """Clients in JavaScript often pass on their own spelling, such as `topK`."""
+def _normalised(name: str) -> str:
+    """A name without case or separators. Clients in JavaScript often send their own spelling, such as `topK`."""
     return name.lower().replace("_", "").replace("-", "")
 
 
 class FieldParser:
-    """One API's view of the table."""
+    """Reads bodies by one API's rows of the table."""
 
     def __init__(self, table: Sequence[FieldSpec], api: Api) -> None:
         self.api = api
         # Of the rows for one name, this API's counts, or else the one that says where it is honoured.
         rows = sorted(table, key=lambda row: (api in row.apis, isinstance(row, Honoured)))
-        self._rows = {_plain(name): (name, row) for row in rows for name in row.names}
+        self._rows = {_normalised(name): (name, row) for row in rows for name in row.names}
         self._children: dict[str, dict[str, str | None]] = {}
         """By an object's prefix, the names in it, each with its proper spelling if it leads to what is honoured."""
         for name, row in self._rows.values():
             parts = name.split(".")
             for depth, part in enumerate(parts):
-                known = self._children.setdefault("".join(f"{_plain(each)}." for each in parts[:depth]), {})
+                known = self._children.setdefault(
+                    "".join(f"{_normalised(each)}." for each in parts[:depth]), {}
+                )
                 proper = ".".join(parts[: depth + 1]) if isinstance(row, Honoured) else None
-                known[_plain(part)] = known.get(_plain(part)) or proper
+                known[_normalised(part)] = known.get(_normalised(part)) or proper
 
     def row(self, name: str) -> FieldSpec | None:
-        return self._rows.get(_plain(name), (name, None))[1]
+        return self._rows.get(_normalised(name), (name, None))[1]
 
     def read(self, body: Json) -> ParsedFields:
-        reading = ParsedFields()
+        parsed = ParsedFields()
         for sent, key, value in self._walk(body, "", "", count(1)):
             name, row = self._rows[key]
             if isinstance(row, Honoured) and self.api in row.apis:
                 if row.read:
-                    reading.add(sent, _read(row.read, sent, value))
+                    parsed.add(sent, _read(row.read, sent, value))
                 elif sent != name and not row.is_neutral(value):
-                    raise RequestError(f"{sent} is not a field of {self.api}. Did you mean {name}?")
+                    raise UnknownNameError(f"{{}} is not a field of {self.api}. Did you mean {name}?", sent)
             elif isinstance(row, Ignored) or row.is_neutral(value):
                 continue
             elif isinstance(row, Honoured):
                 raise RequestError(f"{sent} is not supported by {self.api}, only by {row.apis}.")
             else:
                 raise RequestError(f"{sent} is not supported. {row.note}")
-        return reading
+        return parsed
 
     def _walk(
         self, fields: Json, sent_prefix: str, prefix: str, numbers: Iterator[int]
     ) -> Iterator[tuple[str, str, Any]]:
         """Each known field that is not null: its name as it was sent, its key among the rows, and its value."""
         for name, value in fields.items():
-            if next(numbers) > _MOST_FIELDS:
-                raise RequestError(f"The request has over {_MOST_FIELDS} fields. Leave some out.")
-            if value is None or len(name) > _LONGEST_NAME:
+            if next(numbers) > _MAX_FIELDS:
+                raise RequestError(f"The request has over {_MAX_FIELDS} fields. Leave some out.")
+            if value is None or len(name) > _MAX_NAME_LENGTH:
                 continue
-            sent, key, is_object = sent_prefix + name, prefix + _plain(name), isinstance(value, dict)
+            sent, key, is_object = sent_prefix + name, prefix + _normalised(name), isinstance(value, dict)
             if is_object and sent in WRAPPERS:
                 yield from self._walk(value, f"{sent}.", "", numbers)
             elif is_object and f"{key}." in self._children:
@@ -160,10 +169,10 @@ class FieldParser:
                 yield sent, key, value
             elif f"{key}." in self._children:
                 raise RequestError(f"Invalid request: {sent} must be an object.")
-            elif meant := self._meant(_plain(name), prefix):
-                raise RequestError(f"{sent} is not a field of {self.api}. Did you mean {meant}?")
+            elif meant := self._closest_name(_normalised(name), prefix):
+                raise UnknownNameError(f"{{}} is not a field of {self.api}. Did you mean {meant}?", sent)
 
-    def _meant(self, name: str, prefix: str) -> str | None:
+    def _closest_name(self, name: str, prefix: str) -> str | None:
         """The field that is honoured here, of which an unknown name is an evident misspelling."""
         known = self._children[prefix]
         return next((known[close] for close in get_close_matches(name, known, 1, 0.9)), None)

@@ -1,34 +1,43 @@
-"""Turns fields' values into settings: the fields of a `Request`, and a few more that `RequestBuilder` works out."""
+"""The readers that the table of fields uses. Each turns a field's value into settings, or raises a ValueError.
+
+A setting is a field of `Request` or `ResponseOptions`, or one of a few more that `RequestBuilder` resolves.
+"""
 
 import secrets
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic_core import from_json
 
 from infc.artifact.step import MAX_BIASES
 from infc.runtime.requests.conversation import Json
-from infc.runtime.requests.json_input import refuse_misspelled
 from infc.runtime.requests.request import MAX_STOP_STRINGS
 from infc.runtime.server.fields.body import BodyModel
-from infc.runtime.server.fields.parser import FieldReader
+from infc.runtime.server.fields.parser import FieldReader, Honoured
 
-_SMALLEST_TOP_P = 1e-6
-_LONGEST_BIASED_TEXT = 128
-LARGEST_BIAS = 100
+_MIN_TOP_P = 1e-6
+_MAX_BIASED_TEXT = 128
+MAX_BIAS = 100
 _LEVELS = {level: level for level in ("minimal", "low", "medium", "high", "xhigh", "max")} | {"ultra": "max"}
 _WRAPPER_KEYS = {"name", "description", "schema", "strict"}
 _FILTERS = ["top_k", "top_p", "min_p"]
 
 
 def to(setting: str, check: Callable[[Any], Any] = lambda value: value) -> FieldReader:
-    """What `check` lets through, `Request` checks further."""
+    """Gives the value to one setting. `Request` validates further what `check` lets through."""
     return lambda value: {setting: check(value)}
 
 
+def direct(
+    names: str, note: str, check: Callable[[Any], Any] = lambda value: value, **options: Any
+) -> Honoured:
+    """A row for a field whose first name is also that of its setting."""
+    return Honoured(names, note, to(names.split()[0], check), **options)
+
+
 def unless_empty(read: FieldReader) -> FieldReader:
-    """Clients with a box for every field send the empty ones too."""
+    """Passes over an empty value, which clients with a box for every field send too."""
     return lambda value: {} if value in ("", [], {}) else read(value)
 
 
@@ -42,7 +51,7 @@ def among(settings: dict[str, Json]) -> FieldReader:
 
 
 def when(value: bool, **settings: Any) -> FieldReader:
-    """For a switch that does nothing at its other value."""
+    """Reads a switch that gives these settings at one value, and does nothing at the other."""
     return lambda sent: settings if flag(sent) is value else {}
 
 
@@ -65,13 +74,13 @@ def number(value: Any) -> float:
 
 
 def limit(value: Any) -> float | None:
-    """For llama.cpp and Ollama, -2 is up to the end of the context."""
+    """Reads a limit. For llama.cpp and Ollama, -1 and -2 mean that there is none."""
     return None if number(value) in (-1, -2) else number(value)
 
 
 def top_p(value: Any) -> float:
-    """Clients of llama.cpp send 0 for the best token alone."""
-    return number(value) or _SMALLEST_TOP_P
+    """Reads `top_p`, for which clients of llama.cpp send 0 to get the best token alone."""
+    return number(value) or _MIN_TOP_P
 
 
 def strings(value: Any) -> list[str]:
@@ -97,21 +106,21 @@ def biases(value: Any) -> list[tuple[int | str, float]]:
 
 
 def _is_id(key: str) -> bool:
-    return len(key) < _LONGEST_BIASED_TEXT and key.strip().removeprefix("-").isdecimal()
+    return len(key) < _MAX_BIASED_TEXT and key.strip().removeprefix("-").isdecimal()
 
 
 def _bias(pair: Any) -> tuple[int | str, float]:
     token, bias = pair if isinstance(pair, list) and len(pair) == 2 else (None, None)
-    if not (type(token) is int or (isinstance(token, str) and len(token) <= _LONGEST_BIASED_TEXT)):
+    if not (type(token) is int or (isinstance(token, str) and len(token) <= _MAX_BIASED_TEXT)):
         raise ValueError("must pair each token id, or short text, with a number")
-    bias = -LARGEST_BIAS if bias is False else bias
-    if bias is True or not isinstance(bias, int | float) or abs(bias) > LARGEST_BIAS:
-        raise ValueError(f"must have numbers from -{LARGEST_BIAS} to {LARGEST_BIAS}, or false")
+    bias = -MAX_BIAS if bias is False else bias
+    if bias is True or not isinstance(bias, int | float) or abs(bias) > MAX_BIAS:
+        raise ValueError(f"must have numbers from -{MAX_BIAS} to {MAX_BIAS}, or false")
     return token, bias
 
 
 def samplers(value: Any) -> Json:
-    """llama.cpp's own order passes, as it is that server's way to ask for nothing."""
+    """Refuses another order of samplers. llama.cpp's own passes, as it is that server's way to ask for nothing."""
     used = [name for name in strings(value) if name in (*_FILTERS, "temperature")]
     if value and used not in (["temperature", *_FILTERS], [*_FILTERS, "temperature"]):
         raise ValueError("cannot reorder temperature, top_k, top_p and min_p, or leave one out")
@@ -134,7 +143,7 @@ def constraint(kind: str) -> FieldReader:
 
 
 def schema(value: Any) -> Json:
-    """vLLM and SGLang also take it as text. In OpenAI's wrapper it would be a schema that allows anything."""
+    """Reads a JSON schema, which may also be text, as for vLLM and SGLang, or be in OpenAI's wrapper."""
     if value == "":
         return {}
     try:
@@ -146,25 +155,21 @@ def schema(value: Any) -> Json:
     return {"constraint": ("json_schema", value)}
 
 
-class _Schema(BodyModel):
-    schema_: Json = Field(default_factory=dict, alias="schema")
+class _JsonSchemaSpec(BodyModel):
+    spell_checked = "schema", "json_schema"
+    json_value: Json = Field(default_factory=dict, alias="schema")
     strict: bool = True
 
-    @model_validator(mode="before")
-    @classmethod
-    def _is_spelled_right(cls, fields: Any) -> Any:
-        return refuse_misspelled(fields, ("schema", "json_schema"))
 
-
-class _Format(_Schema):
+class _ResponseFormat(_JsonSchemaSpec):
     """Chat Completions nests the schema under `json_schema`, and the other two APIs do not."""
 
     type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    json_schema: _JsonSchemaSpec | None = None
 
     @model_validator(mode="after")
-    def _has_its_schema(self) -> "_Format":
-        has_schema = "schema_" in (self.json_schema or self).model_fields_set
+    def _has_its_schema(self) -> Self:
+        has_schema = "json_value" in (self.json_schema or self).model_fields_set
         if self.type == "json_schema" and not has_schema:
             raise ValueError("a json_schema format needs a schema")
         if self.type == "text" and has_schema:
@@ -173,10 +178,12 @@ class _Format(_Schema):
 
 
 def response_format(value: Any) -> Json:
-    format = _Format.model_validate(value)
+    format = _ResponseFormat.model_validate(value)
     inner = format.json_schema or format
-    if format.type == "json_schema" or inner.schema_:
-        return schema(inner.schema_ if inner.strict else inner.schema_ | {"x-guidance": {"lenient": True}})
+    if format.type == "json_schema" or inner.json_value:
+        return schema(
+            inner.json_value if inner.strict else inner.json_value | {"x-guidance": {"lenient": True}}
+        )
     return {"json_object": True} if format.type == "json_object" else {}
 
 
@@ -198,7 +205,7 @@ level = among(
 
 
 def effort(value: Any) -> Json:
-    """A level also switches reasoning on, unless another field switches it off."""
+    """Reads a reasoning effort. A level also switches reasoning on, unless another field switches it off."""
     settings = {"reasoning": value} if isinstance(value, bool) else level(value)
     return settings | {"wants_reasoning": True} if "effort" in settings else settings
 
@@ -222,7 +229,7 @@ def context_edits(value: Any) -> Json:
 
 
 def template_variables(value: Any) -> Json:
-    """Some of them are also fields, which infc has to know of."""
+    """Reads `chat_template_kwargs`. Some of its variables are fields too, which infc has to know of."""
     if not isinstance(value, dict):
         raise ValueError("must be an object")
     if taken := value.keys() & {"messages", "tools"}:

@@ -16,23 +16,24 @@ from infc.runtime.server.accounts.quotas import Quota, Reservation
 from infc.runtime.server.errors import HttpError
 
 MAX_BODY_BYTES = 16 << 20
-_MOST_UPLOADED = 16 * MAX_BODY_BYTES
+_MAX_UPLOAD_BYTES = 16 * MAX_BODY_BYTES
 _WORKERS = 16
-_BRIEF_SECONDS, _REST = 0.05, 3
-"""Parsing holds the GIL, which the engine's thread needs. So where keys share a server, a key whose task was not
-brief does without that thread for this many times as long."""
+_BRIEF_SECONDS, _COOLDOWN_FACTOR = 0.05, 3
+"""Parsing holds the GIL, which the engine needs. So after a longer task, a key goes without that thread for a while."""
 _Result = TypeVar("_Result")
 
 
 class BodyLimiter:
+    """Reads request bodies into bounded memory, and shares the threads that parse them fairly among keys."""
+
     def __init__(self, keyring: Keyring) -> None:
         self._keyring = keyring
-        what = f"{_MOST_UPLOADED >> 20} MB of bodies being read"
-        self._uploads = Quota(what, _MOST_UPLOADED, keyring, MAX_BODY_BYTES)
+        description = f"{_MAX_UPLOAD_BYTES >> 20} MB of bodies being read"
+        self._uploads = Quota(description, _MAX_UPLOAD_BYTES, keyring, MAX_BODY_BYTES)
         self._threads = ThreadPoolExecutor(_WORKERS, "infc-intake")
         self._workers_without_keys = asyncio.Semaphore(_WORKERS)
 
-    async def work(self, task: Callable[[], _Result], account: Account | None) -> _Result:
+    async def run_in_thread(self, task: Callable[[], _Result], account: Account | None) -> _Result:
         loop, seconds = asyncio.get_running_loop(), 0.0
         workers = account.workers if account else self._workers_without_keys
 
@@ -46,7 +47,7 @@ class BodyLimiter:
 
         def release(done: asyncio.Future[_Result]) -> None:
             if seconds > _BRIEF_SECONDS and len(self._keyring) > 1:
-                loop.call_later(_REST * seconds, workers.release)
+                loop.call_later(_COOLDOWN_FACTOR * seconds, workers.release)
             else:
                 workers.release()
             done.exception()
@@ -59,25 +60,25 @@ class BodyLimiter:
 
     @asynccontextmanager
     async def read(
-        self, request: web.Request, account: Account | None, on_piece: Callable[[], None]
+        self, request: web.Request, account: Account | None, on_chunk: Callable[[], None]
     ) -> AsyncIterator[bytes]:
-        """A compressed body counts by the size to which it unpacks."""
+        """Gives the body, and counts it against the key meanwhile. A compressed one counts by its unpacked size."""
         _check_size(request.content_length or 0)
-        most = ("Content-Encoding" not in request.headers and request.content_length) or MAX_BODY_BYTES
-        with Reservation(self._uploads, account) as claim:
+        capacity = ("Content-Encoding" not in request.headers and request.content_length) or MAX_BODY_BYTES
+        with Reservation(self._uploads, account) as reservation:
             # The allocator would keep the memory of uploads that were given up. A mapping returns it.
-            with mmap.mmap(-1, most) as received:
+            with mmap.mmap(-1, capacity) as received:
                 try:
-                    async for piece in request.content.iter_any():
-                        _check_size(claim.amount + len(piece))
-                        claim.add(len(piece))
-                        received.write(piece)
-                        on_piece()
+                    async for chunk in request.content.iter_any():
+                        _check_size(reservation.amount + len(chunk))
+                        reservation.add(len(chunk))
+                        received.write(chunk)
+                        on_chunk()
                 except web.RequestPayloadError:
                     raise RequestError(
                         "The body does not match its headers. Check Content-Encoding."
                     ) from None
-                body = received[: claim.amount]
+                body = received[: reservation.amount]
             yield body
 
 

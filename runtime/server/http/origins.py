@@ -24,7 +24,7 @@ _PROXY_HEADERS = "Forwarded", "X-Forwarded-For", "X-Forwarded-Host", "X-Forwarde
 
 
 def host_name(address: str) -> str:
-    """Of a `MonitoredActor` header, a URL or a bare name. It is empty if there is none."""
+    """The host in a `Host` header, a URL or a bare name. It is empty if there is none."""
     try:
         return (urlsplit(address if "//" in address else f"//{address}").hostname or "").removesuffix(".")
     except ValueError:
@@ -39,10 +39,12 @@ def _is_address(name: str) -> bool:
 
 
 class OriginPolicy:
-    def __init__(self, settings: ServerConfig, is_loopback: bool) -> None:
-        self.cors = {each.rstrip("/").lower() for each in settings.cors_origins}
-        self._hosts, self._is_loopback = list(map(host_name, settings.allowed_hosts)), is_loopback
-        self._own_names = socket.gethostname().lower(), settings.host.lower()
+    """Decides by a request's `Origin` and `Host` headers whether it may be served, and what CORS allows."""
+
+    def __init__(self, config: ServerConfig, is_loopback: bool) -> None:
+        self.cors = {each.rstrip("/").lower() for each in config.cors_origins}
+        self._hosts, self._is_loopback = list(map(host_name, config.allowed_hosts)), is_loopback
+        self._own_names = socket.gethostname().lower(), config.host.lower()
 
     def allowed_origin(self, request: web.Request) -> str | None:
         """The value of `Access-Control-Allow-Origin`, for a page that may read responses."""

@@ -1,155 +1,155 @@
-"""One HTTP request's time in the engine, from admission to its last byte."""
+"""Submits one HTTP request's prompts to the engine, and writes the answer as a stream or as one JSON body."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
 from aiohttp import web
 
-from infc.errors import InfcError, RequestError
-from infc.runtime.engine import Engine
+from infc.errors import InfcError
+from infc.runtime.core.client import EngineClient
 from infc.runtime.generation.request_state import DeltaOrError
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.outputs import Delta
 from infc.runtime.server.accounts.quotas import Reservation
 from infc.runtime.server.api.handler import ApiHandler
-from infc.runtime.server.errors import ApiError
+from infc.runtime.server.errors import public_error
 from infc.runtime.server.http.body_limiter import BodyLimiter
-from infc.runtime.server.monitoring.redaction import cause_of
+from infc.runtime.server.monitoring.redaction import LoggedError, redact
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
 }
-_FOLDED_AT_ONCE = 256
-"""An answer of more tokens and logprobs is folded off the event loop."""
-_MOST_BEHIND = 512
-"""A request is paused when its reader is this many steps behind, or fewer if its tokens come with logprobs."""
+_MAX_INLINE_ENTRIES = 256
+"""A response of more tokens and logprobs is encoded off the event loop."""
+_MAX_STEPS_BEHIND = 512
+"""A request is paused when its client is this many steps behind, or fewer if its tokens come with logprobs."""
 _LOGPROB_BYTES = 700
 """An estimate of one logprob as an object, as a dictionary and as JSON."""
+_OutputQueue = asyncio.Queue[tuple[int, list[DeltaOrError]]]
+"""Each step's outputs, with the index of their prompt. An empty list asks for a ping."""
 
 
-def _put(
-    parcels: asyncio.Queue[tuple[int, list[DeltaOrError]]], prompt: int, items: list[DeltaOrError]
-) -> None:
-    parcels.put_nowait((prompt, items))
+def _put(outputs: _OutputQueue, prompt: int, items: list[DeltaOrError]) -> None:
+    outputs.put_nowait((prompt, items))
 
 
 class ResponseWriter:
-    def __init__(self, engine: Engine, reply: ApiHandler, intake: BodyLimiter, memory: Reservation) -> None:
-        self._engine, self.reply, self._intake, self._memory = engine, reply, intake, memory
-        self._unfinished = sum(job.request.n for job in reply.jobs)
-        self._parcels: asyncio.Queue[tuple[int, list[DeltaOrError]]] = asyncio.Queue()
-        alternatives = reply.jobs[0].request.alternatives
-        self._logprobs_a_token = 0 if alternatives is None else 1 + alternatives
-        self._scored = sum(
-            job.request.n * len(job.prompt.tokens) for job in reply.jobs if job.request.prompt_logprobs
+    """Runs the requests of an `ApiHandler`, at the pace at which its client reads."""
+
+    def __init__(
+        self, engine: EngineClient, handler: ApiHandler, limiter: BodyLimiter, memory: Reservation
+    ) -> None:
+        self._engine, self.handler, self._memory = engine, handler, memory
+        self._run_in_thread = partial(limiter.run_in_thread, account=memory.account)
+        self._outputs = _OutputQueue()
+        alternatives = handler.states[0].request.alternatives
+        self._logprobs_per_token = 0 if alternatives is None else 1 + alternatives
+        self._scored_tokens = sum(
+            each.request.n * len(each.prompt.tokens)
+            for each in handler.states
+            if each.request.prompt_logprobs
         )
         self._last_write, self._is_paused = time.monotonic(), False
-        self.outcome = "left"
-        """The finish reason, or "error". Until then, ending would mean that the client has left."""
-        self.error: tuple[str, str] | None = None
-        """Its kind and its cause, for the log."""
+        self.finish_reason = "left"
+        """For the log. If the request ends before its last choice does, the client has left."""
+        self.error: LoggedError | None = None
 
     async def run(self, request: web.Request, is_within_share: bool) -> web.StreamResponse:
-        """However this ends, and above all when the client leaves, the work stops."""
-        jobs = self.reply.jobs
-        for number, job in enumerate(jobs):
-            job.call_soon = asyncio.get_running_loop().call_soon_threadsafe
-            job.on_outputs = partial(_put, self._parcels, number)
+        """Writes the response. However this ends, and above all when the client leaves, the engine's work stops."""
+        for prompt, state in enumerate(self.handler.states):
+            state.call_soon = asyncio.get_running_loop().call_soon_threadsafe
+            state.on_outputs = partial(_put, self._outputs, prompt)
             # Logprobs are large, so they are counted as they come.
-            job.streamed |= bool(self._logprobs_a_token)
-        self._memory.add(self._scored * self._logprobs_a_token * _LOGPROB_BYTES)
+            state.streamed |= bool(self._logprobs_per_token)
+        self._memory.add(self._scored_tokens * self._logprobs_per_token * _LOGPROB_BYTES)
         try:
-            self._engine.client.submit(jobs, bounded=not is_within_share)
-            return await (self._stream(request) if self.reply.streamed else self._whole())
+            self._engine.submit(self.handler.states, bounded=not is_within_share)
+            return await (self._stream(request) if self.handler.options.stream else self._full_response())
         finally:
-            self._tell(self._engine.client.abort)
+            self._for_each_state(self._engine.abort)
 
     def tick(self, ping_seconds: float) -> None:
-        behind = self._parcels.qsize() * max(1, self._logprobs_a_token)
-        if behind > _MOST_BEHIND * len(self.reply.jobs) and not self._is_paused:
+        behind = self._outputs.qsize() * max(1, self._logprobs_per_token)
+        if behind > _MAX_STEPS_BEHIND * len(self.handler.states) and not self._is_paused:
             self._is_paused = True
-            self._tell(self._engine.client.pause)
+            self._for_each_state(self._engine.pause)
         # No proxy or client must give up on a silent stream.
-        if self.reply.streamed and not behind and time.monotonic() - self._last_write >= ping_seconds:
-            _put(self._parcels, 0, [])
+        if self.handler.options.stream and not behind and time.monotonic() - self._last_write >= ping_seconds:
+            _put(self._outputs, 0, [])
 
     def fail(self, error: InfcError) -> None:
-        """The work stops at once, and the client gets no more of the answer."""
-        self.outcome, self.error = "error", (type(error).__name__, str(error))
-        self._tell(self._engine.client.abort)
-        while not self._parcels.empty():
-            self._parcels.get_nowait()
-        _put(self._parcels, 0, [error])
+        """Stops the work at once. The client gets no more of the answer."""
+        self.error = redact(error)
+        self._for_each_state(self._engine.abort)
+        while not self._outputs.empty():
+            self._outputs.get_nowait()
+        _put(self._outputs, 0, [error])
 
-    def _tell(self, order: Callable[..., None]) -> None:
-        for job in self.reply.jobs:
-            order(job)
+    def _for_each_state(self, action: Callable[..., None]) -> None:
+        for state in self.handler.states:
+            action(state)
 
     async def _deltas(self) -> AsyncIterator[tuple[int, list[Delta]]]:
-        while self._unfinished:
-            if self._is_paused and self._parcels.empty():
+        unfinished = self.handler.num_choices
+        while unfinished:
+            if self._is_paused and self._outputs.empty():
                 self._is_paused = False
-                self._tell(self._engine.client.resume)
-            prompt, items = await self._parcels.get()
+                self._for_each_state(self._engine.resume)
+            prompt, items = await self._outputs.get()
             deltas = [item for item in items if isinstance(item, Delta)]
             for delta in deltas:
-                if delta.finish_reason:
-                    self._unfinished -= 1
-                    self.outcome = self.outcome if self._unfinished else delta.finish_reason
+                if delta.finish_reason and not (unfinished := unfinished - 1):
+                    self.finish_reason = delta.finish_reason
             if deltas or not items:
                 yield prompt, deltas
             if items and isinstance(error := items[-1], InfcError):
-                # Where the engine quotes a request, it does so after a colon.
-                cause = str(error).partition(": ")[0] if isinstance(error, RequestError) else str(error)
-                self.outcome, self.error = "error", self.error or (type(error).__name__, cause)
+                self.error = self.error or redact(error)
                 raise error
 
-    async def _whole(self) -> web.Response:
-        gathered: list[list[Delta]] = [[] for _ in self.reply.jobs]
+    async def _full_response(self) -> web.Response:
+        by_prompt: list[list[Delta]] = [[] for _ in self.handler.states]
         async for prompt, deltas in self._deltas():
-            gathered[prompt] += deltas
-            self._memory.add(len(deltas) * self._logprobs_a_token * _LOGPROB_BYTES)
+            by_prompt[prompt] += deltas
+            self._memory.add(len(deltas) * self._logprobs_per_token * _LOGPROB_BYTES)
 
-        def fold() -> bytes:
-            return json.dumps(self.reply.whole(gathered)).encode()
+        def encode() -> bytes:
+            return json.dumps(self.handler.full_response(by_prompt)).encode()
 
-        size = (sum(map(len, gathered)) + self._scored) * max(1, self._logprobs_a_token)
-        body = fold() if size <= _FOLDED_AT_ONCE else await self._intake.work(fold, self.reply.desk.account)
+        entries = (sum(map(len, by_prompt)) + self._scored_tokens) * max(1, self._logprobs_per_token)
+        body = encode() if entries <= _MAX_INLINE_ENTRIES else await self._run_in_thread(encode)
         return web.Response(body=body, content_type="application/json", charset="utf-8")
 
-    def _frames(self, events: Iterable[Json]) -> bytes:
-        return b"".join(map(self.reply.frame, events))
+    def _encode(self, events: Iterable[Json]) -> bytes:
+        return b"".join(map(self.handler.encode_event, events))
 
-    def _events(self, prompt: int, deltas: list[Delta]) -> Iterator[Json]:
-        for delta in deltas:
-            yield from self.reply.events(prompt, delta)
+    def _encode_deltas(self, prompt: int, deltas: list[Delta]) -> bytes:
+        return self._encode(event for delta in deltas for event in self.handler.delta_events(prompt, delta))
 
     async def _stream(self, request: web.Request) -> web.StreamResponse:
-        reply, response = self.reply, web.StreamResponse(headers=_STREAM_HEADERS)
+        handler, response = self.handler, web.StreamResponse(headers=_STREAM_HEADERS)
         with suppress(ConnectionError):
             await response.prepare(request)
             try:
-                await response.write(self._frames(reply.opening()))
+                await response.write(self._encode(handler.start_events()))
                 async for prompt, deltas in self._deltas():
-                    if self._scored and any(delta.prompt_logprobs for delta in deltas):
-                        encode = partial(self._frames, self._events(prompt, deltas))
-                        data = await self._intake.work(encode, reply.desk.account)
+                    if self._scored_tokens and any(delta.prompt_logprobs for delta in deltas):
+                        data = await self._run_in_thread(partial(self._encode_deltas, prompt, deltas))
                     else:
-                        data = self._frames(self._events(prompt, deltas)) if deltas else reply.ping
+                        data = self._encode_deltas(prompt, deltas) if deltas else handler.ping
                     if data:
                         self._last_write = time.monotonic()
                         await response.write(data)
-                ending = self._frames(reply.ending())
+                ending = self._encode(handler.end_events())
             except ConnectionError:
                 raise
             except Exception as error:
-                self.outcome, self.error = "error", self.error or (type(error).__name__, cause_of(error))
-                ending = reply.frame(reply.failure(ApiError.of(error)))
-            await response.write_eof(ending + reply.last_frame)
+                self.error = self.error or redact(error)
+                ending = handler.encode_event(handler.error_event(public_error(error)))
+            await response.write_eof(ending + handler.end_of_stream)
         return response

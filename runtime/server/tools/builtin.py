@@ -8,67 +8,67 @@ def _function(description: str, required: list[str], **properties: Json) -> Json
     return {"description": description, "parameters": schema}
 
 
-def _text(description: str) -> Json:
+def _string(description: str) -> Json:
     return {"type": "string", "description": description}
 
 
-def _whole(description: str) -> Json:
+def _integer(description: str) -> Json:
     return {"type": "integer", "description": description}
 
 
-def _list(kind: str, description: str) -> Json:
+def _array(kind: str, description: str) -> Json:
     return {"type": "array", "items": {"type": kind}, "description": description}
 
 
-def _choice(*names: str) -> Json:
+def _enum(*names: str) -> Json:
     return {"type": "string", "enum": list(names), "description": "What to do."}
 
 
-_TIMEOUT = _whole("The time limit, in milliseconds.")
+_TIMEOUT = _integer("The time limit, in milliseconds.")
 _EDITS = {
-    "path": _text("The path of the file or folder."),
-    "view_range": _list("integer", "For view: the first and last line, counted from 1."),
-    "file_text": _text("For create: the whole text of the file."),
-    "old_str": _text("For str_replace: the text to replace, which must occur exactly once."),
-    "new_str": _text("For str_replace: the text to put in its place."),
-    "insert_line": _whole("For insert: the line after which to insert. 0 is the start."),
+    "path": _string("The path of the file or folder."),
+    "view_range": _array("integer", "For view: the first and last line, counted from 1."),
+    "file_text": _string("For create: the whole text of the file."),
+    "old_str": _string("For str_replace: the text to replace, which must occur exactly once."),
+    "new_str": _string("For str_replace: the text to put in its place."),
+    "insert_line": _integer("For insert: the line after which to insert. 0 is the start."),
 }
-_INSERTED = _text("For insert: the text to insert.")
+_INSERTED = _string("For insert: the text to insert.")
 _EDITOR = "Views, creates and edits text files."
 _EARLY_EDITOR = _function(
     _EDITOR,
     ["command", "path"],
-    command=_choice("view", "create", "str_replace", "insert", "undo_edit"),
-    **_EDITS | {"new_str": _text("For str_replace and insert: the new text.")},
+    command=_enum("view", "create", "str_replace", "insert", "undo_edit"),
+    **_EDITS | {"new_str": _string("For str_replace and insert: the new text.")},
 )
 
 RESPONSES_TOOLS = {
     "shell": _function(
         "Runs shell commands in order, and returns their output.",
         ["commands"],
-        commands=_list("string", "The command lines."),
+        commands=_array("string", "The command lines."),
         timeout_ms=_TIMEOUT,
     ),
     "local_shell": _function(
         "Runs a program, and returns its output.",
         ["command"],
-        command=_list("string", 'The program and its arguments, such as ["bash", "-c", "ls"].'),
-        working_directory=_text("The folder to run it in."),
+        command=_array("string", 'The program and its arguments, such as ["bash", "-c", "ls"].'),
+        working_directory=_string("The folder to run it in."),
         timeout_ms=_TIMEOUT,
     ),
     "apply_patch": _function(
         "Creates, changes or deletes one file.",
         ["operation", "path", "diff"],
-        operation=_choice("create_file", "update_file", "delete_file"),
-        path=_text("The path of the file."),
-        diff=_text(
+        operation=_enum("create_file", "update_file", "delete_file"),
+        path=_string("The path of the file."),
+        diff=_string(
             "For create_file, each line of the file with + before it. For update_file, hunks that each start with a "
             "line @@, followed by lines that start with a space (unchanged), - (removed) or + (added), with no line "
             "numbers. For delete_file, nothing."
         ),
     ),
     "tool_search": _function(
-        "Finds more tools, which can then be called.", ["query"], query=_text("What the tool should do.")
+        "Finds more tools, which can then be called.", ["query"], query=_string("What the tool should do.")
     ),
 }
 _MESSAGES_TOOLS = {
@@ -77,35 +77,35 @@ _MESSAGES_TOOLS = {
     "text_editor": _function(
         _EDITOR,
         ["command", "path"],
-        command=_choice("view", "create", "str_replace", "insert"),
+        command=_enum("view", "create", "str_replace", "insert"),
         **_EDITS,
         insert_text=_INSERTED,
     ),
     "bash": _function(
         "Runs a command in a bash session that lasts between calls.",
         [],
-        command=_text("The command line."),
+        command=_string("The command line."),
         restart={"type": "boolean", "description": "Start the session again, instead of running a command."},
     ),
     "memory": _function(
         "Views and edits the notes under /memories, which last between conversations. View them before you start.",
         ["command"],
-        command=_choice("view", "create", "str_replace", "insert", "delete", "rename"),
+        command=_enum("view", "create", "str_replace", "insert", "delete", "rename"),
         **_EDITS,
         insert_text=_INSERTED,
-        old_path=_text("For rename: the present path."),
-        new_path=_text("For rename: the new path."),
+        old_path=_string("For rename: the present path."),
+        new_path=_string("For rename: the new path."),
     ),
     "wait": _function(
         "Waits until a tool that is still running has a result.",
         [],
-        timeout_seconds=_whole("The longest time to wait."),
+        timeout_seconds=_integer("The longest time to wait."),
     ),
 }
 
 
 def messages_tool(kind: str) -> Json | None:
-    """Anthropic's types end with the date of their version."""
+    """The function for one of Anthropic's types of tool, which end with the date of their version."""
     family, _, date = kind.rpartition("_")
     return _MESSAGES_TOOLS.get(kind) or _MESSAGES_TOOLS.get(family) if date.isdigit() else None
 

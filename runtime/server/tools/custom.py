@@ -14,7 +14,7 @@ from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.text_parts import paragraphs, whole_characters
 from infc.runtime.server.fields.body import BodyModel
 
-_MOST_GRAMMARS, _CHARACTERS = 64, 50_000
+_MAX_GRAMMARS, _MAX_PATTERN_CHARACTERS = 64, 50_000
 _HOW_TO_CALL = "Here, give the tool's raw text as the string `input`."
 _OPENING = re.compile(r'[^:]*:\s*"')
 _WHOLE_CHARACTERS = re.compile(
@@ -23,6 +23,8 @@ _WHOLE_CHARACTERS = re.compile(
 
 
 class InputFormat(BodyModel):
+    """What a custom tool's input must be: any text, or one that matches a grammar."""
+
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
@@ -30,7 +32,7 @@ class InputFormat(BodyModel):
     @model_validator(mode="before")
     @classmethod
     def _may_be_nested(cls, fields: Any) -> Any:
-        """As Chat Completions has it."""
+        """Chat Completions has the fields under `grammar`."""
         match fields:
             case {"grammar": dict(grammar)}:
                 return fields | grammar
@@ -41,23 +43,23 @@ class GrammarPatterns:
     """Makes the patterns that enforce the grammars of one request, as long as its allowance for them lasts."""
 
     def __init__(self) -> None:
-        self._made: dict[tuple[str, str], str | None] = {}
-        self._left = _CHARACTERS
+        self._patterns: dict[tuple[str, str], str | None] = {}
+        self._characters_left = _MAX_PATTERN_CHARACTERS
 
-    def of(self, format: InputFormat) -> str | None:
-        """None if the text is free, or if its grammar cannot be enforced."""
+    def pattern_for(self, format: InputFormat) -> str | None:
+        """The pattern for a format. It is None if the text is free, or if its grammar cannot be enforced."""
         key = format.syntax, format.definition
-        if format.definition and key not in self._made and len(self._made) < _MOST_GRAMMARS:
-            self._made[key] = self._make(format)
-        return self._made.get(key)
+        if format.definition and key not in self._patterns and len(self._patterns) < _MAX_GRAMMARS:
+            self._patterns[key] = self._make(format)
+        return self._patterns.get(key)
 
     def _make(self, format: InputFormat) -> str | None:
         from llguidance import LLMatcher
 
         regex = format.definition if format.syntax == "regex" else lark_pattern(format.definition)
-        if not regex or len(regex) > self._left:
+        if not regex or len(regex) > self._characters_left:
             return None
-        self._left -= len(regex)
+        self._characters_left -= len(regex)
         pattern = f"^(?:{regex})$"
         try:
             whole_match(pattern)
@@ -68,7 +70,7 @@ class GrammarPatterns:
 
 
 def custom_function(description: str, format: InputFormat, pattern: str | None) -> Json:
-    """The model sees the grammar as the client wrote it. The pattern made from that only binds the sampling."""
+    """The function for a custom tool. The model sees the client's grammar, and the pattern binds the sampling."""
     kind = "Lark grammar" if format.syntax == "lark" else "regular expression"
     grammar = f"It must match this {kind}:\n{format.definition.strip()}" if format.definition else ""
 

@@ -1,22 +1,21 @@
-"""Reads the definition of a tool, of any kind and in any API's spelling, as a function."""
+"""Reads the definition of a tool, of any kind and in any API's format, as a function."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from infc.errors import RequestError
 from infc.runtime.chat.rendering.content import as_json
-from infc.runtime.requests.conversation import MOST_TOOLS, SCHEMA_KEYS, Json
-from infc.runtime.requests.json_input import refuse_misspelled
+from infc.runtime.requests.conversation import MAX_TOOLS, SCHEMA_KEYS, Json
 from infc.runtime.requests.text_parts import paragraphs
 from infc.runtime.server.fields.body import BodyModel, without_nulls
 from infc.runtime.server.tools.builtin import RESPONSES_TOOLS, messages_tool
 from infc.runtime.server.tools.custom import GrammarPatterns, InputFormat, custom_function
 
-ToolList = Annotated[list[Json], Field(max_length=MOST_TOOLS, fail_fast=True)]
+ToolList = Annotated[list[Json], Field(max_length=MAX_TOOLS, fail_fast=True)]
 TOP_LEVEL = None, "", "functions"
 """The namespaces that stand for none."""
 
@@ -37,7 +36,8 @@ class DefinedTool(NamedTuple):
     is_deferred: bool = False
 
 
-class _Definition(BodyModel):
+class _ToolDefinition(BodyModel):
+    spell_checked = "description", *map(str, SCHEMA_KEYS.choices)
     name: str = Field(min_length=1, max_length=1024)
     description: str = ""
     parameters: Annotated[Json, BeforeValidator(lambda schema: schema or {})] = Field(
@@ -50,11 +50,6 @@ class _Definition(BodyModel):
     input_examples: Any = None
     output_schema: Any = None
     max_wait_seconds: int | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_spelled_right(cls, fields: Any) -> Any:
-        return refuse_misspelled(fields, ["description", *map(str, SCHEMA_KEYS.choices)], cls.model_fields)
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
@@ -94,25 +89,25 @@ class DefinitionReader:
     def read(self, tools: Iterable[Json], namespace: str | None = None) -> Iterator[DefinedTool]:
         for kind, fields in map(unwrapped, tools):
             if kind == "namespace":
-                yield from self._members(_Definition.parse(fields))
+                yield from self._members(_ToolDefinition.parse(fields))
             elif kind == "custom" and "input_schema" not in fields:
-                own = _Definition.parse(fields)
-                if not (pattern := self._patterns.of(own.format)) and own.format.definition:
+                own = _ToolDefinition.parse(fields)
+                if not (pattern := self._patterns.pattern_for(own.format)) and own.format.definition:
                     self.ignored.add("custom.grammar")
                 function = custom_function(own.description, own.format, pattern)
                 yield DefinedTool(ClientTool(own.name, namespace, kind), function, own.defer_loading)
             elif kind in RESPONSES_TOOLS and _is_run_by_client(kind, fields):
                 yield DefinedTool(ClientTool(kind, None, kind), _built_in(kind, fields))
             elif kind in ("function", "custom") or messages_tool(kind):
-                own = _Definition.parse((messages_tool(kind) or {}) | fields)
+                own = _ToolDefinition.parse((messages_tool(kind) or {}) | fields)
                 yield DefinedTool(ClientTool(own.name, namespace), own.function(), own.defer_loading)
             elif get_close_matches(kind[:40].lower(), ["function"], 1, 0.8):
                 raise RequestError(f"Invalid request: there is no type of tool {kind!r}. Write 'function'.")
             else:
                 self.ignored.add(kind)
 
-    def _members(self, group: _Definition) -> Iterator[DefinedTool]:
-        """The first of them carries the namespace's description."""
+    def _members(self, group: _ToolDefinition) -> Iterator[DefinedTool]:
+        """The tools of a namespace. The first of them carries the namespace's description."""
         about = f"About the {group.name} tools: {group.description}" if group.description else ""
         for member in self.read(group.tools, None if group.name in TOP_LEVEL else group.name):
             member.function["description"], about = paragraphs(member.function["description"], about), ""
@@ -127,9 +122,11 @@ def _is_run_by_client(kind: str, fields: Json) -> bool:
 
 
 def _built_in(kind: str, fields: Json) -> Json:
-    """A search has the client's own schema. The others' calls must fit theirs, to make a valid item."""
+    """The function for a built-in tool. A search has the client's schema, and the others' calls must fit theirs."""
     if kind == "tool_search":
-        return _Definition.parse(RESPONSES_TOOLS[kind] | without_nulls(fields) | {"name": kind}).function()
+        return _ToolDefinition.parse(
+            RESPONSES_TOOLS[kind] | without_nulls(fields) | {"name": kind}
+        ).function()
     skills = (fields.get("environment") or {}).get("skills")
     note = f"These skills are in its folders: {as_json(skills)}" if skills else ""
     function = RESPONSES_TOOLS[kind]

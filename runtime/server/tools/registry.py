@@ -1,7 +1,4 @@
-"""The tools of one request. A model knows only functions with plain names, so each tool is given to it as one.
-
-A table maps the names back, with each tool's kind and namespace, when the model calls them.
-"""
+"""The tools of one request. A model knows only functions with plain names, so each tool is given to it as one."""
 
 import json
 from collections import Counter, defaultdict
@@ -9,18 +6,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from infc.errors import RequestError
-from infc.runtime.requests.conversation import MOST_TOOLS, Json, Tool
-from infc.runtime.requests.text_parts import paragraphs
+from infc.runtime.requests.conversation import MAX_TOOLS, SYSTEM_ROLES, Json, Tool
+from infc.runtime.requests.text_parts import paragraphs, unique_name
 from infc.runtime.server.tools.builtin import RESPONSES_TOOLS
 from infc.runtime.server.tools.definitions import TOP_LEVEL, ClientTool, DefinitionReader, unwrapped
 
-_LONGEST_NAME, _MOST_NAMED = 120, 32
+_MAX_NAME_LENGTH, _MAX_NAMES_IN_NOTE = 120, 32
 _CLIENTS_KINDS = "function", "custom", "tool_reference", *RESPONSES_TOOLS
 
 
 class ToolRegistry:
+    """Names each tool for the model, and maps that name back to the client's tool when the model calls it."""
+
     def __init__(self) -> None:
-        self.defers = False
+        self.can_defer = False
         """Whether the client can load a tool later. If not, `defer_loading` would hide that tool for good."""
         self._reader = DefinitionReader()
         self.ignored = self._reader.ignored
@@ -41,47 +40,43 @@ class ToolRegistry:
         self._by_namespace: defaultdict[str | None, list[str]] = defaultdict(list)
 
     def declare(self, tools: Iterable[Json], is_late: bool = False) -> list[str]:
-        """Gives the names for the model. A late tool stays out of the prompt's list, so that remains cached."""
+        """Adds tools, and returns their names. A late one stays out of the prompt's list, so that this stays cached."""
         is_late &= bool(self._listed)
         names = []
         for tool, function, is_deferred in self._reader.read(tools):
-            names.append(name := self._named(tool.name, tool.namespace, tool.kind))
+            names.append(name := self._model_name(tool.name, tool.namespace, tool.kind))
             if name not in self._tools:
                 self._by_short_name[tool.name].append(name)
                 self._by_namespace[tool.namespace].append(name)
             self._tools[name], self._latest[name] = tool, {"name": name, **function}
             self._removed.discard(name)
-            if not (is_late or (is_deferred and self.defers)):
+            if not (is_late or (is_deferred and self.can_defer)):
                 self._listed[name] = self._shown[name] = self._latest[name]
-            if len(self._tools) > MOST_TOOLS:
-                raise RequestError(f"The request has over {MOST_TOOLS} tools. Send fewer.")
+            if len(self._tools) > MAX_TOOLS:
+                raise RequestError(f"The request has over {MAX_TOOLS} tools. Send fewer.")
         return names
 
-    def _named(self, name: str, namespace: str | None, kind: str = "function") -> str:
+    def _model_name(self, name: str, namespace: str | None, kind: str = "function") -> str:
         """A name that no other tool has. Names are given in order, so a later tool never changes an earlier one's."""
         key = (f"\0{kind}" if kind in RESPONSES_TOOLS else namespace), name
         if key not in self._names:
             whole = f"{namespace.rstrip('_')}__{name}" if namespace else name
-            letters = (
+            characters = (
                 each if each.isalpha() or each in "0123456789.:/@-" else "_"
-                for each in whole[-_LONGEST_NAME:]
+                for each in whole[-_MAX_NAME_LENGTH:]
             )
-            new = plain = "".join(letters) or "_"
-            while self._uses[new]:
-                self._uses[plain] += 1
-                new = f"{plain}_{self._uses[plain]}"
-            self._names[key], self._uses[new] = new, 1
+            self._names[key] = unique_name("".join(characters) or "_", self._uses)
         return self._names[key]
 
     def name_of(self, name: str, namespace: str | None = None, kind: str = "function") -> str:
-        """For a tool that a history or a choice refers to, which need not be declared."""
+        """The model's name for a tool that a history or a choice refers to, which need not be declared."""
         namespace = None if namespace in TOP_LEVEL else namespace
         if not namespace and kind not in RESPONSES_TOOLS and (None, name) not in self._names:
             # Some clients drop a call's namespace, and `tool_choice` has no field for one.
             found = [name] if name in self._tools else self._by_short_name.get(name, [])
             if len(found) == 1:
                 return found[0]
-        return self._named(name, namespace, kind)
+        return self._model_name(name, namespace, kind)
 
     def selected(self, reference: Json) -> list[str]:
         """The declared tools that a reference means: one tool, or all of a namespace."""
@@ -98,21 +93,21 @@ class ToolRegistry:
         new = {name: each for name, each in functions.items() if self._shown.get(name) != each}
         self._removed.difference_update(functions)
         self._shown |= new
-        lines = [
-            json.dumps(Tool.model_construct(**each).plain(), ensure_ascii=False) for each in new.values()
-        ]
+        lines = (
+            json.dumps(Tool.model_construct(**each).for_template(), ensure_ascii=False)
+            for each in new.values()
+        )
+        known = [name for name in functions if name not in new]
         return paragraphs(
             "\n".join(["These functions can now be called:", "<tools>", *lines, "</tools>"]) * bool(new),
-            _naming(
-                "These functions, described earlier, can be called", [n for n in functions if n not in new]
-            ),
+            _names_note("These functions, described earlier, can be called", known),
         )
 
     def remove(self, names: Iterable[str]) -> str:
         """Makes tools uncallable, and gives the text that says so."""
         gone = [name for name in dict.fromkeys(names) if name not in self._removed]
         self._removed.update(gone)
-        return _naming("These functions can no longer be called", gone)
+        return _names_note("These functions can no longer be called", gone)
 
     @property
     def names(self) -> list[str]:
@@ -139,20 +134,16 @@ class ToolRegistry:
                 return message | {"function_call": rename(call)}
         return message
 
-    def fields(self, messages: list[Any], choice: Any) -> Json:
-        """A request's `messages`, `tools` and `tool_choice`, from a choice in any of OpenAI's spellings."""
+    def request_fields(self, messages: list[Any], choice: Any) -> Json:
+        """A request's `messages`, `tools` and `tool_choice`, from a choice in any of OpenAI's formats."""
         others = [
             each | {"deferred": True} for name, each in self._latest.items() if each != self._listed.get(name)
         ]
         if self.ignored and not self._tools and messages:
             # With no list of tools to see, a model would make up the search that it was asked for.
-            note = _naming("These tools were asked for, and cannot be used here", sorted(self.ignored))
-            is_system = isinstance(messages[0], dict) and messages[0].get("role") in ("system", "developer")
-            messages = [
-                *messages[:is_system],
-                {"role": "system", "content": f"[{note}]"},
-                *messages[is_system:],
-            ]
+            note = _names_note("These tools were asked for, and cannot be used here", sorted(self.ignored))
+            first = int(isinstance(messages[0], dict) and messages[0].get("role") in SYSTEM_ROLES)
+            messages = [*messages[:first], {"role": "system", "content": f"[{note}]"}, *messages[first:]]
         tools = [*self._listed.values(), *others]
         return {"messages": messages, "tools": tools, "tool_choice": self._choice(choice)}
 
@@ -164,8 +155,8 @@ class ToolRegistry:
             case str(mode) | {"type": "auto" | "none" | "required" as mode}:
                 pass
             case {"allowed_tools": {"mode": mode, "tools": [*tools]}} | {"mode": mode, "tools": [*tools]}:
-                if len(tools) > MOST_TOOLS or not all(isinstance(each, dict) for each in tools):
-                    raise RequestError(f"Invalid request: tool_choice must list up to {MOST_TOOLS} objects.")
+                if len(tools) > MAX_TOOLS or not all(isinstance(each, dict) for each in tools):
+                    raise RequestError(f"Invalid request: tool_choice must list up to {MAX_TOOLS} objects.")
                 usable = (each for each in tools if unwrapped(each)[0] not in self.ignored)
                 names = list(dict.fromkeys(name for each in usable for name in self._chosen(each)))
             case {"type": _}:
@@ -184,6 +175,6 @@ class ToolRegistry:
         return names
 
 
-def _naming(label: str, names: list[str]) -> str:
-    more = f", and {len(names) - _MOST_NAMED} more" * (len(names) > _MOST_NAMED)
-    return f"{label}: {', '.join(names[:_MOST_NAMED])}{more}" if names else ""
+def _names_note(label: str, names: list[str]) -> str:
+    more = f", and {len(names) - _MAX_NAMES_IN_NOTE} more" * (len(names) > _MAX_NAMES_IN_NOTE)
+    return f"{label}: {', '.join(names[:_MAX_NAMES_IN_NOTE])}{more}" if names else ""

@@ -161,11 +161,11 @@ def test_a_key_whose_bodies_are_slow_to_parse_gets_only_part_of_the_time(keyring
     )
 
     async def main():
-        intake, own = BodyLimiter(keyring), Keyring(lambda: KEYS)
+        limiter, own = BodyLimiter(keyring), Keyring(lambda: KEYS)
         for _ in range(2):
-            await intake.work(time.time, own.find("greedy"))
-        resting = asyncio.create_task(intake.work(time.time, own.find("greedy")))
-        await intake.work(time.time, own.find("modest"))
+            await limiter.run_in_thread(time.time, own.find("greedy"))
+        resting = asyncio.create_task(limiter.run_in_thread(time.time, own.find("greedy")))
+        await limiter.run_in_thread(time.time, own.find("modest"))
         return resting.done()
 
     assert not asyncio.run(main())

@@ -9,13 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-import infc
 import support
 from infc.cli.server_config import read_keys
 from infc.errors import InfcError
+from infc.runtime.requests.request import Request
 from infc.runtime.server.accounts.keys import ApiKey, Keyring
-from infc.runtime.server.app import make_app
+from infc.runtime.server.app import Server
 from infc.runtime.server.config import ServerConfig
+from infc.runtime.server.routes import ROUTES
 from scripted import server_process, serving, user
 
 KEYS = [
@@ -41,7 +42,7 @@ def ask(server, key, **fields):
 
 
 def test_every_route_but_health_and_the_page_needs_a_key(server):
-    routes = list(make_app(infc.AsyncEngine(server.engine)).router.routes())
+    routes = list(Server(server.engine, ServerConfig(), ROUTES).app.router.routes())
     assert len(routes) > 15
     for route in routes:
         method, path = (
@@ -86,7 +87,7 @@ def test_caps(server):
 
 def test_a_request_cannot_go_ahead_of_its_key():
     account = Keyring(lambda: [ApiKey(key="a", priority=2)]).find("a")
-    assert [account.confine({"priority": asked, "max_tokens": 1})["priority"] for asked in (-9, 0, 5)] == [
+    assert [account.overrides(Request(prompt="a", priority=asked))["priority"] for asked in (-9, 0, 5)] == [
         2,
         2,
         5,

@@ -134,9 +134,9 @@ def test_a_real_templates_turns_reach_the_sdk(server, monkeypatch, path):
 @every_real_template
 def test_a_custom_tools_grammar_lets_its_text_through_in_a_real_templates_form(path):
     grammar = 'start: "BEGIN\\n" line+ "END" "\\n"?\nline: ("+" | " ") /.*/ "\\n"'
-    toolbox, case = ToolRegistry(), Case.real(path)
-    toolbox.declare([{"type": "custom", "name": "get", "format": {"type": "grammar", "definition": grammar}}])
-    tools, model = toolbox.fields([], None)["tools"], case.model("added tokens")
+    tools, case = ToolRegistry(), Case.real(path)
+    tools.declare([{"type": "custom", "name": "get", "format": {"type": "grammar", "definition": grammar}}])
+    tools, model = tools.fields([], None)["tools"], case.model("added tokens")
 
     def read(text):
         written, expected = case.render(Turn(calls=[("get", {"input": text})]))

@@ -1,4 +1,4 @@
-"""How a conversation reaches Gemma's templates and gpt-oss's, and where its landmarks fall."""
+"""How a conversation reaches Gemma's templates and gpt-oss's, and where its checkpoints fall."""
 
 import pytest
 
@@ -69,7 +69,7 @@ BEGUN = {"role": "assistant", "content": "Yes,"}
         ("gemma-3", SYSTEM + user(), {}, "letter.", "<end>assistant:"),
     ],
 )
-def test_landmarks_follow_the_system_prompt_and_precede_the_last_header(
+def test_checkpoints_follow_the_system_prompt_and_precede_the_last_header(
     form, messages, fields, system_ends, rest
 ):
     codec, request = setting(form).codec, Request.parse({"messages": messages, **fields})
@@ -77,18 +77,18 @@ def test_landmarks_follow_the_system_prompt_and_precede_the_last_header(
         PromptBuilder(codec, True).prompt(request, 4096),
         PromptBuilder(codec).prompt(request, 4096),
     )
-    *first, last = prompt.landmarks
-    assert (plain.tokens, plain.landmarks) == (prompt.tokens, ())
+    *first, last = prompt.checkpoints
+    assert (plain.tokens, plain.checkpoints) == (prompt.tokens, ())
     assert codec.decode(prompt.tokens[last:]) == rest
     assert [codec.decode(prompt.tokens[:count]).endswith(system_ends) for count in first] == [True] * bool(
         system_ends
     )
 
 
-def test_a_template_that_refuses_the_trials_only_loses_its_landmarks(monkeypatch):
+def test_a_template_that_refuses_the_probes_only_loses_its_checkpoints(monkeypatch):
     picky = "{% if messages[-1].content != 'Hello' %}{{ raise_exception('No.') }}{% endif %}{{ messages | length }}"
     monkeypatch.setitem(TEMPLATES, "picky", picky)
     prompt = PromptBuilder(setting("picky").codec, True).prompt(
         Request(messages=[*SYSTEM, BEGUN, *user()]), 4096
     )
-    assert prompt.tokens and prompt.landmarks == ()
+    assert prompt.tokens and prompt.checkpoints == ()

@@ -40,12 +40,12 @@ def codec_with(tokenizer, source):
     return TextCodec(SimpleNamespace(text=texts.get, manifest=SimpleNamespace(model=model)))
 
 
-prompter_of = cache(lambda name: PromptBuilder(codec_of(name)))
+builder_of = cache(lambda name: PromptBuilder(codec_of(name)))
 
 
 def prompt_of(name, messages, tools=(), **fields):
     request = Request.parse({"messages": messages, "tools": list(tools), **fields})
-    return codec_of(name).decode(prompter_of(name).prompt(request, 1 << 20).tokens)
+    return codec_of(name).decode(builder_of(name).prompt(request, 1 << 20).tokens)
 
 
 TOOLS = [

@@ -498,6 +498,6 @@ def test_a_token_that_closes_only_the_text_does_not_end_the_turn():
 @pytest.mark.parametrize(("asked", "level"), [("none", "none"), ("low", "high"), ("max", "high")])
 def test_a_template_gets_the_nearest_effort_that_it_takes(asked, level):
     check = "{{ raise_exception('No.') if reasoning_effort and reasoning_effort not in ['none', 'high'] }}"
-    assert Model(template(tools=check)).setting.prompt_builder.dialect.effort(asked) == {
+    assert Model(template(tools=check)).setting.prompt_builder.chat_format.effort(asked) == {
         "reasoning_effort": level
     }

@@ -206,7 +206,7 @@ def test_documents_and_the_level_alone_reach_a_template_that_reads_them(server, 
         "{% for m in messages %}{{ m.content }}{% endfor %}{{ documents }}{{ reasoning_effort }}",
     )
     monkeypatch.setattr(
-        type(setting.prompt_builder.dialect),
+        type(setting.prompt_builder.chat_format),
         "effort",
         lambda _, level: {"reasoning_effort": level} if level != "none" else {},
     )

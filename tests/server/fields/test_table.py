@@ -135,7 +135,7 @@ EXAMPLES = {
     "echo": (True, "echo", True),
     "skip_special_tokens": (False, "skip_special_tokens", False),
     "return_token_ids": (True, "with_token_ids", True),
-    "return_tokens_as_token_ids": (True, "spells_ids", True),
+    "return_tokens_as_token_ids": (True, "tokens_as_ids", True),
     "priority": (3, "priority", 3),
     "tenant": ("a", "tenant", "a"),
     "cache_group": ("a", "cache_group", "a"),
@@ -166,9 +166,9 @@ def with_field(api, name, value):
 
 
 def made_of(server, api, body):
-    desk = RequestBuilder("base", server.engine.processor, None, None)
-    [job] = ROUTES[api][1](body, desk).jobs
-    return dict(job.request) | vars(desk.presentation) | {"tokens": job.prompt.tokens}
+    builder = RequestBuilder("base", server.engine.processor, None, None)
+    [state] = ROUTES[api][1](body, builder).states
+    return dict(state.request) | vars(builder.options) | {"tokens": state.prompt.tokens}
 
 
 def fields_of(api):

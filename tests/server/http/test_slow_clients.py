@@ -51,7 +51,7 @@ def test_a_stream_of_64_choices_with_logprobs_that_is_never_read_stops_growing(s
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_reader_that_comes_back_gets_the_whole_answer(chat_artifact, small_buffers, monkeypatch, replicas):
-    monkeypatch.setattr(response_writer, "_MOST_BEHIND", 21)
+    monkeypatch.setattr(response_writer, "_MAX_STEPS_BEHIND", 21)
     body = WIDE | {"n": 2, "max_tokens": 500}
     with (
         serving(chat_artifact(), ServerConfig(ping_seconds=0.01), replicas=replicas) as server,
@@ -114,7 +114,7 @@ def test_silent_half_sent_answered_and_unread_connections_are_closed(chat_artifa
 
 
 def test_unfinished_headers_and_pipelined_requests_share_a_bound(server, monkeypatch):
-    monkeypatch.setattr(connections, "_MOST_UNREAD", 300_000)
+    monkeypatch.setattr(connections, "_MAX_UNREAD_BYTES", 300_000)
     start, headers = b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n", (b"A: " + b"a" * 8000 + b"\r\n") * 25
     with ExitStack() as stack, support.paused(server.engine):
         pipelined, *unfinished = (stack.enter_context(raw_http.connect(server.url)) for _ in range(4))

@@ -2,24 +2,26 @@
 
 from collections.abc import Iterable, Sequence
 
+from infc.errors import InfcError
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.outputs import Delta, TokenLogprob
 from infc.runtime.requests.request import Request
 from infc.runtime.server.api.anthropic.messages_input import MessagesInput
 from infc.runtime.server.api.blocks import BlocksHandler, ContentBlock
 from infc.runtime.server.api.request_builder import RequestBuilder
-from infc.runtime.server.errors import ApiError
+from infc.runtime.server.errors import anthropic_error
 from infc.runtime.server.fields.parser import Api
 
+_STOP_REASONS = {None: None, "stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _SIGNATURE = "aW5mYw=="
-"""Clients drop thinking that has none. Nothing checks it."""
+"""Clients drop a thinking block that has no signature. Nothing checks this one."""
 
 
-def messages_request(body: Json, desk: RequestBuilder) -> Request:
-    input = MessagesInput(body, desk.toolbox)
-    desk.amend(body, input.settings, Api.MESSAGES)
-    return desk.request(
-        **desk.toolbox.fields(input.messages, input.choice.for_openai()),
+def messages_request(body: Json, builder: RequestBuilder) -> Request:
+    input = MessagesInput(body, builder.tools)
+    builder.amend(body, input.settings, Api.MESSAGES)
+    return builder.build(
+        **builder.tools.request_fields(input.messages, input.choice.for_openai()),
         parallel_tool_calls=not input.choice.disable_parallel_tool_use,
         reasoning=False,
         continue_final_message=input.is_continued,
@@ -30,23 +32,21 @@ class MessagesHandler(BlocksHandler):
     api = Api.MESSAGES
     id_prefix, ping = "msg_", b'event: ping\ndata: {"type": "ping"}\n\n'
 
-    def requests(self, body: Json) -> Sequence[Request]:
-        return [messages_request(body, self.desk)]
+    def parse(self, body: Json) -> Sequence[Request]:
+        return [messages_request(body, self.builder)]
 
-    def events(self, prompt: int, delta: Delta) -> Iterable[Json]:
+    def delta_events(self, prompt: int, delta: Delta) -> Iterable[Json]:
         if self.last is None:
             # It waits for the first token, as only then is the cached share of the prompt known.
-            yield {
-                "type": "message_start",
-                "message": self.so_far() | {"usage": self._usage() | {"output_tokens": 0}},
-            }
-        yield from super().events(prompt, delta)
+            message = self.snapshot() | {"usage": self._usage() | {"output_tokens": 0}}
+            yield {"type": "message_start", "message": message}
+        yield from super().delta_events(prompt, delta)
 
-    def opened(self, block: ContentBlock) -> Iterable[Json]:
+    def block_started(self, block: ContentBlock) -> Iterable[Json]:
         content = _content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
         return [{"type": "content_block_start", "index": block.index, "content_block": content}]
 
-    def grown(self, block: ContentBlock, piece: str, logprobs: list[TokenLogprob]) -> Iterable[Json]:
+    def block_grew(self, block: ContentBlock, piece: str, logprobs: list[TokenLogprob]) -> Iterable[Json]:
         kind, name = {
             "reasoning": ("thinking_delta", "thinking"),
             "text": ("text_delta", "text"),
@@ -54,36 +54,27 @@ class MessagesHandler(BlocksHandler):
         }[block.kind]
         yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: piece}}
 
-    def closed(self, block: ContentBlock) -> Iterable[Json]:
+    def block_ended(self, block: ContentBlock) -> Iterable[Json]:
         if block.kind == "reasoning":
             signature = {"type": "signature_delta", "signature": _SIGNATURE}
             yield {"type": "content_block_delta", "index": block.index, "delta": signature}
         yield {"type": "content_block_stop", "index": block.index}
 
-    def ending(self) -> Iterable[Json]:
-        yield {
-            "type": "message_delta",
-            "delta": self._stop(),
-            "usage": self._usage(),
-            "timings": self.timings(),
-        }
+    def end_events(self) -> Iterable[Json]:
+        totals = {"usage": self._usage(), "timings": self.timings()}
+        yield {"type": "message_delta", "delta": self._stop(), **totals}
         yield {"type": "message_stop"}
 
-    def failure(self, failure: ApiError) -> Json:
-        return failure.for_anthropic()
+    def error_event(self, error: InfcError) -> Json:
+        return anthropic_error(error)
 
-    def so_far(self) -> Json:
-        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.desk.model}
+    def snapshot(self) -> Json:
+        head = {"id": self.id, "type": "message", "role": "assistant", "model": self.builder.model}
         return head | {"content": list(map(_content, self.blocks)), **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Json:
-        if not (self.last and self.last.finish_reason):
-            return {"stop_reason": None, "stop_sequence": None}
-        reason = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}[
-            self.last.finish_reason
-        ]
-        string = self.last.stop_string
-        return {"stop_reason": "stop_sequence" if string else reason, "stop_sequence": string}
+        reason, string = (self.last.finish_reason, self.last.stop_string) if self.last else (None, None)
+        return {"stop_reason": "stop_sequence" if string else _STOP_REASONS[reason], "stop_sequence": string}
 
     def _usage(self) -> Json:
         usage = self.usage()

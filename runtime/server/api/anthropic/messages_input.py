@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from infc.runtime.chat.rendering.content import ENCRYPTED_REASONING, as_json, summary_note
-from infc.runtime.requests.conversation import MOST_MESSAGES, Json
+from infc.runtime.requests.conversation import MAX_MESSAGES, Json
 from infc.runtime.requests.text_parts import text_part
 from infc.runtime.server.fields.body import BodyModel, without_nulls
 from infc.runtime.server.tools.definitions import ToolList
@@ -14,7 +14,7 @@ from infc.runtime.server.tools.registry import ToolRegistry
 
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Claude Code starts its system prompt with this line, which differs in each request."""
-_MOST_BLOCKS = 30_000
+_MAX_BLOCKS = 30_000
 _ERROR = re.compile(r"\W*(tool_use_)?error", re.IGNORECASE)
 
 
@@ -25,7 +25,7 @@ def _as_blocks(content: Any) -> Any:
 _Blocks = Annotated[list[Json], Field(fail_fast=True), BeforeValidator(_as_blocks)]
 
 
-class _Turn(BodyModel):
+class _AnthropicMessage(BodyModel):
     role: Literal["user", "assistant", "system"]
     content: _Blocks
     clear_at: Literal["next_user_message", "never"] = "never"
@@ -37,7 +37,7 @@ class _Turn(BodyModel):
         return {"content": ""} | turn if isinstance(turn, dict) and turn.get("output_config") else turn
 
 
-class _Choice(BodyModel):
+class _AnthropicToolChoice(BodyModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -48,11 +48,11 @@ class _Choice(BodyModel):
         return "required" if self.type == "any" else self.type
 
 
-class _Asked(BodyModel):
-    messages: list[_Turn] = Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)
+class _MessagesRequest(BodyModel):
+    messages: list[_AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: _Blocks = Field(default_factory=list)
     tools: ToolList = Field(default_factory=list)
-    tool_choice: _Choice = Field(default_factory=_Choice)
+    tool_choice: _AnthropicToolChoice = Field(default_factory=_AnthropicToolChoice)
 
     @field_validator("system")
     @classmethod
@@ -64,13 +64,13 @@ class _Asked(BodyModel):
 
     @field_validator("messages")
     @classmethod
-    def _few_blocks(cls, turns: list[_Turn]) -> list[_Turn]:
-        if sum(len(turn.content) for turn in turns) > _MOST_BLOCKS:
-            raise ValueError(f"there are over {_MOST_BLOCKS:,} blocks")
+    def _check_block_count(cls, turns: list[_AnthropicMessage]) -> list[_AnthropicMessage]:
+        if sum(len(turn.content) for turn in turns) > _MAX_BLOCKS:
+            raise ValueError(f"there are over {_MAX_BLOCKS:,} blocks")
         return turns
 
 
-class _Use(BodyModel):
+class _ToolUseBlock(BodyModel):
     id: str
     name: str
     input: Any = None
@@ -78,94 +78,97 @@ class _Use(BodyModel):
     toolset_name: str | None = None
 
 
-class _Result(BodyModel):
+class _ToolResultBlock(BodyModel):
     tool_use_id: str
     content: Any = ""
     is_error: bool = False
     status: str = "completed"
 
 
-class _Compaction(BodyModel):
+class _CompactionBlock(BodyModel):
     content: str = ""
     tool_changes: _Blocks = Field(default_factory=list)
 
 
 class MessagesInput:
-    def __init__(self, body: Json, toolbox: ToolRegistry) -> None:
-        asked, self._toolbox = _Asked.parse(body), toolbox
+    """The conversation of a Messages request, as `messages` in the format of Chat Completions."""
+
+    def __init__(self, body: Json, tools: ToolRegistry) -> None:
+        parsed, self._tools = _MessagesRequest.parse(body), tools
         # Any of the client's tools may be the one that finds the others, unless the provider was to do that.
-        toolbox.defers = not any(str(tool.get("type")).startswith("tool_search_tool") for tool in asked.tools)
-        toolbox.declare(asked.tools)
-        self.choice = asked.tool_choice
+        tools.can_defer = not any(
+            str(tool.get("type")).startswith("tool_search_tool") for tool in parsed.tools
+        )
+        tools.declare(parsed.tools)
+        self.choice = parsed.tool_choice
         self.settings: dict[str, Json] = {}
         """What system messages have changed in the body's `output_config`."""
-        self.messages: list[Json] = [{"role": "system", "content": asked.system}] * _has_content(asked.system)
-        for turn in asked.messages:
+        self.messages: list[Json] = [{"role": "system", "content": parsed.system}] * _has_content(
+            parsed.system
+        )
+        for turn in parsed.messages:
             if turn.output_config:
                 self.settings["output_config"] = without_nulls(turn.output_config)
-        turns = _since_summary(asked.messages)
+        turns = _since_summary(parsed.messages)
         last_user = max((number for number, turn in enumerate(turns) if turn.role == "user"), default=-1)
         for number, turn in enumerate(turns):
             is_cleared = turn.clear_at == "next_user_message" and number < last_user
-            self._read(
-                turn.role, [each for each in turn.content if not (is_cleared and each.get("type") == "text")]
-            )
+            blocks = [each for each in turn.content if not (is_cleared and each.get("type") == "text")]
+            self._read_turn(turn.role, blocks)
         last = self.messages[-1] if self.messages else {}
         is_begun = last.get("role") == "assistant" and not last["tool_calls"]
         self.is_continued = is_begun and any(each.get("text") for each in last["content"])
         if is_begun and not _has_content(last["content"]):
             del self.messages[-1]
 
-    def _read(self, role: str, blocks: list[Json]) -> None:
-        """A turn of the assistant makes several messages if the provider ran tools within it."""
+    def _read_turn(self, role: str, blocks: list[Json]) -> None:
+        """Adds a turn. One of the assistant makes several messages if the provider ran tools within it."""
         message: Json | None = None
         for block in blocks or [text_part("")] * (role != "system"):
             kind = str(block.get("type"))
             if kind.endswith("tool_result"):
-                self.messages.append(self._result(_Result.parse(block)))
+                self.messages.append(self._result(_ToolResultBlock.parse(block)))
                 message = None
             elif kind != "compaction":
                 if not message:
                     self.messages.append(message := {"role": role, "content": [], "tool_calls": []})
                 if kind.endswith("tool_use"):
-                    message["tool_calls"].append(self._call(_Use.parse(block)))
+                    message["tool_calls"].append(self._call(_ToolUseBlock.parse(block)))
                 else:
                     message["content"].append(self._part(block))
 
-    def _call(self, use: _Use) -> Json:
-        name = self._toolbox.name_of(use.name, use.server_name or use.toolset_name)
+    def _call(self, use: _ToolUseBlock) -> Json:
+        name = self._tools.name_of(use.name, use.server_name or use.toolset_name)
         arguments = use.input if isinstance(use.input, dict | str | None) else as_json(use.input)
         return {"id": use.id, "function": {"name": name, "arguments": arguments}}
 
-    def _result(self, result: _Result) -> Json:
+    def _result(self, result: _ToolResultBlock) -> Json:
         match result.content:
             case {"tool_references": [*parts]} | [*parts]:
                 parts = list(map(self._part, parts))
             case _:
                 parts = [text_part(result.content) if isinstance(result.content, str) else result.content]
         start = parts[0].get("text") if parts and isinstance(parts[0], dict) else ""
-        mark = "[Still running.] " * (result.status == "running")
+        note = "[Still running.] " * (result.status == "running")
         if (result.is_error or result.status == "failed") and not _ERROR.match(str(start)):
-            mark = "Error: "
-        return {"role": "tool", "tool_call_id": result.tool_use_id, "content": [text_part(mark), *parts]}
+            note = "Error: "
+        return {"role": "tool", "tool_call_id": result.tool_use_id, "content": [text_part(note), *parts]}
 
     def _part(self, block: Any) -> Any:
-        """Blocks that `content.py` reads stay as they are."""
-        toolbox = self._toolbox
+        """A block as a part of a message's content. Those that `ContentReader` knows stay as they are."""
+        tools = self._tools
         match block:
             case {"type": "redacted_thinking"}:
                 return {"type": "thinking", "thinking": ENCRYPTED_REASONING}
             case {"type": "tool_reference", "tool_name": name}:
-                loaded = toolbox.load(toolbox.selected({"name": name}))
-                return text_part(
-                    loaded or f"[The tool {name} was found, but the request does not define it.]"
-                )
+                missing = f"[The tool {name} was found, but the request does not define it.]"
+                text = tools.load(tools.selected({"name": name})) or missing
             case {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": dict(tool)}}:
-                text = toolbox.load(toolbox.declare([tool], is_late=True))
+                text = tools.load(tools.declare([tool], is_late=True))
             case {"type": "tool_addition", "tool": dict(reference)}:
-                text = toolbox.load(toolbox.selected(reference))
+                text = tools.load(tools.selected(reference))
             case {"type": "tool_removal", "tool": dict(reference)}:
-                text = toolbox.remove(toolbox.selected(reference))
+                text = tools.remove(tools.selected(reference))
             case {"type": "mcp_tool_listing" | "fallback"}:
                 text = ""
             case _:
@@ -173,14 +176,13 @@ class MessagesInput:
         return text_part(text or f"[{as_json(block)}]")
 
 
-def _since_summary(turns: list[_Turn]) -> list[_Turn]:
-    """A compaction takes the place of all before it, as in Anthropic's API. One with no content had failed."""
+def _since_summary(turns: list[_AnthropicMessage]) -> list[_AnthropicMessage]:
+    """The turns from the last compaction on, which replaces all before it. One with no content had failed."""
     for number, turn in reversed(list(enumerate(turns))):
         for place, block in reversed(list(enumerate(turn.content))):
-            if block.get("type") == "compaction" and (own := _Compaction.parse(block)).content:
-                summary = _Turn(
-                    role="user", content=[text_part(summary_note(own.content)), *own.tool_changes]
-                )
+            if block.get("type") == "compaction" and (own := _CompactionBlock.parse(block)).content:
+                content = [text_part(summary_note(own.content)), *own.tool_changes]
+                summary = _AnthropicMessage(role="user", content=content)
                 rest = turn.model_copy(update={"content": turn.content[place + 1 :]})
                 return [summary, *[rest] * bool(rest.content), *turns[number + 1 :]]
     return turns

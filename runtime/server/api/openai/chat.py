@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from infc.errors import RequestError
-from infc.runtime.requests.conversation import MOST_MESSAGES, CallDelta, Json, parts_of
+from infc.runtime.requests.conversation import MAX_MESSAGES, CallDelta, Json, parts_of
 from infc.runtime.requests.outputs import Completion, Delta
 from infc.runtime.requests.request import Request
 from infc.runtime.requests.text_parts import TEXT_TYPES, joined
@@ -18,122 +18,118 @@ from infc.runtime.server.tools.custom import InputDecoder
 from infc.runtime.server.tools.definitions import ToolList
 
 
-class _Asked(BodyModel):
-    messages: list[Any] = Field(max_length=MOST_MESSAGES)
+class _ChatRequest(BodyModel):
+    messages: list[Any] = Field(max_length=MAX_MESSAGES)
     tools: ToolList = Field(default_factory=list)
     functions: ToolList = Field(default_factory=list)
     function_call: str | Json | None = None
 
 
-def chat_request(body: Json, desk: RequestBuilder) -> Request:
-    asked = _Asked.parse(body)
-    tools, choice = asked.tools, body.get("tool_choice")
-    if asked.functions and tools:
+def chat_request(body: Json, builder: RequestBuilder) -> Request:
+    parsed = _ChatRequest.parse(body)
+    tools, choice = parsed.tools, body.get("tool_choice")
+    if parsed.functions and tools:
         raise RequestError("Give either functions or tools.")
-    if asked.function_call:
+    if parsed.function_call:
         if choice:
             raise RequestError("Give either function_call or tool_choice.")
-        is_named = isinstance(choice := asked.function_call, dict)
+        is_named = isinstance(choice := parsed.function_call, dict)
         choice = {"type": "function", "function": choice} if is_named else choice
-    desk.toolbox.declare(tools or asked.functions)
-    request = desk.request(**desk.toolbox.fields(list(map(desk.toolbox.renamed, asked.messages)), choice))
+    builder.tools.declare(tools or parsed.functions)
+    request = builder.build(
+        **builder.tools.request_fields(list(map(builder.tools.renamed, parsed.messages)), choice)
+    )
     # The older answer has room for one call.
-    return request.model_copy(update={"parallel_tool_calls": False}) if asked.functions else request
+    return request.model_copy(update={"parallel_tool_calls": False}) if parsed.functions else request
 
 
 class ChatHandler(ChoicesHandler):
-    api, id_prefix, chunk_kind = Api.CHAT, "chatcmpl-", "chat.completion.chunk"
+    api, id_prefix, chunk_type = Api.CHAT, "chatcmpl-", "chat.completion.chunk"
 
-    def __init__(self, body: Json, desk: RequestBuilder) -> None:
-        super().__init__(body, desk)
-        request = self.jobs[0].request
-        self._silent = set(range(request.n))
+    def __init__(self, body: Json, builder: RequestBuilder) -> None:
+        super().__init__(body, builder)
+        self._without_content = set(range(self.num_choices))
         self._has_functions = bool(body.get("functions"))
-        final = (request.messages or [])[-1]
+        final = (self.states[0].request.messages or [])[-1]
         texts = (each["text"] for each in parts_of(final.content) if each["type"] in TEXT_TYPES)
-        self._echo = joined(texts) if desk.presentation.echo and final.role == "assistant" else ""
+        self._echo = joined(texts) if self.options.echo and final.role == "assistant" else ""
         self._decoders: dict[int, InputDecoder | None] = {}
-        """For each choice whose latest call is to a custom tool."""
+        """The decoder of each choice whose latest call is to a custom tool."""
 
-    def requests(self, body: Json) -> Sequence[Request]:
-        return [chat_request(body, self.desk)]
+    def parse(self, body: Json) -> Sequence[Request]:
+        return [chat_request(body, self.builder)]
 
-    def opening(self) -> Iterable[Json]:
+    def start_events(self) -> Iterable[Json]:
         # OpenAI's stream helper needs to meet the choices in their order.
         delta = {"role": "assistant", "content": self._echo or None}
-        first, *others = (
-            self.chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None})
-            for index in sorted(self._silent)
-        )
-        return [first | self.token_ids("prompt_token_ids", self.jobs[0].prompt.tokens), *others]
+        first, *others = (self._chunk(index, delta) for index in range(self.num_choices))
+        return [first | self.token_ids("prompt_token_ids", self.states[0].prompt.tokens), *others]
 
-    def events(self, prompt: int, delta: Delta) -> Iterable[Json]:
-        said = _reasoning(delta.reasoning)
+    def _chunk(self, index: int, delta: Json, **fields: Any) -> Json:
+        return self.chunk({"index": index, "delta": delta, "logprobs": None, "finish_reason": None, **fields})
+
+    def delta_events(self, prompt: int, delta: Delta) -> Iterable[Json]:
+        message = _reasoning(delta.reasoning)
         if delta.text or delta.tool_calls:
-            self._silent.discard(delta.choice)
-        if delta.text or (delta.finish_reason and delta.choice in self._silent):
-            said["content"] = delta.text
-        logprobs = {"content": self.logprobs(delta.logprobs), "refusal": None} if delta.logprobs else None
-        ids = self.token_ids("token_ids", delta.token_ids)
+            self._without_content.discard(delta.choice)
+        if delta.text or (delta.finish_reason and delta.choice in self._without_content):
+            message["content"] = delta.text
+        extras = self._token_fields(delta)
         # Some clients read only one call from a chunk, and some read nothing from the last.
-        changes = [said] * bool(said or logprobs or ids)
-        changes += [self._calls([self._call(delta.choice, each)]) for each in delta.tool_calls]
+        changes = [message] * bool(message or delta.logprobs or self.options.with_token_ids)
+        changes += [self._calls_field([self._call_delta(delta.choice, each)]) for each in delta.tool_calls]
         for change in changes:
-            yield self.chunk(
-                {"index": delta.choice, "delta": change, "logprobs": logprobs, "finish_reason": None, **ids}
-            )
-            logprobs, ids = None, {}
+            yield self._chunk(delta.choice, change, **extras)
+            extras = {}
         if delta.finish_reason:
-            reason = self._reason(delta.finish_reason)
-            yield self.chunk({"index": delta.choice, "delta": {}, "logprobs": None, "finish_reason": reason})
+            yield self._chunk(delta.choice, {}, finish_reason=self._finish_reason(delta.finish_reason))
 
-    def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
+    def full_response(self, deltas: Sequence[Sequence[Delta]]) -> Json:
         folded = Completion.fold(None, list(deltas[0]))
         choices = [self._choice(index, each) for index, each in enumerate(folded.choices or [folded])]
-        ids = self.token_ids("prompt_token_ids", self.jobs[0].prompt.tokens)
+        ids = self.token_ids("prompt_token_ids", self.states[0].prompt.tokens)
         return self.envelope("chat.completion", choices) | self.totals() | ids
 
     def _choice(self, index: int, answer: Completion) -> Json:
         text = self._echo + answer.text
         message = {"role": "assistant", "content": text, "refusal": None} | _reasoning(answer.reasoning)
         if answer.tool_calls:
-            calls = [self._opened(call.id, call.name, call.arguments)[0] for call in answer.tool_calls]
-            message |= {"content": text or None} | self._calls(calls)
-        logprobs = {"content": self.logprobs(answer.logprobs), "refusal": None} if answer.logprobs else None
-        return {
-            "index": index,
-            "message": message,
-            "logprobs": logprobs,
-            "finish_reason": self._reason(answer.finish_reason),
-        } | self.token_ids("token_ids", answer.token_ids)
+            calls = [self._start_call(call.id, call.name, call.arguments)[0] for call in answer.tool_calls]
+            message |= {"content": text or None} | self._calls_field(calls)
+        reason = self._finish_reason(answer.finish_reason)
+        return {"index": index, "message": message, "finish_reason": reason} | self._token_fields(answer)
 
-    def _calls(self, calls: list[Json]) -> Json:
+    def _token_fields(self, output: Delta | Completion) -> Json:
+        logprobs = {"content": self.logprobs(output.logprobs), "refusal": None} if output.logprobs else None
+        return {"logprobs": logprobs} | self.token_ids("token_ids", output.token_ids)
+
+    def _calls_field(self, calls: list[Json]) -> Json:
         return {"function_call": calls[0]["function"]} if self._has_functions else {"tool_calls": calls}
 
-    def _reason(self, reason: str) -> str:
+    def _finish_reason(self, reason: str) -> str:
         return "function_call" if self._has_functions and reason == "tool_calls" else reason
 
-    def _opened(self, id: str, name: str, arguments: str) -> tuple[Json, InputDecoder | None]:
+    def _start_call(self, id: str, name: str, arguments: str) -> tuple[Json, InputDecoder | None]:
         """A call with its arguments so far, and for a custom tool what decodes the rest of them."""
-        tool = self.desk.toolbox[name]
+        tool = self.builder.tools[name]
         decoder = InputDecoder() if tool.kind == "custom" else None
-        kind, fields = _grown(decoder, arguments)
+        kind, fields = _call_fields(decoder, arguments)
         return {"id": id, "type": kind, kind: {"name": tool.name, **fields}}, decoder
 
-    def _call(self, choice: int, piece: CallDelta) -> Json:
+    def _call_delta(self, choice: int, piece: CallDelta) -> Json:
         if piece.id and piece.name:
-            call, self._decoders[choice] = self._opened(piece.id, piece.name, piece.arguments)
+            call, self._decoders[choice] = self._start_call(piece.id, piece.name, piece.arguments)
         else:
-            call = dict([_grown(self._decoders[choice], piece.arguments)])
+            call = dict([_call_fields(self._decoders[choice], piece.arguments)])
         return {"index": piece.index, **call}
 
 
-def _grown(decoder: InputDecoder | None, arguments: str) -> tuple[str, Json]:
+def _call_fields(decoder: InputDecoder | None, arguments: str) -> tuple[str, Json]:
     return (
         ("custom", {"input": decoder.feed(arguments)}) if decoder else ("function", {"arguments": arguments})
     )
 
 
 def _reasoning(text: str | None) -> Json:
-    """Clients know it by one name or the other."""
+    """The fields for reasoning, which clients know by one name or the other."""
     return {"reasoning_content": text, "reasoning": text} if text else {}

@@ -16,21 +16,18 @@ from infc.runtime.server.fields.body import BodyModel
 from infc.runtime.server.fields.parser import Api
 
 _DEFAULT_LENGTH = 16
+_Texts = Annotated[list[str], Field(fail_fast=True)]
+_TokenLists = Annotated[list[TokenIds], Field(fail_fast=True)]
 _COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
-_Row = tuple[str, float | None, dict[str, float] | None, int]
+_LogprobRow = tuple[str, float | None, dict[str, float] | None, int]
 
 
-class _Asked(BodyModel):
-    prompt: (
-        str
-        | TokenIds
-        | Annotated[list[str], Field(fail_fast=True)]
-        | Annotated[list[TokenIds], Field(fail_fast=True)]
-    ) = Field(None, validate_default=True)
+class _CompletionRequest(BodyModel):
+    prompt: str | TokenIds | _Texts | _TokenLists = Field(None, validate_default=True)
 
     @field_validator("prompt", mode="wrap")
     @classmethod
-    def _one_finding(cls, prompt: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    def _explain_as_one_error(cls, prompt: Any, check: ValidatorFunctionWrapHandler) -> Any:
         try:
             return check(prompt)
         except ValidationError:
@@ -38,88 +35,83 @@ class _Asked(BodyModel):
 
 
 class CompletionsHandler(ChoicesHandler):
-    api, id_prefix, chunk_kind = Api.COMPLETIONS, "cmpl-", "text_completion"
+    api, id_prefix, chunk_type = Api.COMPLETIONS, "cmpl-", "text_completion"
 
-    def __init__(self, body: Json, desk: RequestBuilder) -> None:
-        super().__init__(body, desk)
-        self._echoes = list(map(self._echo, self.jobs)) if self._echoing else []
+    def __init__(self, body: Json, builder: RequestBuilder) -> None:
+        super().__init__(body, builder)
+        self._echoes = list(map(self._echo, self.states)) if self.options.echo else []
         self._characters: dict[int, int] = {}
 
-    def requests(self, body: Json) -> Sequence[Request]:
-        asked = _Asked.parse(body)
-        prompt: Any = asked.prompt
-        prompts = (
-            prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
-        )
-        first = self.desk.request(prompt=prompts[0], max_tokens=_DEFAULT_LENGTH)
-        self._echoing, self._with_logprobs = self.desk.presentation.echo, first.alternatives is not None
-        if self._echoing and first.suffix:
+    def parse(self, body: Json) -> Sequence[Request]:
+        parsed = _CompletionRequest.parse(body)
+        prompt: Any = parsed.prompt
+        is_batch = prompt and isinstance(prompt, list) and not isinstance(prompt[0], int)
+        prompts = prompt if is_batch else [prompt]
+        first = self.builder.build(prompt=prompts[0], max_tokens=_DEFAULT_LENGTH)
+        self._with_logprobs = first.alternatives is not None
+        if self.options.echo and first.suffix:
             raise RequestError("Give either echo or suffix.")
         if (choices := len(prompts) * first.n) > MAX_CHOICES:
             raise RequestError(
                 f"The request has {choices:,} choices, and the limit is {MAX_CHOICES}. Split it."
             )
-        scored = self._echoing and self._with_logprobs
+        scored = self.options.echo and self._with_logprobs
         return [first.model_copy(update={"prompt": each, "prompt_logprobs": scored}) for each in prompts]
 
-    def events(self, prompt: int, delta: Delta) -> Iterable[Json]:
+    def delta_events(self, prompt: int, delta: Delta) -> Iterable[Json]:
         return [self.chunk(self._choice(prompt, [delta]))]
 
-    def whole(self, deltas: Sequence[Sequence[Delta]]) -> Json:
+    def full_response(self, deltas: Sequence[Sequence[Delta]]) -> Json:
         choices = [
             self._choice(prompt, [delta for delta in own if delta.choice == choice])
             for prompt, own in enumerate(deltas)
-            for choice in range(self.jobs[prompt].request.n)
+            for choice in range(self.states[prompt].request.n)
         ]
         return self.envelope("text_completion", choices) | self.totals()
 
     def _choice(self, prompt: int, deltas: Sequence[Delta]) -> Json:
-        """The next deltas of one choice."""
-        job, text = self.jobs[prompt], ""
-        index = prompt * job.request.n + deltas[0].choice
-        rows: list[_Row] = []
-        if self._echoing and index not in self._characters:
+        """A choice of the response, from the next deltas of that choice."""
+        state, text = self.states[prompt], ""
+        index = prompt * state.request.n + deltas[0].choice
+        rows: list[_LogprobRow] = []
+        if self.options.echo and index not in self._characters:
             text, offsets = self._echoes[prompt]
             if self._with_logprobs:
-                token = job.prompt.tokens[0]
-                rows.append((self.spelling(token, self.desk.setting.codec.token_text(token)), None, None, 0))
+                token = state.prompt.tokens[0]
+                rows.append((self.token_label(token, self.codec.token_text(token)), None, None, 0))
                 rows += map(self._row, deltas[0].prompt_logprobs or (), offsets[1:])
-        ids = {} if index in self._characters else self.token_ids("prompt_token_ids", job.prompt.tokens)
+        ids = {} if index in self._characters else self.token_ids("prompt_token_ids", state.prompt.tokens)
         ids |= self.token_ids("token_ids", (token for delta in deltas for token in delta.token_ids))
         before = self._characters.get(index, 0)
         for delta in deltas:
             rows += [self._row(entry, before + len(text)) for entry in delta.logprobs or ()]
             text += delta.text
         self._characters[index] = before + len(text)
-        columns = (
-            {name: [row[place] for row in rows] for place, name in enumerate(_COLUMNS)} if rows else None
-        )
+        logprobs = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=True)) if rows else None
         return {
             "index": index,
             "text": text,
-            "logprobs": columns,
+            "logprobs": logprobs,
             "finish_reason": deltas[-1].finish_reason,
         } | ids
 
-    def _echo(self, job: RequestState) -> tuple[str, list[int]]:
+    def _echo(self, state: RequestState) -> tuple[str, list[int]]:
         """A prompt's text, and where each token starts in it."""
-        codec, tokens = self.desk.setting.codec, job.prompt.tokens
-        sent = None if job.request.truncate_prompt_tokens else job.request.prompt
+        codec, tokens = self.codec, state.prompt.tokens
+        sent = None if state.request.truncate_prompt_tokens else state.request.prompt
         text = sent if isinstance(sent, str) else codec.decode(tokens)
         decode, offsets = codec.decoder([]), [0]
         for token in tokens[:-1] if self._with_logprobs else ():
             # A control token decodes to nothing, and is in the text only if the user wrote it.
-            if not (piece := decode(token)) and text.startswith(
-                spelling := codec.token_text(token), offsets[-1]
-            ):
-                piece = spelling
+            if not (piece := decode(token)) and text.startswith(own := codec.token_text(token), offsets[-1]):
+                piece = own
             offsets.append(offsets[-1] + len(piece))
         return text, offsets
 
-    def _row(self, entry: TokenLogprob, offset: int) -> _Row:
+    def _row(self, entry: TokenLogprob, offset: int) -> _LogprobRow:
         # The likeliest of tokens that are spelled alike stands for them.
         top = {
-            self.spelling(each.token_id, each.token): each.logprob
+            self.token_label(each.token_id, each.token): each.logprob
             for each in (entry, *reversed(entry.top_logprobs))
         }
-        return self.spelling(entry.token_id, entry.token), entry.logprob, top, offset
+        return self.token_label(entry.token_id, entry.token), entry.logprob, top, offset

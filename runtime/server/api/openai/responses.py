@@ -4,12 +4,13 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from typing import Any
 
+from infc.errors import InfcError
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.outputs import TokenLogprob
 from infc.runtime.requests.request import Request
 from infc.runtime.server.api.blocks import BlocksHandler, ContentBlock
-from infc.runtime.server.api.openai.responses_input import ResponsesInput, sealed
-from infc.runtime.server.errors import ApiError
+from infc.runtime.server.api.openai.responses_input import ResponsesInput, encode_summary
+from infc.runtime.server.errors import status_of
 from infc.runtime.server.fields.body import without_nulls
 from infc.runtime.server.fields.parser import Api
 from infc.runtime.server.tools.builtin import item_fields
@@ -20,15 +21,15 @@ _ECHOED = "instructions", "max_output_tokens", "metadata", "reasoning", "text", 
 class ResponsesHandler(BlocksHandler):
     api, id_prefix = Api.RESPONSES, "resp_"
 
-    def requests(self, body: Json) -> Sequence[Request]:
-        input = ResponsesInput(body, self.desk.toolbox)
-        self.desk.amend(body, input.settings, self.api)
+    def parse(self, body: Json) -> Sequence[Request]:
+        input = ResponsesInput(body, self.builder.tools)
+        self.builder.amend(body, input.settings, self.api)
         self._is_summary = input.asks_for_summary
         choice = "none" if self._is_summary else body.get("tool_choice")
-        request = self.desk.request(**self.desk.toolbox.fields(input.messages, choice))
+        request = self.builder.build(**self.builder.tools.request_fields(input.messages, choice))
         self._numbers = count()
         self._echo = {
-            "tools": [{"type": "function"} | each for each in input.tools],
+            "tools": [{"type": "function"} | each for each in input.usable_tools],
             "tool_choice": "auto",
             "parallel_tool_calls": request.parallel_tool_calls,
             "temperature": request.temperature,
@@ -38,66 +39,69 @@ class ResponsesHandler(BlocksHandler):
         } | without_nulls({name: body.get(name) for name in _ECHOED})
         return [request]
 
-    def frame(self, event: Json) -> bytes:
-        return super().frame(event | {"sequence_number": next(self._numbers)})
+    def encode_event(self, event: Json) -> bytes:
+        return super().encode_event(event | {"sequence_number": next(self._numbers)})
 
-    def opening(self) -> Iterable[Json]:
+    def start_events(self) -> Iterable[Json]:
         return [
-            {"type": f"response.{name}", "response": self.so_far()} for name in ("created", "in_progress")
+            {"type": f"response.{name}", "response": self.snapshot()} for name in ("created", "in_progress")
         ]
 
-    def opened(self, block: ContentBlock) -> Iterable[Json]:
+    def block_started(self, block: ContentBlock) -> Iterable[Json]:
         if not self._is_streamed(block):
             return
         yield self._added(block, {} if block.kind == "call" else {"content": []})
         if block.kind != "call":
             yield _event("content_part.added", block, part=self._part(block))
 
-    def grown(self, block: ContentBlock, piece: str, logprobs: list[TokenLogprob]) -> Iterable[Json]:
+    def block_grew(self, block: ContentBlock, piece: str, logprobs: list[TokenLogprob]) -> Iterable[Json]:
         if self._is_streamed(block):
             more = {"logprobs": self.logprobs(logprobs)} if block.kind == "text" else {}
-            yield _event(f"{_CONTENTS[_kind(block)]}.delta", block, delta=piece, **more)
+            yield _event(f"{_CONTENT_TYPES[_kind(block)]}.delta", block, delta=piece, **more)
 
-    def closed(self, block: ContentBlock) -> Iterable[Json]:
+    def block_ended(self, block: ContentBlock) -> Iterable[Json]:
         if not self._is_streamed(block):
             yield self._added(block, {})
         elif (kind := _kind(block)) == "custom":
-            yield _event(f"{_CONTENTS[kind]}.done", block, input=block.text)
+            yield _event(f"{_CONTENT_TYPES[kind]}.done", block, input=block.text)
         elif kind == "function":
-            yield _event(f"{_CONTENTS[kind]}.done", block, name=block.tool.name, arguments=block.text)
+            yield _event(f"{_CONTENT_TYPES[kind]}.done", block, name=block.tool.name, arguments=block.text)
         else:
             part = self._part(block)
             fields = {name: part[name] for name in ("text", "logprobs") if name in part}
-            yield _event(f"{_CONTENTS[kind]}.done", block, **fields)
+            yield _event(f"{_CONTENT_TYPES[kind]}.done", block, **fields)
             yield _event("content_part.done", block, part=part)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
 
     def _is_streamed(self, block: ContentBlock) -> bool:
-        """The other items come whole, when they are done."""
-        return _kind(block) in _CONTENTS and not (self._is_summary and block.kind == "text")
+        """Whether a block has events for its deltas. The others come whole, when they are done."""
+        return _kind(block) in _CONTENT_TYPES and not (self._is_summary and block.kind == "text")
 
     def _added(self, block: ContentBlock, fields: Json) -> Json:
         item = self._item(block) | {"status": "in_progress"} | fields
         return {"type": "response.output_item.added", "output_index": block.index, "item": item}
 
-    def ending(self) -> Iterable[Json]:
-        response = self.so_far() | {"timings": self.timings()}
+    def end_events(self) -> Iterable[Json]:
+        response = self.snapshot() | {"timings": self.timings()}
         return [{"type": f"response.{response['status']}", "response": response}]
 
-    def failure(self, failure: ApiError) -> Json:
-        error = {
-            "code": "server_error" if failure.status >= 500 else "invalid_prompt",
-            "message": str(failure.error),
+    def error_event(self, error: InfcError) -> Json:
+        fields = {
+            "code": "server_error" if status_of(error) >= 500 else "invalid_prompt",
+            "message": str(error),
         }
-        return {"type": "response.failed", "response": self.so_far() | {"status": "failed", "error": error}}
+        return {
+            "type": "response.failed",
+            "response": self.snapshot() | {"status": "failed", "error": fields},
+        }
 
-    def so_far(self) -> Json:
+    def snapshot(self) -> Json:
         reason = self.last.finish_reason if self.last else None
         return self._echo | {
             "id": self.id,
             "object": "response",
             "created_at": self.created,
-            "model": self.desk.model,
+            "model": self.builder.model,
             "status": "incomplete" if reason == "length" else "completed" if reason else "in_progress",
             "incomplete_details": {"reason": "max_output_tokens"} if reason == "length" else None,
             "error": None,
@@ -116,24 +120,21 @@ class ResponsesHandler(BlocksHandler):
         }
 
     def _item(self, block: ContentBlock) -> Json:
-        head = {"id": _item_id(block), "status": "incomplete" if block.is_cut else "completed"}
+        head = {"id": _item_id(block), "status": "incomplete" if block.is_truncated else "completed"}
         if block.kind == "call":
             return head | _call(block)
         if self._is_summary and block.kind == "text":
-            return head | {"type": "compaction", "encrypted_content": sealed(block.text)}
-        own: Json = (
-            {"type": "message", "role": "assistant"}
-            if block.kind == "text"
-            else {"type": "reasoning", "summary": []}
-        )
-        return head | own | {"content": [self._part(block)]}
+            return head | {"type": "compaction", "encrypted_content": encode_summary(block.text)}
+        if block.kind == "text":
+            return head | {"type": "message", "role": "assistant", "content": [self._part(block)]}
+        return head | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
 
     def _part(self, block: ContentBlock) -> Json:
         more = {"annotations": [], "logprobs": self.logprobs(block.logprobs)} if block.kind == "text" else {}
-        return {"type": _CONTENTS[block.kind], "text": block.text, **more}
+        return {"type": _CONTENT_TYPES[block.kind], "text": block.text, **more}
 
 
-_CONTENTS = {
+_CONTENT_TYPES = {
     "reasoning": "reasoning_text",
     "text": "output_text",
     "function": "function_call_arguments",
@@ -167,15 +168,11 @@ def _call(block: ContentBlock) -> Json:
     if tool.kind == "custom":
         return named | {"type": "custom_tool_call", "input": block.text}
     # This item has no status for one that was cut short.
-    status = {"status": "in_progress"} if block.is_cut and tool.kind == "apply_patch" else {}
+    status = {"status": "in_progress"} if block.is_truncated and tool.kind == "apply_patch" else {}
     return head | {"type": f"{tool.kind}_call"} | item_fields(tool.kind, block.arguments) | status
 
 
 def _event(name: str, block: ContentBlock, /, **fields: Any) -> Json:
     place = {"item_id": _item_id(block), "output_index": block.index}
-    return {
-        "type": f"response.{name}",
-        **place,
-        **({} if block.kind == "call" else {"content_index": 0}),
-        **fields,
-    }
+    place |= {} if block.kind == "call" else {"content_index": 0}
+    return {"type": f"response.{name}", **place, **fields}

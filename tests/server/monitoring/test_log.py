@@ -34,6 +34,7 @@ def logged(server, caplog):
         (HELLO | {"logit_bias": {SECRET: SECRET}}, "logit_bias"),
         (HELLO | {"messages": user(SECRET * 410)}, "tokens, and the context holds 4,096"),
         (HELLO | {"mirostat": 2, "user": SECRET}, "mirostat is not supported."),
+        (HELLO | {"continue_final_messagezebr": 1}, "... is not a field of Chat Completions."),
         (HELLO | {"regex": f"({SECRET}"}, "Invalid schema"),
         (HELLO | {"messages": user([{"type": SECRET}])}, "support"),
         (HELLO | {"tools": CHAT_TOOLS, "tool_choice": {"type": "function", "name": SECRET}}, "tool_choice"),
