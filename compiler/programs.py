@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from infc.artifact.schema.program import ModelInfo, argument_names
 from infc.compiler.caching.build_warnings import record_warnings
 from infc.compiler.caching.inputs import BuildInputs
-from infc.compiler.draft import check_keeps_no_state, check_same_tokens
 from infc.compiler.frontend.common.checkpoint import Checkpoint
 from infc.compiler.frontend.common.imported_model import ImportedModel, ReadOptions
 from infc.compiler.frontend.lora.files import LoraAdapter
@@ -20,9 +21,11 @@ from infc.compiler.frontend.text.generation_config import draft_overrides
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.precision import FormatChoices, pass_options, warn_about_formats
 from infc.compiler.planning.program import CompiledProgram, Signature, plan_program
+from infc.errors import InfcError
 from infc.ir.graph import HIDDEN
 from infc.ir.printer import print_module
 from infc.passes.pipeline import LAST_SIMPLIFICATION, run_passes
+from infc.tokenizer.codec import same_tokens
 from infc.utils.paths import writing_to
 
 
@@ -48,6 +51,7 @@ def _with_rare_collection() -> Iterator[None]:
 
 @_with_rare_collection()
 def trace_programs(inputs: BuildInputs, dump: Path | None) -> dict[str, TracedProgram]:
+    """The model's program, and the draft's if there is one."""
     options, real = inputs.options, inputs.options.weights != "random"
     generation = options.override_generation_config
     reading = ReadOptions(real, options.max_context, options.rope_scaling, inputs.chat_template, generation)
@@ -59,12 +63,29 @@ def trace_programs(inputs: BuildInputs, dump: Path | None) -> dict[str, TracedPr
     if options.builtin_draft:
         programs["draft"] = _builtin_draft(main, replace(reading, draft_head=True), options)
     elif small := inputs.checkpoints.get("draft"):
-        overrides = draft_overrides(model.text.suppressed)
-        draft = read_model(small, ReadOptions(real, generation=overrides, context_cap=model.max_context))
-        check_same_tokens(model, draft)
-        programs["draft"] = compile_program("draft", Signature("draft"), small, draft, options)
-        check_keeps_no_state(programs["draft"].program)
+        programs["draft"] = _draft_model(main, small, options)
     return programs
+
+
+def _draft_model(main: TracedProgram, checkpoint: Checkpoint, options: CompileOptions) -> TracedProgram:
+    """Compiles a smaller model, whose token ids must mean what the main one's do."""
+    generation, context = draft_overrides(main.source.text.suppressed), main.source.max_context
+    source = read_model(
+        checkpoint, ReadOptions(options.weights != "random", generation=generation, context_cap=context)
+    )
+    ours, theirs = main.source.text.tokenizer, source.text.tokenizer
+    if ours and theirs and not same_tokens(Tokenizer.from_str(ours), Tokenizer.from_str(theirs)):
+        raise InfcError(
+            "The draft has another tokenizer than the model, so none of its tokens could be accepted. "
+            "Give --draft a smaller model of the same family."
+        )
+    draft = compile_program("draft", Signature("draft"), checkpoint, source, options)
+    if draft.program.has_states:
+        raise InfcError(
+            "The draft has recurrent layers, whose state cannot go back on a wrong guess. Use --draft builtin, or a "
+            "draft that has only attention."
+        )
+    return draft
 
 
 def _builtin_draft(main: TracedProgram, reading: ReadOptions, options: CompileOptions) -> TracedProgram:
@@ -111,7 +132,6 @@ def compile_program(
     model = ModelInfo(
         name=name,
         architecture=source.architecture,
-        vocabulary=0,
         max_context=source.max_context,
         stop_tokens=source.text.stop_tokens,
         special_tokens=source.text.special_tokens,

@@ -103,7 +103,8 @@ def nearest_origins(producer: Mapping[Value, Op], value: Value) -> list[Op]:
     """The nearest matmuls, token mixers and token lookups from which row-wise ops compute a value."""
     found, seen, waiting = [], {value}, [value]
     while waiting:
-        op = producer[waiting.pop()]
+        if not (op := producer.get(waiting.pop())):
+            continue
         if has_trait(op, Trait.ROW_WISE) and op.attributes.get("by") != "tokens":
             waiting += [operand for operand in dict.fromkeys(op.operands) if operand not in seen]
             seen.update(op.operands)

@@ -100,9 +100,8 @@ def split_matmuls(module: Module, options: PassOptions) -> Module:
 
     def divisible(rewriter: Rewriter, value: Value) -> bool:
         """A matmul, or a matmul with its bias."""
-        op = rewriter.producer[value]
-        if op.kind != "add":
-            return op.kind == "matmul"
+        if not (op := rewriter.match(value, "add")):
+            return bool(rewriter.match(value, "matmul"))
         matmul, bias = op.operands
         alone = len(used_by.get(matmul, ())) == 1
         return alone and bias.type == Type("f32", value.type.shape) and divisible(rewriter, matmul)

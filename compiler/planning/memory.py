@@ -68,11 +68,8 @@ class PlacementProblem:
 
         main, draft = changed(self.main_name), changed(draft_name) if draft_name else None
         fixed = split_by_counts((by_hand and self.options.split) or None, len(self.targets), len(main.layers))
-        words, budgets = (
-            table_words(context, model.vocabulary, bool(main.window)),
-            [*map(self._budget, self.targets)],
-        )
-        return SplitPlanner(main, draft, words, budgets, fixed, experts_in_ram)
+        words = table_words(context, model.vocabulary, bool(main.window))
+        return SplitPlanner(main, draft, words, [*map(self._budget, self.targets)], fixed, experts_in_ram)
 
     def fits(self, **changes: Any) -> bool:
         """Whether some split holds `min_tokens`, with these arguments of `planner`."""

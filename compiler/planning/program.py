@@ -80,12 +80,12 @@ def plan_program(
     return CompiledProgram(module, program, Module(tuple(builder.kernels.values())), builder.weight_ops)
 
 
-def _boundary(value: Value, places: Mapping[Value, str]) -> BoundaryValue:
-    return BoundaryValue(buffer=places[value].removeprefix("buffer:"), row_bytes=4 * value.type.size)
+def _boundary(value: Value, locations: Mapping[Value, str]) -> BoundaryValue:
+    return BoundaryValue(buffer=locations[value].removeprefix("buffer:"), row_bytes=4 * value.type.size)
 
 
-def _experts(function: Function, places: Mapping[Value, str]) -> Iterator[ExpertCalls]:
-    """The runs of routed products, with the kernels that add up each token's choices: less then crosses the bus."""
+def _experts(function: Function, locations: Mapping[Value, str]) -> Iterator[ExpertCalls]:
+    """The runs of expert matmuls. Each includes the sum over a token's experts, so that less crosses the bus."""
     kernels = [op for op in function.ops if not has_trait(op, Trait.DECLARATION)]
     routed = producers(op for op in kernels if any(has_trait(inner, Trait.ROUTED) for inner in op.body))
 
@@ -97,17 +97,19 @@ def _experts(function: Function, places: Mapping[Value, str]) -> Iterator[Expert
     for is_run, indices in groupby(range(len(kernels)), belongs):
         first, *others = indices
         end = first + 1 + len(others)
-        made, later = producers(kernels[first:end]), {*users(kernels[end:]), *function.results}
-        read = (value for value in users(kernels[first:end]) if value.type.axis and value not in made)
+        producer, later = producers(kernels[first:end]), {*users(kernels[end:]), *function.results}
+        read = (value for value in users(kernels[first:end]) if value.type.axis and value not in producer)
         if is_run:
             yield ExpertCalls(
                 calls=(first, end),
-                inputs=tuple(_boundary(value, places) for value in read),
-                outputs=tuple(_boundary(value, places) for value in made if value in later),
+                inputs=tuple(_boundary(value, locations) for value in read),
+                outputs=tuple(_boundary(value, locations) for value in producer if value in later),
             )
 
 
 class _ProgramBuilder:
+    """Turns functions into blocks, and collects what they name. Most methods return an argument of a call."""
+
     def __init__(self, random_weights: bool, folder: str) -> None:
         self.random_weights, self.folder = random_weights, folder
         self.weights: dict[str, WeightSpec] = {}
@@ -115,29 +117,31 @@ class _ProgramBuilder:
         self.buffers: dict[str, BufferSpec] = {}
         self.caches: dict[str, CacheSpec] = {}
         self.kernels: dict[str, Function] = {}
-        self.handed_on: list[str] = []
+        self.live_outputs: list[str] = []
 
     def inputs(self, parameters: Sequence[Value]) -> list[BoundaryValue]:
         """Gives each parameter of the first function a buffer of its own."""
-        places = {value: self.buffer(f"input.{index}", value) for index, value in enumerate(parameters)}
-        self.handed_on = list(places.values())
-        return [_boundary(value, places) for value in parameters]
+        locations = {value: self.buffer(f"input.{index}", value) for index, value in enumerate(parameters)}
+        self.live_outputs = list(locations.values())
+        return [_boundary(value, locations) for value in parameters]
 
     def block(self, function: Function, kind: BlockKind) -> Block:
-        places = dict(zip(function.parameters, self.handed_on, strict=True))
-        made, calls = producers(walk(function.ops)), []
+        locations = dict(zip(function.parameters, self.live_outputs, strict=True))
+        producer, calls = producers(walk(function.ops)), []
         for op in function.ops:
             if has_trait(op, Trait.DECLARATION):
-                places[op.result] = self.weight(op, function.name) if op.kind == "weight" else self.cache(op)
+                locations[op.result] = (
+                    self.weight(op, function.name) if op.kind == "weight" else self.cache(op)
+                )
                 continue
             for result, buffer in zip(op.results, op["buffers"], strict=True):
-                places[result] = self.buffer(buffer, result) if buffer else self.cache(made[result])
-            arguments = tuple(places[value] for value in (*op.operands, *op.results))
+                locations[result] = self.buffer(buffer, result) if buffer else self.cache(producer[result])
+            arguments = tuple(locations[value] for value in (*op.operands, *op.results))
             calls.append(KernelCall(kernel=self.kernel(op), arguments=arguments))
-        self.handed_on = [places[result] for result in function.results]
-        outputs = tuple(_boundary(result, places) for result in function.results)
+        self.live_outputs = [locations[result] for result in function.results]
+        outputs = tuple(_boundary(result, locations) for result in function.results)
         return Block(
-            kind=kind, calls=tuple(calls), outputs=outputs, experts=tuple(_experts(function, places))
+            kind=kind, calls=tuple(calls), outputs=outputs, experts=tuple(_experts(function, locations))
         )
 
     def weight(self, op: Op, block: str) -> str:

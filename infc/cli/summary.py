@@ -39,6 +39,10 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "format_version": manifest.format_version,
         "model": manifest.model.model_dump(exclude={"special_tokens"}),
         "draft": draft and draft.model.model_dump(exclude={"special_tokens"}),
+        "programs": {
+            name: {"task": each.task, "inputs": [*each.inputs], "outputs": [*each.outputs]}
+            for name, each in manifest.programs.items()
+        },
         "deterministic": manifest.deterministic,
         "toolchain": manifest.toolchain,
         "weight_formats": dict(formats.most_common()),

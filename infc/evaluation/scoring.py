@@ -11,10 +11,11 @@ from infc.artifact.reader import Artifact
 from infc.errors import InfcError
 from infc.evaluation.metrics import EvalMetrics, measure
 from infc.evaluation.predictions import predictions
-from infc.evaluation.text import MIN_CONTEXT, read_chunks, same_tokens, tokenizer_of
+from infc.evaluation.text import MIN_CONTEXT, read_chunks, tokenizer_of
 from infc.runtime.config import MAX_THREADS, PathLike
 from infc.runtime.devices.registry import Driver, parse_device
 from infc.runtime.loading.migration import open_artifact
+from infc.tokenizer.codec import same_tokens
 from infc.utils.progress import Progress, silent
 
 DEFAULT_CONTEXT = 512

@@ -47,13 +47,6 @@ def tokenizer_of(artifact: Artifact) -> Tokenizer | None:
     return tokenizer
 
 
-def same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
-    """Whether each id means the same to both. Their special tokens and padding may differ."""
-    added = first.get_added_tokens_decoder().keys() | second.get_added_tokens_decoder().keys()
-    shared = set(first.get_vocab().values()).intersection(second.get_vocab().values()) - added
-    return bool(shared) and all(first.id_to_token(token) == second.id_to_token(token) for token in shared)
-
-
 def read_chunks(path: Path, tokenizer: Tokenizer, context: int, most: int | None = None) -> np.ndarray:
     """A row for each whole chunk. If the tokenizer opens a text with BOS, that replaces each row's first token."""
     probe = tokenizer.encode("a")

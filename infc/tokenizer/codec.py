@@ -141,3 +141,10 @@ class TextCodec:
             return text
 
         return decode
+
+
+def same_tokens(first: Tokenizer, second: Tokenizer) -> bool:
+    """Whether each id means the same to both. Their special tokens and padding may differ."""
+    added = first.get_added_tokens_decoder().keys() | second.get_added_tokens_decoder().keys()
+    shared = set(first.get_vocab().values()).intersection(second.get_vocab().values()) - added
+    return bool(shared) and all(first.id_to_token(token) == second.id_to_token(token) for token in shared)

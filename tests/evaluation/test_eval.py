@@ -14,7 +14,8 @@ from infc.artifact.reader import Artifact
 from infc.cli import infc as command_line
 from infc.evaluation import text as text_module
 from infc.evaluation.metrics import measure
-from infc.evaluation.text import read_chunks, same_tokens, tokenizer_of
+from infc.evaluation.text import read_chunks, tokenizer_of
+from infc.tokenizer.codec import same_tokens
 
 PROSE = "\n".join(topics.values())[:1500] + " naïve <end> 東京."
 

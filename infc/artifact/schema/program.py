@@ -98,7 +98,7 @@ class ModelInfo(FrozenModel):
 
     name: str
     architecture: str
-    vocabulary: int
+    vocabulary: int = 0
     """The width of the logits, or 0 for a program that does not sample."""
     max_context: int
     stop_tokens: tuple[int, ...]

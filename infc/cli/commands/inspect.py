@@ -83,12 +83,17 @@ def _model_lines(summary: dict[str, Any]) -> Iterator[str]:
         yield "Draft: built in, on the last device."
     elif summary["draft"]:
         yield f"Draft: {summary['draft']['name']}, on the first device."
+    for name, program in summary["programs"].items():
+        if program["task"] == "encode":
+            yield f"Encoder {name}: {', '.join(program['inputs'])} to {', '.join(program['outputs'])}."
     if model["adapters"]:
         yield f"Adapters: {', '.join(model['adapters'])}."
     if summary["deterministic"]:
         yield "Deterministic kernels."
     formats = ", ".join(f"{name} {format_size(size)}" for name, size in summary["weight_formats"].items())
-    (usual, _), *others = sorted(summary["kv_layers"].items(), key=lambda entry: -len(entry[1]))
+    (usual, _), *others = sorted(summary["kv_layers"].items(), key=lambda entry: -len(entry[1])) or [
+        ("none", [])
+    ]
     exceptions = "".join(
         f"; {name} in layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}" for name, layers in others
     )
