@@ -65,10 +65,11 @@ def rounded(request, tmp_path_factory):
     "name", [name for name in QUANT_TARGETS if name not in ("f32", "f16", "bf16", "fp8")]
 )
 def test_the_error_is_at_most_five_percent_over_llama_cpp(rounded, name, tails):
-    values, kind = weights(tails), gguf.GGMLQuantizationType[name.upper()]
+    values = weights(tails)
     if (name, tails) in LLAMA_CPP_ERRORS:
         theirs = LLAMA_CPP_ERRORS[name, tails]
     else:
+        kind = gguf.GGMLQuantizationType[name.upper()]
         theirs = np.square(gguf.quants.dequantize(gguf.quants.quantize(values, kind), kind) - values).mean()
     assert np.square(rounded(name, values) - values).mean() <= 1.05 * theirs
 
