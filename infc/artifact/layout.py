@@ -23,9 +23,7 @@ def refuse_archive(path: Path) -> None:
 
 
 def is_artifact(path: Path) -> bool:
-    """A model's folder may have a manifest.json of its own."""
-    has = {
-        name: os.access(path / name, os.F_OK)
-        for name in ("manifest.json", "config.json", MODEL_IR, "kernels")
-    }
-    return has["manifest.json"] and not has["config.json"] and (has[MODEL_IR] or has["kernels"])
+    """Whether a folder is an artifact, and not a model that has a manifest.json of its own."""
+    names = "manifest.json", "config.json", MODEL_IR, "kernels"
+    manifest, config, ir, kernels = (os.access(path / name, os.F_OK) for name in names)
+    return manifest and not config and (ir or kernels)

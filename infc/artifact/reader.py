@@ -35,53 +35,56 @@ def checksum(document: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
+def _parse_manifest(file: Path, data: bytes, shown_path: object) -> tuple[Manifest, str]:
+    """Checks a manifest, and migrates one of the older format. Returns it with its checksum."""
+    try:
+        document = json.loads(data)
+        version, expected = document["format_version"], document.pop("infc_checksum")
+    except (ValueError, KeyError, TypeError):
+        refuse_lfs_pointer(file)
+        raise InfcError(f"{file} is damaged, or is not infc's. {REMEDY}") from None
+    if version not in (4, FORMAT_VERSION):
+        raise InfcError(
+            f"{shown_path} has format version {version}, and this infc reads 4 to {FORMAT_VERSION}. "
+            "Upgrade infc, or rebuild the artifact with `infc compile MODEL`."
+        )
+    if checksum(document) != expected:
+        raise InfcError(f"{file} is damaged: its checksum does not match. {REMEDY}")
+    try:
+        return read_format4(document) if version == 4 else Manifest.model_validate(document), expected
+    except ValidationError as error:
+        cause = explain_validation_error(error)
+    except (LookupError, TypeError, ValueError, AttributeError):
+        cause = f"it does not have the fields of format {version}"
+    raise InfcError(f"{file} is damaged: {cause}. {REMEDY}")
+
+
 class Artifact:
+    """An artifact's folder, with its manifest. One of an older format opens only if it is not `to_run`."""
+
     def __init__(
         self, path: str | Path, weights_from: Iterable[str | os.PathLike[str]] = (), *, to_run: bool = True
     ) -> None:
-        """One of an older format opens only if it is not `to_run`, since its kernels do not fit this runtime."""
-        self.path, self.weights_from = Path(path), [user_path(place) for place in weights_from]
+        self.path, self.weights_from = Path(path), [user_path(each) for each in weights_from]
         # A symbolic link may be pointed at another artifact, and the current folder may change.
         self._folder = Path(os.path.realpath(path))
-        self._open_no_files()
-        self._manifest_file = file = self._folder / "manifest.json"
-        if not file.is_file():
+        self._init_weight_files()
+        if not (file := self._folder / "manifest.json").is_file():
             refuse_archive(self.path)
             problem = "it has no manifest.json" if self.path.is_dir() else "it is a file, not a folder"
             problem = problem if self.path.exists() else "there is no such folder"
             raise InfcError(
                 f"{path} is not an artifact: {problem}. Build one with `infc compile MODEL -o FOLDER`."
             )
-        try:
-            self._manifest_bytes = file.read_bytes()
-            document = json.loads(self._manifest_bytes)
-            version, self.checksum = document["format_version"], document.pop("infc_checksum")
-        except (ValueError, KeyError, TypeError):
-            refuse_lfs_pointer(file)
-            raise InfcError(f"{file} is damaged, or is not infc's. {REMEDY}") from None
-        if version in (1, 2, 3):
-            raise InfcError(
-                f"{path} has format version {version}, which no release of infc reads. Compile its model again, "
-                "with `infc compile MODEL`."
-            )
-        if version not in (4, FORMAT_VERSION):
-            raise InfcError(
-                f"{path} has format version {version}, and this infc reads up to {FORMAT_VERSION}. "
-                "Upgrade infc, or rebuild the artifact with `infc compile`."
-            )
-        if checksum(document) != self.checksum:
-            raise InfcError(f"{file} is damaged: its checksum does not match. {REMEDY}")
-        try:
-            self.manifest = read_format4(document) if version == 4 else Manifest.model_validate(document)
-        except ValidationError as error:
-            raise InfcError(f"{file} is damaged: {explain_validation_error(error)}. {REMEDY}") from None
+        self._manifest_bytes = file.read_bytes()
+        self.manifest, self.checksum = _parse_manifest(file, self._manifest_bytes, path)
         self._check_kernel_lists()
         if self.weights_from and not self.manifest.links:
             raise InfcError(f"{path} was not compiled with --weights link, so leave out --weights-from.")
         if to_run:
-            self.check_runs()
+            self.refuse_outdated()
 
-    def _open_no_files(self) -> None:
+    def _init_weight_files(self) -> None:
         self.linked_files: dict[str, tuple[Path, FileDigest]] = {}
         """The weight files that `infc.weights.loader` has packed into the build cache."""
         self.random_weight: Callable[[str, str, tuple[int, ...]], Any] | None = None
@@ -89,7 +92,7 @@ class Artifact:
         self._open_files: WeakValueDictionary[str, WeightFile] = WeakValueDictionary()
         self._opening: dict[str, threading.Lock] = {}
 
-    def check_runs(self) -> None:
+    def refuse_outdated(self) -> None:
         if self.is_outdated:
             raise InfcError(
                 f"{self.path} has format version {self.manifest.format_version}, whose kernels this infc does not "
@@ -98,7 +101,7 @@ class Artifact:
             )
 
     def identity(self, batch_invariant: bool) -> str:
-        """Stands for the artifact in the keys of pages that were computed by such devices alone, or by any."""
+        """The hash that stands for it in the keys of pages that were computed by such devices alone, or by any."""
         lineage = self.manifest.lineage
         return (lineage.cpu if batch_invariant else lineage.cards) or self.checksum
 
@@ -108,7 +111,7 @@ class Artifact:
 
     @property
     def migration_command(self) -> str:
-        """It writes beside the artifact, so that an older infc can still serve that."""
+        """The command that converts it. That writes beside the artifact, so that an older infc can still serve that."""
         old = Path(os.path.abspath(self.path))  # noqa: PTH100
         new = old.with_name(f"{old.name.removesuffix('.infc')}-format{FORMAT_VERSION}.infc")
         return shlex.join(["infc", "compile", str(old), "-o", str(new)])
@@ -125,26 +128,26 @@ class Artifact:
                     f"The artifact is damaged: it lacks the kernel {lacking[0]} for {target}. {REMEDY}"
                 )
 
-    def place(self, name: str) -> Path:
+    def path_of(self, name: str) -> Path:
         """Where a file should be."""
         return self.linked_files[name][0] if name in self.linked_files else self._folder / name
 
-    def stored(self, name: str) -> FileDigest | None:
-        """What a file should hold."""
+    def digest_of(self, name: str) -> FileDigest | None:
+        """The size and hash that a file should have."""
         return self.linked_files[name][1] if name in self.linked_files else self.manifest.files.get(name)
 
     def _damaged(self, problem: str) -> DamagedArtifact:
         """The error for a file that is not right, which may be because the folder now has another artifact."""
         with suppress(OSError):
-            if self._manifest_file.read_bytes() != self._manifest_bytes:
+            if (self._folder / "manifest.json").read_bytes() != self._manifest_bytes:
                 return DamagedArtifact(
                     f"{self.path} was replaced after it was opened, so {problem}. Start again to run the new artifact."
                 )
         return DamagedArtifact(f"The artifact is damaged: {problem}. {REMEDY}")
 
     def _checked(self, name: str, take: Callable[[Path, FileDigest], _Taken | None]) -> _Taken:
-        """What `take` makes of a file. It gives None for one with the wrong hash."""
-        path, stored = self.place(name), self.stored(name)
+        """Opens a file with `take`, which returns None if its hash is wrong, and explains any failure."""
+        path, stored = self.path_of(name), self.digest_of(name)
         if not stored or not path.is_file():
             raise self._damaged(f"{path} is missing")
         try:
@@ -173,7 +176,7 @@ class Artifact:
         return self._checked(name, lambda path, stored: path if describe(path) == stored else None)
 
     def read(self, name: str) -> bytes:
-        """The hash is that of the very bytes that are returned."""
+        """A file's contents. The very bytes that are returned are hashed."""
 
         def take(path: Path, stored: FileDigest) -> bytes | None:
             data = path.read_bytes()

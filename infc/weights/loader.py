@@ -36,7 +36,7 @@ def open_weight_file(artifact: Artifact, name: str, program: str = "model") -> W
     """The file that holds a weight, or None for a random one."""
     if (file := artifact.manifest.programs[program].weights[name].file) is None:
         return None
-    if not artifact.stored(file):
+    if not artifact.digest_of(file):
         pack_linked_weights(artifact, program)
     return artifact.mapped(file)
 

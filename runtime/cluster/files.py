@@ -32,7 +32,7 @@ def files_of(artifact: Artifact, progress: Progress) -> Files:
         name for role in artifact.manifest.links for name in pack_linked_weights(artifact, role, progress)
     ]
     names = *artifact.manifest.files, *linked
-    return {name: (artifact.place(name), stored) for name in names if (stored := artifact.stored(name))}
+    return {name: (artifact.path_of(name), stored) for name in names if (stored := artifact.digest_of(name))}
 
 
 class FileServer:
@@ -67,16 +67,16 @@ class ArtifactHandle:
 class RemoteArtifact(Artifact):
     def __init__(self, sent: ArtifactHandle) -> None:
         self.path, self.checksum, self.manifest = sent.path, sent.checksum, sent.manifest
-        self._open_no_files()
+        self._init_weight_files()
         self._sent, self._store = sent, BuildCache()
         self._pins = ExitStack()
         """What is in use is not pruned. They last as long as the process."""
         self._places = cache(self._find)
 
-    def place(self, name: str) -> Path:
+    def path_of(self, name: str) -> Path:
         return self._places(name)
 
-    def stored(self, name: str) -> FileDigest:
+    def digest_of(self, name: str) -> FileDigest:
         return self._sent.files[name][1]
 
     def _damaged(self, problem: str) -> DamagedArtifact:

@@ -64,7 +64,7 @@ def _same_weight(one: Artifact, other: Artifact, name: str) -> bool:
     ours, theirs = (each.manifest.program.weights[name] for each in (one, other))
     if ours.format != theirs.format:
         return False
-    if ours.file and (stored := one.stored(ours.file)) and stored == other.stored(ours.file):
+    if ours.file and (stored := one.digest_of(ours.file)) and stored == other.digest_of(ours.file):
         return True
     first, second = (weight_data(load_weight(each, name)) for each in (one, other))
     if name.startswith(_BY_POSITION):

@@ -21,8 +21,8 @@ class _MigratedArtifact(Artifact):
         super().__init__(built, old.weights_from)
         self.path, self._old = old.path, old
 
-    def place(self, name: str) -> Path:
-        return self._old.place(name) if name in self.manifest.weight_files else super().place(name)
+    def path_of(self, name: str) -> Path:
+        return self._old.path_of(name) if name in self.manifest.weight_files else super().path_of(name)
 
     def _damaged(self, problem: str) -> DamagedArtifact:
         return self._old._damaged(problem)
@@ -36,7 +36,7 @@ def open_artifact(
     """Open an artifact of any format that can be run. The folder itself is never changed."""
     found = Artifact(os.fspath(path), weights_from, to_run=False)
     if not found.is_outdated or not all(map(find_spec, ("triton", "infc.compiler"))):
-        found.check_runs()
+        found.refuse_outdated()
         return found
     from infc.compiler.rebuild import Rebuild
 

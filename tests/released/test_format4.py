@@ -119,7 +119,7 @@ def test_an_engine_migrates_through_the_cache_with_one_notice(released, answers,
     assert f"infc compile {old} -o {old}-format5.infc" in notice
     assert list_files(old) == list_files(released / "plain")
     opened = migration.open_artifact(old)
-    built = opened.place("model.ir").parent
+    built = opened.path_of("model.ir").parent
     assert built.is_relative_to(shared / "cache") and not list(built.rglob("*.safetensors"))
     (old / "weights/head.safetensors").write_bytes(b"")
     with pytest.raises(infc.InfcError, match=f"{old}/weights/head.safetensors has 0 bytes"):
@@ -255,3 +255,11 @@ def test_the_old_default_of_eight_bits_for_prompts_is_chosen_again(released, tmp
     assert (
         Artifact(infc.compile(old, output=tmp_path / "new", activation_bits=8)).manifest.activation_bits == 8
     )
+
+
+def test_a_manifest_that_cannot_be_migrated_is_called_damaged(released, copy_of):
+    support.rewrite_manifest(
+        old := copy_of(released / "plain"), lambda document: document["programs"]["model"].pop("head")
+    )
+    with pytest.raises(infc.InfcError, match="is damaged: it does not have the fields of format 4"):
+        Artifact(old, to_run=False)

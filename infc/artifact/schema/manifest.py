@@ -17,7 +17,7 @@ class CacheLineage(FrozenModel):
 
     cpu: str | None = None
     cards: str | None = None
-    """For pages that any card had a part in."""
+    """The one for pages that any card had a part in."""
 
 
 class Manifest(FrozenModel):
@@ -37,9 +37,9 @@ class Manifest(FrozenModel):
     """The narrowest activations that the cards' kernels were allowed."""
     planning: PlannerSettings
     links: dict[str, CheckpointRef] = {}
-    """By program, with `--weights link`."""
+    """The checkpoint of each program, with `--weights link`."""
     quantizers: tuple[CpuLibrary, ...] = ()
-    """They pack linked weights."""
+    """The C libraries that quantise linked weights at the first load."""
     candidates: int = 2
     tuning: Rankings = {}
     """The user's records that bore on the build, by target and job."""

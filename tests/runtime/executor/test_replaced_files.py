@@ -165,7 +165,7 @@ def test_an_evaluation_outlasts_a_touch(cpu_artifact, copy_of, monkeypatch):
             return [row.tolist() for row in rows]
 
     wanted = logits()
-    with around_step(monkeypatch, 3, artifact.place(LAYER).touch):
+    with around_step(monkeypatch, 3, artifact.path_of(LAYER).touch):
         assert logits() == wanted
 
 
@@ -268,15 +268,15 @@ def test_a_card_never_keeps_what_it_read_of_a_file_in_mid_write(
     cards_artifact, cpu_artifact, copy_of, mended
 ):
     source, name = Artifact(copy_of(cpu_artifact)), "model.layers.0.input_layernorm.weight"
-    right, wanted, reads = source.place(LAYER).read_bytes(), load_weight(source, name).copy(), []
+    right, wanted, reads = source.path_of(LAYER).read_bytes(), load_weight(source, name).copy(), []
 
     def read():
         reads.append(data := load_weight(source, name))
         if len(reads) == 1:
-            write_in_place(source.place(LAYER), bytes(len(right)))
+            write_in_place(source.path_of(LAYER), bytes(len(right)))
             data = data.copy()
             if mended:
-                write_in_place(source.place(LAYER), right)
+                write_in_place(source.path_of(LAYER), right)
         return data
 
     weight = StoredWeight(LAYER, wanted.nbytes, read, lambda: open_weight_file(source, name))
