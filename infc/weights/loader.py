@@ -48,7 +48,7 @@ def pack_linked_weights(artifact: Artifact, program: str, progress: Progress = s
         return []
     weights = manifest.programs[program].weights
     names = sorted({str(weights[name].file) for name in link.sources})
-    if all(map(artifact.stored, names)):
+    if all(map(artifact.digest_of, names)):
         return names
     paths, pins = check_sources(artifact, program, store, progress), ExitStack()
     library = artifact.read(usable_libraries(manifest.quantizers)[0].file) if manifest.quantizers else None
