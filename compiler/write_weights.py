@@ -32,7 +32,7 @@ def write_weights(
     context: BuildContext,
     bulk: BuildCache,
 ) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
-    """Packs into `bulk`. Returns the manifest's links and quantisers."""
+    """Write the constants, and pack or link the rest. Returns the manifest's links and quantisers."""
     for part in parts.values():
         _write_constants(part, folder)
     if how == "random":

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from infc.artifact.format4_sources import migrate_links
+from infc.artifact.format4_sources import upgrade_link
 from infc.artifact.schema.kernels import HOST, CpuKernels, CudaKernels, TuningRanking
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.program import SAMPLER_OUTPUTS, Task
@@ -55,7 +55,8 @@ def read_format4(document: dict[str, Any]) -> Manifest:
     for name, program in document["programs"].items():
         _upgrade_program(program, "draft" if name == "draft" else "generate", document.pop(name))
     document.pop("draft", None)
-    document["links"] = migrate_links(document)
+    for name, link in document["links"].items():
+        upgrade_link(link, document["programs"][name]["weights"])
     old = _OldKernels.model_validate(document)
     rest = {name: value for name, value in document.items() if name not in _OldKernels.model_fields}
     manifest = Manifest.model_validate(rest | {"kernels": {HOST: old.cpu, **old.cards}})

@@ -13,32 +13,13 @@ from infc.artifact.schema.sources import (
     Transpose,
     WeightSource,
 )
-from infc.build_cache.store import digest
 
 Json = dict[str, Any]
 
 
-def migrate_links(document: Json) -> Json:
-    """The `links` of format 5, for a manifest of format 4."""
-    quantizers = [document["files"][each["file"]]["sha256"] for each in document["quantizers"]] or [None]
-    links = {}
-    for program, link in document["links"].items():
-        weights, recipes = document["programs"][program]["weights"], link["recipes"]
-        sources = {name: _source(recipe, weights[name]) for name, recipe in recipes.items()}
-        # Later loads may have nothing but the build cache, whose keys were hashes of the recipes.
-        packed: dict[str, list[object]] = {}
-        for name in sorted(recipes, key=lambda name: (weights[name]["format"] == "table", name)):
-            hashes = [link["files"][file]["sha256"] for file in sorted(sources[name].files)]
-            facts = name, weights[name]["format"], weights[name]["shape"], recipes[name], hashes
-            packed.setdefault(weights[name]["file"], []).append(facts)
-        keys = {
-            f"{quantizer}/{file}": digest(document["weight_layout"], 1, quantizer, facts)
-            for quantizer in quantizers
-            for file, facts in packed.items()
-        }
-        links[program] = link | {"sources": sources, "format4_keys": keys}
-        del links[program]["recipes"]
-    return links
+def upgrade_link(link: Json, weights: Json) -> None:
+    recipes = link["format4_recipes"] = link.pop("recipes")
+    link["sources"] = {name: _source(recipe, weights[name]) for name, recipe in recipes.items()}
 
 
 def _tensor(place: Json) -> TensorRef:
@@ -49,18 +30,16 @@ def _source(recipe: Json, weight: Json) -> WeightSource:
     if recipe["members"]:
         first, *others = (_source(member, weight) for member in recipe["members"])
         return first.then(Stack(rows=recipe["expert_rows"], others=tuple(others)))
-    source = WeightSource(tensor=_tensor(recipe))
-    if recipe["encoding"]:
-        encoding = Encoding(
-            name=recipe["encoding"],
-            format=recipe["format"],
-            columns=weight["shape"][1],
-            parts={name: _tensor(place) for name, place in recipe["parts"].items()},
-            settings=recipe["settings"],
-        )
-        source = WeightSource(tensor=source.tensor, encoding=encoding)
+    encoding = recipe["encoding"] and Encoding(
+        name=recipe["encoding"],
+        format=recipe["format"],
+        columns=weight["shape"][1],
+        parts={name: _tensor(place) for name, place in recipe["parts"].items()},
+        settings=recipe["settings"],
+    )
+    source = WeightSource(tensor=_tensor(recipe), encoding=encoding)
     if recipe["continued"]:
-        other = WeightSource(tensor=_tensor(recipe["continued"]), encoding=source.encoding)
+        other = WeightSource(tensor=_tensor(recipe["continued"]), encoding=encoding)
         source = source.then(Concatenate(rows=recipe["extent"]["shape"][0], other=other))
     if recipe["transposed"]:
         source = source.then(Transpose())

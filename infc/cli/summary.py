@@ -55,7 +55,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "kv_formats": sorted(set(paged.values())),
         "kv_layers": kv_layers,
         "links": {
-            role: link.model_dump(exclude={"sources", "format4_keys"})
+            role: link.model_dump(exclude={"sources", "format4_recipes"})
             for role, link in manifest.links.items()
         },
         "split": "hand" if planning.by_hand else planning.goal,

@@ -25,7 +25,7 @@ _Result = TypeVar("_Result")
 
 
 class HubError(InfcError):
-    """The hub did not answer or did not let us in, so a copy in its cache may serve instead."""
+    """The hub did not answer or refused access, so a copy in its cache may serve instead."""
 
     def __init__(self, problem: str, cause: str, is_transient: bool = False) -> None:
         super().__init__(f"{problem}: {cause}")
@@ -33,11 +33,8 @@ class HubError(InfcError):
 
 
 def cache_folder(repository: str) -> Path:
-    from huggingface_hub.file_download import repo_folder_name
-
-    return user_path(constants.HF_HUB_CACHE).resolve() / repo_folder_name(
-        repo_id=repository, repo_type="model"
-    )
+    """The library's `repo_folder_name` raises for a bad name, which only a request should refuse."""
+    return user_path(constants.HF_HUB_CACHE).resolve() / f"models--{repository.replace('/', '--')}"
 
 
 def cached_blob(repository: str, sha256: str) -> Path | None:

@@ -41,7 +41,7 @@ class ModelFolder:
     """Whether the hashes that the hub once gave stand for files that are absent. A cached build needs no more."""
 
     def __str__(self) -> str:
-        """As the user would give it."""
+        """The folder's name, as the user would give it."""
         if not self.hub:
             return str(self.path)
         return (
@@ -59,7 +59,7 @@ class ModelFolder:
         return ModelFolder(self.path, self.hub, self.revision, self.subfolder)
 
     def glob(self, *patterns: str) -> list[str]:
-        """Its files, whether or not they have been downloaded."""
+        """The files that match, whether or not they have been downloaded."""
         if self.listing is None:
             paths = (path for pattern in patterns for path in self.path.glob(pattern) if path.is_file())
             return sorted({path.relative_to(self.path).as_posix() for path in paths})
@@ -80,7 +80,7 @@ class ModelFolder:
         return bool(self.hub) and not (self.path / name).is_file()
 
     def size(self, name: str) -> int | None:
-        """None if there is no such file."""
+        """A file's size, or None if there is no such file."""
         if self.is_remote(name):
             return (found.size or 0) if (found := self._request(name, file_metadata)) else None
         return path.stat().st_size if (path := self.path / name).is_file() else None
@@ -140,7 +140,7 @@ class ModelFolder:
         return parse_header(self.path / name, self.size(name) or 0, partial(self.read, name), remedy)
 
     def _request(self, name: str, request: Callable[[str], _Result]) -> _Result:
-        """`request` takes the file's address."""
+        """Call `request` with a file's address, with retries."""
         self._require_hub(name)
         hub = str(self.hub)
         url = huggingface_hub.hf_hub_url(hub, name, subfolder=self.subfolder, revision=self.revision)
@@ -154,7 +154,7 @@ class ModelFolder:
 
 
 def file_metadata(url: str) -> "huggingface_hub.HfFileMetadata | None":
-    """None if the repository has no such file."""
+    """Ask the hub for a file's size, hash and commit. None if the repository has no such file."""
     with suppress(huggingface_hub.errors.EntryNotFoundError):
         return huggingface_hub.get_hf_file_metadata(
             url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT

@@ -46,7 +46,7 @@ def split_tag(model: str) -> tuple[Path, str] | None:
 
 
 def _is_on_disk(path: Path) -> bool:
-    """A broken link and a path into a closed folder count, or someone else's model would be fetched in their place."""
+    """Whether a path may exist. A broken link or a closed folder counts, or another's model would be fetched."""
     is_closed = os.path.isdir(path.parent) and not os.access(path.parent, os.X_OK)  # noqa: PTH112  It takes long names.
     return os.path.lexists(path) or is_closed
 
@@ -98,7 +98,7 @@ def _from_address(address: str, after_host: str) -> HubName:
 
 
 def _checked(repository: str, revision: str | None, inside: str) -> HubName | None:
-    """The revision and the folder become parts of paths in the hub's cache."""
+    """Make a name, unless its revision or its folder would lead out of the hub's cache."""
     if ".." in f"{revision}/{inside}".split("/") or (revision or "").startswith("/"):
         return None
     folder, _, file = inside.rpartition("/")

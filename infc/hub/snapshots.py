@@ -110,7 +110,7 @@ class _RevisionCache:
         )
 
     def commits(self) -> list[str]:
-        """The latest first. A reference that infc has not seen was written by another program since."""
+        """The cached commits, latest first. A reference that infc has not seen was written by another program since."""
         own = _lines(self._history)
         shared = [commit for commit in _lines(self._reference) if commit not in own]
         known = [self.name.revision] if self._is_pinned else shared + own

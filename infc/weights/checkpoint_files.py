@@ -14,7 +14,7 @@ _SHARD = re.compile(r"-\d+-of-\d+\.")
 
 
 def _candidates(link: CheckpointRef, name: str, place: Path) -> Iterator[Path]:
-    """A file stands for its neighbours too, and one of the right size may have been renamed."""
+    """The paths to try. A given file stands for its neighbours too, and one of the right size may be renamed."""
     folder, size = place if place.is_dir() else place.parent, link.files[name].bytes
     if place.is_file() and place.stat().st_size == size:
         yield place

@@ -96,5 +96,5 @@ def _region(shape: Shape, first: int, end: int | None) -> Region:
 
 
 def _as_slice(index: np.ndarray) -> slice | np.ndarray:
-    """A slice of a mapped tensor copies nothing."""
+    """Turn consecutive indices into a slice, which copies nothing of a mapped tensor."""
     return slice(index[0], index[-1] + 1) if len(index) and (np.diff(index) == 1).all() else index

@@ -82,7 +82,7 @@ def verify_packed(artifact: Artifact, program: str, store: BuildCache, progress:
     weights, link = manifest.programs[program].weights, manifest.links[program]
     libraries: list[str | None] = [manifest.files[each.file].sha256 for each in manifest.quantizers]
     for quantizer in libraries or [None]:
-        entries = packed_entries(weights, link, quantizer, store)
+        entries = packed_entries(weights, link, quantizer)
         for done, (file, key, _) in enumerate(entries, 1):
             if not store.was_made("weights", key):
                 continue

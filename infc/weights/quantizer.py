@@ -20,7 +20,7 @@ class NotFinite(Exception):
 
 
 def needs_search(format: WeightFormat) -> TypeGuard[QuantizedFormat]:
-    """Whether quantising to it needs the library."""
+    """Whether quantising to a format searches for its scales, and so needs the C library."""
     return isinstance(format, QuantizedFormat) and format.name not in FLOAT_QUANTIZERS
 
 

@@ -52,7 +52,7 @@ def random_fields(
 def _random_centred(
     generator: np.random.Generator, format: QuantizedFormat, rows: int, columns: int, deviation: float
 ) -> QuantizedFields:
-    """The formats with no offset, whose scales are set by looking at the values."""
+    """Random fields for a format with no offset. The scales are set from the values that they give."""
     blocks, groups = (rows, -(-columns // format.block)), (rows, -(-columns // format.group))
     codes = generator.integers(0, 2**format.bits, (rows, columns), np.uint8)
     if format.is_fp8:

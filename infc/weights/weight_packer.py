@@ -29,7 +29,7 @@ _PIECE_WEIGHTS = 1 << 21
 _PIECES_AHEAD = 32
 _PACKED = "packed.safetensors"
 _PACKING_VERSION = 1
-"""Raise this when a change to an encoding or a quantiser changes what is packed, and then ignore `format4_keys`."""
+"""Raise this when a change to an encoding or a quantiser changes what is packed."""
 
 
 def pack_weights(
@@ -78,31 +78,31 @@ def pack_weights(
         write_tensors(folder / _PACKED, header, _in_order(pool, work))
         progress("Packing weights", done + 1, len(files))
 
-    files = packed_entries(weights, link, quantizer.identity, store)
+    files = packed_entries(weights, link, quantizer.identity)
     for done, (file, key, names) in enumerate(files):
         with store.entry("weights", key, partial(pack, names, done)) as folder:
             yield file, folder / _PACKED
 
 
 def packed_entries(
-    weights: Mapping[str, WeightSpec], link: CheckpointRef, quantizer: str | None, store: BuildCache
+    weights: Mapping[str, WeightSpec], link: CheckpointRef, quantizer: str | None
 ) -> list[tuple[str, str, list[str]]]:
     """Each weight file's name, its key in the cache and its weights. `quantizer` is the hash of that library."""
 
-    def facts(name: str) -> object:
-        hashes = [link.files[file].sha256 for file in sorted(link.sources[name].files)]
-        return name, weights[name].format, weights[name].shape, link.sources[name].model_dump(), hashes
-
-    def key(file: str, names: list[str]) -> str:
-        if (old := link.format4_keys.get(f"{quantizer}/{file}")) and store.was_made("weights", old):
-            return old
-        return digest(WEIGHT_LAYOUT, _PACKING_VERSION, quantizer, list(map(facts, names)))
+    def key(names: list[str]) -> str:
+        facts = []
+        for name in names:
+            weight, source = weights[name], link.sources[name]
+            hashes = [link.files[file].sha256 for file in sorted(source.files)]
+            described = link.format4_recipes.get(name) or source.model_dump()
+            facts.append((name, weight.format, weight.shape, described, hashes))
+        return digest(WEIGHT_LAYOUT, _PACKING_VERSION, quantizer, facts)
 
     files: dict[str, list[str]] = {}
     # Matrices come first, as their sizes keep every one of them aligned.
     for name in sorted(link.sources, key=lambda name: (weights[name].format == "table", name)):
         files.setdefault(str(weights[name].file), []).append(name)
-    return [(file, key(file, names), names) for file, names in files.items()]
+    return [(file, key(names), names) for file, names in files.items()]
 
 
 def stored_as(weight: WeightSpec) -> tuple[str, tuple[int, ...]]:

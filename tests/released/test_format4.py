@@ -29,6 +29,8 @@ from infc.simulator.driver import SimulatedDriver
 from infc.targets.records import TuningRecords, read_records
 from infc.templates.c.configs import cpu_jobs_for
 from infc.utils.progress import silent
+from infc.weights.loader import pack_linked_weights
+from infc.weights.weight_packer import packed_entries
 
 CACHED = 48
 """The full pages of the prompt's 50 tokens."""
@@ -109,6 +111,25 @@ def test_a_quantiser_is_kept_unless_it_is_for_another_machine(released, answers,
     support.rewrite_manifest(old, lambda document: document["quantizers"][0].update(machine="another"))
     assert {each.machine for each in migration.open_artifact(old).manifest.quantizers} == {platform.machine()}
     check_answers(old, answers["linked"], weights_from=model)
+
+
+PACKED_BY_THE_RELEASE = {
+    "00ebde875cf3d2a8aa0f5704b61c58823973f15905db06d98d8248078bb6a65a": "2712fdf609bc36de",
+    "60203919350cfe7fc2dc0a1f04c34d12fc5dcb40b2c3c86919e3877fd86863fa": "a7ada0bbb85f3062",
+    "da208a766020a08a99e38d932433a22ad944bb36e6883dacc62c11b4d6364afa": "638dbb521cc66a01",
+}
+"""The build cache's keys for the linked artifact's weights with the AVX2 quantiser, and how their hashes start."""
+
+
+@pytest.mark.slow
+def test_linked_weights_have_the_bytes_and_the_cache_keys_of_the_release(released):
+    """After its first load, a linked artifact may have nothing but the cache."""
+    artifact = migration.open_artifact(released / "linked", [released / "linked-model"])
+    hashes = {artifact.stored(name).sha256[:16] for name in pack_linked_weights(artifact, "model")}
+    assert hashes == set(PACKED_BY_THE_RELEASE.values())
+    quantizer = Artifact(released / "linked", to_run=False).stored("kernels/quantizer/avx2.so").sha256
+    entries = packed_entries(artifact.manifest.program.weights, artifact.manifest.links["model"], quantizer)
+    assert {key for _, key, _ in entries} == PACKED_BY_THE_RELEASE.keys()
 
 
 def test_an_engine_migrates_through_the_cache_with_one_notice(released, answers, copy_of, shared, caplog):

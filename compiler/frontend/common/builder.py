@@ -8,6 +8,7 @@ order, so a view that only moves the token axis or dimensions of size 1 costs no
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -50,6 +51,8 @@ def first_untraced(operands: Iterable[object]) -> UntracedValue | None:
 
 @dataclass(frozen=True)
 class TracedTensor:
+    """An IR value, with the shape that the model's code sees."""
+
     value: Value
     shape: Shape
 
@@ -101,7 +104,7 @@ class RepeatedHeads(PartialValue):
 
 @dataclass(frozen=True)
 class FusedGateUp(PartialValue):
-    """The products with an expert's gate and up matrices, which its code takes for one."""
+    """The products with an expert's gate and up matrices, which the model's code treats as one tensor."""
 
     parts: tuple[tuple[range, TracedTensor], ...]
     problem = "does not take the experts' gate and up products apart"
@@ -158,6 +161,7 @@ class IRBuilder:
         )
 
     def traced(self, operand: Operand) -> TracedTensor:
+        """Give any operand an IR value, by emitting its weight or its constant."""
         match operand:
             case TracedTensor():
                 return operand
@@ -209,6 +213,9 @@ class IRBuilder:
             values.append(part.value if scalar else self.reshape(part, tuple(aligned[axis] for axis in kept)))
         return TracedTensor(self.emit(kind, *values), shape)
 
+    add, sub = partialmethod(apply, "add"), partialmethod(apply, "sub")
+    mul, div = partialmethod(apply, "mul"), partialmethod(apply, "div")
+
     def reduce(self, operand: Operand, axis: int, kind: str = "sum") -> TracedTensor:
         traced = self.traced(operand)
         shape = list(traced.shape)
@@ -216,7 +223,7 @@ class IRBuilder:
         return TracedTensor(self.emit(kind, self.rows(traced, axis)), tuple(shape))
 
     def check_view(self, old: Shape, new: Shape) -> None:
-        """A reshape must leave the token axis whole, with the same elements before it."""
+        """Refuse a reshape that divides the token axis, or changes which elements come before it."""
         if math.prod(old) != math.prod(new):
             raise UnsupportedOp("repeats its operand")
         if self.tokens in old and (

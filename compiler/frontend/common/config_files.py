@@ -64,7 +64,7 @@ def pattern_matches(pattern: str, text: str, file: Path, whole: bool = False) ->
 
 
 def check_text_files(folder: Path, names: Collection[str]) -> None:
-    """Finds the usual damage without parsing megabytes of vocabulary."""
+    """Refuse truncated files and Git LFS pointers, without parsing megabytes of vocabulary."""
     for name in names:
         is_vocabulary = any(fnmatch(name, pattern) for pattern in (*VOCABULARIES, "merges.txt"))
         if is_vocabulary and name != "tokenizer.json" and "tokenizer.json" in names:

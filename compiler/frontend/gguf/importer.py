@@ -80,7 +80,7 @@ def _trace(model: GgufModel, config: GgufConfig, options: ReadOptions) -> Traced
 def _pair(
     model: GgufModel, config: GgufConfig, traced: TracedModel, gguf_names: dict[str, str]
 ) -> tuple[TensorFinder, dict[str, WeightSource]]:
-    """`gguf_names` has GGUF's name for each parameter and stack."""
+    """Find the source of each parameter and each stack of experts, given GGUF's names for them."""
     wanted = {}
     for (name, *_), shape in traced.parameters:
         wanted[gguf_names[name]] = (

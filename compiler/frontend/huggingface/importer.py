@@ -76,7 +76,7 @@ def load_config(folder: Path) -> Any:
 
 
 def _refuse_own_code(settings: Mapping[str, Any]) -> None:
-    """A model may borrow a known model_type for another architecture. Code for a known one is only an older copy."""
+    """Refuse another architecture under a known model_type. Code for a known one is only an older copy."""
     code, names = settings.get("auto_map"), settings.get("architectures")
     if not (isinstance(code, dict) and isinstance(names, list)):
         return
@@ -91,7 +91,7 @@ def _refuse_own_code(settings: Mapping[str, Any]) -> None:
 
 
 def text_config(config: Any) -> Any:
-    """That of the language model inside a multimodal one."""
+    """The config of the language model inside a multimodal one, or else the config itself."""
     inner = getattr(config, "text_config", None)
     if inner is None or type(inner) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return config

@@ -82,7 +82,7 @@ def checked_files(folder: ModelFolder, main: str) -> list[str]:
 
 
 def list_tensors(folder: ModelFolder, main: str = "") -> dict[str, StoredTensor]:
-    """Where several shards hold a tensor, the index says which one counts."""
+    """List a checkpoint's tensors. Where several shards hold one, the index says which counts."""
     shards = _weight_map(folder, main := main or main_file(folder))
     tensors: dict[str, StoredTensor] = {}
     for file in sorted(set(shards.values())):

@@ -116,7 +116,7 @@ class WeightFinder:
         return self._plain(names, shape)
 
     def _experts(self, stack: ExpertStack) -> FoundWeight:
-        """Experts lie in gpt-oss's MXFP4 blocks, in a module each, or in one tensor."""
+        """Find a layer's experts: in gpt-oss's MXFP4 blocks, in a module each, or in one tensor."""
         words = (word for word in (f"{stack.part}_proj", _MIXTRAL_NAMES[stack.part]) if stack.columns)
         if f"{stack.parameter}_blocks" in self._stored:
             format, source = "mxfp4", self._mxfp4_blocks(stack)

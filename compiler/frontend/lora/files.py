@@ -134,7 +134,7 @@ def _normalized(name: str) -> str:
 
 
 def _locate(given: str) -> tuple[ModelFolder, str]:
-    """Its folder on disk, and the name of its weights' file."""
+    """Find an adapter's folder on disk, and the name of the file with its weights."""
     path, weights = user_path(given), _WEIGHTS
     if path.is_file():
         if path.suffix.lower() in (".bin", ".pt", ".pth"):

@@ -27,7 +27,7 @@ _WITHOUT_EFFECT = re.compile(
 
 
 def check_prompts(adapter: LoraAdapter, text: TextFiles, is_chosen: bool) -> None:
-    """`is_chosen` says whether the user gave the template."""
+    """Refuse an adapter that was saved with other tokens or another template, unless the user chose one."""
     if text.tokenizer is None:
         return
     _check_added_tokens(adapter, text.tokenizer)

@@ -128,7 +128,7 @@ def _tolerance(name: str) -> float:
 
 
 def _update(pair: LoraPair, label: str) -> LowRankUpdate:
-    """Each rank is scaled by a power of two until its largest number is near 1, so that f16 keeps the small ones."""
+    """Round a pair to f16. Each rank is first scaled by a power of two, so that f16 keeps its small numbers."""
     factors, gains = [], np.full(pair.a.shape[0], pair.scaling)
     for tensor, axis in (pair.a, 1), (pair.b, 0):
         values = tensor.map().astype(np.float64)

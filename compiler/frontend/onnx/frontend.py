@@ -29,7 +29,7 @@ class OnnxFrontend(Frontend):
     def open(
         self, at: ModelLocation, with_weights: bool, store: BuildCache, progress: Progress
     ) -> Checkpoint:
-        """Even random weights need the external data, since the rotary tables lie in it."""
+        """The external data is hashed even for random weights, since the rotary tables lie in it."""
         files = [path := at.folder.fetch(at.file)]
         for location, size in read_stripped(path).external.items():
             at.folder.fetch(name := data_name(path, location))
@@ -58,7 +58,7 @@ class OnnxFrontend(Frontend):
 
 
 def _name(path: Path) -> str:
-    """Most files are called model.onnx, and then the folder says more."""
+    """The model's name. Most files are called model.onnx, and then the folder's name says more."""
     if not path.stem.startswith(("model", "decoder")):
         return path.stem
     return (path.parent.parent if path.parent.name == "onnx" else path.parent).name or "model"

@@ -65,6 +65,7 @@ class GraphInterpreter:
         self._opset = 0
 
     def module(self, graph: OnnxGraph, inputs: Mapping[str, Any]) -> Module:
+        """Run the graph on these inputs, and keep the ops that the logits need."""
         self._opset = graph.opset
         self.values |= inputs
         [logits] = self._walk(graph)
@@ -121,6 +122,7 @@ class GraphInterpreter:
         }
 
     def _apply(self, node: OnnxNode, operands: list[Any]) -> Any:
+        """Compute a node if its inputs are known, and translate it into IR if they are not."""
         build = self.build
         if node.op == "If":
             return self._branch(node, *operands)

@@ -10,14 +10,14 @@ from infc.ir.graph import Module
 
 
 def window_sizes(module: Module) -> list[int]:
-    """Each layer's, or 0 if it has none."""
+    """The window of each layer, or 0 if it has none."""
     return [op["window"] for op in module.functions[0].ops if op.kind == "attention"]
 
 
 def with_window(
     module: Module, window: SlidingWindow | None, layers: int | None, context: int, options: ReadOptions
 ) -> tuple[Module, int]:
-    """The module and its context. `layers` is the number that the files state. A graph's own windows are kept."""
+    """Give attention the stated window, or else cut the context to it. `layers` is the stated count."""
     sizes = window_sizes(module)
     if not window or window.size >= context or not sizes or (any(sizes) and not window.layers):
         return module, context

@@ -30,7 +30,7 @@ _TYPES = {"I64": np.int64, "I32": np.int32, "BOOL": np.bool_, "F32": np.float32,
 def trace_graph(
     graph: OnnxGraph, weights: Initializers, config: OnnxConfig, options: ReadOptions
 ) -> tuple[Module, int]:
-    """The module and its context."""
+    """Returns the IR and its context."""
     graph, fed = _with_roles(graph, config)
 
     def walk(tokens: int, past: int, tables: dict[OnnxNode, bool]) -> tuple[Module, GraphInterpreter]:
@@ -73,7 +73,7 @@ def trace_graph(
 
 
 def _with_roles(graph: OnnxGraph, config: OnnxConfig) -> tuple[OnnxGraph, dict[str, OnnxInput]]:
-    """Gives the inputs their usual names, and returns each by its own name too. What is fed beats its default."""
+    """Give the inputs their usual names, and list them by their own too. A fed input overrides a default."""
     roles = {name: name for name in _FED} | {
         config.inputs[role]: role for role in _FED if role in config.inputs
     }
@@ -88,7 +88,7 @@ def _with_roles(graph: OnnxGraph, config: OnnxConfig) -> tuple[OnnxGraph, dict[s
 
 
 def _prime_up_to(limit: int, widths: set[int]) -> int:
-    """The builder knows the token axis by its size, which therefore must be no width."""
+    """A token count near the limit that is no tensor's width, since the builder knows the token axis by size."""
     for count in (*range(limit, 10, -1), *range(limit, 2 * limit + len(widths))):
         if count not in widths and all(count % divisor for divisor in range(2, count)):
             break
@@ -131,7 +131,7 @@ def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, confi
 
 
 def _choose_context(config: OnnxConfig, module: Module, options: ReadOptions) -> int:
-    """A context that is asked for is checked against the graph's tables when they are cut to it."""
+    """Choose the context. One that the user asks for is checked against the graph's tables later."""
     tables = (op.operands[0] for op in module.functions[0].ops if op.attributes.get("by") == "positions")
     limits = config.context, config.usual_context, *(table.type.shape[0] for table in tables)
     return options.choose_context(min(filter(None, limits), default=None), config.context)

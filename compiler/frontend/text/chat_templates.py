@@ -60,7 +60,7 @@ def _by_name(entry: Any, path: Path) -> dict[str, str]:
 
 
 def choose_templates(stored: Mapping[str, str], template_file: Path | None) -> dict[str, str]:
-    """Those of a model's templates that a request can select. The user's file replaces them all."""
+    """The templates of a model that a request can select. The user's file replaces them all."""
     stored = (
         _templates_in(template_file)
         if template_file

@@ -30,7 +30,7 @@ _KNOWN_STOP_TOKENS = (
 def read_text_files(
     folder: Path, config: Any, options: ReadOptions, stored: tuple[dict[str, Any], Path] | None = None
 ) -> TextFiles:
-    """`stored` takes the place of the folder's generation config."""
+    """Read a folder's text files. `stored` takes the place of its generation config."""
     generation = generation_config(*stored or stored_generation_config(folder), options.generation)
     template_file = options.chat_template
     loaded = load_tokenizer(folder, config)
@@ -63,7 +63,7 @@ def text_files(generation: GenerationConfig, stops: Iterable[Any], **fields: Any
 
 
 def _declared_stops(generation: GenerationConfig, config: Any, tokenizer: Tokenizer | None) -> list[Any]:
-    """transformers stops at the generation config's alone, so the config's may be a leftover that is ordinary text."""
+    """The configs' end tokens. Beside a generation config's, only special ones count: others are leftovers."""
     entries = (getattr(each, "eos_token_id", None) for each in (config, getattr(config, "text_config", None)))
     others = [token for entry in entries for token in (entry if isinstance(entry, list) else [entry])]
     if not generation.eos_token_id:

@@ -170,13 +170,13 @@ def linear(
     if not isinstance(weights, Parameter) or len(rows.type.shape) != 1 or not rows.type.axis:
         raise UnsupportedOp("is not the product of each token's row with a matrix from the checkpoint")
     product = TracedTensor(build.emit("matmul", rows, build.weight(weights)), shape)
-    return product if bias is None else build.apply("add", product, bias)
+    return product if bias is None else build.add(product, bias)
 
 
 @rule("mm", "bmm", "matmul")
 def matmul(build: IRBuilder, shape: Shape, left: Any, right: Any) -> Operand:
     if left.shape[-1] == 1:
-        return build.apply("mul", left, right)
+        return build.mul(left, right)
     if shape.count(build.tokens) > 1 or left.shape[-1] == build.tokens:
         raise UnsupportedOp(MIXES_TOKENS)
     flipped = transpose(build, right.shape[::-1], right) if isinstance(right, Parameter) else right
@@ -185,7 +185,7 @@ def matmul(build: IRBuilder, shape: Shape, left: Any, right: Any) -> Operand:
 
 @rule("addmm")
 def addmm(build: IRBuilder, shape: Shape, bias: Operand, left: Operand, right: Operand) -> Operand:
-    return build.apply("add", matmul(build, shape, left, right), bias)
+    return build.add(matmul(build, shape, left, right), bias)
 
 
 @rule("conv1d")
@@ -213,47 +213,45 @@ def conv1d(
     inputs, weights = build.reshape(build.traced(x), (channels,)), build.traced(weights).value
     whole = TracedTensor(build.recurrent("convolve", inputs, weights), x.shape)
     if bias is not None:
-        whole = build.apply("add", whole, replace(build.traced(bias), shape=(channels, 1)))
+        whole = build.add(whole, replace(build.traced(bias), shape=(channels, 1)))
     return PaddedConvolution(shape, whole)
 
 
 def elementwise(kind: str, build: IRBuilder, shape: Shape, *operands: Operand, alpha: float = 1) -> Operand:
     if alpha != 1:
-        operands = operands[0], build.apply("mul", operands[1], alpha)
+        operands = operands[0], build.mul(operands[1], alpha)
     return build.apply(kind, *operands)
 
 
 for _kind in ("exp", "log", "rsqrt", "erf", "cos", "sin", "add", "sub", "mul", "div", "maximum", "minimum"):
     RULES[_kind] = partial(elementwise, _kind)
-RULES["neg"] = lambda build, shape, x: build.apply("mul", x, -1.0)
-RULES["rsub"] = lambda build, shape, x, other: build.apply("sub", other, x)
-RULES["reciprocal"] = lambda build, shape, x: build.apply("div", 1.0, x)
-RULES["sqrt"] = lambda build, shape, x: build.apply("div", 1.0, build.apply("rsqrt", x))
+RULES["neg"] = lambda build, shape, x: build.mul(x, -1.0)
+RULES["rsub"] = lambda build, shape, x, other: build.sub(other, x)
+RULES["reciprocal"] = lambda build, shape, x: build.div(1.0, x)
+RULES["sqrt"] = lambda build, shape, x: build.div(1.0, build.apply("rsqrt", x))
 RULES["relu"] = lambda build, shape, x: build.apply("maximum", x, 0.0)
 RULES["sigmoid"] = lambda build, shape, x: _logistic(build, 1.0, x)
 RULES["silu"] = lambda build, shape, x: _logistic(build, x, x)
-RULES["tanh"] = lambda build, shape, x: build.apply("sub", _logistic(build, 2.0, x, 2.0), 1.0)
+RULES["tanh"] = lambda build, shape, x: build.sub(_logistic(build, 2.0, x, 2.0), 1.0)
 
 
 def _logistic(build: IRBuilder, top: Operand, x: Operand, slope: float = 1.0) -> Operand:
-    return build.apply("div", top, build.apply("add", build.apply("exp", build.apply("mul", x, -slope)), 1.0))
+    return build.div(top, build.add(build.apply("exp", build.mul(x, -slope)), 1.0))
 
 
 @rule("softplus")
 def softplus(build: IRBuilder, shape: Shape, x: Operand, beta: float = 1, threshold: float = 20) -> Operand:
-    """In a form that cannot overflow, and so needs no threshold."""
-    x = build.apply("mul", x, beta)
-    small = build.apply("exp", build.apply("minimum", x, build.apply("mul", x, -1.0)))
-    whole = build.apply(
-        "add", build.apply("maximum", x, 0.0), build.apply("log", build.apply("add", small, 1.0))
-    )
-    return build.apply("mul", whole, 1 / beta)
+    """This form cannot overflow, and so needs no threshold."""
+    x = build.mul(x, beta)
+    small = build.apply("exp", build.apply("minimum", x, build.mul(x, -1.0)))
+    whole = build.add(build.apply("maximum", x, 0.0), build.apply("log", build.add(small, 1.0)))
+    return build.mul(whole, 1 / beta)
 
 
 @rule("softmax", "_softmax")
 def softmax(build: IRBuilder, shape: Shape, x: Operand, dim: int, dtype: object = None) -> Operand:
-    shares = build.apply("exp", build.apply("sub", x, build.reduce(x, dim, "max")))
-    return build.apply("div", shares, build.reduce(shares, dim))
+    shares = build.apply("exp", build.sub(x, build.reduce(x, dim, "max")))
+    return build.div(shares, build.reduce(shares, dim))
 
 
 @rule("topk")
@@ -296,7 +294,7 @@ def pow_(build: IRBuilder, shape: Shape, base: Operand, exponent: Any) -> Operan
         raise UnsupportedOp("has an exponent other than -0.5, 1, 2, 3 or 4")
     if exponent == -0.5:
         return build.apply("rsqrt", base)
-    return reduce(partial(build.apply, "mul"), [base] * int(exponent))
+    return reduce(build.mul, [base] * int(exponent))
 
 
 @rule("clamp")
@@ -310,10 +308,10 @@ def clamp(
 @rule("gelu")
 def gelu(build: IRBuilder, shape: Shape, x: Operand, approximate: str = "none") -> Operand:
     if approximate == "tanh":
-        inner = build.apply("add", x, build.apply("mul", pow_(build, shape, x, 3), 0.044715))
+        inner = build.add(x, build.mul(pow_(build, shape, x, 3), 0.044715))
         return _logistic(build, x, inner, 2 * math.sqrt(2 / math.pi))
-    share = build.apply("add", build.apply("erf", build.apply("mul", x, 0.5**0.5)), 1.0)
-    return build.apply("mul", build.apply("mul", x, 0.5), share)
+    share = build.add(build.apply("erf", build.mul(x, 0.5**0.5)), 1.0)
+    return build.mul(build.mul(x, 0.5), share)
 
 
 @rule("sum")
@@ -339,7 +337,7 @@ def mean(
     keepdim: bool = False,
     dtype: object = None,
 ) -> Operand:
-    return build.apply("mul", sum_(build, shape, x, dim), 1 / x.shape[dim[0]])
+    return build.mul(sum_(build, shape, x, dim), 1 / x.shape[dim[0]])
 
 
 @rule("rms_norm")
@@ -351,11 +349,9 @@ def rms_norm(
     gain: Operand | None = None,
     eps: float | None = None,
 ) -> Operand:
-    variance = mean(build, (*shape[:-1], 1), build.apply("mul", x, x), range(-len(over), 0))
-    normal = build.apply(
-        "mul", x, build.apply("rsqrt", build.apply("add", variance, 2**-23 if eps is None else eps))
-    )
-    return normal if gain is None else build.apply("mul", normal, gain)
+    variance = mean(build, (*shape[:-1], 1), build.mul(x, x), range(-len(over), 0))
+    normal = build.mul(x, build.apply("rsqrt", build.add(variance, 2**-23 if eps is None else eps)))
+    return normal if gain is None else build.mul(normal, gain)
 
 
 @rule("layer_norm")
@@ -369,6 +365,6 @@ def layer_norm(
     eps: float = 1e-5,
     *unused: object,
 ) -> Operand:
-    centred = build.apply("sub", x, mean(build, (*shape[:-1], 1), x, range(-len(over), 0)))
+    centred = build.sub(x, mean(build, (*shape[:-1], 1), x, range(-len(over), 0)))
     normal = rms_norm(build, shape, centred, over, gain, eps)
-    return normal if bias is None else build.apply("add", normal, bias)
+    return normal if bias is None else build.add(normal, bias)

@@ -74,7 +74,7 @@ class CausalMask:
 
 
 def _mask(mask_function: Any, local_size: int | None = None, **unused: object) -> CausalMask | UntracedValue:
-    """Some models tell their window to nothing but the mask, so probe it."""
+    """Probe a mask function for its window, which some models state nowhere else."""
     window = local_size or 0
     query = (window or 4096) + 1
     keys = torch.arange(query + 2)
@@ -88,7 +88,7 @@ def _mask(mask_function: Any, local_size: int | None = None, **unused: object) -
 def _attention(
     module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any
 ) -> tuple[Any, None]:
-    """Takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
+    """Record attention. It takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
     recorder = _get_current_dispatch_mode()
     build, (_, heads, tokens, width) = recorder.build, query.shape
     shape, sinks = (1, tokens, heads, value.shape[-1]), options.pop("s_aux", None)
@@ -118,7 +118,7 @@ def _attention(
 def _delta_rule(
     query: Any, key: Any, value: Any, g: Any, beta: Any, use_qk_l2norm_in_kernel: bool = False, **options: Any
 ) -> tuple[Any, None]:
-    """Takes [1, tokens, heads, width], and the logarithms of the decays."""
+    """Record the gated delta rule. It takes [1, tokens, heads, width], and the logarithms of the decays."""
     recorder = _get_current_dispatch_mode()
     build, width, key_width = recorder.build, value.shape[-1], key.shape[-1]
     operands = [recorder.symbolic(tensor) for tensor in (query, key, value, g, beta)]
@@ -133,10 +133,10 @@ def _delta_rule(
         return recorder.new_tensor(untraced("the delta rule", problem), *value.shape), None
 
     def normal(x: TracedTensor) -> TracedTensor:
-        squares = build.apply("add", build.reduce(build.apply("mul", x, x), -1), 1e-6)
-        return build.apply("mul", x, build.apply("rsqrt", squares)) if use_qk_l2norm_in_kernel else x
+        squares = build.add(build.reduce(build.mul(x, x), -1), 1e-6)
+        return build.mul(x, build.apply("rsqrt", squares)) if use_qk_l2norm_in_kernel else x
 
-    queries, keys = build.apply("mul", normal(operands[0]), key_width**-0.5), normal(operands[1])
+    queries, keys = build.mul(normal(operands[0]), key_width**-0.5), normal(operands[1])
     parts = queries, keys, operands[2], build.apply("exp", operands[3]), operands[4]
     values = [build.reshape(part, part.shape[2:]) for part in parts]
     result = build.recurrent("delta_rule", *values)

@@ -53,7 +53,7 @@ def meta_draft_head(config: Any, implementation: str) -> Any:
 
 
 def skip_first_token(module: Module) -> Module:
-    """The first token has no hidden state before it, and the layer was trained without it."""
+    """Hide the first token from attention: it has no hidden state before it, and training left it out."""
     [model] = module.functions
     ops = tuple(op.with_attributes(skips_first=True) if op.kind == "attention" else op for op in model.ops)
     return replace(module, functions=(replace(model, ops=ops),))

@@ -61,7 +61,7 @@ def choose_context(config: Any, options: ReadOptions) -> int:
 
 
 def meta_model(config: Any, attention: str) -> Any:
-    """The model with meta tensors for all that a checkpoint holds. Other buffers stay real: its code computes them."""
+    """Build a model with meta tensors for all that a checkpoint holds. Buffers that its code computes stay real."""
 
     def to_meta(module: object, name: str, parameter: Any) -> Any:
         return (

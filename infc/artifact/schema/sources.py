@@ -3,7 +3,7 @@
 A transform works on a matrix of [rows, columns], and a vector counts as one column. `infc.weights` runs them.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, StringConstraints
 
@@ -137,5 +137,5 @@ class CheckpointRef(FrozenModel):
     files: dict[FileName, FileDigest]
     sources: dict[str, WeightSource]
     """By the names of the weights."""
-    format4_keys: dict[str, Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]] = {}
-    """Where the build cache keeps what format 4 packed, by "QUANTISER'S HASH/WEIGHT FILE"."""
+    format4_recipes: dict[str, Any] = {}
+    """What format 4 had in place of `sources`. Weights that it packed are in the build cache under their hash."""

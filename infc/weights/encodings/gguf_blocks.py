@@ -25,7 +25,7 @@ def _f16_at(blocks: np.ndarray, at: int) -> np.ndarray:
 
 
 def _split(data: np.ndarray, bits: int, run: int) -> np.ndarray:
-    """Each run of bytes gives its lowest `bits` first, then the next, and so on."""
+    """Unpack codes that lie in runs of bytes. Each run gives its lowest `bits` first, then the next, and so on."""
     runs = np.ascontiguousarray(data).reshape(len(data), -1, 1, run)
     # Whole words take the same steps in a quarter of the time.
     kind, ones = ("u4", 0x01010101) if run % 4 == 0 else ("u1", 1)
@@ -105,7 +105,7 @@ def _ternary(name: str, blocks: np.ndarray) -> QuantizedFields:
 
 
 def _on_lattice(format: str, levels: np.ndarray, scales: np.ndarray, sizes: np.ndarray) -> QuantizedFields:
-    """`levels` are each weight over its block's scale: an odd group scale times an entry of the codebook."""
+    """Recover codes from `levels`, each of which is an odd group scale times an entry of the codebook."""
     holder = FORMATS[format]
     assert isinstance(holder, QuantizedFormat)
     group_scales = (2 * sizes + 1).astype("u1").repeat(holder.block // holder.group // sizes.shape[1], axis=1)

@@ -71,7 +71,7 @@ def _banded(matrix: EncodedMatrix, part: str, rows: np.ndarray) -> np.ndarray:
 
 
 def _unsigned(numbers: np.ndarray, bits: int) -> np.ndarray:
-    """Numbers from words have had half their range added already."""
+    """Add half their range to int8 numbers. Those that were packed in words have had it added already."""
     if numbers.dtype == np.int8:
         numbers = numbers.view("u1") + np.uint8(1 << bits - 1)
         if int(numbers.max()) >> bits:

@@ -30,6 +30,7 @@ class GgufConfig:
 
 
 def read_gguf_config(model: GgufModel) -> GgufConfig:
+    """Check a file's metadata, and choose the transformers model that computes what it describes."""
     if problem := model.side_file_problem():
         raise InfcError(problem)
     if (architecture := model.architecture) not in ARCHITECTURES:
@@ -114,6 +115,7 @@ def _check_experts(hparams: Hyperparameters) -> None:
 
 
 def _family(hparams: Hyperparameters, common: dict[str, Any]) -> dict[str, Any]:
+    """The model type, and the settings that only its family has."""
     architecture = hparams.model.architecture
     if architecture.startswith("gemma"):
         return gemma_config(hparams, common)

@@ -53,7 +53,7 @@ def gemma_config(hparams: Hyperparameters, common: dict[str, Any]) -> dict[str, 
 
 
 def unused_kv_tensors(settings: dict[str, Any]) -> list[str]:
-    """Some files keep the projections of the layers that read another layer's keys and values."""
+    """The name prefixes of the K and V tensors that some files keep for layers that share another's cache."""
     end = settings["num_hidden_layers"]
     layers = range(end - settings.get("num_kv_shared_layers", 0), end)
     return [f"blk.{layer}.attn_{part}." for layer in layers for part in ("k", "v", "k_norm")]

@@ -95,7 +95,7 @@ class Hyperparameters(MetadataGroup):
         return list(items) * self.layers if len(items) == 1 else list(items[: self.layers])
 
     def layer_types(self, key: str, pattern: Sequence[bool] | int, kind: str) -> list[str]:
-        """The pattern marks the layers of this kind, or is a period whose last layer has full attention."""
+        """transformers' `layer_types`, from a flag for each layer, or a period whose last has full attention."""
         if isinstance(pattern, int):
             pattern = [(layer + 1) % pattern > 0 for layer in range(self.layers)]
         return [kind if marked else "full_attention" for marked in self.by_layer(key, pattern)]

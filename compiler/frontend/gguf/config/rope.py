@@ -63,7 +63,7 @@ def rope_parameters(hparams: Hyperparameters) -> dict[str, Any]:
 
 
 def _proportional(hparams: Hyperparameters, divisors: list[float] | None) -> dict[str, Any]:
-    """Gemma 4's global layers rotate only their fastest pairs."""
+    """The settings of Gemma 4's global layers, which rotate only their fastest pairs."""
     if not divisors:
         hparams.mismatch(f"lacks the tensor {ROPE_TENSORS[0]}")
     pairs = divisors.count(1)

@@ -31,7 +31,7 @@ _SWITCHES = (
 
 
 def refuse_unsupported_keys(hparams: Hyperparameters, settings: dict[str, Any]) -> None:
-    """`settings` are those of the transformers model, which say what infc computes."""
+    """Compare a file's keys with `settings`, which say what the transformers model computes."""
     model, architecture = hparams.model, hparams.model.architecture
     stated = []
     for key, harmless in _harmless_values(hparams, settings).items():
@@ -79,7 +79,7 @@ def _harmless_values(hparams: Hyperparameters, settings: dict[str, Any]) -> dict
 
 
 def _is_among(value: Any, values: tuple[Any, ...]) -> bool:
-    """A file rounds its numbers to fp32."""
+    """Whether a value is one of these, given that a file rounds its numbers to fp32."""
     return value in values or (
         isinstance(value, float)
         and any(math.isclose(value, each, rel_tol=1e-6) for each in values if not isinstance(each, str))

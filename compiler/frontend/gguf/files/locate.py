@@ -49,7 +49,7 @@ def locate_gguf_on_hub(name: HubName, root: ModelFolder) -> ModelLocation | None
 
 
 def _gguf_files(names: Iterable[str]) -> list[str]:
-    """Those that may be models, with one shard for each split file. Hidden files and folders do not count."""
+    """The names that may be models, with one shard for each split file. Hidden files and folders do not count."""
     files = {
         SHARD.sub(r"-of-\2", name): name
         for name in sorted(names, reverse=True)
@@ -69,7 +69,7 @@ def _matches(files: list[str], tag: str) -> Iterator[list[str]]:
 
 
 def _choose_model(folder: ModelFolder, names: list[str], tag: str) -> ModelLocation:
-    """`names` are all the files of the folder."""
+    """Choose the one model that fits a tag among a folder's files. Headers tell side files from models."""
 
     def locate(name: str) -> ModelLocation:
         subfolder, _, file = name.rpartition("/")

@@ -77,7 +77,7 @@ class GgufModel:
         raise InfcError(f"{self.label} {cause}. {RECONVERT}")
 
     def side_file_problem(self) -> str | None:
-        """Say what a file is that is only published beside a model. Older files have no `general.type`."""
+        """A refusal for a file that is no model, such as a projector. Older files have no `general.type`."""
         kind = "adapter" if "adapter.type" in self.metadata else str(self.metadata.get("general.type"))
         known = (
             what
@@ -111,7 +111,7 @@ def abbreviate(names: Iterable[str], limit: int = 12) -> str:
 
 
 def read_gguf_model(folder: ModelFolder, name: str, first_only: bool = False) -> GgufModel:
-    """`name` may be any shard's. The first one has all the metadata."""
+    """Read the headers of a file and of its other shards. The first shard has all the metadata."""
     named = _read_one(folder, name)
     split = named.section("split", _ShardMetadata)
     if split.count <= 1:

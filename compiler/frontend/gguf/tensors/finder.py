@@ -27,7 +27,7 @@ class TensorFinder:
         self.unused = dict(self.stored)
 
     def find(self, name: str) -> WeightSource:
-        """A wanted tensor, alone or in a fused one."""
+        """The source of a wanted tensor, which the file may hold alone or inside a fused one."""
         shape = self._wanted[name]
         if name not in self.stored and name.count(".") == 3:
             block, word, suffix = name.rsplit(".", 2)
@@ -37,6 +37,7 @@ class TensorFinder:
         return self.take(name, shape)
 
     def take(self, name: str, shape: Shape) -> WeightSource:
+        """The source of one of the file's tensors, which must have this shape."""
         if (tensor := self.stored.get(name)) is None:
             self.model.mismatch(f"lacks the tensor {name}")
         # Some writers keep a dimension of one, and others drop it.
@@ -83,7 +84,7 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _tensor_ref(tensor: GgufTensor, shape: Shape) -> TensorRef:
-    """Quantised blocks are read as rows of bytes."""
+    """Where a tensor lies. Quantised blocks are described as rows of bytes."""
     dtype, row_bytes = tensor.kind, tensor.bytes // math.prod(shape[:-1])
     if dtype not in FLOAT_FORMATS:
         dtype, shape = "U8", (*shape[:-1], row_bytes)

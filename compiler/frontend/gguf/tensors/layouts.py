@@ -15,7 +15,7 @@ _NORMS_PLUS_ONE = "gemma2", "gemma3", *HYBRIDS
 
 
 def is_transposed(architecture: str, name: str) -> bool:
-    """GPT-2's layers keep [inputs, outputs] in transformers, and GGUF has every matrix the other way."""
+    """Whether a matrix is in one of GPT-2's layers, which transformers keeps as [inputs, outputs]."""
     return (
         architecture == "gpt2" and name.startswith("blk.") and name.endswith(".weight") and "norm" not in name
     )

@@ -61,7 +61,7 @@ def _words(word: str, numbers: str, others: str = rf"{_OTHER}+[\r\n]*", spaces: 
 
 
 def _after_sign(ending: str) -> str:
-    """DeepSeek 3's words, which may begin with a sign."""
+    """The pattern of DeepSeek 3's words, which may begin with a punctuation mark."""
     words = r"[!-/:-@\[-`{-~][A-Za-z]+|" + rf"[^\r\n\p{{L}}{_SIGN}]?[\p{{L}}\p{{M}}]+"
     return f"{words}| ?{_SIGN}+{ending}"
 

@@ -21,7 +21,7 @@ _PENALISED_TOKENS = 64
 
 
 def read_text(model: GgufModel, rows: int, options: ReadOptions) -> TextFiles:
-    """`rows` are the embedding's."""
+    """Build the text files of a model whose embedding has this many rows."""
     generation = generation_config(_generation_settings(model), model.label, options.generation)
     if (vocabulary := read_vocabulary(model)) is None:
         if options.chat_template:
@@ -48,7 +48,7 @@ def read_text(model: GgufModel, rows: int, options: ReadOptions) -> TextFiles:
 
 
 def _generation_settings(model: GgufModel) -> dict[str, Any]:
-    """In llama.cpp a repetition penalty counts the last 64 tokens, unless the file gives a number, or -1 for all."""
+    """`general.sampling` by transformers' names. A penalty counts 64 tokens unless told, and -1 means all."""
     prefix, metadata = "general.sampling.", model.metadata
     names = {key: key.removeprefix(prefix) for key in metadata if key.startswith(prefix)}
     settings = {_SAMPLING.get(name, name): metadata[key] for key, name in names.items()}
@@ -59,7 +59,7 @@ def _generation_settings(model: GgufModel) -> dict[str, Any]:
 
 
 def _stored_templates(model: GgufModel) -> dict[str, str]:
-    """`tokenizer.chat_template` is the default, and `tokenizer.chat_template.NAME` is any other."""
+    """The templates by name: `tokenizer.chat_template` is the default, and `.NAME` after it is any other."""
     return {
         match[1] or "default": source
         for key, source in model.metadata.items()

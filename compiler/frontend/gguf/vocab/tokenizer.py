@@ -52,7 +52,7 @@ def build_tokenizer(vocabulary: GgufVocabulary) -> Tokenizer:
 
 
 def _spellings(vocabulary: GgufVocabulary) -> list[str]:
-    """Distinct texts, of which the last of equal ones keeps its own. Padding at the end has none."""
+    """A distinct text for each token. The last of equal ones keeps its own, and trailing padding is dropped."""
     count = len(vocabulary.tokens)
     while count > 1 and vocabulary.token_types[count - 1] == UNUSED:
         count -= 1
@@ -125,7 +125,7 @@ def _leading_space(vocabulary: GgufVocabulary) -> tuple[list[Any], list[Any]]:
 
 
 def _listed_merges(vocabulary: GgufVocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
-    """The space that divides a merge is never its first character."""
+    """The file's merges as pairs. The space that divides one is never its first character."""
     cuts = ((merge, merge.find(" ", 1)) for merge in dict.fromkeys(vocabulary.merges or ()))
     pairs = ((merge[:cut], merge[cut + 1 :]) for merge, cut in cuts if cut > 0)
     return [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]

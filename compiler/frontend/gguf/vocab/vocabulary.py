@@ -88,7 +88,7 @@ class GgufVocabulary(BaseModel):
         return PRE_TOKENIZERS["gemma4" if self.model == "gemma4" else self.pre or "default"]
 
     def among_tokens(self, *ids: int | None) -> set[int]:
-        """An id beyond the vocabulary is how some converters say that there is no such token."""
+        """The ids that are in the vocabulary. Some converters give one beyond it to mean "none"."""
         return {token for token in ids if token is not None and 0 <= token < len(self.tokens)}
 
     @cached_property

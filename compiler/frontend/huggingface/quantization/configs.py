@@ -258,7 +258,7 @@ class _ModelOpt(_ModelOptAlgorithm):
 
 
 class _Mxfp4(_MethodConfig):
-    """gpt-oss's own, in which only the experts are quantised."""
+    """gpt-oss's method, in which only the experts are quantised."""
 
     def rules(self) -> Iterator[SchemeRule]:
         yield SchemeRule(r".*\.experts\b", QuantScheme("mxfp4", 4, 32), _LINEAR)
@@ -304,7 +304,7 @@ def read_quantization(folder: Path) -> QuantizationConfig | None:
 
 
 def _find(folder: Path) -> tuple[Path, str, dict[str, Any]] | None:
-    """The file, the method and its settings. Older checkpoints have them in a file of their own."""
+    """Find the file, the method and its settings. Older checkpoints have them in a file of their own."""
     config = read_json(file := folder / "config.json")
     text = inner if isinstance(inner := config.get("text_config"), dict) else {}
     stated = config.get("quantization_config") or text.get("quantization_config")

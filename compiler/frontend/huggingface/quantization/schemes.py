@@ -14,6 +14,8 @@ _BLOCKS = 256, 128, 64, 32
 
 @dataclass(frozen=True)
 class QuantScheme:
+    """How one matrix is quantised and packed."""
+
     kind: Literal["gptq", "awq", "integers", "fp8", "nvfp4", "mxfp4"]
     bits: int
     group: int = 0

@@ -86,7 +86,7 @@ class _MatchedTensors:
         return -(-count * self.scheme.bits // 32)
 
     def _take(self, part: str, names: str, dtypes: tuple[str, ...], *shapes: tuple[int, ...]) -> None:
-        """Libraries differ in their names for a part, so there may be several, with spaces between."""
+        """Claim and check a part's tensor. `names` lists the libraries' names for it, with spaces between."""
         name = next((name for name in names.split() if name in self.left), None)
         if name is None:
             lack = f"The checkpoint lacks the tensor {self._module.name}.{names.split()[0]}"
@@ -139,6 +139,7 @@ def find_quantized(
     quantization: QuantizationConfig,
     reader: CheckpointReader,
 ) -> FoundWeight:
+    """Describe a quantised module's matrix, by the first of the config's schemes that fits its tensors."""
     parts = _match_scheme(module, tensors, quantization)
     _check_left(module, parts.left, reader)
     scheme, found = parts.scheme, parts.found

@@ -71,7 +71,7 @@ class OnnxConfig(BaseModel):
         return self.trained_context if self.rope == "longrope" else None
 
     def text_config(self) -> Any:
-        """The model's type can decide the class of its tokenizer."""
+        """A config for loading the tokenizer, whose class the model's type can decide."""
         config = self._config({}) or transformers.PreTrainedConfig()
         config.eos_token_id = self.config_stops
         return config
@@ -95,6 +95,7 @@ class OnnxConfig(BaseModel):
         return stored | {"do_sample": False} | search, folder / CONFIGS[1]
 
     def window(self) -> SlidingWindow | None:
+        """The sliding window that the files state, which the graph may lack."""
         usual = self._config({})
         if (genai := self.genai_window) and genai.window_size > 0 and not genai.slide_inputs:
             # genai's builder lists no layers for a model whose layers are all alike.
@@ -116,7 +117,7 @@ class OnnxConfig(BaseModel):
         return SlidingWindow(size, layers) if layers else None
 
     def _config(self, keys: dict[str, Any]) -> Any:
-        """None if transformers does not know the model's type."""
+        """transformers' config with these settings, or None if it does not know the model's type."""
         if self.architecture is None or self.architecture not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             return None
         return construct_config(self.architecture, keys, "config.json")

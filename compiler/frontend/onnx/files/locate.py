@@ -29,7 +29,7 @@ def locate_onnx(model: str) -> ModelLocation | None:
 
 
 def locate_onnx_on_hub(name: HubName, root: ModelFolder) -> ModelLocation | None:
-    """This also downloads the configs and the tokenizer, which may lie one folder up."""
+    """Find a graph on the hub, and download its configs and tokenizer, which may lie one folder up."""
     folder, file = root.inner(name.folder), name.file
     if not file.lower().endswith(".onnx"):
         return None
@@ -82,7 +82,7 @@ def _choose(folder: Path, graphs: list[Path]) -> Path:
 
 
 def _decoders(folder: Path, graphs: list[Path]) -> list[Path]:
-    """The one that genai_config.json names, or else model.onnx, or else all of a folder's graphs."""
+    """The graph that genai_config.json names, or else model.onnx, or else all of a folder's graphs."""
     config = folder / CONFIGS[1]
     match read_json(config) if config.is_file() else {}:
         case {"model": {"decoder": {"pipeline": [_, *_]}}}:

@@ -27,7 +27,7 @@ def attend(
     masks: Sequence[np.ndarray] = (),
     window: int | None = None,
 ) -> TracedTensor:
-    """The operands and the result are [1, heads, tokens, width]. Given a `window`, the op is causal itself."""
+    """Emit attention on operands of [1, heads, tokens, width]. Given a `window`, the op is causal itself."""
     *batch, heads, tokens, width = query.shape
     if math.prod(batch) != 1 or tokens != build.tokens:
         raise UnsupportedOp("has queries that are not [batch, heads, tokens, width]")
@@ -38,7 +38,7 @@ def attend(
     if masks or window is None:
         build.has_masks = True
         window = min(filter(None, (window, _window(build, masks, window is not None))), default=0)
-    cached = [_grouped(build, context, heads, width) for context in (keys, values)]
+    cached = [_grouped(build, kv, heads, width) for kv in (keys, values)]
     queries, factor = _unscaled(build, query.value)
     scale *= factor * keys.scale
     if not 0 < scale < math.inf:
@@ -48,20 +48,20 @@ def attend(
     scale = next((each for each in usual if math.isclose(scale, each, rel_tol=3e-7)), scale)
     queries = build.reshape(TracedTensor(queries, ()), (heads, width))
     result = TracedTensor(build.emit("attention", queries, *cached, scale=scale, window=window), query.shape)
-    return build.apply("mul", result, values.scale)
+    return build.mul(result, values.scale)
 
 
-def _grouped(build: OnnxBuilder, context: KVOperand, heads: int, width: int) -> Value:
+def _grouped(build: OnnxBuilder, kv: KVOperand, heads: int, width: int) -> Value:
     """The new keys or values as [heads, width]. Each stored head must serve a run of neighbouring query heads."""
-    stored, present = context.new.type.size // width, context.shape[-3]
+    stored, present = kv.new.type.size // width, kv.shape[-3]
     wanted = np.arange(stored * width).reshape(stored, 1, width).repeat(present // stored, 0)
     if (
-        context.axis != context.index.ndim - 2
+        kv.axis != kv.index.ndim - 2
         or heads % present
-        or not np.array_equal(context.index.reshape(context.index.shape[-3:]), wanted)
+        or not np.array_equal(kv.index.reshape(kv.index.shape[-3:]), wanted)
     ):
         raise UnsupportedOp("does not share each key head among neighbouring query heads")
-    return build.reshape(TracedTensor(context.new, ()), (stored, width))
+    return build.reshape(TracedTensor(kv.new, ()), (stored, width))
 
 
 def _unscaled(build: OnnxBuilder, value: Value) -> tuple[Value, float]:
@@ -90,14 +90,15 @@ def _window(build: OnnxBuilder, masks: Sequence[np.ndarray], causal: bool) -> in
 
 
 def matmul(build: OnnxBuilder, left: Any, right: Any) -> Any:
+    """Translate a MatMul: with a weight, of queries with keys, or of scores with values."""
     if isinstance(left, AttentionScores):
         if not left.normalized:
             raise UnsupportedOp("mixes values by scores that had no softmax")
-        return attend(build, left.query, left.keys, build.context(right), left.scale, left.masks)
+        return attend(build, left.query, left.keys, build.kv_operand(right), left.scale, left.masks)
     is_traced = isinstance(right, TracedTensor) and right.shape[-1] == build.tokens and left.shape[-1] > 1
     if not (isinstance(left, TracedTensor) and (is_traced or isinstance(right, KVOperand))):
         return rules.product(build, left, right)
-    keys, rank = build.context(right), len(right.shape)
+    keys, rank = build.kv_operand(right), len(right.shape)
     if is_traced:
         new, factor = _unscaled(build, keys.new)
         keys = replace(keys, new=new, scale=factor)

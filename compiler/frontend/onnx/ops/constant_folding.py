@@ -53,7 +53,7 @@ def _gather_nd(data: np.ndarray, indices: np.ndarray, batch_dims: int = 0) -> np
 
 
 def _cast(x: np.ndarray, to: int, saturate: int = 1, round_mode: bytes = b"up") -> np.ndarray:
-    """The last two attributes bear only on floats of 8 bits or fewer."""
+    """Fold a Cast, whose last two attributes bear only on floats of 8 bits or fewer."""
     if onnx.TensorProto.DataType.Name(to).startswith(("FLOAT8", "FLOAT6", "FLOAT4")):
         raise UnsupportedOp(f"rounds to {onnx.TensorProto.DataType.Name(to)}")
     return x.astype(onnx.helper.tensor_dtype_to_np_dtype(to), copy=False)

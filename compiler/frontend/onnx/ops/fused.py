@@ -46,15 +46,15 @@ def _angles(build: OnnxBuilder, table: Any) -> TracedTensor:
     return build.memo[key]
 
 
-def _rotate(build: OnnxBuilder, x: Any, cos: Any, sin: Any, turned: int = 0) -> TracedTensor:
+def _rotate(build: OnnxBuilder, x: Any, cos: Any, sin: Any, rotary_dim: int = 0) -> TracedTensor:
     """Apply a rotary embedding as transformers writes it, so that it fuses in the same way."""
-    half = turned // 2 or cos.shape[-1]
+    half = rotary_dim // 2 or cos.shape[-1]
     cos, sin = (rules.cut(build, part, -1, slice(half)) for part in (cos, sin))
     cos, sin = (rules.concatenate(build, part, part, axis=-1) for part in (cos, sin))
     front, back = rules.cut(build, x, -1, slice(2 * half)), rules.cut(build, x, -1, slice(2 * half, None))
     first, second = rules.split(build, front, num_outputs=2, axis=-1)
-    swapped = rules.concatenate(build, build.apply("mul", second, -1.0), first, axis=-1)
-    rotated = build.apply("add", build.apply("mul", front, cos), build.apply("mul", swapped, sin))
+    swapped = rules.concatenate(build, build.mul(second, -1.0), first, axis=-1)
+    rotated = build.add(build.mul(front, cos), build.mul(swapped, sin))
     return rules.concatenate(build, rotated, back, axis=-1)
 
 
@@ -102,8 +102,12 @@ def _attend_once(
     mask: Any,
     window: int | None,
 ) -> list[Any]:
-    """The output, and the present keys and values."""
-    query, keys, values = heads[0], build.extend(past[0], heads[1]), build.extend(past[1], heads[2])
+    """Append to the caches and attend. Returns the output, and the present keys and values."""
+    query, keys, values = (
+        heads[0],
+        build.append_to_cache(past[0], heads[1]),
+        build.append_to_cache(past[1], heads[2]),
+    )
     if not isinstance(mask, np.ndarray | None):
         raise UnsupportedOp("adds a bias to the attention scores")
     masks = [] if mask is None else [mask]

@@ -87,7 +87,7 @@ class Initializers:
     _ties: dict[tuple[Parameter, Parameter], bool] = field(default_factory=dict)
 
     def operand(self, tensor: Tensor) -> Parameter | np.ndarray:
-        """Scalars, shapes and masks are read, and the rest is left in its file."""
+        """What an initializer stands for. Scalars, shapes and masks are read, and the rest stays in its file."""
         if isinstance(tensor, np.ndarray):
             return tensor
         size = math.prod(tensor.shape)
@@ -150,7 +150,7 @@ class Initializers:
 
 
 def read(tensor: StoredTensor) -> np.ndarray:
-    """A large tensor stays mapped. A small one is copied, as every mapping holds a file open."""
+    """A tensor's numbers. A large one stays mapped, and a small one is copied, as each mapping holds a file open."""
     if BITS.get(tensor.dtype, 0) < 8:
         raise UnsupportedOp(f"computes with a tensor of {tensor.dtype}")
     if not math.prod(tensor.shape):

@@ -50,7 +50,7 @@ def view(build: OnnxBuilder, x: Any, shape: Shape) -> Any:
 def _view(op: str, build: OnnxBuilder, x: Any, *operands: Any, **attributes: Any) -> Any:
     shape = VIEWS[op](stand_in(x.shape), *operands, **attributes).shape
     if math.prod(shape) != math.prod(x.shape):
-        return build.context(x).expanded(shape)
+        return build.kv_operand(x).expanded(shape)
     return view(build, x, shape)
 
 
@@ -114,7 +114,7 @@ def concatenate(build: OnnxBuilder, *parts: Any, axis: int) -> Any:
     shape = list(parts[0].shape)
     axis %= len(shape)
     if isinstance(parts[0], PastCache) and len(parts) == axis == 2:
-        return build.extend(*parts)
+        return build.append_to_cache(*parts)
     shape[axis] = sum(part.shape[axis] for part in parts)
     return aten.cat(build, tuple(shape), parts, axis)
 
@@ -134,7 +134,7 @@ def gather(build: OnnxBuilder, table: Any, index: Any, axis: int = 0) -> Any:
 
 
 def linear(build: OnnxBuilder, x: Any, matrix: Any, bias: Any = None) -> Any:
-    """The matrix is [outputs, inputs]."""
+    """Multiply by a matrix of [outputs, inputs]. One that equals the embedding is replaced by it."""
     if isinstance(matrix, Parameter) and build.embedding and build.weights.are_tied(build.embedding, matrix):
         matrix = build.embedding
     return aten.linear(build, (*x.shape[:-1], matrix.shape[0]), x, matrix, bias)
@@ -142,7 +142,7 @@ def linear(build: OnnxBuilder, x: Any, matrix: Any, bias: Any = None) -> Any:
 
 def product(build: OnnxBuilder, left: Any, right: Any) -> Any:
     if left.shape[-1] == 1 and len(right.shape) > 1:
-        return build.apply("mul", left, right)
+        return build.mul(left, right)
     if not isinstance(right, Parameter) or len(right.shape) != 2:
         raise UnsupportedOp("does not multiply by a matrix that is raw data in the model's files")
     return linear(build, left, transpose(build, right))
@@ -162,12 +162,12 @@ def gemm(
 ) -> Any:
     if transA:
         raise UnsupportedOp(MIXES_TOKENS)
-    result = build.apply("mul", product(build, x, transpose(build, matrix) if transB else matrix), alpha)
-    return result if bias is None else build.apply("add", result, build.apply("mul", bias, beta))
+    result = build.mul(product(build, x, transpose(build, matrix) if transB else matrix), alpha)
+    return result if bias is None else build.add(result, build.mul(bias, beta))
 
 
 def _commuting(kind: str, build: OnnxBuilder, *operands: Any) -> Any:
-    """The passes expect a bias or a factor to come second."""
+    """Apply a commutative op with any bias or factor second, where the passes expect it."""
     first, *others = sorted(operands, key=lambda operand: not isinstance(operand, TracedTensor | KVOperand))
     if isinstance(first, KVOperand) and kind == "mul" and (factor := scalar(others[0])) is not None:
         return replace(first, scale=first.scale * factor)
@@ -182,7 +182,7 @@ def divide(build: OnnxBuilder, top: Any, bottom: Any) -> Any:
     # A square root is the reciprocal of rsqrt.
     if op and op.kind == "div" and build.constant(op.operands[0]) == 1:
         return _commuting("mul", build, top, TracedTensor(op.operands[1], bottom.shape))
-    return build.apply("div", top, bottom)
+    return build.div(top, bottom)
 
 
 def _like_aten(name: str, build: OnnxBuilder, x: Any) -> Any:
@@ -193,19 +193,17 @@ for _op, _kind in {"Add": "add", "Sum": "add", "Mul": "mul", "Max": "maximum", "
     RULES[_op] = partial(_commuting, _kind)
 for _op in ("Exp", "Log", "Erf", "Cos", "Sin", "Neg", "Sqrt", "Relu", "Sigmoid", "Tanh"):
     RULES[_op] = partial(_like_aten, _op.lower())
-RULES["Sub"] = lambda build, left, right: build.apply("sub", left, right)
+RULES["Sub"] = lambda build, left, right: build.sub(left, right)
 RULES["Reciprocal"] = lambda build, x: divide(build, np.ones(()), x)
 RULES["Pow"] = lambda build, x, exponent: aten.pow_(build, x.shape, x, scalar(exponent))
 RULES["Clip"] = lambda build, x, low=None, high=None: aten.clamp(build, x.shape, x, low, high)
-RULES["Swish"] = lambda build, x, alpha=1.0: build.apply(
-    "mul", x, _like_aten("sigmoid", build, build.apply("mul", x, alpha))
-)
+RULES["Swish"] = lambda build, x, alpha=1.0: build.mul(x, _like_aten("sigmoid", build, build.mul(x, alpha)))
 RULES["com.microsoft.QuickGelu"] = partial(RULES["Swish"], alpha=1.702)
 
 
 @rule("Gelu", "com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def gelu(build: OnnxBuilder, x: Any, bias: Any = None, approximate: bytes = b"none") -> Any:
-    return aten.gelu(build, x.shape, x if bias is None else build.apply("add", x, bias), approximate.decode())
+    return aten.gelu(build, x.shape, x if bias is None else build.add(x, bias), approximate.decode())
 
 
 RULES["com.microsoft.FastGelu"] = partial(gelu, approximate=b"tanh")
@@ -250,8 +248,8 @@ def _skip_norm(
     centred: bool, build: OnnxBuilder, x: Any, skip: Any, gain: Any, *biases: Any, epsilon: float = 1e-12
 ) -> list[Any]:
     shift, bias = (*([] if centred else [None]), *biases, None, None)[:2]
-    total = build.apply("add", x, skip)
-    total = total if bias is None else build.apply("add", total, bias)
+    total = build.add(x, skip)
+    total = total if bias is None else build.add(total, bias)
     return [_normalize(centred, build, total, gain, shift, epsilon=epsilon), None, None, total]
 
 

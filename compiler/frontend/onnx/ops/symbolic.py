@@ -29,7 +29,7 @@ class MergedHeads:
 
 @dataclass(frozen=True, eq=False)
 class KVOperand:
-    """Keys or values on their way to attention: behind those of the past, repeated, turned and scaled."""
+    """Keys or values before attention, which may have been appended to a cache, repeated, permuted and scaled."""
 
     new: Value
     index: np.ndarray
@@ -75,7 +75,7 @@ class AttentionScores:
 
 @dataclass(frozen=True)
 class NeverTrue:
-    """Whether a share of attention is NaN, which it is only in rows of padding."""
+    """The result of IsNaN on attention's probabilities, which is true only in rows of padding."""
 
     shape: Shape
 
@@ -117,7 +117,7 @@ class OnnxBuilder(IRBuilder):
             and np.array_equal(data.ravel(), wanted)
         )
 
-    def context(self, operand: object) -> KVOperand:
+    def kv_operand(self, operand: object) -> KVOperand:
         if isinstance(operand, KVOperand):
             return operand
         if not isinstance(operand, TracedTensor) or self.tokens not in operand.shape:
@@ -126,13 +126,13 @@ class OnnxBuilder(IRBuilder):
         index = np.arange(math.prod(row)).reshape(row)
         return KVOperand(operand.value, index, operand.shape.index(self.tokens), self.tokens)
 
-    def extend(self, past: object, new: object) -> KVOperand:
+    def append_to_cache(self, past: object, new: object) -> KVOperand:
         """The keys or values of the past, and then the new ones."""
-        context = self.context(new)
+        kv = self.kv_operand(new)
         if past is None:
-            return context
-        if not isinstance(past, PastCache) or context.length != self.tokens or context.axis != 2:
+            return kv
+        if not isinstance(past, PastCache) or kv.length != self.tokens or kv.axis != 2:
             raise UnsupportedOp("does not append the new tokens to a cache of [batch, heads, tokens, width]")
-        if self.caches.setdefault(past.name, context.new) is not context.new:
+        if self.caches.setdefault(past.name, kv.new) is not kv.new:
             raise UnsupportedOp(f"appends to the cache {past.name} a second time")
-        return replace(context, length=self.past + self.tokens)
+        return replace(kv, length=self.past + self.tokens)
