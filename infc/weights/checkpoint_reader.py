@@ -84,7 +84,7 @@ def tensor_ref(tensor: StoredTensor, with_extent: bool = False) -> TensorRef:
 def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
     """Compare two mapped tensors a few rows at a time, which stops early and takes little memory."""
     first, second = np.atleast_1d(first, second)
-    step = 1 + _ITEMS_AT_ONCE // math.prod(first.shape[1:])
+    step = 1 + _ITEMS_AT_ONCE // max(1, math.prod(first.shape[1:]))
     pieces = (slice(start, start + step) for start in range(0, len(first), step))
     return first.shape == second.shape and all(np.array_equal(first[rows], second[rows]) for rows in pieces)
 
@@ -92,7 +92,7 @@ def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
 def _region(shape: Shape, first: int, end: int | None) -> Region:
     if len(shape) != 2:
         return Region(np.arange(math.prod(shape)), np.arange(1))
-    return Region(np.arange(shape[0])[first:end], np.arange(shape[1]))
+    return Region(np.arange(first, min(shape[0], end or shape[0])), np.arange(shape[1]))
 
 
 def _as_slice(index: np.ndarray) -> slice | np.ndarray:

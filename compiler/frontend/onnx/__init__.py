@@ -1,1 +1,1 @@
-"""The ONNX frontend."""
+"""The frontend for ONNX decoders, which translates their graphs op by op."""
