@@ -5,6 +5,7 @@ from functools import partial
 
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
+from infc.runtime.cluster.connect import join
 from infc.runtime.config import EngineConfig, PathLike
 from infc.runtime.core.builder import build_core
 from infc.runtime.core.client import EngineClient
@@ -50,6 +51,4 @@ def _open_cluster(
         )
     if not (driver is None or callable(driver)):
         raise InfcError("A driver belongs to one process. For a cluster, give a function that makes one.")
-    from infc.runtime.cluster import join
-
     return join(config.cluster, artifacts, config.device, driver, progress)

@@ -18,12 +18,11 @@ from pathlib import Path
 
 import numpy as np
 
-from infc.artifact.schema.caches import CacheKind
 from infc.errors import InfcError
 from infc.formats.weights import round_up
+from infc.runtime.cache.base import PageCopier, PageName
 from infc.runtime.cache.keys import KEY_BYTES, digest
 from infc.runtime.cache.page_codec import VERSION, PageCodec
-from infc.runtime.cache.tiers import PageCopier
 from infc.utils.paths import user_path
 from infc.utils.sizes import format_size
 
@@ -35,7 +34,7 @@ _SECONDS_BETWEEN_WARNINGS = 600
 
 
 class DiskFolder:
-    """The files, which one process owns at a time. Opening is quick and comes before a model is loaded."""
+    """The folder of page files, which one process locks at a time. It is opened before a model is loaded."""
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.path = user_path(root).absolute() / f"pages-v{VERSION}"
@@ -85,13 +84,10 @@ class DiskFolder:
 
 
 class DiskTier:
-    """All pools share the cap, each through a `DiskView`."""
+    """The index of the files, and the threads that read and write them. All pools share its cap."""
 
-    def __init__(
-        self, folder: DiskFolder, cap: int, codec: PageCodec, largest: int, wake: Callable[[], None]
-    ) -> None:
-        """`wake` is called, on any thread, when a read or a write ends."""
-        self._folder, self._cap, self._codec, self._wake = folder, cap, codec, wake
+    def __init__(self, folder: DiskFolder, cap: int, codec: PageCodec, largest: int) -> None:
+        self._folder, self._cap, self._codec = folder, cap, codec
         if cap < (least := round_up(largest + codec.overhead, _BLOCK_BYTES)):
             raise InfcError(
                 f"--disk-cache-size is less than one page, which takes {format_size(least)}. Raise it."
@@ -104,46 +100,44 @@ class DiskTier:
         self._writer.submit(_unlink, folder.path / _PARTIAL)
         self._make_room(0)
 
-    def __contains__(self, key: bytes) -> bool:
-        return key in self._sizes
+    def __contains__(self, name: PageName) -> bool:
+        return _file_key(name) in self._sizes
 
-    def read(self, key: bytes, ram: PageCopier, slot: int) -> "Future[bool]":
-        return self._wake_after(self._readers.submit(self._read, key, ram, slot))
+    def read(self, name: PageName, ram: PageCopier, slot: int) -> Future[bool]:
+        return self._readers.submit(self._read, _file_key(name), ram, slot)
 
-    def write(self, key: bytes, ram: PageCopier, slot: int) -> "Future[bool]":
-        self.remove(key)
+    def write(self, name: PageName, ram: PageCopier, slot: int) -> Future[bool]:
+        self._remove(key := _file_key(name))
         self._make_room(size := round_up(ram.slot_bytes + self._codec.overhead, _BLOCK_BYTES))
         self._sizes[key] = size
         self.used += size
-        return self._wake_after(self._writer.submit(self._write, key, ram, slot))
+        return self._writer.submit(self._write, key, ram, slot)
 
-    def touch(self, key: bytes, missing: Callable[[], None]) -> None:
-        self._sizes.move_to_end(key)
-        self._writer.submit(self._touch, key, missing)
+    def touch(self, name: PageName, on_missing: Callable[[], None]) -> None:
+        self._sizes.move_to_end(key := _file_key(name))
+        self._writer.submit(self._touch, key, on_missing)
 
-    def remove(self, key: bytes) -> None:
-        if key in self._sizes:
-            self.used -= self._sizes.pop(key)
-            self._writer.submit(_unlink, self._folder.file(key))
+    def remove(self, name: PageName) -> None:
+        self._remove(_file_key(name))
 
     def close(self) -> None:
         self._readers.shutdown()
         self._writer.shutdown()
 
-    def _wake_after(self, future: "Future[bool]") -> "Future[bool]":
-        future.add_done_callback(lambda _: self._wake())
-        return future
+    def _remove(self, key: bytes) -> None:
+        if key in self._sizes:
+            self.used -= self._sizes.pop(key)
+            self._writer.submit(_unlink, self._folder.file(key))
 
     def _make_room(self, size: int) -> None:
         while self.used + size > self._cap:
-            self.remove(next(iter(self._sizes)))
+            self._remove(next(iter(self._sizes)))
             self.evictions += 1
 
-    def _touch(self, key: bytes, missing: Callable[[], None]) -> None:
+    def _touch(self, key: bytes, on_missing: Callable[[], None]) -> None:
         _set_file_time(file := self._folder.file(key))
         if not file.exists():
-            missing()
-            self._wake()
+            on_missing()
 
     def _read(self, key: bytes, ram: PageCopier, slot: int) -> bool:
         size = ram.slot_bytes + self._codec.overhead
@@ -186,37 +180,10 @@ class DiskTier:
             logging.getLogger("infc").warning("%s", text)
 
 
-class DiskView:
-    """The disk tier as one pool sees it. Pools have the same keys, so all but the pages' are hashed again."""
-
-    def __init__(self, disk: DiskTier, ram: PageCopier, kind: CacheKind) -> None:
-        self._disk, self._ram, self._kind = disk, ram, kind
-
-    def _name(self, key: bytes) -> bytes:
-        return key if self._kind == "pages" else digest(self._kind.encode() + key)
-
-    @property
-    def used(self) -> int:
-        return self._disk.used
-
-    @property
-    def evictions(self) -> int:
-        return self._disk.evictions
-
-    def __contains__(self, key: bytes) -> bool:
-        return self._name(key) in self._disk
-
-    def read(self, key: bytes, slot: int) -> "Future[bool]":
-        return self._disk.read(self._name(key), self._ram, slot)
-
-    def write(self, key: bytes, slot: int) -> "Future[bool]":
-        return self._disk.write(self._name(key), self._ram, slot)
-
-    def touch(self, key: bytes, missing: Callable[[], None]) -> None:
-        self._disk.touch(self._name(key), missing)
-
-    def remove(self, key: bytes) -> None:
-        self._disk.remove(self._name(key))
+def _file_key(name: PageName) -> bytes:
+    """Pools have the same keys, so all but the pages' are hashed again."""
+    kind, key = name
+    return key if kind == "pages" else digest(kind.encode() + key)
 
 
 def _set_file_time(file: Path) -> None:

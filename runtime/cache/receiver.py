@@ -1,19 +1,15 @@
 """Pages and states that a prefill worker has sent, until their request takes them."""
 
 import threading
-from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from infc.artifact.schema.caches import CacheKind
-from infc.runtime.cache.tiers import PageCopier
-
-PageName = tuple[CacheKind, bytes]
+from infc.runtime.cache.base import PageCopier, PageName
 
 
 class KVReceiver:
-    """Any thread may put and drop."""
+    """A tier that holds them in this process's memory. Any thread may put and remove."""
 
     def __init__(self, capacity: int, sender: str) -> None:
         """`sender` stands for the prefill artifact, on which the pages' bytes then depend too."""
@@ -21,21 +17,24 @@ class KVReceiver:
         self.held: dict[PageName, np.ndarray] = {}
         self._used, self._lock = 0, threading.Lock()
         # A slot's memory may be on other machines.
-        self._storer = ThreadPoolExecutor(1, "infc-inbox")
+        self._storer = ThreadPoolExecutor(1, "infc-kv-receiver")
 
     def put(self, name: PageName, data: np.ndarray) -> bool:
-        """Whether there was room."""
+        """Keep a page, and say whether there was room."""
         with self._lock:
             if name not in self.held and self._used + len(data) <= self.capacity:
                 self.held[name] = data
                 self._used += len(data)
             return name in self.held
 
-    def drop(self, names: Iterable[PageName]) -> None:
+    def __contains__(self, name: PageName) -> bool:
+        return name in self.held
+
+    def remove(self, *names: PageName) -> None:
         with self._lock:
             self._used -= sum(len(self.held.pop(name, ())) for name in names)
 
-    def read(self, name: PageName, ram: PageCopier, slot: int) -> "Future[bool]":
+    def read(self, name: PageName, ram: PageCopier, slot: int) -> Future[bool]:
         def store() -> bool:
             if (data := self.held.get(name)) is not None:
                 ram.store(slot, data)
@@ -45,21 +44,3 @@ class KVReceiver:
 
     def close(self) -> None:
         self._storer.shutdown()
-
-
-class ReceiverView:
-    """The inbox as one pool sees it."""
-
-    def __init__(self, inbox: KVReceiver, ram: PageCopier, kind: CacheKind, wake: Callable[[], None]) -> None:
-        self._inbox, self._ram, self._kind, self._wake = inbox, ram, kind, wake
-
-    def __contains__(self, key: bytes) -> bool:
-        return (self._kind, key) in self._inbox.held
-
-    def read(self, key: bytes, slot: int) -> "Future[bool]":
-        future = self._inbox.read((self._kind, key), self._ram, slot)
-        future.add_done_callback(lambda _: self._wake())
-        return future
-
-    def remove(self, key: bytes) -> None:
-        self._inbox.drop([(self._kind, key)])

@@ -1,4 +1,4 @@
-"""The one owner of cached pages: it knows where each key lies, and orders every move.
+"""The index of cached pages. It knows which tier holds each key, and decides every move between the tiers.
 
 Pages leave the devices for RAM slots when they are evicted. With a disk, a request's pages also pass through
 RAM to the disk as soon as it ends, so that a killed process loses next to nothing.
@@ -13,94 +13,50 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
-from typing import NamedTuple, Protocol
 
-import numpy as np
-
+from infc.artifact.schema.caches import CacheKind
+from infc.runtime.cache.base import CacheTier, CopyBatch, PageCopier, PageCopy, WritableTier
 from infc.runtime.cache.pool import PagePool
 
 MAX_COPIES = 64
 """The most pages on their way in one direction. It bounds how long a step can wait behind copies."""
 
 
-class PageCopy(NamedTuple):
-    page: int
-    slot: int
-    to_device: bool
-
-
-class CopyBatch(Protocol):
-    def done(self) -> bool: ...
-
-    def finish(self) -> None:
-        """Wait for it. It may not be used afterwards."""
-
-
-class PageCopier(Protocol):
-    """The RAM tier's slots, and the copies between them and the devices' pages."""
-
-    slots: int
-    slot_bytes: int
-
-    def reserve(self, slot: int) -> bool:
-        """Find memory for a slot, and say whether there was any. Slots are first used in rising order."""
-
-    def move(self, copies: Sequence[PageCopy], before_next_step: bool) -> CopyBatch: ...
-
-    def load(self, slot: int) -> np.ndarray:
-        """Any thread may load or store a slot that no copy is using."""
-
-    def store(self, slot: int, data: np.ndarray) -> None: ...
-
-
-class CacheTier(Protocol):
-    """A tier behind RAM."""
-
-    def __contains__(self, key: bytes) -> bool: ...
-
-    def read(self, key: bytes, slot: int) -> "Future[bool]": ...
-
-    def remove(self, key: bytes) -> None: ...
-
-
-class WritableTier(CacheTier, Protocol):
-    @property
-    def used(self) -> int: ...
-
-    @property
-    def evictions(self) -> int: ...
-
-    def write(self, key: bytes, slot: int) -> "Future[bool]": ...
-
-    def touch(self, key: bytes, missing: Callable[[], None]) -> None:
-        """`missing` is called, on any thread, if someone has deleted the file."""
-
-
 class TieredCache:
+    """The pages of one pool, in every tier. Only the engine's thread may use it."""
+
     def __init__(
-        self, pages: int, mover: PageCopier, disk: WritableTier | None = None, inbox: CacheTier | None = None
+        self,
+        kind: CacheKind,
+        pages: int,
+        copier: PageCopier,
+        disk: WritableTier | None,
+        receiver: CacheTier | None,
+        wake: Callable[[], None],
     ) -> None:
-        """The inbox holds what a prefill worker has computed."""
-        self.pool, self._mover, self.disk = PagePool(pages), mover, disk
-        self._sources = [source for source in (inbox, disk) if source]
+        """The `receiver` holds what a prefill worker has computed. Any thread calls `wake` when there is news."""
+        self.pool, self.disk, self._kind, self._copier, self._wake = PagePool(pages), disk, kind, copier, wake
+        self._sources = [source for source in (receiver, disk) if source]
         self.in_ram: OrderedDict[bytes, int] = OrderedDict()
         """Slots by key, the longest unused first."""
         self.counts: Counter[str] = Counter()
         self.hits: Counter[str] = Counter()
         self.evictions: Counter[str] = Counter()
         """Pages by tier, as are the hits."""
-        self._came_from: dict[bytes, str] = {}
+        self._origins: dict[bytes, str] = {}
         """The tier of each page that was fetched, until a request takes it."""
         self.arriving: dict[bytes, int] = {}
-        self._wanted: set[bytes] = set()
+        """The page of each key that is being copied to the devices."""
+        self._pinned: set[bytes] = set()
         """Keys that a lookup has found, which keep their slots until they are restored."""
         self._unsaved: OrderedDict[bytes, None] = OrderedDict()
+        """Keys that wait to be written to the disk."""
         self._deleted: deque[bytes] = deque()
         self._free_slots: list[int] = []
-        self._backed, self._slots = 0, mover.slots
+        self._reserved, self._slots = 0, copier.slots
 
         self._copies: list[PageCopy] = []
-        self._afterwards: list[Callable[[], None]] = []
+        self._callbacks: list[Callable[[], None]] = []
         self._batches: deque[tuple[CopyBatch, list[Callable[[], None]]]] = deque()
         self._batches_done = 0
         self._slot_batch: dict[int, int] = {}
@@ -119,7 +75,7 @@ class TieredCache:
     # What the scheduler asks for.
 
     def take(self) -> int:
-        """An available page for the next step to write."""
+        """Allocate an available page, for the next step to write."""
         page = self._take_page()
         self._step_must_wait |= self._page_batch.get(page, 0) > self._batches_done
         return page
@@ -131,7 +87,7 @@ class TieredCache:
                 self.in_ram.move_to_end(key)
             elif key not in self.pool.by_key and not self._source_of(key):
                 return
-            self._wanted.add(key)
+            self._pinned.add(key)
 
     def holds(self, key: bytes) -> bool:
         return (
@@ -143,13 +99,13 @@ class TieredCache:
 
     def _source_of(self, key: bytes) -> CacheTier | None:
         for source in self._sources:
-            if key in source:
+            if (self._kind, key) in source:
                 return source
         return None
 
     def share(self, key: bytes) -> int:
-        self._wanted.discard(key)
-        self.hits[self._came_from.pop(key, "device")] += 1
+        self._pinned.discard(key)
+        self.hits[self._origins.pop(key, "device")] += 1
         return self.pool.share(key)
 
     def fetch(self, keys: Sequence[bytes]) -> bool:
@@ -168,8 +124,8 @@ class TieredCache:
         return True
 
     def release(self, pages: Sequence[int], keys: Sequence[bytes]) -> None:
-        """The last page goes first, in every tier, since a page is no use without those before it."""
-        self._wanted.difference_update(keys)
+        """Release a sequence's pages. Its last is evicted first, since a page is no use without those before it."""
+        self._pinned.difference_update(keys)
         for page in reversed(pages):
             self.pool.release(page)
         for key in reversed(keys[: len(pages)] if self.disk else ()):
@@ -178,34 +134,34 @@ class TieredCache:
                 self._unsaved.move_to_end(key)
 
     def forget(self, keys: Iterable[bytes]) -> None:
-        """Never find these again, wherever they are or are going."""
+        """Remove keys from every tier, even while their pages are being moved."""
         for key in keys:
             self.pool.forget(key)
             self.arriving.pop(key, None)
-            self._came_from.pop(key, None)
+            self._origins.pop(key, None)
             self._unsaved.pop(key, None)
             if (slot := self.in_ram.pop(key, None)) is not None and slot not in self._writing:
                 self._free_slots.append(slot)
             for source in self._sources:
-                source.remove(key)
+                source.remove((self._kind, key))
 
     # What the engine's loop calls.
 
     @property
     def is_moving(self) -> bool:
-        return bool(self._copies or self._afterwards or self._batches or self._reading or self._writing)
+        return bool(self._copies or self._callbacks or self._batches or self._reading or self._writing)
 
     def flush(self) -> None:
-        """Start the copies that were asked for. It must come between a plan and its step."""
+        """Start the copies that were asked for. It must come between scheduling a step and submitting it."""
         if self._has_evicted:
             self._save_ahead()
         while self._deleted:
             self._save_again(self._deleted.popleft())
         if self._unsaved:
             self._write_behind()
-        if self._copies or self._afterwards or self._step_must_wait:
-            self._batches.append((self._mover.move(self._copies, self._step_must_wait), self._afterwards))
-            self._copies, self._afterwards, self._step_must_wait = [], [], False
+        if self._copies or self._callbacks or self._step_must_wait:
+            self._batches.append((self._copier.move(self._copies, self._step_must_wait), self._callbacks))
+            self._copies, self._callbacks, self._step_must_wait = [], [], False
 
     def poll(self) -> bool:
         """Take note of finished moves, and say whether there were any."""
@@ -214,21 +170,21 @@ class TieredCache:
             changed = self.finish_batch()
         for key in [key for key, (_, future, _) in self._reading.items() if future.done()]:
             changed = True
-            self._was_read(key)
+            self._finish_read(key)
         for slot in [slot for slot, (_, future) in self._writing.items() if future and future.done()]:
             changed = True
-            self._was_written(slot)
+            self._finish_write(slot)
         return changed
 
     def finish_batch(self) -> bool:
         """Wait for the oldest copies, if there are any."""
         if not self._batches:
             return False
-        batch, afterwards = self._batches.popleft()
+        batch, callbacks = self._batches.popleft()
         batch.finish()
         self._batches_done += 1
-        for action in afterwards:
-            action()
+        for callback in callbacks:
+            callback()
         return True
 
     # Devices and RAM.
@@ -237,7 +193,7 @@ class TieredCache:
         page, evicted = self.pool.take()
         if evicted:
             self.evictions["device"] += 1
-            self._came_from.pop(evicted, None)
+            self._origins.pop(evicted, None)
         if evicted and self._slots:
             self._has_evicted = True
             self._save(evicted, page)
@@ -251,19 +207,19 @@ class TieredCache:
 
         if self._free_slots and usable(self._free_slots[-1]):
             return self._free_slots.pop()
-        if self._backed < self._slots:
-            if self._mover.reserve(self._backed):
-                self._backed += 1
-                return self._backed - 1
-            self._slots = self._backed
-        for spare_wanted in (True, False)[: 1 + urgent]:
+        if self._reserved < self._slots:
+            if self._copier.reserve(self._reserved):
+                self._reserved += 1
+                return self._reserved - 1
+            self._slots = self._reserved
+        for keep_pinned in (True, False)[: 1 + urgent]:
             for key, slot in self.in_ram.items():
-                if usable(slot) and not (spare_wanted and key in self._wanted):
+                if usable(slot) and not (keep_pinned and key in self._pinned):
                     del self.in_ram[key]
                     self.evictions["ram"] += 1
                     if key not in self.pool.by_key:
                         self._unsaved.pop(key, None)
-                        self._came_from.pop(key, None)
+                        self._origins.pop(key, None)
                     return slot
         return None
 
@@ -292,49 +248,57 @@ class TieredCache:
 
     def _restore(self, key: bytes) -> bool:
         # The page that makes room must not be saved over the one that is coming.
-        self._wanted.add(key)
+        self._pinned.add(key)
         self.arriving[key] = page = self._take_page()
-        self._wanted.discard(key)
+        self._pinned.discard(key)
         self._queue(PageCopy(page, self.in_ram[key], to_device=True))
-        self._afterwards.append(partial(self._was_restored, key, page))
+        self._callbacks.append(partial(self._finish_restore, key, page))
         return True
 
-    def _was_restored(self, key: bytes, page: int) -> None:
+    def _finish_restore(self, key: bytes, page: int) -> None:
         if self.arriving.get(key) == page:
             del self.arriving[key]
             self.pool.publish(page, key)
             self.counts["restored"] += 1
-            self._came_from.setdefault(key, "ram")
+            self._origins.setdefault(key, "ram")
         self.pool.release(page)
 
     # RAM and disk.
 
+    def _wake_after(self, future: Future[bool]) -> Future[bool]:
+        future.add_done_callback(lambda _: self._wake())
+        return future
+
     def _read(self, source: CacheTier, key: bytes, urgent: bool) -> bool:
         if (slot := self._take_slot(for_disk=True, urgent=urgent)) is None:
             return False
-        self._wanted.add(key)
-        self._reading[key] = slot, source.read(key, slot), source
+        self._pinned.add(key)
+        self._reading[key] = (
+            slot,
+            self._wake_after(source.read((self._kind, key), self._copier, slot)),
+            source,
+        )
         return True
 
-    def _was_read(self, key: bytes) -> None:
+    def _finish_read(self, key: bytes) -> None:
         slot, future, source = self._reading.pop(key)
-        if not (future.result() and key in source):
-            source.remove(key)
+        if not (future.result() and (self._kind, key) in source):
+            source.remove((self._kind, key))
             self._free_slots.append(slot)
         elif source is self.disk:
-            self.in_ram[key], self._came_from[key] = slot, "disk"
+            self.in_ram[key], self._origins[key] = slot, "disk"
             self.counts["read"] += 1
         else:
-            self.in_ram[key], self._came_from[key] = slot, "prefill"
-            source.remove(key)
+            self.in_ram[key], self._origins[key] = slot, "prefill"
+            source.remove((self._kind, key))
 
     def _write_behind(self) -> None:
         assert self.disk
         # Half of the slots are always left for reads.
         while self._unsaved and len(self._writing) < max(1, min(MAX_COPIES, self._slots // 2)):
             key, _ = self._unsaved.popitem(last=False)
-            if key in self.disk:
-                self._afterwards.append(partial(self._touch, key))
+            if (self._kind, key) in self.disk:
+                self._callbacks.append(partial(self._touch, key))
                 continue
             if key in self.pool.by_key:
                 self._save(key, self.pool.by_key[key])
@@ -344,54 +308,61 @@ class TieredCache:
                 return
             if slot is not None and slot not in self._writing:
                 self._writing[slot] = key, None
-                self._afterwards.append(partial(self._write, key, slot))
+                self._callbacks.append(partial(self._write, key, slot))
 
     def _touch(self, key: bytes) -> None:
-        """In its turn among the writes, which may have pushed it out."""
+        """Refresh a key's file, or save it again if the writes before this have evicted it."""
         assert self.disk
-        if key in self.disk:
-            self.disk.touch(key, partial(self._deleted.append, key))
+        if (self._kind, key) in self.disk:
+            self.disk.touch((self._kind, key), partial(self._on_deleted, key))
         elif key in self.pool.by_key:
             self._unsaved[key] = None
 
+    def _on_deleted(self, key: bytes) -> None:
+        self._deleted.append(key)
+        self._wake()
+
     def _save_again(self, key: bytes) -> None:
         assert self.disk
-        self.disk.remove(key)
+        self.disk.remove((self._kind, key))
         if key in self.pool.by_key:
             self._unsaved[key] = None
 
     def _write(self, key: bytes, slot: int) -> None:
         assert self.disk
         if self.in_ram.get(key) == slot:
-            self._writing[slot] = key, self.disk.write(key, slot)
+            self._writing[slot] = (
+                key,
+                self._wake_after(self.disk.write((self._kind, key), self._copier, slot)),
+            )
         else:
-            self._was_written(slot)
+            self._finish_write(slot)
 
-    def _was_written(self, slot: int) -> None:
+    def _finish_write(self, slot: int) -> None:
         assert self.disk
         key, future = self._writing.pop(slot)
         if future and not future.result():
-            self.disk.remove(key)
+            self.disk.remove((self._kind, key))
         if self.in_ram.get(key) != slot:
             self._free_slots.append(slot)
 
 
 class TieredCacheGroup:
-    """The moves of several pools, for the engine's loop."""
+    """The caches of several pools, as the engine's loop sees one."""
 
     def __init__(self, members: Sequence[TieredCache]) -> None:
         self._members = members
 
     @property
     def is_moving(self) -> bool:
-        return any(tiers.is_moving for tiers in self._members)
+        return any(cache.is_moving for cache in self._members)
 
     def flush(self) -> None:
-        for tiers in self._members:
-            tiers.flush()
+        for cache in self._members:
+            cache.flush()
 
     def poll(self) -> bool:
-        return sum(tiers.poll() for tiers in self._members) > 0
+        return sum(cache.poll() for cache in self._members) > 0
 
     def finish_batch(self) -> bool:
-        return any(tiers.finish_batch() for tiers in self._members)
+        return any(cache.finish_batch() for cache in self._members)

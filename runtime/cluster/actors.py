@@ -1,4 +1,4 @@
-"""Ray's actors and errors, in infc's terms."""
+"""Calls to Ray's actors, with their errors explained, and the heartbeat that every actor gives."""
 
 import logging
 import os
@@ -12,12 +12,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from infc.errors import DeviceError, InfcError, explain_os_error
 from infc.runtime.timeouts import POLLS, Timeout
 
-SIDE = "side"
-"""The threads of an actor that answer while its own is busy."""
-_MOST_NOTICES = 100
+SIDE_THREADS = "side"
+"""The concurrency group of the methods that answer while an actor's own thread is busy."""
+_MAX_WARNINGS = 100
 
 
 class ActorRef(NamedTuple):
+    """An actor, with the words that name it in errors. `start` begins a call, and `get` waits for its result."""
+
     handle: Any
     role: str
     machine: str
@@ -34,7 +36,7 @@ class ActorRef(NamedTuple):
             return getattr(self.handle, method).remote(*arguments)
         except exceptions.RayError as error:
             # Large arguments go into the caller's object store.
-            raise DeviceError(f"A call to {self.name} {_fate(error)}") from None
+            raise DeviceError(f"A call to {self.name} {_describe_failure(error)}") from None
 
     def get(self, result: Any, timeout: float | None = None) -> Any:
         try:
@@ -43,7 +45,7 @@ class ActorRef(NamedTuple):
             cause = error.cause if isinstance(error, exceptions.RayTaskError) else error
         if isinstance(cause, InfcError):
             raise cause from None
-        raise DeviceError(f"{self.name} {_fate(cause)}") from cause
+        raise DeviceError(f"{self.name} {_describe_failure(cause)}") from cause
 
     def kill(self) -> None:
         ray.kill(self.handle)
@@ -59,7 +61,7 @@ def _get_within(result: Any, timeout: Timeout) -> Any:
                 raise
 
 
-def _fate(error: Exception) -> str:
+def _describe_failure(error: Exception) -> str:
     """What happened to an actor or a call, as the rest of a sentence that starts with its name."""
     match error:
         case exceptions.GetTimeoutError():
@@ -93,33 +95,36 @@ def _last_line(error: Exception) -> str:
 
 
 def on_machine(machine: str) -> dict[str, Any]:
-    """infc shares out the cores and cards itself, by properties that Ray does not know, so it reserves none."""
+    """Ray's options for a process on one machine, which reserve nothing.
+
+    infc shares out the cores and cards itself, by properties that Ray does not know.
+    """
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(machine, soft=False)}
 
 
 class Heartbeat(NamedTuple):
     process: int
     progress: tuple[str, int, int]
-    notices: list[str]
+    warnings: list[str]
 
 
 class MonitoredActor:
-    """An actor that the dispatcher's process watches, and whose notices it shows."""
+    """An actor that the serving process watches, and whose progress and warnings it shows."""
 
     def __init__(self) -> None:
         self._progress = "", 0, 0
-        self._notices: deque[str] = deque(maxlen=_MOST_NOTICES)
-        logging.getLogger("infc").addFilter(self._note)
+        self._warnings: deque[str] = deque(maxlen=_MAX_WARNINGS)
+        logging.getLogger("infc").addFilter(self._keep_warning)
 
-    def _note(self, record: logging.LogRecord) -> bool:
-        self._notices.append(record.getMessage())
+    def _keep_warning(self, record: logging.LogRecord) -> bool:
+        self._warnings.append(record.getMessage())
         return True
 
     def report(self, task: str, done: int, total: int) -> None:
         self._progress = task, done, total
 
-    @ray.method(concurrency_group=SIDE)
-    def pulse(self) -> Heartbeat:
+    @ray.method(concurrency_group=SIDE_THREADS)
+    def heartbeat(self) -> Heartbeat:
         return Heartbeat(
-            os.getpid(), self._progress, [self._notices.popleft() for _ in range(len(self._notices))]
+            os.getpid(), self._progress, [self._warnings.popleft() for _ in range(len(self._warnings))]
         )

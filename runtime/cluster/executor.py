@@ -14,7 +14,7 @@ from infc.artifact.schema.program import Program
 from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import Step, token_words
 from infc.errors import InfcError
-from infc.runtime.cache.tiers import PageCopy
+from infc.runtime.cache.base import PageCopy
 from infc.runtime.cluster.actors import ActorRef
 from infc.runtime.cluster.stages import StagePayload
 from infc.runtime.executor.base import StageInfo, input_rows

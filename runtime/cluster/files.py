@@ -22,12 +22,12 @@ from infc.weights.loader import pack_linked_weights
 
 _PIECE_BYTES, _PIECES_AHEAD = 16 << 20, 3
 _NAME = "file"
-Files = dict[str, tuple[Path, FileDigest]]
+ArtifactFiles = dict[str, tuple[Path, FileDigest]]
 """By the name in the manifest: where each lies on the serving machine."""
 
 
-def files_of(artifact: Artifact, progress: Progress) -> Files:
-    """Linked weights are packed here, since only this machine needs to have the checkpoint."""
+def files_of(artifact: Artifact, progress: Progress) -> ArtifactFiles:
+    """All files of an artifact. Linked weights are packed here, so that only this machine needs the checkpoint."""
     linked = [
         name for role in artifact.manifest.links for name in pack_linked_weights(artifact, role, progress)
     ]
@@ -36,10 +36,10 @@ def files_of(artifact: Artifact, progress: Progress) -> Files:
 
 
 class FileServer:
-    """On the serving machine. It gives out those files, and no others."""
+    """The actor on the serving machine that gives out the artifacts' files, and no others."""
 
     def __init__(self, paths: Mapping[str, Path]) -> None:
-        """By their hashes."""
+        """`paths` are by the files' hashes."""
         self._paths = paths
 
     def read(self, sha256: str, offset: int) -> bytes:
@@ -60,30 +60,30 @@ class ArtifactHandle:
     path: Path
     checksum: str
     manifest: Manifest
-    files: Files
-    depot: ActorRef
+    files: ArtifactFiles
+    server: ActorRef
 
 
 class RemoteArtifact(Artifact):
-    def __init__(self, sent: ArtifactHandle) -> None:
-        self.path, self.checksum, self.manifest = sent.path, sent.checksum, sent.manifest
+    def __init__(self, handle: ArtifactHandle) -> None:
+        self.path, self.checksum, self.manifest = handle.path, handle.checksum, handle.manifest
         self._init_weight_files()
-        self._sent, self._store = sent, BuildCache()
+        self._handle, self._store = handle, BuildCache()
         self._pins = ExitStack()
-        """What is in use is not pruned. They last as long as the process."""
+        """They keep the files from being pruned, for as long as the process lives."""
         self._places = cache(self._find)
 
     def path_of(self, name: str) -> Path:
         return self._places(name)
 
     def digest_of(self, name: str) -> FileDigest:
-        return self._sent.files[name][1]
+        return self._handle.files[name][1]
 
     def _damaged(self, problem: str) -> DamagedArtifact:
         return DamagedArtifact(f"A file of {self.path} changed while it was being loaded: {problem}.")
 
     def _find(self, name: str) -> Path:
-        path, stored = self._sent.files[name]
+        path, stored = self._handle.files[name]
         with suppress(OSError):
             if path.stat().st_size == stored.bytes and self._store.describe(path) == stored:
                 return path
@@ -93,7 +93,7 @@ class RemoteArtifact(Artifact):
             return self._pins.enter_context(pinned(folder)) / _NAME
 
     def _fetch(self, name: str, folder: Path) -> None:
-        (source, stored), depot, path = self._sent.files[name], self._sent.depot, folder / _NAME
+        (source, stored), server, path = self._handle.files[name], self._handle.server, folder / _NAME
         if stored.bytes > _PIECE_BYTES:
             self._store.trim()
         offsets = deque(range(0, stored.bytes, _PIECE_BYTES))
@@ -102,8 +102,8 @@ class RemoteArtifact(Artifact):
             with path.open("wb") as file:
                 while offsets or pieces:
                     while offsets and len(pieces) < _PIECES_AHEAD:
-                        pieces.append(depot.start("read", stored.sha256, offsets.popleft()))
-                    file.write(depot.get(pieces.popleft()))
+                        pieces.append(server.start("read", stored.sha256, offsets.popleft()))
+                    file.write(server.get(pieces.popleft()))
         except OSError as error:
             raise InfcError(
                 f"{socket.gethostname()} cannot keep {name} in {explain_os_error(error, self._store.folder)} "

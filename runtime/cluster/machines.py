@@ -40,7 +40,7 @@ class PlatformFactory:
         return {"env_vars": variables} if variables else None
 
 
-def _look(
+def _survey_here(
     version: str, platforms: PlatformFactory, taken: Sequence[DeviceAssignment], id: str, name: str
 ) -> Machine:
     if version != infc.__version__:
@@ -52,12 +52,12 @@ def survey_nodes(
     platforms: PlatformFactory, taken: Sequence[DeviceAssignment], seconds: float
 ) -> list[Machine]:
     # A process that has opened a driver holds memory on the cards until it ends.
-    look = ray.remote(
+    task = ray.remote(
         max_calls=int(bool(platforms.environment)), max_retries=0, runtime_env=platforms.environment
-    )(_look)
+    )(_survey_here)
     nodes, machines = [node for node in ray.nodes() if node["Alive"]], []
     results = [
-        look.options(**on_machine(node["NodeID"])).remote(
+        task.options(**on_machine(node["NodeID"])).remote(
             infc.__version__, platforms, taken, node["NodeID"], node["NodeName"]
         )
         for node in nodes

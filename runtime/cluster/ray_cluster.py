@@ -1,4 +1,4 @@
-"""A Ray cluster, as a place for a fleet's workers."""
+"""A Ray cluster, as the `ClusterBackend` of a fleet."""
 
 import logging
 import threading
@@ -11,7 +11,7 @@ from ray.exceptions import AuthenticationError
 
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
-from infc.runtime.cluster.actors import SIDE, ActorRef, on_machine
+from infc.runtime.cluster.actors import SIDE_THREADS, ActorRef, on_machine
 from infc.runtime.cluster.files import ArtifactHandle, FileServer, files_of
 from infc.runtime.cluster.machines import PlatformFactory, survey_nodes
 from infc.runtime.cluster.stages import StageActor
@@ -24,13 +24,15 @@ from infc.utils.progress import Progress
 
 _FIRST_SURVEY_SECONDS, _LATER_SURVEY_SECONDS = 60, 10
 """Ray takes longer than infc to give up a machine that is silent, and a restart should not wait for that."""
-_Depot = ray.remote(max_concurrency=4, max_restarts=-1, max_task_retries=2)(FileServer)
-_Stage = ray.remote(concurrency_groups={SIDE: 4})(StageActor)
-_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE: 1, PREFILLS: 32, EXPORTS: 8})(WorkerActor)
+_FileServer = ray.remote(max_concurrency=4, max_restarts=-1, max_task_retries=2)(FileServer)
+_Stage = ray.remote(concurrency_groups={SIDE_THREADS: 4})(StageActor)
+_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE_THREADS: 1, PREFILLS: 32, EXPORTS: 8})(
+    WorkerActor
+)
 
 
-class _Connection:
-    """Ray has one for each process. One that the program made itself is left alone."""
+class _RayConnection:
+    """Counts the users of this process's one connection. One that the program made itself is left alone."""
 
     _lock: ClassVar = threading.Lock()
     _users: ClassVar = 0
@@ -80,40 +82,40 @@ class RayCluster:
         progress: Progress,
     ) -> None:
         files = {each: files_of(each, progress) for each in dict.fromkeys(artifacts)}
-        self._patience = _FIRST_SURVEY_SECONDS
+        self._survey_seconds = _FIRST_SURVEY_SECONDS
         paths = {stored.sha256: path for own in files.values() for path, stored in own.values()}
         with ExitStack() as undo:
-            undo.enter_context(_Connection.to(address))
+            undo.enter_context(_RayConnection.to(address))
             here = on_machine(ray.get_runtime_context().get_node_id())
-            depot = ActorRef(
-                _Depot.options(**here).remote(paths), "The sender of files", "the serving machine"
+            server = ActorRef(
+                _FileServer.options(**here).remote(paths), "The sender of files", "the serving machine"
             )
-            undo.callback(depot.kill)
-            self._sent = {
-                each: ArtifactHandle(each.path, each.checksum, each.manifest, own, depot)
+            undo.callback(server.kill)
+            self._handles = {
+                each: ArtifactHandle(each.path, each.checksum, each.manifest, own, server)
                 for each, own in files.items()
             }
-            self._platforms = PlatformFactory(device, driver, [self._sent[each] for each in artifacts])
+            self._platforms = PlatformFactory(device, driver, [self._handles[each] for each in artifacts])
             self.close = undo.pop_all().close
 
     def platform(self, artifact: Artifact) -> Platform:
         return self._platforms.make(artifact.manifest)
 
     def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]:
-        patience, self._patience = self._patience, _LATER_SURVEY_SECONDS
-        return survey_nodes(self._platforms, taken, patience)
+        seconds, self._survey_seconds = self._survey_seconds, _LATER_SURVEY_SECONDS
+        return survey_nodes(self._platforms, taken, seconds)
 
-    def start(self, artifact: Artifact, worker_config: WorkerConfig, progress: Progress) -> WorkerHandle:
-        assignments, sent = worker_config.assignments, self._sent[artifact]
+    def start(self, artifact: Artifact, config: WorkerConfig, progress: Progress) -> WorkerHandle:
+        assignments, handle = config.assignments, self._handles[artifact]
         is_spread = len({assignment.machine for assignment in assignments}) > 1
         stages = [
-            self._actor(_Stage, f"Stage {index + 1}", assignment, sent, self._platforms, assignment)
+            self._actor(_Stage, f"Stage {index + 1}", assignment, handle, self._platforms, assignment)
             for index, assignment in enumerate(assignments if is_spread else ())
         ]
         worker = RemoteWorker(self._actor(_Worker, "The engine", assignments[0]), stages)
         with ExitStack() as undo:
             undo.callback(worker.kill)
-            worker.start(sent, self._platforms, worker_config, progress)
+            worker.start(handle, self._platforms, config, progress)
             undo.pop_all()
         return worker
 

@@ -9,8 +9,8 @@ import ray
 
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.stages import StagePlan
-from infc.runtime.cache.tiers import PageCopier, PageCopy
-from infc.runtime.cluster.actors import SIDE, MonitoredActor
+from infc.runtime.cache.base import PageCopier, PageCopy
+from infc.runtime.cluster.actors import SIDE_THREADS, MonitoredActor
 from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
 from infc.runtime.cluster.machines import PlatformFactory
 from infc.runtime.devices.base import StageCards
@@ -86,15 +86,15 @@ class StageActor(MonitoredActor):
     def move(self, number: int, copies: Sequence[PageCopy]) -> None:
         self._copiers[number].move(copies, before_next_step=False).finish()
 
-    @ray.method(concurrency_group=SIDE)
+    @ray.method(concurrency_group=SIDE_THREADS)
     def reserve(self, number: int, slots: range) -> int:
         """Returns the number of slots that it has memory for."""
         return next((slot for slot in slots if not self._copiers[number].reserve(slot)), slots.stop)
 
-    @ray.method(concurrency_group=SIDE)
+    @ray.method(concurrency_group=SIDE_THREADS)
     def load_slot(self, number: int, slot: int) -> bytes:
         return self._copiers[number].load(slot).tobytes()
 
-    @ray.method(concurrency_group=SIDE)
+    @ray.method(concurrency_group=SIDE_THREADS)
     def store_slot(self, number: int, slot: int, data: bytes) -> None:
         self._copiers[number].store(slot, np.frombuffer(data, np.uint8))

@@ -1,4 +1,4 @@
-"""A worker on another machine: its actor, and what stands for it here."""
+"""A worker on another machine: the actor that holds it, and the `WorkerHandle` that calls that actor."""
 
 import logging
 import time
@@ -25,24 +25,24 @@ from infc.runtime.requests.request import Request
 from infc.utils.progress import Progress
 
 PREFILLS, EXPORTS = "prefills", "exports"
-"""Both wait for steps, so they have threads of their own."""
-_PULSE_SECONDS, _SILENCE_SECONDS = 1, 6
+"""The concurrency groups of the calls that wait for steps."""
+_HEARTBEAT_SECONDS, _SILENCE_SECONDS = 1, 6
 """A machine that loses its power says nothing, so a process that is silent for this long has ended."""
-_LOADING_PULSE_SECONDS = 0.2
+_LOADING_HEARTBEAT_SECONDS = 0.2
 _CLOSING_SECONDS = 30
-"""For what is bound for the disk cache."""
+"""The time that a worker gets to finish writing its disk cache."""
 
 
 class WorkerActor(MonitoredActor):
     def start(
         self,
-        sent: ArtifactHandle,
+        handle: ArtifactHandle,
         platforms: PlatformFactory,
-        worker_config: WorkerConfig,
+        config: WorkerConfig,
         stages: Sequence[ActorRef],
     ) -> WorkerInfo:
-        """With no `stages`, they are all in this process."""
-        artifact, manifest, assignments = RemoteArtifact(sent), sent.manifest, worker_config.assignments
+        """Load the worker. With no actors for its `stages`, they are all in this process."""
+        artifact, manifest, assignments = RemoteArtifact(handle), handle.manifest, config.assignments
         platform = platforms.make(manifest)
         if stages:
             load: Callable[..., Executor] = partial(
@@ -50,7 +50,7 @@ class WorkerActor(MonitoredActor):
             )
         else:
             load = loader_for(artifact, assignments, platform, self.report)
-        self._worker = Worker(artifact, worker_config, load)
+        self._worker = Worker(artifact, config, load)
         return self._worker.info()
 
     def call(self, method: str, *arguments: object) -> object:
@@ -66,84 +66,82 @@ class WorkerActor(MonitoredActor):
 
 
 class RemoteWorker:
-    """Its host and its stages end together."""
+    """A worker's actor and those of its stages, which end together."""
 
     _info: WorkerInfo
 
-    def __init__(self, host: ActorRef, stages: Sequence[ActorRef] = ()) -> None:
-        self._host, self._stages = host, stages
-        self._last_pulse, self._is_lost = 0.0, False
+    def __init__(self, actor: ActorRef, stages: Sequence[ActorRef] = ()) -> None:
+        self._actor, self._stages, self._actors = actor, stages, [actor, *stages]
+        self._last_heartbeat, self._is_lost = 0.0, False
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A replica needs only a prefill worker's host."""
-        return RemoteWorker, (self._host,)
+        """A replica needs only a prefill worker's own actor."""
+        return RemoteWorker, (self._actor,)
 
     def start(
-        self,
-        sent: ArtifactHandle,
-        platforms: PlatformFactory,
-        worker_config: WorkerConfig,
-        progress: Progress,
+        self, handle: ArtifactHandle, platforms: PlatformFactory, config: WorkerConfig, progress: Progress
     ) -> None:
-        started, actors = (
-            self._host.start("start", sent, platforms, worker_config, self._stages),
-            self._actors(),
-        )
-        pulses = [actor.start("pulse") for actor in actors]
-        while not ray.wait([started], timeout=_LOADING_PULSE_SECONDS)[0]:
+        """Load the worker, and show each actor's progress meanwhile."""
+        started = self._actor.start("start", handle, platforms, config, self._stages)
+        pending = [actor.start("heartbeat") for actor in self._actors]
+        while not ray.wait([started], timeout=_LOADING_HEARTBEAT_SECONDS)[0]:
             progress("", 0, 0)
-            for index, actor in enumerate(actors):
-                if ray.wait([pulses[index]], timeout=0)[0]:
-                    task, done, total = _shown(actor, actor.get(pulses[index])).progress
+            for index, actor in enumerate(self._actors):
+                if ray.wait([pending[index]], timeout=0)[0]:
+                    task, done, total = _get_heartbeat(actor, pending[index]).progress
                     progress(task and f"{task} on {actor.machine}", done, total)
-                    pulses[index] = actor.start("pulse")
-        info = self._host.get(started)
-        for actor, pulse in zip(actors, pulses, strict=True):
-            _shown(actor, actor.get(pulse))
-        processes = tuple((actor.machine, _shown(actor, actor.call("pulse")).process) for actor in actors)
-        self._info = info._replace(processes=processes)
+                    pending[index] = actor.start("heartbeat")
+        info = self._actor.get(started)
+        for actor, result in zip(self._actors, pending, strict=True):
+            _get_heartbeat(actor, result)
+        self._info = info._replace(processes=self._processes())
 
-    def _actors(self) -> list[ActorRef]:
-        return [self._host, *self._stages]
+    def _processes(self, timeout: float | None = None) -> tuple[tuple[str, int], ...]:
+        """Take every actor's heartbeat, and return its machine and process id."""
+        pending = [(actor, actor.start("heartbeat")) for actor in self._actors]
+        return tuple(
+            (actor.machine, _get_heartbeat(actor, result, timeout).process) for actor, result in pending
+        )
 
     def info(self) -> WorkerInfo:
         return self._info
 
     def send(self, messages: Sequence[WorkerMessage]) -> None:
-        self._host.call("call", "send", messages)
+        self._actor.call("call", "send", messages)
 
     def receive(self) -> list[WorkerOutput]:
         try:
-            if (now := time.monotonic()) - self._last_pulse > _PULSE_SECONDS:
-                self._last_pulse, actors = now, self._actors()
-                for actor, pulse in zip(actors, [actor.start("pulse") for actor in actors], strict=True):
-                    _shown(actor, actor.get(pulse, _SILENCE_SECONDS))
-            return self._host.call("call", "receive", timeout=_SILENCE_SECONDS + _PULSE_SECONDS)
+            if (now := time.monotonic()) - self._last_heartbeat > _HEARTBEAT_SECONDS:
+                self._last_heartbeat = now
+                self._processes(_SILENCE_SECONDS)
+            return self._actor.call("call", "receive", timeout=_SILENCE_SECONDS + _HEARTBEAT_SECONDS)
         except InfcError:
             self._is_lost = True
             raise
 
     def statistics(self) -> Statistics:
-        return self._host.call("call", "statistics")
+        return self._actor.call("call", "statistics")
 
     def prefill(self, id: int, request: Request, prompt: TokenizedPrompt) -> PrefillResult | None:
-        return self._host.call("prefill", id, request, prompt)
+        return self._actor.call("prefill", id, request, prompt)
 
     def export(self, kind: CacheKind, keys: Sequence[bytes]) -> np.ndarray:
-        return self._host.call("export", kind, keys)
+        return self._actor.call("export", kind, keys)
 
     def close(self) -> None:
         if not self._is_lost:
             with suppress(InfcError):
-                self._host.call("call", "close", timeout=_CLOSING_SECONDS)
+                self._actor.call("call", "close", timeout=_CLOSING_SECONDS)
         self.kill()
 
     def kill(self) -> None:
-        for actor in self._actors():
+        for actor in self._actors:
             actor.kill()
 
 
-def _shown(actor: ActorRef, pulse: Heartbeat) -> Heartbeat:
-    for notice in pulse.notices:
-        logging.getLogger("infc").warning("On %s: %s", actor.machine, notice)
-    return pulse
+def _get_heartbeat(actor: ActorRef, result: object, timeout: float | None = None) -> Heartbeat:
+    """Wait for a heartbeat, and log the warnings that it brings."""
+    heartbeat = actor.get(result, timeout)
+    for warning in heartbeat.warnings:
+        logging.getLogger("infc").warning("On %s: %s", actor.machine, warning)
+    return heartbeat

@@ -12,10 +12,10 @@ from infc.artifact.step import MAX_FIXED_WORDS
 from infc.errors import InfcError
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.host.processor import usable_memory
-from infc.runtime.cache.disk import DiskFolder, DiskTier, DiskView
+from infc.runtime.cache.disk import DiskFolder, DiskTier
 from infc.runtime.cache.keys import digest
 from infc.runtime.cache.page_codec import ChecksumCodec, EncryptedCodec, PageCodec
-from infc.runtime.cache.receiver import KVReceiver, ReceiverView
+from infc.runtime.cache.receiver import KVReceiver
 from infc.runtime.cache.tiers import MAX_COPIES, TieredCache
 from infc.runtime.config import EngineConfig
 from infc.runtime.core.client import InputQueue
@@ -70,16 +70,11 @@ def build_core(
             key = config.disk_cache_key
             pages: PageCodec = EncryptedCodec(os.fsencode(key), digest(identity)) if key else ChecksumCodec()
             largest = max(copier.slot_bytes for copier in copiers.values())
-            disk = DiskTier(folder, config.disk_cache_bytes, pages, largest, wake)
+            disk = DiskTier(folder, config.disk_cache_bytes, pages, largest)
             undo.callback(disk.close)
             identity += pages.secret
         caches = {
-            kind: TieredCache(
-                executor.pools[kind],
-                copier,
-                DiskView(disk, copier, kind) if disk else None,
-                ReceiverView(receiver, copier, kind, wake) if receiver else None,
-            )
+            kind: TieredCache(kind, executor.pools[kind], copier, disk, receiver, wake)
             for kind, copier in copiers.items()
         }
         scheduler, speculation = _build_scheduler(config, executor, caches, corpus)

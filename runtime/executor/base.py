@@ -12,7 +12,7 @@ from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.program import Program
 from infc.artifact.step import Step
 from infc.errors import InfcError
-from infc.runtime.cache.tiers import PageCopier
+from infc.runtime.cache.base import PageCopier
 from infc.targets.traits import DeviceTraits
 
 

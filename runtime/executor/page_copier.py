@@ -12,7 +12,7 @@ import numpy as np
 
 from infc.artifact.schema.caches import CacheKind
 from infc.errors import DeviceError
-from infc.runtime.cache.tiers import PageCopy
+from infc.runtime.cache.base import PageCopy
 from infc.runtime.devices.base import Event
 from infc.runtime.executor.rank import Rank
 from infc.utils.sizes import format_size

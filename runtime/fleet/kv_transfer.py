@@ -14,8 +14,9 @@ import numpy as np
 
 from infc.artifact.schema.caches import CacheKind
 from infc.formats.kv_cache import PAGE_TOKENS
-from infc.runtime.cache.receiver import KVReceiver, PageName
-from infc.runtime.cache.tiers import MAX_COPIES, PageCopy, TieredCache
+from infc.runtime.cache.base import PageCopy, PageName
+from infc.runtime.cache.receiver import KVReceiver
+from infc.runtime.cache.tiers import MAX_COPIES, TieredCache
 from infc.runtime.chat.prompt import TokenizedPrompt
 from infc.runtime.core.engine_core import EngineCore
 from infc.runtime.executor.page_packer import PagePacker
@@ -83,7 +84,7 @@ class KVImporter:
 
     def release(self, id: int) -> None:
         """Drop the pages that came for a request, which has taken them by now or never will."""
-        self._receiver.drop(self._received.pop(id, ()))
+        self._receiver.remove(*self._received.pop(id, ()))
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)

@@ -288,7 +288,7 @@ def test_an_actor_that_ray_ends_for_memory_is_reported_as_that(cluster):
                 .remote()
             )
             with pytest.raises(DeviceError, match=r"The engine on third was ended by Ray, because .* memory"):
-                wait_until(lambda: not ActorRef(host, "The engine", "third").call("pulse"))
+                wait_until(lambda: not ActorRef(host, "The engine", "third").call("heartbeat"))
     finally:
         cluster.kill("third")
 

@@ -64,12 +64,12 @@ class Task:
 
 
 class FakePool:
-    """A pool's memory in every tier. It is the mover and the disk of its `tiers`."""
+    """A pool's memory in every tier. It is the page copier and the disk of its `tiers`."""
 
-    def __init__(self, engine, size, slots, files):
+    def __init__(self, engine, kind, size, slots, files):
         self.engine, self.slots, self.most_files = engine, slots, files
         self.device, self.ram, self.files, self.last_copy = {}, {}, {}, []
-        self.tiers = TieredCache(size, self, self if files else None)
+        self.tiers = TieredCache(kind, size, self, self if files else None, None, wake=lambda: None)
 
     def __bool__(self):
         return True
@@ -93,14 +93,14 @@ class FakePool:
     def __contains__(self, key):
         return key in self.files
 
-    def read(self, key, slot):
+    def read(self, key, ram, slot):
         def run():
             self.ram[slot] = (self.files.get(key) or [None] * PAGE_TOKENS).copy()
             return bool(self.files.get(key))
 
         return self.on_disk(run)
 
-    def write(self, key, slot):
+    def write(self, key, ram, slot):
         def run():
             if key in self.files:
                 self.files[key] = self.ram[slot].copy()
@@ -140,7 +140,9 @@ class FakePool:
         assert tiers.is_moving or set(pool.holders) == set(held), "a page leaked"
         assert sorted([*pool.holders, *pool.idle, *pool._freed]) == list(range(pool._touched))
         slots = [*tiers.in_ram.values(), *tiers._free_slots, *(slot for slot, *_ in tiers._reading.values())]
-        assert len(slots) == len(set(slots)) and set(slots) | set(tiers._writing) == set(range(tiers._backed))
+        assert len(slots) == len(set(slots)) and set(slots) | set(tiers._writing) == set(
+            range(tiers._reserved)
+        )
         assert pool._touched <= pool.size
 
 
@@ -164,7 +166,7 @@ class FakeEngine:
         self.loose, self.last_step, self.fence = [], [], []
         window_pages = window and min(pages, 2 * (lookback_pages(window) + 2) + window_pages)
         sizes = {"pages": pages, "window": window_pages, "state": states}
-        self.pools = {kind: FakePool(self, size, slots, files) for kind, size in sizes.items() if size}
+        self.pools = {kind: FakePool(self, kind, size, slots, files) for kind, size in sizes.items() if size}
         caches = {kind: pool.tiers for kind, pool in self.pools.items()}
         self.tiers = caches["pages"]
         self.kv_manager = (
@@ -330,4 +332,4 @@ class FakeEngine:
         assert not self.open, "a request never ended"
         assert not self.kv_manager._computing
         for tiers in (pool.tiers for pool in self.pools.values()):
-            assert not (tiers.pool.holders or tiers._wanted or tiers._unsaved)
+            assert not (tiers.pool.holders or tiers._pinned or tiers._unsaved)

@@ -105,7 +105,7 @@ def test_a_client_that_leaves_stops_its_work(chat_artifact, tmp_path, monkeypatc
             server.post("/v1/messages", body | {"max_tokens": 1})
     with serving(chat_artifact(), max_batch=1, disk_cache=tmp_path, speculate="off") as server:
         engine, core = server.engine, server.engine.client
-        disk, update = core.kv_manager.cache.disk._disk, core._update
+        disk, update = core.kv_manager.cache.disk, core._update
         monkeypatch.setattr(
             disk, "_read", lambda *arguments, read=disk._read: free.wait(60) and read(*arguments)
         )
