@@ -141,7 +141,7 @@ def test_a_full_disk_costs_only_a_miss_and_one_notice(hits, tmp_path, monkeypatc
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr(ChecksumCodec, "close", full)
+        patch.setattr(ChecksumCodec, "encode", full)
         assert hits() == 0
     assert caplog.text.count("No space left") == 1 and not files(tmp_path)
     assert (hits(), hits()) == (0, 128)
