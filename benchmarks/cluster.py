@@ -28,6 +28,7 @@ from harness.workloads import (
     speedups,
     tokens,
 )
+from infc.runtime.fleet.replica_client import ReplicaClient
 
 BUILDS: dict[str, dict[str, Any]] = {
     "whole": {"model": LARGE},
@@ -146,13 +147,16 @@ def overheads(bench: ClusterBench) -> None:
         prompt, speeds = tokens(LONG), []
         engine.generate(prompt, max_tokens=1)
         size = (LONG - 1) // 16 * engine.statistics().stages[0].page_bytes
-        _, reader = (member.connection.worker for member in engine.client.supervisors)
+        assert isinstance(engine.client, ReplicaClient)
+        _, prefiller = (each.connection.worker for each in engine.client.supervisors if each.connection)
         for _ in range(bench.rounds):
-            job = engine.prepare(prompt, {"max_tokens": 1}, streamed=False)
-            keys = reader.prefill(-1, job.request, job.prompt).keys[: (LONG - 1) // 16]
+            state = engine.prepare(prompt, {"max_tokens": 1}, streamed=False)
+            result = prefiller.prefill(-1, state.request, state.prompt)
+            assert result
+            keys = result.keys[: (LONG - 1) // 16]
             began = time.perf_counter()
             while keys:
-                keys = keys[len(reader.export("pages", keys)) :]
+                keys = keys[len(prefiller.export("pages", keys)) :]
             speeds.append(size / 1e6 / (time.perf_counter() - began))
     print_spread("MB a second that a prefill worker hands over", speeds, "{:.0f}")
 

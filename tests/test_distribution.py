@@ -88,7 +88,17 @@ def test_an_installed_copy_compiles_and_runs(
     [packages] = (tmp_path / "env").glob("lib/*/site-packages")
     assert {path.name for path in packages.iterdir() if not path.suffix} == {"infc"}
     command = python.with_name("infc")
-    run(command, "compile", checkpoint("llama"), "--target", target, "-o", "out", cwd=tmp_path)
+    run(
+        command,
+        "compile",
+        checkpoint("llama"),
+        "--target",
+        target,
+        "--candidates=1",
+        "-o",
+        "out",
+        cwd=tmp_path,
+    )
     question = "-p", "hi", "-n", "8", "--json", "--device", "cpu"
     assert (
         run(command, "run", "out", *question, cwd=tmp_path)

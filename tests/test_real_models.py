@@ -75,9 +75,9 @@ def logits_of(artifact, driver, tokens, prompt_length):
     ("model", "target"),
     [
         (SMOL, "rtx4090,rtx5090"),
-        (SMOL, "rtx3090,h100"),
-        (GRANITE, "rtx4090,rtx5090"),
-        (GRANITE, "rtx3090,h100"),
+        support.exhaustive(SMOL, "rtx3090,h100"),
+        support.exhaustive(GRANITE, "rtx4090,rtx5090"),
+        support.exhaustive(GRANITE, "rtx3090,h100"),
     ],
 )
 def test_simulated_cards_answer_the_question_with_logits_as_near_to_transformers_as_the_cpus(

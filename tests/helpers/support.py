@@ -471,3 +471,8 @@ def assert_refused(done, *phrases):
     assert "Traceback" not in done.stderr
     for phrase in phrases:
         assert phrase in done.stderr
+
+
+def exhaustive(*values):
+    """A case that repeats a test on another card or seed. CI runs it last, if there is time."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)

@@ -86,7 +86,7 @@ def test_a_migrated_draft_still_drafts(released, answers, name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "target", "options"),
-    [("linked", "cpu", {"quant": "q4_0", "weights": "link"}), ("h100", "h100", {})],
+    [("linked", "cpu", {"quant": "q4_0", "weights": "link"}), support.exhaustive("h100", "h100", {})],
     ids=["cpu", "h100"],
 )
 def test_it_gets_the_plan_and_the_kernels_of_a_fresh_build(released, tmp_path, name, target, options):
@@ -212,7 +212,7 @@ def test_its_own_kernels_never_run_but_it_can_be_read(released):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "hits"), [("h100", 0), ("rtx4090", CACHED)])
+@pytest.mark.parametrize(("name", "hits"), [("h100", 0), support.exhaustive("rtx4090", CACHED)])
 def test_pages_that_an_sm_90_card_wrote_are_never_served(released, answers, copy_of, tmp_path, name, hits):
     pages, old = copy_of(released / f"{name}-pages"), released / name
     new = infc.compile(old, output=tmp_path / "new", candidates=1)

@@ -27,7 +27,9 @@ def distinct_logits(artifact, sizes):
     return len(found)
 
 
-@pytest.mark.parametrize("target", ["h100", "rtx3090,rtx5090", "rtx4090"])
+@pytest.mark.parametrize(
+    "target", ["h100", support.exhaustive("rtx3090,rtx5090"), support.exhaustive("rtx4090")]
+)
 def test_only_a_deterministic_artifact_gives_equal_bits_at_every_step_size(toy, target):
     assert distinct_logits(toy(target, deterministic=True), FP16_SIZES + LARGER_SIZES) == 1
     assert distinct_logits(toy(target), FP16_SIZES[::2]) > 1

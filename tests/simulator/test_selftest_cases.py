@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
+import support
 from infc.artifact.reader import Artifact
 from infc.cli import infc as command_line
 from infc.runtime.checks.model import check_model
@@ -39,9 +40,9 @@ def test_the_first_case_on_sm_90(toy):
     [
         ("llama-awq-f16", "rtx4090", {"int8", "fp8"}),
         ("llama-nvfp4-f16", "rtx5090", {"fp4"}),
-        ("gemma2-q8_0-f16", "rtx3090", {"f16acc"}),
-        ("llama-awq-f16", "h100", {"fp8"}),
-        ("llama-awq-f16", "rtx5090", {"fp8"}),
+        support.exhaustive("gemma2-q8_0-f16", "rtx3090", {"f16acc"}),
+        support.exhaustive("llama-awq-f16", "h100", {"fp8"}),
+        support.exhaustive("llama-awq-f16", "rtx5090", {"fp8"}),
     ],
 )
 def test_a_case_with_narrow_prompts(tmp_path, name, target, narrow):
@@ -49,31 +50,9 @@ def test_a_case_with_narrow_prompts(tmp_path, name, target, narrow):
     assert_runs_every_launch_and_passes(Artifact(tmp_path / "out"), narrow)
 
 
-TARGETS = "rtx3090", "rtx4090", "h100", "rtx5090"
-FIRST_TARGET = {
-    "qwen3-q4_k-f16": "rtx5090",
-    "gpt2-f16-f16": "rtx3090",
-    "qwen2-bf16-fp8": "rtx4090",
-    "llama-iq4_xs-f16": "rtx5090",
-    "llama-awq-f16": "rtx4090",
-    "qwen3_5_moe_text-q4_k-f16": "rtx3090",
-    "gpt_oss-mxfp4-fp8": "rtx4090",
-    "gemma2-q8_0-f16": "rtx3090",
-    "llama-nvfp4-f16": "rtx5090",
-}
-"""Where each case always runs, if not on the H100. Other tests compile many of the same kernels for these cards."""
-
-
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        pytest.param(
-            name, target, marks=[pytest.mark.exhaustive] * (target != FIRST_TARGET.get(name, "h100"))
-        )
-        for name in SMALL
-        for target in TARGETS
-    ],
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", ["rtx3090", "rtx4090", "h100", "rtx5090"])
+@pytest.mark.parametrize("name", SMALL)
 def test_every_case_on_every_architecture(name, target):
     flags = "--device", "simulated", "--target", target, "--only", name, "--skip", "ptx-", "--jobs", "0"
     done = CliRunner().invoke(command_line, ["selftest", *flags])

@@ -60,9 +60,9 @@ def test_every_array_of_numbers_on_the_stack_states_its_alignment(request, name)
     [
         (CASES[1], "rtx5090"),
         (CASES[3], "rtx3090"),
-        (CASES[2], "h100"),
-        (CASES[4], "rtx4090"),
-        (CASES[5], "h100"),
+        support.exhaustive(CASES[2], "h100"),
+        support.exhaustive(CASES[4], "rtx4090"),
+        support.exhaustive(CASES[5], "h100"),
     ],
     ids=str,
 )

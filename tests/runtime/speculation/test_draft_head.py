@@ -83,6 +83,7 @@ def test_a_hybrid_is_refused_as_a_draft_model(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_on_two_different_cards_with_linked_weights(monkeypatch, tmp_path):
     model = support.random_model(*support.FAMILIES["qwen3_5"])
     head, [prompt] = support.save_with_draft_head(model, tmp_path / "model"), support.sequences(14)

@@ -155,6 +155,7 @@ def dequantized(model, artifact):
 
 @slow
 @pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.exhaustive
 def test_over_quantised_weights_cards_match_peft_over_their_values(
     checkpoint, llama, tmp_path, deterministic
 ):

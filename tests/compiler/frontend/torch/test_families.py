@@ -21,10 +21,19 @@ def test_a_hybrid_with_experts_and_gpt_oss_match_too(hybrid_artifact, window_art
     assert_matches(window_artifact, support.random_model(*support.LONG_WINDOWED))
 
 
+NOT_DENSE = [name for name in support.FAMILIES if name not in support.DENSE]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", NOT_DENSE)
+def test_a_family_matches_on_the_cpu(checkpoint, tmp_path, family):
+    artifact = support.compile_for_here(checkpoint(family), "cpu", tmp_path / "out")
+    assert_matches(artifact, support.random_model(*support.FAMILIES[family]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family",
-    [name for name in support.FAMILIES if name not in support.DENSE],
+    "family", [name if name in ("qwen3_5_moe", "gpt_oss") else support.exhaustive(name) for name in NOT_DENSE]
 )
 def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_path, family):
     path = support.compile_for_here(checkpoint(family), "rtx3090,rtx5090", tmp_path / "out", candidates=1)
