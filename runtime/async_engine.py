@@ -36,10 +36,8 @@ class AsyncEngine:
 
     async def _run(self, state: RequestState) -> AsyncGenerator[Delta, None]:
         outputs: asyncio.Queue[list[DeltaOrError]] = asyncio.Queue()
-        state.on_outputs, state.call_soon = (
-            outputs.put_nowait,
-            asyncio.get_running_loop().call_soon_threadsafe,
-        )
+        state.on_outputs = outputs.put_nowait
+        state.call_soon = asyncio.get_running_loop().call_soon_threadsafe
         unfinished = state.request.n
         self.engine.client.submit([state])
         try:

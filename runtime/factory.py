@@ -1,6 +1,5 @@
 """Chooses and starts the `EngineClient` that a configuration asks for."""
 
-from collections.abc import Sequence
 from functools import partial
 
 from infc.artifact.reader import Artifact
@@ -23,32 +22,19 @@ def make_client(
 ) -> EngineClient:
     artifact = open_artifact(path, config.weights_from, progress)
     corpus = open_corpus(config.ngram_corpus, artifact, progress) if config.ngram_corpus else None
+    open_cluster = partial(_open_cluster, config, driver, progress)
     if config.is_fleet:
-        return launch_fleet(
-            artifact, config, corpus, partial(_open_cluster, config, driver, progress), progress
-        )
-    load = partial(
-        load_executor,
-        artifact,
-        device=config.device,
-        driver=driver([artifact]) if callable(driver) else driver,
-        threads=config.threads,
-        cpu_fallback=config.cpu_fallback,
-        progress=progress,
-    )
+        return launch_fleet(artifact, config, corpus, open_cluster, progress)
+    platform = open_cluster([artifact]).platform(artifact)
+    load = partial(load_executor, artifact, platform, threads=config.threads, progress=progress)
     return build_core(artifact, config, load, corpus)
 
 
 def _open_cluster(
-    config: EngineConfig,
-    driver: Driver | DriverMaker | None,
-    progress: Progress,
-    artifacts: Sequence[Artifact],
+    config: EngineConfig, driver: Driver | DriverMaker | None, progress: Progress, artifacts: list[Artifact]
 ) -> ClusterBackend:
     if config.cluster is None:
-        return LocalCluster(
-            config.device, driver(artifacts) if callable(driver) else driver, config.cpu_fallback
-        )
+        return LocalCluster(config, driver(artifacts) if callable(driver) else driver)
     if not (driver is None or callable(driver)):
         raise InfcError("A driver belongs to one process. For a cluster, give a function that makes one.")
     return join(config.cluster, artifacts, config.device, driver, progress)

@@ -141,7 +141,7 @@ class EngineCore(EngineClient):
                 if chunk.generates:
                     accepted = self._append_tokens(state, choice, chunk, tokens, logits, row)
             if chunk.start < choice.prompt_length:
-                self.stats.computed_prompt_tokens += min(chunk.end, choice.prompt_length) - chunk.start
+                self.stats.totals.computed_prompt_tokens += min(chunk.end, choice.prompt_length) - chunk.start
             self.kv_manager.complete(chunk, accepted)
         seconds = step.handle.stage_seconds()
         self.stats.record_step(seconds)
@@ -179,10 +179,11 @@ class EngineCore(EngineClient):
             accepted += 1
         else:
             self._invalidate(choice)
-        added = len(choice.tokens) - before
-        self.stats.record_tokens(state, choice, added, len(drafts), accepted, self._last_step_time)
+        self.stats.record_tokens(state, choice, len(choice.tokens) - before, self._last_step_time)
         self._queue_outputs(state)
         if drafts:
+            self.stats.totals.drafted_tokens += len(drafts)
+            self.stats.totals.accepted_tokens += accepted
             self._speculation.observe(chunk, accepted)
         return accepted
 

@@ -93,8 +93,9 @@ class ModelRunner:
     def submit(self, step: PreparedStep) -> None:
         step.handle.submit()
         self.in_flight.append(step)
-        self._stats.steps += 1
-        self._stats.max_in_flight = max(self._stats.max_in_flight, len(self.in_flight))
+        totals = self._stats.totals
+        totals.steps += 1
+        totals.most_steps_in_flight = max(totals.most_steps_in_flight, len(self.in_flight))
 
     def submit_ahead(
         self, step: PreparedStep, previous: PreparedStep, tokens: list[int]
@@ -114,7 +115,7 @@ class ModelRunner:
         if is_stale:
             return "stale"
         self.submit(step)
-        self._stats.steps_ahead += 1
+        self._stats.totals.steps_prepared_ahead += 1
         return "submitted"
 
     def wait(self, handle: StepHandle) -> list[int]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Protocol
 
 from infc.artifact.reader import Artifact
+from infc.runtime.config import EngineConfig
 from infc.runtime.devices.base import Platform
 from infc.runtime.devices.registry import Driver, select_platform
 from infc.runtime.executor.base import Executor
@@ -26,8 +27,8 @@ class ClusterBackend(Protocol):
 
 
 class LocalCluster:
-    def __init__(self, device: str, driver: Driver | None, cpu_fallback: bool) -> None:
-        self._choice = device, driver, cpu_fallback
+    def __init__(self, config: EngineConfig, driver: Driver | None) -> None:
+        self._choice = config.device, driver, config.cpu_fallback
         self._platforms: dict[Artifact, Platform] = {}
 
     def platform(self, artifact: Artifact) -> Platform:
@@ -51,12 +52,14 @@ def loader_for(
 ) -> Callable[..., Executor]:
     """The function that loads the executor of a worker whose stages are all in this process."""
     ordinals = {each.card.ordinal for each in assignments if each.card}
+    threads = sum(each.threads for each in assignments if not each.card) or assignments[0].threads
+    sharers = -(-assignments[0].sharers // len(assignments))
     return partial(
         load_executor,
         artifact,
         platform,
-        threads=sum(each.threads for each in assignments if not each.card) or assignments[0].threads,
+        threads=threads,
         progress=progress,
         ordinals=ordinals,
-        sharers=-(-assignments[0].sharers // len(assignments)),
+        sharers=sharers,
     )

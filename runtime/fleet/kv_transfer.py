@@ -158,16 +158,12 @@ class KVImporter:
         manager, keys = self._core.kv_manager, task.state.choices[0].keys
         end = (min(len(task.state.prompt.tokens), task.prefill.max_context - 1) - 1) // PAGE_TOKENS
 
-        def has(cache: TieredCache, index: int) -> bool:
-            return cache.holds(keys[index])
-
-        run = len(list(takewhile(partial(has, manager.cache), range(end))))
-        points = (at for at in range(run, 0, -1) if all(has(*need) for need in manager.checkpoint_needs(at)))
-        if (end - (held := next(points, 0))) * PAGE_TOKENS < task.prefill.min_tokens:
+        run, held = manager.find_checkpoint(keys, 0, end, TieredCache.holds)
+        if (end - held) * PAGE_TOKENS < task.prefill.min_tokens:
             return None
         needs = [*((manager.cache, index) for index in range(run, end)), *manager.checkpoint_needs(end)]
         missing = {
-            kind: [index for own, index in needs if own is cache and not has(own, index)]
+            kind: [index for own, index in needs if own is cache and not own.holds(keys[index])]
             for kind, cache in manager.caches.items()
         }
         return held, end, missing

@@ -12,7 +12,7 @@ from infc.errors import InfcError
 from infc.runtime.config import EngineConfig
 from infc.runtime.fleet.cluster_backend import ClusterBackend
 from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
-from infc.runtime.fleet.placement import DeviceAssignment, ResourceRequest, place
+from infc.runtime.fleet.placement import ResourceRequest, place
 from infc.runtime.fleet.replica_client import ReplicaClient
 from infc.runtime.fleet.same_model import check_match
 from infc.runtime.fleet.supervisor import WorkerSupervisor
@@ -62,60 +62,38 @@ def launch_fleet(
 def _slots(
     artifact: Artifact, config: EngineConfig, corpus: NgramIndex | None, progress: Progress
 ) -> list[WorkerSlot]:
-    prefill_slots, identity = [], None
-    if config.prefill is not None:
-        prefill = open_artifact(user_path(config.prefill), (), progress)
+    prefill = None if config.prefill is None else open_artifact(user_path(config.prefill), (), progress)
+    if prefill:
         prefill.weights_from = artifact.weights_from if prefill.manifest.links else []
         check_match(artifact, prefill)
-        # Replicas keep a prefill worker's pages too, and their keys do not say whether it had cards.
-        identity = prefill.identity(batch_invariant=False)
-        own = replace(
-            config,
-            speculate="off",
-            ngram_corpus=(),
-            disk_cache=None,
-            disk_cache_size=None,
-            disk_cache_key=None,
-        )
-        prefill_slots = [
-            WorkerSlot(f"prefill-{index + 1}", False, prefill, WorkerConfig(own))
-            for index in range(config.prefill_workers)
-        ]
-    return [
-        WorkerSlot(
-            f"replica-{index + 1}", True, artifact, WorkerConfig(_share(config, index), corpus, identity)
-        )
-        for index in range(config.replicas)
-    ] + prefill_slots
+    # Replicas keep a prefill worker's pages too, and their keys do not say on which devices it ran.
+    identity = prefill.identity(batch_invariant=False) if prefill else None
+    replicas = [WorkerConfig(_share(config, index), corpus, identity) for index in range(config.replicas)]
+    slots = [WorkerSlot(f"replica-{n}", True, artifact, each) for n, each in enumerate(replicas, 1)]
+    if prefill:
+        no_disk = replace(config, disk_cache=None, disk_cache_size=None, disk_cache_key=None)
+        own = WorkerConfig(replace(no_disk, speculate="off", ngram_corpus=()))
+        slots += [WorkerSlot(f"prefill-{n + 1}", False, prefill, own) for n in range(config.prefill_workers)]
+    return slots
 
 
 def _share(config: EngineConfig, index: int) -> EngineConfig:
     """Give a replica its own part of the disk cache. The first keeps the folder that a lone engine has filled."""
     if not config.disk_cache:
         return config
-    folder = user_path(config.disk_cache).absolute()
-    return replace(
-        config,
-        disk_cache=folder / f"replica-{index + 1}" if index else folder,
-        disk_cache_size=config.disk_cache_bytes // config.replicas,
-    )
+    folder = user_path(config.disk_cache).absolute() / (f"replica-{index + 1}" if index else "")
+    return replace(config, disk_cache=folder, disk_cache_size=config.disk_cache_bytes // config.replicas)
 
 
 class WorkerLauncher:
     """Assigns devices to the slots, and starts their workers on the cluster."""
 
     def __init__(self, cluster: ClusterBackend, slots: list[WorkerSlot], threads: int | None) -> None:
-        self._cluster, self._threads, self._lock = cluster, threads, threading.Lock()
-        self._requests = {
-            slot: ResourceRequest(slot.name, slot.artifact.manifest, cluster.platform(slot.artifact))
-            for slot in slots
-        }
-        self._assigned: dict[WorkerSlot, tuple[DeviceAssignment, ...]] = {}
+        self._cluster, self._slots, self._threads, self._lock = cluster, slots, threads, threading.Lock()
 
     def start_all(self, progress: Progress, undo: ExitStack) -> list[WorkerHandle]:
         """Start all at once, since each loads its own weights on its own devices. One that fails stops the others."""
-        placed = place(list(self._requests.values()), self._cluster.machines([]), [], self._threads)
-        self._assigned = dict(zip(self._requests, placed, strict=True))
+        self._assign(self._slots)
         faults: list[BaseException] = []
 
         def report(slot: WorkerSlot, task: str, done: int, total: int) -> None:
@@ -127,16 +105,16 @@ class WorkerLauncher:
 
         def start(slot: WorkerSlot) -> WorkerHandle:
             try:
-                worker = self._start(slot, partial(report, slot))
+                worker = self._cluster.start(slot.artifact, slot.config, partial(report, slot))
             except Exception as fault:
                 faults.append(fault)
                 raise
             undo.callback(worker.close)
             return worker
 
-        with ThreadPoolExecutor(len(self._requests), "infc-starter") as pool:
+        with ThreadPoolExecutor(len(self._slots), "infc-starter") as pool:
             try:
-                return list(pool.map(start, self._requests))
+                return list(pool.map(start, self._slots))
             except BaseException as fault:
                 faults.append(fault)
         raise faults[0]
@@ -144,13 +122,17 @@ class WorkerLauncher:
     def restart(self, slot: WorkerSlot, progress: Progress) -> WorkerHandle:
         """Start a slot's worker again, wherever there is room now."""
         with self._lock:
-            self._assigned.pop(slot, None)
-            taken = [each for own in self._assigned.values() for each in own]
-            machines = self._cluster.machines(taken)
-            [self._assigned[slot]] = place([self._requests[slot]], machines, taken, self._threads)
-        return self._start(slot, progress)
+            self._assign([slot])
+        return self._cluster.start(slot.artifact, slot.config, progress)
 
-    def _start(self, slot: WorkerSlot, progress: Progress) -> WorkerHandle:
-        return self._cluster.start(
-            slot.artifact, replace(slot.config, assignments=self._assigned[slot]), progress
-        )
+    def _assign(self, slots: list[WorkerSlot]) -> None:
+        for slot in slots:
+            slot.config = replace(slot.config, assignments=())
+        taken = [each for slot in self._slots for each in slot.config.assignments]
+        requests = [
+            ResourceRequest(slot.name, slot.artifact.manifest, self._cluster.platform(slot.artifact))
+            for slot in slots
+        ]
+        placed = place(requests, self._cluster.machines(taken), taken, self._threads)
+        for slot, assignments in zip(slots, placed, strict=True):
+            slot.config = replace(slot.config, assignments=assignments)

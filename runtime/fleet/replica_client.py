@@ -116,10 +116,8 @@ class ReplicaClient(EngineClient):
         state, running = pending.state, self._loads(of_replicas=True)
         loads = {connection: load for connection, load in running.items() if _fits(state, connection)}
         if self._stopped or not loads:
-            problem = (
-                "No replica that is running has the memory for this request." if running else self._last_loss
-            )
-            self._fail(state, self._stopped or DeviceError(f"{problem} Try again soon."))
+            too_small = running and "No replica that is running has the memory for this request."
+            self._fail(state, self._stopped or DeviceError(f"{too_small or self._last_loss} Try again soon."))
             return
         # A key pays for a request that has begun, and nothing comes back before its first token.
         state.first_step_time = state.first_step_time or time.monotonic()
@@ -133,9 +131,8 @@ class ReplicaClient(EngineClient):
         ]
         age, is_counted = time.monotonic() - state.arrival_time, bool(state.first_token_time)
         request, prefill = _pinned_request(state, pending.seed), self._route_prefill(pending)
-        pending.route.worker.send(
-            WorkerRequest(pending.id, request, state.prompt, progress, age, is_counted, prefill)
-        )
+        message = WorkerRequest(pending.id, request, state.prompt, progress, age, is_counted, prefill)
+        pending.route.worker.send(message)
 
     def _route_prefill(self, pending: PendingRequest) -> PrefillClient | None:
         """Choose a prefill worker. The replica decides whether to use it, as only that knows what it has cached."""
@@ -201,9 +198,8 @@ class ReplicaClient(EngineClient):
             # With no step on record, the next health check tries one.
             self._last_step_time = 0.0
             self._last_loss = f"{supervisor.name} has stopped, and is being started again. {reason}"
-        for pending in [
-            each for each in self._pending.values() if each.route and each.route.worker is connection
-        ]:
+        lost = [each for each in self._pending.values() if each.route and each.route.worker is connection]
+        for pending in lost:
             self._close_routes(pending)
             # Replicas of one machine die together, and are found dead one by one.
             pending.resumes += pending.id <= connection.last_delivered

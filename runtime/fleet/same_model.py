@@ -48,16 +48,10 @@ def check_match(artifact: Artifact, prefill: Artifact) -> None:
 
 
 def _same_weights(one: Artifact, other: Artifact, by_position: bool) -> bool:
-    """Either the tables by position, as far as both contexts go, or all other weights."""
-    names, other_names = (
-        {
-            name
-            for name in argument_names(program.blocks, "weight")
-            if name.startswith(_BY_POSITION) == by_position
-        }
-        for program in (one.manifest.program, other.manifest.program)
-    )
-    return names == other_names and all(_same_weight(one, other, name) for name in sorted(names))
+    """Compare either the tables by position, as far as both contexts go, or all other weights."""
+    ours, theirs = (argument_names(each.manifest.program.blocks, "weight") for each in (one, other))
+    names = {name for name in (*ours, *theirs) if name.startswith(_BY_POSITION) == by_position}
+    return names <= set(ours) & set(theirs) and all(_same_weight(one, other, name) for name in sorted(names))
 
 
 def _same_weight(one: Artifact, other: Artifact, name: str) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, replace
 from functools import reduce
 from operator import add
 from typing import Any
@@ -12,17 +12,18 @@ from infc.errors import InfcError
 from infc.runtime.core.statistics import Histogram, PoolStatistics, Statistics, WorkerStatistics
 from infc.runtime.fleet.supervisor import WorkerConnection, WorkerSupervisor
 
-_GAUGES = "running", "waiting", "pages", "pages_in_use", "tokens_in_use", "pages_cached", "pages_in_ram"
-_STOPPED: dict[str, Any] = {"moving": False, "disk_bytes": 0, "stages": [], "other_pools": {}}
-_STOPPED |= dict.fromkeys(_GAUGES, 0)
-"""The fields that describe the present, as they are for a worker that has stopped."""
+_GAUGES = (
+    *("running", "waiting", "moving", "stages", "other_pools", "disk_bytes"),
+    *("pages", "pages_in_use", "tokens_in_use", "pages_cached", "pages_in_ram"),
+)
+"""The fields that describe the present, and so are empty for a worker that has stopped."""
 
 
 class FleetStatistics:
     def __init__(self, supervisors: Sequence[WorkerSupervisor]) -> None:
         self._last = {each: (each.connection, each.connection.worker.statistics()) for each in supervisors}
-        self._past: dict[WorkerSupervisor, list[Statistics]] = {each: [] for each in supervisors}
-        """The sum over a supervisor's workers that have ended, once there is one."""
+        self._past = dict.fromkeys(supervisors, Statistics())
+        """The sum over each supervisor's workers that have ended."""
         self._adder = ThreadPoolExecutor(1, "infc-statistics")
         self._askers = ThreadPoolExecutor(len(supervisors), "infc-asker")
 
@@ -36,11 +37,11 @@ class FleetStatistics:
     def _total(self, running: Mapping[WorkerSupervisor, WorkerConnection]) -> Statistics:
         found = dict(zip(running, self._askers.map(_ask, running.values()), strict=True))
         for each, (connection, last) in self._last.items():
-            last = replace(last, **_STOPPED)
+            last = replace(last, **{name: getattr(Statistics(), name) for name in _GAUGES})
             if (now := found.get(each)) and running[each] is not connection:
-                self._past[each] = [reduce(_sum, [*self._past[each], last])]
+                self._past[each] = _sum(self._past[each], last)
             self._last[each] = (running[each], now) if now else (connection, last)
-        sums = {each: reduce(_sum, [*self._past[each], last]) for each, (_, last) in self._last.items()}
+        sums = {each: _sum(self._past[each], last) for each, (_, last) in self._last.items()}
         return replace(
             reduce(_sum, [own for each, own in sums.items() if each.is_replica]),
             computed_prompt_tokens=sum(own.computed_prompt_tokens for own in sums.values()),
@@ -62,9 +63,7 @@ def _ask(connection: WorkerConnection) -> Statistics | None:
 def _sum(one: Any, other: Any) -> Any:
     match one:
         case Statistics():
-            sums = {
-                each.name: _sum(getattr(one, each.name), getattr(other, each.name)) for each in fields(one)
-            }
+            sums = _sum(vars(one), vars(other))
             sums["most_steps_in_flight"] = max(one.most_steps_in_flight, other.most_steps_in_flight)
             return Statistics(**sums)
         case Histogram():

@@ -30,6 +30,7 @@ from infc.runtime.fleet.messages import (
     WorkerRequest,
 )
 from infc.runtime.generation.request_state import DeltaOrError, RequestState
+from infc.runtime.requests.outputs import Delta
 from infc.runtime.requests.request import Request
 from infc.runtime.timeouts import POLLS, StepWatchdog
 
@@ -90,9 +91,8 @@ class Worker:
 
     def _check(self) -> None:
         if self._is_stuck():
-            self.core.stop_accepting(
-                DeviceError(f"A step has not finished in {self._watchdog.limit:g} seconds.")
-            )
+            limit = self._watchdog.limit
+            self.core.stop_accepting(DeviceError(f"A step has not finished in {limit:g} seconds."))
         if stopped := self.core.health().stopped:
             raise DeviceError(str(stopped))
 
@@ -174,9 +174,7 @@ class Worker:
         if not state.num_unfinished:
             self._submitted.pop(id, None)
         # The engine's own end is no fault of the request, which goes on elsewhere.
-        if own := [
-            each for each in outputs if isinstance(each, RequestError) or not isinstance(each, InfcError)
-        ]:
+        if own := [each for each in outputs if isinstance(each, Delta | RequestError)]:
             usages = [choice.usage() for choice in state.choices]
             self._outputs.append(WorkerOutput(id, own, usages, time.monotonic() - state.first_step_time))
 

@@ -51,6 +51,8 @@ class RequestState:
     ) -> None:
         self.request, self.streamed = request, streamed
         self.adapter = processor.adapter(request.model)
+        scope = request.tenant, request.cache_group, self.adapter, request.cache_salt
+        self.cache_seed = tenant_seed(processor.identity, *scope)
         self.prompt = processor.prompt(request, prompt)
         grammar = processor.grammars.for_request(request, self.prompt) if request.has_grammar else None
         self.stop_tokens, self.filter = processor.token_rules(request, self.prompt, grammar)
@@ -101,9 +103,7 @@ class ChoiceState(Sequence):
         super().__init__(
             array("i", prompt.tokens),
             min(processor.max_context, len(prompt.tokens) + max_tokens),
-            tenant_seed(
-                processor.identity, request.tenant, request.cache_group, state.adapter, request.cache_salt
-            ),
+            state.cache_seed,
             request.tenant,
             request.priority,
             wants_prompt_logits=request.prompt_logprobs and len(prompt.tokens) > 1,

@@ -33,12 +33,12 @@ class Sampler:
         in_prompt = self._in_prompt.keys()
         tokens = list(in_prompt | request.logit_bias.keys())
         self._indexes = {token: index for index, token in enumerate(tokens)}
+        penalties = [request.repetition_penalty if token in in_prompt else 1 for token in tokens]
+        biases = [request.logit_bias.get(token, 0) for token in tokens]
         self._columns = [
             np.array(tokens, np.int32),
-            np.array(
-                [request.repetition_penalty if token in in_prompt else 1 for token in tokens], np.float32
-            ),
-            np.array([request.logit_bias.get(token, 0) for token in tokens], np.float32),
+            np.array(penalties, np.float32),
+            np.array(biases, np.float32),
         ]
         self._settings = (
             request.temperature if request.temperature >= _GREEDY_BELOW else 0.0,
@@ -46,11 +46,8 @@ class Sampler:
             request.top_p,
             request.min_p,
         )
-        self._greedy = (
-            None
-            if self._settings[0] or self.has_penalties
-            else SamplingMetadata(*self._settings, (0, 0), *self._columns)
-        )
+        is_fixed = not (self._settings[0] or self.has_penalties)
+        self._greedy = SamplingMetadata(*self._settings, (0, 0), *self._columns) if is_fixed else None
 
     @property
     def num_adjusted(self) -> int:
@@ -86,11 +83,7 @@ class Sampler:
             for old, is_prompt in self._leaving_window(drafts):
                 (in_prompt if is_prompt else in_answer)[old] -= 1
             for token in in_answer.keys() | in_prompt.keys():
-                index = (
-                    self._indexes[token]
-                    if token in self._indexes
-                    else len(self._indexes) + fresh.index(token)
-                )
+                index = len(self._indexes) + fresh.index(token) if token in fresh else self._indexes[token]
                 self._set_entry(columns, index, token, in_answer[token], in_prompt[token])
         return SamplingMetadata(*self._settings, key, *columns)
 
@@ -103,16 +96,12 @@ class Sampler:
             yield self._history[index] if index < known else added[index - known], index < self._prompt_length
 
     def _set_entry(
-        self,
-        columns: list[np.ndarray],
-        index: int,
-        token: int,
-        more_in_answer: int = 0,
-        more_in_prompt: int = 0,
+        self, columns: list[np.ndarray], index: int, token: int, answer: int = 0, prompt: int = 0
     ) -> None:
+        """Write a token's penalty and bias, as if its counts in the answer and the prompt were that much higher."""
         request, (tokens, penalties, biases) = self._request, columns
-        count = self._in_answer[token] + more_in_answer
-        is_seen = count or self._in_prompt[token] + more_in_prompt
+        count = self._in_answer[token] + answer
+        is_seen = count or self._in_prompt[token] + prompt
         tokens[index], penalties[index] = token, request.repetition_penalty if is_seen else 1
         bias = np.float32(request.logit_bias.get(token, 0)) - np.float32(count) * request.frequency_penalty
         biases[index] = bias - request.presence_penalty if count else bias

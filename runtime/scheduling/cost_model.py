@@ -60,29 +60,15 @@ class CostModel:
         """The prior is the time to read the weights, the head's share of it, and the time to read a cached token."""
         row = weight_seconds / free_rows
         self._free_rows = free_rows
-        self._prior = np.array(
-            [
-                weight_seconds,
-                0.4 * row,
-                0.6 * row,
-                head_share * row + 1e-7,
-                token_seconds,
-                4 * token_seconds / free_rows,
-            ]
-        )
+        per_row = 0.4 * row, 0.6 * row, head_share * row + 1e-7
+        self._prior = np.array([weight_seconds, *per_row, token_seconds, 4 * token_seconds / free_rows])
         self._weights: list[float] = self._prior.tolist()
         self._buckets: OrderedDict[tuple[int, ...], _Bucket] = OrderedDict()
         self._steps = self._run_length = self._last_rows = 0
 
     def _terms(self, shape: BatchShape) -> list[float]:
-        return [
-            1,
-            shape.rows,
-            max(0, shape.rows - self._free_rows),
-            shape.samples,
-            shape.context,
-            shape.pairs,
-        ]
+        paid_rows = max(0, shape.rows - self._free_rows)
+        return [1, shape.rows, paid_rows, shape.samples, shape.context, shape.pairs]
 
     def seconds(self, shape: BatchShape, drafts: int = 0, depth: float = 0) -> float:
         """The predicted time, with `drafts` more sampled rows in sequences that are `depth` tokens long."""

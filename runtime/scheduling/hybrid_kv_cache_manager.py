@@ -7,13 +7,13 @@ its end and at intervals, where prompts are seen to diverge, and where a sequenc
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from infc.artifact.schema.caches import CacheKind
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.runtime.cache.tiers import MAX_COPIES, TieredCache
-from infc.runtime.scheduling.kv_cache_manager import KVCacheManager, reusable_pages
+from infc.runtime.scheduling.kv_cache_manager import KVCacheManager, Lookup, reusable_pages
 from infc.runtime.scheduling.sequence import ScheduledChunk, Sequence, StateSlots
 
 _MIN_INTERVAL, _MAX_INTERVALS = 2048 // PAGE_TOKENS, 8
@@ -48,20 +48,16 @@ class _HybridState:
 
 
 class HybridKVCacheManager(KVCacheManager):
-    def __init__(self, caches: dict[CacheKind, TieredCache], max_batch: int, lookback_pages: int) -> None:
-        self.window, self.states, self.lookback_pages = (
-            caches.get("window"),
-            caches.get("state"),
-            lookback_pages,
-        )
+    def __init__(self, caches: dict[CacheKind, TieredCache], max_batch: int, lookback: int) -> None:
+        """`lookback` is how many earlier pages the window reaches."""
+        self.window, self.states, self.lookback = caches.get("window"), caches.get("state"), lookback
         # A sequence keeps its state, and that of its last page's end.
         super().__init__(caches, min(max_batch, self.states.pool.size // 2) if self.states else max_batch)
         self.held: dict[Sequence, _HybridState] = {}
 
     def _has_room(self, candidate: Sequence) -> bool:
         shares = (
-            min(pages_for(len(each.tokens)) + 1, self.lookback_pages + 2)
-            for each in (*self.running, candidate)
+            min(pages_for(len(each.tokens)) + 1, self.lookback + 2) for each in (*self.running, candidate)
         )
         return not (self.window and self.running) or sum(shares) <= self.window.pool.size
 
@@ -100,20 +96,15 @@ class HybridKVCacheManager(KVCacheManager):
             if held.in_lookup and not held.leader and not self._fetch(sequence):
                 # Steps in flight give back what they have borrowed.
                 held.fetch_retries += 1
-                if held.fetch_retries < _MAX_FETCH_RETRIES and any(
-                    each.steps_in_flight for each in self.running
-                ):
+                if held.fetch_retries < _MAX_FETCH_RETRIES and self._has_steps_in_flight():
                     continue
                 self._claim(sequence, lambda cache, key: key in cache.pool.by_key)
         return list(filter(self.needs_computing, prompts))
 
     def _attach(self, sequence: Sequence) -> None:
         held = self.held[sequence]
-        if (
-            held.leader
-            and held.leader[0].running
-            and held.leader[0].num_computed < held.leader[1] * PAGE_TOKENS
-        ):
+        leader, point = held.leader or (None, 0)
+        if leader and leader.running and leader.num_computed < point * PAGE_TOKENS:
             return
         held.leader = None
         self._claim(sequence, TieredCache.holds)
@@ -122,24 +113,17 @@ class HybridKVCacheManager(KVCacheManager):
         if self.states:
             yield self.states, point - 1
         if self.window:
-            yield from ((self.window, index) for index in range(max(0, point - self.lookback_pages), point))
+            yield from ((self.window, index) for index in range(max(0, point - self.lookback), point))
 
     def _needs(self, sequence: Sequence, point: int) -> list[_Need]:
         pages = range(sequence.num_scheduled // PAGE_TOKENS, point)
         return [*((self.cache, index) for index in pages), *self.checkpoint_needs(point)] if pages else []
 
-    def _claim(self, sequence: Sequence, has: Callable[[TieredCache, bytes], bool]) -> None:
+    def _claim(self, sequence: Sequence, has: Lookup) -> None:
         """Hold what the devices have of the furthest checkpoint, and move there if that is all of it."""
         held, keys = self.held[sequence], sequence.keys
-        start = end = sequence.num_scheduled // PAGE_TOKENS
-        while end < reusable_pages(sequence) and has(self.cache, keys[end]):
-            end += 1
-        points = (
-            point
-            for point in range(end, start, -1)
-            if all(has(cache, keys[at]) for cache, at in self.checkpoint_needs(point))
-        )
-        held.goal = next(points, 0)
+        start = sequence.num_scheduled // PAGE_TOKENS
+        end, held.goal = self.find_checkpoint(keys, start, reusable_pages(sequence), has)
         needs = self._needs(sequence, held.goal)
         for cache, index in needs:
             if (cache, index) not in held.claimed and keys[index] in cache.pool.by_key:
@@ -168,10 +152,8 @@ class HybridKVCacheManager(KVCacheManager):
             self._free(sequence, held.skipped + len(held.window), list(held.states))
             self._skip(sequence, found[self.cache])
             if self.window:
-                held.skipped, held.window = (
-                    max(0, held.goal - self.lookback_pages),
-                    array("i", found[self.window]),
-                )
+                held.skipped = max(0, held.goal - self.lookback)
+                held.window = array("i", found[self.window])
             if self.states:
                 [held.states[sequence.num_computed]] = found[self.states]
         self._end_lookup(sequence)
@@ -186,19 +168,19 @@ class HybridKVCacheManager(KVCacheManager):
 
     # Allocating.
 
-    def without_room(self, decoders: list[Sequence]) -> list[Sequence]:
+    def without_room(self, decodes: list[Sequence]) -> list[Sequence]:
         def lacks(sequence: Sequence) -> bool:
             held, page = self.held[sequence], sequence.num_scheduled // PAGE_TOKENS
             no_window = self.window and held.skipped + len(held.window) == page
             return bool(len(sequence.pages) == page or no_window or (self.states and not held.spare))
 
-        return [each for each in decoders if each.num_scheduled % PAGE_TOKENS == 0 and lacks(each)]
+        return [each for each in decodes if each.num_scheduled % PAGE_TOKENS == 0 and lacks(each)]
 
     def allocate(self, sequence: Sequence, tokens: int, preempting: bool = True) -> int:
         held, tokens = self.held[sequence], super().allocate(sequence, tokens, preempting)
         while self.window and (room := (held.skipped + len(held.window)) * PAGE_TOKENS) < tokens:
             # A long chunk borrows pages for a step, but not those that the others will need.
-            is_own = len(held.window) < self.lookback_pages + 2
+            is_own = len(held.window) < self.lookback + 2
             may_take = is_own or self.window.pool.available > len(self.running)
             if not (may_take and self._make_room(self.window, sequence, preempting and is_own)):
                 tokens = room
@@ -214,9 +196,8 @@ class HybridKVCacheManager(KVCacheManager):
             if not self._make_room(states, sequence, preempting):
                 return start
             held.spare.append(states.take())
-        for needed, count in enumerate(
-            held.checkpoints_inside(start, min(tokens, len(sequence.tokens))), own + 1
-        ):
+        inside = held.checkpoints_inside(start, min(tokens, len(sequence.tokens)))
+        for needed, count in enumerate(inside, own + 1):
             if len(held.spare) < needed:
                 if not states.pool.available:
                     return count
@@ -235,13 +216,12 @@ class HybridKVCacheManager(KVCacheManager):
 
     def _make_room(self, cache: TieredCache, sequence: Sequence, preempting: bool) -> bool:
         while not cache.pool.available:
-            if (
-                not preempting
-                or any(each.steps_in_flight for each in self.running)
-                or not self._preempt_for(sequence, cache)
-            ):
+            if not preempting or self._has_steps_in_flight() or not self._preempt_for(sequence, cache):
                 return False
         return True
+
+    def _has_steps_in_flight(self) -> bool:
+        return any(each.steps_in_flight for each in self.running)
 
     # Steps.
 
@@ -254,9 +234,8 @@ class HybridKVCacheManager(KVCacheManager):
             saves.append((end, held.states.pop(start) if start % PAGE_TOKENS else held.spare.pop()))
             saves += [(end + count, held.spare.pop()) for count in range(1, len(draft.tokens) + 1)]
             held.states.update(saves)
-        return super().mark_scheduled(
-            chunk._replace(slots=StateSlots((held.skipped, held.window[:]), source, saves))
-        )
+        slots = StateSlots((held.skipped, held.window[:]), source, saves)
+        return super().mark_scheduled(chunk._replace(slots=slots))
 
     def _complete_slots(self, chunk: ScheduledChunk) -> None:
         sequence, held, computed = chunk.sequence, self.held[chunk.sequence], chunk.sequence.num_computed
@@ -269,23 +248,18 @@ class HybridKVCacheManager(KVCacheManager):
         unwanted = [
             count for count in held.states if count not in kept and (count < computed or chunk.draft.tokens)
         ]
-        self._free(sequence, computed // PAGE_TOKENS - self.lookback_pages, unwanted)
+        self._free(sequence, computed // PAGE_TOKENS - self.lookback, unwanted)
 
     def _last_point(self, sequence: Sequence) -> int:
         if not self.states:
             return sequence.num_computed // PAGE_TOKENS
-        ends = (
-            count
-            for count in self.held[sequence].states
-            if count % PAGE_TOKENS == 0 and count <= sequence.num_computed
-        )
-        return max(ends, default=0) // PAGE_TOKENS
+        ends = (count for count in self.held[sequence].states if count % PAGE_TOKENS == 0)
+        return max((end for end in ends if end <= sequence.num_computed), default=0) // PAGE_TOKENS
 
     def _publish(self, sequence: Sequence, point: int) -> None:
         held = self.held[sequence]
-        for cache, index in (
-            self.checkpoint_needs(point) if 0 < point <= len(sequence.keys) and not sequence.invalid else ()
-        ):
+        is_valid = 0 < point <= len(sequence.keys) and not sequence.invalid
+        for cache, index in self.checkpoint_needs(point) if is_valid else ():
             if cache is self.window and index >= held.skipped:
                 cache.pool.publish(held.window[index - held.skipped], sequence.keys[index])
             elif cache is self.states and point * PAGE_TOKENS in held.states:

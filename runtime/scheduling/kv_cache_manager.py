@@ -1,7 +1,7 @@
 """Decides which sequences run, and which KV pages each of them holds."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, takewhile
 
 from infc.artifact.schema.caches import CacheKind
@@ -10,6 +10,9 @@ from infc.runtime.cache.keys import extend_keys
 from infc.runtime.cache.tiers import MAX_COPIES, TieredCache, TieredCacheGroup
 from infc.runtime.scheduling.fairness import next_in, queues_of, record_turn
 from infc.runtime.scheduling.sequence import ScheduledChunk, Sequence
+
+Lookup = Callable[[TieredCache, bytes], bool]
+"""Says whether a cache has a key."""
 
 
 class KVCacheManager:
@@ -60,9 +63,8 @@ class KVCacheManager:
             if (candidate := next_in(queue)) in self.stopping:
                 return
             hits = takewhile(self.pool.by_key.__contains__, candidate.keys[: reusable_pages(candidate)])
-            needed = pages_for(len(candidate.tokens)) - sum(
-                self.pool.by_key[key] in self.pool.holders for key in hits
-            )
+            shared = sum(self.pool.by_key[key] in self.pool.holders for key in hits)
+            needed = pages_for(len(candidate.tokens)) - shared
             fits = reserved + needed <= self.pool.available and self._has_room(candidate)
             if len(self.running) == self.max_batch or not fits:
                 if not self.stopping and (victim := self._victim_for(candidate)):
@@ -82,6 +84,16 @@ class KVCacheManager:
         """What else it takes to resume after that many pages: other caches, and the page whose key each needs."""
         return iter(())
 
+    def find_checkpoint(self, keys: list[bytes], start: int, limit: int, has: Lookup) -> tuple[int, int]:
+        """Where the run of cached pages from `start` ends, and the last point in it to resume at, or 0."""
+        end = next(
+            (index for index in range(start, limit) if not has(self.cache, keys[index])), max(start, limit)
+        )
+        for point in range(end, start, -1):
+            if all(has(cache, keys[index]) for cache, index in self.checkpoint_needs(point)):
+                return end, point
+        return end, 0
+
     def _has_room(self, candidate: Sequence) -> bool:
         """Whether it fits the other caches."""
         return True
@@ -90,22 +102,18 @@ class KVCacheManager:
         self._attach(sequence)
 
     def _victim_for(self, candidate: Sequence) -> Sequence | None:
-        """A sequence of a later priority, or of a tenant that would still have as many running as the newcomer's."""
+        """A sequence of a later priority, or of a tenant that would still have as many running as the candidate's."""
         if not self.running:
             return None
         victim, tenants = self._next_victim()
-        is_behind = (victim.priority, tenants[victim.tenant] - 1) > (
-            candidate.priority,
-            tenants[candidate.tenant],
-        )
-        return victim if is_behind else None
+        theirs = victim.priority, tenants[victim.tenant] - 1
+        return victim if theirs > (candidate.priority, tenants[candidate.tenant]) else None
 
     def _next_victim(self) -> tuple[Sequence, Counter[str | None]]:
         """The busiest tenant's latest sequence, within the last priority. It is first in rank only if it is alone."""
         tenants = Counter(sequence.tenant for sequence in self.running)
-        return max(
-            self.running, key=lambda each: (each.priority, tenants[each.tenant], each.arrival)
-        ), tenants
+        victim = max(self.running, key=lambda each: (each.priority, tenants[each.tenant], each.arrival))
+        return victim, tenants
 
     def skip_cached(self, prompts: list[Sequence]) -> list[Sequence]:
         """Move each prompt past its cached pages, and return those that have no more of them coming."""
@@ -123,9 +131,8 @@ class KVCacheManager:
         return sequence.keys[index] not in self._computing and sequence.keys[index] not in self.pool.by_key
 
     def _attach(self, sequence: Sequence) -> None:
-        keys = map(
-            sequence.keys.__getitem__, range(sequence.num_scheduled // PAGE_TOKENS, reusable_pages(sequence))
-        )
+        indexes = range(sequence.num_scheduled // PAGE_TOKENS, reusable_pages(sequence))
+        keys = map(sequence.keys.__getitem__, indexes)
         if found := list(map(self.cache.share, takewhile(self.pool.by_key.__contains__, keys))):
             self._skip(sequence, found)
 
@@ -147,9 +154,9 @@ class KVCacheManager:
         keys = sequence.keys[index : min(index + 2 * MAX_COPIES, reusable_pages(sequence))]
         return bool(keys) and self.cache.fetch(keys)
 
-    def without_room(self, decoders: list[Sequence]) -> list[Sequence]:
+    def without_room(self, decodes: list[Sequence]) -> list[Sequence]:
         """The sequences that have no room for their next token."""
-        return [each for each in decoders if each.num_scheduled == len(each.pages) * PAGE_TOKENS]
+        return [each for each in decodes if each.num_scheduled == len(each.pages) * PAGE_TOKENS]
 
     def allocate(self, sequence: Sequence, tokens: int, preempting: bool = True) -> int:
         """Take pages for that many tokens, and return how many there are now pages for."""
@@ -200,10 +207,8 @@ class KVCacheManager:
 
     def discard(self, chunk: ScheduledChunk) -> None:
         """Undo a chunk whose results are not used. Its sequence resumes from the pages of earlier steps."""
-        sequence = chunk.sequence
-        self._computing.difference_update(
-            sequence.keys[chunk.start // PAGE_TOKENS : chunk.end // PAGE_TOKENS]
-        )
+        sequence, start, end, *_ = chunk
+        self._computing.difference_update(sequence.keys[start // PAGE_TOKENS : end // PAGE_TOKENS])
         if sequence.running:
             self._preempt(sequence)
         self.leave_step(sequence)

@@ -104,7 +104,11 @@ class Scheduler:
         self._steps += 1
         # Streams are spread over the steps in flight, so that every stage has some.
         decodes = self._fit_decodes(decodes, -(-streams // self.limits.stages), output)
-        drafts = self._drafts(decodes, output, is_growing=streams < len(gaps))
+        # Each running sequence keeps its right to a sampled row.
+        drafts, rows = {}, min(output.rows_left - 1, MAX_SEQUENCES - len(manager.running))
+        if self._planner and decodes and rows > 0:
+            batch = DecodeBatch(decodes, output.shape, rows, self.limits.step_budget, streams < len(gaps))
+            drafts = self._planner.propose(batch)
         if after and drafts:
             return None
         self._add_decodes(decodes, drafts, output)
@@ -133,17 +137,6 @@ class Scheduler:
         output.shape = BatchShape(len(decodes), len(decodes), context)
         return decodes
 
-    def _drafts(
-        self, decodes: list[Sequence], output: SchedulerOutput, is_growing: bool
-    ) -> dict[Sequence, Draft]:
-        # Each running sequence keeps its right to a sampled row.
-        rows = min(output.rows_left - 1, MAX_SEQUENCES - len(self.kv_manager.running))
-        if not self._planner or not decodes or rows < 1:
-            return {}
-        return self._planner.propose(
-            DecodeBatch(decodes, output.shape, rows, self.limits.step_budget, is_growing)
-        )
-
     def _add_decodes(
         self, decodes: list[Sequence], drafts: dict[Sequence, Draft], output: SchedulerOutput
     ) -> None:
@@ -151,9 +144,8 @@ class Scheduler:
         for sequence in decodes:
             start, sequence.last_step = sequence.num_scheduled, self._steps
             draft = self._fit_draft(sequence, drafts[sequence], output) if sequence in drafts else NO_DRAFT
-            output.chunks.append(
-                chunk := mark_scheduled(ScheduledChunk(sequence, start, start + 1, True, draft))
-            )
+            chunk = mark_scheduled(ScheduledChunk(sequence, start, start + 1, True, draft))
+            output.chunks.append(chunk)
             if draft.proposer:
                 output.drafting.append(chunk)
 
@@ -224,6 +216,5 @@ class Scheduler:
         if sequence.wants_prompt_logits:
             spare = min(_MAX_PROMPT_LOGITS, MAX_SEQUENCES - len(self.kv_manager.running))
             limit = min(limit, 1 + max(0, spare - output.shape.samples + len(output.chunks)))
-        return min(
-            limit, max(minimum, self.costs.max_chunk(output.shape, sequence.num_scheduled, limit, budget))
-        )
+        affordable = self.costs.max_chunk(output.shape, sequence.num_scheduled, limit, budget)
+        return min(limit, max(minimum, affordable))

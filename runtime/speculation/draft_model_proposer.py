@@ -51,10 +51,8 @@ class DraftModelProposer:
     def offer(self, batch: DecodeBatch, min_chance: float | None) -> Offers:
         offers, lengths = {}, range(1, 1 + (_MAX_TOKENS if min_chance else _FORCED_TOKENS))
         for sequence in batch.sequences:
-            if (
-                max_draft_length(sequence) < 1
-                or len(sequence.tokens) + _MAX_TOKENS >= self._model.max_context
-            ):
+            is_near_end = len(sequence.tokens) + _MAX_TOKENS >= self._model.max_context
+            if is_near_end or max_draft_length(sequence) < 1:
                 continue
             self._skip_cached(sequence)
             [chance] = self._rates[sequence].chances
@@ -110,9 +108,8 @@ class DraftModelProposer:
         start, sequence.num_draft_computed = min(sequence.num_draft_computed, end - 1), end
         # Accepted drafts may have completed the page before.
         self._pool.with_draft.update(sequence.pages[max(0, start // PAGE_TOKENS - 1) : end // PAGE_TOKENS])
-        tokens = array(
-            "i", [token * (token < self._model.vocabulary) for token in sequence.tokens[start:end]]
-        )
+        vocabulary = self._model.vocabulary
+        tokens = array("i", [token * (token < vocabulary) for token in sequence.tokens[start:end]])
         return Chunk(tokens, start, sequence.pages, self._sampling(chunk, 0) if chunk.draft.tokens else None)
 
     def _decode(self, chunk: ScheduledChunk, done: int) -> Chunk:

@@ -33,9 +33,7 @@ class NgramProposer:
         offers, interval = {}, len(batch.sequences) // _SEARCHES_PER_STEP if min_chance else 0
         for sequence in batch.sequences:
             if not (matcher := self._matchers.get(sequence)):
-                matcher = self._matchers[sequence] = NgramMatcher(
-                    sequence.tokens, self._rate.for_one_request()
-                )
+                matcher = self._matchers[sequence] = NgramMatcher(sequence.tokens, self._rate)
             if not (interval and matcher.found_nothing_within(interval)):
                 matcher.update(self._histories.get(sequence.tenant), self._corpus)
                 limit = min(_MAX_TOKENS, max_draft_length(sequence))
@@ -77,7 +75,7 @@ class NgramMatcher:
     """
 
     def __init__(self, tokens: "array[int]", rate: AcceptanceRate) -> None:
-        self._tokens, self._own, self._rate = tokens, NgramIndex(tokens), rate
+        self._tokens, self._own, self._rate = tokens, NgramIndex(tokens), rate.for_one_request()
         self._text: Any = None
         self._seen = self._place = self._length = self._first_kind = 0
         self.predicted: list[int] = []

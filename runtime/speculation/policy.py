@@ -4,6 +4,7 @@ It looks for the least time per token, summed over the step's sequences. So a se
 slow many others by more than it saves.
 """
 
+import math
 from collections import Counter
 from itertools import zip_longest
 from typing import NamedTuple
@@ -44,9 +45,7 @@ class SpeculationPolicy:
 
         shape, count = batch.shape, len(batch.sequences)
         plain = self._costs.seconds(shape)
-        row_share = (
-            COST_MARGIN * (self._costs.seconds(shape, 1, shape.context / shape.rows) / plain - 1) * count
-        )
+        row_share = self._added_seconds(shape, plain, 1) / plain * count
         # A sequence's first draft token takes chance / (1 + chance) off its time per token, which is at most a half.
         if row_share >= 0.48:
             return {}
@@ -54,9 +53,8 @@ class SpeculationPolicy:
         for proposer in self._proposers:
             # A proposer serves the sequences for which it promises more than the ones before it.
             offers = proposer.offer(batch, min_chance)
-            if offers := {
-                each: own for each, own in offers.items() if sum(own[:2]) > best.gains.get(each, 0)
-            }:
+            offers = {each: own for each, own in offers.items() if sum(own[:2]) > best.gains.get(each, 0)}
+            if offers:
                 best = self._improve(best, proposer, offers, batch)
         return best.drafts
 
@@ -77,21 +75,19 @@ class SpeculationPolicy:
     ) -> DraftDecision:
         """Take as many of a proposer's offered tokens as give the least time per token, if that beats `best`."""
         sequences, cost = list(offers), proposer.cost(offers)
-        extensions, (fixed, per_token) = _extensions(offers, is_batched=bool(cost)), cost or (0, 0)
+        extensions, (fixed, per_token) = _extensions(offers, is_batched=bool(cost)), cost or (0.0, 0.0)
         drafts = {each: draft for each, draft in best.drafts.items() if each not in offers}
         gains = {each: gain for each, gain in best.gains.items() if each not in offers}
         rows = sum(len(draft.tokens) for draft in drafts.values())
         steps_per_token = len(batch.sequences) + sum(1 / (1 + gain) - 1 for gain in gains.values())
         lowest, taken = best.seconds_per_token * (_PAID_MUST_SAVE if cost else 1), 0
+        plain = self._costs.seconds(batch.shape)
+        fixed += plain + HOST_SECONDS + _HOST_SECONDS_PER_ROW * batch.shape.rows
         for count, tokens in enumerate(extensions, 1):
             rows += len(tokens)
             steps_per_token += sum([change for change, _ in tokens])
-            seconds = self._step_seconds(batch.shape, rows) + fixed + per_token * count
-            if (
-                rows > batch.max_rows
-                or (batch.budget and seconds > batch.budget)
-                or count > taken + _PATIENCE
-            ):
+            seconds = fixed + per_token * count + self._added_seconds(batch.shape, plain, rows)
+            if rows > batch.max_rows or seconds > (batch.budget or math.inf) or count > taken + _PATIENCE:
                 break
             if seconds * steps_per_token < lowest:
                 lowest, taken = seconds * steps_per_token, count
@@ -101,12 +97,9 @@ class SpeculationPolicy:
         gains |= {each: sum(offers[each][:length]) for each, length in lengths.items()}
         return DraftDecision(lowest, drafts | proposer.propose(lengths, batch), gains)
 
-    def _step_seconds(self, shape: BatchShape, drafts: int) -> float:
-        plain, more = (
-            self._costs.seconds(shape),
-            self._costs.seconds(shape, drafts, shape.context / shape.rows),
-        )
-        return plain + COST_MARGIN * (more - plain) + HOST_SECONDS + _HOST_SECONDS_PER_ROW * shape.rows
+    def _added_seconds(self, shape: BatchShape, plain: float, drafts: int) -> float:
+        """A cautious estimate of what that many draft tokens add to a step that takes `plain` seconds."""
+        return COST_MARGIN * (self._costs.seconds(shape, drafts, shape.context / shape.rows) - plain)
 
 
 def _extensions(offers: Offers, is_batched: bool) -> list[list[_Token]]:

@@ -8,6 +8,7 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
+from infc.compiler.frontend.torch.builder import IRBuilder
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import infc

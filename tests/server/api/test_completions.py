@@ -205,7 +205,7 @@ def test_when_a_client_leaves_its_work_stops_and_its_pages_return(whole_artifact
         left = threading.Event()
         engine.client.executor.stages[0].device.put(lambda: left.wait(60))
         asking = asyncio.create_task(post({"prompt": [1] * 900, "stream": stream}))
-        await until(lambda: engine.client.stats.steps)
+        await until(lambda: engine.client.stats.totals.steps)
         asking.cancel()
         await until(lambda: not engine.client.input_queue.empty())
         left.set()
