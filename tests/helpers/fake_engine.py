@@ -23,7 +23,7 @@ from infc.targets.pools import lookback_pages
 
 
 def true_seconds(shape):
-    """Unlike the model's first guess, in every term."""
+    """Unlike the cost model's prior, in every term."""
     return (
         0.02
         + 0.0004 * shape.rows
@@ -67,7 +67,7 @@ class FakePool:
     """A pool's memory in every tier. It is the page copier and the disk of its `tiers`."""
 
     def __init__(self, engine, kind, size, slots, files):
-        self.engine, self.slots, self.most_files = engine, slots, files
+        self.engine, self.slots, self.max_files = engine, slots, files
         self.device, self.ram, self.files, self.last_copy = {}, {}, {}, []
         self.tiers = TieredCache(kind, size, self, self if files else None, None, wake=lambda: None)
 
@@ -106,7 +106,7 @@ class FakePool:
                 self.files[key] = self.ram[slot].copy()
             return True
 
-        if len(self.files) == self.most_files:
+        if len(self.files) == self.max_files:
             self.remove(next(iter(self.files)))
         self.files[key] = None
         return self.on_disk(run)
@@ -211,7 +211,7 @@ class FakeEngine:
                 drafts[sequence] = Draft(drafted)
         return drafts
 
-    # As the engine's thread.
+    # As the engine core.
 
     def queue(self, action, after):
         self.loose.append(task := Task(action, list(after)))

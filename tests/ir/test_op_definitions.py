@@ -8,7 +8,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from infc.compiler.frontend.torch.builder import IRBuilder
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import infc

@@ -55,7 +55,7 @@ def test_split_prefill_gives_the_answers_of_one_engine(decode, prefill, request)
         assert sum(rows) == 12 + 1 + 20 + 3 * 7
         assert [each.usage.cached_tokens for each in completions] == [0, 0, 0]
         assert engine.statistics().page_hits["prefill"] == 18 + 6
-        # The prefill worker reads one token past the last page that it hands over.
+        # The prefill worker computes one token past the last page that it hands over.
         assert engine.statistics().computed_prompt_tokens == (18 * 16 + 1) + (6 * 16 + 1) + 12 + 1 + 20
         assert not worker(engine, 0)._importer._receiver.held
 
@@ -84,16 +84,16 @@ def test_only_the_new_part_of_a_conversation_travels_and_drafts_still_work(stage
 @pytest.mark.parametrize("accident", ["fault", "damage", "no room"])
 def test_what_does_not_arrive_is_computed_by_the_replica(whole_artifact, accident):
     with split(whole_artifact) as engine:
-        reader = worker(engine, 1)
+        prefiller = worker(engine, 1)
         if accident == "fault":
-            reader.core.executor.stages[0].device.fault = DeviceError("the card fell off the bus")
+            prefiller.core.executor.stages[0].device.fault = DeviceError("the card fell off the bus")
         elif accident == "damage":
 
-            def damaged(*asked, export=reader.export):
+            def damaged(*asked, export=prefiller.export):
                 (files := export(*asked))[5, -1] ^= 1
                 return files
 
-            reader.export = damaged
+            prefiller.export = damaged
         else:
             worker(engine, 0)._importer._receiver.capacity = 5 * engine.statistics().stages[0].page_bytes
         assert answers([engine.generate(**LONG[0])]) == answers(alone(whole_artifact, LONG[:1]))
@@ -109,10 +109,10 @@ def test_short_and_cached_prompts_pass_long_ones_and_cancelled_ones_leave_nothin
         engine.generate(**LONG[1])
         worker(engine, 1).core.executor.stages[0].device.put((freed := threading.Event()).wait)
         try:
-            jobs = [support.submit(engine, LONG[0] | {"tenant": str(n)})[0] for n in range(6)]
+            states = [support.submit(engine, LONG[0] | {"tenant": str(n)})[0] for n in range(6)]
             assert [engine.generate(**fields).usage.cached_tokens for fields in LONG[1:]] == [96, 0]
-            for job in jobs:
-                engine.client.abort(job)
+            for state in states:
+                engine.client.abort(state)
             importer = worker(engine, 0)._importer
             wait_until(lambda: not (importer._waiting or importer._running))
             wait_until(lambda: not (worker(engine, 0)._submitted or worker(engine, 0)._preparing))
@@ -120,7 +120,7 @@ def test_short_and_cached_prompts_pass_long_ones_and_cancelled_ones_leave_nothin
             freed.set()
         wait_until(lambda: not workers(engine)["prefill-1"].statistics.running)
         assert workers(engine)["prefill-1"].statistics.prompt_tokens == 97
-        assert all(job.first_step_time for job in jobs)
+        assert all(state.first_step_time for state in states)
         assert (worker(engine, 0)._importer._receiver.held, engine.statistics().prompt_tokens) == (
             {},
             2 * 97 + 20,
@@ -138,7 +138,7 @@ def test_a_prefill_worker_whose_copy_sticks_is_replaced(whole_artifact, monkeypa
             freed.set()
 
 
-def test_a_prefill_worker_with_less_memory_reads_what_it_can(once, deep_checkpoint, whole_artifact):
+def test_a_prefill_worker_with_less_memory_prefills_what_it_can(once, deep_checkpoint, whole_artifact):
     short = once(
         "short", lambda folder: support.compile_for_here(deep_checkpoint, "cpu", folder, max_context=128)
     )
@@ -188,7 +188,7 @@ def test_a_page_means_the_same_on_a_card_and_on_the_cpu(format):
 
 
 @pytest.mark.slow
-def test_cards_and_the_cpu_read_for_each_other(cards_artifact, shared, tmp_path, monkeypatch):
+def test_cards_and_the_cpu_prefill_for_each_other(cards_artifact, shared, tmp_path, monkeypatch):
     """The two round differently, so a mixed answer can only be about as near to each as they are to each other."""
     on_cpu = infc.compile(
         shared / "toy-model", "cpu", tmp_path / "cpu", quant="q5_k", kv="fp8", weights="random"
@@ -213,18 +213,18 @@ def test_cards_and_the_cpu_read_for_each_other(cards_artifact, shared, tmp_path,
 
 
 def test_a_tenants_long_prompts_do_not_keep_anothers_from_the_prefill_worker(whole_artifact, monkeypatch):
-    turns, read = threading.Semaphore(0), []
+    turns, prefilled = threading.Semaphore(0), []
 
     def fetch(importer, task, received):
-        read.append(task.state.request.tenant)
+        prefilled.append(task.state.request.tenant)
         assert turns.acquire(timeout=60)
 
     monkeypatch.setattr(KVImporter, "_fetch", fetch)
     with split(whole_artifact) as engine:
         for tenant in "aaaaaaab":
             support.submit(engine, LONG[0] | {"tenant": tenant})
-        wait_until(lambda: (len(read), len(worker(engine, 0)._importer._waiting)) == (4, 4))
+        wait_until(lambda: (len(prefilled), len(worker(engine, 0)._importer._waiting)) == (4, 4))
         turns.release()
-        wait_until(lambda: len(read) == 5)
+        wait_until(lambda: len(prefilled) == 5)
         turns.release(8)
-    assert "b" in read[:5]
+    assert "b" in prefilled[:5]

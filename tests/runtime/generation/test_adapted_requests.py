@@ -45,8 +45,8 @@ def artifact(once, checkpoint, tuned):
 
 
 def test_two_adapters_and_the_base_match_peft_in_one_ragged_batch(artifact, llama, tuned):
-    with closing(load_executor(Artifact(artifact), max_batch=3)) as pipeline:
-        assert_matches(pipeline, (llama, *tuned.values()), (34, 70, 24), 23)
+    with closing(load_executor(Artifact(artifact), max_batch=3)) as executor:
+        assert_matches(executor, (llama, *tuned.values()), (34, 70, 24), 23)
 
 
 def test_answers_are_equal_alone_and_mixed_and_the_bases_are_those_without_adapters(artifact, cpu_artifact):

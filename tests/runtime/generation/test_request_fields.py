@@ -91,9 +91,9 @@ def test_a_prompt_is_scored_once_for_all_its_choices(engine, monkeypatch):
     prompt, score, rows = support.sequences(100)[0].tolist(), ChoiceState.add_prompt_logprobs, []
     fields = {"prompt_logprobs": True, "max_tokens": 3, "temperature": 1, "seed": 1, "n": 8}
 
-    def counted(generation, first, logits):
+    def counted(choice, start, logits):
         rows.extend(logits := list(logits))
-        score(generation, first, logits)
+        score(choice, start, logits)
 
     alone = engine.generate(prompt, **fields | {"n": 1})
     monkeypatch.setattr(ChoiceState, "add_prompt_logprobs", counted)
@@ -110,8 +110,8 @@ def test_a_prompt_is_cut_only_when_that_is_asked_for(engine):
     for side, kept in ("left", long[-12:]), ("right", long[:12]):
         cut = engine.generate(long, truncate_prompt_tokens=12, truncation_side=side, max_tokens=4)
         assert cut.token_ids == engine.generate(kept, max_tokens=4).token_ids
-    job = engine.prepare(long, {"truncate_prompt_tokens": -1, "max_tokens": 24}, streamed=False)
-    assert job.prompt.tokens == long[-1000:]
+    state = engine.prepare(long, {"truncate_prompt_tokens": -1, "max_tokens": 24}, streamed=False)
+    assert state.prompt.tokens == long[-1000:]
 
 
 def test_a_long_prompt_names_the_option_that_would_help(engine, staged_artifact):

@@ -46,15 +46,15 @@ ENGINE = st.fixed_dictionaries(
 @given(ENGINE, st.lists(REQUEST, min_size=4, max_size=16))
 def test_every_request_ends_on_the_right_pages_with_no_leak_second_writer_or_passed_cap(options, requests):
     engine, sequences = FakeEngine(**options), {}
-    for turn in range(165):
+    for step in range(165):
         for number, request in enumerate(requests):
-            if request["arrival"] == turn:
+            if request["arrival"] == step:
                 prompt = [request["theme"]] * request["shared"] + [10 + number] * request["own"]
                 sequences[number] = engine.add(
                     prompt, request["new"], request["tenant"], request["priority"], (request["shared"],)
                 )
                 sequences[number].num_adjusted = request["adjusted"]
-            if request["arrival"] + request["lifetime"] == turn and sequences[number] in engine.open:
+            if request["arrival"] + request["lifetime"] == step and sequences[number] in engine.open:
                 if request["fate"] == "cancelled":
                     engine.leave(sequences[number])
                 elif request["fate"] == "invalid":
@@ -205,9 +205,9 @@ def test_streams_go_on_while_pages_come_back_from_disk():
 
 def test_the_cost_model_learns_the_truth_and_shrugs_off_a_stall():
     costs = CostModel(0.005, 0.1, 1e-6, 8)
-    loads = [BatchShape().plus(depth, count) for depth in (10, 3000, 30_000) for count in (1, 4, 30, 500)]
-    for turn in range(6):
-        for number, load in enumerate(loads):
-            costs.observe(load, true_seconds(load) * (50 if turn == 0 and number % 5 == 0 else 1))
-    for load in BatchShape().plus(12_000, 100), BatchShape(16, 16, 5000):
-        assert costs.seconds(load) == pytest.approx(true_seconds(load), rel=0.1)
+    shapes = [BatchShape().plus(depth, count) for depth in (10, 3000, 30_000) for count in (1, 4, 30, 500)]
+    for step in range(6):
+        for number, shape in enumerate(shapes):
+            costs.observe(shape, true_seconds(shape) * (50 if step == 0 and number % 5 == 0 else 1))
+    for shape in BatchShape().plus(12_000, 100), BatchShape(16, 16, 5000):
+        assert costs.seconds(shape) == pytest.approx(true_seconds(shape), rel=0.1)

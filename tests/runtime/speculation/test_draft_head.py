@@ -13,7 +13,7 @@ from support import MIXED, alone, answers, together, total
 
 
 def reference_drafts(model, head, known, count):
-    """Each token is read with the hidden state before it, and each guess with the head's own."""
+    """Each token is read with the hidden state before it, and each draft token with the head's own."""
     tokens = torch.tensor([known])
     with torch.no_grad():
         hidden = model.model(tokens[:, :-1]).last_hidden_state
@@ -62,13 +62,13 @@ def test_its_drafts_are_accepted_and_change_no_answer(hybrid_artifact):
 
 
 def test_it_runs_beside_the_last_stage_and_shares_its_head(hybrid_artifact):
-    pipeline = load_executor(Artifact(hybrid_artifact), max_batch=1, with_draft=True)
-    last, [draft] = pipeline.stages[-1], pipeline.draft.stages
+    executor = load_executor(Artifact(hybrid_artifact), max_batch=1, with_draft=True)
+    last, [draft] = executor.stages[-1], executor.draft.stages
     assert draft.device is last.device
     assert all(
         draft.addresses[name] == last.addresses[name] for name in ("weight:lm_head.weight", "cache:hidden")
     )
-    pipeline.close()
+    executor.close()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5"])
