@@ -22,8 +22,9 @@ from infc.weights.random_weights import random_weight
 from infc.weights.weight_packer import pack_weights, packed_entries
 
 
-def load_weight(artifact: Artifact, name: str, program: str = "model") -> PackedMatrix | np.ndarray:
-    """A packed matrix, or a table of floats."""
+def load_weight(artifact: Artifact, name: str, program: str | None = None) -> PackedMatrix | np.ndarray:
+    """A packed matrix or a table of floats, by default of the main program."""
+    program = program or artifact.manifest.main_name
     weight = artifact.manifest.programs[program].weights[name]
     if (file := open_weight_file(artifact, name, program)) is None:
         return (artifact.random_weight or random_weight)(name, weight.format, weight.shape)
@@ -32,7 +33,7 @@ def load_weight(artifact: Artifact, name: str, program: str = "model") -> Packed
     return PackedMatrix(FORMATS[weight.format], weight.shape[0], weight.shape[1], file.tensor(name))
 
 
-def open_weight_file(artifact: Artifact, name: str, program: str = "model") -> WeightFile | None:
+def open_weight_file(artifact: Artifact, name: str, program: str) -> WeightFile | None:
     """The file that holds a weight, or None for a random one."""
     if (file := artifact.manifest.programs[program].weights[name].file) is None:
         return None
@@ -70,7 +71,7 @@ def check_sources(artifact: Artifact, program: str, store: BuildCache, progress:
             find_checkpoint_file(link, name, artifact.weights_from, store, progress)
     except InfcError:
         # The paths may be for the model alone.
-        if program == "model" or not link.hub:
+        if program == artifact.manifest.main_name or not link.hub:
             raise
         return []
     return artifact.weights_from

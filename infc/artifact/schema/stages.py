@@ -1,4 +1,4 @@
-"""Split from manifest.py: say what this holds."""
+"""Which device runs each run of layers, and how that was chosen."""
 
 from typing import Any, Literal
 

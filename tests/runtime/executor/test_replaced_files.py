@@ -279,7 +279,7 @@ def test_a_card_never_keeps_what_it_read_of_a_file_in_mid_write(
                 write_in_place(source.path_of(LAYER), right)
         return data
 
-    weight = StoredWeight(LAYER, wanted.nbytes, read, lambda: open_weight_file(source, name))
+    weight = StoredWeight(LAYER, wanted.nbytes, read, lambda: open_weight_file(source, name, "model"))
     driver = SimulatedDriver.for_artifacts([cards := Artifact(cards_artifact)])
     refusal = nullcontext() if mended else pytest.raises(DamagedArtifact, match=r"hash of .* does not match")
     with closing(CudaDevice(driver, driver.cards()[0], cards, "rtx3090")) as card, refusal:
