@@ -17,7 +17,7 @@ from harness.model_shapes import SHAPES
 from harness.models import work_folder
 from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
-from infc.targets.offload import ram_bytes
+from infc.targets.memory import ram_bytes
 from infc.utils.sizes import format_size
 
 BUILDS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -118,6 +118,22 @@ class MemoryModel:
             self._pools,
         )
 
+    def experts_to_move(self, layers: tuple[int, int], budget: float, tokens: int) -> tuple[int, ...]:
+        """The fewest layers, from the first on, whose experts must stay in RAM for these tokens to fit, or else all."""
+        movable = tuple(index for index in layers_with_experts(self._model) if index in range(*layers))
+        choices = (movable[:count] for count in range(len(movable)))
+        return next((moved for moved in choices if self.of(*layers, moved).total(tokens) <= budget), movable)
+
+
+def layers_with_experts(program: Program) -> tuple[int, ...]:
+    return tuple(index for index, layer in enumerate(program.layers) if layer.experts)
+
+
+def ram_bytes(program: Program, layers: Sequence[int]) -> int:
+    """The weights of these layers' experts."""
+    blocks = tuple(program.layers[index].split_experts()[1] for index in layers)
+    return sum(program.weights[name].bytes for name in argument_names(blocks, "weight"))
+
 
 def has_draft(model: Program, draft: Program | None, layers: tuple[int, int]) -> bool:
     """Whether the draft runs with these layers. A draft model goes with the first, and a built-in one with the last."""

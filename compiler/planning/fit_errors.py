@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from infc.artifact.schema.program import find_draft
 from infc.compiler.planning.memory import MIN_KV_TOKENS, PlacementProblem
 from infc.formats.kv_cache import PAGE_TOKENS
-from infc.targets.memory import has_draft
-from infc.targets.offload import layers_with_experts
+from infc.targets.memory import has_draft, layers_with_experts
 from infc.targets.placement import SplitPlanner
 from infc.utils.sizes import format_size
 

@@ -11,8 +11,7 @@ from infc.compiler.planning.fit_errors import advice, shortfall
 from infc.compiler.planning.memory import PlacementProblem
 from infc.errors import InfcError
 from infc.targets.catalog import TargetDevice
-from infc.targets.memory import reserve
-from infc.targets.offload import experts_in_ram, layers_with_experts, ram_bytes
+from infc.targets.memory import layers_with_experts, ram_bytes, reserve
 from infc.targets.placement import DEFAULT_KV_TOKENS, LayerSplit, PreviousPlan
 from infc.utils.sizes import format_size
 
@@ -120,7 +119,7 @@ def _offload(
         stages = zip(split, whole.budgets, strict=True)
         return sum(
             (
-                experts_in_ram(program, whole.memory_model(room.target.traits), own, room.bytes, tokens)
+                whole.memory_model(room.target.traits).experts_to_move(own, room.bytes, tokens)
                 for own, room in stages
             ),
             (),

@@ -11,8 +11,7 @@ from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
 from infc.runtime.loading.sizing import host_pool
 from infc.targets.catalog import TargetDevice, targets_of
-from infc.targets.memory import MemoryModel
-from infc.targets.offload import ram_bytes
+from infc.targets.memory import MemoryModel, ram_bytes
 from infc.targets.pools import PoolSizer
 from infc.targets.speed import SpeedModel, StageTime, tokens_per_second
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, cast, get_args
 
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.manifest import Manifest
@@ -21,25 +21,25 @@ DriverMaker = Callable[[Sequence[Artifact]], Driver]
 HOST_PLATFORM = CpuPlatform()
 """It runs every stage that has no card, since each artifact has kernels for it."""
 _ACCELERATORS: dict[str, Callable[[Callable[[], Driver] | None], Platform]] = {"cuda": CudaPlatform}
+"""By back end. Each takes a function that makes its driver, or None for the machine's own."""
 
 
 def parse_device(word: str) -> DeviceChoice:
     """The value of `--device`. Each is also the `--target` of a build for that device."""
-    if word not in ("auto", "cpu"):
+    if word not in get_args(DeviceChoice):
         raise InfcError(f'Unknown device {word!r}. Choose "auto" or "cpu".')
-    return "cpu" if word == "cpu" else "auto"
+    return cast(DeviceChoice, word)
 
 
 def platform_for(
     manifest: Manifest, device: str = "auto", make_driver: Callable[[], Driver] | None = None
 ) -> Platform:
     """The platform that an artifact asks for. It opens no driver until it is used."""
-    backends = [kernels.backend for kernels in manifest.kernels.values() if kernels.backend in _ACCELERATORS]
-    return (
-        _ACCELERATORS[backends[0]](make_driver)
-        if backends and parse_device(device) == "auto"
-        else HOST_PLATFORM
-    )
+    if parse_device(device) == "auto":
+        for kernels in manifest.kernels.values():
+            if kernels.backend in _ACCELERATORS:
+                return _ACCELERATORS[kernels.backend](make_driver)
+    return HOST_PLATFORM
 
 
 def select_platform(

@@ -22,11 +22,8 @@ class LocalStepHandle:
         self.in_flight, self.table = False, allocate(4 * executor.table_words).view(np.int32)
         self._tokens, self._logits = allocate(4 * MAX_SEQUENCES).view(np.int32), np.empty((0, 0), np.float32)
         # Single words are far quicker through these than through NumPy.
-        self._counts, self._input_tokens, self._output_tokens = (
-            self.table.data,
-            token_words(self.table),
-            self._tokens.data,
-        )
+        self._counts, self._input_tokens = self.table.data, token_words(self.table)
+        self._output_tokens = self._tokens.data
         rows = executor.step_tokens
         arrays = [
             [allocate(rows * value.row_bytes).view(np.float32).reshape(rows, -1) for value in values]
@@ -34,6 +31,7 @@ class LocalStepHandle:
         ]
         self._inputs, self._outputs = arrays[0], arrays[-1]
         self._events = [(stage.device.event(), stage.device.event()) for stage in stages]
+        # Each stage, with the arrays that it reads and writes, and the events around its work.
         self._stages = [
             (
                 stage,
@@ -94,7 +92,7 @@ class LocalStepHandle:
 
 
 class LocalExecutor:
-    """It owns the stages' devices, and closes them."""
+    """An `Executor` for loaded stages. It owns their devices, and closes them."""
 
     def __init__(
         self,
@@ -108,8 +106,9 @@ class LocalExecutor:
         self.pages, self.step_tokens = pools["pages"], min(stage.info.step_tokens for stage in stages)
         self.allocate_host = host_allocator(stage.device for stage in stages)
         # The model checks every drafted token, so the draft's files are watched with the model's steps.
-        self._watched = [] if self.program.task == "draft" else [*stages, *(draft.stages if draft else ())]
-        self.watcher = WeightFileWatcher(file for stage in self._watched for file in stage.mapped_files)
+        watched = [] if self.program.task == "draft" else [*stages, *(draft.stages if draft else ())]
+        self._ranks = [rank for stage in watched for rank in stage.ranks]
+        self.watcher = WeightFileWatcher(file for rank in self._ranks for file in rank.mapped_files)
         self._table_parts = bool(self.program.window), self.program.has_states
         self._handles: list[LocalStepHandle] = []
 
@@ -162,5 +161,6 @@ class LocalExecutor:
             device.drain()
         for device in reversed(devices):
             device.close()
-        for stage in self._watched:
-            stage.mapped_files.clear()
+        for rank in self._ranks:
+            rank.mapped_files.clear()
+            rank.host_buffers.clear()

@@ -1,14 +1,16 @@
 """One device's share of a stage: its step table, weights, buffers and caches."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.program import BufferSpec, KernelCall
+from infc.files.weight_files import WeightFile
 from infc.formats.weights import round_up
-from infc.runtime.devices.base import BoundCall, Device, Segment
+from infc.runtime.devices.base import BoundCall, Device, Segment, StoredWeight
 from infc.targets.traits import LARGE_PAGE
 
 
@@ -33,6 +35,17 @@ class Rank:
         self.host_buffers: dict[str, np.ndarray] = {}
         """The buffers that lie in host memory, which other devices copy from and to directly."""
         self.cache_groups: list[CacheGroup] = []
+        self.mapped_files: list[WeightFile | None] = []
+        """The files that its kernels read in every step."""
+
+    def load_weights(
+        self, weights: Mapping[str, StoredWeight], uploads: ExitStack, on_loaded: Callable[[int], None]
+    ) -> None:
+        """The weights have their addresses at once, and have arrived when `uploads` ends."""
+        if self.device.traits.shares_host_memory:
+            self.mapped_files += [weight.open() for weight in weights.values()]
+        addresses = uploads.enter_context(self.device.loading(list(weights.values()), on_loaded))
+        self.addresses.update(zip(weights, addresses, strict=True))
 
     def allocate_buffer(
         self, name: str, buffer: BufferSpec, allocate_host: Callable[[int], np.ndarray]

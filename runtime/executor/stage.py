@@ -11,7 +11,6 @@ from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.program import BoundaryValue
 from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import MAX_SEQUENCES
-from infc.files.weight_files import WeightFile
 from infc.formats.packing import PackedMatrix
 from infc.runtime.devices.base import Device, StoredWeight
 from infc.runtime.executor.actions import RunSegment, plan_actions
@@ -57,8 +56,6 @@ class Stage:
         self.info = StageInfo(
             self.device.name, self.device.traits, step_tokens, plan.layers, plan.experts_in_ram
         )
-        self.mapped_files: list[WeightFile | None] = []
-        """The files that its kernels read in every step."""
 
         (first, end), blocks = plan.layers, list(program.stage_blocks(*plan.layers))
         self.inputs = program.stage_inputs(first)
@@ -66,22 +63,18 @@ class Stage:
         head = [RunSegment(0, blocks.pop().calls)] if blocks[-1].kind == "head" else []
         numbered = enumerate(blocks, first - (blocks[0].kind == "embedding"))
         body = plan_actions((block, layer in plan.experts_in_ram) for layer, block in numbered)
-        self.calls = [
-            call
-            for action in (*body, *head)
-            if isinstance(action, RunSegment) and action.rank == 0
-            for call in action.calls
-        ]
+        segments = [action for action in (*body, *head) if isinstance(action, RunSegment)]
+        self.calls = [call for segment in segments if segment.rank == 0 for call in segment.calls]
         """All that the first device runs."""
         with ExitStack() as uploads:
             for index, rank in enumerate(self.ranks):
                 used = dict.fromkeys(name for action in (*body, *head) for name in action.arguments(index))
-                weights = [name for name in used if name.startswith("weight:") and name not in rank.addresses]
-                stored = [_stored_weight(artifact, program_name, name) for name in weights]
-                if rank.device.traits.shares_host_memory:
-                    self.mapped_files += [weight.open() for weight in stored]
-                addresses = uploads.enter_context(rank.device.loading(stored, on_loaded))
-                rank.addresses.update(zip(weights, addresses, strict=True))
+                weights = {
+                    name: _stored_weight(artifact, program_name, name)
+                    for name in used
+                    if name.startswith("weight:") and name not in rank.addresses
+                }
+                rank.load_weights(weights, uploads, on_loaded)
                 for name, buffer in program.buffers.items():
                     if "buffer:" + name in used:
                         rank.allocate_buffer(name, buffer, host_allocator(devices))
@@ -108,10 +101,8 @@ class Stage:
 
 def _stored_weight(artifact: Artifact, program_name: str, argument: str) -> StoredWeight:
     program, name = artifact.manifest.programs[program_name], argument.removeprefix("weight:")
-    weight, owner = (
-        program.weights[name],
-        artifact.manifest.main_name if argument in program.borrowed else program_name,
-    )
+    weight = program.weights[name]
+    owner = artifact.manifest.main_name if argument in program.borrowed else program_name
     open_file = partial(open_weight_file, artifact, name, owner)
     return StoredWeight(
         weight.file or name, weight.bytes, lambda: weight_data(load_weight(artifact, name, owner)), open_file

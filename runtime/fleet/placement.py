@@ -10,7 +10,7 @@ from infc.artifact.schema.stages import StagePlan
 from infc.errors import DeviceError
 from infc.host.processor import usable_cores, usable_memory
 from infc.runtime.devices.base import CardsMissing, PhysicalCard, Platform
-from infc.targets.offload import ram_bytes
+from infc.targets.memory import ram_bytes
 
 
 @dataclass(frozen=True)

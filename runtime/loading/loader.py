@@ -77,12 +77,9 @@ def _with_only(manifest: Manifest, name: str) -> Manifest:
     """The manifest as it would be if this were its one program."""
     if not (program := manifest.programs.get(name)):
         raise InfcError(f"The artifact has no program {name!r}. It has {', '.join(manifest.programs)}.")
-    cards = dict(
-        zip((stage.target for stage in manifest.program.stages), manifest.planning.cards, strict=True)
-    )
-    planning = manifest.planning.model_copy(
-        update={"cards": [cards[stage.target] for stage in program.stages]}
-    )
+    targets = [stage.target for stage in manifest.program.stages]
+    cards = [manifest.planning.cards[targets.index(stage.target)] for stage in program.stages]
+    planning = manifest.planning.model_copy(update={"cards": cards})
     return manifest.model_copy(update={"programs": {name: program}, "planning": planning})
 
 
@@ -103,17 +100,17 @@ def load_stages(
     host = cache(
         lambda: undo.enter_context(closing(HOST_PLATFORM.open(artifact, plans[0], {}, threads, False)))
     )
-    groups = [
-        [device, host()] if plan.experts_in_ram else [device]
-        for plan, device in zip(plans, devices, strict=True)
-    ]
+    groups = []
     for plan, device in zip(plans, devices, strict=True):
+        groups.append([device, host()] if plan.experts_in_ram else [device])
         if check:
             _check_first_load(artifact, plan.target, device, progress)
-    beside = next((index for index, plan in enumerate(plans) if has_draft(program, draft, plan.layers)), None)
+    draft_stage = next(
+        (index for index, plan in enumerate(plans) if has_draft(program, draft, plan.layers)), None
+    )
     done, total = 0, sum(program.weight_bytes(*plan.layers) for plan in plans)
     pack_linked_weights(artifact, name, progress)
-    if draft and beside is not None:
+    if draft and draft_stage is not None:
         pack_linked_weights(artifact, draft_name, progress)
         total += draft.weight_bytes(0, len(draft.layers))
 
@@ -125,10 +122,10 @@ def load_stages(
         Stage(artifact, name, plan, group, pools, words, on_loaded)
         for plan, group in zip(plans, groups, strict=True)
     ]
-    if not draft or beside is None:
+    if not draft or draft_stage is None:
         return LocalExecutor(stages, pools, words)
-    whole = plans[beside].model_copy(update={"layers": (0, len(draft.layers)), "experts_in_ram": ()})
-    stage = Stage(artifact, draft_name, whole, [devices[beside]], pools, words, on_loaded, stages[-1])
+    whole = plans[draft_stage].model_copy(update={"layers": (0, len(draft.layers)), "experts_in_ram": ()})
+    stage = Stage(artifact, draft_name, whole, [devices[draft_stage]], pools, words, on_loaded, stages[-1])
     on_loaded(total - done)
     return LocalExecutor(stages, pools, words, LocalExecutor([stage], pools, words))
 

@@ -16,7 +16,6 @@ from infc.host.processor import usable_memory
 from infc.runtime.devices.base import Device, DriverError
 from infc.targets.catalog import targets_of
 from infc.targets.memory import MemoryModel, StageMemory, has_draft, reserve
-from infc.targets.offload import experts_in_ram
 from infc.targets.placement import DeviceBudget, LayerRange, LayerSplit, SplitPlanner
 from infc.targets.pools import PoolSizer
 from infc.targets.traits import DeviceTraits
@@ -181,7 +180,7 @@ class LoadPlanner:
         if manifest.deterministic or not manifest.planning.hosts_experts:
             return planned
         tokens = int(_ACCEPTED_SHARE * min(wanted, manifest.planning.tokens, stage.kv_tokens or wanted))
-        needed = experts_in_ram(manifest.program, model, stage.layers, capacity.free_bytes, tokens)
+        needed = model.experts_to_move(stage.layers, capacity.free_bytes, tokens)
         if len(needed) <= len(planned):
             return planned
         _warn(

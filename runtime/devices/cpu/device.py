@@ -3,25 +3,26 @@
 import ctypes
 import mmap
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from ctypes import c_int, c_size_t, c_void_p
 from functools import partial
 
 import numpy as np
 
-from infc.artifact.libraries import load_library, usable_libraries
+from infc.artifact.libraries import PROBE_UNITS, load_library, usable_libraries
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import CpuLibrary
+from infc.artifact.step import TableHeader
 from infc.formats.arithmetic import Arithmetic
 from infc.formats.weights import round_up
-from infc.host.processor import usable_memory
-from infc.runtime.devices.base import BoundCall, PeakRates, StoredWeight
-from infc.runtime.devices.cpu.probes import measure_peak_rates
+from infc.host.processor import last_level_cache_bytes, usable_memory
+from infc.runtime.devices.base import BoundCall, PeakRates, StoredWeight, time_segment
 from infc.runtime.devices.cpu.queue import CpuQueue
 from infc.targets.traits import CPU_TRAITS
 
 _MAP_NORESERVE = 0x4000
 _MIN_HUGE_PAGE_BYTES = 32 << 20
+_PROBE_ROUNDS, _ARITHMETIC_TASKS = 5, 400
 
 
 class CpuDevice(CpuQueue):
@@ -50,7 +51,26 @@ class CpuDevice(CpuQueue):
         return ()
 
     def peak_rates(self) -> PeakRates:
-        return measure_peak_rates(self)
+        """The best of a few runs of the library's own probes, on all its threads."""
+        memory_tasks = min(8 * last_level_cache_bytes(), 1 << 30) // PROBE_UNITS + 1
+        data = np.full(memory_tasks * PROBE_UNITS // 4, 0.5, np.float32)
+        table = np.zeros(TableHeader.RECORDS, np.int32)
+        addresses = self.place(data), self.place(table)
+
+        def rate(probe: str, tasks: int) -> float:
+            table[TableHeader.TOKEN_COUNT] = tasks
+            with closing(self.segment(addresses[1], [BoundCall(probe, addresses[:1])])) as segment:
+                return tasks * PROBE_UNITS / min(time_segment(self, segment, 1, _PROBE_ROUNDS))
+
+        try:
+            rates = {
+                "int8": rate("probe_integers", _ARITHMETIC_TASKS),
+                "f32": rate("probe_floats", _ARITHMETIC_TASKS),
+            }
+            return PeakRates(rate("probe_memory", memory_tasks), rates)
+        finally:
+            for address in addresses:
+                self.free(address)
 
     def launch_names(self, kernel: str, rows: int) -> list[str]:
         return [kernel]

@@ -1,19 +1,53 @@
-"""The NVIDIA cards of one machine, as a platform."""
+"""The NVIDIA cards of one machine, as a platform. A stage gets a card by its properties, never by name or order."""
 
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.kernels import CudaKernels
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.stages import StagePlan
 from infc.errors import DeviceError
 from infc.runtime.devices.base import CardsMissing, PhysicalCard, Platform, StageCards
-from infc.runtime.devices.cuda import matching
 from infc.runtime.devices.cuda.device import CudaDevice, LaunchOptions
 from infc.runtime.devices.cuda.discovery import describe_cards, free_memory, open_driver
 from infc.runtime.devices.cuda.driver import Driver
-from infc.targets.catalog import TargetDevice
+from infc.targets.accelerator import Accelerator
+from infc.targets.catalog import TargetDevice, targets_of
+from infc.targets.cuda.card import Card
+from infc.targets.cuda.cubin import runs_on
+from infc.utils.sizes import GB
+
+_DRIVER_RELEASES = {12000: 525, 12080: 570, 13000: 580}
+
+
+def _cuda(version: int) -> str:
+    return f"CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _difference(planned: Accelerator | None, found: PhysicalCard) -> float:
+    """How far a card is from the one for which tiles and layers were chosen. Its architecture may run them anyway."""
+    if not isinstance(planned, Card):
+        return 0
+    bandwidth = found.bytes_per_second / 1e9 / planned.bandwidth_gb_per_second or 1
+    return abs(math.log(found.multiprocessors / planned.multiprocessors)) + abs(math.log(bandwidth))
+
+
+def _card_stages(manifest: Manifest) -> list[StagePlan]:
+    return [stage for stage in manifest.program.stages if stage.target in manifest.cards]
+
+
+def _check_driver(target: str, needed: int, card: PhysicalCard) -> None:
+    if needed > card.driver_version:
+        release = (
+            f", which is release {_DRIVER_RELEASES[needed]} or later" if needed in _DRIVER_RELEASES else ""
+        )
+        raise DeviceError(
+            f"The kernels for {target} need a driver for {_cuda(needed)}{release}, and {card.machine_name}'s "
+            f"is for {_cuda(card.driver_version)}. Upgrade the NVIDIA driver."
+        )
 
 
 class CudaPlatform(Platform):
@@ -46,12 +80,65 @@ class CudaPlatform(Platform):
         return {card: free_memory(self._driver, card) for card in cards if card not in taken}
 
     def choose_cards(self, manifest: Manifest, free: Mapping[PhysicalCard, int]) -> StageCards:
-        return matching.choose_cards(manifest, free)
+        """The best cards, given each one's free bytes. Of cards that are as good, those on the fewest machines."""
+        program, cards, stages = manifest.program, list(free), _card_stages(manifest)
+        planned = dict(zip(program.stages, targets_of(manifest), strict=True))
+        figures = {
+            card: (card.capability, card.multiprocessors, card.bytes_per_second, free[card] // GB)
+            for card in cards
+        }
+        machine_figures = {
+            machine: tuple(sorted(figures[card] for card in cards if card.machine == machine))
+            for machine in {card.machine for card in cards}
+        }
+
+        def suits(kernels: CudaKernels, card: PhysicalCard) -> bool:
+            shared = max(launch.shared_bytes for launch in kernels.launches)
+            return runs_on(kernels.capability, card.capability) and shared <= card.shared_bytes_per_block
+
+        def assignments(chosen: StageCards) -> Iterator[StageCards]:
+            if len(chosen) == len(stages):
+                yield chosen
+                return
+            stage, tried = stages[len(chosen)], set()
+            for card in cards:
+                sharers = [stage, *(other for other, its in chosen.items() if its is card)]
+                alone = len(sharers) == 1
+                # Free cards that are alike are interchangeable, which keeps a rack of them quick to search.
+                is_near = any(its.machine == card.machine for its in chosen.values())
+                kind = (
+                    (figures[card], card.machine if is_near else machine_figures[card.machine])
+                    if alone
+                    else card
+                )
+                capped = all(other.memory for other in sharers)
+                if kind not in tried and (alone or capped) and suits(manifest.cards[stage.target], card):
+                    tried.add(kind)
+                    yield from assignments({**chosen, stage: card})
+
+        def score(chosen: StageCards) -> tuple[float, ...]:
+            spare = [free[card] - program.weight_bytes(*stage.layers) for stage, card in chosen.items()]
+            exact = sum(
+                manifest.cards[stage.target].capability == card.capability for stage, card in chosen.items()
+            )
+            unlike = sum(_difference(planned[stage].card, card) for stage, card in chosen.items())
+            machines = len({card.machine for card in chosen.values()})
+            tightest = min(spare, default=0)
+            return tightest > 0, len(set(chosen.values())), exact, -machines, -round(unlike, 2), tightest
+
+        if (best := max(assignments({}), key=score, default=None)) is None:
+            listed = " and ".join(
+                f"{each.target} (sm_{manifest.cards[each.target].capability})" for each in stages
+            )
+            raise CardsMissing(f"a card for {'each of ' * (len(stages) > 1)}{listed}")
+        for stage, card in best.items():
+            _check_driver(stage.target, manifest.cards[stage.target].min_driver, card)
+        return best
 
     def local_cards(self, manifest: Manifest, ordinals: Collection[int] | None = None) -> StageCards:
         cards = [card for card in self._cards() if ordinals is None or card.ordinal in ordinals]
         # Asking for free memory opens a context, which is worth it only where some card will stay unused.
-        has_spare = len(cards) > len(matching.card_stages(manifest))
+        has_spare = len(cards) > len(_card_stages(manifest))
         free = {card: free_memory(self._driver, card) if has_spare else card.memory for card in cards}
         try:
             return self.choose_cards(manifest, free)

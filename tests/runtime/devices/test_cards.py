@@ -16,7 +16,7 @@ from infc.compiler import options
 from infc.errors import DeviceError
 from infc.runtime.checks.model import check_model
 from infc.runtime.devices.base import PhysicalCard
-from infc.runtime.devices.cuda import discovery, matching, upload
+from infc.runtime.devices.cuda import discovery, upload
 from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.devices.cuda.driver import CudaError
 from infc.runtime.devices.cuda.platform import CudaPlatform
@@ -111,7 +111,7 @@ def test_launches_overlap_with_one_carveout_where_card_driver_and_user_allow(
     artifact, monkeypatch, version, overlap, allows
 ):
     driver, flags, carveouts = SimulatedDriver([RTX3090, RTX5090], [artifact]), {86: [], 120: []}, {}
-    monkeypatch.setattr(matching, "_check_driver", lambda *_: None)
+    monkeypatch.setattr("infc.runtime.devices.cuda.platform._check_driver", lambda *_: None)
     monkeypatch.setattr(loader, "_check_first_load", lambda *_: None)
     monkeypatch.setattr(driver, "version", lambda: version)
     monkeypatch.setattr(driver, "prefer_carveout", carveouts.__setitem__)
@@ -178,11 +178,11 @@ def test_auto_takes_the_nearest_targets_and_leaves_out_a_display_card(monkeypatc
 
 
 def test_a_cubin_on_the_wrong_card_fails(artifact, monkeypatch):
-    def swapped(manifest, free, choose_cards=matching.choose_cards):
-        matched = choose_cards(manifest, free)
+    def swapped(self, manifest, free, choose_cards=CudaPlatform.choose_cards):
+        matched = choose_cards(self, manifest, free)
         return dict(zip(matched, reversed(matched.values()), strict=True))
 
-    monkeypatch.setattr(matching, "choose_cards", swapped)
+    monkeypatch.setattr(CudaPlatform, "choose_cards", swapped)
     with pytest.raises(CudaError, match=r"NO_BINARY_FOR_GPU.*sm_86.*sm_120"):
         loaded(artifact)
 
