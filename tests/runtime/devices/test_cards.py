@@ -94,10 +94,10 @@ def test_weights_arrive_whole_in_small_pieces_and_the_first_step_captures_no_gra
 
 
 def test_a_weight_that_cannot_be_read_ends_the_load_and_frees_the_cards(artifact, monkeypatch):
-    def fail(self, name, program):
+    def fail(artifact, name, program):
         raise infc.InfcError("The disk failed.")
 
-    monkeypatch.setattr(Artifact, "weight", fail)
+    monkeypatch.setattr("infc.runtime.executor.stage.load_weight", fail)
     driver = SimulatedDriver([RTX3090, RTX5090], [artifact])
     with pytest.raises(infc.InfcError, match="disk failed"):
         load_executor(artifact, driver=driver, max_batch=3, check=False)
@@ -220,7 +220,9 @@ def test_a_page_out_of_range_fails(artifact):
 def test_unsuitable_cards_are_refused_before_any_weight_is_read(
     artifact, monkeypatch, found, version, message
 ):
-    monkeypatch.setattr(Artifact, "weight", lambda self, name: pytest.fail("a weight was read"))
+    monkeypatch.setattr(
+        "infc.runtime.executor.stage.load_weight", lambda *_: pytest.fail("a weight was read")
+    )
     driver = SimulatedDriver(found, [artifact], version)
     with pytest.raises(DeviceError, match=message):
         infc.Engine(artifact.path, driver=driver)
