@@ -43,7 +43,7 @@ def attach_sampling(module: Module, options: PassOptions) -> Module:
                                             return %3, %2
     """
     *layers, head = module.functions
-    rewriter = Rewriter()
+    rewriter = Rewriter(head, {})
 
     def sampled(value: Value) -> Value:
         return rewriter.emit("gather", value, by="sampled") if value.type.axis == TOKENS else value

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 
 import numpy as np
 
@@ -21,15 +20,14 @@ def choose_formats(module: Module, options: PassOptions) -> Module:
     %1 = matmul(%0, %w)              =>   %d = dequantize(%w)
                                           %1 = matmul(%0, %d)
     """
-    constants, formats = dict(module.constants), weight_formats(module, options)
+    formats = weight_formats(module, options)
     tables: dict[str, Value] = {}
 
     def table(rewriter: Rewriter, places: np.ndarray) -> Value:
         """Equal orders share a table, so that the matmuls of one input stay together."""
         name = f"places.{hashlib.sha256(places.tobytes()).hexdigest()[:16]}"
         if name not in tables:
-            constants[name] = places.astype(np.float32)
-            tables[name] = rewriter.emit("weight", name=name, dtype="f32", shape=places.shape)
+            tables[name] = rewriter.new_weight(name, places.astype(np.float32))
         return tables[name]
 
     def pattern(rewriter: Rewriter, op: Op) -> Value | None:
@@ -41,7 +39,7 @@ def choose_formats(module: Module, options: PassOptions) -> Module:
         matrix = rewriter.emit("dequantize", packed, *([] if places is None else [table(rewriter, places)]))
         return rewriter.emit(op.kind, *op.operands[:-1], matrix, **op.attributes)
 
-    return replace(rewrite(module, pattern), constants=constants)
+    return rewrite(module, pattern)
 
 
 def packed_weights(module: Module) -> list[Op]:
@@ -57,10 +55,8 @@ def weight_formats(module: Module, options: PassOptions) -> dict[str, str]:
     Routers keep their file's format: they are small, and a rounding there picks another expert.
     """
     [model] = module.functions
-    producer, (usual, wide) = (
-        producers(model.ops),
-        QUANT_MIXES.get(options.quant or "", (options.quant, None)),
-    )
+    producer = producers(model.ops)
+    usual, wide = QUANT_MIXES.get(options.quant or "", (options.quant, None))
 
     def rows_read_by(ops: Iterable[Op]) -> set[tuple[str, int]]:
         return {_rows_of(weight) for op in ops if (weight := _packable_weight(op, producer))}

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from infc.ir.graph import TOKENS, Function, Module, Op, Value, make_group, producers
+from infc.ir.graph import TOKENS, Function, Op, Value, make_group, producers
 from infc.ir.ops.base import Trait, has_trait
-from infc.passes.options import PassOptions
-from infc.passes.rewrite import Rewriter, map_functions, rewrite
+from infc.passes.rewrite import Rewriter, function_pass, pattern_pass
 
 
-def fuse_attention(module: Module, options: PassOptions) -> Module:
+@pattern_pass
+def fuse_attention(rewriter: Rewriter, op: Op) -> Value | None:
     """Let attention read and decode the cache's pages itself.
 
     %1 = kv_gather(%keys)
@@ -16,28 +16,26 @@ def fuse_attention(module: Module, options: PassOptions) -> Module:
     ... and the same for %values
     %5 = attend(%q, %2, %4)
     """
-
-    def cache_behind(rewriter: Rewriter, value: Value) -> Value | None:
-        decode = rewriter.match(value, "dequantize")
-        gather = decode and rewriter.match(decode.operands[0], "kv_gather")
-        return gather.operands[0] if gather else None
-
-    def pattern(rewriter: Rewriter, op: Op) -> Value | None:
-        if op.kind != "attend":
-            return None
-        query, sinks = op.operands[0], op.operands[3:]
-        keys, values = (cache_behind(rewriter, value) for value in op.operands[1:3])
-        if keys is None or values is None:
-            return None
-        # The kernel finds heads by their width, so it needs no copy in another shape.
-        if reshape := rewriter.match(query, "reshape"):
-            query = reshape.operands[0]
-        return rewriter.emit("paged_attention", query, keys, values, *sinks, **op.attributes)
-
-    return rewrite(module, pattern)
+    if op.kind != "attend":
+        return None
+    query, sinks = op.operands[0], op.operands[3:]
+    keys, values = (_cache_behind(rewriter, value) for value in op.operands[1:3])
+    if keys is None or values is None:
+        return None
+    # The kernel finds heads by their width, so it needs no copy in another shape.
+    if reshape := rewriter.match(query, "reshape"):
+        query = reshape.operands[0]
+    return rewriter.emit("paged_attention", query, keys, values, *sinks, **op.attributes)
 
 
-def fuse_attention_rows(module: Module, options: PassOptions) -> Module:
+def _cache_behind(rewriter: Rewriter, value: Value) -> Value | None:
+    decode = rewriter.match(value, "dequantize")
+    gather = decode and rewriter.match(decode.operands[0], "kv_gather")
+    return gather.operands[0] if gather else None
+
+
+@function_pass
+def fuse_attention_rows(function: Function) -> Function:
     """Let attention do the row ops just before it: head norms, rotary embedding and the KV writes.
 
         %q, %keys, %values = rows { ... }             %q, %keys, %values, %5 = rows_attention {
@@ -48,10 +46,6 @@ def fuse_attention_rows(module: Module, options: PassOptions) -> Module:
     The queries stay a result, since large steps and the CPU compute all rows before any attention.
     Buffers have to be planned afterwards, because attention may no longer write where the row ops read.
     """
-    return map_functions(module, _fuse_rows)
-
-
-def _fuse_rows(function: Function) -> Function:
     ops: list[Op] = []
     kernels: list[Op] = []
     for op in function.ops:

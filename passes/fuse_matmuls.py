@@ -2,30 +2,27 @@
 
 from dataclasses import replace
 
-from infc.formats.weights import FORMATS, round_up
-from infc.ir.graph import Function, Module, Op, Value, make_group, users
+from infc.formats.weights import round_up
+from infc.ir.graph import Function, Op, Value, make_group, users
 from infc.ir.ops.base import OPS, Trait, has_trait
-from infc.ir.ops.matmul import matrix_of
-from infc.passes.options import PassOptions
-from infc.passes.rewrite import Rewriter, forward_slice, map_functions, rewrite, topological_sort
+from infc.ir.ops.matmul import format_of, matrix_of
+from infc.passes.rewrite import Rewriter, forward_slice, function_pass, pattern_pass, topological_sort
 
 
-def fuse_dequantization(module: Module, options: PassOptions) -> Module:
+@pattern_pass
+def fuse_dequantization(rewriter: Rewriter, op: Op) -> Value | None:
     """Decode weights inside the kernel that uses them, so that they never exist as floats in memory.
 
     %d = dequantize(%w)              =>   %1 = quantized_matmul(%0, %w)
     %1 = matmul(%0, %d)
     """
-
-    def pattern(rewriter: Rewriter, op: Op) -> Value | None:
-        if (kind := OPS[op.kind].packed_form) and (decode := rewriter.match(matrix_of(op), "dequantize")):
-            return rewriter.emit(kind, *op.operands[:-1], *decode.operands, **op.attributes)
-        return None
-
-    return rewrite(module, pattern)
+    if (kind := OPS[op.kind].packed_form) and (decode := rewriter.match(matrix_of(op), "dequantize")):
+        return rewriter.emit(kind, *op.operands[:-1], *decode.operands, **op.attributes)
+    return None
 
 
-def fuse_epilogues(module: Module, options: PassOptions) -> Module:
+@function_pass
+def fuse_epilogues(function: Function) -> Function:
     """Group the matmuls of one input, with the elementwise ops after them: biases, gates, residual adds.
 
         %1 = quantized_matmul(%0, %gate)      %4 = linear {
@@ -36,10 +33,6 @@ def fuse_epilogues(module: Module, options: PassOptions) -> Module:
 
     The matrices may differ in format. One that is marked `apart` would hold back the others' low-precision arithmetic.
     """
-    return map_functions(module, _fuse_epilogues)
-
-
-def _fuse_epilogues(function: Function) -> Function:
     apart = {op.result for op in function.ops if op.attributes.get("apart")}
     while first := next((op for op in function.ops if has_trait(op, Trait.PACKED_MATMUL)), None):
         group = _group(function, first, apart)
@@ -51,16 +44,14 @@ def _fuse_epilogues(function: Function) -> Function:
 def _input_form(matmul: Op, apart: set[Value]) -> tuple[object, ...]:
     """What matmuls must share to be in one kernel: their input, its padding, and its order of columns or rows."""
     matrix = matrix_of(matmul)
-    padded = round_up(matrix.type.shape[1], FORMATS[matrix.type.weight_format].span)
+    padded = round_up(matrix.type.shape[1], format_of(matmul).span)
     return matmul.kind, padded, matrix in apart, *(value for value in matmul.operands if value is not matrix)
 
 
 def _group(function: Function, first: Op, apart: set[Value]) -> Op:
     """The longest run of ops after which every value is used either inside the group or outside it."""
-    form = _input_form(first, apart)
-    matmuls = [
-        op for op in function.ops if has_trait(op, Trait.PACKED_MATMUL) and _input_form(op, apart) == form
-    ]
+    packed = (op for op in function.ops if has_trait(op, Trait.PACKED_MATMUL))
+    matmuls = [op for op in packed if _input_form(op, apart) == _input_form(first, apart)]
     body = matmuls + _elementwise_after(matmuls, function.ops)
     while True:
         inside = users(body)

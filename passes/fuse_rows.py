@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from infc.ir.graph import Function, Module, Op, Value, make_group, producers, users
+from infc.ir.graph import Function, Op, Value, make_group, producers, users
 from infc.ir.ops.base import Trait, has_trait
-from infc.passes.options import PassOptions
-from infc.passes.rewrite import clone, map_functions
+from infc.passes.rewrite import clone, function_pass
 
 
-def fuse_rows(module: Module, options: PassOptions) -> Module:
+@function_pass
+def fuse_rows(function: Function) -> Function:
     """Compute every remaining row op inside the kernel that needs it.
 
     Norms become the prologues of linear groups. Rotary embedding and the KV writes share one `rows`
@@ -21,10 +21,6 @@ def fuse_rows(module: Module, options: PassOptions) -> Module:
           %4 = quantized_matmul(%2, %w)         %4 = quantized_matmul(%2, %w)
         }                                     }
     """
-    return map_functions(module, _fuse)
-
-
-def _fuse(function: Function) -> Function:
     producer = producers(function.ops)
     inlined = {op.result for op in function.ops if has_trait(op, Trait.ROW_WISE)} - _must_be_stored(function)
 
@@ -105,11 +101,8 @@ def _is_addressable(reshape: Op, producer: Mapping[Value, Op]) -> bool:
         op = producer.get(value)
         if op is None or not (has_trait(op, Trait.ROW_WISE) and op.operands):
             return True
-        return (
-            (has_trait(op, Trait.ELEMENTWISE) or op.kind == "slice")
-            and len(value.type.shape) < 2
-            and all(map(is_flat, op.operands))
-        )
+        keeps_order = has_trait(op, Trait.ELEMENTWISE) or op.kind == "slice"
+        return keeps_order and len(value.type.shape) < 2 and all(map(is_flat, op.operands))
 
     is_lookup = source in producer and producer[source].kind == "gather"
     return before == after or is_lookup or (len(source.type.shape) == 1 and is_flat(source))

@@ -88,10 +88,9 @@ def _score_error(
     noise = [generator.standard_normal((_PROBES, *value.type.shape), np.float32) for value in given]
     positions = generator.integers(0, context, _PROBES).tolist()
     step = Step([Chunk(np.zeros(1, np.int32), position, np.empty(0, np.int32)) for position in positions])
+    probe = Function("probe", (*given,), (*ops,), (query, keys))
     with np.errstate(invalid="ignore"):
-        queries, exact = Evaluator(weight).call(
-            Function("probe", (*given,), (*ops,), (query, keys)), noise, step
-        )
+        queries, exact = Evaluator(weight).call(probe, noise, step)
         errors = (CACHE_FORMATS[format].rounded(exact) - exact).transpose(1, 2, 0)[:, None]
         scores = queries.reshape(_PROBES, heads, -1, width).transpose(1, 2, 0, 3) @ errors
         # The softmax ignores what all of a query's scores share.

@@ -38,11 +38,8 @@ def _plan(function: Function, parity: int) -> Function:
 
     ops = []
     for op in function.ops:
-        ops.append(
-            op
-            if has_trait(op, Trait.DECLARATION)
-            else op.with_attributes(buffers=tuple(map(buffer_for, op.results)))
-        )
+        is_kernel = not has_trait(op, Trait.DECLARATION)
+        ops.append(op.with_attributes(buffers=tuple(map(buffer_for, op.results))) if is_kernel else op)
         for value in (*op.operands, *op.results):
             if last_user.get(value, op) is op:
                 live.pop(value, None)

@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import wraps
 from graphlib import TopologicalSorter
 from heapq import heappop, heappush
+
+import numpy as np
 
 from infc.ir.graph import HIDDEN, Function, Module, Op, Value
 from infc.ir.ops.base import Trait, has_trait, make_op
@@ -12,7 +15,8 @@ from infc.ir.ops.base import Trait, has_trait, make_op
 class Rewriter:
     """Rebuilds a function op by op. A pattern sees each op with its operands already rewritten."""
 
-    def __init__(self) -> None:
+    def __init__(self, function: Function, constants: dict[str, np.ndarray]) -> None:
+        self.function, self._constants = function, constants
         self.ops: list[Op] = []
         self.producer: dict[Value, Op] = {}
 
@@ -24,6 +28,11 @@ class Rewriter:
     def emit(self, kind: str, *operands: Value, **attributes: object) -> Value:
         return self.add(make_op(kind, *operands, **attributes))
 
+    def new_weight(self, name: str, values: np.ndarray, dtype: str = "f32", **attributes: object) -> Value:
+        """Emit a weight whose data joins the module's constants."""
+        self._constants[name] = values
+        return self.emit("weight", name=name, dtype=dtype, shape=values.shape, **attributes)
+
     def match(self, value: Value, kind: str) -> Op | None:
         """The op that produced a value, if it is of this kind."""
         op = self.producer.get(value)
@@ -34,17 +43,29 @@ RewritePattern = Callable[[Rewriter, Op], Value | None]
 """Returns the value that replaces an op's result, or None to keep the op."""
 
 
-def map_functions(module: Module, change: Callable[[Function], Function]) -> Module:
-    return replace(module, functions=tuple(map(change, module.functions)))
+def function_pass(change: Callable[[Function], Function]) -> Callable[[Module, object], Module]:
+    """A decorator that makes a pass, with no options, of a change to each function."""
+
+    @wraps(change)
+    def run(module: Module, options: object) -> Module:
+        return replace(module, functions=tuple(map(change, module.functions)))
+
+    return run
+
+
+def pattern_pass(pattern: RewritePattern) -> Callable[[Module, object], Module]:
+    """A decorator that makes a pass, with no options, of a pattern."""
+    return wraps(pattern)(lambda module, options: rewrite(module, pattern))
 
 
 def rewrite(module: Module, pattern: RewritePattern) -> Module:
-    return map_functions(module, lambda function: rewrite_function(function, pattern))
-
-
-def rewrite_function(function: Function, pattern: RewritePattern) -> Function:
     """Apply a pattern to each op in turn, and drop the ops that are then dead."""
-    rewriter, renamed = Rewriter(), dict[Value, Value]()
+    constants = dict(module.constants)
+    return Module(tuple(_rewritten(each, pattern, constants) for each in module.functions), constants)
+
+
+def _rewritten(function: Function, pattern: RewritePattern, constants: dict[str, np.ndarray]) -> Function:
+    rewriter, renamed = Rewriter(function, constants), dict[Value, Value]()
     for old in function.ops:
         op = replace(old, operands=tuple(renamed.get(value, value) for value in old.operands))
         renamed[op.result] = pattern(rewriter, op) or rewriter.add(op)

@@ -1,6 +1,6 @@
 """The passes that simplify a traced model."""
 
-from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -60,13 +60,11 @@ def tabulate_positions(module: Module, options: PassOptions) -> Module:
     used_by = users(function.ops)
     every_position = Step((Chunk(np.zeros(options.max_context, np.int32), 0, np.empty(0, np.int32)),))
     evaluator = Evaluator(lambda op: module.constants[op["name"]])
-    tables: dict[str, np.ndarray] = {}
+    names = (f"positions.{number}" for number in count())
 
     def pattern(rewriter: Rewriter, op: Op) -> Value | None:
-        if (
-            op.attributes.get("by") == "positions"
-            and (rows := op.operands[0].type.shape[0]) < options.max_context
-        ):
+        is_lookup = op.attributes.get("by") == "positions"
+        if is_lookup and (rows := op.operands[0].type.shape[0]) < options.max_context:
             raise InfcError(
                 f"The model has embeddings for {rows} positions. Use --max-context {rows} or less."
             )
@@ -76,16 +74,14 @@ def tabulate_positions(module: Module, options: PassOptions) -> Module:
         table = evaluator.call(part, [], every_position)[0].reshape(options.max_context, -1)
         halves = np.array_split(table, 2, axis=1)
         doubled = np.array_equal(halves[0], halves[1])
-        name = f"positions.{len(tables)}"
-        tables[name] = np.ascontiguousarray(halves[0] if doubled else table)
-        weight = rewriter.emit("weight", name=name, dtype="f32", shape=tables[name].shape)
+        weight = rewriter.new_weight(next(names), np.ascontiguousarray(halves[0] if doubled else table))
         row = rewriter.emit("gather", weight, by="positions")
         row = rewriter.emit("concat", row, row) if doubled else row
         return (
             row if row.type == op.result.type else rewriter.emit("reshape", row, shape=op.result.type.shape)
         )
 
-    return replace(rewrite(module, pattern), constants={**module.constants, **tables})
+    return rewrite(module, pattern)
 
 
 def split_matmuls(module: Module, options: PassOptions) -> Module:

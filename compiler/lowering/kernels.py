@@ -3,17 +3,12 @@
 from dataclasses import replace
 
 from infc.artifact.schema.program import RowAxis
-from infc.compiler.lowering.registry import Lowerings, unsupported
-from infc.compiler.lowering.rows import RowLowering
-from infc.formats.weights import FORMATS, round_up
+from infc.compiler.lowering.rows import Lowerings, RowLowering, unsupported
+from infc.formats.weights import round_up
 from infc.ir.graph import PAGED, WINDOW, Function, Op, Type, Value, runs_on_samples
-from infc.ir.ops.attention import KVWriteOp, PagedAttentionOp, RecallOp, page_layout
+from infc.ir.ops.attention import page_layout
 from infc.ir.ops.base import Trait, has_trait
-from infc.ir.ops.groups import LinearOp, RowsAttentionOp, RowsOp
-from infc.ir.ops.matmul import matrix_of
-from infc.ir.ops.recurrent import ConvolveOp, DeltaRuleOp
-from infc.ir.ops.rows import QuantizedGatherOp, TopOp
-from infc.ir.ops.sampling import SampleOp
+from infc.ir.ops.matmul import format_of, matrix_of, packed_matmuls
 from infc.templates.expressions import Constant, Load, Row, Span
 from infc.templates.kernels import (
     Attention,
@@ -52,14 +47,14 @@ class KernelLowering(RowLowering):
 def lower(function: Function, max_context: int) -> Kernel:
     """`function` holds one fused op. The kernel's pointers are its parameters, then its results."""
     [op] = function.ops
-    return KERNELS.of(op)(KernelLowering(function, max_context), op)
+    return KERNELS[op.kind](KernelLowering(function, max_context), op)
 
 
-@KERNELS.register(LinearOp)
+@KERNELS.register("linear")
 def _linear(kernel: KernelLowering, op: Op) -> Kernel:
-    matmul = next(each for each in op.body if has_trait(each, Trait.PACKED_MATMUL))
+    matmul = packed_matmuls(op.body)[0]
     (inputs, *others), matrix = matmul.operands, matrix_of(matmul).type
-    prologue = _prologue(kernel, inputs, FORMATS[matrix.weight_format].span)
+    prologue = _prologue(kernel, inputs, format_of(matmul).span)
     outputs = tuple(_section(kernel, result) for result in op.results)
     places = routing = None
     if has_trait(matmul, Trait.ROUTED):
@@ -70,20 +65,19 @@ def _linear(kernel: KernelLowering, op: Op) -> Kernel:
     return Linear(*kernel.signature, prologue, outputs, matrix.shape[1], places, routing)
 
 
-@KERNELS.register(RowsOp)
+@KERNELS.register("rows")
 def _rows(kernel: KernelLowering, op: Op) -> Kernel:
     return Rows(*kernel.signature, tuple(_output(kernel, result) for result in op.results))
 
 
-@KERNELS.register(QuantizedGatherOp)
+@KERNELS.register("quantized_gather")
 def _embedding(kernel: KernelLowering, op: Op) -> Kernel:
     if op["by"] != "tokens":
         raise unsupported(f"{op.kind} that no pass could fuse")
-    table = op.operands[0].type
-    return Embedding(*kernel.signature, FORMATS[table.weight_format], table.shape[1])
+    return Embedding(*kernel.signature, format_of(op), op.result.type.size)
 
 
-@KERNELS.register(PagedAttentionOp, RowsAttentionOp)
+@KERNELS.register("paged_attention", "rows_attention")
 def _attention(kernel: KernelLowering, op: Op) -> Kernel:
     attention, pointers = (op, *op.body)[-1], kernel.pointers
     query, keys, values, *sinks = attention.operands
@@ -102,24 +96,24 @@ def _attention(kernel: KernelLowering, op: Op) -> Kernel:
     )
 
 
-@KERNELS.register(ConvolveOp)
+@KERNELS.register("convolve")
 def _convolve(kernel: KernelLowering, op: Op) -> Kernel:
     channels, taps = op.operands[1].type.shape
     return Convolution(*kernel.signature, channels, taps)
 
 
-@KERNELS.register(DeltaRuleOp)
+@KERNELS.register("delta_rule")
 def _delta_rule(kernel: KernelLowering, op: Op) -> Kernel:
     heads, key_width, width = op.operands[-1].type.shape
     return DeltaRule(*kernel.signature, heads, op.operands[0].type.shape[0], key_width, width)
 
 
-@KERNELS.register(RecallOp)
+@KERNELS.register("recall")
 def _recall(kernel: KernelLowering, op: Op) -> Kernel:
     return Recall(*kernel.signature, op.result.type.size)
 
 
-@KERNELS.register(SampleOp)
+@KERNELS.register("sample")
 def _sample(kernel: KernelLowering, op: Op) -> Kernel:
     return Sample(*kernel.signature, op.operands[0].type.size)
 
@@ -145,28 +139,23 @@ def _section(kernel: KernelLowering, result: Value) -> LinearOutput:
     span, *others = kernel.row(result).spans
     if others:
         raise unsupported("concatenated bias")
-    matrices = (
-        MatrixPointer(kernel.pointers[matrix], FORMATS[matrix.type.weight_format])
-        for matrix in map(matrix_of, kernel.matmuls)
-    )
+    matrices = (MatrixPointer(kernel.pointers[matrix_of(op)], format_of(op)) for op in kernel.matmuls)
     return LinearOutput(kernel.pointers[result], span.width, tuple(matrices), span.value)
 
 
 def _output(kernel: KernelLowering, result: Value) -> RowOutput:
     op, pointer = kernel.producer[result], kernel.pointers[result]
     if has_trait(op, Trait.STORE):
-        return STORES.of(op)(op, RowOutput(pointer, kernel.row(op.operands[0])))
+        return STORES[op.kind](op, RowOutput(pointer, kernel.row(op.operands[0])))
     return RowOutput(pointer, kernel.row(result))
 
 
-@STORES.register(TopOp)
+@STORES.register("top")
 def _top(op: Op, operand: RowOutput) -> RowOutput:
     return replace(operand, top=op["count"])
 
 
-@STORES.register(KVWriteOp)
+@STORES.register("kv_write")
 def _kv_write(op: Op, operand: RowOutput) -> RowOutput:
-    cache = op.result.type
-    return replace(
-        operand, cache=page_layout(cache), is_keys=op["role"] == "keys", in_window=cache.axis == WINDOW
-    )
+    cache, is_keys = op.result.type, op["role"] == "keys"
+    return replace(operand, cache=page_layout(cache), is_keys=is_keys, in_window=cache.axis == WINDOW)

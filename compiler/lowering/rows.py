@@ -5,19 +5,35 @@ the output's group and column, and a row is cut into spans wherever a concatenat
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import NoReturn, TypeVar
 
-from infc.compiler.lowering.registry import Lowerings, unsupported
+from infc.errors import InfcError
 from infc.ir.graph import Function, Op, Shape, Value, producers, walk
 from infc.ir.ops.base import OPS
 from infc.ir.ops.elementwise import ElementwiseOp
-from infc.ir.ops.inputs import ConstantOp
-from infc.ir.ops.matmul import QuantizedExpertMatmulOp, QuantizedMatmulOp
-from infc.ir.ops.rows import ConcatOp, ReduceOp, ReshapeOp, SliceOp, TakeOp
 from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Row, Span, Sum
 
+_Result = TypeVar("_Result")
+
+
+def unsupported(what: str) -> InfcError:
+    return InfcError(f"Unsupported op: the model has a {what}. Choose a family that docs/models.md lists.")
+
+
+class Lowerings(dict[str, Callable[..., _Result]]):
+    """A table of lowerings, by the names under which their ops are defined."""
+
+    def register(self, *kinds: str) -> Callable[[Callable[..., _Result]], None]:
+        return lambda lowering: self.update(dict.fromkeys(kinds, lowering))
+
+    def __missing__(self, kind: str) -> NoReturn:
+        raise unsupported(f"{kind} that no pass could fuse, and that has no lowering of its own")
+
+
 EXPRESSIONS = Lowerings[Expression]()
-"""For the ops inside a kernel."""
+"""For the ops inside a kernel. An elementwise op needs none, as its definition has its code."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +93,9 @@ class RowLowering:
         if self.is_in_memory(value):
             return self.load(value, _flatten(index, shape))
         op = self.producer[value]
-        return EXPRESSIONS.of(op)(self, op, index, width)
+        if isinstance(definition := OPS[op.kind], ElementwiseOp):
+            return Apply(op.kind, tuple(self.at(each, index, width) for each in op.operands), definition.code)
+        return EXPRESSIONS[op.kind](self, op, index, width)
 
     def is_in_memory(self, value: Value) -> bool:
         """Whether it is a parameter, or rows of one."""
@@ -85,11 +103,9 @@ class RowLowering:
 
     def load(self, value: Value, place: AffineIndex) -> Load:
         gather = self.producer.get(value)
-        pointer, through = (
-            (self.pointers[gather.operands[0]], gather["by"]) if gather else (self.pointers[value], None)
-        )
+        table, through = (gather.operands[0], gather["by"]) if gather else (value, None)
         row_stride = value.type.size if value.type.axis else 0
-        return Load(pointer, row_stride, place.offset, place.group, place.column, through)
+        return Load(self.pointers[table], row_stride, place.offset, place.group, place.column, through)
 
 
 def _flatten(index: Index, shape: Shape) -> AffineIndex:
@@ -101,40 +117,33 @@ def _flatten(index: Index, shape: Shape) -> AffineIndex:
     )
 
 
-@EXPRESSIONS.register(ElementwiseOp)
-def _elementwise(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
-    definition = OPS[op.kind]
-    assert isinstance(definition, ElementwiseOp)
-    return Apply(op.kind, tuple(rows.at(operand, index, width) for operand in op.operands), definition.code)
-
-
-@EXPRESSIONS.register(ConstantOp)
+@EXPRESSIONS.register("constant")
 def _constant(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     return Constant(op["value"])
 
 
-@EXPRESSIONS.register(QuantizedMatmulOp, QuantizedExpertMatmulOp)
+@EXPRESSIONS.register("quantized_matmul", "quantized_expert_matmul")
 def _matmul(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     if op not in rows.matmuls:
         rows.matmuls.append(op)
     return Product(rows.matmuls.index(op))
 
 
-@EXPRESSIONS.register(TakeOp)
+@EXPRESSIONS.register("take")
 def _take(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     (table, choices), entry = op.operands, op.result.type.shape[1:]
     load = rows.load(table, _flatten(index[1:], entry))
     return replace(load, pick=rows.load(choices, index[0]), pick_stride=math.prod(entry))
 
 
-@EXPRESSIONS.register(ReduceOp)
+@EXPRESSIONS.register("sum", "max")
 def _reduce(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     if any(part.column for part in index):
         raise unsupported("row made of sums")
     return Sum(rows.spans(op.operands[0], index[:-1]), op.kind == "max")
 
 
-@EXPRESSIONS.register(ReshapeOp)
+@EXPRESSIONS.register("reshape")
 def _reshape(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     [source], new = op.operands, op.result.type.shape
     if rows.is_in_memory(source):
@@ -147,14 +156,14 @@ def _reshape(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     return rows.at(source, tuple(next(parts) if size > 1 else AffineIndex() for size in old), width)
 
 
-@EXPRESSIONS.register(SliceOp)
+@EXPRESSIONS.register("slice")
 def _slice(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     axis = op["axis"]
     moved = replace(index[axis], offset=index[axis].offset + op["start"])
     return rows.at(op.operands[0], (*index[:axis], moved, *index[axis + 1 :]), width)
 
 
-@EXPRESSIONS.register(ConcatOp)
+@EXPRESSIONS.register("concat")
 def _concat(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     *outer, last = index
     if last.group:

@@ -10,11 +10,11 @@ from infc.artifact.schema.program import KernelCall
 from infc.artifact.step import Step
 from infc.bench.steps import fill_caches
 from infc.formats.kv_cache import PAGE_TOKENS
-from infc.formats.weights import FORMATS, QuantizedFormat
-from infc.ir.graph import PAGED, STATES, Function, Op, row_count, walk
+from infc.formats.weights import QuantizedFormat
+from infc.ir.graph import PAGED, STATES, Function, row_count, walk
 from infc.ir.ops.attention import page_layout
 from infc.ir.ops.base import OPS, Trait, has_trait
-from infc.ir.ops.matmul import matrix_of
+from infc.ir.ops.matmul import format_of, matrix_of, packed_matmuls
 from infc.runtime.checks.kernels import kernel_functions
 from infc.runtime.devices.base import Device, time_segment
 from infc.runtime.executor.local import LocalExecutor
@@ -38,10 +38,6 @@ class KernelTime:
     """"bytes", or the number type whose operations set the floor."""
 
 
-def _matmuls(function: Function) -> list[Op]:
-    return [op for op in walk(function.ops) if has_trait(op, Trait.PACKED_MATMUL)]
-
-
 def kernel_cost(function: Function, step: Step) -> tuple[int, int]:
     """The bytes that one call must move, and its multiply-adds. Small tables are left out."""
     rows = row_count(function, step)
@@ -58,7 +54,7 @@ def kernel_cost(function: Function, step: Step) -> tuple[int, int]:
 
 
 def _title(function: Function) -> str:
-    if not (matmuls := _matmuls(function)):
+    if not (matmuls := packed_matmuls(function.ops)):
         [op] = function.ops
         return OPS[op.kind].title or op.kind
     first, matrices = matmuls[0], [matrix_of(op).type for op in matmuls]
@@ -73,7 +69,7 @@ def _title(function: Function) -> str:
 def _number_type(function: Function, device: Device, rows: int) -> str:
     if device.traits.f16_dots:
         return device.arithmetic(function.name, rows)
-    formats = [FORMATS[matrix_of(op).type.weight_format] for op in _matmuls(function)]
+    formats = map(format_of, packed_matmuls(function.ops))
     rounds = any(isinstance(each, QuantizedFormat) and each.activation_block for each in formats)
     return "int8" if rounds else "f32"
 

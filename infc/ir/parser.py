@@ -9,11 +9,9 @@ from infc.ir.graph import Function, IRError, Module, Op, Type, Value, make_group
 
 _TYPE = r"[\w.]+\[[\w,]*\]"
 _ATTRIBUTES = r"(?: <(?P<attributes>.*)>)?"
-_FUNCTION = re.compile(rf"func (?P<name>\w+)\((?P<parameters>[^)]*)\){_ATTRIBUTES} \{{")
-_PRIMITIVE = re.compile(
-    rf"(?P<result>%\w+) = (?P<kind>\w+)\((?P<operands>[^)]*)\){_ATTRIBUTES} : (?P<type>{_TYPE})"
-)
-_GROUP = re.compile(rf"(?P<results>%[%\w, ]+) = (?P<kind>\w+){_ATTRIBUTES} \{{")
+_FUNCTION = rf"func (?P<name>\w+)\((?P<parameters>[^)]*)\){_ATTRIBUTES} \{{"
+_PRIMITIVE = rf"(?P<result>%\w+) = (?P<kind>\w+)\((?P<operands>[^)]*)\){_ATTRIBUTES} : (?P<type>{_TYPE})"
+_GROUP = rf"(?P<results>%[%\w, ]+) = (?P<kind>\w+){_ATTRIBUTES} \{{"
 
 
 def parse_module(text: str) -> Module:
@@ -45,15 +43,14 @@ class _IRParser:
         while not (line := next(self.lines)).startswith("return"):
             ops.append(self.op(line))
         results = self.use(line)
-        _match(re.compile(r"\}"), next(self.lines), "the end of the function")
+        _match("}", next(self.lines), "the end of the function")
         return Function(header["name"], parameters, tuple(ops), results, _attributes(header["attributes"]))
 
     def op(self, line: str) -> Op:
-        if group := _GROUP.fullmatch(line):
+        if group := re.fullmatch(_GROUP, line):
             body = [self.op(inner) for inner in iter(lambda: next(self.lines), "}")]
-            return make_group(
-                group["kind"], body, self.use(group["results"]), **_attributes(group["attributes"])
-            )
+            results = self.use(group["results"])
+            return make_group(group["kind"], body, results, **_attributes(group["attributes"]))
         found = _match(_PRIMITIVE, line, "an op")
         operands = self.use(found["operands"])
         result = self.define(found["result"], found["type"])
@@ -75,8 +72,8 @@ class _IRParser:
         return tuple(self.values[name] for name in names)
 
 
-def _match(pattern: re.Pattern[str], line: str, expected: str) -> re.Match[str]:
-    if found := pattern.fullmatch(line):
+def _match(pattern: str, line: str, expected: str) -> re.Match[str]:
+    if found := re.fullmatch(pattern, line):
         return found
     raise ValueError(f"expected {expected}, found {line!r}")
 

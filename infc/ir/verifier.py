@@ -33,9 +33,8 @@ def verify_function(function: Function) -> None:
                 check(inner, inside)
             if not op.results or not producers(op.body).keys() >= set(op.results):
                 raise fail(op, "a group's results must come from its body")
-            if op.kind == "rows_attention" and not (
-                attention_in(op) and op.body[-1].result is op.results[-1]
-            ):
+            ends_with_attention = attention_in(op) and op.body[-1].result is op.results[-1]
+            if op.kind == "rows_attention" and not ends_with_attention:
                 raise fail(op, "this group must end with an attention, which gives its last result")
         else:
             if op.result in defined:

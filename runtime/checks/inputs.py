@@ -6,20 +6,10 @@ import numpy as np
 
 from infc.artifact.step import MAX_FIXED_WORDS, Chunk, SamplingMetadata, Step, heap_words, mask_words
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, pages_for
-from infc.ir.graph import (
-    PAGED,
-    SAMPLES,
-    SLOTS,
-    STATES,
-    WINDOW,
-    Function,
-    Type,
-    runs_on_samples,
-    users,
-    walk,
-)
+from infc.ir.graph import PAGED, SAMPLES, SLOTS, STATES, WINDOW, Function, Type, runs_on_samples, users, walk
 from infc.ir.ops.attention import attention_in, cached_slots
-from infc.ir.ops.base import OPS, Tensor, Trait, has_trait
+from infc.ir.ops.base import OPS, Tensor
+from infc.ir.ops.matmul import packed_matmuls
 from infc.weights.random_weights import random_weight
 
 _MAX_CONTEXT = 600
@@ -105,10 +95,8 @@ def axis_length(axis: str | None, step: Step) -> int:
 
 def random_cache(type: Type, step: Step, seed: int) -> np.ndarray:
     """A cache that one kernel writes and then reads. The slots that it has to write are NaN, as unused ones are."""
-    cache, generator = (
-        np.full((axis_length(SLOTS, step), *type.shape), np.nan, np.float32),
-        np.random.default_rng(seed),
-    )
+    cache = np.full((axis_length(SLOTS, step), *type.shape), np.nan, np.float32)
+    generator = np.random.default_rng(seed)
     for chunk in step.chunks:
         old = cached_slots(chunk, type)[: -len(chunk.tokens)]
         values = generator.standard_normal((len(old), *type.shape), np.float32)
@@ -127,11 +115,7 @@ def random_input(function: Function, index: int, rows: int, scale: float, int8_a
     if type.axis is None:
         return random_weight(f"input{index}", type.weight_format, type.shape or (1,))
     values = generator.standard_normal(shape, np.float32)
-    if (
-        int8_activations
-        and type.shape
-        and any(has_trait(op, Trait.PACKED_MATMUL) for op in walk(function.ops))
-    ):
+    if int8_activations and type.shape and packed_matmuls(function.ops):
         # Runs of unequal size reach every shift of the activations' scale.
         values *= np.float32(0.5) ** (np.arange(type.shape[-1]) // 32 % 5).astype(np.float32)
     return CACHE_FORMATS[type.dtype].rounded(values) if type.axis in PAGED else values * np.float32(scale)

@@ -113,9 +113,8 @@ class KernelCheck(Cleanup):
         self.function, self.step, self.device, self.rows = function, step, device, row_count(function, step)
         self.time_limit: float = KERNEL_TIMEOUT_SECONDS
         self._attention = attention_in(function.ops[0])
-        self._written = [value for value in function.parameters if value.type.axis == STATES] + [
-            *function.results
-        ]
+        states = (value for value in function.parameters if value.type.axis == STATES)
+        self._written = *states, *function.results
         self._references: dict[Arithmetic, dict[Value, Any]] = {}
         self.table = self._place(step_table(step))
         self.arguments: dict[Value, KernelArgument] = {
@@ -192,9 +191,8 @@ class KernelCheck(Cleanup):
             blank = np.full_like(actual[:1], -1 if type.dtype == "i32" else np.nan)
             expected = np.concatenate([expected.reshape(self.rows, -1), blank])
         error = relative_error(actual, expected, type, self.rows, traits)
-        return CheckResult(
-            self.function.name, self.rows, error, allowed_error(self.function, value, arithmetic, traits)
-        )
+        allowed = allowed_error(self.function, value, arithmetic, traits)
+        return CheckResult(self.function.name, self.rows, error, allowed)
 
     def _argument(self, index: int, value: Value, scale: float) -> KernelArgument:
         type, length = value.type, axis_length(value.type.axis, self.step)

@@ -1,5 +1,7 @@
 """Runs a whole model through an executor, and compares its logits with the IR evaluator's."""
 
+from itertools import product
+
 import numpy as np
 
 from infc.artifact.layout import MODEL_IR
@@ -58,17 +60,13 @@ def check_model(
 
 def _allowed_error(executor: LocalExecutor, step_sizes: list[int]) -> float:
     program, stages = executor.program, executor.stages
-    calls = (
-        (stage.device, call.kernel)
+    arithmetics = {
+        stage.device.arithmetic(call.kernel, rows)
         for stage in stages
         if stage.device.traits.f16_dots
-        for call in stage.calls
-    )
-    if any(
-        ARITHMETIC_BITS[device.arithmetic(kernel, rows)] < 16
-        for device, kernel in calls
-        for rows in step_sizes
-    ):
+        for call, rows in product(stage.calls, step_sizes)
+    }
+    if any(ARITHMETIC_BITS[each] < 16 for each in arithmetics):
         return _LOW_PRECISION
     byte_cache = any(cache.format not in ("f16", "f32") for cache in program.caches.values())
     quantized = any(

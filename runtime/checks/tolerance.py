@@ -3,11 +3,11 @@
 import numpy as np
 
 from infc.formats.arithmetic import Arithmetic
-from infc.formats.weights import FORMATS, QuantizedFormat
+from infc.formats.weights import QuantizedFormat
 from infc.ir.graph import PAGED, Function, Type, Value, walk
 from infc.ir.ops.attention import attention_in
 from infc.ir.ops.base import Trait, has_trait
-from infc.ir.ops.matmul import matrix_of
+from infc.ir.ops.matmul import format_of, packed_matmuls
 from infc.targets.traits import DeviceTraits
 
 # The evaluator rounds activations as the device does, but a value on a tie may go either way.
@@ -47,6 +47,5 @@ def allowed_error(kernel: Function, value: Value, arithmetic: Arithmetic, traits
         return _FP32
     if traits.f16_dots and any(has_trait(op, Trait.DOT) for op in walk(kernel.ops)):
         return _INT8_WEIGHTS if arithmetic == "int8" else _FP16_DOT
-    matrices = (matrix_of(op).type for op in walk(kernel.ops) if has_trait(op, Trait.PACKED_MATMUL))
-    quantized = any(isinstance(FORMATS[matrix.weight_format], QuantizedFormat) for matrix in matrices)
+    quantized = any(isinstance(format_of(op), QuantizedFormat) for op in packed_matmuls(kernel.ops))
     return _INT8_DOT if quantized else _FP32

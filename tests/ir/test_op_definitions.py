@@ -89,10 +89,8 @@ def test_an_op_that_lacks_a_back_ends_code_says_where_it_goes():
 
 
 def test_a_new_recurrent_op_gets_its_states_from_its_definition_and_is_refused_with_no_lowering():
-    @register("running_sum")
+    @register("running_sum", Trait.MIXES_TOKENS, arity=[2])
     class RunningSumOp(RecurrentOp):
-        arity = (2,)
-
         def infer_shapes(self, inputs):
             return (1, inputs.size), inputs.shape
 
@@ -129,10 +127,12 @@ def test_every_op_has_a_lowering_unless_it_never_reaches_one():
     lacking = {
         name
         for name, definition in OPS.items()
-        if type(definition) not in (*KERNELS, *EXPRESSIONS, *STORES)
+        if name not in (*KERNELS, *EXPRESSIONS, *STORES)
+        and not isinstance(definition, ElementwiseOp)
         and Trait.DECLARATION not in definition.traits
     }
     assert lacking == replaced_by_passes | addressing
+    assert {*KERNELS, *EXPRESSIONS, *STORES} <= OPS.keys()
 
 
 def test_every_elementwise_op_has_code_for_every_back_end():
@@ -188,9 +188,7 @@ func sample(%0: f32[S,300]) {
 
 def test_every_op_that_is_a_kernel_renders_on_both_back_ends():
     functions = parse_module(EVERY_KERNEL).functions
-    assert {type(OPS[each.ops[0].kind]) for each in functions} == set(KERNELS), (
-        "add the new op to EVERY_KERNEL"
-    )
+    assert {each.ops[0].kind for each in functions} == set(KERNELS), "add the new op to EVERY_KERNEL"
     for function in functions:
         verify(Module((function,)))
         function = replace(function, name="under_test")

@@ -26,11 +26,9 @@ def attention_in(kernel: Op) -> Op | None:
     return last if last.kind == "paged_attention" else None
 
 
-@register("kv_write")
+@register("kv_write", Trait.STORE)
 class KVWriteOp(OpDef):
     """Writes the step's keys or values to their slots. Its result is the whole cache."""
-
-    traits = Trait.STORE
 
     def infer_type(self, attributes: Attributes, heads: Type) -> Type:
         require(heads.axis in (TOKENS, SAMPLES) and len(heads.shape) == 2, "a cache holds heads")
@@ -43,11 +41,9 @@ class KVWriteOp(OpDef):
         return cache
 
 
-@register("kv_gather")
+@register("kv_gather", Trait.DECODES)
 class KVGatherOp(OpDef):
     """Each chunk's whole context in turn. What a window has left behind reads as zeros."""
-
-    traits = Trait.DECODES
 
     def infer_type(self, attributes: Attributes, cache: Type) -> Type:
         require(cache.axis in PAGED, "kv_gather reads a cache")
@@ -57,11 +53,9 @@ class KVGatherOp(OpDef):
         return _gather_contexts(context.step, cache, op.operands[0].type)
 
 
-@register("recall")
+@register("recall", Trait.MIXES_TOKENS | Trait.DECODES)
 class RecallOp(OpDef):
     """Reads what was written for the position before each token's. Before the first there are zeros."""
-
-    traits = Trait.MIXES_TOKENS | Trait.DECODES
 
     def infer_type(self, attributes: Attributes, cache: Type) -> Type:
         require(cache.axis == SLOTS and cache.dtype == "f16" and cache.shape[0] == 1, "recall reads f16 rows")
@@ -75,22 +69,18 @@ class RecallOp(OpDef):
         return np.concatenate(parts)[:, 0]
 
 
-@register("attention", TOKENS)
-@register("attend", CONTEXT)
+@register("attention", Trait.MIXES_TOKENS, arity=[3, 4])
+@register("attend", Trait.MIXES_TOKENS, arity=[3, 4])
+@register("paged_attention", Trait.MIXES_TOKENS | Trait.DOT | Trait.DECODES, arity=[3, 4], title="attention")
 class AttentionOp(OpDef):
-    """Causal attention. Models trace to `attention`, over the step's own keys, and `attend` takes `kv_gather`'s.
+    """Causal attention over the step's own keys, as models trace to it, over `kv_gather`'s, or over a cache's pages.
 
     A `cap` bounds the scores softly. A fourth operand gives each head a sink, which is a score with no value. With
     `skips_first`, position 0 is seen only by itself.
     """
 
-    traits, arity = Trait.MIXES_TOKENS, (3, 4)
-
-    def __init__(self, *key_axes: str) -> None:
-        self.key_axes = key_axes
-
     def infer_type(self, attributes: Attributes, query: Type, keys: Type, values: Type, *sinks: Type) -> Type:
-        axes = self.key_axes
+        axes = {"attention": (TOKENS,), "attend": (CONTEXT,), "paged_attention": PAGED}[self.name]
         require(query.axis == TOKENS and keys.axis == values.axis in axes, f"keys go by {axes[0]}")
         require(sinks in ((), (Type("f32", (query.size // keys.shape[-1],)),)), "each head may have a sink")
         require(len(keys.shape) == 2 and keys.shape == values.shape, "keys and values are alike")
@@ -121,13 +111,6 @@ class AttentionOp(OpDef):
             mixed = shares / (shares.sum(-1, keepdims=True) + sunk) @ values[own].swapaxes(0, 1)[:, None]
             outputs.append(mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1, width))
         return np.concatenate(outputs)
-
-
-@register("paged_attention", *PAGED)
-class PagedAttentionOp(AttentionOp):
-    """Attention that reads and decodes the caches' pages itself."""
-
-    traits, title = Trait.MIXES_TOKENS | Trait.DOT | Trait.DECODES, "attention"
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         window = op["window"] or max(chunk.end for chunk in step.chunks)

@@ -23,6 +23,7 @@ WeightReader = Callable[[Op], Tensor]
 class Trait(Flag):
     """What the passes, the planner and the checks ask about an op, in place of its name."""
 
+    NONE = 0
     DECLARATION = auto()  # It names memory, and computes nothing.
     GROUP = auto()  # It has a body of other ops, which become one kernel.
     ROW_WISE = auto()  # Each token's row is computed alone, so any kernel can take the op in.
@@ -47,13 +48,15 @@ class EvalContext:
     rounding: Rounding | None
 
 
+@dataclass(frozen=True)
 class OpDef:
-    """The definition of one kind of op. Its lowering is registered against its class, in `compiler/lowering/`."""
+    """The definition of one kind of op. Its lowering is registered under the same name, in `compiler/lowering/`."""
 
-    traits = Trait(0)
+    name: str
+    traits: Trait
     arity: Container[int] = (1,)
     """The numbers of operands that it may have."""
-    weight_index = -1
+    weight_index: int = -1
     """Which operand is its matrix, if it has one that may be stored packed."""
     packed_form: str | None = None
     """The op that does the same with that matrix still packed."""
@@ -64,7 +67,7 @@ class OpDef:
 
     def infer_type(self, attributes: Attributes, *operands: Any, **unused: Any) -> Type:
         """The result's type, from the operands' types. It raises an IRError if they do not suit the op."""
-        raise IRError(f"{type(self).__name__} has no type rule")
+        raise IRError(f"{self.name} has no type rule")
 
     def evaluate(self, op: Op, context: EvalContext, *operands: Any, **unused: Any) -> Any:
         """The NumPy reference, which every kernel is checked against."""
@@ -91,12 +94,12 @@ OPS: dict[str, OpDef] = {}
 _Definition = TypeVar("_Definition", bound=type[OpDef])
 
 
-def register(name: str, *arguments: Any) -> Callable[[_Definition], _Definition]:
-    """A class decorator that defines an op as an instance of the class."""
+def register(name: str, traits: Trait = Trait.NONE, **fields: Any) -> Callable[[_Definition], _Definition]:
+    """A class decorator that defines an op as an instance of the class. One class may define several ops."""
 
     def add(cls: _Definition) -> _Definition:
         require(name not in OPS, f"the op {name} is defined twice")
-        OPS[name] = cls(*arguments)
+        OPS[name] = cls(name, traits, **fields)
         return cls
 
     return add

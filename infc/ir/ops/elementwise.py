@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -10,11 +11,10 @@ from infc.ir.graph import Attributes, Op, Type
 from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
 
 
+@dataclass(frozen=True, kw_only=True)
 class ElementwiseOp(OpDef):
-    traits = Trait.ROW_WISE | Trait.ELEMENTWISE
-
-    def __init__(self, arity: int, reference: Callable[..., np.ndarray], code: Mapping[str, str]) -> None:
-        self.arity, self.reference, self.code = (arity,), reference, code
+    reference: Callable[..., np.ndarray]
+    code: Mapping[str, str]
 
     def infer_type(self, attributes: Attributes, *operands: Type) -> Type:
         return reduce(_broadcast, operands)
@@ -39,7 +39,8 @@ def _broadcast(left: Type, right: Type) -> Type:
 
 def define_elementwise(name: str, arity: int, reference: Callable[..., np.ndarray], **code: str) -> None:
     """Define an op by a NumPy function, and an expression in each back end's language with `{}` for each operand."""
-    register(name, arity, reference, code)(ElementwiseOp)
+    traits = Trait.ROW_WISE | Trait.ELEMENTWISE
+    register(name, traits, arity=[arity], reference=reference, code=code)(ElementwiseOp)
 
 
 define_elementwise("exp", 1, np.exp, c="exponential({})", triton="tl.exp({})")

@@ -2,23 +2,9 @@
 
 from infc.ir.ops.base import OpDef, Trait, register
 
-
-@register("linear")
-class LinearOp(OpDef):
-    """Matmuls of one input, with row-wise ops before them and elementwise ops after them."""
-
-    traits = Trait.GROUP
-
-
-@register("rows")
-class RowsOp(OpDef):
-    """Row-wise ops and stores."""
-
-    traits = Trait.GROUP
-
-
-@register("rows_attention")
-class RowsAttentionOp(OpDef):
-    """Row-wise ops and stores, and then a `paged_attention` that gives the last result."""
-
-    traits, title = Trait.GROUP, "attention"
+# Matmuls of one input, with row-wise ops before them and elementwise ops after them.
+register("linear", Trait.GROUP)(OpDef)
+# Row-wise ops and stores.
+register("rows", Trait.GROUP)(OpDef)
+# Row-wise ops and stores, and then a `paged_attention` that gives the last result.
+register("rows_attention", Trait.GROUP, title="attention")(OpDef)

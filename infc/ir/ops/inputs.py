@@ -6,10 +6,8 @@ from infc.ir.graph import TOKENS, Attributes, Op, Type
 from infc.ir.ops.base import EvalContext, OpDef, Tensor, Trait, register
 
 
-@register("weight")
+@register("weight", Trait.DECLARATION, arity=[0])
 class WeightOp(OpDef):
-    traits, arity = Trait.DECLARATION, (0,)
-
     def infer_type(self, attributes: Attributes) -> Type:
         return Type(attributes["dtype"], tuple(attributes["shape"]))
 
@@ -18,11 +16,9 @@ class WeightOp(OpDef):
         return context.read_weight(op)
 
 
-@register("cache")
+@register("cache", Trait.DECLARATION, arity=[0])
 class CacheOp(OpDef):
     """Memory that lasts from step to step: a recurrent state, or pages that another op writes."""
-
-    traits, arity = Trait.DECLARATION, (0,)
 
     def infer_type(self, attributes: Attributes) -> Type:
         return Type(attributes["format"], tuple(attributes["shape"]), attributes["axis"])
@@ -31,10 +27,8 @@ class CacheOp(OpDef):
         return context.cache(op)
 
 
-@register("constant")
+@register("constant", Trait.ROW_WISE, arity=[0])
 class ConstantOp(OpDef):
-    traits, arity = Trait.ROW_WISE, (0,)
-
     def infer_type(self, attributes: Attributes) -> Type:
         return Type("f32", ())
 
@@ -42,10 +36,8 @@ class ConstantOp(OpDef):
         return np.float32(op["value"])
 
 
-@register("positions")
+@register("positions", arity=[0])
 class PositionsOp(OpDef):
-    arity = (0,)
-
     def infer_type(self, attributes: Attributes) -> Type:
         return Type("f32", (), TOKENS)
 

@@ -1,5 +1,6 @@
 """Products with weight matrices. A `quantized_` op reads its matrix packed, where the plain one reads floats."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -7,9 +8,9 @@ from numpy.random import Generator
 
 from infc.artifact.step import Step
 from infc.formats.packing import PackedMatrix
-from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, packed_bytes, round_up
-from infc.ir.graph import Attributes, Op, Shape, Type, Value
-from infc.ir.ops.base import OPS, EvalContext, OpDef, Tensor, Trait, register, require
+from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, WeightFormat, packed_bytes, round_up
+from infc.ir.graph import Attributes, Op, Shape, Type, Value, walk
+from infc.ir.ops.base import OPS, EvalContext, OpDef, Tensor, Trait, has_trait, register, require
 from infc.ir.ops.rows import random_choices
 
 _PACKED = Trait.PACKED_MATMUL | Trait.DOT | Trait.DECODES
@@ -20,11 +21,18 @@ def matrix_of(op: Op) -> Value:
     return op.operands[OPS[op.kind].weight_index]
 
 
-@register("dequantize")
+def format_of(op: Op) -> WeightFormat:
+    """The format of an op's packed matrix."""
+    return FORMATS[matrix_of(op).type.weight_format]
+
+
+def packed_matmuls(ops: Iterable[Op]) -> list[Op]:
+    return [op for op in walk(ops) if has_trait(op, Trait.PACKED_MATMUL)]
+
+
+@register("dequantize", Trait.DECODES, arity=[1, 2])
 class DequantizeOp(OpDef):
     """The floats of a packed matrix or of a cache. A second operand says where each column is stored."""
-
-    traits, arity = Trait.DECODES, (1, 2)
 
     def infer_type(self, attributes: Attributes, packed: Type, *places: Type) -> Type:
         _require_places(packed, places)
@@ -35,11 +43,10 @@ class DequantizeOp(OpDef):
         return values[:, places[0].astype(int)] if places else values
 
 
-@register("matmul")
+@register("matmul", arity=[2], packed_form="quantized_matmul")
+@register("quantized_matmul", _PACKED, arity=[2, 3], weight_index=1)
 class MatmulOp(OpDef):
-    """Each token's row times a transposed matrix."""
-
-    arity, packed_form = range(2, 3), "quantized_matmul"
+    """Each token's row times a transposed matrix. A third operand says where each column is stored."""
 
     def infer_type(self, attributes: Attributes, inputs: Type, matrix: Type, *places: Type) -> Type:
         _require_places(matrix, places)
@@ -53,13 +60,6 @@ class MatmulOp(OpDef):
         inputs = _rounded(context, inputs[:, np.argsort(places[0])] if places else inputs, matrix)
         return matrix.multiply(inputs) if isinstance(matrix, PackedMatrix) else inputs @ matrix.T
 
-
-@register("quantized_matmul")
-class QuantizedMatmulOp(MatmulOp):
-    """A third operand says where each column is stored."""
-
-    traits, arity, weight_index = _PACKED, range(2, 4), 1
-
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         return _cost(op, rows, share=1)
 
@@ -67,11 +67,10 @@ class QuantizedMatmulOp(MatmulOp):
         return generator.permutation(shape[0]) if index == 2 else None
 
 
-@register("expert_matmul")
+@register("expert_matmul", Trait.ROUTED, arity=[3], packed_form="quantized_expert_matmul")
+@register("quantized_expert_matmul", Trait.ROUTED | _PACKED, arity=[3])
 class ExpertMatmulOp(OpDef):
     """A matmul for each expert that a token chose. One matrix stacks `rows` rows for each of the `experts`."""
-
-    traits, arity, packed_form = Trait.ROUTED, (3,), "quantized_expert_matmul"
 
     def infer_type(self, attributes: Attributes, inputs: Type, choices: Type, stack: Type) -> Type:
         rows = attributes["experts"] * round_up(attributes["rows"], ROW_MULTIPLE)
@@ -90,11 +89,6 @@ class ExpertMatmulOp(OpDef):
             weights = stack.take(own) if isinstance(stack, PackedMatrix) else stack[own]
             products[choices == expert] = _rounded(context, inputs[choices == expert], stack) @ weights.T
         return products
-
-
-@register("quantized_expert_matmul")
-class QuantizedExpertMatmulOp(ExpertMatmulOp):
-    traits = _PACKED | Trait.ROUTED
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         """Experts are taken to be chosen evenly."""
@@ -116,6 +110,5 @@ def _rounded(context: EvalContext, inputs: np.ndarray, matrix: Tensor) -> np.nda
 
 def _cost(op: Op, rows: int, share: float) -> tuple[int, int]:
     """The cost of a matmul that reads some share of its matrix."""
-    matrix = matrix_of(op).type
-    size = packed_bytes(FORMATS[matrix.weight_format], *matrix.shape)
-    return int(size * share), rows * op.result.type.size * matrix.shape[1]
+    shape = matrix_of(op).type.shape
+    return int(packed_bytes(format_of(op), *shape) * share), rows * op.result.type.size * shape[1]

@@ -17,8 +17,6 @@ class RecurrentOp(OpDef):
     A subclass gives the types and the arithmetic of one token. Loading and saving states is the same for all.
     """
 
-    traits = Trait.MIXES_TOKENS
-
     def infer_shapes(self, *operands: Any, **unused: Any) -> tuple[Shape, Shape]:
         """The shapes of a state and of a token's result, from the types of the operands before the states."""
         raise NotImplementedError
@@ -51,11 +49,9 @@ class RecurrentOp(OpDef):
         return np.stack(outputs)
 
 
-@register("convolve")
+@register("convolve", Trait.MIXES_TOKENS, arity=[3])
 class ConvolveOp(RecurrentOp):
     """A causal convolution of each channel, whose state is the latest inputs. The last tap is the newest."""
-
-    arity = (3,)
 
     def infer_shapes(self, inputs: Type, taps: Type) -> tuple[Shape, Shape]:
         require(inputs.axis == TOKENS and inputs.shape == taps.shape[:1], "each channel has its taps")
@@ -68,11 +64,9 @@ class ConvolveOp(RecurrentOp):
         return latest[1:], (latest * taps.T).sum(0)
 
 
-@register("delta_rule")
+@register("delta_rule", Trait.MIXES_TOKENS | Trait.DOT, arity=[6], kernel_prefix="delta")
 class DeltaRuleOp(RecurrentOp):
     """Gated DeltaNet: a head's state decays, learns to give the value for the key, and then answers the query."""
-
-    traits, arity, kernel_prefix = Trait.MIXES_TOKENS | Trait.DOT, (6,), "delta"
 
     def infer_shapes(
         self, query: Type, keys: Type, values: Type, decays: Type, rates: Type

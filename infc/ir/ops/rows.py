@@ -1,6 +1,5 @@
 """The ops that reduce, rearrange or look up each token's row."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -11,28 +10,21 @@ from infc.ir.graph import SAMPLES, TOKENS, Attributes, Op, Shape, Type
 from infc.ir.ops.base import EvalContext, OpDef, Tensor, Trait, register, require
 
 
-@register("sum", np.sum)
-@register("max", np.max)
+@register("sum", Trait.ROW_WISE)
+@register("max", Trait.ROW_WISE)
 class ReduceOp(OpDef):
-    """Reduces the last axis to length 1."""
-
-    traits = Trait.ROW_WISE
-
-    def __init__(self, reference: Callable[..., np.ndarray]) -> None:
-        self.reference = reference
+    """Reduces the last axis to length 1, as NumPy's function of the same name does."""
 
     def infer_type(self, attributes: Attributes, row: Type) -> Type:
-        require(row.shape, f"{self.reference.__name__} needs an axis")
+        require(row.shape, f"{self.name} needs an axis")
         return replace(row, shape=(*row.shape[:-1], 1))
 
     def evaluate(self, op: Op, context: EvalContext, row: np.ndarray) -> np.ndarray:
-        return self.reference(row, -1, keepdims=True)
+        return getattr(np, self.name)(row, -1, keepdims=True)
 
 
-@register("reshape")
+@register("reshape", Trait.ROW_WISE)
 class ReshapeOp(OpDef):
-    traits = Trait.ROW_WISE
-
     def infer_type(self, attributes: Attributes, row: Type) -> Type:
         result = replace(row, shape=tuple(attributes["shape"]))
         require(result.size == row.size, "reshape keeps the size")
@@ -42,10 +34,8 @@ class ReshapeOp(OpDef):
         return row.reshape(row.shape[: bool(op.result.type.axis)] + op.result.type.shape)
 
 
-@register("slice")
+@register("slice", Trait.ROW_WISE)
 class SliceOp(OpDef):
-    traits = Trait.ROW_WISE
-
     def infer_type(self, attributes: Attributes, row: Type) -> Type:
         axis, start, stop = attributes["axis"], attributes["start"], attributes["stop"]
         require(0 <= start < stop <= row.shape[axis], "a slice lies inside its operand")
@@ -55,11 +45,9 @@ class SliceOp(OpDef):
         return row.take(range(op["start"], op["stop"]), bool(op.result.type.axis) + op["axis"])
 
 
-@register("concat")
+@register("concat", Trait.ROW_WISE, arity=range(1, 2**31))
 class ConcatOp(OpDef):
     """Joins its operands along the last axis."""
-
-    traits, arity = Trait.ROW_WISE, range(1, 2**31)
 
     def infer_type(self, attributes: Attributes, *parts: Type) -> Type:
         require(len({(part.axis, part.shape[:-1]) for part in parts}) == 1, "parts differ in shape")
@@ -69,11 +57,10 @@ class ConcatOp(OpDef):
         return np.concatenate(parts, -1)
 
 
-@register("gather")
+@register("gather", Trait.ROW_WISE | Trait.LOOKUP, packed_form="quantized_gather")
+@register("quantized_gather", Trait.DECODES, title="embedding")
 class GatherOp(OpDef):
     """Looks up a table's rows by the field of the step that `by` names, such as the token ids."""
-
-    traits, packed_form = Trait.ROW_WISE | Trait.LOOKUP, "quantized_gather"
 
     def infer_type(self, attributes: Attributes, table: Type) -> Type:
         if attributes["by"] == "sampled":
@@ -88,18 +75,9 @@ class GatherOp(OpDef):
         return table.take(rows) if isinstance(table, PackedMatrix) else table[rows]
 
 
-@register("quantized_gather")
-class QuantizedGatherOp(GatherOp):
-    """A gather from a packed matrix, which is a kernel of its own."""
-
-    traits, title = Trait.DECODES, "embedding"
-
-
-@register("top")
+@register("top", Trait.STORE)
 class TopOp(OpDef):
     """The indices of a row's `count` largest numbers, as floats. Of equal numbers the first wins."""
-
-    traits = Trait.STORE
 
     def infer_type(self, attributes: Attributes, scores: Type) -> Type:
         require(len(scores.shape) == 1 and attributes["count"] <= scores.size, "top picks from a row")
@@ -109,11 +87,9 @@ class TopOp(OpDef):
         return np.argsort(-scores, kind="stable")[:, : op["count"]].astype(np.float32)
 
 
-@register("take")
+@register("take", Trait.ROW_WISE | Trait.LOOKUP, arity=[2])
 class TakeOp(OpDef):
     """Looks up the indices that `top` gave, in the token's own row or in a table."""
-
-    traits, arity = Trait.ROW_WISE | Trait.LOOKUP, (2,)
 
     def infer_type(self, attributes: Attributes, table: Type, choices: Type) -> Type:
         require(choices.axis and table.shape and len(choices.shape) == 1, "choices are a row of indices")
