@@ -137,6 +137,12 @@ class IRBuilder:
         self._states += 1
         return self.emit(kind, *operands, states)
 
+    def is_positions(self, operand: object) -> bool:
+        return isinstance(operand, TracedTensor) and operand.value is self.positions
+
+    def is_topk_indices(self, operand: object) -> bool:
+        return isinstance(operand, TracedTensor) and operand.value in self.topk_indices
+
     def unflattened(self, shape: Sequence[int]) -> Shape:
         """The shape in which a dimension that holds several rows of every token counts as two."""
         tokens = self.tokens

@@ -37,7 +37,7 @@ rule = RULES.register
 def view(build: IRBuilder, shape: Shape, operand: Operand, *unused: object, **options: object) -> Operand:
     if isinstance(operand, Parameter) and operand.shape == shape:
         return operand
-    if isinstance(operand, MultiAxisPositions) or getattr(operand, "value", None) is build.positions:
+    if isinstance(operand, MultiAxisPositions) or build.is_positions(operand):
         return _positions(build, shape)
     viewed = operand if isinstance(operand, TokenIds) else build.traced(operand)
     build.check_view(viewed.shape, shape)
@@ -54,8 +54,8 @@ def _positions(build: IRBuilder, shape: Shape) -> Operand:
 def to_copy(
     build: IRBuilder, shape: Shape, operand: Operand, dtype: Any = None, **options: object
 ) -> Operand:
-    indices = build.topk_indices | {build.positions}
-    whole = isinstance(operand, TokenIds | MultiAxisPositions) or getattr(operand, "value", None) in indices
+    is_index = build.is_positions(operand) or build.is_topk_indices(operand)
+    whole = is_index or isinstance(operand, TokenIds | MultiAxisPositions)
     if dtype is not None and not dtype.is_floating_point and not whole:
         raise UnsupportedOp("rounds to integers")
     return operand
@@ -125,12 +125,7 @@ def select(build: IRBuilder, shape: Shape, operand: Any, axis: int, index: int) 
 def repeat_interleave(
     build: IRBuilder, shape: Shape, x: Any, times: object = None, dim: int | None = None, **unused: object
 ) -> Operand:
-    if (
-        not isinstance(times, int)
-        or dim is None
-        or dim % len(shape) != len(shape) - 2
-        or shape[-2] == build.tokens
-    ):
+    if not isinstance(times, int) or dim not in (-2, len(shape) - 2) or shape[-2] == build.tokens:
         raise UnsupportedOp("repeats something other than heads")
     return RepeatedHeads(shape, build.traced(x))
 
@@ -156,7 +151,7 @@ def cat(build: IRBuilder, shape: Shape, parts: Sequence[Any], dim: int = 0) -> O
 
 @rule("embedding")
 def embedding(build: IRBuilder, shape: Shape, table: Operand, index: Operand, *unused: object) -> Operand:
-    if not isinstance(index, TokenIds) and getattr(index, "value", None) is not build.positions:
+    if not isinstance(index, TokenIds) and not build.is_positions(index):
         raise UnsupportedOp("looks rows up by something other than token ids or positions")
     by = "tokens" if isinstance(index, TokenIds) else "positions"
     return TracedTensor(build.emit("gather", build.traced(table).value, by=by), shape)
@@ -201,12 +196,8 @@ def conv1d(
     groups: int = 1,
 ) -> Operand:
     channels, _, taps = weights.shape
-    if x.shape != (1, groups, build.tokens) or (channels, *stride, *padding, *dilation) != (
-        groups,
-        1,
-        taps - 1,
-        1,
-    ):
+    is_causal = (*stride, *padding, *dilation) == (1, taps - 1, 1)
+    if not is_causal or x.shape != (1, groups, build.tokens) or channels != groups:
         raise UnsupportedOp(f"{MIXES_TOKENS} in a way other than a causal convolution of each channel")
     if not 2 <= taps <= MAX_TAPS:
         raise UnsupportedOp(f"has {taps} taps, not 2 to {MAX_TAPS}")
@@ -273,10 +264,7 @@ def topk(
 
 @rule("gather")
 def gather(build: IRBuilder, shape: Shape, x: Operand, dim: int, index: Any, **unused: object) -> Operand:
-    if (
-        getattr(index, "value", None) not in build.topk_indices
-        or len((row := build.rows(x, dim)).type.shape) != 1
-    ):
+    if not build.is_topk_indices(index) or len((row := build.rows(x, dim)).type.shape) != 1:
         raise UnsupportedOp("picks by something other than the results of topk")
     return TracedTensor(build.emit("take", row, index.value), shape)
 

@@ -154,7 +154,7 @@ def _tabulate(module: Any, args: tuple, kwargs: dict, outputs: Any) -> Any:
         if not (isinstance(argument, torch.Tensor) and argument.is_meta):
             return argument
         operand = recorder.symbolic(argument)
-        if isinstance(operand, MultiAxisPositions) or getattr(operand, "value", None) is build.positions:
+        if isinstance(operand, MultiAxisPositions) or build.is_positions(operand):
             return torch.arange(context).expand(*argument.shape[:-1], context)
         # Rotary embeddings are given the hidden states for their number type. Any use of them puts NaN in the table.
         return torch.full((1,) * argument.ndim, torch.nan)

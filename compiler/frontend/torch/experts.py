@@ -19,7 +19,7 @@ def record_experts(module: Any, hidden: Any, top_k_index: Any, top_k_weights: An
     operands = [recorder.symbolic(tensor) for tensor in (hidden, top_k_index, top_k_weights)]
     if failure := first_untraced(operands):
         result: TracedTensor | UntracedValue = failure
-    elif getattr(operands[1], "value", None) not in recorder.build.topk_indices:
+    elif not recorder.build.is_topk_indices(operands[1]):
         result = untraced("routing", "chooses experts by something other than topk")
     elif getattr(module, "has_post_expert_norm", False):
         result = untraced("a norm", "for each expert has no kernel")

@@ -106,11 +106,7 @@ class TorchRecorder(TorchDispatchMode):
         if not any(tensor.is_meta for tensor in tensors):
             args, kwargs = tree_map(_on_cpu, (args, kwargs))
             return op(*args, **kwargs)
-        if (
-            name == "max"
-            and len(args) == 1
-            and getattr(self.symbolic(args[0]), "value", None) is self.build.positions
-        ):
+        if name == "max" and len(args) == 1 and self.build.is_positions(self.symbolic(args[0])):
             # Rope types that choose their table by the largest position choose it once, for the longest context.
             return torch.tensor(self.max_context - 1)
         if name not in RULES:

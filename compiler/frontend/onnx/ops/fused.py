@@ -70,7 +70,7 @@ def rotary_embedding(
 ) -> Any:
     _refuse(interleaved=interleaved)
     if positions is not None:
-        if getattr(positions, "value", None) is not build.positions:
+        if not build.is_positions(positions):
             raise UnsupportedOp("rotates by something other than the tokens' positions")
         cos, sin = _angles(build, cos), _angles(build, sin)
     heads = _heads(build, x, num_heads or x.shape[-1] // (2 * cos.shape[-1]))

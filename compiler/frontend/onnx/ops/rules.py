@@ -60,7 +60,7 @@ RULES["Identity"] = lambda build, x: x
 
 @rule("Cast")
 def cast(build: OnnxBuilder, x: Any, to: int, saturate: int = 1, round_mode: bytes = b"up") -> Any:
-    whole = isinstance(x, TokenIds) or getattr(x, "value", None) is build.positions
+    whole = isinstance(x, TokenIds) or build.is_positions(x)
     if type_name(to) not in (*FLOAT_FORMATS, *(("I32", "I64") if whole else ())):
         raise UnsupportedOp(f"rounds to {type_name(to)}")
     return x
