@@ -23,7 +23,9 @@ import psutil
 
 _SET_FLAGS, _UP = 0x8914, 0x1
 _START_SECONDS = 120
-_QUIET = {
+_RAY_SETTINGS = {
+    # At Ray's default of 15, its workers would starve beside other tests.
+    "RAY_worker_niceness": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
@@ -46,7 +48,7 @@ def _enter(command: Sequence[str]) -> NoReturn:
     os.execvpe(
         command[0],
         list(command),
-        os.environ | _QUIET | {"INFC_CONFINED": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)},
+        os.environ | _RAY_SETTINGS | {"INFC_CONFINED": "1", "RAY_AUTH_TOKEN": secrets.token_hex(32)},
     )
 
 
