@@ -32,7 +32,7 @@ class _RenderDeadline:
     def __init__(self, seconds: float) -> None:
         self._seconds, self._end = seconds, time.thread_time() + seconds
         self._earliest = time.monotonic() + seconds
-        """By the clock that is cheap to read."""
+        """When the limit can first be reached, by the clock that is cheap to read."""
 
     def check(self) -> None:
         if time.monotonic() > self._earliest:
@@ -55,7 +55,7 @@ def _checking_deadline(context: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 @pass_context
 def _slice(context: Context, *arguments: Any, **named: Any) -> Iterator[Any]:
-    """Jinja's own filter loops as often as an argument says."""
+    """Jinja's `slice` filter under the deadline, since it loops as often as an argument says."""
     return _checking_deadline(context, sync_do_slice(*arguments, **named))
 
 
@@ -104,9 +104,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Templates that were written for llama.cpp keep lists of their own."""
-        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(
-            obj, attr, value
-        )
+        is_own_list = type(obj) is list and attr in ("append", "pop")
+        return is_own_list or super().is_safe_attribute(obj, attr, value)
 
     def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
         raise SecurityError(f"access to {attribute!r} is not allowed")
@@ -128,12 +127,22 @@ def _with_tool_variables(variables: dict[str, Any]) -> dict[str, Any]:
     """
     tools = variables["tools"] or []
     functions = _to_json([tool.get("function", tool) for tool in tools], indent=4)
-    return {
-        "functions": functions,
-        "datetime": datetime.now().strftime("%b %d %Y"),
-        **variables,
-        "tools": tools,
-    }
+    defaults = {"functions": functions, "datetime": datetime.now().strftime("%b %d %Y")}
+    return defaults | variables | {"tools": tools}
+
+
+def _compile(sandbox: _Sandbox, source: str, label: str) -> Template:
+    try:
+        tree = sandbox.parse(source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, "checking_deadline", [], [], None, None, lineno=loop.lineno)
+        tree.set_environment(sandbox)
+        return sandbox.from_string(tree)
+    except TemplateSyntaxError as error:
+        raise InfcError(
+            f"The {label} is broken at line {error.lineno}: {error.message} "
+            "Give a working one with --chat-template FILE."
+        ) from None
 
 
 def _variables(
@@ -172,28 +181,15 @@ class ChatTemplate:
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
 
-        def parse(text: str, label: str) -> Template:
-            try:
-                tree = sandbox.parse(text)
-                for loop in list(tree.find_all(nodes.For)):
-                    loop.iter = nodes.Filter(
-                        loop.iter, "checking_deadline", [], [], None, None, lineno=loop.lineno
-                    )
-                tree.set_environment(sandbox)
-                return sandbox.from_string(tree)
-            except TemplateSyntaxError as error:
-                raise InfcError(
-                    f"The {label} is broken at line {error.lineno}: {error.message} "
-                    "Give a working one with --chat-template FILE."
-                ) from None
-
-        default = parse(source, "chat template")
-        for_tools = default if tool_use is None else parse(tool_use, "tool_use chat template")
-        self._default = default, _needs_tool_variables(default, None)
+        self._default = _compile(sandbox, source, "chat template")
         self._tool_use = (
-            for_tools,
-            _needs_tool_variables(for_tools, [{"type": "function", "function": _PROBE_TOOL}]),
+            self._default if tool_use is None else _compile(sandbox, tool_use, "tool_use chat template")
         )
+        self._needs_tool_variables = (
+            _needs_tool_variables(self._default, None),
+            _needs_tool_variables(self._tool_use, [{"type": "function", "function": _PROBE_TOOL}]),
+        )
+        """For requests without tools, and for those with them."""
 
     def render(
         self,
@@ -203,9 +199,12 @@ class ChatTemplate:
     ) -> str:
         """Renders a conversation. `variables` are such as `tools` and `enable_thinking`."""
         variables = _variables(messages, add_generation_prompt, variables or {})
-        template, needs_tool_variables = self._default if variables["tools"] is None else self._tool_use
+        has_tools = variables["tools"] is not None
         _DEADLINE.set(_RenderDeadline(SECONDS_ALLOWED + _SECONDS_PER_MESSAGE * len(messages)))
         try:
-            return template.render(_with_tool_variables(variables) if needs_tool_variables else variables)
+            variables = (
+                _with_tool_variables(variables) if self._needs_tool_variables[has_tools] else variables
+            )
+            return (self._tool_use if has_tools else self._default).render(variables)
         except Exception as error:
             raise RequestError(f"The chat template failed on these messages: {error}") from None

@@ -40,10 +40,8 @@ class Server:
         if self.model_name in engine.model.adapters:
             raise InfcError(f"An adapter is named {self.model_name} too. Give the base another --alias.")
         self.connections = ConnectionLimiter(config, engine.client.max_open)
-        self.body_limiter, self.health = (
-            BodyLimiter(config.keyring),
-            HealthCheck(engine.client, config.step_timeout),
-        )
+        self.body_limiter = BodyLimiter(config.keyring)
+        self.health = HealthCheck(engine.client, config.step_timeout)
         self.stuck: StuckError | None = None
         self._open_requests = 0
         self._drain_timeout: Timeout | None = None

@@ -1,9 +1,9 @@
 """Finds a model's `ChatFormat` from its chat template and its response template, never from the model's name."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from typing import Any
 
 from infc.errors import RequestError
 from infc.runtime.chat.analysis.call_format import TRICKY_ARGUMENTS, TRICKY_SCHEMA, derive_call_format
@@ -14,7 +14,6 @@ from infc.runtime.chat.analysis.probes import (
     SIMPLE_CALL,
     STRING,
     Call,
-    assistant_message,
     make_prober,
     with_slots,
 )
@@ -60,19 +59,13 @@ def analyze_template(codec: TextCodec) -> ChatFormat:
     return _TemplateAnalyzer(codec).analyze()
 
 
-def _controls_in(value: Any) -> list[str]:
-    if isinstance(value, tuple):
-        return [each for part in value for each in _controls_in(part)]
-    return CONTROL.findall(value.replace(END, "")) if isinstance(value, str) else []
-
-
 class _TemplateAnalyzer:
     def __init__(self, codec: TextCodec) -> None:
         self._codec = codec
         self._prober = prober = make_prober(codec)
         self._source = (codec.tool_template_source or "") + (codec.template_source or "")
         self._tool_prompt = prober.tool_prompt()
-        self._call = prober.decode_controls(prober.turn(assistant_message([SIMPLE_CALL])))
+        self._call = prober.decode_controls(prober.turn([SIMPLE_CALL]))
         self._writes_calls = STRING in self._call or NAMES[0] in self._call
         self._lists_tools = DESCRIPTION in self._tool_prompt or NAMES[1] in self._tool_prompt
         self._declared = read_response_template(codec.response_template, self._call)
@@ -87,15 +80,15 @@ class _TemplateAnalyzer:
             self._content_tags, tags = self._find_content_tags(), self._reasoning
             format, writer = self._find_call_format()
         markup = [astuple(each) for each in (format, tags, self._content_tags) if each]
-        controls = _controls_in((*markup, *map(prober.marked, harmony.MARKERS * is_harmony)))
+        markup += [tuple(map(prober.marked, harmony.MARKERS * is_harmony))]
+        controls = CONTROL.findall(json.dumps(markup, ensure_ascii=False).replace(END, ""))
         example = writer.write([_EXAMPLE]) if writer else prober.decode_controls(self._written([_EXAMPLE]))
+        history_writer = None if self._writes_calls else writer or HERMES
         return ChatFormat(
             call_format=format,
             reasoning=tags and ReasoningTags(*map(prober.decode_controls, astuple(tags))),
             content_tags=self._content_tags,
-            message_format=replace(
-                prober.message_format, writer=None if self._writes_calls else writer or HERMES
-            ),
+            message_format=replace(prober.message_format, writer=history_writer),
             knows_tools=self._writes_calls or self._lists_tools,
             example=None if self._lists_tools else example,
             controls=tuple((prober.decode_controls(each), token_of(each)) for each in distinct(controls)),
@@ -112,7 +105,7 @@ class _TemplateAnalyzer:
         return tuple(each for each in named if self._prober.tool_prompt(reasoning_effort=each))
 
     def _find_reasoning(self) -> ReasoningTags | None:
-        """The reasoning's tags. Where the two templates agree the chat template's count, for their white space."""
+        """The reasoning's tags. If both templates agree, the chat template's are kept for their white space."""
         derived = derive_reasoning(self._prober, self._source, self._codec.added_tokens)
         before, after = map(self._prober.marked, self._declared.reasoning)
         opener, closer = before.strip(), after.strip()
@@ -137,11 +130,8 @@ class _TemplateAnalyzer:
         format, writers = self._from_template() if self._writes_calls else None, self._declared.writers
         # A chat template may leave out the escapes that Python's strings have.
         is_bare = format and isinstance(format.arguments, TaggedArguments) and format.arguments.string
-        if (
-            format
-            and self._declared.reads_sample
-            and not (is_bare and any(each.is_python for each in writers))
-        ):
+        lacks_escapes = is_bare and any(each.is_python for each in writers)
+        if format and self._declared.reads_sample and not lacks_escapes:
             writers = ()
         elif not (self._declared.has_calls or self._writes_calls):
             writers = self._known_writers()
@@ -160,7 +150,7 @@ class _TemplateAnalyzer:
         except RequestError:
             return False
         for sample in calls, calls[::-1], calls[:1], calls[1:]:
-            turn = self._after_text(self._prober.turn(assistant_message(sample, has_text=len(sample) == 1)))
+            turn = self._written(sample, has_text=len(sample) == 1)
             # A template may refuse a second call, or leave it out.
             if not (written := [call for call in sample if re.search(f"{call[0]}(?!_more)", turn)]):
                 continue
@@ -175,14 +165,12 @@ class _TemplateAnalyzer:
         turn = strip_content_tags(strip_reasoning(turn, self._reasoning), self._content_tags)
         return self._prober.up_to_stop(turn)
 
-    def _written(self, calls: Sequence[Call]) -> str:
-        return self._after_text(self._prober.turn(assistant_message(calls)))
+    def _written(self, calls: Sequence[Call], has_text: bool = False) -> str:
+        return self._after_text(self._prober.turn(calls, has_text=has_text))
 
     def _from_template(self) -> ToolCallFormat | None:
         prober, alone = self._prober, self._written([SIMPLE_CALL])
-        ending = prober.up_to_stop(
-            with_slots(prober.turn(assistant_message(has_text=True))).partition(TEXT)[2]
-        )
+        ending = prober.up_to_stop(prober.slotted_turn(has_text=True).partition(TEXT)[2])
         follower = MARKER.match(self._after_text(prober.before_result()).removeprefix(alone).lstrip())
         if not (format := derive_call_format(self._written, ending, follower[0] if follower else "")):
             return None
@@ -193,18 +181,14 @@ class _TemplateAnalyzer:
             before, name, _ = self._after_text(turn).partition(NAME)
             return before.removesuffix(start) if name and before.endswith(start) else ""
 
-        def before_text(calls: Sequence[Call]) -> str:
-            return self._after_text(prober.turn(assistant_message(calls, has_text=True))).partition(CONTENT)[
-                0
-            ]
-
-        with_text = with_slots(prober.turn(assistant_message([SIMPLE_CALL], has_text=True)))
-        with_reasoning = with_slots(prober.turn(assistant_message([SIMPLE_CALL], has_reasoning=True)))
+        with_text = prober.slotted_turn([SIMPLE_CALL], has_text=True)
+        with_reasoning = prober.slotted_turn([SIMPLE_CALL], has_reasoning=True)
         self._content_tags = with_content_tags(self._content_tags, [added_in(with_reasoning)])
-        if re.search(f"(?s){NAME}.*{TEXT}", prober.up_to_stop(with_text)) and (
-            other := derive_call_format(before_text)
+        answer = prober.up_to_stop(with_text)
+        if re.search(f"(?s){NAME}.*{TEXT}", answer) and (
+            other := derive_call_format(lambda calls: self._written(calls, True).partition(CONTENT)[0])
         ):
-            closers = prober.up_to_stop(with_text).partition(TEXT)[2].rstrip()
+            closers = answer.partition(TEXT)[2].rstrip()
             format = with_later_text(format, other, closers)
             self._content_tags = with_content_tags(self._content_tags, [], [closers])
         follows_text = bool(re.search(f"(?s){TEXT}.*{NAME}", with_text))

@@ -47,11 +47,8 @@ _LITERALS = (
 """A value of each kind but a string, and a pattern that finds it."""
 _TRICKY = "a \"b\" 'c' \\n <d> & é\nf", -1.5, False, [1, 2, 3, "g", {"h": True}], {"i": "j'", "k": []}, "007"
 TRICKY_ARGUMENTS: Json = dict(zip(KEYS, _TRICKY, strict=False))
-TRICKY_SCHEMA: Json = {
-    "properties": {
-        key: {"type": "string"} if isinstance(each, str) else {} for key, each in TRICKY_ARGUMENTS.items()
-    }
-}
+_TYPES = {key: {"type": "string"} if isinstance(each, str) else {} for key, each in TRICKY_ARGUMENTS.items()}
+TRICKY_SCHEMA: Json = {"properties": _TYPES}
 _ENCODINGS: tuple[StringEncoding, ...] = "raw", "cdata", "entities"
 _OBJECT = re.compile(rf"\{{[^{{}}{NAME}]*{KEY}[^{{}}]*{VALUE}[^{{}}]*?\}}")
 _MEMBER = re.compile(
@@ -70,10 +67,8 @@ def _syntax_of(text: str) -> ValueSyntax | None:
     if not ((found := _MEMBER.fullmatch(text)) and found["opener"] and found["closer"]):
         return None
     quotes = found["opener"], found["closer"]
-    is_escaped = quotes in (('"', '"'), ("'", "'"))
-    return ValueSyntax(
-        quotes[0] == "'", None if is_escaped else quotes, not found["key"], bool(found["indent"])
-    )
+    raw_quotes = None if quotes in (('"', '"'), ("'", "'")) else quotes
+    return ValueSyntax(quotes[0] == "'", raw_quotes, not found["key"], bool(found["indent"]))
 
 
 def _relaxed(text: str) -> str:
@@ -90,10 +85,8 @@ def _value_tags(opener: str, closer: str) -> ValueTags:
 class _CallFormatDeriver:
     def __init__(self, write: WriteCalls, ending: str, follower: str) -> None:
         self._write, self._ending, self._follower = write, ending, follower
-        one, two = (
-            with_slots(write([SIMPLE_CALL])),
-            with_slots(write([SIMPLE_CALL, (NAMES[1], SIMPLE_CALL[1])])),
-        )
+        self._is_numbered = False
+        one, two = self._text(SIMPLE_CALL[1]), self._text(SIMPLE_CALL[1], 2)
         self._is_parallel = two.count(VALUE) == 2
         numbers = [set(re.findall("[0-9]+", text)) for text in (one, two)]
         self._is_numbered = self._is_parallel and numbers[1] > numbers[0]
@@ -171,19 +164,18 @@ class _CallFormatDeriver:
             return
         suffixes = self._suffixes([two[1].removesuffix(head)] if two else [], [end, *two[2:]])
         reversed_keys = self._write([(NAMES[0], {KEYS[1]: STRING, KEYS[0]: STRING})])
-        format = ToolCallFormat((relax_spaces(start.lstrip()),), (relax_spaces(head),), arguments, suffixes)
-        format = replace(format, is_sorted=reversed_keys.find(KEYS[0]) < reversed_keys.find(KEYS[1]))
-        empty = self._text({}).removeprefix(start)
-        if empty.startswith(NAME) and not (
-            isinstance(arguments, ValueSyntax) and re.match(re.escape(head) + r"\{\s*\}", empty)
-        ):
+        is_sorted = reversed_keys.find(KEYS[0]) < reversed_keys.find(KEYS[1])
+        empty, empty_suffixes = self._text({}).removeprefix(start), CallSuffixes()
+        has_empty_object = isinstance(arguments, ValueSyntax) and re.match(
+            re.escape(head) + r"\{\s*\}", empty
+        )
+        if empty.startswith(NAME) and not has_empty_object:
             count = empty.count(NAME)
             names = self._text({}, 2).removeprefix(start).split(NAME) if two else []
             more, ends = [NAME.join(names[: count + 1])], [NAME.join(["", *names[count + 1 :]])]
-            format = replace(
-                format, empty=self._suffixes(more, [empty, *ends]) if two else self._suffixes([], [empty])
-            )
-        yield format
+            empty_suffixes = self._suffixes(more, [empty, *ends]) if two else self._suffixes([], [empty])
+        starts, heads = (relax_spaces(start.lstrip()),), (relax_spaces(head),)
+        yield ToolCallFormat(starts, heads, arguments, suffixes, empty_suffixes, is_sorted=is_sorted)
 
     def _suffixes(self, more: list[str], ends: list[str]) -> CallSuffixes:
         """What follows calls. What also ends a turn of text, or leads to a result, is optional: the answer may stop."""
@@ -196,11 +188,8 @@ class _CallFormatDeriver:
         finished = distinct(each.rstrip(SPACE) + SPACE + END for each in endings)
         next_calls = tuple(map(relax_spaces, more))
         # The grammar could not end the calls if it took the start of their end for the start of another call.
-        ambiguous = [
-            each
-            for each in next_calls
-            if MARKER.search(each) and any(end.startswith(each) for end in finished)
-        ]
+        marked = filter(MARKER.search, next_calls)
+        ambiguous = [each for each in marked if any(end.startswith(each) for end in finished)]
         return CallSuffixes(next_calls, finished, distinct([*ambiguous, *closers]))
 
     def round_trips(self, format: ToolCallFormat) -> bool:

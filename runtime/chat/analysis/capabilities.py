@@ -27,11 +27,8 @@ def _calls(count: int = 1, id: str = "abcdefgh", **fields: Any) -> list[Json]:
 
 
 _SYSTEM, _LATER_SYSTEM = probe_message("system", "s"), probe_message("system", "l")
-_USER, _ANSWER, _NEXT = (
-    probe_message("user", "a"),
-    probe_message("assistant", "b"),
-    probe_message("user", "c"),
-)
+_USER, _NEXT = probe_message("user", "a"), probe_message("user", "c")
+_ANSWER = probe_message("assistant", "b")
 _CALL, _RESULT = _calls()
 _REASONING: Json = dict.fromkeys(REASONING_KEYS, "mark-t")
 
@@ -77,9 +74,8 @@ class TemplateCapabilities:
 
     def render_turns(self, *messages: Json) -> str:
         """The same, without tools' results if the template has no messages for them."""
-        return self.render_fully(
-            *(each for each in messages if each["role"] != "tool" or self.supports_tool_role)
-        )
+        kept = (each for each in messages if each["role"] != "tool" or self.supports_tool_role)
+        return self.render_fully(*kept)
 
     @cached_property
     def supports_tool_calls(self) -> bool:

@@ -42,10 +42,7 @@ def with_slots(text: str) -> str:
     return re.sub("|".join(_SLOTS), lambda found: _SLOTS[found[0]], text)
 
 
-def assistant_message(
-    calls: Sequence[Call] = (), has_text: bool = False, has_reasoning: bool = False
-) -> Json:
-    """A probe's answer, with these parts."""
+def _answer(calls: Sequence[Call], has_text: bool = False, has_reasoning: bool = False) -> Json:
     message: Json = {"role": "assistant", "content": CONTENT * has_text}
     message |= dict.fromkeys(REASONING_KEYS, REASONING) if has_reasoning else {}
     if calls:
@@ -62,13 +59,11 @@ class TemplateProber:
         self.controls = codec.control_tokens | stops
         self._stop = re.compile("|".join(map(control, stops.values())) or "(?!)")
         self._has_tools, self._trailer = bool(self.tool_prompt()), ""
-        ending, asking = (
-            self._after_question([], add_generation_prompt) for add_generation_prompt in (False, True)
-        )
+        ending, asking = self._after_question([], False), self.generation_prompt()
         if asking != ending and asking.startswith(ending):
             # Command R+ has a turn of instructions after every conversation, which is no part of an answer.
             self._trailer = "".join(self._stop.split(ending, maxsplit=1)[1:]).lstrip()
-        self.prompt = self.generation_prompt(is_thinking=True)
+        self.prompt = self.generation_prompt()
 
     def marked(self, text: str) -> str:
         return marked(text, self.controls)
@@ -97,14 +92,19 @@ class TemplateProber:
         text = self.marked(text.rpartition(_QUESTION["content"])[2])
         return "".join(text.rsplit(self._trailer, 1)) if self._trailer else text
 
-    def generation_prompt(self, is_thinking: bool) -> str:
+    def generation_prompt(self, is_thinking: bool = True) -> str:
         return self._after_question([], True, is_thinking)
 
-    def turn(self, answer: Json, *later: Json) -> str:
-        """What a model would have to write after the generation prompt, to give this answer."""
-        text = self._after_question([answer, *later], False)
-        shared = common_start(re.split("zq", text)[0], self.prompt)
-        return text[len(shared) :]
+    def _after_prompt(self, *messages: Json) -> str:
+        text = self._after_question(list(messages), False)
+        return text.removeprefix(common_start(text.partition("zq")[0], self.prompt))
+
+    def turn(self, calls: Sequence[Call] = (), **parts: bool) -> str:
+        """What a model would write after the generation prompt, for these calls and `has_text` or `has_reasoning`."""
+        return self._after_prompt(_answer(calls, **parts))
+
+    def slotted_turn(self, calls: Sequence[Call] = (), **parts: bool) -> str:
+        return with_slots(self.turn(calls, **parts))
 
     def up_to_stop(self, text: str) -> str:
         return self._stop.split(text)[0]
@@ -112,7 +112,7 @@ class TemplateProber:
     def before_result(self) -> str:
         """A turn with a call, and what leads from it to the call's result."""
         result = {"role": "tool", "content": _RESULT, "tool_call_id": _IDS[0], "name": NAMES[0]}
-        return self.turn(assistant_message([SIMPLE_CALL]), result).partition(_RESULT)[0]
+        return self._after_prompt(_answer([SIMPLE_CALL]), result).partition(_RESULT)[0]
 
     def drops_before(self, closer: str) -> bool:
         """Whether the template takes all before this marker in an earlier answer for reasoning."""
@@ -123,16 +123,16 @@ class TemplateProber:
 
 def make_prober(codec: TextCodec) -> TemplateProber:
     """A prober with the message format in which the template writes the most of a call and of reasoning."""
-    tried = (TemplateProber(codec, MessageFormat(tools_as=each)) for each in get_args(ToolsPlacement))
-    usual = next(tried)
-    prober = next((each for each in chain([usual], tried) if DESCRIPTION in each.tool_prompt()), usual)
+    probers = (TemplateProber(codec, MessageFormat(tools_as=each)) for each in get_args(ToolsPlacement))
+    usual = next(probers)
+    prober = next((each for each in chain([usual], probers) if DESCRIPTION in each.tool_prompt()), usual)
 
     def call(format: MessageFormat) -> str:
         prober.message_format = format
-        return prober.turn(assistant_message([SIMPLE_CALL]))
+        return prober.turn([SIMPLE_CALL])
 
     def badness(format: MessageFormat) -> tuple[bool, bool, bool, int]:
-        """Given the wrong types, a template fails, leaves the call out, prints Python's words or adds a turn."""
+        """With the wrong types, a template fails, drops the call, prints Python's words or adds a turn."""
         text = call(format)
         extras = len(re.findall(f"None|{CONTROL.pattern}", text)) if STRING in text else 0
         return STRING not in text, f"{{'{KEYS[0]}'" in text, format.arguments_as_text, extras
@@ -140,18 +140,15 @@ def make_prober(codec: TextCodec) -> TemplateProber:
     def shows_reasoning(format: MessageFormat) -> bool:
         """A template that only prints the parts does not count."""
         prober.message_format = format
-        text = prober.turn(assistant_message(has_text=True, has_reasoning=True))
+        text = prober.turn(has_text=True, has_reasoning=True)
         return REASONING in text and not re.search("type['\"]: ['\"]thinking", text)
 
-    types = product((False, True), repeat=2)
-    formats = [
-        replace(prober.message_format, arguments_as_text=text, null_content=null) for text, null in types
-    ]
-    best = min(formats, key=badness)
+    usual_format, types = prober.message_format, product((False, True), repeat=2)
+    best = min((replace(usual_format, arguments_as_text=a, null_content=b) for a, b in types), key=badness)
     if NAMES[0] not in (text := call(best)) and ID in with_slots(text):
         best = replace(best, names_in_ids=True)
     best = max(best, replace(best, thinking_parts=True), key=shows_reasoning)
-    history = [_QUESTION, assistant_message([SIMPLE_CALL])]
+    history = [_QUESTION, _answer([SIMPLE_CALL])]
     if STRING in call(best) and STRING not in prober.render(history, has_tools=False):
         best = replace(best, calls_need_tools=True)
     prober.message_format = best

@@ -3,13 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Sequence
 
-from infc.runtime.chat.analysis.probes import (
-    REASONING_SLOT,
-    SIMPLE_CALL,
-    TemplateProber,
-    assistant_message,
-    with_slots,
-)
+from infc.runtime.chat.analysis.probes import REASONING_SLOT, SIMPLE_CALL, TemplateProber
 from infc.runtime.chat.formats.markup import (
     ID,
     KEY,
@@ -28,11 +22,11 @@ _SPLIT_AT = re.compile(r"""split\(\s*(['"])([^'"\\\s]{3,64})\1""")
 _NAMED_CLOSER = re.compile(r"[<\[◁][|]?/[\w:]*(?:think|thought|reason)[\w:]*[|]?[>\]▷]", re.I)
 _CLOSES = re.compile(r"/|end|\|>$(?<!<\|)", re.I)
 _OTHER_PAIRS = {"<|inner_suffix|>": "<|inner_prefix|>"}
-"""Apertus's template writes these only for messages of a shape of its own."""
+"""Apertus's template writes these only for messages with fields of its own."""
 
 
 def _opened_by(before: str, closer: str, gap: str, plain_turn: str = "") -> ReasoningTags:
-    """`before` is all that precedes the reasoning. A bare word after its marker is the name of a channel."""
+    """The tags, given all that precedes the reasoning. A bare word after the marker is the name of a channel."""
     lead, opener = leading_space(before), before.strip()
     found = MARKER.match(opener)
     if found and opener[found.end() :].isalpha() and found[0] not in plain_turn:
@@ -54,10 +48,10 @@ def _opener_in_prompt(prober: TemplateProber) -> str:
 
 def _from_history(prober: TemplateProber) -> ReasoningTags | None:
     answers = (
-        assistant_message(has_text=True, has_reasoning=True),
-        assistant_message([SIMPLE_CALL], has_reasoning=True),
+        prober.slotted_turn(has_text=True, has_reasoning=True),
+        prober.slotted_turn([SIMPLE_CALL], has_reasoning=True),
     )
-    turns = [with_slots(prober.turn(each)).split(REASONING_SLOT) for each in answers]
+    turns = [each.split(REASONING_SLOT) for each in answers]
     turns = [turn for turn in turns if len(turn) == 2 and not _SLOT.search(turn[0])]
     afters = [_SLOT.split(after)[0].lstrip() for _, after in turns]
     if not afters or not (shared := common_start(*afters).strip()):
@@ -66,7 +60,7 @@ def _from_history(prober: TemplateProber) -> ReasoningTags | None:
     closer = found[0] if found and found["open"] is None else shared.partition("\n")[0]
     gap = common_start(*(leading_space(after[len(closer) :]) for after in afters))
     before = turns[0][0] if turns[0][0].strip() else _opener_in_prompt(prober)
-    return _opened_by(before, closer, gap, prober.turn(assistant_message(has_text=True)))
+    return _opened_by(before, closer, gap, prober.turn(has_text=True))
 
 
 def _from_switch(prober: TemplateProber) -> ReasoningTags | None:
@@ -81,20 +75,19 @@ def _from_switch(prober: TemplateProber) -> ReasoningTags | None:
     if len(markers) == 2:
         opener = off[len(shared) : markers[1].start()]
         return _opened_by(opener, closer, gap) if shared == prober.prompt else None
-    return (
-        _opened_by(_end_of(prober.prompt), closer, gap)
-        if _CLOSES.search(prober.decode_controls(closer))
-        else None
-    )
+    is_closer = _CLOSES.search(prober.decode_controls(closer))
+    return _opened_by(_end_of(prober.prompt), closer, gap) if is_closer else None
 
 
-def _mentioned(prober: TemplateProber, source: str, vocabulary: Collection[str]) -> Iterator[tuple[str, str]]:
+def _mentioned(
+    prober: TemplateProber, source: str, added_tokens: Collection[str]
+) -> Iterator[tuple[str, str]]:
     """Pairs of markers that the template cuts old answers at, or whose names tell what they are for."""
     prompt = prober.decode_controls(_end_of(prober.prompt)).strip()
     for closer in distinct(found[2] for found in _SPLIT_AT.finditer(source))[:8]:
         if prober.drops_before(closer):
             yield closer.replace("/", "", 1) if "/" in closer else prompt, closer
-    for closer in *_NAMED_CLOSER.findall(source), *sorted(filter(_NAMED_CLOSER.fullmatch, vocabulary)):
+    for closer in *_NAMED_CLOSER.findall(source), *sorted(filter(_NAMED_CLOSER.fullmatch, added_tokens)):
         yield closer.replace("/", "", 1), closer
     yield from ((opener, closer) for closer, opener in _OTHER_PAIRS.items() if closer in source)
     if prompt == "<think>":
@@ -102,15 +95,14 @@ def _mentioned(prober: TemplateProber, source: str, vocabulary: Collection[str])
 
 
 def derive_reasoning(
-    prober: TemplateProber, source: str, vocabulary: Collection[str]
+    prober: TemplateProber, source: str, added_tokens: Collection[str]
 ) -> ReasoningTags | None:
     """The tags of the model's reasoning, if it has any. Their control tokens are not spelled out yet."""
     if found := _from_history(prober) or _from_switch(prober):
         return found
-    for opener, closer in _mentioned(prober, source, vocabulary):
-        return ReasoningTags(
-            prober.marked(opener), prober.marked(closer), gap="\n\n" * (closer == "</think>")
-        )
+    for opener, closer in _mentioned(prober, source, added_tokens):
+        gap = "\n\n" * (closer == "</think>")
+        return ReasoningTags(prober.marked(opener), prober.marked(closer), gap)
     return None
 
 
@@ -123,7 +115,7 @@ def strip_reasoning(turn: str, tags: ReasoningTags | None) -> str:
 
 
 def _as_opener(text: str) -> str:
-    """White space after a word belongs to it, since the word alone would also begin others."""
+    """The text as an opener. White space after a word belongs to it, since the word alone would also begin others."""
     return text.lstrip() if text.rstrip()[-1:].isalnum() else text.strip()
 
 
@@ -135,22 +127,20 @@ def _as_closers(text: str) -> list[str]:
 
 
 def derive_content_tags(prober: TemplateProber, tags: ReasoningTags | None) -> ContentTags:
-    answers = [assistant_message(has_text=True, has_reasoning=each) for each in (False, True)]
-    answers.append(assistant_message([SIMPLE_CALL], has_text=True))
-    turns = [strip_reasoning(with_slots(prober.turn(each)), tags).split(TEXT) for each in answers]
+    answers = [prober.slotted_turn(has_text=True, has_reasoning=each) for each in (False, True)]
+    answers.append(prober.slotted_turn([SIMPLE_CALL], has_text=True))
+    turns = [strip_reasoning(each, tags).split(TEXT) for each in answers]
     turns = [turn for turn in turns if len(turn) == 2 and not re.search(f"[{NAME}{REASONING_SLOT}]", turn[0])]
     endings = [prober.up_to_stop(after) for _, after in turns if NAME not in after]
     return with_content_tags(ContentTags(), [before for before, _ in turns], endings[:1])
 
 
-def with_content_tags(
-    content_tags: ContentTags, openers: Sequence[str], closers: Sequence[str] = ()
-) -> ContentTags:
+def with_content_tags(tags: ContentTags, openers: Sequence[str], closers: Sequence[str] = ()) -> ContentTags:
+    """The tags with more openers and closers, which are given as the template writes them."""
     return ContentTags(
-        distinct([*content_tags.openers, *(_as_opener(each) for each in openers if each.strip())]),
-        distinct([*content_tags.closers, *(part for each in closers for part in _as_closers(each))]),
-        content_tags.lead
-        or "".join(trailing_space(each.removesuffix(_as_opener(each))) for each in openers[:1]),
+        distinct([*tags.openers, *(_as_opener(each) for each in openers if each.strip())]),
+        distinct([*tags.closers, *(part for each in closers for part in _as_closers(each))]),
+        tags.lead or "".join(trailing_space(each.removesuffix(_as_opener(each))) for each in openers[:1]),
     )
 
 

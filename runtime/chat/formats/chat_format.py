@@ -22,6 +22,8 @@ To call one, write its name and arguments like this:
 
 @dataclass(frozen=True)
 class ChatFormat:
+    """All that the analysis of a model's templates has found."""
+
     call_format: ToolCallFormat | None
     """It is None if the model has a way of its own to call tools, which could not be derived."""
     reasoning: ReasoningTags | None
@@ -38,6 +40,7 @@ class ChatFormat:
     """The levels of reasoning effort that the template takes."""
 
     def marked(self, text: str) -> str:
+        """The text with the spellings of the markup's control tokens turned into the tokens."""
         return marked(text, dict(self.controls))
 
     @property

@@ -8,8 +8,8 @@ markup.py. The calls of an answer are
 For example, Hermes has the start `<tool_call>{"name": "`, the head `NAME", "arguments": ` and the end `}</tool_call>`.
 """
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 from infc.runtime.chat.formats.markup import END, KEY, MARKER, NAME, SPACE, TEXT, distinct, without_controls
 
@@ -79,7 +79,7 @@ class TaggedArguments:
     """Arguments that are written one by one, as `<parameter=KEY>value</parameter>` or `KEY="value"`."""
 
     separator: str
-    """From one value's closer to the next key."""
+    """The text from one value's closer to the next key."""
     after_key: str
     string: ValueTags | None
     """The tags of an unquoted string. With no `literals` every value has them, and the schema gives its type."""
@@ -157,6 +157,14 @@ class ToolCallFormat:
     is_sorted: bool = False
     """Whether the arguments come in alphabetical order."""
 
+    def extended(self, **more: Any) -> "ToolCallFormat":
+        """The format with more alternatives in some of its fields."""
+
+        def union(own: Any, added: Any) -> Any:
+            return own | added if isinstance(own, CallSuffixes) else distinct([*own, *added])
+
+        return replace(self, **{name: union(getattr(self, name), added) for name, added in more.items()})
+
     @property
     def key_pattern(self) -> str:
         return self.arguments.key_pattern if isinstance(self.arguments, TaggedArguments) else ""
@@ -170,10 +178,8 @@ class ToolCallFormat:
     def triggers(self, start: str) -> list[str]:
         """The texts that show wherever they stand that a call of a given tool has begun."""
         first = KEY + self.arguments.after_key if isinstance(self.arguments, TaggedArguments) else "{"
-        with_arguments = [start + head + first for head in self.heads]
-        return with_arguments + [
-            start + suffix.delimiter.removesuffix(SPACE + END) for suffix in self.empty.each()
-        ]
+        without_arguments = (each.delimiter.removesuffix(SPACE + END) for each in self.empty.each())
+        return [start + rest for rest in (*(head + first for head in self.heads), *without_arguments)]
 
     def early_trigger(self, start: str) -> str | None:
         """The text that begins a call unless a sentence only mentions it. From there on, a grammar leads the model."""

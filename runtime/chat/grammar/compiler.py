@@ -10,7 +10,7 @@ from infc.errors import RequestError
 from infc.runtime.chat.formats import harmony
 from infc.runtime.chat.formats.chat_format import ChatFormat
 from infc.runtime.chat.formats.markup import CONTROL, KEY, NAME, SPACE, token_of
-from infc.runtime.chat.formats.output import ToolCallFormat
+from infc.runtime.chat.formats.output import ContentTags, ToolCallFormat
 from infc.runtime.chat.grammar.call_rules import CallRules
 from infc.runtime.chat.grammar.constraints import text_rule
 from infc.runtime.chat.grammar.deep_stack import with_stack_for
@@ -62,6 +62,8 @@ def matcher_error(matcher: "LLMatcher") -> str:
 
 
 class GrammarCompiler:
+    """Compiles the grammars of one model's requests."""
+
     def __init__(self, codec: TextCodec, model: ModelInfo) -> None:
         self._codec, self._model = codec, model
         self._tokenizer: LLTokenizer | None = None
@@ -76,7 +78,7 @@ class GrammarCompiler:
             return self._tokenizer
 
     def _make_tokenizer(self) -> "LLTokenizer":
-        """From a tokenizer's file, llguidance would take `<think>` for a control token, and bar it from strings."""
+        """Lists the tokens itself: from a tokenizer's file, llguidance would bar `<think>` from strings as special."""
         from llguidance import LLTokenizer, TokenizerWrapper
 
         codec, stops = self._codec, list(self._model.stop_tokens)
@@ -102,7 +104,8 @@ class GrammarCompiler:
 
     def _compile(self, request: Request, prompt: TokenizedPrompt, by_schema: bool) -> Grammar | None:
         chat_format, choice = prompt.chat_format, request.tool_choice
-        rules = LarkBuilder(joins_lexemes=request.is_constrained and request.json_schema is None)
+        is_json = request.json_schema is not None
+        rules = LarkBuilder(joins_lexemes=request.is_constrained and not is_json)
         format, calls, text = chat_format.call_format if chat_format and request.tools else None, "", ""
         if format and (tools := choice.allowed(request.tools)):
             parallel = request.parallel_tool_calls and not choice.once
@@ -123,7 +126,7 @@ class GrammarCompiler:
             start = _in_channels(rules, chat_format, calls, text)
             opener = rules.sequence(chat_format.marked(harmony.ANALYSIS))
         else:
-            start, opener = _in_content_tags(rules, chat_format, calls, text, request), ""
+            start, opener = _in_content_tags(rules, chat_format.content_tags, calls, text, is_json), ""
         if tags := chat_format.reasoning:
             opener = f"({quoted(tags.lead)})? {rules.sequence(chat_format.marked(tags.opener))}"
         if not (opener and prompt.may_reason and reasoning_budget(request) != 0):
@@ -167,17 +170,14 @@ def _text_without_calls(rules: LarkBuilder, format: ToolCallFormat, request: Req
     return rules.rule(rules.terminal(" & ".join(barred)) + "?")
 
 
-def _in_content_tags(
-    rules: LarkBuilder, chat_format: ChatFormat, calls: str, text: str, request: Request
-) -> str:
+def _in_content_tags(rules: LarkBuilder, tags: ContentTags, calls: str, text: str, is_json: bool) -> str:
     """The rule for an answer after its reasoning, with the markup that the model may put around its parts."""
-    content_tags = chat_format.content_tags
-    openers = " | ".join(rules.sequence(each) for each in content_tags.openers)
-    opener = f"(({openers}) ({quoted(content_tags.lead)})?)?" if openers else ""
-    closers = " ".join(f"({rules.sequence(each)})?" for each in content_tags.closers)
+    openers = " | ".join(rules.sequence(each) for each in tags.openers)
+    opener = f"(({openers}) ({quoted(tags.lead)})?)?" if openers else ""
+    closers = " ".join(f"({rules.sequence(each)})?" for each in tags.closers)
     space = rules.sequence(SPACE)
     # A model that begins with white space must not be left with a call as its only way on.
-    lead = space if calls and request.json_schema is not None else ""
+    lead = space if calls and is_json else ""
     answers = [f"{space} {opener} {closers} {space} {calls}"] * bool(calls)
     return rules.rule(*answers, *[f"{lead} {opener} {text} {closers}"] * bool(text))
 

@@ -11,9 +11,9 @@ from infc.runtime.chat.formats.markup import CONTROL, END, ID, INDEX, KEY, SPACE
 
 ANY = "/(?s:.*)/"
 ANY_BYTES = r"(~/[^\s\S]/)"
-"""For use under `~`. There `ANY` would leave invalid UTF-8, which llguidance rules out only by a long search."""
+"""Any bytes, for use under `~`. `ANY` would leave invalid UTF-8 there, which takes llguidance long to rule out."""
 _NO_FORCING = '%llguidance {"no_forcing": true}'
-"""Otherwise a fixed text is allowed in only one spelling, which may hold a control token."""
+"""Without this option, a fixed text is allowed in only one tokenisation, which may hold a control token."""
 _MAX_GRAMMAR_LENGTH = 200_000
 _SLOTS = f"[{ID}{INDEX}{KEY}{SPACE}{TEXT}]"
 _LEXEMES = re.compile(rf'(?s){CONTROL.pattern}|"\w+"|\w+|\s+|.')
@@ -50,9 +50,9 @@ def _to_lark(text: str, key: str, lexemes: re.Pattern[str]) -> str:
     def convert(part: re.Match[str]) -> str:
         if CONTROL.match(part[0]):
             return f"<[{token_of(part[0])}]>"
-        return (
-            f"/{id_pattern(text[part.end() :])}/" if part[0] == ID else slots.get(part[0]) or quoted(part[0])
-        )
+        if part[0] == ID:
+            return f"/{id_pattern(text[part.end() :])}/"
+        return slots.get(part[0]) or quoted(part[0])
 
     return " ".join(map(convert, lexemes.finditer(text)))
 

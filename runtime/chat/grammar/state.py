@@ -64,11 +64,8 @@ class GrammarState:
         self._offered, self.version = {run[0]: run[1:] for run in runs}, self.version + 1
 
     def forbid_ending(self) -> None:
-        self._following, self._fixed_mask, self.version = (
-            False,
-            ~self._mask_of(self._stop_tokens),
-            self.version + 1,
-        )
+        self._following, self._fixed_mask = False, ~self._mask_of(self._stop_tokens)
+        self.version += 1
 
     def follow(self, begun: str = "", has_reasoned: bool = False) -> bool:
         """Follows the grammar from its start, if the text that has been written of it fits."""

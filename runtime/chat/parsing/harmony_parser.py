@@ -1,7 +1,7 @@
 """Parses an answer in the Harmony format, where it is a list of messages that each name a channel.
 
     <|channel|>analysis<|message|>reasoning<|end|>
-    <|start|>assistant<|channel|>commentary<|message|>words before a call<|end|>
+    <|start|>assistant<|channel|>commentary<|message|>text before a call<|end|>
     <|start|>assistant<|channel|>final<|message|>the answer<|return|>
 
 A header is free, unless a grammar or a spent budget leaves only some channels.
@@ -109,14 +109,13 @@ class HarmonyParser:
             self._grammar.forbid_ending()
 
     def _constrain_header(self, lead: str, begun: str = "") -> None:
-        """`lead` is what is still to come before a header, and `begun` what has come of that header."""
-        if grammar_state := self._grammar:
-            if self._is_eager:
-                grammar_state.force(lead)
-                self._follow(begun)
-            elif self._is_over_budget:
-                grammar_state.force(lead + _CHANNEL.removeprefix(begun))
-                grammar_state.offer("final" + _MESSAGE, *["commentary"] * self._may_call)
+        """Limits the next header. `lead` is still to come before it, and `begun` has come of it."""
+        if self._grammar and self._is_eager:
+            self._grammar.force(lead)
+            self._follow(begun)
+        elif self._grammar and self._is_over_budget:
+            self._grammar.force(lead + _CHANNEL.removeprefix(begun))
+            self._grammar.offer("final" + _MESSAGE, *["commentary"] * self._may_call)
 
     def _follow(self, begun: str) -> bool:
         """Follows the grammar. It allows reasoning once, as a model kept from its channel would reason for ever."""

@@ -42,7 +42,7 @@ def read_literal(source: ParserInput, syntax: ValueSyntax, write: Write) -> Pars
             write(sign[0] + " " * (sign[0] in ":,"))
             depth += (sign[0] in "{[") - (sign[0] in "}]")
         elif raw and (yield from source.take(raw[0])):
-            yield from _raw_string(source, raw[1], write)
+            yield from read_raw_string(source, raw[1], write)
         elif quote := (yield from source.take(_QUOTE)):
             yield from _escaped_string(source, quote[0], write)
         else:
@@ -55,7 +55,8 @@ def read_literal(source: ParserInput, syntax: ValueSyntax, write: Write) -> Pars
             return
 
 
-def _raw_string(source: ParserInput, closer: regex.Pattern[str], write: Write) -> ParserStep[None]:
+def read_raw_string(source: ParserInput, closer: regex.Pattern[str], write: Write) -> ParserStep[None]:
+    """Reads a string in which nothing is escaped, up to and with its closer."""
     write('"')
     yield from source.until(closer, lambda text: write(escaped(text)))
     yield from source.take(closer)

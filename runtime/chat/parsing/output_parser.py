@@ -107,13 +107,8 @@ class OutputParser:
         if grammar_state:
             grammar_state.check()
         self._phase(self, piece, last or ends)
-        if (
-            ends
-            and self._call_parser
-            and grammar_state
-            and grammar_state.may_end
-            and self._phase == OutputParser._read_calls
-        ):
+        is_in_calls = ends and self._phase == OutputParser._read_calls
+        if is_in_calls and self._call_parser and grammar_state and grammar_state.may_end:
             self.calls += self._call_parser.feed(END)
         return ends or self.stop_string is not None
 
@@ -129,10 +124,8 @@ class OutputParser:
             return self._harmony.may_change_mask(text)
         if phase == OutputParser._read_reasoning and self.reasoning_tokens + 1 == self._budget:
             return True
-        return phase not in (
-            OutputParser._read_reasoning,
-            OutputParser._read_text,
-        ) or self._scanner.would_match(text)
+        is_scanning = phase in (OutputParser._read_reasoning, OutputParser._read_text)
+        return not is_scanning or self._scanner.would_match(text)
 
     def _read_plain(self, piece: str, last: bool) -> None:
         """Adds to the text, up to any stop string."""

@@ -16,7 +16,6 @@ _FENCE = r"(?<=\n)```[^`\n]{0,32}\n"
 
 def call_openers(format: ToolCallFormat) -> tuple[str, str, str]:
     """Patterns for the start of calls: by a control token, by a text, and by one that must begin the answer."""
-
     starts = [start for start in format.starts if start not in format.first_starts]
     early = list(filter(None, map(format.early_trigger, starts)))
     certain, first = (
@@ -30,16 +29,11 @@ class OutputPatterns:
     """A pattern for each state of the output parser. The group that a match has says what it is."""
 
     def __init__(self, chat_format: ChatFormat, may_call: bool, is_eager: bool) -> None:
-        format, tags, content_tags = (
-            chat_format.call_format if may_call else None,
-            chat_format.reasoning,
-            chat_format.content_tags,
-        )
+        tags, content_tags, marked = chat_format.reasoning, chat_format.content_tags, chat_format.marked
+        format = chat_format.call_format if may_call else None
         token, plain, first = call_openers(format) if format else (_NEVER, _NEVER, _NEVER)
-        opener, closer = (
-            ([chat_format.marked(each)] for each in (tags.opener, tags.closer)) if tags else ([], [])
-        )
-        label = chat_format.marked(tags.label.strip()) if tags else ""
+        opener, closer = ([marked(tags.opener)], [marked(tags.closer)]) if tags else ([], [])
+        label = marked(tags.label.strip()) if tags else ""
         self.opening = regex.compile(to_regex(SPACE + each for each in opener))
         self.label = regex.compile(to_regex([label]) + r"(?:\s|(?=\S))" * bool(label))
         early_call = _NEVER if is_eager else f"{token}|(?<=\n)(?:{plain})"
@@ -53,19 +47,20 @@ class OutputPatterns:
         reopener = to_regex(each for each in opener if CONTROL.fullmatch(each) and not is_eager)
         has_fences = format and not is_eager and not any(start.startswith("`") for start in format.starts)
 
-        def text(call: str, first: str, fence: str) -> regex.Pattern[str]:
+        def text(call: str = _NEVER, first: str = _NEVER, fence: str = _NEVER) -> regex.Pattern[str]:
             return regex.compile(
                 f"(?<call>{call})|(?<first>{first})|(?<closer>{closers})|(?<reasoning>{reopener})|(?<fence>{fence})"
             )
 
+        fence = _FENCE if has_fences else _NEVER
         self.has_no_markers = not format and closers == reopener == _NEVER
         """Whether all that follows the start of the text is text too."""
-        self.first_text = text(f"{token}|{plain}", first, _FENCE if has_fences else _NEVER)
+        self.first_text = text(f"{token}|{plain}", first, fence)
         """The pattern for text until the answer has said something."""
-        self.text = text(_NEVER if is_eager else f"{token}|{plain}", _NEVER, _FENCE if has_fences else _NEVER)
-        self.code = text(token, _NEVER, "```")
+        self.text = text(_NEVER if is_eager else f"{token}|{plain}", fence=fence)
+        self.code = text(token, fence="```")
         """Inside a code block, a call is only an example."""
-        self.later_text = text(_NEVER, _NEVER, _NEVER)
+        self.later_text = text()
         """The pattern for text after the calls."""
 
 

@@ -19,7 +19,7 @@ from infc.runtime.chat.formats.output import (
     ValueSyntax,
     ValueTags,
 )
-from infc.runtime.chat.parsing.literals import PYTHON_WORDS, as_json, escaped, read_literal
+from infc.runtime.chat.parsing.literals import PYTHON_WORDS, as_json, escaped, read_literal, read_raw_string
 from infc.runtime.chat.parsing.scanner import ParserInput, ParserStep
 from infc.runtime.chat.schemas.lookup import is_of_type, properties_of, types_of
 from infc.runtime.requests.conversation import CallDelta, Json
@@ -34,11 +34,8 @@ class _CallPatterns:
     def __init__(self, format: ToolCallFormat, names: tuple[str, ...]) -> None:
         known, tags = f"(?<name>{any_of(names)})", format.arguments
         self._key_pattern = format.key_pattern
-        leads = (
-            *format.starts,
-            *format.suffixes.more,
-            *(more.removeprefix(NAME) for more in format.empty.more),
-        )
+        after_empty = (more.removeprefix(NAME) for more in format.empty.more)
+        leads = *format.starts, *format.suffixes.more, *after_empty
         heads = self._any(*(head.removeprefix(NAME) for head in format.heads))
         first = self._any(KEY + tags.after_key if isinstance(tags, TaggedArguments) else SPACE + "{")
         empty = self._any(*(suffix.delimiter.removeprefix(NAME) for suffix in format.empty.each()))
@@ -60,19 +57,14 @@ class _CallPatterns:
             )
             self.late_name = regex.compile(f"(?={_ANY_SPACE}(?:{named}))")
         if isinstance(tags, TaggedArguments):
-            self._after_value = self._any(
-                tags.next_argument, *(suffix.delimiter for suffix in format.suffixes.each())
-            )
+            after_calls = (suffix.delimiter for suffix in format.suffixes.each())
+            self._after_value = self._any(tags.next_argument, *after_calls)
             self.key = regex.compile(f"{_ANY_SPACE}({self._key_pattern}){self._any(tags.after_key)}")
             self.separator = regex.compile(
                 f"{_ANY_SPACE}(?={self._any(tags.next_argument)}){self._any(tags.separator)}"
             )
-            all_tags = sorted(
-                filter(None, (tags.string, *tags.literals)), key=lambda value_tags: -len(value_tags.opener)
-            )
-            self.openers = [
-                (regex.compile(self._any(value_tags.opener)), value_tags) for value_tags in all_tags
-            ]
+            all_tags = sorted(filter(None, (tags.string, *tags.literals)), key=lambda each: -len(each.opener))
+            self.openers = [(regex.compile(self._any(each.opener)), each) for each in all_tags]
 
     def _any(self, *texts: str) -> str:
         return to_regex(texts, self._key_pattern)
@@ -167,14 +159,12 @@ class _ParserState:
         source, write, end = self.source, self._written.append, self._patterns.end_of_string(value_tags, key)
         yield from source.take(regex.compile(to_regex([value_tags.lead])))
         if types == {"string"} and tags.encoding == "raw":
-            write('"')
-            yield from source.until(end, lambda text: write(escaped(text)))
-            write('"')
-        else:
-            parts: list[str] = []
-            yield from source.until(end, parts.append)
-            value = _typed(_decoded("".join(parts), tags.encoding), types, tags.syntax)
-            write(json.dumps(value, ensure_ascii=False))
+            yield from read_raw_string(source, end, write)
+            return
+        parts: list[str] = []
+        yield from source.until(end, parts.append)
+        value = _typed(_decoded("".join(parts), tags.encoding), types, tags.syntax)
+        write(json.dumps(value, ensure_ascii=False))
         yield from source.take(end)
 
 

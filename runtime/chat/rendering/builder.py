@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from dataclasses import replace
 from functools import cached_property, partial
 
 from infc.errors import PromptTooLong, RequestError
@@ -14,7 +15,7 @@ from infc.runtime.chat.rendering.checkpoints import CheckpointFinder
 from infc.runtime.chat.rendering.content import ContentReader
 from infc.runtime.chat.rendering.escaping import ControlTokenEscaper
 from infc.runtime.chat.rendering.history import adapt_messages
-from infc.runtime.chat.rendering.pdf import PdfCache, PdfReader
+from infc.runtime.chat.rendering.pdf import PdfCache
 from infc.runtime.chat.rendering.tool_schemas import adapt_tools
 from infc.runtime.requests.conversation import ROLES, SYSTEM_ROLES, Json, Message
 from infc.runtime.requests.request import Request
@@ -41,7 +42,7 @@ _INFILL_ENDS = (
 
 
 def _newest_question(messages: list[Message]) -> Message | None:
-    """What the user has just sent, and so can still change. Clients put a result's pictures in a message after it."""
+    """The message that the user has just sent, and can still change. One that follows a result has its pictures."""
     match [message for message in messages if message.role not in SYSTEM_ROLES][-2:]:
         case [Message(role="tool"), _]:
             return None
@@ -69,13 +70,12 @@ class PromptBuilder:
             messages, variables = self.chat_format.template_inputs(messages, tools)
             return self._codec.template.render(messages, variables=variables)
 
-        return {
-            each: TemplateCapabilities(render, each, self.chat_format.knows_tools) for each in (False, True)
-        }
+        knows_tools = self.chat_format.knows_tools
+        return {each: TemplateCapabilities(render, each, knows_tools) for each in (False, True)}
 
     @cached_property
     def _escaper(self) -> ControlTokenEscaper:
-        """It also escapes the added tokens between turns, which DeepSeek's tokenizers do not call special."""
+        """The escaper, which also knows the added tokens between turns: DeepSeek's are not marked as special."""
         if not self._codec.has_chat_template:
             return ControlTokenEscaper(self._codec)
         between, tags = self._capabilities[False].between_turns, self.chat_format.reasoning
@@ -134,15 +134,11 @@ class PromptBuilder:
             self._reasoning_after(text, request, contents[-1]) if is_parsed else ("", False, False)
         )
         tokens = self._escaper.encode(text + closing)
-        checkpoints: tuple[int, ...] = ()
-        if self._finds_checkpoints:
-            finder = CheckpointFinder(
-                text, closing, tokens, partial(self._render, request), self._escaper.encode
-            )
-            checkpoints = finder.find(messages, tools, request.continue_final_message)
-        return TokenizedPrompt(
-            tokens, (), chat_format if is_parsed else None, in_reasoning, may_reason, checkpoints
-        )
+        prompt = TokenizedPrompt(tokens, (), chat_format if is_parsed else None, in_reasoning, may_reason)
+        if not self._finds_checkpoints:
+            return prompt
+        finder = CheckpointFinder(text, closing, tokens, partial(self._render, request), self._escaper.encode)
+        return replace(prompt, checkpoints=finder.find(messages, tools, request.continue_final_message))
 
     def _tools(self, request: Request) -> list[Json]:
         """The tools that the prompt lists. If all are deferred it has them all, or it would not say how to call one."""
@@ -159,7 +155,7 @@ class PromptBuilder:
 
     def _read_messages(self, request: Request) -> list[Json]:
         """The messages with their contents as text."""
-        messages, reader = request.messages or [], ContentReader(PdfReader(self._pdfs, request.tenant))
+        messages, reader = request.messages or [], ContentReader(self._pdfs, request.tenant)
         for role in {message.role for message in messages}.difference(ROLES):
             self._check_role(role, self._capabilities[bool(request.tools)])
         if request.continue_final_message and messages[-1].tool_calls:
@@ -192,7 +188,7 @@ class PromptBuilder:
         return message | {"content": self._escaper.escape_tag(text, tags.closer)}
 
     def _reasoning_after(self, text: str, request: Request, last: str) -> tuple[str, bool, bool]:
-        """What closes reasoning that is open and unwanted, then `in_reasoning` and `may_reason`."""
+        """The text to add that closes open and unwanted reasoning, then `in_reasoning` and `may_reason`."""
         is_continued, end = request.continue_final_message, text.rstrip()
         if not (tags := self.chat_format.reasoning):
             return "", False, self.chat_format.has_channels and not is_continued
@@ -215,9 +211,8 @@ class PromptBuilder:
         messages, variables = self._escaper.escape([messages, variables])
         earlier = len(messages) - is_continued
         messages[:earlier] = map(self._with_tags_kept, messages[:earlier])
-        messages = adapt_messages(
-            chat_format.with_tool_prompt(messages, tools), tools, self._capabilities[bool(tools)]
-        )
+        messages = chat_format.with_tool_prompt(messages, tools)
+        messages = adapt_messages(messages, bool(tools), self._capabilities[bool(tools)])
         if is_continued:
             messages[-1]["content"] += (cut := secrets.token_hex(16))
         messages, listed = chat_format.template_inputs(messages, tools)

@@ -54,9 +54,8 @@ class CheckpointFinder:
         brief = self.render([{"role": "system", "content": _OTHER_MARK}, _USER], [])
         header = brief.partition(_MARK)[0].rpartition(_OTHER_MARK)[2]
         before = before[: len(before) - _common_length(header[::-1], before[::-1])]
-        return (
-            _common_length(self.encode(before), self.tokens) if found and self.text.startswith(before) else 0
-        )
+        is_prefix = found and self.text.startswith(before)
+        return _common_length(self.encode(before), self.tokens) if is_prefix else 0
 
     def _before_last_header(self, messages: list[Json], tools: list[Json], is_continued: bool) -> int:
         if not (complete := messages[:-1] if is_continued else messages):

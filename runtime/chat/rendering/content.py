@@ -6,11 +6,14 @@ A part that has no text, such as a picture, becomes a note in square brackets th
 import base64
 import json
 import re
+import time
+from functools import partial
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from infc.errors import RequestError
-from infc.runtime.chat.rendering.pdf import PdfReader, UnreadableFile
+from infc.runtime.chat.rendering.pdf import REQUEST_SECONDS, PdfCache, UnreadableFile
+from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.json_input import UnknownNameError
 from infc.runtime.requests.text_parts import TEXT_TYPES, joined, whole_characters
 from infc.utils.text import decode_text
@@ -54,8 +57,8 @@ def as_json(value: Any) -> str:
 class ContentReader:
     """Reads the contents of one request."""
 
-    def __init__(self, pdfs: PdfReader) -> None:
-        self._pdfs = pdfs
+    def __init__(self, pdfs: PdfCache, tenant: str | None) -> None:
+        self._pdf_text = partial(pdfs.text, tenant=tenant, deadline=time.monotonic() + REQUEST_SECONDS)
 
     def text(self, content: Any, is_new: bool = False) -> str:
         """A content's text. In a message that `is_new`, a part that the model cannot read is an error, not a note."""
@@ -97,7 +100,7 @@ class ContentReader:
                 raise UnknownNameError(message, str(kind)[:40])
         return as_json(part)
 
-    def _document(self, part: dict[str, Any], is_new: bool) -> str:
+    def _document(self, part: Json, is_new: bool) -> str:
         fields = part | part["file"] if isinstance(part.get("file"), dict) else part
         try:
             text = self._document_text(fields)
@@ -108,7 +111,7 @@ class ContentReader:
             text = f"[The {error.subject}{_address_of(fields)} is left out, as {error}.]"
         return tagged("document", text, fields, "title", "filename", "context")
 
-    def _document_text(self, fields: dict[str, Any]) -> str:
+    def _document_text(self, fields: Json) -> str:
         match fields:
             case {"source": {"type": "text", "data": str(text)}}:
                 return text
@@ -120,7 +123,7 @@ class ContentReader:
 
     def _file_text(self, data: bytes) -> str:
         if b"%PDF-" in data[:1024]:
-            return self._pdfs.text(data)
+            return self._pdf_text(data)
         try:
             return decode_text(
                 data.decode("utf-16").encode() if data[:2] in (b"\xff\xfe", b"\xfe\xff") else data
@@ -148,21 +151,17 @@ def _decoded(data: str) -> bytes:
         raise UnreadableFile("file", "its data is not base64") from None
 
 
-def _address_of(part: dict[str, Any]) -> str:
+def _address_of(part: Json) -> str:
     """The URL or id by which a part names its file, in parentheses."""
     for holder in part, *(each for each in part.values() if isinstance(each, dict)):
         for name in "url", "image_url", "audio_url", "file_url", "file_id":
-            address = holder.get(name)
-            if (
-                isinstance(address, str)
-                and 0 < len(address) <= _MAX_ADDRESS_LENGTH
-                and address[:5] != "data:"
-            ):
+            address = own if isinstance(own := holder.get(name), str) else ""
+            if 0 < len(address) <= _MAX_ADDRESS_LENGTH and not address.startswith("data:"):
                 return f" ({address})"
     return ""
 
 
-def tagged(tag: str, text: str, fields: dict[str, Any] | None = None, *names: str) -> str:
+def tagged(tag: str, text: str, fields: Json | None = None, *names: str) -> str:
     """The text inside an XML tag, whose attributes are the fields with these names."""
     attributes = "".join(f" {name}={as_json(fields[name])}" for name in names if fields and fields.get(name))
     return f"<{tag}{attributes}>\n{text}\n</{tag}>"

@@ -19,6 +19,8 @@ from infc.tokenizer.codec import TextCodec
 
 
 class ControlTokenEscaper:
+    """Escapes users' texts before a template runs, and tokenises what the template then writes."""
+
     def __init__(self, codec: TextCodec, markers: Collection[str] = ()) -> None:
         """`markers` are added tokens that count as control tokens, though the tokenizer does not call them special."""
         self._codec, self._secret = codec, f"{secrets.randbits(64):020}"

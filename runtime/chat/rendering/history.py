@@ -17,30 +17,23 @@ _NO_ANSWER = " "
 """The answer for a template that refuses an empty one."""
 
 
-def adapt_messages(messages: list[Json], tools: list[Json], caps: TemplateCapabilities) -> list[Json]:
+def adapt_messages(messages: list[Json], has_tools: bool, caps: TemplateCapabilities) -> list[Json]:
     messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
     messages = pair_results(_with_authors(messages, caps))
-    messages = (
-        _with_accepted_results(messages, caps)
-        if caps.supports_tool_calls
-        else _results_as_user_messages(messages)
-    )
+    has_calls = caps.supports_tool_calls
+    messages = _with_accepted_results(messages, caps) if has_calls else _results_as_user_messages(messages)
     if any(map(_is_empty_answer, messages)) and not caps.supports_empty_answer:
         messages = [each | {"content": _NO_ANSWER} if _is_empty_answer(each) else each for each in messages]
-    messages = _with_accepted_system(_with_a_user(messages, caps), caps, bool(tools))
-    if caps.supports_tool_calls and not caps.supports_user_after_result:
+    messages = _with_accepted_system(_with_a_user(messages, caps), caps, has_tools)
+    if has_calls and not caps.supports_user_after_result:
         messages = _user_text_in_results(messages)
     if not caps.supports_repeated_roles:
         messages = _merged(messages)
-    if caps.supports_tool_calls and not caps.supports_text_before_calls:
+    if has_calls and not caps.supports_text_before_calls:
         messages = _with_call_text_moved(messages, caps)
-    if caps.supports_tool_calls and not caps.supports_parallel_calls:
+    if has_calls and not caps.supports_parallel_calls:
         messages = _one_call_at_a_time(messages)
-    return (
-        _results_beside_calls(messages)
-        if caps.supports_tool_calls and not caps.supports_tool_role
-        else messages
-    )
+    return _results_beside_calls(messages) if has_calls and not caps.supports_tool_role else messages
 
 
 def _is_empty_answer(message: Json) -> bool:
@@ -70,7 +63,7 @@ def _with_accepted_results(messages: list[Json], caps: TemplateCapabilities) -> 
     for message in messages:
         if calls := message.get("tool_calls"):
             message = message | {"tool_calls": [call | {"id": accepted_id(call["id"])} for call in calls]}
-        elif message.get("is_orphan") and not (rewritten and caps.supports_orphan_results):
+        elif message.get("is_lone") and not (rewritten and caps.supports_orphan_results):
             message = {"role": "user", "content": tagged("tool_response", message["content"])}
         elif message["role"] == "tool":
             message = message | {"tool_call_id": accepted_id(message["tool_call_id"])}
@@ -165,7 +158,7 @@ def _one_call_at_a_time(messages: list[Json]) -> list[Json]:
 
 
 def _results_beside_calls(messages: list[Json]) -> list[Json]:
-    """Gemma 4's first template has the calls, their results and the answer in one message."""
+    """Puts calls, their results and the answer into one message, as Gemma 4's first template has them."""
     rewritten: list[Json] = []
     for message in messages:
         before = rewritten[-1] if rewritten else {}

@@ -55,7 +55,13 @@ class PdfCache:
         self._tenant_slots: WeakValueDictionary[str | None, threading.Semaphore] = WeakValueDictionary()
         """A tenant has one process at a time, which leaves one for the others."""
 
-    def extracted(self, data: bytes, tenant: str | None, deadline: float) -> _Extracted:
+    def text(self, data: bytes, tenant: str | None, deadline: float) -> str:
+        text, cause = self._extracted(data, tenant, deadline)
+        if cause:
+            raise UnreadableFile("PDF", cause)
+        return text
+
+    def _extracted(self, data: bytes, tenant: str | None, deadline: float) -> _Extracted:
         """A PDF's text. Each tenant has its own entries, so that a quick answer tells nobody what another has sent."""
         key = tenant, hashlib.sha256(data).digest()
         with self._lock:
@@ -91,19 +97,6 @@ class PdfCache:
             return "", _TOO_LARGE if process.returncode < 0 else "the server's PDF reader failed"
         text, cause = json.loads(process.stdout)
         return text, cause
-
-
-class PdfReader:
-    """Reads the PDFs of one request."""
-
-    def __init__(self, cache: PdfCache, tenant: str | None) -> None:
-        self._cache, self._tenant, self._deadline = cache, tenant, time.monotonic() + REQUEST_SECONDS
-
-    def text(self, data: bytes) -> str:
-        text, cause = self._cache.extracted(data, self._tenant, self._deadline)
-        if cause:
-            raise UnreadableFile("PDF", cause)
-        return text
 
 
 def _extract(data: bytes) -> _Extracted:

@@ -28,12 +28,12 @@ def merge_messages(messages: list[Json]) -> Json:
 def pair_results(messages: list[Json]) -> list[Json]:
     """Gives every call an id of its own, and one result that has the call's name.
 
-    A result whose call is not in the assistant's turn before it stays in its place, and is marked `is_orphan`.
+    A result whose call is not in the assistant's turn before it stays in its place, and is marked `is_lone`.
     """
     pairer, rewritten = _ResultPairer(), []
     for answers, following in _turns(messages):
         if any(each["role"] == "tool" for each in following):
-            # Some clients send each call, and the words after one, as a message of its own.
+            # Some clients send each call, and the text after one, as a message of its own.
             first = next((place for place, each in enumerate(answers) if "tool_calls" in each), len(answers))
             answers = [*answers[:first], merge_messages(answers[first:])] if answers[first:] else answers
         for message in answers[:-1]:
@@ -60,6 +60,7 @@ class _ResultPairer:
         self._names: dict[str, str] = {}
         """The names of the calls so far, by the client's ids."""
         self._uses: Counter[str] = Counter()
+        """The ids given so far. Some clients send none, and some send the same ones in every turn."""
 
     def turn(self, message: Json | None, following: list[Json]) -> list[Json]:
         calls = message.get("tool_calls", []) if message else []
@@ -68,7 +69,7 @@ class _ResultPairer:
         others = [self._orphan(each) if each["role"] == "tool" else each for each in others]
         if not (message and calls):
             return [message, *others] if message else others
-        calls = [call | {"id": self._new_id(call["id"])} for call in calls]
+        calls = [call | {"id": unique_name(call["id"] or "call", self._uses)} for call in calls]
         answers = [
             (merge_messages(own) if own else {"role": "tool", "content": NO_RESULT})
             | {"tool_call_id": call["id"], "name": call["function"]["name"]}
@@ -80,12 +81,8 @@ class _ResultPairer:
         name = self._names.get(result["tool_call_id"]) or str(result.get("name") or "")
         label = f"[A result of an earlier call to {name}:]" if name else ""
         content = paragraphs(label, result["content"], between="\n")
-        id = self._new_id(result["tool_call_id"])
-        return result | {"content": content, "name": name, "tool_call_id": id, "is_orphan": True}
-
-    def _new_id(self, id: str) -> str:
-        """A unique id for a call. Some clients send none, and some send the same ones in every turn."""
-        return unique_name(id or "call", self._uses)
+        id = unique_name(result["tool_call_id"] or "call", self._uses)
+        return result | {"content": content, "name": name, "tool_call_id": id, "is_lone": True}
 
 
 def _matched(calls: list[Json], following: list[Json]) -> tuple[list[list[Json]], list[Json]]:

@@ -23,7 +23,7 @@ _SCHEMAS = "items", "prefixItems", "anyOf", "oneOf", "allOf", "additionalPropert
 def adapt_tools(tools: list[Json], caps: TemplateCapabilities) -> list[Json]:
     numbers = count()
     marked = [_with(tool, parameters=_marked(tool["function"]["parameters"], numbers)) for tool in tools]
-    together = _marks_written(marked, caps) if tools else None
+    together = _marks_written(marked, caps)
     adapted = []
     for tool, probe in zip(tools, marked, strict=True):
         written = _marks_written([probe], caps) if together is None else together

@@ -1,4 +1,4 @@
-"""Turns a Lark grammar into a regular expression, so that it can bind a string inside any form of call.
+"""Turns a Lark grammar into a regular expression, so that it can bind a string inside any format of call.
 
 That is possible for a grammar in which no rule refers to itself, such as Codex's for patches.
 """
@@ -15,7 +15,7 @@ _TOKEN = re.compile(
       | (?P<range>"\w"\s*\.\.\s*"\w")
       | (?P<text>"(?:[^"\\]|\\.)*")(?P<text_flags>i?)
       | /(?P<regex>(?:[^/\\]|\\.)+)/(?P<flags>[imsx]*)
-      | ~\s*(?P<least>\d+)(?:\s*\.\.\s*(?P<most>\d+))?
+      | ~\s*(?P<low>\d+)(?:\s*\.\.\s*(?P<high>\d+))?
       | (?P<repeat>[?*+]|\{\d+(?:,\d*)?\})
       | (?P<sign>[|()\[\]])
       | (?P<name>\w+)
@@ -91,8 +91,8 @@ class _LarkConverter:
                 pattern += f"(?:(?:{self.pattern(name, depth + 1)}){gap * name.isupper()})"
             elif (terminal := _terminal(token)) is not None:
                 pattern += f"(?:{terminal}{gap})"
-            elif token["least"]:
-                pattern += f"{{{token['least']},{token['most'] or token['least']}}}"
+            elif token["low"]:
+                pattern += f"{{{token['low']},{token['high'] or token['low']}}}"
             elif not token["skipped"]:
                 pattern += token["repeat"] or _SIGNS.get(token["sign"], "")
             if token["unknown"] or len(pattern) > _MAX_LENGTH:

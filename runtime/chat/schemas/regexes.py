@@ -85,8 +85,6 @@ def _in_rust_syntax(atom: str) -> str:
 
 _Cases = dict[tuple[bool, bool], tuple[str, bool]]
 """By whether a match touches `^` and `$`: a pattern with no anchors, and whether it matches the empty text."""
-
-
 _EMPTY: _Cases = {(False, False): ("", True)}
 
 

@@ -4,7 +4,7 @@ These are the formats that OpenAI's strict tools take. Each expression matches o
 spellings, such as a leap second or a quoted mailbox.
 """
 
-from typing import Any
+from infc.runtime.requests.conversation import Json
 
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
 _DAYS = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -38,6 +38,6 @@ _PATTERNS = {
 }
 
 
-def format_pattern(schema: dict[str, Any]) -> str | None:
+def format_pattern(schema: Json) -> str | None:
     """The pattern for a schema's format. It is None if the schema has none, or one that is not known here."""
     return _PATTERNS.get(name) if isinstance(name := schema.get("format"), str) else None

@@ -98,11 +98,8 @@ class Account:
         finally:
             self.usage.settle(states)
             if self.key.tokens_per_minute:
-                used = sum(
-                    _uncached(state) + state.usage().completion_tokens
-                    for state in states
-                    if state.first_step_time
-                )
+                started = (state for state in states if state.first_step_time)
+                used = sum(_uncached(state) + state.usage().completion_tokens for state in started)
                 self._owed, self._charged_at = self._debt() + used, time.monotonic()
 
     def _check_caps(self, choices: int) -> None:
@@ -187,7 +184,5 @@ class Keyring:
     def find(self, secret: str) -> Account | None:
         """The account with this secret. The search takes the same time whichever key matches, and however nearly."""
         offered = _digest(secret)
-        found = [
-            account for digest, account in self._accounts.items() if hmac.compare_digest(digest, offered)
-        ]
+        found = [own for digest, own in self._accounts.items() if hmac.compare_digest(digest, offered)]
         return found[0] if found else None

@@ -69,10 +69,8 @@ class ApiHandler(ABC):
         began = min((state.first_step_time for state in self.states if state.first_step_time), default=now)
         first = min((state.first_token_time for state in self.states if state.first_token_time), default=now)
         last = max(first, *(each.last_token_time for state in self.states for each in state.choices))
-        computed, decoded = (
-            usage.prompt_tokens - usage.cached_tokens,
-            usage.completion_tokens - self.num_choices,
-        )
+        computed = usage.prompt_tokens - usage.cached_tokens
+        decoded = usage.completion_tokens - self.num_choices
         figures = {
             "queue_ms": 1000 * (began - self._arrival_time),
             "first_token_ms": 1000 * (first - self._arrival_time),
@@ -97,11 +95,12 @@ class ApiHandler(ABC):
         """Logprobs in the format of Chat Completions and Responses."""
 
         def encode(entry: TokenLogprob) -> Json:
-            label, data = (
-                self.token_label(entry.token_id, entry.token),
-                self.codec.token_bytes(entry.token_id),
-            )
-            return {"token": label, "logprob": entry.logprob, "bytes": list(data)}
+            label = self.token_label(entry.token_id, entry.token)
+            return {
+                "token": label,
+                "logprob": entry.logprob,
+                "bytes": [*self.codec.token_bytes(entry.token_id)],
+            }
 
         return [encode(entry) | {"top_logprobs": list(map(encode, entry.top_logprobs))} for entry in entries]
 

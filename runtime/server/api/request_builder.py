@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from infc.artifact.schema.program import ModelInfo
@@ -57,13 +57,8 @@ class RequestBuilder:
         self._parsed = FIELDS[api].read(body)
         settings = self._parsed.settings
         self.model = served_name(settings.pop("model", None), self.model, self.processor.model)
-        self.options = ResponseOptions(
-            **{
-                each.name: settings.pop(each.name)
-                for each in fields(ResponseOptions)
-                if each.name in settings
-            }
-        )
+        names = settings.keys() & vars(self.options)
+        self.options = ResponseOptions(**{name: settings.pop(name) for name in names})
 
     def amend(self, body: Json, changes: dict[str, Json], api: Api) -> None:
         """Reads the body again, with the changes that the conversation has made to objects in it."""
@@ -90,6 +85,10 @@ class RequestBuilder:
         if best_of not in (1, request.n):
             raise RequestError("best_of is not supported, unless it is 1 or equals n.")
         return request.model_copy(update=self.account.overrides(request)) if self.account else request
+
+    def build_chat(self, messages: list[Any], tool_choice: Any, **api_fields: Any) -> Request:
+        """Makes a request from a conversation, with the tools that have been declared to `tools`."""
+        return self.build(**self.tools.request_fields(messages, tool_choice), **api_fields)
 
     def _by_token(self, biases: Iterable[tuple[int | str, float]]) -> dict[int, float]:
         sums: Counter[int] = Counter()

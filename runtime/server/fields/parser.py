@@ -22,6 +22,8 @@ _MAX_NAME_LENGTH = 64
 
 
 class Api(Flag):
+    """The APIs that the table of fields tells apart. Any other takes the fields of one of these."""
+
     CHAT = auto()
     COMPLETIONS = auto()
     RESPONSES = auto()
@@ -125,9 +127,8 @@ class FieldParser:
         for name, row in self._rows.values():
             parts = name.split(".")
             for depth, part in enumerate(parts):
-                known = self._children.setdefault(
-                    "".join(f"{_normalised(each)}." for each in parts[:depth]), {}
-                )
+                prefix = _normalised("".join(f"{each}." for each in parts[:depth]))
+                known = self._children.setdefault(prefix, {})
                 proper = ".".join(parts[: depth + 1]) if isinstance(row, Honoured) else None
                 known[_normalised(part)] = known.get(_normalised(part)) or proper
 

@@ -181,18 +181,13 @@ def response_format(value: Any) -> Json:
     format = _ResponseFormat.model_validate(value)
     inner = format.json_schema or format
     if format.type == "json_schema" or inner.json_value:
-        return schema(
-            inner.json_value if inner.strict else inner.json_value | {"x-guidance": {"lenient": True}}
-        )
+        return schema(inner.json_value | ({} if inner.strict else {"x-guidance": {"lenient": True}}))
     return {"json_object": True} if format.type == "json_object" else {}
 
 
 def ollama_format(value: Any) -> Json:
-    return (
-        schema(value)
-        if isinstance(value, dict)
-        else among({"json": {"json_object": True}, "text": {}})(value)
-    )
+    read = schema if isinstance(value, dict) else among({"json": {"json_object": True}, "text": {}})
+    return read(value)
 
 
 # Reasoning.

@@ -1,4 +1,4 @@
-"""Every field of a request that infc knows, and what becomes of it. docs/fields.md is made from this table.
+"""Every field of a request that infc knows, and what becomes of it. docs/reference/request-fields.md is made from it.
 
 The names are those of OpenAI, Anthropic, vLLM, SGLang, llama.cpp, OpenRouter, Ollama and transformers.
 """

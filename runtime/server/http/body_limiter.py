@@ -30,7 +30,7 @@ class BodyLimiter:
         self._keyring = keyring
         description = f"{_MAX_UPLOAD_BYTES >> 20} MB of bodies being read"
         self._uploads = Quota(description, _MAX_UPLOAD_BYTES, keyring, MAX_BODY_BYTES)
-        self._threads = ThreadPoolExecutor(_WORKERS, "infc-intake")
+        self._threads = ThreadPoolExecutor(_WORKERS, "infc-parser")
         self._workers_without_keys = asyncio.Semaphore(_WORKERS)
 
     async def run_in_thread(self, task: Callable[[], _Result], account: Account | None) -> _Result:

@@ -183,7 +183,7 @@ class Middleware:
             raise context.interruption from None
         finally:
             self.running.remove(context)
-            # Both lead back to the visit, through a traceback and through the task's context.
+            # Both lead back to the request's context, through a traceback and through the task.
             context.interruption = None
             del context.cancel_scope
 

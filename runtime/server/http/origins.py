@@ -1,7 +1,7 @@
 """Keeps other sites' pages away from requests that carry no key.
 
 A browser lets any page send a request to any address, and names that page in `Origin`. A site can also point its own
-name at this server (DNS rebinding), and then only `MonitoredActor` gives it away.
+name at this server (DNS rebinding), and then only `Host` gives it away.
 """
 
 import ipaddress

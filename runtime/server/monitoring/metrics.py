@@ -31,11 +31,9 @@ _SCALARS: tuple[tuple[_Family, str, str, str], ...] = (
 )
 
 
-def server_metrics(statistics: Statistics, responses: Counter[tuple[str, ...]]) -> bytes:
+def server_metrics(stats: Statistics, responses: Counter[tuple[str, ...]]) -> bytes:
     process = ProcessCollector(registry=None).collect()
-    return generate_latest(
-        _Snapshot([*process, *_requests("server", statistics, responses), *_engine(statistics)])
-    )
+    return generate_latest(_Snapshot([*process, *_requests("server", stats, responses), *_engine(stats)]))
 
 
 def key_metrics(usage: KeyUsage) -> bytes:
@@ -52,35 +50,32 @@ class _Snapshot(list[Metric]):
 
 
 def _requests(
-    scope: str, statistics: Statistics | KeyUsage, responses: Counter[tuple[str, ...]]
+    scope: str, stats: Statistics | KeyUsage, responses: Counter[tuple[str, ...]]
 ) -> Iterator[Metric]:
     yield _labelled(Gauge, "metrics_scope", "Whose requests these are.", "scope", {scope: 1})
     for family, name, source, help in _SCALARS:
-        if hasattr(statistics, source):
-            yield family(f"infc_{name}", help, value=getattr(statistics, source))
+        if hasattr(stats, source):
+            yield family(f"infc_{name}", help, value=getattr(stats, source))
     yield _labelled(Total, "responses", "HTTP responses.", "route status", responses)
-    yield _histogram(
-        "first_token_seconds", "From a tokenised request to its first token.", statistics.first_token
-    )
-    yield _histogram("token_gap_seconds", "Between the tokens of an answer.", statistics.token_gaps)
+    yield _histogram("first_token_seconds", "From a tokenised request to its first token.", stats.first_token)
+    yield _histogram("token_gap_seconds", "Between the tokens of an answer.", stats.token_gaps)
 
 
-def _engine(statistics: Statistics) -> Iterator[Metric]:
-    pages = _slots(
-        statistics.pages, statistics.pages_in_use, statistics.pages_cached, statistics.pages_in_ram
-    )
+def _engine(stats: Statistics) -> Iterator[Metric]:
+    pages = _slots(stats.pages, stats.pages_in_use, stats.pages_cached, stats.pages_in_ram)
     yield _labelled(Gauge, "kv_pages", f"Pages of {PAGE_TOKENS} tokens.", "tier state", pages)
     others = {
         (kind, *labels): count
-        for kind, pool in statistics.other_pools.items()
+        for kind, pool in stats.other_pools.items()
         for labels, count in _slots(pool.size, pool.in_use, pool.cached, pool.in_ram).items()
     }
     yield _labelled(Gauge, "pool_slots", "Window pages and recurrent states.", "pool tier state", others)
-    yield _labelled(Total, "kv_hits", "Pages that a prompt found.", "tier", statistics.page_hits)
-    evictions = statistics.page_evictions
-    yield _labelled(Total, "kv_evictions", "Cached pages that made room for others.", "tier", evictions)
-    yield from _stages(statistics)
-    yield from _workers(statistics.workers) if statistics.workers else ()
+    yield _labelled(Total, "kv_hits", "Pages that a prompt found.", "tier", stats.page_hits)
+    yield _labelled(
+        Total, "kv_evictions", "Cached pages that made room for others.", "tier", stats.page_evictions
+    )
+    yield from _stages(stats)
+    yield from _workers(stats.workers) if stats.workers else ()
 
 
 def _slots(size: int, in_use: int, cached: int, in_ram: int = 0) -> dict[tuple[str, str], int]:
@@ -89,10 +84,10 @@ def _slots(size: int, in_use: int, cached: int, in_ram: int = 0) -> dict[tuple[s
     return {("device", state): count for state, count in on_device.items()} | {("ram", "cached"): in_ram}
 
 
-def _stages(statistics: Statistics) -> Iterator[Metric]:
-    engines = {f"{each.name}/": each.statistics for each in statistics.workers if each.statistics}
+def _stages(stats: Statistics) -> Iterator[Metric]:
+    engines = {f"{each.name}/": each.statistics for each in stats.workers if each.statistics}
     seconds, memory = {}, {}
-    for prefix, own in (engines if statistics.workers else {"": statistics}).items():
+    for prefix, own in (engines if stats.workers else {"": stats}).items():
         for index, stage in enumerate(own.stages):
             labels = f"{prefix}{index}", stage.device
             seconds[labels], memory[*labels, "weights"] = stage.seconds, stage.weight_bytes
@@ -126,7 +121,6 @@ def _labelled(family: _Family, name: str, help: str, labels: str, values: Mappin
 
 
 def _histogram(name: str, help: str, histogram: Histogram) -> Metric:
-    buckets = list(
-        zip([*map(str, map(float, HISTOGRAM_BOUNDS)), "+Inf"], accumulate(histogram.counts), strict=True)
-    )
+    bounds = *map(str, map(float, HISTOGRAM_BOUNDS)), "+Inf"
+    buckets = list(zip(bounds, accumulate(histogram.counts), strict=True))
     return HistogramMetricFamily(f"infc_{name}", help, buckets=buckets, sum_value=histogram.seconds)

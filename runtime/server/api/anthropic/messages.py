@@ -20,8 +20,9 @@ _SIGNATURE = "aW5mYw=="
 def messages_request(body: Json, builder: RequestBuilder) -> Request:
     input = MessagesInput(body, builder.tools)
     builder.amend(body, input.settings, Api.MESSAGES)
-    return builder.build(
-        **builder.tools.request_fields(input.messages, input.choice.for_openai()),
+    return builder.build_chat(
+        input.messages,
+        input.choice.for_openai(),
         parallel_tool_calls=not input.choice.disable_parallel_tool_use,
         reasoning=False,
         continue_final_message=input.is_continued,

@@ -96,16 +96,14 @@ class MessagesInput:
     def __init__(self, body: Json, tools: ToolRegistry) -> None:
         parsed, self._tools = _MessagesRequest.parse(body), tools
         # Any of the client's tools may be the one that finds the others, unless the provider was to do that.
-        tools.can_defer = not any(
-            str(tool.get("type")).startswith("tool_search_tool") for tool in parsed.tools
-        )
+        types = (str(tool.get("type")) for tool in parsed.tools)
+        tools.can_defer = not any(each.startswith("tool_search_tool") for each in types)
         tools.declare(parsed.tools)
         self.choice = parsed.tool_choice
         self.settings: dict[str, Json] = {}
         """What system messages have changed in the body's `output_config`."""
-        self.messages: list[Json] = [{"role": "system", "content": parsed.system}] * _has_content(
-            parsed.system
-        )
+        system = {"role": "system", "content": parsed.system}
+        self.messages: list[Json] = [system] if _has_content(parsed.system) else []
         for turn in parsed.messages:
             if turn.output_config:
                 self.settings["output_config"] = without_nulls(turn.output_config)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import Field
 
 from infc.errors import RequestError
-from infc.runtime.requests.conversation import MAX_MESSAGES, CallDelta, Json, parts_of
+from infc.runtime.requests.conversation import MAX_MESSAGES, CallDelta, Json, ToolCall, parts_of
 from infc.runtime.requests.outputs import Completion, Delta
 from infc.runtime.requests.request import Request
 from infc.runtime.requests.text_parts import TEXT_TYPES, joined
@@ -36,9 +36,7 @@ def chat_request(body: Json, builder: RequestBuilder) -> Request:
         is_named = isinstance(choice := parsed.function_call, dict)
         choice = {"type": "function", "function": choice} if is_named else choice
     builder.tools.declare(tools or parsed.functions)
-    request = builder.build(
-        **builder.tools.request_fields(list(map(builder.tools.renamed, parsed.messages)), choice)
-    )
+    request = builder.build_chat(list(map(builder.tools.renamed, parsed.messages)), choice)
     # The older answer has room for one call.
     return request.model_copy(update={"parallel_tool_calls": False}) if parsed.functions else request
 
@@ -77,7 +75,8 @@ class ChatHandler(ChoicesHandler):
         extras = self._token_fields(delta)
         # Some clients read only one call from a chunk, and some read nothing from the last.
         changes = [message] * bool(message or delta.logprobs or self.options.with_token_ids)
-        changes += [self._calls_field([self._call_delta(delta.choice, each)]) for each in delta.tool_calls]
+        for piece in delta.tool_calls:
+            changes.append(self._calls_field([{"index": piece.index, **self._call(delta.choice, piece)}]))
         for change in changes:
             yield self._chunk(delta.choice, change, **extras)
             extras = {}
@@ -94,7 +93,7 @@ class ChatHandler(ChoicesHandler):
         text = self._echo + answer.text
         message = {"role": "assistant", "content": text, "refusal": None} | _reasoning(answer.reasoning)
         if answer.tool_calls:
-            calls = [self._start_call(call.id, call.name, call.arguments)[0] for call in answer.tool_calls]
+            calls = [self._call(index, call) for call in answer.tool_calls]
             message |= {"content": text or None} | self._calls_field(calls)
         reason = self._finish_reason(answer.finish_reason)
         return {"index": index, "message": message, "finish_reason": reason} | self._token_fields(answer)
@@ -109,25 +108,17 @@ class ChatHandler(ChoicesHandler):
     def _finish_reason(self, reason: str) -> str:
         return "function_call" if self._has_functions and reason == "tool_calls" else reason
 
-    def _start_call(self, id: str, name: str, arguments: str) -> tuple[Json, InputDecoder | None]:
-        """A call with its arguments so far, and for a custom tool what decodes the rest of them."""
-        tool = self.builder.tools[name]
-        decoder = InputDecoder() if tool.kind == "custom" else None
-        kind, fields = _call_fields(decoder, arguments)
-        return {"id": id, "type": kind, kind: {"name": tool.name, **fields}}, decoder
-
-    def _call_delta(self, choice: int, piece: CallDelta) -> Json:
+    def _call(self, choice: int, piece: CallDelta | ToolCall) -> Json:
+        """A whole call, or the next piece of a choice's latest one."""
+        call: Json = {}
         if piece.id and piece.name:
-            call, self._decoders[choice] = self._start_call(piece.id, piece.name, piece.arguments)
-        else:
-            call = dict([_call_fields(self._decoders[choice], piece.arguments)])
-        return {"index": piece.index, **call}
-
-
-def _call_fields(decoder: InputDecoder | None, arguments: str) -> tuple[str, Json]:
-    return (
-        ("custom", {"input": decoder.feed(arguments)}) if decoder else ("function", {"arguments": arguments})
-    )
+            tool = self.builder.tools[piece.name]
+            self._decoders[choice] = InputDecoder() if tool.kind == "custom" else None
+            call = {"name": tool.name}
+        decoder = self._decoders[choice]
+        call |= {"input": decoder.feed(piece.arguments)} if decoder else {"arguments": piece.arguments}
+        kind = "custom" if decoder else "function"
+        return {"id": piece.id, "type": kind, kind: call} if piece.id else {kind: call}
 
 
 def _reasoning(text: str | None) -> Json:

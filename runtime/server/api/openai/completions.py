@@ -88,12 +88,8 @@ class CompletionsHandler(ChoicesHandler):
             text += delta.text
         self._characters[index] = before + len(text)
         logprobs = dict(zip(_COLUMNS, zip(*rows, strict=True), strict=True)) if rows else None
-        return {
-            "index": index,
-            "text": text,
-            "logprobs": logprobs,
-            "finish_reason": deltas[-1].finish_reason,
-        } | ids
+        reason = deltas[-1].finish_reason
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason} | ids
 
     def _echo(self, state: RequestState) -> tuple[str, list[int]]:
         """A prompt's text, and where each token starts in it."""

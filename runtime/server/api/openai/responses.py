@@ -26,7 +26,7 @@ class ResponsesHandler(BlocksHandler):
         self.builder.amend(body, input.settings, self.api)
         self._is_summary = input.asks_for_summary
         choice = "none" if self._is_summary else body.get("tool_choice")
-        request = self.builder.build(**self.builder.tools.request_fields(input.messages, choice))
+        request = self.builder.build_chat(input.messages, choice)
         self._numbers = count()
         self._echo = {
             "tools": [{"type": "function"} | each for each in input.usable_tools],
@@ -48,28 +48,28 @@ class ResponsesHandler(BlocksHandler):
         ]
 
     def block_started(self, block: ContentBlock) -> Iterable[Json]:
-        if not self._is_streamed(block):
-            return
-        yield self._added(block, {} if block.kind == "call" else {"content": []})
-        if block.kind != "call":
-            yield _event("content_part.added", block, part=self._part(block))
+        if self._is_streamed(block):
+            yield self._added(block, {} if block.kind == "call" else {"content": []})
+            if block.kind != "call":
+                yield _event("content_part.added", block, part=self._part(block))
 
     def block_grew(self, block: ContentBlock, piece: str, logprobs: list[TokenLogprob]) -> Iterable[Json]:
         if self._is_streamed(block):
             more = {"logprobs": self.logprobs(logprobs)} if block.kind == "text" else {}
-            yield _event(f"{_CONTENT_TYPES[_kind(block)]}.delta", block, delta=piece, **more)
+            yield _content_event("delta", block, delta=piece, **more)
 
     def block_ended(self, block: ContentBlock) -> Iterable[Json]:
         if not self._is_streamed(block):
             yield self._added(block, {})
-        elif (kind := _kind(block)) == "custom":
-            yield _event(f"{_CONTENT_TYPES[kind]}.done", block, input=block.text)
-        elif kind == "function":
-            yield _event(f"{_CONTENT_TYPES[kind]}.done", block, name=block.tool.name, arguments=block.text)
+        elif _kind(block) == "custom":
+            yield _content_event("done", block, input=block.text)
+        elif block.kind == "call":
+            yield _content_event("done", block, name=block.tool.name, arguments=block.text)
         else:
             part = self._part(block)
-            fields = {name: part[name] for name in ("text", "logprobs") if name in part}
-            yield _event(f"{_CONTENT_TYPES[kind]}.done", block, **fields)
+            yield _content_event(
+                "done", block, **{key: part[key] for key in ("text", "logprobs") if key in part}
+            )
             yield _event("content_part.done", block, part=part)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._item(block)}
 
@@ -86,14 +86,9 @@ class ResponsesHandler(BlocksHandler):
         return [{"type": f"response.{response['status']}", "response": response}]
 
     def error_event(self, error: InfcError) -> Json:
-        fields = {
-            "code": "server_error" if status_of(error) >= 500 else "invalid_prompt",
-            "message": str(error),
-        }
-        return {
-            "type": "response.failed",
-            "response": self.snapshot() | {"status": "failed", "error": fields},
-        }
+        code = "server_error" if status_of(error) >= 500 else "invalid_prompt"
+        failed = {"status": "failed", "error": {"code": code, "message": str(error)}}
+        return {"type": "response.failed", "response": self.snapshot() | failed}
 
     def snapshot(self) -> Json:
         reason = self.last.finish_reason if self.last else None
@@ -170,6 +165,10 @@ def _call(block: ContentBlock) -> Json:
     # This item has no status for one that was cut short.
     status = {"status": "in_progress"} if block.is_truncated and tool.kind == "apply_patch" else {}
     return head | {"type": f"{tool.kind}_call"} | item_fields(tool.kind, block.arguments) | status
+
+
+def _content_event(step: str, block: ContentBlock, /, **fields: Any) -> Json:
+    return _event(f"{_CONTENT_TYPES[_kind(block)]}.{step}", block, **fields)
 
 
 def _event(name: str, block: ContentBlock, /, **fields: Any) -> Json:
