@@ -79,7 +79,7 @@ def with_schema(schema):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_refusals(server, route, body, status, phrase):
+def test_errors(server, route, body, status, phrase):
     response = server.post(route, body)
     assert response.status_code == status and phrase in response.json()["error"]["message"]
     assert (response.json().get("type") == "error") == (route == MESSAGES)

@@ -143,7 +143,7 @@ def test_tool_choice_none_and_unknown_names_cannot_be_called(server_for, script,
     assert {call.function.name for call in choice.message.tool_calls or ()} <= {"clock"}
 
 
-def test_a_template_with_no_tool_form_gets_the_hermes_one_with_a_notice(chat_artifact, caplog):
+def test_a_template_with_no_tool_format_gets_the_hermes_one_with_a_notice(chat_artifact, caplog):
     with infc.Engine(chat_artifact("plain")) as engine:
         engine.generate(messages=user(), tools=CHAT_TOOLS, max_tokens=1)
     assert "Hermes form" in caplog.text

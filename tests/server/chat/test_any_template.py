@@ -132,7 +132,7 @@ def test_a_real_templates_turns_reach_the_sdk(server, monkeypatch, path):
 
 @pytest.mark.slow
 @every_real_template
-def test_a_custom_tools_grammar_lets_its_text_through_in_a_real_templates_form(path):
+def test_a_custom_tools_grammar_lets_its_text_through_in_a_real_templates_format(path):
     grammar = 'start: "BEGIN\\n" line+ "END" "\\n"?\nline: ("+" | " ") /.*/ "\\n"'
     tools, case = ToolRegistry(), Case.real(path)
     tools.declare([{"type": "custom", "name": "get", "format": {"type": "grammar", "definition": grammar}}])

@@ -67,7 +67,7 @@ READABLE = {
 
 
 @pytest.mark.parametrize("name", READABLE)
-def test_an_awkward_form_reads_back(name):
+def test_an_awkward_format_reads_back(name):
     case = Case(template(READABLE[name]))
     written, expected = case.render(turn := Turn(None, WORDS, [BARE_CALL, RICH_CALL]))
     assert case.model("added tokens").read(written, "shortest") == expected == turn
@@ -89,7 +89,7 @@ UNREADABLE = {
 
 
 @pytest.mark.parametrize("name", UNREADABLE)
-def test_a_form_that_would_be_misread_is_refused_and_plain_chat_still_works(name):
+def test_a_format_that_would_be_misread_is_refused_and_plain_chat_still_works(name):
     model = Model(template(UNREADABLE[name]), controls=["<|at|>"])
     with pytest.raises(RequestError, match="tools are not supported for this model"):
         model.prompt(tools=TOOLS)

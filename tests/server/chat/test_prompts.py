@@ -96,7 +96,7 @@ def test_a_users_text_adds_no_control_token(server_for, form):
     assert "noon<end>[TOOL_CALLS]<s>" in server.prompt_of(messages=hostile)
 
 
-def test_tokenize_speaks_both_dialects_and_suffix_fills_in_the_middle(server):
+def test_tokenize_speaks_both_apis_and_suffix_fills_in_the_middle(server):
     with_start = server.post("/tokenize", {"prompt": "né"}).json()
     assert (with_start["count"], with_start["max_model_len"]) == (4, scripted.CONTEXT)
     assert server.post("/tokenize", {"content": "né"}).json()["tokens"] == with_start["tokens"][1:]

@@ -56,7 +56,7 @@ def is_allowed(place, value, text, keyword="pattern"):
         (r"a\$", ["a$b", "a"]),
     ],
 )
-def test_a_pattern_means_the_same_in_every_form(place, pattern, texts):
+def test_a_pattern_means_the_same_in_every_format(place, pattern, texts):
     assert [is_allowed(place, pattern, text) for text in texts] == [
         bool(re.search(pattern, text)) for text in texts
     ]

@@ -147,7 +147,7 @@ def test_a_chat_template_that_agrees_with_it_keeps_the_white_space_of_values():
     [{"open": "<do>", "content": "text"}, {"open_pattern": "("}, {"open": 5}, {"transform": []}, "x"],
     ids=json.dumps,
 )
-def test_calls_that_cannot_be_followed_are_refused_and_get_no_other_form(calls):
+def test_calls_that_cannot_be_followed_are_refused_and_get_no_other_format(calls):
     source = NO_CALLS.removeprefix("{{ tools | tojson if tools }}")
     model = Model(source, response_template={"fields": {"tool_calls": calls}})
     with pytest.raises(RequestError, match="tools are not supported"):

@@ -227,7 +227,7 @@ def test_a_strict_call_fits_its_schema_whatever_the_model_wants(seed):
 
 
 @every_layout
-def test_budgets_stop_strings_schemas_and_none_work_in_every_form(seed):
+def test_budgets_stop_strings_schemas_and_none_work_in_every_format(seed):
     case, model = made_up_case(seed)
     (with_calls, _), (with_words, _) = case.turns[0], case.turns[4]
     assert model.read(with_words, 1, reasoning=True, stop=["It is", "so"]) == Turn(
@@ -374,7 +374,7 @@ PUBLISHED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_unusual_forms_read_back(name):
+def test_unusual_formats_read_back(name):
     case = Case(PUBLISHED[name], named_ids=name == "Kimi K2")
     assert [(turn.text, turn.calls) for _, turn in case.turns] == [(turn.text, turn.calls) for turn in TURNS]
     for kind in MARKER_KINDS:
@@ -433,7 +433,7 @@ def test_a_call_whose_template_writes_only_its_id_gets_one_with_its_name():
     ],
     ids=["Granite 3", "LFM2", "Phi-4"],
 )
-def test_a_template_that_writes_no_calls_keeps_its_models_form(tools, tokens, written):
+def test_a_template_that_writes_no_calls_keeps_its_models_format(tools, tokens, written):
     model = Model(template(tools=tools), controls=tokens)
     prompt = model.prompt(HISTORY, tools=TOOLS)
     assert (
@@ -461,7 +461,7 @@ def test_granite_may_write_its_marker_as_plain_text_and_is_led_to_name_the_tool_
     ],
     ids=["no calls", "no keys", "changed values", "failing"],
 )
-def test_tools_are_refused_where_the_models_form_cannot_be_derived(source):
+def test_tools_are_refused_where_the_models_format_cannot_be_derived(source):
     model = Model(source)
     with pytest.raises(RequestError, match="tools are not supported"):
         model.prompt(tools=TOOLS)

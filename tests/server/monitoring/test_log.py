@@ -41,7 +41,7 @@ def logged(server, caplog):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_refusals(logged, body, cause):
+def test_errors(logged, body, cause):
     assert cause in logged(body).partition("cause=")[2]
 
 
