@@ -10,7 +10,7 @@ import infc
 from infc.artifact.schema.kernels import Rankings
 from infc.build_cache.store import BuildCache, digest
 from infc.compiler.backends.registry import Backends, open_backends
-from infc.compiler.frontend.common.checkpoint import Checkpoint
+from infc.compiler.frontend.interface import Checkpoint
 from infc.compiler.frontend.lora.files import LoraAdapter
 from infc.compiler.options import CompileOptions, PathLike
 from infc.compiler.quant_overrides import parse_rule

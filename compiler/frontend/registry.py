@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.common.checkpoint import Checkpoint, Frontend, ModelLocation
-from infc.compiler.frontend.common.imported_model import ImportedModel, ReadOptions
 from infc.compiler.frontend.gguf.frontend import GgufFrontend
 from infc.compiler.frontend.huggingface.frontend import HuggingFaceFrontend
+from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
 from infc.compiler.frontend.onnx.frontend import OnnxFrontend
 from infc.errors import InfcError
 from infc.hub.folder import ModelFolder

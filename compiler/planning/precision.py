@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from infc.artifact.schema.program import Task, argument_names
-from infc.compiler.frontend.common.checkpoint import Checkpoint, SmallTensorReader
-from infc.compiler.frontend.common.imported_model import ImportedModel
+from infc.compiler.frontend.interface import Checkpoint, ImportedModel, SmallTensorReader
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.program import CompiledProgram
 from infc.compiler.quant_overrides import overridden

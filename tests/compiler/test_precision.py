@@ -14,7 +14,7 @@ from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.cli import infc as command_line
 from infc.compiler.build import Build
-from infc.compiler.frontend.common.checkpoint import SmallTensorReader
+from infc.compiler.frontend.interface import SmallTensorReader
 from infc.compiler.frontend.registry import open_model
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.memory import PlacementProblem

@@ -20,7 +20,7 @@ from infc.cli import infc as cli
 from infc.compiler import driver
 from infc.compiler.build import Build
 from infc.compiler.caching.cached_build import Workspace
-from infc.compiler.frontend.common.imported_model import ImportedModel, TextFiles
+from infc.compiler.frontend.interface import ImportedModel, TextFiles
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.program import Signature
 from infc.compiler.programs import compile_program

@@ -6,9 +6,8 @@ import torch
 from infc.formats.kv_cache import CACHE_FORMATS, PageLayout
 from infc.formats.packing import dequantize, pack, pack_dense
 from infc.formats.weights import FORMATS, QuantizedFormat, format_for, packed_bytes
-from infc.weights.encodings import ENCODINGS
-from infc.weights.encodings.base import EncodedMatrix
-from infc.weights.encodings.gguf_blocks import BLOCK_TYPES
+from infc.weights.encodings import ENCODINGS, EncodedMatrix
+from infc.weights.gguf_blocks import BLOCK_TYPES
 from infc.weights.random_weights import random_fields, random_weight
 
 QUANTIZED = [name for name, format in FORMATS.items() if isinstance(format, QuantizedFormat)]

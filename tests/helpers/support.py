@@ -205,7 +205,7 @@ def compile_for_here(*arguments, **options):
 
 def read_source(model, **reading):
     from infc.build_cache.store import BuildCache
-    from infc.compiler.frontend.common.imported_model import ReadOptions
+    from infc.compiler.frontend.interface import ReadOptions
     from infc.compiler.frontend.registry import open_model, read_model
 
     return read_model(

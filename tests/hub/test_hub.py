@@ -17,7 +17,7 @@ from infc.compiler.frontend.registry import local_copy, open_model
 from infc.errors import InfcError
 from infc.hub.names import HubName, parse_hub_name
 from infc.utils.progress import silent
-from infc.weights.checkpoint_files import find_checkpoint_file
+from infc.weights.weight_packer import find_checkpoint_file
 from mock_hub import files_of
 
 NAME, PAGE = "ann/tiny", "https://huggingface.co/ann/tiny"

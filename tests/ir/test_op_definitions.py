@@ -14,7 +14,7 @@ import infc
 import support
 from infc.artifact.reader import Artifact
 from infc.compiler.backends.cpu.libraries import configure
-from infc.compiler.frontend.common.builder import IRBuilder
+from infc.compiler.frontend.builder import IRBuilder
 from infc.compiler.frontend.torch.aten import RULES
 from infc.compiler.lowering.kernels import KERNELS, STORES, lower
 from infc.compiler.lowering.rows import EXPRESSIONS

@@ -19,8 +19,7 @@ from infc.artifact.schema.sources import (
 )
 from infc.formats.packing import pack
 from infc.formats.weights import FORMATS, ROW_MULTIPLE
-from infc.weights.checkpoint_reader import CheckpointReader
-from infc.weights.transforms import Region, permute, read_region
+from infc.weights.checkpoint_reader import CheckpointReader, Region, permute, read_region
 
 Q8_0 = gguf.GGMLQuantizationType.Q8_0
 RANDOM = np.random.default_rng(0)

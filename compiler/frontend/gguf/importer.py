@@ -2,26 +2,40 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterable
+from typing import Any
 
 from infc.artifact.schema.sources import Permute, WeightSource
-from infc.compiler.frontend.common.checkpoint import Checkpoint
-from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS, ImportedModel, ReadOptions
-from infc.compiler.frontend.gguf.config.architectures import GgufConfig, read_gguf_config
-from infc.compiler.frontend.gguf.config.rope import ROPE_TENSORS
-from infc.compiler.frontend.gguf.files.header import GgufTensor
-from infc.compiler.frontend.gguf.files.model import GgufModel, abbreviate, read_gguf_model
-from infc.compiler.frontend.gguf.tensors.finder import TensorFinder
-from infc.compiler.frontend.gguf.tensors.layouts import find_experts, find_parameter, is_transposed
-from infc.compiler.frontend.gguf.tensors.names import DRAFT_INPUT, DRAFT_NORM, TensorNameMap
-from infc.compiler.frontend.gguf.vocab.text_files import read_text
-from infc.compiler.frontend.torch.draft_head import no_draft_head
-from infc.compiler.frontend.torch.meta_model import construct_config, scale_rope
+from infc.compiler.frontend.chat_templates import PROBE_TOOLS, PROBE_TURNS, choose_templates
+from infc.compiler.frontend.generation_config import generation_config
+from infc.compiler.frontend.gguf.config import ROPE_TENSORS, GgufConfig, read_gguf_config
+from infc.compiler.frontend.gguf.model import GgufModel, GgufTensor, abbreviate, read_gguf_model
+from infc.compiler.frontend.gguf.tensors import (
+    DRAFT_INPUT,
+    DRAFT_NORM,
+    TensorFinder,
+    TensorNameMap,
+    find_experts,
+    find_parameter,
+    is_transposed,
+)
+from infc.compiler.frontend.gguf.tokenizer import build_tokenizer
+from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
+from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions, TextFiles
+from infc.compiler.frontend.text_files import stop_tokens, text_files
+from infc.compiler.frontend.torch.meta_model import construct_config, no_draft_head, scale_rope
 from infc.compiler.frontend.torch.trace import TracedModel, trace_config
-from infc.errors import InfcError
+from infc.errors import InfcError, RequestError
 from infc.formats.weights import FORMATS, packed_bytes
-from infc.weights.encodings.gguf_blocks import BLOCK_TYPES
-from infc.weights.transforms import permute_order
+from infc.tokenizer.chat_template import ChatTemplate
+from infc.weights.checkpoint_reader import permute_order
+from infc.weights.gguf_blocks import BLOCK_TYPES
+
+_WRITE_BOS = "{{ bos_token }}{# The model's file asks for a BOS, which its template leaves out. #}\n"
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty", "penalty_last_n": "repeat_last_n"}
+"""The keys under `general.sampling` that a generation config spells otherwise."""
+_PENALISED_TOKENS = 64
 
 
 def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
@@ -107,3 +121,61 @@ def _report_widening(tensors: Iterable[GgufTensor]) -> None:
             f"{kind} has no kernel, so it is widened to {format.name}, which holds the same values in {cost:,} bytes "
             f"more than the file's {stored:,}: {abbreviate((tensor.name for tensor in group), 6)}."
         )
+
+
+def read_text(model: GgufModel, rows: int, options: ReadOptions) -> TextFiles:
+    """Build the text files of a model whose embedding has this many rows."""
+    generation = generation_config(_generation_settings(model), model.label, options.generation)
+    if (vocabulary := read_vocabulary(model)) is None:
+        if options.chat_template:
+            raise InfcError(f"--chat-template needs a tokenizer, and {model.label} has none. Leave it out.")
+        logging.getLogger("infc").warning(
+            "The GGUF file has no tokenizer, so prompts will have to be token ids."
+        )
+        eos = model.metadata.get("tokenizer.ggml.eos_token_id")
+        stops: list[Any] = [eos] if isinstance(eos, int) and 0 <= eos < rows else []
+        return text_files(
+            generation, [*stops, *generation.eos_token_id, *generation.stop_string_tokens(None)]
+        )
+    if len(vocabulary.tokens) > rows:
+        model.mismatch(f"has {len(vocabulary.tokens):,} tokens, and embeddings for {rows:,}")
+    tokenizer, special = build_tokenizer(vocabulary), vocabulary.special_tokens
+    templates = choose_templates(_stored_templates(model), options.chat_template)
+    stops = stop_tokens(vocabulary.stop_tokens, templates, special, tokenizer)
+    stops += *generation.eos_token_id, *generation.stop_string_tokens(tokenizer)
+    if vocabulary.adds_bos:
+        templates = {name: _with_bos(name, source, special) for name, source in templates.items()}
+    return text_files(
+        generation, stops, tokenizer=tokenizer.to_str(), chat_templates=templates, special_tokens=special
+    )
+
+
+def _generation_settings(model: GgufModel) -> dict[str, Any]:
+    """`general.sampling` by transformers' names. A penalty counts 64 tokens unless told, and -1 means all."""
+    prefix, metadata = "general.sampling.", model.metadata
+    names = {key: key.removeprefix(prefix) for key in metadata if key.startswith(prefix)}
+    settings = {_SAMPLING.get(name, name): metadata[key] for key, name in names.items()}
+    last = settings.pop("repeat_last_n", _PENALISED_TOKENS)
+    if settings.get("repetition_penalty", 1) != 1 and last != -1:
+        settings["repeat_last_n"] = last
+    return settings | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")}
+
+
+def _stored_templates(model: GgufModel) -> dict[str, str]:
+    """The templates by name: `tokenizer.chat_template` is the default, and `.NAME` after it is any other."""
+    return {
+        match[1] or "default": source
+        for key, source in model.metadata.items()
+        if (match := re.fullmatch(r"tokenizer\.chat_template(?:\.(.+))?", key)) and isinstance(source, str)
+    }
+
+
+def _with_bos(name: str, source: str, special: dict[str, str]) -> str:
+    """Make a template write a BOS. One that rejects the trial conversation is judged by its text."""
+    variables = {"tools": PROBE_TOOLS} if name == "tool_use" else {}
+    try:
+        opening = ChatTemplate(source, special).render(PROBE_TURNS[:1], variables=variables)
+        writes_bos = opening.lstrip().startswith(special["bos_token"])
+    except RequestError:
+        writes_bos = "bos_token" in source or special["bos_token"] in source
+    return source if writes_bos else _WRITE_BOS + source

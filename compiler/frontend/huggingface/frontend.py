@@ -6,11 +6,10 @@ from typing import Any
 
 from infc.artifact.layout import MODEL_IR, refuse_archive
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.common.checkpoint import Checkpoint, Frontend, ModelLocation
-from infc.compiler.frontend.common.config_files import TEXT_FILES, check_text_files
-from infc.compiler.frontend.common.imported_model import ImportedModel, ReadOptions
-from infc.compiler.frontend.huggingface.quantization.configs import read_quantization
+from infc.compiler.frontend.config_files import TEXT_FILES, check_text_files
+from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import checked_files, main_file
+from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
 from infc.compiler.frontend.lora.config import ADAPTER_CONFIG, read_adapter_config
 from infc.errors import InfcError
 from infc.hub.folder import ModelFolder
@@ -66,7 +65,7 @@ class HuggingFaceFrontend(Frontend):
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
         folder = self.open(at, False, BuildCache(), silent).folder
-        from infc.compiler.frontend.text.text_files import backend_tokenizer
+        from infc.compiler.frontend.text_files import backend_tokenizer
 
         return backend_tokenizer(folder.path)
 

@@ -8,15 +8,13 @@ from typing import Any
 
 import transformers
 
-from infc.compiler.frontend.common.checkpoint import Checkpoint
-from infc.compiler.frontend.common.config_files import read_json
-from infc.compiler.frontend.common.imported_model import ImportedModel, ReadOptions
-from infc.compiler.frontend.huggingface.quantization.configs import read_quantization
-from infc.compiler.frontend.huggingface.quantization.schemes import QuantizationConfig
+from infc.compiler.frontend.config_files import read_json
+from infc.compiler.frontend.huggingface.quantization import QuantizationConfig
+from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
-from infc.compiler.frontend.huggingface.tensor_names import as_draft_head
-from infc.compiler.frontend.huggingface.weight_finder import WeightFinder
-from infc.compiler.frontend.text.text_files import read_text_files
+from infc.compiler.frontend.huggingface.weight_finder import WeightFinder, as_draft_head
+from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
+from infc.compiler.frontend.text_files import read_text_files
 from infc.compiler.frontend.torch.meta_model import construct_config, meta_model, scale_rope
 from infc.compiler.frontend.torch.trace import trace_config
 from infc.errors import InfcError

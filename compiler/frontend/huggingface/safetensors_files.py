@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from infc.compiler.frontend.common.config_files import read_json, validate
+from infc.compiler.frontend.config_files import read_json, validate
 from infc.errors import InfcError
 from infc.files.safetensors import StoredTensor
 from infc.hub.folder import ModelFolder

@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, StrictBool
 
-from infc.compiler.frontend.common.config_files import pattern_matches, read_json, validate
+from infc.compiler.frontend.config_files import pattern_matches, read_json, validate
 from infc.errors import InfcError
 
 ADAPTER_CONFIG = "adapter_config.json"

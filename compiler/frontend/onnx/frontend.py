@@ -1,20 +1,26 @@
-"""Opens an ONNX model: checks and hashes the graph, its external data, and the files that describe its text."""
+"""Finds an ONNX decoder, and checks and hashes its graph, its external data, its configs and its tokenizer."""
 
+import os
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.common.checkpoint import Checkpoint, Frontend, ModelLocation
-from infc.compiler.frontend.common.config_files import TEXT_FILES, check_text_files
-from infc.compiler.frontend.common.imported_model import ImportedModel, ReadOptions
-from infc.compiler.frontend.onnx.files.external_data import data_file, data_name, read_stripped, require_bytes
-from infc.compiler.frontend.onnx.files.locate import (
-    locate_onnx,
-    locate_onnx_on_hub,
+from infc.compiler.frontend.config_files import TEXT_FILES, check_text_files, read_json
+from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
+from infc.compiler.frontend.onnx.files import (
+    CONFIGS,
+    data_file,
+    data_name,
+    read_stripped,
+    require_bytes,
     text_folders,
     tokenizer_folder,
 )
+from infc.errors import InfcError
 from infc.hub.folder import ModelFolder
+from infc.hub.names import HubName
+from infc.utils.paths import user_path
 from infc.utils.progress import Progress
 
 
@@ -23,8 +29,33 @@ class OnnxFrontend(Frontend):
         "An ONNX file does not keep the names that adapters go by. Give --lora the model's safetensors checkpoint "
         "or GGUF file."
     )
-    locate = staticmethod(locate_onnx)
-    locate_on_hub = staticmethod(locate_onnx_on_hub)
+
+    def locate(self, model: str) -> ModelLocation | None:
+        """Find a graph, or the decoder in a folder. A folder that also has safetensors is left to their frontend."""
+        if (path := user_path(model)).is_dir():
+            if any(path.glob("model*.safetensors*")) or not (graphs := _graphs_in(path)):
+                return None
+            path = _choose(path, graphs)
+        elif not model.lower().endswith(".onnx"):
+            return None
+        elif not path.exists():
+            raise InfcError(
+                f"There is no file {model}. Give an ONNX file, its folder, or REPOSITORY:FILE.onnx."
+            )
+        return ModelLocation(ModelFolder(Path(os.path.abspath(path)).parent), path.name)  # noqa: PTH100
+
+    def locate_on_hub(self, name: HubName, root: ModelFolder) -> ModelLocation | None:
+        """Find a graph on the hub, and download its configs and tokenizer, which may lie one folder up."""
+        folder, file = root.inner(name.folder), name.file
+        if not file.lower().endswith(".onnx"):
+            return None
+        if not folder.has(file):
+            graphs = ", ".join(root.glob("*.onnx", "*/*.onnx", "*/*/*.onnx")[:12]) or "none"
+            raise InfcError(f"{folder} has no file {file}. The repository's ONNX files: {graphs}.")
+        for place in folder, root.inner(name.folder.rpartition("/")[0]):
+            for small in place.glob(*TEXT_FILES):
+                place.fetch(small)
+        return ModelLocation(folder, file)
 
     def open(
         self, at: ModelLocation, with_weights: bool, store: BuildCache, progress: Progress
@@ -52,7 +83,7 @@ class OnnxFrontend(Frontend):
         return import_onnx(checkpoint, options)
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
-        from infc.compiler.frontend.text.text_files import backend_tokenizer
+        from infc.compiler.frontend.text_files import backend_tokenizer
 
         return backend_tokenizer(tokenizer_folder(at.folder.path))
 
@@ -62,3 +93,46 @@ def _name(path: Path) -> str:
     if not path.stem.startswith(("model", "decoder")):
         return path.stem
     return (path.parent.parent if path.parent.name == "onnx" else path.parent).name or "model"
+
+
+def _graphs_in(folder: Path) -> list[Path]:
+    """A folder's graphs. genai's repositories have an export for each kind of device, some folders down."""
+    patterns = ["*.onnx", "onnx/*.onnx"]
+    graphs = next(filter(None, (_visible(folder, pattern) for pattern in patterns)), [])
+    if graphs or any(_visible(folder, pattern) for pattern in ("*.safetensors", "*.gguf", "*/*.gguf")):
+        return graphs
+    configs = (path for depth in (1, 2, 3) for path in _visible(folder, "*/" * depth + CONFIGS[1]))
+    return [graph for config in configs for graph in _visible(config.parent, "*.onnx")]
+
+
+def _visible(folder: Path, pattern: str) -> list[Path]:
+    paths = (path.relative_to(folder) for path in sorted(folder.glob(pattern)) if path.is_file())
+    return [folder / path for path in paths if not any(part.startswith(".") for part in path.parts)]
+
+
+def _choose(folder: Path, graphs: list[Path]) -> Path:
+    places = groupby(graphs, lambda path: path.parent)
+    chosen = [path for place, own in places for path in _decoders(place, list(own))]
+    if len(chosen) != 1:
+        names = ", ".join(path.relative_to(folder).as_posix() for path in chosen)
+        raise InfcError(f"{folder} holds several ONNX files: {names}. Give the decoder's own path.")
+    return chosen[0]
+
+
+def _decoders(folder: Path, graphs: list[Path]) -> list[Path]:
+    """The graph that genai_config.json names, or else model.onnx, or else all of a folder's graphs."""
+    config = folder / CONFIGS[1]
+    match read_json(config) if config.is_file() else {}:
+        case {"model": {"decoder": {"pipeline": [_, *_]}}}:
+            raise InfcError(
+                f"{config} describes a pipeline of several graphs, and infc compiles one. Use an export for the CPU "
+                "or for CUDA."
+            )
+        case {"model": {"decoder": {"filename": str(name)}}} if name:
+            if folder / name not in graphs:
+                raise InfcError(
+                    f"{config} names the decoder {name!r}, which is not beside it. Copy it there, or give the path "
+                    "of the ONNX file to compile."
+                )
+            return [folder / name]
+    return [path for path in graphs if path.name == "model.onnx"] or graphs

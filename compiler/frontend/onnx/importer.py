@@ -1,19 +1,36 @@
-"""Imports an ONNX decoder, with what config.json or genai_config.json says about it."""
+"""Imports an ONNX decoder, with what config.json or genai_config.json says about it.
 
+The graph is traced twice: at the start of a sequence, and at the end of its context. The second trace shows sliding
+windows. That the two agree shows that nothing else depends on the lengths.
+"""
+
+import logging
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from infc.compiler.frontend.common.builder import UnsupportedOp
-from infc.compiler.frontend.common.checkpoint import Checkpoint
-from infc.compiler.frontend.common.imported_model import ImportedModel, ReadOptions
-from infc.compiler.frontend.onnx.files.config import OnnxConfig, read_onnx_config
-from infc.compiler.frontend.onnx.files.graph import OnnxGraph, load_graph
-from infc.compiler.frontend.onnx.files.locate import tokenizer_folder
+import numpy as np
+
+from infc.compiler.frontend.builder import TokenIds, UnsupportedOp, UntracedValue
+from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions
+from infc.compiler.frontend.onnx.config import OnnxConfig, SlidingWindow, read_onnx_config
+from infc.compiler.frontend.onnx.files import tokenizer_folder
+from infc.compiler.frontend.onnx.graph import OnnxGraph, OnnxInput, OnnxNode, load_graph
+from infc.compiler.frontend.onnx.interpreter import GraphInterpreter
 from infc.compiler.frontend.onnx.ops.initializers import Initializers
-from infc.compiler.frontend.onnx.trace import trace_graph
-from infc.compiler.frontend.text.text_files import read_text_files
+from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder, PastCache
+from infc.compiler.frontend.text_files import read_text_files
 from infc.errors import InfcError
 from infc.files.safetensors import StoredTensor
 from infc.ir.graph import Module
+from infc.ir.printer import print_module
+
+_AT_START, _AT_END = 37, 19
+"""About how many tokens are traced: few, because a mask has a row for each."""
+_WITHOUT_CACHE = 2048
+"""The most tokens for the second trace of a graph with no cache, whose mask is a square."""
+_FED = "input_ids", "attention_mask", "position_ids", "cache_position"
+_TYPES = {"I64": np.int64, "I32": np.int32, "BOOL": np.bool_, "F32": np.float32, "F16": np.float16}
 
 
 def import_onnx(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
@@ -67,3 +84,158 @@ def _check_vocabulary(path: Path, module: Module, config: OnnxConfig) -> None:
             f"{path} has {logits:,} tokens, and the config in or above its folder has a vocab_size of "
             f"{config.vocabulary:,}. Put the model's own config and tokenizer beside it."
         )
+
+
+def trace_graph(
+    graph: OnnxGraph, weights: Initializers, config: OnnxConfig, options: ReadOptions
+) -> tuple[Module, int]:
+    """Returns the IR and its context."""
+    graph, fed = _with_roles(graph, config)
+
+    def walk(tokens: int, past: int, tables: dict[OnnxNode, bool]) -> tuple[Module, GraphInterpreter]:
+        interpreter = GraphInterpreter(OnnxBuilder(tokens, past, weights), tables)
+        inputs = {name: _input(each, token_ids, tokens, past, config) for name, each in fed.items()}
+        return interpreter.module(graph, inputs), interpreter
+
+    token_ids = _token_ids(graph)
+    widths = {size for tensor in graph.tensors.values() for size in tensor.shape}
+    first = _prime_up_to(_AT_START, widths)
+    start, early = walk(first, 0, {})
+    context = _choose_context(config, start, options)
+    has_cache = any(map(_is_cache, graph.inputs))
+    tokens = _prime_up_to(
+        _AT_END if has_cache else max(_AT_END, min(context, _WITHOUT_CACHE)), {*widths, first}
+    )
+    past = max(1, context - tokens) if has_cache else 0
+    end, late = walk(tokens, past, {})
+    if late.tables != early.tables:
+        # As for checkpoints, a table that goes by the length is chosen once, for the longest context.
+        start, _ = walk(first, 0, late.tables)
+    seen = min(first, tokens + past)
+    if _text(start, seen) != _text(end, seen) or not all(
+        np.array_equal(data, end.constants[name]) for name, data in start.constants.items()
+    ):
+        raise UnsupportedOp("its arithmetic depends on how many tokens there are")
+    window = config.window()
+    module = start if tokens + past < first else end
+    if late.build.trims_cache and not window and not any(window_sizes(module)):
+        raise UnsupportedOp(
+            "a Slice drops old keys from the cache, but neither the mask nor a config has a window"
+        )
+    if not has_cache and late.build.has_masks and not config.context and context > _WITHOUT_CACHE:
+        problem = (
+            "The graph has no cache and no config, so its mask cannot be checked for a sliding window beyond "
+            f"{_WITHOUT_CACHE} tokens"
+        )
+        context = cut_context(problem, "put its config.json beside it", _WITHOUT_CACHE, options)
+    return with_window(module, window, config.layers, context, options)
+
+
+def _with_roles(graph: OnnxGraph, config: OnnxConfig) -> tuple[OnnxGraph, dict[str, OnnxInput]]:
+    """Give the inputs their usual names, and list them by their own too. A fed input overrides a default."""
+    roles = {name: name for name in _FED} | {
+        config.inputs[role]: role for role in _FED if role in config.inputs
+    }
+    fed = {
+        each.name: replace(each, name=roles.get(each.name, each.name))
+        for each in graph.inputs
+        if each.name in roles or each.name not in graph.tensors
+    }
+    tensors = {name: tensor for name, tensor in graph.tensors.items() if name not in fed}
+    logits = config.logits if config.logits in graph.outputs else graph.outputs[0]
+    return replace(graph, inputs=tuple(fed.values()), tensors=tensors, outputs=(logits,)), fed
+
+
+def _prime_up_to(limit: int, widths: set[int]) -> int:
+    """A token count near the limit that is no tensor's width, since the builder knows the token axis by size."""
+    for count in (*range(limit, 10, -1), *range(limit, 2 * limit + len(widths))):
+        if count not in widths and all(count % divisor for divisor in range(2, count)):
+            break
+    return count
+
+
+def _token_ids(graph: OnnxGraph) -> OnnxInput:
+    integers = [each for each in graph.inputs if each.dtype in ("I64", "I32") and len(each.shape) == 2]
+    found = [each for each in integers if each.name == "input_ids"] or [
+        each for each in integers if each.name not in ("attention_mask", "position_ids")
+    ]
+    if len(found) != 1:
+        names = ", ".join(each.name for each in graph.inputs[:4])
+        raise UnsupportedOp(f"it has no input_ids of [batch, tokens] among its inputs ({names})")
+    fixed = [each.name for each in graph.inputs if _is_cache(each) and each.shape[2]]
+    if found[0].shape[1] or fixed:
+        raise UnsupportedOp(f"the token axis of {fixed[0] if fixed else found[0].name} has a fixed length")
+    return found[0]
+
+
+def _is_cache(value: OnnxInput) -> bool:
+    return value.dtype in FLOAT_FORMATS and len(value.shape) == 4 and value.name != "attention_mask"
+
+
+def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, config: OnnxConfig) -> Any:
+    rank, dtype = len(value.shape), _TYPES.get(value.dtype)
+    if value is token_ids:
+        return TokenIds((1, tokens))
+    if _is_cache(value):
+        return PastCache(value.name, (1, value.shape[1] or 1, past, value.shape[3] or config.head_width or 1))
+    if value.name == "attention_mask" and rank == 2 and dtype:
+        return np.ones((1, past + tokens), dtype)
+    if value.name in ("position_ids", "cache_position") and rank in (1, 2) and dtype:
+        return np.arange(past, past + tokens).astype(dtype).reshape((1, tokens)[-rank:])
+    if value.name == "use_cache_branch":
+        return np.ones(1, bool)
+    return UntracedValue(
+        f"the input {value.name!r} is none of input_ids, attention_mask, position_ids and a cache"
+    )
+
+
+def _choose_context(config: OnnxConfig, module: Module, options: ReadOptions) -> int:
+    """Choose the context. One that the user asks for is checked against the graph's tables later."""
+    tables = (op.operands[0] for op in module.functions[0].ops if op.attributes.get("by") == "positions")
+    limits = config.context, config.usual_context, *(table.type.shape[0] for table in tables)
+    return options.choose_context(min(filter(None, limits), default=None), config.context)
+
+
+def _text(module: Module, length: int) -> str:
+    """A module's text, without the windows that are too long to show in so many tokens."""
+    [function] = module.functions
+    ops = [
+        op.with_attributes(window=0) if op.attributes.get("window", 0) >= length else op
+        for op in function.ops
+    ]
+    return print_module(Module((replace(function, ops=tuple(ops)),)))
+
+
+def window_sizes(module: Module) -> list[int]:
+    """The window of each layer, or 0 if it has none."""
+    return [op["window"] for op in module.functions[0].ops if op.kind == "attention"]
+
+
+def with_window(
+    module: Module, window: SlidingWindow | None, layers: int | None, context: int, options: ReadOptions
+) -> tuple[Module, int]:
+    """Give attention the stated window, or else cut the context to it. `layers` is the stated count."""
+    sizes = window_sizes(module)
+    if not window or window.size >= context or not sizes or (any(sizes) and not window.layers):
+        return module, context
+    marked = range(len(sizes)) if window.layers is None else window.layers
+    problem = f"The model's files state a sliding window of {window.size} tokens that its graph lacks"
+    if not marked or max(marked) >= len(sizes) or (window.layers and layers not in (None, len(sizes))):
+        unclear = f"{problem}, and do not say which of the graph's {len(sizes)} layers have it"
+        return module, cut_context(unclear, "export it again with its window", window.size, options)
+    [function] = module.functions
+    attention = [op for op in function.ops if op.kind == "attention"]
+    if not (lacking := {attention[layer] for layer in marked if not sizes[layer]}):
+        return module, context
+    logging.getLogger("infc").warning(
+        "%s. infc applies it in %d of %d layers.", problem, len(lacking), len(sizes)
+    )
+    ops = tuple(op.with_attributes(window=window.size) if op in lacking else op for op in function.ops)
+    return replace(module, functions=(replace(function, ops=ops),)), context
+
+
+def cut_context(problem: str, remedy: str, tokens: int, options: ReadOptions) -> int:
+    if options.max_context:
+        raise InfcError(f"{problem}. Use --max-context {tokens} or less, or {remedy}.")
+    logging.getLogger("infc").warning("%s. The context is cut to %d.", problem, tokens)
+    return tokens

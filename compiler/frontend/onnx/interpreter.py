@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.builder import (
+from infc.compiler.frontend.builder import (
     MIXES_TOKENS,
     Parameter,
     TracedTensor,
@@ -19,8 +19,8 @@ from infc.compiler.frontend.common.builder import (
     UntracedValue,
     first_untraced,
 )
-from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
-from infc.compiler.frontend.onnx.files.graph import OnnxGraph, OnnxNode, type_name
+from infc.compiler.frontend.interface import FLOAT_FORMATS
+from infc.compiler.frontend.onnx.graph import OnnxGraph, OnnxNode, type_name
 from infc.compiler.frontend.onnx.ops import attention, fused, quantized, rules
 from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, fold, stand_in
 from infc.compiler.frontend.onnx.ops.initializers import read

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.builder import (
+from infc.compiler.frontend.builder import (
     MIXES_TOKENS,
     FusedGateUp,
     IRBuilder,

@@ -10,13 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from infc.compiler.frontend.common.builder import (
-    IRBuilder,
-    Operand,
-    UnsupportedOp,
-    UntracedValue,
-    first_untraced,
-)
+from infc.compiler.frontend.builder import IRBuilder, Operand, UnsupportedOp, UntracedValue, first_untraced
 from infc.compiler.frontend.torch.aten import RULES, to_copy, view
 
 

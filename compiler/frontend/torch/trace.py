@@ -5,17 +5,15 @@ from typing import Any
 
 import torch
 
-from infc.compiler.frontend.common.builder import (
-    Parameter,
-    TokenIds,
-    TracedTensor,
-    UnsupportedOp,
-    UntracedValue,
-)
-from infc.compiler.frontend.common.imported_model import ReadOptions
+from infc.compiler.frontend.builder import Parameter, TokenIds, TracedTensor, UnsupportedOp, UntracedValue
+from infc.compiler.frontend.interface import ReadOptions
 from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, CausalMask, custom_ops
-from infc.compiler.frontend.torch.draft_head import meta_draft_head, skip_first_token
-from infc.compiler.frontend.torch.meta_model import choose_context, meta_model
+from infc.compiler.frontend.torch.meta_model import (
+    choose_context,
+    meta_draft_head,
+    meta_model,
+    skip_first_token,
+)
 from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder
 from infc.errors import InfcError
 from infc.ir.graph import Function, Module

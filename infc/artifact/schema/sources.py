@@ -31,7 +31,7 @@ class Encoding(FrozenModel):
     """How another program packed a quantised matrix."""
 
     name: str
-    """A key of `ENCODINGS`, or of `FLOAT_ENCODINGS` if there is no format."""
+    """A key of `ENCODINGS`, or "gptq_embedding", which has no format and decodes to floats."""
     format: str | None
     """The weight format that holds the encoded values exactly."""
     columns: int

@@ -7,9 +7,8 @@ import support
 from infc.artifact.schema.sources import Transpose, WeightSource
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend import registry
-from infc.compiler.frontend.common.builder import IRBuilder, Parameter, TokenIds
-from infc.compiler.frontend.common.checkpoint import Checkpoint, Frontend, ModelLocation
-from infc.compiler.frontend.common.imported_model import ImportedModel, TextFiles
+from infc.compiler.frontend.builder import IRBuilder, Parameter, TokenIds
+from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, TextFiles
 from infc.compiler.frontend.lora.files import open_adapter
 from infc.compiler.frontend.torch import aten
 from infc.errors import InfcError

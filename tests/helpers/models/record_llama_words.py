@@ -13,7 +13,7 @@ from pathlib import Path
 from tokenizers.pre_tokenizers import ByteLevel
 
 from gguf_writer import ALPHABET, metadata_of, write
-from infc.compiler.frontend.gguf.vocab.pre_tokenizers import PRE_TOKENIZERS
+from infc.compiler.frontend.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 RECORD = Path(__file__).with_name("llama_words.json")
 UNMERGED = "qz"

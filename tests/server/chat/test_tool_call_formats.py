@@ -488,7 +488,7 @@ def test_a_marker_that_closes_the_text_is_text_if_more_follows():
 
 
 def test_a_token_that_closes_only_the_text_does_not_end_the_turn():
-    from infc.compiler.frontend.text.chat_templates import end_of_turn_tokens
+    from infc.compiler.frontend.chat_templates import end_of_turn_tokens
 
     source = PUBLISHED["Kimi K3"]
     tokenizer = Model(source, controls=["<|open|>", "<|sep|>", "<|close|>"]).codec.tokenizer

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.builder import Rule, TracedTensor, UnsupportedOp
+from infc.compiler.frontend.builder import Rule, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops import rules
 from infc.compiler.frontend.onnx.ops.rules import scalar
 from infc.compiler.frontend.onnx.ops.symbolic import AttentionScores, KVOperand, NeverTrue, OnnxBuilder

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from infc.compiler.frontend.common.builder import UnsupportedOp
-from infc.compiler.frontend.onnx.files.graph import OnnxNode
+from infc.compiler.frontend.builder import UnsupportedOp
+from infc.compiler.frontend.onnx.graph import OnnxNode
 
 
 def stand_in(shape: Sequence[int]) -> np.ndarray:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.builder import Parameter, Rule, TracedTensor, UnsupportedOp
+from infc.compiler.frontend.builder import Parameter, Rule, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops import rules
 from infc.compiler.frontend.onnx.ops.attention import attend
 from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder

@@ -9,9 +9,9 @@ from typing import Literal
 import numpy as np
 
 from infc.artifact.schema.sources import Encoding, WeightSource
-from infc.compiler.frontend.common.builder import Parameter, UnsupportedOp
-from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
-from infc.compiler.frontend.onnx.files.graph import BITS, Tensor
+from infc.compiler.frontend.builder import Parameter, UnsupportedOp
+from infc.compiler.frontend.interface import FLOAT_FORMATS
+from infc.compiler.frontend.onnx.graph import BITS, Tensor
 from infc.files.safetensors import StoredTensor
 from infc.formats.weights import integer_format
 from infc.weights.checkpoint_reader import are_equal, tensor_ref

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.builder import Parameter, RuleTable, UnsupportedOp
-from infc.compiler.frontend.onnx.files.graph import BITS
+from infc.compiler.frontend.builder import Parameter, RuleTable, UnsupportedOp
+from infc.compiler.frontend.onnx.graph import BITS
 from infc.compiler.frontend.onnx.ops.initializers import BlockQuantizedMatrix
 from infc.compiler.frontend.onnx.ops.rules import gather, linear, transpose
 from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder

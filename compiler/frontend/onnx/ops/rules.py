@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.builder import (
+from infc.compiler.frontend.builder import (
     MIXES_TOKENS,
     Parameter,
     RuleTable,
@@ -21,8 +21,8 @@ from infc.compiler.frontend.common.builder import (
     TracedTensor,
     UnsupportedOp,
 )
-from infc.compiler.frontend.common.imported_model import FLOAT_FORMATS
-from infc.compiler.frontend.onnx.files.graph import type_name
+from infc.compiler.frontend.interface import FLOAT_FORMATS
+from infc.compiler.frontend.onnx.graph import type_name
 from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, integers, ranges, stand_in
 from infc.compiler.frontend.onnx.ops.symbolic import KVOperand, MergedHeads, OnnxBuilder, PastCache
 from infc.compiler.frontend.torch import aten

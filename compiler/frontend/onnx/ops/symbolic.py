@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.common.builder import IRBuilder, Parameter, Shape, TracedTensor, UnsupportedOp
+from infc.compiler.frontend.builder import IRBuilder, Parameter, Shape, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops.initializers import Initializers
 from infc.ir.graph import Op, Value
 

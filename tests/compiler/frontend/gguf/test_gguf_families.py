@@ -16,8 +16,8 @@ from gguf_writer import Type, metadata_of, random_blocks, write
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.cli import infc as cli
-from infc.compiler.frontend.gguf.config.architectures import read_gguf_config
-from infc.compiler.frontend.gguf.files.model import read_gguf_model
+from infc.compiler.frontend.gguf.config import read_gguf_config
+from infc.compiler.frontend.gguf.model import read_gguf_model
 from infc.compiler.frontend.registry import open_model
 from infc.hub.folder import ModelFolder
 from infc.weights.checkpoint_reader import CheckpointReader

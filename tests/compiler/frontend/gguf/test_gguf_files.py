@@ -18,13 +18,12 @@ from infc import InfcError
 from infc.artifact.schema.sources import CheckpointRef
 from infc.build_cache.store import BuildCache
 from infc.cli import infc as cli
-from infc.compiler.frontend.gguf.config.architectures import read_gguf_config
-from infc.compiler.frontend.gguf.files.header import GgufFile, parse_header
-from infc.compiler.frontend.gguf.files.model import GgufModel
-from infc.compiler.frontend.gguf.vocab.vocabulary import read_vocabulary
+from infc.compiler.frontend.gguf.config import read_gguf_config
+from infc.compiler.frontend.gguf.model import GgufFile, GgufModel, parse_header
+from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
 from infc.compiler.frontend.registry import open_model
 from infc.utils.progress import silent
-from infc.weights.checkpoint_files import find_checkpoint_file
+from infc.weights.weight_packer import find_checkpoint_file
 
 METADATA, TENSORS = plain_llama()
 COMMIT = "c0" * 20

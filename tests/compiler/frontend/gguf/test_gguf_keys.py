@@ -5,8 +5,8 @@ import pytest
 
 from gguf_writer import metadata_of, plain_llama, write
 from infc import InfcError
-from infc.compiler.frontend.gguf.config.architectures import read_gguf_config
-from infc.compiler.frontend.gguf.files.model import read_gguf_model
+from infc.compiler.frontend.gguf.config import read_gguf_config
+from infc.compiler.frontend.gguf.model import read_gguf_model
 from infc.hub.folder import ModelFolder
 
 _, TENSORS = plain_llama()

@@ -10,14 +10,14 @@ import infc
 import support
 from gguf_cases import evaluated
 from gguf_writer import ALPHABET, BYTE_TOKENS, metadata_of, plain_llama, write
-from infc.compiler.frontend.common.imported_model import ReadOptions
-from infc.compiler.frontend.gguf.files.locate import locate_gguf
-from infc.compiler.frontend.gguf.files.model import read_gguf_model
-from infc.compiler.frontend.gguf.vocab.pre_tokenizers import PRE_TOKENIZERS
-from infc.compiler.frontend.gguf.vocab.text_files import read_text
-from infc.compiler.frontend.gguf.vocab.tokenizer import build_tokenizer
-from infc.compiler.frontend.gguf.vocab.vocabulary import GgufVocabulary
-from infc.compiler.frontend.text.chat_templates import PROBE_TOOLS
+from infc.compiler.frontend.chat_templates import PROBE_TOOLS
+from infc.compiler.frontend.gguf.frontend import GgufFrontend
+from infc.compiler.frontend.gguf.importer import read_text
+from infc.compiler.frontend.gguf.model import read_gguf_model
+from infc.compiler.frontend.gguf.pre_tokenizers import PRE_TOKENIZERS
+from infc.compiler.frontend.gguf.tokenizer import build_tokenizer
+from infc.compiler.frontend.gguf.vocabulary import GgufVocabulary
+from infc.compiler.frontend.interface import ReadOptions
 from infc.tokenizer.chat_template import ChatTemplate
 from record_llama_words import RECORD, TEXT, lengths, vocabulary_for
 
@@ -129,7 +129,9 @@ def test_a_model_with_a_recent_pre_tokenizer_is_read(tmp_path, pre):
 def text_of(folder, keys, overrides=None):
     path = write(folder / "vocabulary.gguf", metadata_of("llama") | keys)
     return read_text(
-        read_gguf_model(*locate_gguf(str(path))), support.VOCABULARY, ReadOptions(generation=overrides)
+        read_gguf_model(*GgufFrontend().locate(str(path))),
+        support.VOCABULARY,
+        ReadOptions(generation=overrides),
     )
 
 

@@ -16,10 +16,10 @@ from declared_skips import NO_SAMPLE_DATA, SAMPLE_DATA
 from gguf_writer import ALPHABET, BYTE_TOKENS, metadata_of, write
 from infc import InfcError
 from infc.cli import infc as cli
-from infc.compiler.frontend.common.imported_model import ReadOptions
-from infc.compiler.frontend.gguf.files.locate import locate_gguf
-from infc.compiler.frontend.gguf.files.model import read_gguf_model
-from infc.compiler.frontend.gguf.vocab.text_files import read_text
+from infc.compiler.frontend.gguf.frontend import GgufFrontend
+from infc.compiler.frontend.gguf.importer import read_text
+from infc.compiler.frontend.gguf.model import read_gguf_model
+from infc.compiler.frontend.interface import ReadOptions
 from infc.compiler.frontend.registry import open_tokenizer
 from infc.tokenizer.chat_template import ChatTemplate
 from support import BEGIN, END_OF_TEXT, END_OF_TURN
@@ -129,7 +129,7 @@ def test_llama_3_and_tekken_add_a_bos_and_take_whole_words_unasked(tmp_path, pre
 
 def text_of(path, template=None):
     return read_text(
-        read_gguf_model(*locate_gguf(path)), support.VOCABULARY, ReadOptions(chat_template=template)
+        read_gguf_model(*GgufFrontend().locate(path)), support.VOCABULARY, ReadOptions(chat_template=template)
     )
 
 

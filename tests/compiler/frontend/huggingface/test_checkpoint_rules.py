@@ -13,7 +13,7 @@ import support
 from adapter_support import write_adapter
 from infc.build_cache.store import BuildCache
 from infc.compiler.build import Build
-from infc.compiler.frontend.huggingface.quantization.configs import read_quantization
+from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError
 from mock_hub import files_of

@@ -12,8 +12,8 @@ import infc
 import support
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.huggingface.quantization.configs import read_quantization
-from infc.compiler.frontend.huggingface.quantization.tensors import MatrixModule, find_quantized
+from infc.compiler.frontend.huggingface.quantization import MatrixModule, find_quantized
+from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError
@@ -24,7 +24,7 @@ from infc.ir.evaluator import Evaluator
 from infc.passes.options import PassOptions
 from infc.passes.pipeline import run_passes
 from infc.weights.checkpoint_reader import CheckpointReader
-from infc.weights.encodings.safetensors import unpack_bits
+from infc.weights.encodings import unpack_bits
 from infc.weights.quantizer import NotFinite, repack
 from quantized_models import awq, compressed, fp8, gptq, write_quantized
 from quantized_samples import FINGERPRINTS, INPUTS, OUTPUTS, SAMPLES, fingerprint

@@ -9,8 +9,8 @@ import pytest
 
 import support
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.onnx.files.config import SlidingWindow, read_onnx_config
-from infc.compiler.frontend.onnx.sliding_window import window_sizes
+from infc.compiler.frontend.onnx.config import SlidingWindow, read_onnx_config
+from infc.compiler.frontend.onnx.importer import window_sizes
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError
 from onnx_support import Decoder, runtime_logits, traced_logits

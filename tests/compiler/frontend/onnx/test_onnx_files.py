@@ -16,8 +16,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import support
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.huggingface.frontend import HuggingFaceFrontend
-from infc.compiler.frontend.onnx.files.graph import load_graph
-from infc.compiler.frontend.onnx.files.protobuf import MalformedProtobuf, StrippedModel
+from infc.compiler.frontend.onnx.files import MalformedProtobuf, StrippedModel
+from infc.compiler.frontend.onnx.graph import load_graph
 from infc.compiler.frontend.onnx.ops.initializers import read
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError

@@ -1,1 +1,0 @@
-"""What every frontend shares: the interface, an opened checkpoint and an imported model."""

@@ -1,1 +1,0 @@
-"""Turns GGUF metadata into the settings of a transformers config."""

@@ -1,1 +1,0 @@
-"""Finds GGUF files and parses their headers."""

@@ -1,1 +1,0 @@
-"""Pairs a GGUF file's tensors with a traced model's parameters."""

@@ -1,1 +1,0 @@
-"""Makes a tokenizer and chat templates from GGUF metadata, as llama.cpp reads it."""

@@ -1,1 +1,0 @@
-"""Reads quantised checkpoints: each library's config, and the tensors that it describes."""

@@ -1,1 +1,0 @@
-"""Reads a model's tokenizer, chat templates and generation settings, for every frontend."""
