@@ -58,7 +58,9 @@ def test_a_reader_that_comes_back_gets_the_whole_answer(chat_artifact, small_buf
         raw_http.connect(server.url, window=4096) as slow,
     ):
         raw_http.post(slow, ROUTE, body | {"stream": True})
-        assert answered_when_still(server) < 1000 and server.engine.client.health().busy_since is None
+        assert answered_when_still(server) < 1000
+        # Taking the statistics has made the engine busy for a moment.
+        support.wait_until(lambda: server.engine.client.health().busy_since is None)
         chunks = [event["choices"][0] for event in raw_http.events(slow)]
         monkeypatch.undo()
         for whole in server.post(ROUTE, body).json()["choices"]:
