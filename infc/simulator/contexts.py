@@ -58,8 +58,10 @@ class ContextState:
         require(while_capturing or not capturing, "STREAM_CAPTURE_UNSUPPORTED", "a graph is being captured.")
         return self._cards[self._context - 1]
 
-    def _keep(self, item: object) -> int:
-        self._objects[handle := next(self._numbers)] = item
+    def _create(self, kind: type, *fields: object) -> int:
+        """Makes an object in the current context, and returns its handle."""
+        self._enter()
+        self._objects[handle := next(self._numbers)] = kind(self._context, *fields)
         return handle
 
     def _find(self, handle: int, kind: type[_Object], any_context: bool = False) -> _Object:
@@ -67,11 +69,8 @@ class ContextState:
         name = kind.__name__.removeprefix("Simulated")
         item: Any = self._objects.get(handle)
         require(type(item) is kind, "INVALID_HANDLE", f"{handle} is not a live {name}.")
-        require(
-            any_context or item.context == self._context,
-            "INVALID_HANDLE",
-            f"the {name} is another context's.",
-        )
+        is_usable = any_context or item.context == self._context
+        require(is_usable, "INVALID_HANDLE", f"the {name} is another context's.")
         return item
 
     def _drop(self, handle: int, kind: type) -> None:

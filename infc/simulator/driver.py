@@ -13,7 +13,7 @@ from infc.runtime.devices.base import PhysicalCard
 from infc.runtime.devices.cuda.driver import MAX_PITCH, host_bytes
 from infc.simulator.contexts import ContextState, require
 from infc.simulator.counters import Counters
-from infc.simulator.executor import INSTRUCTION_LIMIT, SimulatedLaunch, load_program
+from infc.simulator.executor import SimulatedLaunch, load_program
 from infc.simulator.memory import POISON, SPACING_BITS, Allocation, base_of, span
 from infc.simulator.modules import SimulatedModule, images_of
 from infc.simulator.queues import SimulatedEvent, SimulatedExecutable, SimulatedGraph, SimulatedStream
@@ -49,7 +49,8 @@ class SimulatedDriver(ContextState):
         self._order = np.random.default_rng(0)
         self._nanoseconds = count(0, 10**9 + 1)
         self.counters = Counters()
-        self.instruction_limit = INSTRUCTION_LIMIT
+        self.instruction_limit = 500_000_000
+        """A program whose warps run more is taken to be endless."""
 
     @classmethod
     def for_artifact(cls, artifact: Artifact) -> Self:
@@ -65,9 +66,7 @@ class SimulatedDriver(ContextState):
     @property
     def is_idle(self) -> bool:
         """Whether everything that was taken has been given back."""
-        return not (
-            self._objects or self._pinned or any(self._memory.values()) or any(self._retained.values())
-        )
+        return not any((self._objects, self._pinned, *self._memory.values(), *self._retained.values()))
 
     # Memory.
 
@@ -84,9 +83,7 @@ class SimulatedDriver(ContextState):
 
     def free(self, address: int) -> None:
         self._finish_context()
-        require(
-            self._memory[self._context].pop(address, None) is not None, "INVALID_VALUE", "not an allocation."
-        )
+        require(self._memory[self._context].pop(address, None), "INVALID_VALUE", "not an allocation.")
 
     def allocate_pinned(self, size: int) -> int:
         self._enter(while_capturing=False)
@@ -152,8 +149,7 @@ class SimulatedDriver(ContextState):
     # Streams and events.
 
     def create_stream(self) -> int:
-        self._enter()
-        return self._keep(SimulatedStream(self._context))
+        return self._create(SimulatedStream)
 
     def destroy_stream(self, stream: int) -> None:
         self._drop(stream, SimulatedStream)
@@ -162,8 +158,7 @@ class SimulatedDriver(ContextState):
         self._finish(self._find(stream, SimulatedStream).marker())
 
     def create_event(self) -> int:
-        self._enter()
-        return self._keep(SimulatedEvent(self._context))
+        return self._create(SimulatedEvent)
 
     def destroy_event(self, event: int) -> None:
         self._drop(event, SimulatedEvent)
@@ -202,30 +197,23 @@ class SimulatedDriver(ContextState):
     # Kernels. A module holds one function, and the two share a handle.
 
     def load_module(self, image: bytes) -> int:
-        card, known = self._enter(while_capturing=False), self.images.get(image)
-        require(known, "INVALID_IMAGE", "the image is not a kernel of a known artifact.")
-        assert known
-        known.check_loadable(card, self._version)
-        return self._keep(SimulatedModule(self._context, known))
+        card = self._enter(while_capturing=False)
+        require(image in self.images, "INVALID_IMAGE", "the image is not a kernel of a known artifact.")
+        self.images[image].check_loadable(card, self._version)
+        return self._create(SimulatedModule, self.images[image])
 
     def unload_module(self, module: int) -> None:
         self._find(module, SimulatedModule)
         self._drop(module, SimulatedModule)
 
     def get_function(self, module: int, name: str) -> int:
-        require(
-            self._find(module, SimulatedModule).image.cubin.entry == name,
-            "NOT_FOUND",
-            f"the module has no {name}.",
-        )
+        entry = self._find(module, SimulatedModule).image.cubin.entry
+        require(entry == name, "NOT_FOUND", f"the module has no {name}.")
         return module
 
     def allow_shared_memory(self, function: int, size: int) -> None:
-        require(
-            size <= self._enter().shared_bytes_per_block,
-            "INVALID_VALUE",
-            f"the card lacks {size} shared bytes.",
-        )
+        limit = self._enter().shared_bytes_per_block
+        require(size <= limit, "INVALID_VALUE", f"the card lacks {size} shared bytes.")
         self._find(function, SimulatedModule).allowed_shared = size
 
     def prefer_carveout(self, function: int, percent: int) -> None:
@@ -268,10 +256,10 @@ class SimulatedDriver(ContextState):
         queue = self._find(stream, SimulatedStream)
         work, queue.captured, self._thread.capturing = queue.captured, None, False
         require(work is not None, "ILLEGAL_STATE", "the stream is not being captured.")
-        return self._keep(SimulatedGraph(self._context, work or []))
+        return self._create(SimulatedGraph, work or [])
 
     def instantiate_graph(self, graph: int) -> int:
-        return self._keep(SimulatedExecutable(self._context, self._find(graph, SimulatedGraph).work))
+        return self._create(SimulatedExecutable, self._find(graph, SimulatedGraph).work)
 
     def destroy_graph(self, graph: int) -> None:
         self._drop(graph, SimulatedGraph)

@@ -46,32 +46,23 @@ class SimulatedModule:
     allowed_shared: int = 48 * 1024
 
     def check_launch(self, how: SimulatedLaunch, driver_version: int) -> None:
-        cubin = self.image.cubin
-        checks = (
-            (
-                all(0 < size <= limit for size, limit in zip(how.grid, _GRID_LIMITS, strict=True)),
-                f"the grid {how.grid} is out of range",
-            ),
-            (how.threads == cubin.threads, f"it needs {cubin.threads} threads, not {how.threads}"),
-            (how.threads * cubin.registers <= _REGISTER_FILE, "its block has too many registers"),
-            (
-                how.shared_bytes <= self.allowed_shared,
-                f"{how.shared_bytes} bytes of shared memory were not asked for",
-            ),
-            (
-                how.shared_bytes >= self.image.shared_bytes,
-                f"it needs {self.image.shared_bytes} bytes of shared memory",
-            ),
-            (
-                (8,) * len(how.arguments) == cubin.parameter_sizes,
-                f"it takes {len(cubin.parameter_sizes)} pointers",
-            ),
-            (not any(address % 16 for address in how.arguments), "it was promised pointers that 16 divides"),
-            (not how.overlapping or cubin.capability >= 90, "it cannot wait for the launch that it overlaps"),
-            (not how.overlapping or driver_version >= MIN_OVERLAP_DRIVER, "this driver cannot overlap it"),
-        )
-        for holds, problem in checks:
+        cubin, needed, shared = self.image.cubin, self.image.shared_bytes, how.shared_bytes
+
+        def check(holds: bool, problem: str) -> None:
             require(holds, "INVALID_VALUE", f"{cubin.entry}: {problem}.")
+
+        fits = all(0 < size <= limit for size, limit in zip(how.grid, _GRID_LIMITS, strict=True))
+        check(fits, f"the grid {how.grid} is out of range")
+        check(how.threads == cubin.threads, f"it needs {cubin.threads} threads, not {how.threads}")
+        check(how.threads * cubin.registers <= _REGISTER_FILE, "its block has too many registers")
+        check(shared <= self.allowed_shared, f"{shared} bytes of shared memory were not asked for")
+        check(shared >= needed, f"it needs {needed} bytes of shared memory")
+        sizes = cubin.parameter_sizes
+        check((8,) * len(how.arguments) == sizes, f"it takes {len(sizes)} pointers")
+        check(not any(address % 16 for address in how.arguments), "it was promised pointers that 16 divides")
+        if how.overlapping:
+            check(cubin.capability >= 90, "it cannot wait for the launch that it overlaps")
+            check(driver_version >= MIN_OVERLAP_DRIVER, "this driver cannot overlap it")
 
 
 def images_of(artifact: Artifact) -> dict[bytes, ModuleImage]:

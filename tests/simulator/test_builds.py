@@ -7,7 +7,7 @@ import record_card
 from declared_skips import NO_INSTRUCTION_SET
 from infc.compiler.backends.cpu.c_compiler import instruction_sets
 from infc.host.processor import processor_features
-from infc.simulator import executor, library
+from infc.simulator import executor
 from ptx_support import Card
 
 
@@ -32,6 +32,6 @@ def results():
 def test_every_build_of_the_core_gives_the_same_bits(monkeypatch, instructions):
     if not processor_features().issuperset(instructions.features):
         pytest.skip(NO_INSTRUCTION_SET)
-    expected = results()
-    monkeypatch.setattr(executor, "core", lambda: library.core(instructions))
+    expected, library = results(), executor.core(instructions)
+    monkeypatch.setattr(executor, "core", lambda: library)
     assert [each.tobytes() for each in results()] == [each.tobytes() for each in expected]

@@ -2,7 +2,7 @@
    p[0] is the size, p[1] the offset, p[2] the function, and p[3] its float format or whether it is signed.
    p[4] is whether the kernel looks at the old value. */
 
-/* As `_ATOMICS` in instructions/memory.py. */
+/* As `ATOMICS` in instructions/memory.py. */
 enum { A_ADD, A_MIN, A_MAX, A_AND, A_OR, A_XOR, A_INC, A_DEC, A_EXCH, A_CAS, A_FLOAT_ADD, A_FLOAT_MIN, A_FLOAT_MAX };
 
 INLINE u32 flushed(u32 bits) { return bits & 0x7f800000 ? bits : bits & 0x80000000; }
@@ -44,7 +44,7 @@ static u64 combine(const Op *op, u64 old, u64 given, u64 other, bool is_global) 
 #define UPDATE(type)                                                                                                 \
     {                                                                                                                \
         type found = __atomic_load_n((type *)place, __ATOMIC_SEQ_CST);                                               \
-        do new = combine(op, found, join(R(4)[l], R(5)[l]), join(R(6)[l], R(7)[l]), true);                           \
+        do new = combine(op, found, R64(4), R64(6), true);                                                           \
         while (!__atomic_compare_exchange_n((type *)place, &found, new, false, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)); \
         old = found;                                                                                                 \
     }
@@ -55,7 +55,7 @@ OP(atomic_global) {
     u64 seen = 0;
     bool changed = false;
     ACTIVE_LANES {
-        u64 at = join(R(2)[l], R(3)[l]) + op->p[1], old, new;
+        u64 at = R64(2) + op->p[1], old, new;
         require_aligned(w, at, size);
         void *place = global_bytes(w, &last, at, size, WRITE);
         if (size == 8) UPDATE(u64) else if (size == 4) UPDATE(u32) else UPDATE(u16)
@@ -78,7 +78,7 @@ OP(atomic_shared) {
             fail(w, "LAUNCH_FAILED", "an atomic operation uses unwritten shared memory at %#x", at);
         u64 old = 0;
         memcpy(&old, w->block->shared + at, size);
-        u64 new = combine(op, old, join(R(4)[l], R(5)[l]), join(R(6)[l], R(7)[l]), false);
+        u64 new = combine(op, old, R64(4), R64(6), false);
         write_shared(w, at, size, (u8 *)&new, true);
         R(0)[l] = old, R(1)[l] = old >> 32;
         w->yielded |= new == old;

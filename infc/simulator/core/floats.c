@@ -9,7 +9,7 @@
 enum { NEAREST, TO_ZERO, DOWN, UP, AWAY, TO_ODD };
 /* What a format's largest exponent holds: infinities and NaNs, numbers but for one NaN, or only numbers. */
 enum { IEEE, ONE_NAN, FINITE };
-/* As `FloatFormat.code` in instructions/types.py. */
+/* As `PtxType.code` in instructions/types.py. */
 #define MANTISSA_BITS(format) ((format) & 255)
 #define EXPONENT_BITS(format) ((format) >> 8 & 15)
 #define SPECIALS(format) ((format) >> 12 & 3)
@@ -184,8 +184,8 @@ static void in_mode(volatile double *out, Warp *w, const s32 *o, int function, i
     fesetround((int[]){FE_TONEAREST, FE_TOWARDZERO, FE_DOWNWARD, FE_UPWARD}[mode]);
     for (int l = 0; l < 32; l++) {
         /* Volatile, so that the arithmetic stays between the two changes of mode. */
-        volatile u64 bits = join(R(2)[l], R(3)[l]);
-        double a = f64(bits), b = f64(join(R(4)[l], R(5)[l])), c = f64(join(R(6)[l], R(7)[l]));
+        volatile u64 bits = R64(2);
+        double a = f64(bits), b = f64(R64(4)), c = f64(R64(6));
         switch (function) {
         case ADD: out[l] = a + b; break;
         case SUB: out[l] = a - b; break;

@@ -9,14 +9,14 @@ static const Allocation *find_allocation(Warp *w, u64 at, u64 size) {
         if (at >> 40 == each->base >> 40) {
             if (at - each->base + size <= each->size) return each;
             fail(w, "ILLEGAL_ADDRESS", "%llu bytes at %#llx are outside their allocation of %llu bytes",
-                 (unsigned long long)size, (unsigned long long)at, (unsigned long long)each->size);
+                 size, at, each->size);
         }
-    fail(w, "ILLEGAL_ADDRESS", "%#llx is in no allocation that the kernel was given", (unsigned long long)at);
+    fail(w, "ILLEGAL_ADDRESS", "%#llx is in no allocation that the kernel was given", at);
 }
 
 INLINE void require_aligned(Warp *w, u64 at, int size) {
     if (RARELY(at & (size - 1)))
-        fail(w, "MISALIGNED_ADDRESS", "%d does not divide the address %#llx", size, (unsigned long long)at);
+        fail(w, "MISALIGNED_ADDRESS", "%d does not divide the address %#llx", size, at);
 }
 
 /* Until it has waited for the launch that it overlaps, a kernel may only read what no kernel ever writes. */
@@ -53,7 +53,7 @@ static void publish(Block *b) {
     b->has_stored = false;
 }
 
-enum { MOST_POLLS = 200 };
+enum { MAX_POLLS = 200 };
 
 /* A warp has looked at a place where another may signal. If it keeps seeing the same, and so does every program that
    is running, then only one that has not started could end the wait. */
@@ -66,10 +66,10 @@ static void poll(Warp *w, u64 seen) {
     w->yielded = true;
     b->polls = progress == b->progress_seen ? b->polls + (*last == seen) : 0;
     b->progress_seen = progress, *last = seen;
-    if (b->polls < MOST_POLLS * b->warp_count) return;
+    if (b->polls < MAX_POLLS * b->warp_count) return;
     SHARED_SET(launch->stuck_at[b->worker], progress);
     bool all_stuck = true;
-    for (int i = 0; i < MOST_WORKERS; i++) {
+    for (int i = 0; i < MAX_WORKERS; i++) {
         s64 stuck_at = SHARED_GET(launch->stuck_at[i]);
         all_stuck &= !stuck_at || stuck_at == progress;
     }
@@ -104,7 +104,7 @@ INLINE void load_global(Warp *w, const Op *op, const s32 *o, u32 lanes, int size
     const int total = size * count;
     u64 seen = 0;
     ACTIVE_LANES {
-        u64 at = join(R(count)[l], R(count + 1)[l]) + op->p[1];
+        u64 at = R64(count) + op->p[1];
         require_aligned(w, at, total);
         scatter(w, o, l, global_bytes(w, &last, at, total, READ), size, count);
         if (op->p[2]) seen = seen * 31 + at + R(0)[l];
@@ -120,7 +120,7 @@ INLINE void store_global(Warp *w, const Op *op, const s32 *o, u32 lanes, int siz
     const int total = size * count;
     if (op->p[2]) __atomic_thread_fence(__ATOMIC_SEQ_CST);
     ACTIVE_LANES {
-        u64 at = join(R(0)[l], R(1)[l]) + op->p[1];
+        u64 at = R64(0) + op->p[1];
         require_aligned(w, at, total);
         u8 *to = global_bytes(w, &last, at, total, WRITE), new[32];
         gather(new, w, o + 2, l, size, count);
@@ -139,7 +139,7 @@ OP(store_global) { BY_SHAPE(store_global, op->inputs - 2); }
 /* Takes an address and a size. p[0] must divide both. */
 OP(prefetch) {
     ACTIVE_LANES {
-        u64 at = join(R(0)[l], R(1)[l]) + op->p[1];
+        u64 at = R64(0) + op->p[1];
         require_aligned(w, at, op->p[0]);
         if (R(2)[l] % op->p[0]) fail(w, "MISALIGNED_ADDRESS", "%d does not divide the size %u", op->p[0], R(2)[l]);
         find_allocation(w, at, R(2)[l]);

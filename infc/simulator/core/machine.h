@@ -16,13 +16,12 @@
 typedef uint8_t u8;
 typedef uint16_t u16;
 typedef uint32_t u32;
-typedef uint64_t u64;
-typedef int8_t s8;
+typedef unsigned long long u64;
 typedef int32_t s32;
-typedef int64_t s64;
+typedef long long s64;
 typedef u32 Register[32];
 
-enum { MOST_WARPS = 32, MOST_WORKERS = 16, MOST_OUTPUTS = 128, MOST_OPERANDS = 384, BARRIERS = 16 };
+enum { MAX_WARPS = 32, MAX_WORKERS = 16, MAX_OUTPUTS = 128, MAX_OPERANDS = 384, BARRIERS = 16 };
 enum { SHARED_START = 1024, SHARED_END = 256 << 10, GLOBAL_CELLS = 1 << 13 };
 /* The first registers. `THREAD_REGISTERS` in instructions/builder.py names them in the same order. */
 enum { THREAD, LANE, WARP, PROGRAM_X, PROGRAM_Y, PROGRAM_Z, MULTIPROCESSOR };
@@ -31,7 +30,7 @@ typedef struct Warp Warp;
 typedef struct Block Block;
 typedef struct Op Op;
 
-/* As `Kind` and `Flag` in instructions/builder.py, which describes them. */
+/* As `MicroOpKind` and `Flag` in instructions/builder.py, which describes them. */
 enum { PURE, SHARED_LOAD, SHARED_STORE, EFFECT, NOTE, BRANCH, EXIT, BARRIER };
 enum { STARTS_INSTRUCTION = 1, NEGATED = 2, COPY = 4, WGMMA = 8 };
 
@@ -55,7 +54,7 @@ typedef struct {
     Usage *usage;
 } Allocation;
 
-/* As `_Launch` in executor.py. */
+/* As `_CoreLaunch` in executor.py. */
 typedef struct {
     const Op *ops;
     const s32 *operands;
@@ -66,7 +65,7 @@ typedef struct {
     s64 constant_count, unset_count, allocation_count, programs, registers, grid[3];
     s64 threads, shared_bytes, local_bytes, multiprocessors, overlapping, instruction_limit, clock;
     /* The workers share the rest. */
-    s64 next, progress, stuck_at[MOST_WORKERS], instructions, loaded, stored, has_waited;
+    s64 next, progress, stuck_at[MAX_WORKERS], instructions, loaded, stored, has_waited;
     s64 failed, line, program, warp;
     char code[32], message[320];
 } Launch;
@@ -115,7 +114,7 @@ struct Warp {
     int id, path_count, undefined;
     u32 live, retired, held_until, votes, voters;
     bool watched, waiting, yielded, early, in_twin, saw_undefined, fenced;
-    u64 since, known[MOST_WARPS]; /* Another warp's accesses before these ticks are ordered before this one's. */
+    u64 since, known[MAX_WARPS]; /* Another warp's accesses before these ticks are ordered before this one's. */
     Path paths[33];
     Queue copies, wgmmas;
     u8 *local;
@@ -123,7 +122,7 @@ struct Warp {
 
 typedef struct {
     u32 arrived, waiting, expected, votes, voters;
-    u64 known[MOST_WARPS];
+    u64 known[MAX_WARPS];
 } Barrier;
 
 /* A worker, which runs one thread block at a time. */
@@ -134,14 +133,14 @@ struct Block {
     u64 tick, started, synced, polled[8];
     u16 fences;
     bool has_stored;
-    Warp warps[MOST_WARPS];
+    Warp warps[MAX_WARPS];
     Barrier barriers[BARRIERS];
     void *arena;
     size_t arena_bytes;
     jmp_buf out;
     u8 shared[SHARED_END], twin[SHARED_END];
     Cell cells[SHARED_END / 16 + GLOBAL_CELLS];
-    Access accesses[(SHARED_END / 16 + GLOBAL_CELLS) * MOST_WARPS][2];
+    Access accesses[(SHARED_END / 16 + GLOBAL_CELLS) * MAX_WARPS][2];
 };
 
 #define EXPORT __attribute__((visibility("default")))
@@ -149,6 +148,8 @@ struct Block {
 #define RARELY(condition) __builtin_expect(!!(condition), 0)
 #define OP(name) EXPORT void op_##name(Warp *w, const Op *op, const s32 *o, u32 lanes)
 #define R(index) (w->r[o[index]])
+/* Lane l's 64-bit number in two operands. */
+#define R64(index) join(R(index)[l], R((index) + 1)[l])
 /* Lanes are independent, even where an output is also an input. */
 #define EVERY_LANE _Pragma("GCC ivdep") for (int l = 0; l < 32; l++)
 #define ACTIVE_LANES for (u32 rest = lanes, l; rest && (l = __builtin_ctz(rest), 1); rest &= rest - 1)

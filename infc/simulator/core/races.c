@@ -28,7 +28,7 @@ static void find_race(Warp *w, const Cell *cell, u64 at, u16 bytes, int kind, in
         if (other->bytes & bytes && other->tick >= w->known[warp] && !(atomic && other->atomic))
             fail(w, "LAUNCH_FAILED",
                  "a race in %s memory: this %s %#llx, which warp %d %s at line %u, with no barrier between",
-                 at < SHARED_END ? "shared" : "global", kind == WRITE ? "writes" : "reads", (unsigned long long)at,
+                 at < SHARED_END ? "shared" : "global", kind == WRITE ? "writes" : "reads", at,
                  warp, other_kind == WRITE ? "wrote" : "read", other->line);
     }
 }

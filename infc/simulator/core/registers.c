@@ -31,7 +31,7 @@ static void update_twin(Warp *w, s32 reg, const u32 *other, u32 lanes, s32 origi
 }
 
 static void run_twin(Warp *w, const Op *op, const s32 *o, u32 lanes) {
-    s32 twins[MOST_OPERANDS] = {0}, spare = 2 * w->block->launch->registers;
+    s32 twins[MAX_OPERANDS] = {0}, spare = 2 * w->block->launch->registers;
     for (int i = 0; i < op->outputs + op->inputs; i++) twins[i] = i < op->outputs ? spare + i : twin_of(w, o[i]);
     w->in_twin = true;
     op->run(w, op, twins, lanes);
@@ -78,7 +78,7 @@ static void execute(Warp *w, const Op *op, const s32 *o, u32 lanes) {
     }
     if (origin && op->kind == PURE) run_twin(w, op, o, lanes);
     if (op->kind == PURE && lanes != w->live) {
-        Register before[MOST_OUTPUTS];
+        Register before[MAX_OUTPUTS];
         for (int i = 0; i < op->outputs; i++) memcpy(before[i], R(i), sizeof(Register));
         op->run(w, op, o, lanes);
         for (int i = 0; i < op->outputs; i++) {

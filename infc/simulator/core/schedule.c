@@ -139,7 +139,7 @@ static s64 run_block(Block *b, bool backwards) {
                 total += executed;
                 if ((b->executed += executed) > launch->instruction_limit)
                     fail(w, "LAUNCH_TIMEOUT", "a program has not ended after %lld instructions",
-                         (long long)launch->instruction_limit);
+                         launch->instruction_limit);
             }
         }
         if (!has_run)
@@ -150,11 +150,11 @@ static s64 run_block(Block *b, bool backwards) {
 
 static void prepare(Block *b) {
     const Launch *launch = b->launch;
-    size_t file = (2 * launch->registers + MOST_OUTPUTS) * sizeof(Register),
+    size_t file = (2 * launch->registers + MAX_OUTPUTS) * sizeof(Register),
            states = launch->registers * sizeof(RegisterState);
     size_t each = (file + states + 32 * launch->local_bytes + 63) & -64;
     b->warp_count = (launch->threads + 31) / 32;
-    for (int i = 0; i < MOST_WARPS; i++) b->warps[i].block = b, b->warps[i].id = i, b->warps[i].op = NULL;
+    for (int i = 0; i < MAX_WARPS; i++) b->warps[i].block = b, b->warps[i].id = i, b->warps[i].op = NULL;
     if (each * b->warp_count > b->arena_bytes) {
         free(b->arena);
         b->arena = aligned_alloc(64, each * b->warp_count);

@@ -146,7 +146,7 @@ INLINE void copy_async(Warp *w, const Op *op, const s32 *o, u32 lanes, int size)
     make_room(w, queue, 32);
     ACTIVE_LANES {
         u32 to = R(0)[l] + op->p[1], real = R(3)[l];
-        u64 from = join(R(1)[l], R(2)[l]) + op->p[2];
+        u64 from = R64(1) + op->p[2];
         u8 new[16] = {0};
         if (real > size) fail(w, "ILLEGAL_INSTRUCTION", "a copy of %d bytes cannot read %u", size, real);
         if (real) {

@@ -13,12 +13,12 @@
 #define BLOCK(summation) ((summation) & 255)
 #define FRACTION_BITS(summation) ((summation) >> 8 & 255)
 #define TOTAL_BITS(summation) ((summation) >> 16 & 255) /* Of the mantissa. 10 is fp16, which rounds to nearest. */
-enum { MOST_DEPTH = 64, NO_EXPONENT = -1000, ONLY_ZERO_PRODUCTS = -90 };
+enum { MAX_DEPTH = 64, NO_EXPONENT = -1000, ONLY_ZERO_PRODUCTS = -90 };
 
 /* The numbers of A's 16 rows, or of B's 8 columns. */
 typedef struct {
-    float value[MOST_DEPTH * 16] __attribute__((aligned(64)));
-    s32 exponent[MOST_DEPTH * 16];
+    float value[MAX_DEPTH * 16] __attribute__((aligned(64)));
+    s32 exponent[MAX_DEPTH * 16];
 } Factors;
 
 /* Element e of `count` words goes to `count` * e onwards. An integer's format has no exponent, and is 1 if signed. */

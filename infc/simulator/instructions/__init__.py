@@ -1,30 +1,20 @@
 """The meaning of each PTX instruction, as the core's micro-operations. What is not known here is an error."""
 
-from infc.simulator.instructions import (
-    carries,
-    comparisons,
-    control,
-    conversions,
-    floats,
-    integers,
-    memory,
-    tensor_cores,
-)
-from infc.simulator.instructions.builder import MicroOpBuilder, MicroOpKind
+# Importing these registers their lowerings, and those of the modules that they import.
+from infc.simulator.instructions import comparisons, control, tensor_cores  # noqa: F401
+from infc.simulator.instructions.builder import FLOAT_LOWERINGS, LOWERINGS, MicroOpBuilder, MicroOpKind
 from infc.simulator.ptx import PtxError, PtxInstruction, at_line, parse
-
-_LOWERINGS = {
-    name: lowering
-    for module in (integers, comparisons, conversions, memory, control, tensor_cores)
-    for name, lowering in module.LOWERINGS.items()
-}
 
 
 def _lower(b: MicroOpBuilder, instruction: PtxInstruction) -> None:
     b.begin(instruction)
-    is_float = b.name in floats.LOWERINGS and b.peek_type().format
-    named = (floats.LOWERINGS if is_float else _LOWERINGS).get(b.name)
-    if not (lowering := carries.lower if carries.uses_carry(b) else named):
+    if b.name in ("add", "sub", "mad") and "cc" in b.modifiers:
+        lowering = LOWERINGS[f"{b.name}c"]
+    elif b.name in FLOAT_LOWERINGS and b.peek_type().is_float:
+        lowering = FLOAT_LOWERINGS[b.name]
+    elif b.name in LOWERINGS:
+        lowering = LOWERINGS[b.name]
+    else:
         raise PtxError("the simulator does not know this instruction")
     try:
         lowering(b)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from enum import IntEnum, IntFlag
 from typing import NamedTuple
 
-from infc.simulator.instructions.types import ALL_ONES, B32, PREDICATE, TYPES, PtxType
+from infc.simulator.instructions.types import B32, PREDICATE, TYPES, PtxType
 from infc.simulator.ptx import Operand, PtxError, PtxInstruction, PtxKernel, Register
 
 THREAD_REGISTERS = "%tid.x", "%laneid", "%warpid", "%ctaid.x", "%ctaid.y", "%ctaid.z", "%smid"
@@ -16,6 +16,10 @@ SHARED_START = 1024
 """The driver keeps the shared memory below this."""
 VARIABLES_AT = 1 << 40
 """The address of the module's own global variables."""
+
+
+class Slot(int):
+    """The number of a slot. As the input of an operation, any other integer stands for a constant."""
 
 
 class MicroOpKind(IntEnum):
@@ -62,9 +66,7 @@ class MicroOpBuilder:
     def __init__(self, kernel: PtxKernel, capability: int) -> None:
         self.kernel, self.capability = kernel, capability
         self.ops: list[MicroOp] = []
-        self.slots: dict[object, int] = {name: slot for slot, name in enumerate(THREAD_REGISTERS)}
-        self.constants: dict[int, int] = {}
-        """By value, its slot."""
+        self.slots: dict[object, int] = {name: Slot(slot) for slot, name in enumerate(THREAD_REGISTERS)}
         self.unset: set[int] = set()
         """Slots of registers that the text reads before it has surely written them."""
         self.is_ordered = False
@@ -77,7 +79,6 @@ class MicroOpBuilder:
             self.addresses[name] = start + {"shared": SHARED_START, "local": 0, "global": VARIABLES_AT}[space]
             self.space_bytes[space] = start + variable.size
         self._registers: dict[tuple[str, int], list[int]] = {}
-        self.zero, self.one, self.ones = map(self.constant, (0, 1, ALL_ONES))
 
     def begin(self, instruction: PtxInstruction) -> None:
         self.name, *self.modifiers = instruction.opcode.split(".")
@@ -119,13 +120,11 @@ class MicroOpBuilder:
     # Operands.
 
     def slot(self, key: object) -> int:
-        return self.slots.setdefault(key, len(self.slots))
+        """A key that is an integer is the value of a constant."""
+        return self.slots.setdefault(key, Slot(len(self.slots)))
 
-    def constant(self, value: int) -> int:
-        value &= ALL_ONES
-        if value not in self.constants:
-            self.constants[value] = self.slot(value)
-        return self.constants[value]
+    def _as_slot(self, value: int) -> int:
+        return value if isinstance(value, Slot) else self.slot(value % 2**32)
 
     def temporaries(self, count: int) -> list[int]:
         self._temporaries += count
@@ -153,12 +152,12 @@ class MicroOpBuilder:
         if isinstance(operand, Register) and operand.bits >= kind.bits:
             slots = self._register(operand, False)[:words]
             if operand.negated:
-                return [self.value("xor", slots[0], self.one)]
+                return [self.value("xor", slots[0], 1)]
             is_cut = kind.bits < min(operand.bits, 32)
             return [self.value("mov", slots[0], bits=kind.bits)] if is_cut else slots
         if isinstance(operand, str):
             if operand in THREAD_REGISTERS or operand in LAUNCH_REGISTERS:
-                return [self.slot(operand), self.zero][:words]
+                return [self.slot(operand), 0][:words]
             if operand not in self.addresses and operand not in _FIXED_REGISTERS:
                 raise PtxError(f"{operand} is not declared")
             operand = (_FIXED_REGISTERS | self.addresses)[operand]
@@ -167,7 +166,7 @@ class MicroOpBuilder:
         if not isinstance(operand, int):
             raise PtxError(f"an operand is not a .{kind.name}")
         operand = bool(operand) if kind is PREDICATE else operand % 2**kind.bits
-        return [self.constant(operand >> 32 * half) for half in range(words)]
+        return [self._as_slot(operand >> 32 * half) for half in range(words)]
 
     def word(self, operand: Operand, kind: PtxType = B32) -> int:
         [slot] = self.read(operand, kind)
@@ -181,13 +180,13 @@ class MicroOpBuilder:
     def widened(self, slots: list[int], is_signed: bool) -> list[int]:
         if len(slots) == 2:
             return slots
-        return [slots[0], self.value("shr_s", slots[0], self.constant(31)) if is_signed else self.zero]
+        return [slots[0], self.value("shr_s", slots[0], 31) if is_signed else 0]
 
     # Operations.
 
-    def converge(self, members: int | None = None) -> None:
+    def converge(self, members: int = -1) -> None:
         """These lanes, or the whole warp, must reach the instruction together. Call it before `emit`."""
-        self._members = self.ones if members is None else members
+        self._members = self._as_slot(members)
 
     @contextmanager
     def only_where(self, predicate: int) -> Iterator[None]:
@@ -195,9 +194,7 @@ class MicroOpBuilder:
         outer = self.guard, self.negated
         if self.guard >= 0:
             self.guard, self.negated = -1, False
-            predicate = self.value(
-                "lop3", predicate, outer[0], self.zero, p=[0x10 if outer[1] else 0x40], bits=1
-            )
+            predicate = self.value("lop3", predicate, outer[0], 0, p=[0x10 if outer[1] else 0x40], bits=1)
         self.guard = predicate
         yield
         self.guard, self.negated = outer
@@ -215,11 +212,12 @@ class MicroOpBuilder:
         """`p` are the operation's own parameters, and `bits` the width of its result."""
         flags = int(flags) | self._flags | self.negated * Flag.NEGATED.value
         keep, parameters = (1 << min(bits, 32)) - 1, (*p, 0, 0, 0, 0, 0)[:5]
-        op = MicroOp(
-            name, kind, flags, self.guard, self._members, self._line, keep, parameters, outputs, inputs
-        )
-        self.ops.append(op)
+        state, slots = (self.guard, self._members, self._line), list(map(self._as_slot, inputs))
+        self.ops.append(MicroOp(name, kind, flags, *state, keep, parameters, outputs, slots))
         self._flags, self._members = 0, -1
+
+    def effect(self, name: str, *inputs: int, p: Sequence[int] = ()) -> None:
+        self.emit(name, [], *inputs, p=p, kind=MicroOpKind.EFFECT)
 
     def value(self, name: str, *inputs: int, p: Sequence[int] = (), bits: int = 32) -> int:
         self.emit(name, outputs := self.temporaries(1), *inputs, p=p, bits=bits)
@@ -231,9 +229,9 @@ class MicroOpBuilder:
 
     def assign(self, outputs: Sequence[int], values: Sequence[int], bits: int = 32) -> None:
         """Where the last operation has just made the values, it writes the outputs instead."""
-        last = self.ops[-1] if not self._flags else None
-        fits = last and last.kind == MicroOpKind.PURE and len(values) == len(outputs) == len(last.outputs)
-        if last and fits and list(last.outputs) == list(values) and last.guard == self.guard:
+        last, values = None if self._flags else self.ops[-1], list(map(self._as_slot, values))
+        made_them = last and last.outputs == values and len(values) == len(outputs)
+        if last and made_them and last.kind == MicroOpKind.PURE and last.guard == self.guard:
             self.ops[-1] = last._replace(outputs=outputs, keep=last.keep & (1 << min(bits, 32)) - 1)
             return
         for output, value in zip(outputs, values, strict=True):
@@ -245,6 +243,14 @@ class MicroOpBuilder:
 
 
 Lowering = Callable[[MicroOpBuilder], None]
+LOWERINGS: dict[str, Lowering] = {}
+FLOAT_LOWERINGS: dict[str, Lowering] = {}
+"""They come first for an instruction whose type is a float."""
+
+
+def lowers(*names: str, table: dict[str, Lowering] = LOWERINGS) -> Callable[[Lowering], None]:
+    """A decorator that registers the lowering of some instructions."""
+    return lambda lowering: table.update(dict.fromkeys(names, lowering))
 
 
 def vector(operand: Operand) -> list[Operand]:

@@ -1,7 +1,7 @@
 """Lowers the comparisons setp, set and testp."""
 
-from infc.simulator.instructions.builder import Lowering, MicroOpBuilder, vector
-from infc.simulator.instructions.floats import FLOATS, elements, flushed, format_of, packed, to_f32
+from infc.simulator.instructions.builder import MicroOpBuilder, lowers, vector
+from infc.simulator.instructions.floats import FLOATS, elements, flushed, packed, to_f32
 from infc.simulator.instructions.integers import EQUAL, GREATER, LESS, UNORDERED, compare
 from infc.simulator.instructions.types import F64, PREDICATE, PtxType
 
@@ -27,9 +27,9 @@ def _outcomes(b: MicroOpBuilder, kind: PtxType, wanted: int) -> list[int]:
     """One for each number in the registers. A lone number's second is its opposite."""
     joined = b.take("and", "or", "xor")
     _, left, right, other = b.operands if joined else [*b.operands, 0]
-    names = _REAL if kind.format else _UNSIGNED if kind.name[0] == "u" else _ORDERED
+    names = _REAL if kind.is_float else _UNSIGNED if kind.name[0] == "u" else _ORDERED
     relations, found = names[b.require(*names)], []
-    if not kind.format:
+    if not kind.is_float:
         found.append(compare(b, kind, b.number(left, kind), b.number(right, kind), relations))
     elif kind is F64:
         found.append(b.value("compare_f64", *b.read(left, kind), *b.read(right, kind), p=[relations]))
@@ -39,23 +39,28 @@ def _outcomes(b: MicroOpBuilder, kind: PtxType, wanted: int) -> list[int]:
             x, y = (to_f32(b, flushed(b, each, element) if flushes else each, element) for each in both)
             found.append(b.value("compare_f32", *x, *y, p=[relations]))
     if len(found) < wanted:
-        found.append(b.value("xor", found[0], b.one))
+        found.append(b.value("xor", found[0], 1))
     return [b.value(joined, each, b.word(other, PREDICATE)) for each in found] if joined else found
 
 
+@lowers("setp")
 def _set_predicate(b: MicroOpBuilder) -> None:
     targets = vector(b.operands[0])
     outcomes = _outcomes(b, b.take_type(_COMPARED), len(targets))
     b.assign([b.target(each, 1)[0] for each in targets], outcomes)
 
 
+@lowers("set")
 def _set(b: MicroOpBuilder) -> None:
     to, kind = b.take_type("u16 s16 u32 s32 f32 f16 f16x2 bf16 bf16x2"), b.take_type(_COMPARED)
-    true = b.constant(format_of(to).one if to.format else 2 ** (to.bits // kind.count) - 1)
-    values = [[b.value("select", true, b.zero, each)] for each in _outcomes(b, kind, 1)]
+    true = 2 ** (to.bits // kind.count) - 1
+    if to.is_float:
+        true = 2 ** (to.exponent_bits - 1) - 1 << to.mantissa_bits  # 1.0
+    values = [[b.value("select", true, 0, each)] for each in _outcomes(b, kind, 1)]
     b.result(packed(b, values, kind), to.bits)
 
 
+@lowers("testp")
 def _test(b: MicroOpBuilder) -> None:
     b.require("f32")
     _, source = b.operands
@@ -70,9 +75,6 @@ def _test(b: MicroOpBuilder) -> None:
     }
     test, size = b.require(*ranges), b.value("mov", b.word(source), bits=31)
     least, end = ranges[test]
-    found = b.value("compare_u", b.value("sub", size, b.constant(least)), b.constant(end - least), p=[LESS])
+    found = b.value("compare_u", b.value("sub", size, least), end - least, p=[LESS])
     # Zeros count as normal.
-    b.result([b.value("select", found, b.one, size) if test == "normal" else found], 1)
-
-
-LOWERINGS: dict[str, Lowering] = {"setp": _set_predicate, "set": _set, "testp": _test}
+    b.result([b.value("select", found, 1, size) if test == "normal" else found], 1)

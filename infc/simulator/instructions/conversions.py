@@ -1,12 +1,11 @@
 """Lowers cvt, which converts between number types."""
 
-from infc.simulator.instructions.builder import Lowering, MicroOpBuilder
+from infc.simulator.instructions.builder import MicroOpBuilder, lowers
 from infc.simulator.instructions.floats import (
     clamped,
     elements,
     exactly,
     flushed,
-    format_of,
     from_f32,
     from_f64,
     packed,
@@ -14,7 +13,7 @@ from infc.simulator.instructions.floats import (
     to_f32,
     to_f64,
 )
-from infc.simulator.instructions.integers import GREATER, LESS, compare
+from infc.simulator.instructions.integers import GREATER, LESS, UNORDERED, compare, select
 from infc.simulator.instructions.types import B64, F16, F32, F64, TYPES, PtxType, Rounding
 from infc.simulator.ptx import PtxError, Register
 
@@ -29,8 +28,7 @@ def _saturated(b: MicroOpBuilder, x: list[int], source: PtxType, to: PtxType) ->
     for limit, own, beyond in zip(_limits(to), _limits(source), (LESS, GREATER), strict=True):
         if abs(limit) < abs(own):
             bound = b.read(limit, B64)
-            is_beyond = compare(b, wide, x, bound, beyond)
-            x = [b.value("select", *both, is_beyond) for both in zip(bound, x, strict=True)]
+            x = select(b, bound, x, compare(b, wide, x, bound, beyond))
     return x
 
 
@@ -56,7 +54,7 @@ def _whole(b: MicroOpBuilder, x: list[int], kind: PtxType, mode: str) -> list[in
 def _to_integer(b: MicroOpBuilder, to: PtxType, source: PtxType) -> None:
     target, operand = b.operands
     x = b.number(operand, source)
-    if source.format:
+    if source.is_float:
         b.take("sat")
         x = flushed(b, x, source) if source is F32 and b.take("ftz") else x
         x = _whole(b, x, source, b.require("rni", "rzi", "rmi", "rpi"))
@@ -64,8 +62,8 @@ def _to_integer(b: MicroOpBuilder, to: PtxType, source: PtxType) -> None:
             wide = x if source is F64 else to_f64(b, x, F32)
             x = _saturated(b, b.pair("f64_to_long", *wide, p=[to.is_signed]), TYPES[f"{to.name[0]}64"], to)
             if to.bits < 64:
-                is_nan = b.value("compare_f64", *wide, *wide, p=[8])
-                x = [b.value("select", b.constant(1 << to.bits - 1), x[0], is_nan)]
+                is_nan = b.value("compare_f64", *wide, *wide, p=[UNORDERED])
+                x = [b.value("select", 1 << to.bits - 1, x[0], is_nan)]
         else:
             x = [b.value("f32_to_word", *x, p=[to.is_signed])]
             x = _saturated(b, x, TYPES[f"{to.name[0]}32"], to) if to.bits < 32 else x
@@ -108,7 +106,7 @@ def _between_floats(b: MicroOpBuilder, to: PtxType, source: PtxType) -> None:
         else:
             x = from_f64(b, to_f64(b, x, kind), into, mode, bool(saturates))
         if into.name == "tf32":
-            x = [b.value("shl", *x, b.constant(23 - format_of(into).mantissa_bits))]
+            x = [b.value("shl", *x, 23 - into.mantissa_bits)]
         results.append(clamped(b, flushed(b, x, F32) if flushes and into is F32 else x, into, sat))
     write_integer(b, b.operands[0], packed(b, results, to), to)
 
@@ -124,12 +122,10 @@ def _pack(b: MicroOpBuilder) -> None:
     b.result([value], 32)
 
 
+@lowers("cvt")
 def _convert(b: MicroOpBuilder) -> None:
     if b.take("pack"):
         _pack(b)
         return
     to, source = b.take_type(), b.take_type()
-    (_to_integer if not to.format else _between_floats if source.format else _from_integer)(b, to, source)
-
-
-LOWERINGS: dict[str, Lowering] = {"cvt": _convert}
+    (_to_integer if not to.is_float else _between_floats if source.is_float else _from_integer)(b, to, source)

@@ -2,17 +2,13 @@
 
 from collections.abc import Sequence
 
-from infc.simulator.instructions.builder import Lowering, MicroOpBuilder
-from infc.simulator.instructions.types import F16, F32, F64, TYPES, FloatFormat, PtxType, Rounding
+from infc.simulator.instructions.builder import FLOAT_LOWERINGS, MicroOpBuilder, lowers
+from infc.simulator.instructions.integers import EQUAL, UNORDERED
+from infc.simulator.instructions.types import F16, F32, F64, TYPES, PtxType, Rounding
 from infc.simulator.ptx import Operand, PtxError
 
 FLOATS = "f16 f16x2 bf16 bf16x2 f32 f64"
 _EXACT = "add", "sub", "mul", "fma", "div", "sqrt", "from_signed", "from_unsigned"
-
-
-def format_of(kind: PtxType) -> FloatFormat:
-    assert kind.format
-    return kind.format
 
 
 def take_rounding(b: MicroOpBuilder) -> Rounding:
@@ -26,7 +22,7 @@ def elements(b: MicroOpBuilder, operand: Operand, kind: PtxType) -> list[list[in
         return [slots]
     if bits == 32:
         return [[slot] for slot in slots]
-    return [[b.value("shr_u", *slots, b.constant(shift), bits=bits)] for shift in (0, bits)]
+    return [[b.value("shr_u", *slots, shift, bits=bits)] for shift in (0, bits)]
 
 
 def packed(b: MicroOpBuilder, numbers: Sequence[list[int]], kind: PtxType) -> list[int]:
@@ -38,17 +34,18 @@ def flushed(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
     """A subnormal number becomes a zero of its sign."""
     if kind is F64:
         raise PtxError("the simulator lacks .ftz for .f64")
-    return [b.value("flush", *x, b.constant(format_of(kind).infinity), b.constant(format_of(kind).sign))]
+    sign = 1 << kind.exponent_bits + kind.mantissa_bits
+    return [b.value("flush", *x, sign - (1 << kind.mantissa_bits), sign)]
 
 
 def to_f64(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
-    return x if kind is F64 else b.pair("to_f64", *x, b.zero, p=[format_of(kind).code])
+    return x if kind is F64 else b.pair("to_f64", *x, 0, p=[kind.code])
 
 
 def from_f64(
     b: MicroOpBuilder, x: list[int], kind: PtxType, mode: Rounding, saturates: bool = False
 ) -> list[int]:
-    return x if kind is F64 else [b.value("from_f64", *x, p=[format_of(kind).code, mode, saturates])]
+    return x if kind is F64 else [b.value("from_f64", *x, p=[kind.code, mode, saturates])]
 
 
 def to_f32(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
@@ -57,7 +54,7 @@ def to_f32(b: MicroOpBuilder, x: list[int], kind: PtxType) -> list[int]:
     if kind is F16:
         return [b.value("f16_to_f32", *x)]
     if kind.name == "bf16":
-        return [b.value("shl", *x, b.constant(16))]
+        return [b.value("shl", *x, 16)]
     return from_f64(b, to_f64(b, x, kind), F32, Rounding.rn)
 
 
@@ -71,7 +68,7 @@ def exactly(
     b: MicroOpBuilder, name: str, inputs: Sequence[list[int]], kind: PtxType, mode: Rounding
 ) -> list[int]:
     """A function of 64-bit inputs, rounded once."""
-    slots = [slot for each in inputs for slot in each] + [b.zero] * (6 - 2 * len(inputs))
+    slots = [slot for each in inputs for slot in each] + [0] * (6 - 2 * len(inputs))
     wide = b.pair("exact", *slots, p=[_EXACT.index(name), mode if kind is F64 else Rounding.odd, mode])
     return from_f64(b, wide, kind, mode)
 
@@ -83,7 +80,7 @@ def clamped(b: MicroOpBuilder, x: list[int], kind: PtxType, how: str) -> list[in
     if kind is F64:
         raise PtxError(f"the simulator lacks .{how} for .f64")
     [wide] = to_f32(b, x, kind)
-    wide = b.value("saturate_f32", wide) if how == "sat" else b.value("max_f32", wide, b.zero, p=[True])
+    wide = b.value("saturate_f32", wide) if how == "sat" else b.value("max_f32", wide, 0, p=[True])
     return from_f32(b, [wide], kind)
 
 
@@ -95,11 +92,11 @@ def _sources(b: MicroOpBuilder, kind: PtxType, count: int, flushes: bool) -> lis
     return [[flushed(b, x, kind.element) if flushes else x for x in each] for each in numbers]
 
 
-def _half_arithmetic(b: MicroOpBuilder, name: str, inputs: Sequence[int], count: int) -> int:
-    one, minus_one, minus_zero = (b.constant(bits * 0x10001) for bits in (0x3C00, 0xBC00, 0x8000))
-    x, y, *z = inputs
+def _half_arithmetic(b: MicroOpBuilder, name: str, kind: PtxType) -> None:
+    one, minus_one, minus_zero = 0x3C003C00, 0xBC00BC00, 0x80008000
+    x, y, *z = (b.word(each, kind) for each in b.operands[1:])
     terms = {"add": (x, one, y), "sub": (y, minus_one, x), "mul": (x, y, minus_zero), "fma": (x, y, *z)}
-    return b.value("fma_f16", *terms[name], p=[count])
+    b.result([b.value("fma_f16", *terms[name], p=[kind.count])], kind.bits)
 
 
 def _mixed_precision(b: MicroOpBuilder, name: str, narrow: PtxType, mode: Rounding, clamp: str) -> None:
@@ -109,6 +106,7 @@ def _mixed_precision(b: MicroOpBuilder, name: str, narrow: PtxType, mode: Roundi
     b.result(clamped(b, exactly(b, name, inputs, F32, mode), F32, clamp), 32)
 
 
+@lowers("add", "sub", "mul", "fma", "mad", "div", "sqrt", "rcp", table=FLOAT_LOWERINGS)
 def _arithmetic(b: MicroOpBuilder) -> None:
     name = "fma" if b.name == "mad" else b.name
     count = {"fma": 3, "sqrt": 1, "rcp": 1}.get(name, 2)
@@ -120,10 +118,7 @@ def _arithmetic(b: MicroOpBuilder) -> None:
         _mixed_precision(b, name, TYPES[narrow], mode, clamp)
         return
     if element is F16 and mode == Rounding.rn and not (flushes or clamp) and len(b.operands) == 1 + count:
-        b.result(
-            [_half_arithmetic(b, name, [b.word(each, kind) for each in b.operands[1:]], kind.count)],
-            kind.bits,
-        )
+        _half_arithmetic(b, name, kind)
         return
     results = []
     for inputs in _sources(b, kind, count, flushes):
@@ -133,7 +128,7 @@ def _arithmetic(b: MicroOpBuilder) -> None:
         if name == "div" and how == "approx":
             # The reciprocal of a divisor above 2**126 is flushed.
             inverse = flushed(b, [b.value("div_f32", *b.read(1.0, F32), *inputs[1])], F32)
-            huge = b.value("compare_u", b.value("and", *inverse, b.constant(2**31 - 1)), b.zero, p=[2])
+            huge = b.value("compare_u", b.value("and", *inverse, 2**31 - 1), 0, p=[EQUAL])
             both = (b.value("mul_f32", *inputs[0], *inverse), b.value("div_f32", *inputs[0], *inputs[1]))
             x = [b.value("select", *both, huge)]
         elif element is F32 and mode == Rounding.rn:
@@ -144,6 +139,7 @@ def _arithmetic(b: MicroOpBuilder) -> None:
     b.result(packed(b, results, kind), kind.bits)
 
 
+@lowers("ex2", "lg2", "sin", "cos", "tanh", "rsqrt", table=FLOAT_LOWERINGS)
 def _approximate(b: MicroOpBuilder) -> None:
     b.require("approx")
     kind = b.take_type("f32 f16 f16x2 bf16 bf16x2" if b.name in ("ex2", "tanh") else "f32")
@@ -154,6 +150,7 @@ def _approximate(b: MicroOpBuilder) -> None:
     b.result(packed(b, results, kind), kind.bits)
 
 
+@lowers("min", "max", table=FLOAT_LOWERINGS)
 def _extreme(b: MicroOpBuilder) -> None:
     kind = b.take_type(FLOATS)
     if kind is F64:
@@ -169,31 +166,24 @@ def _extreme(b: MicroOpBuilder) -> None:
         for other in others:
             best = b.value(f"{b.name}_f32", best, other, p=[keeps_nan])
         if xors:
-            sign = b.value("lop3", *given, b.constant(2**31), p=[0x28])
-            is_nan = b.value("compare_f32", best, best, p=[8])
+            sign = b.value("lop3", *given, 2**31, p=[0x28])
+            is_nan = b.value("compare_f32", best, best, p=[UNORDERED])
             best = b.value("select", best, b.value("or", best, sign), is_nan)
         results.append(from_f32(b, [best], element))
     b.result(packed(b, results, kind), kind.bits)
 
 
+@lowers("neg", "abs", "copysign", table=FLOAT_LOWERINGS)
 def _change_sign(b: MicroOpBuilder) -> None:
     kind = b.take_type("f32 f64" if b.name == "copysign" else FLOATS)
-    sign, results = b.constant(1 << (kind.element_bits - 1) % 32), []
+    sign, results = 1 << (kind.element_bits - 1) % 32, []
     for inputs in _sources(b, kind, 1 + (b.name == "copysign"), bool(b.take("ftz"))):
         *low, high = inputs[-1]
         if b.name == "copysign":
             high = b.value("lop3", sign, inputs[0][-1], high, p=[0xCA])
+        elif b.name == "neg":
+            high = b.value("xor", high, sign)
         else:
-            high = (
-                b.value("xor", high, sign) if b.name == "neg" else b.value("lop3", high, sign, sign, p=[0x30])
-            )
+            high = b.value("lop3", high, sign, sign, p=[0x30])
         results.append([*low, high])
     b.result(packed(b, results, kind), kind.bits)
-
-
-LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(("add", "sub", "mul", "fma", "mad", "div", "sqrt", "rcp"), _arithmetic),
-    **dict.fromkeys(("ex2", "lg2", "sin", "cos", "tanh", "rsqrt"), _approximate),
-    **dict.fromkeys(("min", "max"), _extreme),
-    **dict.fromkeys(("neg", "abs", "copysign"), _change_sign),
-}

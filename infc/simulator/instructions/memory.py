@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infc.simulator.instructions.builder import Lowering, MicroOpBuilder, MicroOpKind, immediate, vector
+from infc.simulator.instructions.builder import MicroOpBuilder, MicroOpKind, immediate, lowers, vector
 from infc.simulator.instructions.conversions import write_integer
 from infc.simulator.instructions.integers import EQUAL
 from infc.simulator.instructions.types import B32, B64, PREDICATE, PtxType
@@ -14,7 +14,6 @@ _WINDOWS = {"shared": 1, "local": 2}
 _SCOPES = "cta", "cluster", "gpu", "sys"
 _STORED = "b8 u8 s8 b16 u16 s16 b32 u32 s32 f32 b64 u64 s64 f64"
 _EVICTIONS = "evict_normal", "evict_unchanged", "evict_first", "evict_last", "no_allocate"
-_PREFETCH_SIZES = "L2::64B", "L2::128B", "L2::256B"
 ATOMICS = "add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"
 """The core has the first three again for floats."""
 
@@ -42,9 +41,9 @@ def _in_each_space(b: MicroOpBuilder, operand: Operand, space: str) -> Iterator[
     if space:
         yield space, slots, offset
         return
-    slots, is_global = [b.value("mov", slot) for slot in slots], b.one
+    slots, is_global = [b.value("mov", slot) for slot in slots], 1
     for name, window in _WINDOWS.items():
-        with b.only_where(is_here := b.value("compare_u", slots[1], b.constant(window), p=[EQUAL])):
+        with b.only_where(is_here := b.value("compare_u", slots[1], window, p=[EQUAL])):
             yield name, slots[:1], offset
         is_global = b.value("xor", is_global, is_here)
     with b.only_where(is_global):
@@ -55,7 +54,7 @@ def _take_hints(b: MicroOpBuilder) -> list[Operand]:
     """Returns the operands, without a cache policy."""
     b.take(*(f"L1::{each}" for each in _EVICTIONS))
     b.take(*(f"L2::{each}" for each in _EVICTIONS))
-    b.take(*_PREFETCH_SIZES)
+    b.take("L2::64B", "L2::128B", "L2::256B")
     return b.operands[:-1] if b.take("L2::cache_hint") else b.operands
 
 
@@ -80,9 +79,10 @@ def _load_parameter(b: MicroOpBuilder, kind: PtxType) -> None:
     if not isinstance(address, Address) or address.base not in b.kernel.parameters or address.offset:
         raise PtxError("it needs a parameter of the kernel")
     index = b.kernel.parameters.index(str(address.base))
-    write_integer(b, target, [b.slot(f"parameter {index} {half}") for half in ("low", "high")], kind)
+    write_integer(b, target, [b.slot(("parameter", 2 * index + half)) for half in (0, 1)], kind)
 
 
+@lowers("ld", "ldu")
 def _load(b: MicroOpBuilder) -> None:
     kind, space = b.take_type(_STORED), _take_space(b, "local", "const", "param", "param::entry")
     if space == "param":
@@ -93,28 +93,27 @@ def _load(b: MicroOpBuilder) -> None:
     operand, address = _take_hints(b)
     targets = _take_vector(b, operand)
     _check_size(kind, len(targets), space)
-    base, is_direct = address.base if isinstance(address, Address) else None, []
+    outputs, staged = [], []
     for each in targets:
+        # The address is needed again where the data is unwritten.
+        is_address = isinstance(address, Address) and each == address.base
         fits = isinstance(each, Register) and (
             each.bits == kind.bits or (each.bits <= 32 and not kind.is_signed)
         )
-        # The address is needed again where the data is unwritten.
-        is_direct.append(each == "_" or (fits and each != base))
-    outputs = [
-        b.target(each, max(getattr(each, "bits", 0), kind.bits)) if direct else b.target("_", kind.bits)
-        for each, direct in zip(targets, is_direct, strict=True)
-    ]
+        if each == "_" or (fits and not is_address):
+            outputs += b.target(each, max(getattr(each, "bits", 0), kind.bits))
+        else:
+            outputs += (slots := b.target("_", kind.bits))
+            staged.append((each, slots))
     for name, slots, offset in _in_each_space(b, address, space):
-        how, p = (
-            MicroOpKind.SHARED_LOAD if name == "shared" else MicroOpKind.EFFECT,
-            [min(kind.bits // 8, 4), offset, is_ordered],
-        )
-        b.emit(f"load_{name}", [slot for each in outputs for slot in each], *slots, p=p, kind=how)
-    for each, slots, direct in zip(targets, outputs, is_direct, strict=True):
-        if not direct:
-            write_integer(b, each, slots, kind)
+        how = MicroOpKind.SHARED_LOAD if name == "shared" else MicroOpKind.EFFECT
+        p = [min(kind.bits // 8, 4), offset, is_ordered]
+        b.emit(f"load_{name}", outputs, *slots, p=p, kind=how)
+    for each, slots in staged:
+        write_integer(b, each, slots, kind)
 
 
+@lowers("st")
 def _store(b: MicroOpBuilder) -> None:
     kind, space, is_ordered = b.take_type(_STORED), _take_space(b, "local"), _take_order(b, "release")
     b.take("wb", "cg", "cs", "wt")
@@ -123,48 +122,48 @@ def _store(b: MicroOpBuilder) -> None:
     _check_size(kind, len(values), space)
     data = [slot for each in values for slot in b.read(each, kind)]
     for name, slots, offset in _in_each_space(b, address, space):
-        how, p = (
-            MicroOpKind.SHARED_STORE if name == "shared" else MicroOpKind.EFFECT,
-            [min(kind.bits // 8, 4), offset, is_ordered],
-        )
+        how = MicroOpKind.SHARED_STORE if name == "shared" else MicroOpKind.EFFECT
+        p = [min(kind.bits // 8, 4), offset, is_ordered]
         b.emit(f"store_{name}", [], *slots, *data, p=p, kind=how)
 
 
+@lowers("atom", "red")
 def _atomic(b: MicroOpBuilder) -> None:
     kind = b.take_type("b16 b32 b64 u32 s32 u64 s64 f32 f64 f16 f16x2 bf16 bf16x2")
-    space, name = _take_space(b), b.require(*(ATOMICS[:3] if kind.format else ATOMICS))
+    space, name = _take_space(b), b.require(*(ATOMICS[:3] if kind.is_float else ATOMICS))
     _take_order(b, "acquire", "release", "acq_rel")
-    if kind.element_bits == 16 and kind.format:
+    if kind.element_bits == 16 and kind.is_float:
         b.require("noftz")
-    elif kind.format and name != "add":
+    elif kind.is_float and name != "add":
         raise PtxError(f"it does not take .{kind.name}")
     operands = _take_hints(b)
     target, address, *given = operands if b.name == "atom" else ["_", *operands]
     first, second = given if name == "cas" else [*given, 0]
     values, size = _take_vector(b, first), kind.bits // 8
-    function = ATOMICS.index(name) + len(ATOMICS) * bool(kind.format)
-    b.is_ordered |= bool(kind.format) and name == "add"
+    function = ATOMICS.index(name) + len(ATOMICS) * kind.is_float
+    b.is_ordered |= kind.is_float and name == "add"
     inputs = [
         [*b.widened(b.read(each, kind), False), *b.widened(b.read(second, kind), False)] for each in values
     ]
     olds = [b.temporaries(2) for _ in values]
     for where, slots, offset in _in_each_space(b, address, space):
         for index, (old, arguments) in enumerate(zip(olds, inputs, strict=True)):
-            form = kind.format.code if kind.format else kind.is_signed
-            p = [size, offset + index * size, function, form, b.name == "atom"]
+            p = [size, offset + index * size, function, kind.code, b.name == "atom"]
             operation = "trap" if where == "local" else f"atomic_{where}"
             b.emit(operation, old, *b.widened(slots, False), *arguments, p=p, kind=MicroOpKind.EFFECT)
     for each, old in zip(vector(target), olds, strict=True) if b.name == "atom" else ():
         b.assign(b.target(each, kind.bits), old[: 1 + (size == 8)], kind.bits)
 
 
+@lowers("prefetch")
 def _prefetch(b: MicroOpBuilder) -> None:
     space, [address] = b.take("global"), b.operands
     b.require("L1", "L2", "L2::evict_last", "L2::evict_normal")
     slots, offset = address_of(b, address, space)
-    b.emit("prefetch", [], *slots, b.one, p=[1, offset], kind=MicroOpKind.EFFECT)
+    b.effect("prefetch", *slots, 1, p=[1, offset])
 
 
+@lowers("cp")
 def _copy(b: MicroOpBuilder) -> None:
     b.require("async")
     if b.take("bulk"):
@@ -174,15 +173,15 @@ def _copy(b: MicroOpBuilder) -> None:
             b.require(modifier)
         address, size = _take_hints(b)
         slots, offset = address_of(b, address, "global")
-        b.emit("prefetch", [], *slots, b.word(size), p=[16, offset], kind=MicroOpKind.EFFECT)
+        b.effect("prefetch", *slots, b.word(size), p=[16, offset])
         return
     step = b.require("ca", "cg", "commit_group", "wait_group", "wait_all")
     if step in ("commit_group", "wait_all"):
         b.converge()
-        b.emit("commit_copies", [], kind=MicroOpKind.EFFECT)
+        b.effect("commit_copies")
     if step in ("wait_group", "wait_all"):
         [left] = b.operands if step == "wait_group" else [0]
-        b.emit("wait_for_copies", [], p=[immediate(left)], kind=MicroOpKind.EFFECT)
+        b.effect("wait_for_copies", p=[immediate(left)])
     if step not in ("ca", "cg"):
         return
     b.require(*SHARED)
@@ -191,51 +190,38 @@ def _copy(b: MicroOpBuilder) -> None:
     if size not in ((4, 8, 16) if step == "ca" else (16,)):
         raise PtxError(f"it cannot copy {size} bytes")
     [given] = rest or [size]
-    if isinstance(given, Register) and given.bits == 1:
-        real = b.value("select", b.zero, b.word(size), b.word(given, PREDICATE))
-    else:
-        real = b.word(given)
+    is_predicate = isinstance(given, Register) and given.bits == 1
+    real = b.value("select", 0, b.word(size), b.word(given, PREDICATE)) if is_predicate else b.word(given)
     (to, to_offset), (origin, offset) = address_of(b, target, "shared"), address_of(b, source, "global")
-    b.emit(
-        "copy_async", [], *to, *origin, real, p=[immediate(size), to_offset, offset], kind=MicroOpKind.EFFECT
-    )
+    b.effect("copy_async", *to, *origin, real, p=[immediate(size), to_offset, offset])
 
 
+@lowers("cvta")
 def _convert_address(b: MicroOpBuilder) -> None:
     b.require("u64")
     is_to_space, space, (_, source) = b.take("to"), _take_space(b, "local", "const"), b.operands
     if not space:
         raise PtxError("it needs a state space")
     low, high = b.read(source, B64)
-    b.result([low, high if space == "global" else b.constant(0 if is_to_space else _WINDOWS[space])], 64)
+    b.result([low, high if space == "global" else 0 if is_to_space else _WINDOWS[space]], 64)
 
 
+@lowers("createpolicy")
 def _create_policy(b: MicroOpBuilder) -> None:
     b.require("fractional")
     for _ in range(2):
         b.take(*(f"L2::{each}" for each in _EVICTIONS))
     b.require("b64")
-    b.result([b.zero, b.zero], 64)
+    b.result([0, 0], 64)
 
 
+@lowers("fence", "membar")
 def _fence(b: MicroOpBuilder) -> None:
     if b.take("proxy"):
         b.require("async")
         is_for_shared = b.take("global", *SHARED, "shared::cluster") != "global"
-        b.emit("proxy_fence" if is_for_shared else "fence", [], kind=MicroOpKind.EFFECT)
+        b.effect("proxy_fence" if is_for_shared else "fence")
         return
     b.take("sc", "acq_rel", "acquire", "release")
     b.require("gl", *_SCOPES)
-    b.emit("fence", [], kind=MicroOpKind.EFFECT)
-
-
-LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(("ld", "ldu"), _load),
-    **dict.fromkeys(("atom", "red"), _atomic),
-    **dict.fromkeys(("fence", "membar"), _fence),
-    "st": _store,
-    "prefetch": _prefetch,
-    "cp": _copy,
-    "cvta": _convert_address,
-    "createpolicy": _create_policy,
-}
+    b.effect("fence")

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from infc.simulator.instructions.builder import Flag, Lowering, MicroOpBuilder, MicroOpKind, immediate, vector
+from infc.simulator.instructions.builder import Flag, MicroOpBuilder, MicroOpKind, immediate, lowers, vector
 from infc.simulator.instructions.floats import elements, from_f32, packed, to_f32
 from infc.simulator.instructions.memory import SHARED, address_of
 from infc.simulator.instructions.types import B64, F16, PREDICATE, TYPES, PtxType
@@ -35,7 +35,7 @@ def summation_of(capability: int, bits: int, is_wgmma: bool) -> Summation:
 def _element(kind: PtxType, bits: int) -> int:
     """As `unpack` in the core reads it. `bits` is the room that a number has."""
     shift = {"tf32": 13, "e2m1": (bits - 4) // 2}.get(kind.name, 0)
-    return shift << 22 | bits << 16 | (kind.format.code if kind.format else kind.is_signed)
+    return shift << 22 | bits << 16 | kind.code
 
 
 def _take_shape(b: MicroOpBuilder) -> tuple[int, int, int]:
@@ -67,9 +67,9 @@ def _product(
 ) -> None:
     """`totals` are the result and what is added, and `factors` four registers of A and then B's."""
     is_wgmma, pairs = b.name == "wgmma", TYPES["f16x2"]
-    if bool(total_kind.format) != bool(kinds[0].format) or bool(kinds[0].format) != bool(kinds[1].format):
+    if not total_kind.is_float == kinds[0].is_float == kinds[1].is_float:
         raise PtxError("it mixes integers with floats")
-    if total_kind.format:
+    if total_kind.is_float:
         block, fraction_bits, total_bits = summation_of(b.capability, bits, is_wgmma)
         how = (10 if total_kind is F16 else total_bits) << 16 | fraction_bits << 8 | block
     else:
@@ -79,10 +79,8 @@ def _product(
         halves = (x for each in vector(totals[1]) for x in elements(b, each, pairs))
         before, outputs = [to_f32(b, x, F16)[0] for x in halves], b.temporaries(2 * len(targets))
     else:
-        before, outputs = (
-            [b.word(each) for each in vector(totals[1])],
-            [b.target(each, 32)[0] for each in targets],
-        )
+        before = [b.word(each) for each in vector(totals[1])]
+        outputs = [b.target(each, 32)[0] for each in targets]
     if len(before) != count or len(outputs) != count:
         raise PtxError("its accumulator has another size")
     p = [_element(kinds[0], bits), _element(kinds[1], bits), how, scales]
@@ -92,6 +90,7 @@ def _product(
         b.assign(b.target(each, 32), packed(b, numbers, pairs))
 
 
+@lowers("mma")
 def _mma(b: MicroOpBuilder) -> None:
     rows, columns, depth = _take_shape(b)
     b.require("row")
@@ -103,7 +102,7 @@ def _mma(b: MicroOpBuilder) -> None:
     if (rows, columns) != (16, 8) or depth * bits not in (128, 256):
         raise PtxError("the simulator lacks this shape")
     target, left, right, added, *scaling = b.operands
-    halves, scales, rest = depth * bits // 128, 0, [b.one]
+    halves, scales, rest = depth * bits // 128, 0, [1]
     if family.startswith("kind::mx"):
         b.require("block_scale")
         count = int(b.take("scale_vec::1X", "scale_vec::2X", "scale_vec::4X")[-2:-1] or depth // 32)
@@ -115,9 +114,7 @@ def _mma(b: MicroOpBuilder) -> None:
     elif scaling:
         raise PtxError("it takes 4 operands")
     # Half the depth is the whole with zeros after.
-    factors = [*_fragment(b, left, 2 * halves), b.zero, b.zero][:4] + [*_fragment(b, right, halves), b.zero][
-        :2
-    ]
+    factors = [*_fragment(b, left, 2 * halves), 0, 0][:4] + [*_fragment(b, right, halves), 0][:2]
     _product(b, (target, added), total_kind, kinds, bits, factors, rest, scales)
 
 
@@ -128,7 +125,7 @@ def _wgmma_product(b: MicroOpBuilder) -> None:
     if rows != 64 or columns % 8 or not 0 < columns <= 256 or depth * bits != 256 or bits < 8:
         raise PtxError("there is no such shape")
     in_shared = not isinstance(left, list)
-    if len(options) != 2 * bool(total_kind.format) + (1 + in_shared) * (bits == 16):
+    if len(options) != 2 * total_kind.is_float + (1 + in_shared) * (bits == 16):
         raise PtxError("it has the wrong number of operands")
     signs, turns = [immediate(each) for each in options[:2]], [0, 0, *map(immediate, options[2:])]
 
@@ -140,7 +137,7 @@ def _wgmma_product(b: MicroOpBuilder) -> None:
     held = [] if in_shared else _fragment(b, left, 4)
     factors = held or fetch(left, 4, turns[-2], True)
     if signs and signs[0] != signs[1]:
-        sign_bits = b.constant(sum(1 << bit for bit in range(bits - 1, 32, bits)))
+        sign_bits = sum(1 << bit for bit in range(bits - 1, 32, bits))
         factors = [b.value("xor", each, sign_bits) for each in factors]
     factors = factors + fetch(right, columns // 4, turns[-1], False)
     _product(b, (totals, totals), total_kind, kinds, bits, factors, [b.word(adds, PREDICATE)])
@@ -148,6 +145,7 @@ def _wgmma_product(b: MicroOpBuilder) -> None:
     b.emit("wgmma_hold", [], *held, p=[columns // 2], kind=MicroOpKind.NOTE, flags=Flag.WGMMA)
 
 
+@lowers("wgmma")
 def _wgmma(b: MicroOpBuilder) -> None:
     if b.capability != 90:
         raise PtxError("only sm_90 has it")
@@ -160,9 +158,10 @@ def _wgmma(b: MicroOpBuilder) -> None:
     b.converge()
     [left] = b.operands if step == "wait_group" else [*b.operands, 0]
     names = {"fence": "wgmma_fence", "commit_group": "commit_wgmmas", "wait_group": "wait_for_wgmmas"}
-    b.emit(names[step], [], p=[immediate(left)], kind=MicroOpKind.EFFECT)
+    b.effect(names[step], p=[immediate(left)])
 
 
+@lowers("ldmatrix", "stmatrix", "movmatrix")
 def _move_matrices(b: MicroOpBuilder) -> None:
     shape, of_bytes = _take_shape(b), b.require("b16", "b8") == "b8"
     if shape != ({"ldmatrix": (16, 16, 0), "stmatrix": (16, 8, 0)}[b.name] if of_bytes else (8, 8, 0)):
@@ -176,30 +175,17 @@ def _move_matrices(b: MicroOpBuilder) -> None:
     is_transposed = bool(b.require("trans") if of_bytes else b.take("trans"))
     matrices, address = b.operands if b.name == "ldmatrix" else reversed(b.operands)
     [at], offset = address_of(b, address, "shared")
+    p = [is_transposed, offset, of_bytes]
     if b.name == "stmatrix":
-        b.emit(
-            b.name,
-            [],
-            at,
-            *_fragment(b, matrices, count),
-            p=[is_transposed, offset, of_bytes],
-            kind=MicroOpKind.SHARED_STORE,
-        )
+        b.emit(b.name, [], at, *_fragment(b, matrices, count), p=p, kind=MicroOpKind.SHARED_STORE)
         return
     outputs = [b.target(each, 32)[0] for each in vector(matrices)]
     if len(outputs) != count:
         raise PtxError(f"a fragment needs {count} registers")
     at = b.value("mov", at) if at in outputs else at
-    b.emit(b.name, outputs, at, p=[is_transposed, offset, of_bytes], kind=MicroOpKind.SHARED_LOAD)
+    b.emit(b.name, outputs, at, p=p, kind=MicroOpKind.SHARED_LOAD)
 
 
+@lowers("tcgen05")
 def _tensor_memory(b: MicroOpBuilder) -> None:
     raise PtxError("the simulator has no tensor memory")
-
-
-LOWERINGS: dict[str, Lowering] = {
-    **dict.fromkeys(("ldmatrix", "stmatrix", "movmatrix"), _move_matrices),
-    "mma": _mma,
-    "wgmma": _wgmma,
-    "tcgen05": _tensor_memory,
-}
