@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import aiohttp
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from infc.bench.workload import RequestTiming
 from infc.errors import InfcError
@@ -36,22 +36,21 @@ class InProcessClient:
                 timing.arrivals.append(time.perf_counter())
                 usage = delta.usage
         assert usage
-        timing.prompt_tokens, timing.output_tokens = (usage.prompt_tokens, usage.completion_tokens)
+        timing.prompt_tokens, timing.output_tokens = usage.prompt_tokens, usage.completion_tokens
         timing.cached_tokens = usage.cached_tokens
-        timing.drafted_tokens, timing.accepted_tokens = (usage.drafted_tokens, usage.accepted_tokens)
+        timing.drafted_tokens, timing.accepted_tokens = usage.drafted_tokens, usage.accepted_tokens
 
 
-class _TokenDetails(BaseModel):
-    cached_tokens: int | None = None
-    accepted_prediction_tokens: int | None = None
-    rejected_prediction_tokens: int | None = None
+def _detail(group: str, name: str) -> Any:
+    return Field(None, validation_alias=AliasPath(f"{group}_tokens_details", name))
 
 
 class _StreamUsage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
-    prompt_tokens_details: _TokenDetails | None = None
-    completion_tokens_details: _TokenDetails | None = None
+    cached: int | None = _detail("prompt", "cached_tokens")
+    accepted: int | None = _detail("completion", "accepted_prediction_tokens")
+    rejected: int | None = _detail("completion", "rejected_prediction_tokens")
 
 
 class _StreamChoice(BaseModel):
@@ -148,9 +147,6 @@ class HttpClient:
             )
         usage = usage or _StreamUsage(prompt_tokens=len(pieces), completion_tokens=len(timing.arrivals))
         timing.prompt_tokens, timing.output_tokens = usage.prompt_tokens, usage.completion_tokens
-        timing.cached_tokens = (usage.prompt_tokens_details or _TokenDetails()).cached_tokens
-        if (drafts := usage.completion_tokens_details) and drafts.accepted_prediction_tokens is not None:
-            timing.accepted_tokens = drafts.accepted_prediction_tokens
-            timing.drafted_tokens = drafts.accepted_prediction_tokens + (
-                drafts.rejected_prediction_tokens or 0
-            )
+        timing.cached_tokens, timing.accepted_tokens = usage.cached, usage.accepted
+        if usage.accepted is not None:
+            timing.drafted_tokens = usage.accepted + (usage.rejected or 0)

@@ -5,33 +5,25 @@ a short run in place of the run.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 
 import pynvml
 
 _POLL_SECONDS, _MAX_POLLS = 0.005, 200
 
 
-@dataclass
-class Energy:
-    joules: float | None = None
-    """Of all cards together, once the block has ended. None if any card has no counter, as those before Volta."""
-
-
 @contextmanager
-def measure_energy(wanted: bool) -> Iterator[Energy]:
-    energy, before = Energy(), None
+def energy_meter(wanted: bool) -> Iterator[Callable[[], float | None]]:
+    """Gives a function for all cards' joules since. That gives None if any has no counter, as those before Volta."""
+    before = None
     with ExitStack() as session:
         if wanted:
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 session.callback(pynvml.nvmlShutdown)
                 before = _millijoules()
-        yield energy
-        if before is not None and (after := _millijoules()) is not None:
-            energy.joules = (after - before) / 1000
+        yield lambda: None if before is None or (after := _millijoules()) is None else (after - before) / 1000
 
 
 def _millijoules() -> int | None:

@@ -18,16 +18,11 @@ def plot_sweep(sweep: list[BenchMetrics], title: str, file: Path) -> None:
     figure.suptitle(title, parse_math=False)
     for axes, (label, curves) in zip(figure.subplots(1, 2), _PANELS.items(), strict=True):
         for name, field in curves.items():
-            points = [(each, value) for each in sweep if (value := getattr(each, field)) is not None]
-            axes.plot(
-                [each.output_tokens_per_second for each, _ in points],
-                [y for _, y in points],
-                "o-",
-                label=name,
-            )
-            for each, value in points:
-                place = each.output_tokens_per_second, value
-                axes.annotate(str(each.concurrency), place, (-4, 6), textcoords="offset points", fontsize=8)
+            known = [each for each in sweep if getattr(each, field) is not None]
+            points = [(each.output_tokens_per_second, getattr(each, field)) for each in known]
+            axes.plot([x for x, _ in points], [y for _, y in points], "o-", label=name)
+            for each, point in zip(known, points, strict=True):
+                axes.annotate(str(each.concurrency), point, (-4, 6), textcoords="offset points", fontsize=8)
         axes.set(xlabel="Output tokens per second (points show the concurrency)", ylabel=label)
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)

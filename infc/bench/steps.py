@@ -12,18 +12,9 @@ def synthetic_step(streams: int, tokens: int, context: int, vocabulary: int, tem
     """Each stream computes the last `tokens` of its context."""
     generator = np.random.default_rng(0)
     pages = generator.permutation(streams * pages_for(context)).astype(np.int32).reshape(streams, -1)
-    return Step(
-        tuple(
-            Chunk(
-                generator.integers(0, vocabulary, tokens, np.int32),
-                context - tokens,
-                own,
-                SamplingMetadata(temperature),
-                state=index,
-            )
-            for index, own in enumerate(pages)
-        )
-    )
+    ids = generator.integers(0, vocabulary, (streams, tokens), np.int32)
+    first, sampling = context - tokens, SamplingMetadata(temperature)
+    return Step([Chunk(ids[each], first, pages[each], sampling, state=each) for each in range(streams)])
 
 
 def fill_caches(stage: Stage, pages: int, states: int = 1) -> None:
@@ -31,14 +22,11 @@ def fill_caches(stage: Stage, pages: int, states: int = 1) -> None:
     for name in argument_names(stage.program.stage_blocks(*stage.info.layers), "cache"):
         cache = stage.program.caches[name]
         if cache.kind == "state":
-            stage.device.write(
-                stage.addresses["cache:" + name], np.zeros(states * cache.page_bytes, np.uint8)
-            )
-            stage.device.synchronize()
-            continue
-        values = np.random.default_rng(0).standard_normal(
-            (4 * PAGE_TOKENS, cache.heads, cache.width), np.float32
-        )
-        some = PageLayout(CACHE_FORMATS[cache.format], cache.heads, cache.width).write(values)
-        stage.device.write(stage.addresses["cache:" + name], np.resize(some, pages * cache.page_bytes))
+            data = np.zeros(states * cache.page_bytes, np.uint8)
+        else:
+            shape = cache.heads, cache.width
+            values = np.random.default_rng(0).standard_normal((4 * PAGE_TOKENS, *shape), np.float32)
+            some = PageLayout(CACHE_FORMATS[cache.format], *shape).write(values)
+            data = np.resize(some, pages * cache.page_bytes)
+        stage.device.write(stage.addresses["cache:" + name], data)
         stage.device.synchronize()

@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from infc.bench.energy import measure_energy
+from infc.bench.energy import energy_meter
 from infc.errors import InfcError
 
 TokenRange = tuple[int, int]
@@ -71,10 +71,10 @@ async def run_workload(
             except InfcError as error:
                 timing.error = str(error)
 
-    with measure_energy(with_energy) as energy:
+    with energy_meter(with_energy) as joules_used:
         began = time.perf_counter()
         await asyncio.gather(*(user() for _ in range(load.concurrency)))
-        seconds = time.perf_counter() - began
+        seconds, joules = time.perf_counter() - began, joules_used()
     if all(timing.error for timing in timings):
         raise InfcError(f"Every request failed. The first said: {timings[0].error}")
-    return timings, seconds, energy.joules
+    return timings, seconds, joules

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from infc import __version__
-from infc.cli.terminal import show_notices
+from infc.cli.terminal import print_status, show_notices
 from infc.errors import InfcError, StuckError, explain_os_error
 
 _COMMANDS = {
@@ -52,7 +52,7 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(context)
         except StuckError as error:
-            click.echo(f"error: {error}", err=True)
+            print_status(f"error: {error}")
             os._exit(2)
         except InfcError as error:
             message = str(error)
@@ -73,9 +73,9 @@ class _LazyGroup(click.Group):
         except MemoryError as error:
             message = f"This machine has run out of memory. {error}".rstrip()
         except KeyboardInterrupt:
-            click.echo("\nInterrupted.", err=True)
+            print_status("\nInterrupted.")
             sys.exit(130)
-        click.echo(f"error: {message}", err=True)
+        print_status(f"error: {message}")
         sys.exit(2)
 
 

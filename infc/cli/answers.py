@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import click
 
+from infc.cli.terminal import print_note, print_status
 from infc.errors import RequestError
 from infc.runtime.requests.outputs import Completion, Delta
 from infc.utils.text import decode_text
@@ -54,7 +55,7 @@ def _shown(deltas: Iterable[Delta]) -> Iterator[Delta]:
             click.secho(delta.reasoning.translate(_CONTROLS), nl=False, err=True, dim=True)
             is_reasoning = True
         if is_reasoning and (delta.text or delta.finish_reason):
-            click.echo(err=True)
+            print_status()
             is_reasoning = False
         click.echo(delta.text.translate(_CONTROLS) if on_terminal else delta.text, nl=False, color=True)
         yield delta
@@ -73,10 +74,7 @@ def answer(
     else:
         click.echo()
         if completion.finish_reason == "length" and len(completion.token_ids) != fields.get("max_tokens"):
-            click.echo(
-                f"note: the answer was cut, as the context of {engine.max_context:,} tokens is full.",
-                err=True,
-            )
+            print_note(f"the answer was cut, as the context of {engine.max_context:,} tokens is full.")
     if history is not None:
         history += [turn, {"role": "assistant", "content": completion.text}]
 
@@ -86,7 +84,7 @@ def chat(engine: "Engine", history: History | None, fields: dict[str, Any], as_j
         import readline  # noqa: F401  Importing it gives `input` line editing.
 
     opening = len(history or ())
-    click.echo("/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D leaves.", err=True)
+    print_status("/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D leaves.")
     while True:
         try:
             line = input("> ").strip()
@@ -101,29 +99,19 @@ def chat(engine: "Engine", history: History | None, fields: dict[str, Any], as_j
         except KeyboardInterrupt:
             click.echo()
         except RequestError as error:
-            earlier = " The prompt includes earlier turns; /clear forgets them." * (
-                len(history or ()) > opening
-            )
-            click.echo(f"error: {error}{earlier}", err=True)
+            has_turns = len(history or ()) > opening
+            earlier = " The prompt includes earlier turns; /clear forgets them." * has_turns
+            print_status(f"error: {error}{earlier}")
 
 
 def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> None:
     ids: deque[object] = deque()
 
     def requests() -> Iterator[dict[str, Any] | RequestError]:
-        for number, data in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
-            if len(data) == _MAX_LINE_BYTES:
-                while (rest := file.readline(_MAX_LINE_BYTES)) and not rest.endswith(b"\n"):
-                    pass
-                request: dict[str, Any] | RequestError | None = RequestError(
-                    f"Line {number} is over 64 MB. Shorten it."
-                )
-            else:
-                request = _parse(data, number)
-            if request is not None:
-                given = request.get("id") if isinstance(request, dict) else None
-                ids.append(given if isinstance(given, str | int) else None)
-                yield _with_defaults(request, defaults) if isinstance(request, dict) else request
+        for request in _read_requests(file):
+            given = request.get("id") if isinstance(request, dict) else None
+            ids.append(given if isinstance(given, str | int) else None)
+            yield _with_defaults(request, defaults) if isinstance(request, dict) else request
 
     failures = total = 0
     for result in engine.generate_batch(requests()):
@@ -135,38 +123,34 @@ def run_batch(engine: "Engine", file: BinaryIO, defaults: dict[str, Any]) -> Non
         else:
             _print_json(result)
     if not total:
-        click.echo("note: the batch has no requests.", err=True)
+        print_note("the batch has no requests.")
     elif failures == total:
         raise RequestError(
             f"No request of the batch succeeded. Each of the {total:,} lines of output has an `error`."
         )
     elif failures:
-        click.echo(
-            f"note: {failures} of {total} requests failed; each of their lines has an `error`.", err=True
-        )
+        print_note(f"{failures} of {total} requests failed; each of their lines has an `error`.")
 
 
 def _with_defaults(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in request.items() if value is not None}
-    return {
-        name: value
-        for name, value in defaults.items()
-        if name != "max_tokens" or "max_completion_tokens" not in given
-    } | given
+    replaced = "max_tokens" if "max_completion_tokens" in given else None
+    return {name: value for name, value in defaults.items() if name != replaced} | given
 
 
-def _parse(data: bytes, number: int) -> dict[str, Any] | RequestError | None:
-    """None for a blank line."""
-    try:
-        if not (text := decode(data, f"Line {number}").strip()):
-            return None
-        request = json.loads(text)
-    except RequestError as error:
-        return error
-    except (ValueError, RecursionError) as error:
-        return RequestError(f"Line {number} is not JSON ({error}). Put one whole object on each line.")
-    return (
-        request
-        if isinstance(request, dict)
-        else RequestError(f"Line {number} is not a JSON object. Put one on each line.")
-    )
+def _read_requests(file: BinaryIO) -> Iterator[dict[str, Any] | RequestError]:
+    """For each line that is not blank, its request or what is wrong with it."""
+    for number, data in enumerate(iter(lambda: file.readline(_MAX_LINE_BYTES), b""), 1):
+        try:
+            if len(data) == _MAX_LINE_BYTES:
+                while (rest := file.readline(_MAX_LINE_BYTES)) and not rest.endswith(b"\n"):
+                    pass
+                raise RequestError(f"Line {number} is over 64 MB. Shorten it.")
+            if text := decode(data, f"Line {number}").strip():
+                if not isinstance(request := json.loads(text), dict):
+                    raise RequestError(f"Line {number} is not a JSON object. Put one on each line.")
+                yield request
+        except RequestError as error:
+            yield error
+        except (ValueError, RecursionError) as error:
+            yield RequestError(f"Line {number} is not JSON ({error}). Put one whole object on each line.")

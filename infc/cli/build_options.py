@@ -7,26 +7,28 @@ from typing import Any
 
 import click
 
-from infc.cli.options import CACHE_OPTION, ExistingPath, engine_device, json_object
+from infc.cli.options import CACHE_OPTION, ExistingPath, engine_device, json_object, option
 from infc.errors import InfcError
 from infc.utils.paths import user_path
 from infc.utils.progress import Progress
 
 
-def _not_for_eval(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> tuple[str, ...]:
+def _not_for_eval(
+    context: click.Context, parameter: click.Parameter, given: tuple[str, ...]
+) -> tuple[str, ...]:
     if given and context.command.name == "eval":
         raise click.BadParameter("`infc eval` measures only the base. Merge the adapter into it first.")
     return given
 
 
-def _complete_target(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
+def _complete_target(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from infc.targets.catalog import cards
 
     earlier, comma, last = typed.rpartition(",")
     return [earlier + comma + name for name in ("auto", "cpu", *cards()) if name.startswith(last)]
 
 
-def _complete_quant(context: click.Context, option: click.Parameter, typed: str) -> list[str]:
+def _complete_quant(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from infc.formats.weights import QUANT_TARGETS
     from infc.passes.options import QUANT_MIXES
 
@@ -34,62 +36,60 @@ def _complete_quant(context: click.Context, option: click.Parameter, typed: str)
 
 
 BUILD_OPTIONS = (
-    click.Option(
-        ["--target"],
+    option(
+        "--target",
         metavar="DEVICES",
         shell_complete=_complete_target,
         help="A card, a .toml file, cpu, or a list of them for a pipeline. A size after a colon, as in "
         "rtx4090:20GB, is that device's memory.  [default: auto, the cards here or else cpu]",
     ),
-    click.Option(
-        ["--quant"],
+    option(
+        "--quant",
         metavar="FORMAT",
         shell_complete=_complete_quant,
         help="The weights' format: q8_0, q6_k, q5_k_m, q4_k_m, fp8, nvfp4, f16 and others.  [default: the model's]",
     ),
-    click.Option(
-        ["--quant-override"],
+    option(
+        "--quant-override",
         multiple=True,
         metavar="PATTERN=FORMAT",
         help="The format of the matrices whose names match. May be repeated, and the last match wins.",
     ),
-    click.Option(["--kv"], metavar="FORMAT", help="The KV cache's format: f16, fp8 or int8.  [default: f16]"),
-    click.Option(
-        ["--force-kv"], is_flag=True, default=None, help="Use --kv even in layers that it would harm."
-    ),
-    click.Option(
-        ["--activation-bits"],
+    option("--kv", metavar="FORMAT", help="The KV cache's format: f16, fp8 or int8.  [default: f16]"),
+    option("--force-kv", is_flag=True, default=None, help="Use --kv even in layers that it would harm."),
+    option(
+        "--activation-bits",
         type=int,
         metavar="16|8|4",
         help="The narrowest numbers in which cards may multiply quantised weights by a long prompt.  "
         "[default: 8 for weights of 5 bits or fewer, else 16]",
     ),
-    click.Option(["--max-context"], type=int, help="The longest prompt plus answer.  [default: the model's]"),
-    click.Option(
-        ["--draft"],
+    option("--max-context", type=int, help="The longest prompt plus answer.  [default: the model's]"),
+    option(
+        "--draft",
         metavar="MODEL",
         help="For speculation: a small model with the same tokenizer, or `builtin` for the model's own draft head.",
     ),
-    click.Option(
-        ["--lora"],
+    option(
+        "--lora",
         multiple=True,
         metavar="NAME=PATH",
         callback=_not_for_eval,
         help="A LoRA adapter's folder, safetensors file or hub name, for requests that name it. May be repeated.",
     ),
-    click.Option(
-        ["--chat-template"],
+    option(
+        "--chat-template",
         type=ExistingPath(dir_okay=False),
         help="A Jinja file or a tokenizer_config.json that replaces the model's chat templates.",
     ),
-    click.Option(
-        ["--override-generation-config"],
+    option(
+        "--override-generation-config",
         callback=json_object,
         metavar="JSON",
         help="Replaces the model's generation settings. A null removes one.",
     ),
-    click.Option(
-        ["--tuning"],
+    option(
+        "--tuning",
         multiple=True,
         type=ExistingPath(dir_okay=False),
         help="A file of records from `infc tune`. May be repeated.",

@@ -16,6 +16,7 @@ from infc.cli.options import (
     WEIGHTS_OPTION,
     device_option,
     engine_device,
+    option,
     pop_options,
 )
 from infc.cli.terminal import progress_bars
@@ -32,74 +33,60 @@ _OPTIONS = (
         "cpu leaves the cards unused. simulated runs their kernels' PTX on the CPU, for small models."
     ),
     THREADS_OPTION,
-    click.Option(
-        ["--max-batch"], default=256, show_default=True, help="Requests that run at once, up to 256."
-    ),
-    click.Option(
-        ["--step-budget"],
+    option("--max-batch", default=256, help="Requests that run at once, up to 256."),
+    option(
+        "--step-budget",
         type=float,
         metavar="MS",
         help="The longest that one stage may spend on a step with prefill.  [default: learned from measured steps]",
     ),
-    click.Option(
-        ["--kv-memory"],
+    option(
+        "--kv-memory",
         metavar="SIZE",
         help="Memory for the KV cache over all stages, like 4GB.  [default: what is free on cards, or half the RAM]",
     ),
-    click.Option(
-        ["--ram-cache"],
+    option(
+        "--ram-cache",
         metavar="SIZE",
         help="RAM for evicted KV pages, or 0.  [default: an eighth of the RAM with cards, else 0]",
     ),
-    click.Option(
-        ["--disk-cache"], type=ANY_PATH, metavar="DIR", help="Keep KV pages here too, across restarts."
-    ),
-    click.Option(
-        ["--disk-cache-size"], metavar="SIZE", help="The most that the disk cache holds.  [default: 16GB]"
-    ),
-    click.Option(
-        ["--disk-cache-key"],
+    option("--disk-cache", type=ANY_PATH, metavar="DIR", help="Keep KV pages here too, across restarts."),
+    option("--disk-cache-size", metavar="SIZE", help="The most that the disk cache holds.  [default: 16GB]"),
+    option(
+        "--disk-cache-key",
         type=click.File("rb"),
         metavar="FILE",
         help="Encrypt the disk cache with the passphrase in this file.  [default: $INFC_DISK_CACHE_KEY]",
     ),
-    click.Option(
-        ["--speculate"],
+    option(
+        "--speculate",
         type=click.Choice(["auto", "off", "ngram", "draft"]),
         default="auto",
-        show_default=True,
         help="Where draft tokens come from. It never changes an answer.",
     ),
-    click.Option(
-        ["--ngram-corpus"],
+    option(
+        "--ngram-corpus",
         type=ANY_PATH,
         multiple=True,
         help="A text file or source tree to draft from. May be repeated.",
     ),
-    click.Option(
-        ["--overlap/--no-overlap"],
+    option(
+        "--overlap/--no-overlap",
         default=True,
-        help="Let a kernel start while the one before ends, from sm_90.  [default: overlap]",
+        help="Let a kernel start while the one before ends, from sm_90.",
     ),
-    click.Option(
-        ["--cluster"], metavar="ADDRESS", help="Use the machines of this Ray cluster: HOST:PORT, or auto."
-    ),
-    click.Option(
-        ["--replicas"], default=1, show_default=True, help="Copies of the model, each on its own devices."
-    ),
-    click.Option(
-        ["--prefill"],
+    option("--cluster", metavar="ADDRESS", help="Use the machines of this Ray cluster: HOST:PORT, or auto."),
+    option("--replicas", default=1, help="Copies of the model, each on its own devices."),
+    option(
+        "--prefill",
         type=ANY_PATH,
         metavar="ARTIFACT",
         help="Prefill long prompts with this artifact, on other devices.",
     ),
-    click.Option(
-        ["--prefill-workers"], default=1, show_default=True, help="Copies of the --prefill artifact."
-    ),
-    click.Option(
-        ["--prefill-from"],
+    option("--prefill-workers", default=1, help="Copies of the --prefill artifact."),
+    option(
+        "--prefill-from",
         default=512,
-        show_default=True,
         metavar="TOKENS",
         help="A prompt with at least this many uncached tokens goes to a prefill worker.",
     ),

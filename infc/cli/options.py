@@ -32,27 +32,32 @@ class ExistingPath(click.Path):
         return super().convert(value, param, ctx)
 
 
-class SectionedCommand(click.Command):
-    """A command with shared options after its own. Those of `sections` stand under their own headings in the help."""
+def option(*flags: str, **settings: Any) -> click.Option:
+    """An option whose help shows the default that it is given. Several commands may share one."""
+    return click.Option(flags, **{"show_default": settings.get("default") is not None} | settings)
 
-    def __init__(self, shared: Sequence[click.Option], sections: Sections, **settings: Any) -> None:
+
+class SectionedCommand(click.Command):
+    """A command whose options from `sections` stand under their own headings in the help."""
+
+    def __init__(self, sections: Sections, **settings: Any) -> None:
         super().__init__(**settings)
         self.headings = {option: heading for heading, options in sections.items() for option in options}
-        self.params += *shared, *self.headings
+        self.params += self.headings
 
     def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
-        for option in self.get_params(context):
-            if isinstance(option, click.Option) and (record := option.get_help_record(context)):
-                sections.setdefault(self.headings.get(option, "Options"), []).append(record)
+        for each in self.get_params(context):
+            if isinstance(each, click.Option) and (record := each.get_help_record(context)):
+                sections.setdefault(self.headings.get(each, "Options"), []).append(record)
         for heading, records in sections.items():
             with formatter.section(heading):
                 formatter.write_dl(records)
 
 
-def command_with(*shared: click.Option, sections: Sections | None = None) -> Callable[..., SectionedCommand]:
-    """A decorator like `click.command()`, which also adds options that other commands have too."""
-    return click.command(cls=SectionedCommand, shared=shared, sections=sections or {})
+def command_with(*options: click.Option, sections: Sections | None = None) -> Callable[..., SectionedCommand]:
+    """A decorator like `click.command()`, which takes the command's options."""
+    return click.command(cls=SectionedCommand, params=list(options), sections=sections or {})
 
 
 def pop_options(arguments: dict[str, Any], options: Iterable[click.Option]) -> dict[str, Any]:
@@ -62,40 +67,42 @@ def pop_options(arguments: dict[str, Any], options: Iterable[click.Option]) -> d
 
 def device_option(help: str) -> click.Option:
     choices = click.Choice(["auto", "cpu", "simulated"])
-    return click.Option(["--device"], type=choices, default="auto", show_default=True, help=help)
+    return option("--device", type=choices, default="auto", help=help)
 
 
-def _use_cache(context: click.Context, option: click.Parameter, folder: str | None) -> None:
+def _use_cache(context: click.Context, parameter: click.Parameter, folder: str | None) -> None:
     if folder:
         os.environ["INFC_CACHE"] = str(user_path(folder))
 
 
-def json_object(context: click.Context, option: click.Parameter, text: str | None) -> dict[str, Any] | None:
-    try:
-        if text is None or isinstance(parsed := json.loads(text), dict):
-            return None if text is None else parsed
-    except ValueError:
-        pass
-    example = {"rope_type": "yarn", "factor": 4} if option.name == "rope_scaling" else {"temperature": 0.6}
+def json_object(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if isinstance(parsed := json.loads(text), dict):
+            return parsed
+    example = {"rope_type": "yarn", "factor": 4} if parameter.name == "rope_scaling" else {"temperature": 0.6}
     raise click.BadParameter(f"give a JSON object, like '{json.dumps(example)}'.")
 
 
-CACHE_OPTION = click.Option(
-    ["--cache-dir"],
+CACHE_OPTION = option(
+    "--cache-dir",
     type=ANY_PATH,
     metavar="DIR",
     expose_value=False,
     callback=_use_cache,
     help="The folder of the build cache.  [default: $INFC_CACHE, or ~/.cache/infc]",
 )
-WEIGHTS_OPTION = click.Option(
-    ["--weights-from"],
+WEIGHTS_OPTION = option(
+    "--weights-from",
     multiple=True,
     type=ExistingPath(),
     help="The checkpoint of an artifact with linked weights. Repeat it for the draft's.  [default: the hub]",
 )
-THREADS_OPTION = click.Option(
-    ["--threads"], type=int, help="CPU threads.  [default: one for each core that the process may use]"
+THREADS_OPTION = option(
+    "--threads", type=int, help="CPU threads.  [default: one for each core that the process may use]"
 )
 
 

@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -40,7 +41,7 @@ def run_profile(name: str, load: Workload, options: dict[str, Any], as_json: boo
                 f"A step would reach {context:,} tokens, and the context holds {model.max_context:,}. "
                 "Lower --prompt-tokens or --output-tokens."
             )
-        pipeline = load_executor(
+        executor = load_executor(
             artifact,
             device=engine_device(device),
             driver=simulated_driver(folder) if device == "simulated" else None,
@@ -50,19 +51,16 @@ def run_profile(name: str, load: Workload, options: dict[str, Any], as_json: boo
             overlap=options["overlap"],
             progress=progress,
         )
-    with closing(pipeline):
-        if pipeline.pages < streams * pages_for(context):
+    with closing(executor):
+        if executor.pages < streams * pages_for(context):
             raise InfcError("The KV memory does not hold this load. Lower --concurrency or --prompt-tokens.")
-        chunk = min(prompt, pipeline.step_tokens)
-        shapes = {
-            f"Decode of {streams} at a context of {context:,}": (streams, 1, context),
-            f"Prefill of {chunk:,} up to a context of {prompt:,}": (1, chunk, prompt),
-        }
+        chunk = min(prompt, executor.step_tokens)
+        step_of = partial(synthetic_step, vocabulary=model.vocabulary, temperature=load.temperature)
         steps = {
-            title: synthetic_step(*shape, model.vocabulary, load.temperature)
-            for title, shape in shapes.items()
+            f"Decode of {streams} at a context of {context:,}": step_of(streams, 1, context),
+            f"Prefill of {chunk:,} up to a context of {prompt:,}": step_of(1, chunk, prompt),
         }
-        times = list(profile(artifact, pipeline, steps, rounds=1 if device == "simulated" else 3))
+        times = list(profile(artifact, executor, steps, rounds=1 if device == "simulated" else 3))
     if as_json:
         click.echo("\n".join(json.dumps(asdict(each)) for each in times))
         return
@@ -70,7 +68,7 @@ def run_profile(name: str, load: Workload, options: dict[str, Any], as_json: boo
         listed = list(own)
         total = sum(each.seconds for each in listed)
         click.echo(f"{step}, stage {stage} on {where}: {1000 * total:,.2f} ms")
-        print_table(list(_COLUMNS), [_cells(each, total) for each in listed])
+        print_table(_COLUMNS, [_cells(each, total) for each in listed])
 
 
 def _cells(time: KernelTime, total: float) -> list[str]:

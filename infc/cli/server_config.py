@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from infc.runtime.server.accounts.keys import ApiKey
 
 _MAX_FILE_BYTES = 4 << 20
+_KEY_SETTINGS = {"keys", "api_key", "api_key_file"}
 
 
 def _read_text(path: str) -> str:
@@ -53,14 +54,11 @@ def use_config(context: click.Context, option: click.Parameter, path: str | None
     """A callback that makes the file's settings the command's defaults. Its keys are left to `read_keys`."""
     if path is None:
         return None
-    known = {
-        each.opts[-1].lstrip("-").replace("-", "_"): each
-        for each in context.command.params
-        if each is not option
-    }
+    others = (each for each in context.command.params if each is not option)
+    known = {each.opts[-1].lstrip("-").replace("-", "_"): each for each in others}
     context.default_map = defaults = {}
     for name, value in _read_config(path).items():
-        if name in ("keys", "api_key", "api_key_file"):
+        if name in _KEY_SETTINGS:
             continue
         if not (parameter := known.get(name)):
             close = difflib.get_close_matches(name.lower(), [*known, "keys"], 1)
@@ -88,7 +86,9 @@ def read_keys(flags: Sequence[str], files: Sequence[str], config: str | None) ->
         keys += [_key({"key": secret.strip()}, "INFC_API_KEY") for secret in variable.split(",")]
     keys += [_key({"key": secret}, f"{config}: api_key") for secret in _listed(table.get("api_key", []))]
     for path in *files, *map(str, _listed(table.get("api_key_file", []))):
-        keys += _file_keys(path)
+        for number, line in enumerate(_read_text(path).splitlines(), 1):
+            if secret := re.sub(r"(^|\s)#.*", "", line).strip():
+                keys.append(_key({"key": secret}, f"{path}, line {number}"))
     named = table.get("keys", {})
     if not (isinstance(named, dict) and all(isinstance(each, dict) for each in named.values())):
         raise InfcError(f'{config}: each named key is a table, like [keys.alice] with key = "…" below it.')
@@ -99,13 +99,7 @@ def read_keys(flags: Sequence[str], files: Sequence[str], config: str | None) ->
 
 
 def mentions_keys(config: str | None) -> bool:
-    return bool(config and {"keys", "api_key", "api_key_file"} & _read_config(config).keys())
-
-
-def _file_keys(path: str) -> Iterable["ApiKey"]:
-    for number, line in enumerate(_read_text(path).splitlines(), 1):
-        if secret := re.sub(r"(^|\s)#.*", "", line).strip():
-            yield _key({"key": secret}, f"{path}, line {number}")
+    return bool(config and _KEY_SETTINGS & _read_config(config).keys())
 
 
 def _key(fields: dict[str, Any], origin: str) -> "ApiKey":

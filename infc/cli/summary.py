@@ -1,19 +1,27 @@
-"""What `infc inspect` knows of an artifact, in the shape of its `--json`."""
+"""What `infc inspect` knows of an artifact, in the shape of its `--json`, and the same as text."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
+import click
+
+from infc.artifact.schema.kernels import HOST
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.program import argument_names
 from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import table_words
+from infc.cli.terminal import print_table
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
 from infc.runtime.loading.sizing import host_pool
 from infc.targets.catalog import TargetDevice, targets_of
-from infc.targets.memory import MemoryModel, ram_bytes
+from infc.targets.memory import MAX_KV_TOKENS, MemoryModel, ram_bytes
 from infc.targets.pools import PoolSizer
 from infc.targets.speed import SpeedModel, StageTime, tokens_per_second
+from infc.utils.sizes import format_size
+
+_COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV tokens", "ms/token", "Kernels"
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
@@ -24,6 +32,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         for stage, slot in zip(program.stages, slots, strict=True)
     ]
     stages = [_stage(manifest, *each) for each in zip(program.stages, slots, speeds, strict=True)]
+    decode, prefill = tokens_per_second(speeds)
     formats: Counter[str] = Counter()
     for weight in program.weights.values():
         formats[weight.format] += weight.bytes
@@ -62,9 +71,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "window": program.window,
         "pools": PoolSizer(program, draft).counts(pages_for(tokens)),
         "builtin_draft": bool(draft and draft.borrowed),
-        "estimated_tokens_per_second": dict(
-            zip(("decode", "prefill"), tokens_per_second(speeds), strict=True)
-        ),
+        "estimated_tokens_per_second": {"decode": decode, "prefill": prefill},
         "stages": stages,
     }
 
@@ -92,3 +99,88 @@ def _stage(manifest: Manifest, stage: StagePlan, slot: TargetDevice, speed: Stag
         "estimated_decode_seconds": speed.decode_seconds,
         "kernels": kernels.summary(),
     }
+
+
+def print_summary(summary: dict[str, Any], kernels: bool, tensors: bool) -> None:
+    click.echo("\n".join(_model_lines(summary)) + "\n")
+    print_table(_COLUMNS, map(_row, summary["stages"]))
+    click.echo("\n".join(_plan_lines(summary)))
+    if kernels:
+        for target, own in {stage["target"]: stage["kernels"] for stage in summary["stages"]}.items():
+            click.echo()
+            print_table([target, "Tuned", "Configuration"], map(_kernel_row, own))
+    if tensors:
+        click.echo()
+        rows = [[each["name"], each["format"], format_size(each["bytes"])] for each in summary["matrices"]]
+        print_table(["Matrix", "Format", "Size"], rows)
+
+
+def _model_lines(summary: dict[str, Any]) -> Iterator[str]:
+    model = summary["model"]
+    yield f"{model['name']} ({model['architecture']}), context of {model['max_context']:,} tokens"
+    if summary["builtin_draft"]:
+        yield "Draft: built in, on the last device."
+    elif summary["draft"]:
+        yield f"Draft: {summary['draft']['name']}, on the first device."
+    for name, program in summary["programs"].items():
+        if program["task"] == "encode":
+            yield f"Encoder {name}: {', '.join(program['inputs'])} to {', '.join(program['outputs'])}."
+    if model["adapters"]:
+        yield f"Adapters: {', '.join(model['adapters'])}."
+    if summary["deterministic"]:
+        yield "Deterministic kernels."
+    formats = ", ".join(f"{name} {format_size(size)}" for name, size in summary["weight_formats"].items())
+    by_use = sorted(summary["kv_layers"].items(), key=lambda entry: -len(entry[1]))
+    (usual, _), *others = by_use or [("none", [])]
+    exceptions = "".join(
+        f"; {name} in layer{'s' * (len(layers) > 1)} {', '.join(map(str, layers))}" for name, layers in others
+    )
+    yield f"Weights{_origin(summary)}: {formats}. KV: {usual}{exceptions}."
+
+
+def _origin(summary: dict[str, Any]) -> str:
+    if not (link := summary["links"].get("model")):
+        return " (random)" * summary["random_weights"]
+    if not link["hub"]:
+        return " (linked, by --weights-from)"
+    return f" (linked to {link['hub']}@{link['revision'][:12]})"
+
+
+def _plan_lines(summary: dict[str, Any]) -> Iterator[str]:
+    stages, speed = summary["stages"], summary["estimated_tokens_per_second"]
+    for stage in stages:
+        if layers := stage["experts_in_ram"]:
+            size = format_size(stage["expert_bytes_in_ram"])
+            yield f"The experts of layers {layers[0]}-{layers[-1]} stay in RAM ({size}), and the CPU computes them."
+    how = summary["split"] if len(stages) > 1 else None
+    plan = {None: "", "hand": "Split by hand. "}.get(how, f"Split for {how}. ")
+    counted = {"window": f"pages for windows of {summary['window']:,}", "state": "recurrent states"}
+    pools = "".join(
+        f", {summary['pools'][kind]:,} {what}" for kind, what in counted.items() if kind in summary["pools"]
+    )
+    tokens = summary["kv_tokens"]
+    room = f"room for {tokens:,} tokens" if tokens < MAX_KV_TOKENS else "no limit on tokens"
+    uses_cpu = any(stage["target"] == HOST or stage["experts_in_ram"] for stage in stages)
+    yield (
+        f"\n{plan}Estimates: {room}{pools}; {speed['decode']:,.0f} tokens/s for one "
+        f"stream, {speed['prefill']:,.0f} for a prompt.{' A cpu is taken to be two Zen 3 cores.' * uses_cpu}"
+    )
+
+
+def _kernel_row(kernel: dict[str, Any]) -> list[str]:
+    config = " ".join(f"{name}={value}" for name, value in kernel["config"].items())
+    return [kernel["name"], kernel["tuned"], config]
+
+
+def _row(stage: dict[str, Any]) -> list[str]:
+    (first, end), tuned = stage["layers"], Counter(kernel["tuned"] for kernel in stage["kernels"])
+    sizes = stage["memory_bytes"], stage["weight_bytes"], stage["fixed_bytes"]
+    return [
+        stage["target"],
+        stage["architecture"],
+        f"{first}-{end - 1}",
+        *(format_size(size) if size else "" for size in sizes),
+        f"{stage['kv_tokens']:,}" if stage["kv_tokens"] < MAX_KV_TOKENS else "no limit",
+        f"{stage['estimated_decode_seconds'] * 1000:.1f}",
+        ", ".join(f"{count} {how}" for how, count in sorted(tuned.items(), reverse=True)),
+    ]

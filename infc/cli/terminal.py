@@ -1,10 +1,13 @@
-"""Notices and progress, on standard error."""
+"""What commands print beside their results: notices, progress and a server's log, on standard error."""
 
 import logging
+import os
 import sys
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Full, Queue
 from typing import Any
 
 import click
@@ -13,11 +16,21 @@ from infc.utils.progress import Progress
 
 _PROGRESS_DELAY = 0.5
 """Work that ends sooner than this many seconds shows nothing."""
+_MAX_LOG_LINES = 10_000
+_FLUSH_SECONDS = 2
+
+
+def print_status(text: object = "") -> None:
+    click.echo(text, err=True)
+
+
+def print_note(text: str) -> None:
+    print_status(f"note: {text}")
 
 
 class _NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        click.echo(f"note: {record.getMessage()}", err=True)
+        print_note(record.getMessage())
 
 
 def show_notices() -> None:
@@ -38,7 +51,7 @@ def progress_bars(at_once: bool = False) -> Iterator[Progress]:
         if not sys.stderr.isatty():
             if task not in tasks:
                 tasks[task] = None
-                click.echo(f"{task}...", err=True)
+                print_status(f"{task}...")
             return
         if bars is None:
             from rich import progress
@@ -59,7 +72,7 @@ def progress_bars(at_once: bool = False) -> Iterator[Progress]:
             bars.stop()
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
+def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -67,3 +80,40 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
     for row in rows:
         table.add_row(*row)
     Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+
+
+class _DroppingHandler(logging.Handler):
+    """A bounded queue of lines. logging's own queue handler and listener would wait for a blocked reader."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S%z"))
+        self.waiting: Queue[str | None] = Queue(_MAX_LOG_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.put(self.format(record) + "\n")
+
+    def put(self, line: str | None) -> None:
+        with suppress(Full):
+            self.waiting.put_nowait(line)
+
+    def write_all(self) -> None:
+        for line in iter(self.waiting.get, None):
+            with suppress(OSError):
+                os.write(2, line.encode(errors="replace"))
+
+
+@contextmanager
+def server_log() -> Iterator[None]:
+    """A reader of the log that falls behind loses lines, and never holds up a request."""
+    logger, lines = logging.getLogger("infc"), _DroppingHandler()
+    writer = threading.Thread(target=lines.write_all, name="infc-log", daemon=True)
+    writer.start()
+    before, logger.handlers = logger.handlers, [lines]
+    logging.getLogger("infc.requests").setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers = before
+        lines.put(None)
+        writer.join(_FLUSH_SECONDS)

@@ -90,15 +90,12 @@ class CanarySuite:
             each.model_copy(update={"max_tokens": each.max_tokens or DEFAULT_MAX_TOKENS})
             for each in self.canaries.values()
         )
-        outcomes = []
-        for (line, canary), result in zip(
-            self.canaries.items(), engine.generate_batch(requests), strict=True
-        ):
+        outcomes, results = [], engine.generate_batch(requests)
+        for (line, canary), result in zip(self.canaries.items(), results, strict=True):
             if isinstance(result, RequestError):
                 raise InfcError(f"Line {line} of {self.path} cannot be run. {result}")
             shown = next((each for each in result.choices or () if canary.unmet(each.text)), result)
-            outcomes.append(
-                CanaryResult(line, canary.id, shown.text, shown.finish_reason, canary.unmet(shown.text))
-            )
+            unmet = canary.unmet(shown.text)
+            outcomes.append(CanaryResult(line, canary.id, shown.text, shown.finish_reason, unmet))
             progress("Running the canaries", len(outcomes), len(self.canaries))
         return outcomes

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, pairwise, takewhile
 from pathlib import Path
 from typing import TextIO
 
@@ -68,24 +68,20 @@ def read_chunks(path: Path, tokenizer: Tokenizer, context: int, most: int | None
 
 def _blocks(file: TextIO, path: Path) -> Iterator[str]:
     """All but the file's last line end."""
-    block = file.read(_BLOCK)
-    while block:
+    for block, following in pairwise(chain(iter(lambda: file.read(_BLOCK), ""), [""])):
         if "\0" in block:
             raise not_utf8(path)
-        following = file.read(_BLOCK)
         yield block if following else block.removesuffix("\n")
-        block = following
 
 
 def _tokens(blocks: Iterator[str], tokenizer: Tokenizer) -> Iterator[int]:
     """A token belongs to the block in which it starts."""
-    before, block = "", next(blocks, "")
-    while block:
-        after = next(blocks, "")
+    before = ""
+    for block, after in pairwise(chain(filter(None, blocks), [""])):
         encoded = tokenizer.encode(before + block + after[:_MARGIN], add_special_tokens=False)
         # A tokenizer that trims offsets starts trailing spaces at the very end.
         end = len(before) + len(block) + (not after)
         for token, (start, _) in zip(encoded.ids, encoded.offsets, strict=True):
             if len(before) <= start < end:
                 yield token
-        before, block = block[-_MARGIN:], after
+        before = block[-_MARGIN:]

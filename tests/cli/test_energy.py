@@ -23,7 +23,7 @@ class Cards:
     def count(self, card):
         return self.drawn[(len(self.drawn) - 1) // 100 * 100]
 
-    async def ask(self, pieces, tokens, temperature, outcome):
+    async def send(self, pieces, tokens, temperature, outcome):
         self.sleep(0.245, watts=300)
 
 

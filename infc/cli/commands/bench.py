@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +12,8 @@ import click
 from click.core import ParameterSource
 
 from infc.cli.engine_options import ENGINE_OPTIONS, ENGINE_SECTIONS, open_engine
-from infc.cli.options import ANY_PATH, command_with, pop_options
-from infc.cli.terminal import print_table
+from infc.cli.options import ANY_PATH, command_with, option, pop_options
+from infc.cli.terminal import print_note, print_status, print_table
 from infc.errors import InfcError
 
 if TYPE_CHECKING:
@@ -35,62 +35,63 @@ _COLUMNS = {
 }
 
 
-def _token_range(context: click.Context, option: click.Parameter, text: str) -> tuple[int, int]:
+def _token_range(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, int]:
     found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())
     if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]) <= _MAX_TOKENS:
         raise click.BadParameter(f"give a count from 1 to {_MAX_TOKENS:,}, or a range like 100-500.")
     return int(found[1]), int(found[2] or found[1])
 
 
-@command_with(sections=ENGINE_SECTIONS)
+@command_with(
+    option("-c", "--concurrency", type=click.IntRange(1, 1024), default=8, help="Clients at once."),
+    option(
+        "--requests",
+        type=click.IntRange(1, 1 << 20),
+        help="Requests in all.  [default: two for each client, and at least 4]",
+    ),
+    option(
+        "--prompt-tokens",
+        default="256",
+        callback=_token_range,
+        metavar="N[-M]",
+        help="The length of each prompt, or a range to draw it from.",
+    ),
+    option(
+        "--output-tokens",
+        default="64",
+        callback=_token_range,
+        metavar="N[-M]",
+        help="The length of each answer, or a range to draw it from.",
+    ),
+    option(
+        "--shared-prefix",
+        type=click.IntRange(0),
+        default=0,
+        show_default=False,
+        help="The tokens that all prompts start with.",
+    ),
+    option("--temperature", type=click.FloatRange(0, 100), default=1.0, help="For sampling."),
+    option("--seed", default=0, help="The same seed draws the same lengths."),
+    option("--sweep", is_flag=True, help="Run 1, 2, 4 and so on up to --concurrency, and plot them."),
+    option(
+        "--plot",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="The sweep's picture.  [default: sweep.png]",
+    ),
+    option(
+        "--profile", is_flag=True, help="Time each kernel of a decode and a prefill step, beside its floor."
+    ),
+    option("--model", help="The model to ask a server for.  [default: the first that it lists]"),
+    option("--api-key", envvar="INFC_API_KEY", help="The key to send to a server.  [default: $INFC_API_KEY]"),
+    option(
+        "--json",
+        "as_json",
+        is_flag=True,
+        help="Print one JSON line for each concurrency, or for each kernel.",
+    ),
+    sections=ENGINE_SECTIONS,
+)
 @click.argument("subject", type=ANY_PATH, metavar="ARTIFACT|URL")
-@click.option(
-    "-c", "--concurrency", type=click.IntRange(1, 1024), default=8, show_default=True, help="Clients at once."
-)
-@click.option(
-    "--requests",
-    type=click.IntRange(1, 1 << 20),
-    help="Requests in all.  [default: two for each client, and at least 4]",
-)
-@click.option(
-    "--prompt-tokens",
-    default="256",
-    show_default=True,
-    callback=_token_range,
-    metavar="N[-M]",
-    help="The length of each prompt, or a range to draw it from.",
-)
-@click.option(
-    "--output-tokens",
-    default="64",
-    show_default=True,
-    callback=_token_range,
-    metavar="N[-M]",
-    help="The length of each answer, or a range to draw it from.",
-)
-@click.option(
-    "--shared-prefix", type=click.IntRange(0), default=0, help="The tokens that all prompts start with."
-)
-@click.option(
-    "--temperature", type=click.FloatRange(0, 100), default=1.0, show_default=True, help="For sampling."
-)
-@click.option("--seed", default=0, show_default=True, help="The same seed draws the same lengths.")
-@click.option("--sweep", is_flag=True, help="Run 1, 2, 4 and so on up to --concurrency, and plot them.")
-@click.option(
-    "--plot",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="The sweep's picture.  [default: sweep.png]",
-)
-@click.option(
-    "--profile", is_flag=True, help="Time each kernel of a decode and a prefill step, beside its floor."
-)
-@click.option("--model", help="The model to ask a server for.  [default: the first that it lists]")
-@click.option(
-    "--api-key", envvar="INFC_API_KEY", help="The key to send to a server.  [default: $INFC_API_KEY]"
-)
-@click.option(
-    "--json", "as_json", is_flag=True, help="Print one JSON line for each concurrency, or for each kernel."
-)
 def command(
     subject: str,
     requests: int | None,
@@ -133,14 +134,12 @@ def command(
     if as_json:
         click.echo("\n".join(json.dumps(asdict(figures)) for figures in results))
     else:
-        print_table(
-            list(_COLUMNS), [[_cell(form, figures) for form in _COLUMNS.values()] for figures in results]
-        )
+        print_table(_COLUMNS, map(_row, results))
     if plot:
         from infc.bench.plot import plot_sweep
 
         plot_sweep(results, subject, plot)
-        click.echo(f"Wrote {plot}.", err=True)
+        print_status(f"Wrote {plot}.")
     raise SystemExit(1 if any(figures.failed for figures in results) else 0)
 
 
@@ -168,9 +167,7 @@ def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
         if plot:
             raise InfcError('--plot needs matplotlib. In a clone, run `pip install ".[plot]"`.')
         if sweep:
-            click.echo(
-                'note: the sweep is only printed. `pip install ".[plot]"` in a clone adds its plot.', err=True
-            )
+            print_note('the sweep is only printed. `pip install ".[plot]"` in a clone adds its plot.')
         return None
     plot = plot or (Path("sweep.png") if sweep else None)
     if plot:
@@ -222,20 +219,17 @@ async def _measure(
 
     results = []
     for load in loads:
-        click.echo(f"Running {load.requests} requests, {load.concurrency} at a time...", err=True)
+        print_status(f"Running {load.requests} requests, {load.concurrency} at a time...")
         outcomes, seconds, joules = await run_workload(client, load, seed, with_energy)
         results.append(summarize(outcomes, load.concurrency, seconds, joules))
         if errors := [outcome.error for outcome in outcomes if outcome.error]:
-            click.echo(
-                f"note: {len(errors)} requests failed, and are left out. The first said: {errors[0]}",
-                err=True,
-            )
+            print_note(f"{len(errors)} requests failed, and are left out. The first said: {errors[0]}")
     return results
 
 
-def _cell(form: str, figures: "BenchMetrics") -> str:
-    known = {name: value for name, value in asdict(figures).items() if value is not None}
-    try:
-        return form.format(**known)
-    except KeyError:
-        return "-"
+def _row(figures: "BenchMetrics") -> Iterator[str]:
+    for form in _COLUMNS.values():
+        try:
+            yield form.format(**asdict(figures))
+        except TypeError:  # The figure is None.
+            yield "-"

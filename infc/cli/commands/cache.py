@@ -25,13 +25,8 @@ def info(as_json: bool) -> None:
     kinds = {kind: [entry for entry in entries if entry.kind == kind] for kind in KINDS}
     if as_json:
         listed = {kind: {"entries": len(own), "bytes": total_bytes(own)} for kind, own in kinds.items()}
-        summary = {
-            "folder": str(store.folder),
-            "bytes": total_bytes(entries),
-            "limit": size_limit(),
-            **listed,
-        }
-        click.echo(json.dumps(summary, indent=2))
+        summary = {"folder": str(store.folder), "bytes": total_bytes(entries), "limit": size_limit()}
+        click.echo(json.dumps(summary | listed, indent=2))
         return
     click.echo(f"{store.folder}: {format_size(total_bytes(entries))} of {format_size(size_limit())}\n")
     rows = [[kind, str(len(own)), format_size(total_bytes(own))] for kind, own in kinds.items()]

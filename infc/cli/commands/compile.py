@@ -8,54 +8,56 @@ import click
 from click.core import ParameterSource
 
 from infc.cli.build_options import BUILD_OPTIONS
-from infc.cli.options import ANY_PATH, CACHE_OPTION, command_with, json_object
-from infc.cli.terminal import progress_bars
+from infc.cli.options import ANY_PATH, CACHE_OPTION, command_with, json_object, option
+from infc.cli.terminal import print_status, progress_bars
 
 
-def _counts(context: click.Context, option: click.Parameter, text: str | None) -> list[int] | None:
+def _counts(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int] | None:
     try:
         return None if text is None else [int(count) for count in text.split(",")]
     except ValueError:
         raise click.BadParameter("give one layer count for each target, like 12,18.") from None
 
 
-@command_with(sections={"Build options": (*BUILD_OPTIONS, CACHE_OPTION)})
+@command_with(
+    option(
+        "-o", "--output", type=ANY_PATH, metavar="DIR", help="The artifact's folder.  [default: NAME.infc]"
+    ),
+    option(
+        "--split",
+        callback=_counts,
+        metavar="N,N",
+        help="How many layers each target gets.  [default: planned]",
+    ),
+    option(
+        "--optimize",
+        default="speed",
+        metavar="speed|context",
+        help="Split the layers for the most speed, or for the most tokens of KV cache.",
+    ),
+    option("--rope-scaling", callback=json_object, metavar="JSON", help="Replaces the model's rope scaling."),
+    option(
+        "--weights",
+        default="copy",
+        metavar="copy|link|random",
+        help="copy packs the weights into the artifact. link leaves them in the checkpoint until the first load. "
+        "random needs only config.json.",
+    ),
+    option(
+        "--deterministic/--no-deterministic",
+        help="Give the same tokens on cards whatever the batch or cache. It costs speed.",
+    ),
+    option("--candidates", type=int, default=2, help="Configurations to compile for each kernel."),
+    option("--print-key", is_flag=True, help="Print the hash of all that goes into the build, and stop."),
+    option(
+        "--dump",
+        type=ANY_PATH,
+        metavar="DIR",
+        help="Write the IR after each pass, and every kernel's source.",
+    ),
+    sections={"Build options": (*BUILD_OPTIONS, CACHE_OPTION)},
+)
 @click.argument("model", type=ANY_PATH)
-@click.option(
-    "-o", "--output", type=ANY_PATH, metavar="DIR", help="The artifact's folder.  [default: NAME.infc]"
-)
-@click.option(
-    "--split", callback=_counts, metavar="N,N", help="How many layers each target gets.  [default: planned]"
-)
-@click.option(
-    "--optimize",
-    default="speed",
-    show_default=True,
-    metavar="speed|context",
-    help="Split the layers for the most speed, or for the most tokens of KV cache.",
-)
-@click.option(
-    "--rope-scaling", callback=json_object, metavar="JSON", help="Replaces the model's rope scaling."
-)
-@click.option(
-    "--weights",
-    default="copy",
-    show_default=True,
-    metavar="copy|link|random",
-    help="copy packs the weights into the artifact. link leaves them in the checkpoint until the first load. "
-    "random needs only config.json.",
-)
-@click.option(
-    "--deterministic/--no-deterministic",
-    help="Give the same tokens on cards whatever the batch or cache. It costs speed.",
-)
-@click.option(
-    "--candidates", type=int, default=2, show_default=True, help="Configurations to compile for each kernel."
-)
-@click.option("--print-key", is_flag=True, help="Print the hash of all that goes into the build, and stop.")
-@click.option(
-    "--dump", type=ANY_PATH, metavar="DIR", help="Write the IR after each pass, and every kernel's source."
-)
 def command(model: str, output: str | None, print_key: bool, dump: str | None, **options: Any) -> None:
     """Compile MODEL, a hub name, a checkpoint folder, or a GGUF or ONNX file. No GPU is needed.
 
@@ -76,5 +78,5 @@ def command(model: str, output: str | None, print_key: bool, dump: str | None, *
         return
     size = sum(path.stat().st_size for path in Path(artifact).rglob("*") if path.is_file())
     how = "Took {} from the cache" if build.was_cached else "Compiled {}"
-    click.echo(f"{how.format(format_size(size))} in {time.monotonic() - began:.1f} s.", err=True)
+    print_status(f"{how.format(format_size(size))} in {time.monotonic() - began:.1f} s.")
     click.echo(artifact)

@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,30 +21,20 @@ from infc.cli.options import (
     command_with,
     device_option,
     engine_device,
+    option,
     pop_options,
 )
-from infc.cli.terminal import progress_bars
+from infc.cli.terminal import print_status, progress_bars
 
 
-@dataclass(frozen=True)
-class _Threshold:
-    flag: str
-    figure: str
-    """Its key in the report."""
-    needs: str
-    help: str
+class _Threshold(click.Option):
+    """An option that bounds the report's `figure`, which is measured only with the option `needs`."""
 
-    @property
-    def name(self) -> str:
-        return self.flag[2:].replace("-", "_")
-
-    @property
-    def is_floor(self) -> bool:
-        return self.flag.startswith("--min")
-
-    def option(self) -> click.Option:
-        limits = click.FloatRange(0, 1 if self.is_floor else None)
-        return click.Option([self.flag], type=limits, metavar="X", help=self.help)
+    def __init__(self, flag: str, figure: str, needs: str, help: str) -> None:
+        self.flag, self.figure, self.needs, self.is_floor = flag, figure, needs, flag.startswith("--min")
+        super().__init__(
+            [flag], type=click.FloatRange(0, 1 if self.is_floor else None), metavar="X", help=help
+        )
 
 
 _THRESHOLDS = (
@@ -68,28 +58,28 @@ _FILE = ExistingPath(dir_okay=False, path_type=Path)
 
 
 @command_with(
+    option("--text", type=_FILE, help="UTF-8 text to measure perplexity on."),
+    option(
+        "--reference",
+        type=ANY_PATH,
+        metavar="ARTIFACT",
+        help="Compare predictions with this artifact's, or this model's.",
+    ),
+    option("--canaries", type=_FILE, metavar="FILE.jsonl", help="Requests with expected answers."),
+    option("--context", type=int, help="Tokens in a chunk, whose second half is scored.  [default: 512]"),
+    option("--chunks", type=int, help="Stop after this many chunks.  [default: the whole text]"),
+    option("--json", "as_json", is_flag=True, help="Print JSON."),
+    option(
+        "--reference-device",
+        type=click.Choice(["auto", "cpu"]),
+        help="Where the reference runs. Give cpu if the cards cannot hold both.",
+    ),
     device_option("cpu leaves the cards unused. simulated runs their kernels' PTX on the CPU."),
     THREADS_OPTION,
     WEIGHTS_OPTION,
-    sections={"Thresholds": [each.option() for each in _THRESHOLDS], **BUILD_SECTION},
+    sections={"Thresholds": _THRESHOLDS, **BUILD_SECTION},
 )
 @click.argument("artifact", type=ANY_PATH)
-@click.option("--text", type=_FILE, help="UTF-8 text to measure perplexity on.")
-@click.option(
-    "--reference",
-    type=ANY_PATH,
-    metavar="ARTIFACT",
-    help="Compare predictions with this artifact's, or this model's.",
-)
-@click.option("--canaries", type=_FILE, metavar="FILE.jsonl", help="Requests with expected answers.")
-@click.option("--context", type=int, help="Tokens in a chunk, whose second half is scored.  [default: 512]")
-@click.option("--chunks", type=int, help="Stop after this many chunks.  [default: the whole text]")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option(
-    "--reference-device",
-    type=click.Choice(["auto", "cpu"]),
-    help="Where the reference runs. Give cpu if the cards cannot hold both.",
-)
 def command(as_json: bool, **options: Any) -> None:
     """Measure an artifact's quality. Exits 1 if it misses a threshold or fails a canary.
 
@@ -113,22 +103,16 @@ def command(as_json: bool, **options: Any) -> None:
     else:
         click.echo("\n".join(_lines(report)))
     for failure in failures:
-        click.echo(f"failed: {failure}", err=True)
+        print_status(f"failed: {failure}")
     sys.exit(1 if failures else 0)
 
 
-def _measure(
-    artifact: str,
-    reference: str | None,
-    text: Path | None,
-    canaries: Path | None,
-    device: str,
-    **options: Any,
-) -> dict[str, Any]:
+def _measure(artifact: str, reference: str | None, device: str, **options: Any) -> dict[str, Any]:
     from infc.evaluation.canaries import CanarySuite
     from infc.evaluation.scoring import evaluate, open_artifacts
 
-    suite, building = canaries and CanarySuite.read(canaries), pop_options(options, BUILD_OPTIONS)
+    suite = options["canaries"] and CanarySuite.read(options["canaries"])
+    building = pop_options(options, BUILD_OPTIONS)
     reference_device = options["reference_device"] or ("auto" if device == "auto" else "cpu")
     report: dict[str, Any] = {}
     outcomes = []
@@ -145,17 +129,19 @@ def _measure(
             )
             with engine, progress_bars() as progress:
                 outcomes = suite.run(engine, progress)
-        if text:
+        if options["text"]:
             with progress_bars() as progress:
                 figures = evaluate(
                     paths[0],
-                    text,
                     reference=paths[1] if reference else None,
                     device=engine_device(device),
                     reference_device=reference_device,
                     driver=simulated_driver(paths[0]) if device == "simulated" else None,
                     progress=progress,
-                    **{name: options[name] for name in ("context", "chunks", "threads", "weights_from")},
+                    **{
+                        name: options[name]
+                        for name in ("text", "context", "chunks", "threads", "weights_from")
+                    },
                 )
             report |= {name: value for name, value in asdict(figures).items() if value is not None}
     if outcomes:

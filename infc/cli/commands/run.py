@@ -7,44 +7,41 @@ from typing import Any, BinaryIO
 import click
 
 from infc.cli.engine_options import ENGINE_OPTIONS, ENGINE_SECTIONS, open_engine
-from infc.cli.options import ANY_PATH, command_with, pop_options
+from infc.cli.options import ANY_PATH, command_with, option, pop_options
+from infc.cli.terminal import print_note
 
 
-@command_with(sections=ENGINE_SECTIONS)
+@command_with(
+    option("-p", "--prompt", help="The prompt.  [default: standard input, or a chat on a terminal]"),
+    option(
+        "--batch",
+        type=click.File("rb"),
+        metavar="FILE.jsonl",
+        help="One request on each line; - is standard input.",
+    ),
+    option("--adapter", "model", metavar="NAME", help="One of the artifact's adapters.  [default: the base]"),
+    option("--raw", is_flag=True, help="Continue the text, with no chat template."),
+    option("--system", help="A system message."),
+    option("-n", "--max-tokens", type=int, help="The longest answer.  [default: until the context is full]"),
+    option("--temperature", type=float, help="How freely to sample.  [default: 0, which is greedy]"),
+    option("--top-k", type=int, help="Sample among this many likeliest tokens."),
+    option(
+        "--top-p", type=float, help="Sample among the likeliest tokens that together have this probability."
+    ),
+    option("--min-p", type=float, help="Sample among tokens at least this fraction as likely as the best."),
+    option("--repetition-penalty", type=float, help="Above 1, avoid the tokens of the prompt and answer."),
+    option("--presence-penalty", type=float, help="Lower the logit of each token that the answer has."),
+    option(
+        "--frequency-penalty", type=float, help="Lower a token's logit for each time that the answer has it."
+    ),
+    option("--seed", type=int, help="The same seed samples the same answer.  [default: random]"),
+    option("--stop", multiple=True, help="End the answer before this text. May be repeated."),
+    option("--ignore-eos", is_flag=True, default=None, help="Go on past the end of the turn."),
+    option("--logprobs", type=int, metavar="N", help="Report logprobs, with N alternatives. Implies --json."),
+    option("--json", "as_json", is_flag=True, help="Print one JSON line, with token ids and usage."),
+    sections=ENGINE_SECTIONS,
+)
 @click.argument("artifact", type=ANY_PATH)
-@click.option("-p", "--prompt", help="The prompt.  [default: standard input, or a chat on a terminal]")
-@click.option(
-    "--batch",
-    type=click.File("rb"),
-    metavar="FILE.jsonl",
-    help="One request on each line; - is standard input.",
-)
-@click.option(
-    "--adapter", "model", metavar="NAME", help="One of the artifact's adapters.  [default: the base]"
-)
-@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
-@click.option("--system", help="A system message.")
-@click.option(
-    "-n", "--max-tokens", type=int, help="The longest answer.  [default: until the context is full]"
-)
-@click.option("--temperature", type=float, help="How freely to sample.  [default: 0, which is greedy]")
-@click.option("--top-k", type=int, help="Sample among this many likeliest tokens.")
-@click.option(
-    "--top-p", type=float, help="Sample among the likeliest tokens that together have this probability."
-)
-@click.option("--min-p", type=float, help="Sample among tokens at least this fraction as likely as the best.")
-@click.option("--repetition-penalty", type=float, help="Above 1, avoid the tokens of the prompt and answer.")
-@click.option("--presence-penalty", type=float, help="Lower the logit of each token that the answer has.")
-@click.option(
-    "--frequency-penalty", type=float, help="Lower a token's logit for each time that the answer has it."
-)
-@click.option("--seed", type=int, help="The same seed samples the same answer.  [default: random]")
-@click.option("--stop", multiple=True, help="End the answer before this text. May be repeated.")
-@click.option("--ignore-eos", is_flag=True, default=None, help="Go on past the end of the turn.")
-@click.option(
-    "--logprobs", type=int, metavar="N", help="Report logprobs, with N alternatives. Implies --json."
-)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON line, with token ids and usage.")
 def command(
     artifact: str,
     prompt: str | None,
@@ -71,11 +68,9 @@ def command(
     }
     Request.parse({"prompt": "", **fields})
     if not batch and "temperature" not in fields and fields.keys() & {"top_k", "top_p", "min_p"}:
-        click.echo(
-            "note: --top-k, --top-p and --min-p need a --temperature, as the default is greedy.", err=True
-        )
-    for option, text in ("-p", prompt), ("--system", system):
-        answers.decode(os.fsencode(text or ""), f"The text of {option}")
+        print_note("--top-k, --top-p and --min-p need a --temperature, as the default is greedy.")
+    for flag, text in ("-p", prompt), ("--system", system):
+        answers.decode(os.fsencode(text or ""), f"The text of {flag}")
     if prompt is None and not batch and sys.stdin is None:
         raise click.UsageError("Standard input is closed, so give the prompt with -p.")
     if prompt is None and not batch and not sys.stdin.isatty():
@@ -85,7 +80,7 @@ def command(
         engine.processor.adapter(options["model"])
         if engine.model.adapters and not batch and "model" not in fields:
             names = ", ".join(engine.model.adapters)
-            click.echo(f"note: the base answers. --adapter chooses one of {names}.", err=True)
+            print_note(f"the base answers. --adapter chooses one of {names}.")
         history = [] if system is None else [{"role": "system", "content": system}]
         raw = raw or not (engine.has_chat_template or history)
         as_json = as_json or "logprobs" in fields

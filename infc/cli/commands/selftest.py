@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from infc.cli.options import ANY_PATH, ExistingPath, command_with, device_option
+from infc.cli.options import ANY_PATH, ExistingPath, command_with, device_option, option
 from infc.errors import InfcError
 from infc.selftest.tasks import PHASES
 
@@ -17,39 +17,40 @@ if TYPE_CHECKING:
 
 _SECONDS = click.FloatRange(0, 1e9, min_open=True)
 RUN_OPTIONS = (
-    click.Option(
-        ["--only"],
+    option(
+        "--only",
         multiple=True,
         metavar="PATTERN",
         help="Run the cases with this in their names. May be repeated.",
     ),
-    click.Option(
-        ["--skip"],
+    option(
+        "--skip",
         multiple=True,
         metavar="PATTERN",
         help="Leave out the cases with this in their names. May be repeated.",
     ),
-    click.Option(["--list", "only_list"], is_flag=True, help="Print the chosen cases, and run none."),
-    click.Option(
-        ["-o", "--output"],
+    option("--list", "only_list", is_flag=True, help="Print the chosen cases, and run none."),
+    option(
+        "-o",
+        "--output",
         type=click.Path(file_okay=False, path_type=Path),
         help="A folder for the results and the report. Cases that it has are not run again.",
     ),
-    click.Option(
-        ["--resume"],
+    option(
+        "--resume",
         type=ExistingPath(path_type=Path),
         help="Also take the results of this folder or results.jsonl, as from another machine.",
     ),
-    click.Option(["--again"], is_flag=True, help="Run cases that have a result too."),
-    click.Option(["--budget"], type=_SECONDS, metavar="SECONDS", help="Stop after this long."),
-    click.Option(
-        ["--case-seconds"],
+    option("--again", is_flag=True, help="Run cases that have a result too."),
+    option("--budget", type=_SECONDS, metavar="SECONDS", help="Stop after this long."),
+    option(
+        "--case-seconds",
         type=_SECONDS,
         metavar="SECONDS",
         help="Each case's time limit, in place of its own.",
     ),
-    click.Option(
-        ["--jobs"],
+    option(
+        "--jobs",
         type=click.IntRange(0, 256),
         help="Cases at once, where none is timed. 0 stays in this process.  [default: one for each core]",
     ),
@@ -58,35 +59,25 @@ RUN_OPTIONS = (
 
 
 @command_with(
+    option("--target", help="The cards to simulate.  [default: rtx3090,rtx5090, or a kit's first]"),
+    option("--quick", is_flag=True, help="Check one small model only, in this process."),
+    option(
+        "--phase",
+        "phases",
+        multiple=True,
+        type=click.Choice(PHASES),
+        help="The kind of cases to run. May be repeated.  [default: correctness, and in a kit all]",
+    ),
+    option(
+        "--kit",
+        type=click.Path(path_type=Path),
+        help="An unpacked card kit, whose artifacts are compiled already.",
+    ),
     device_option("auto is the cards here, else the CPU. simulated runs the cards' PTX on the CPU."),
     *RUN_OPTIONS,
 )
 @click.argument("artifact", type=ANY_PATH, required=False)
-@click.option("--target", help="The cards to simulate.  [default: rtx3090,rtx5090, or a kit's first]")
-@click.option("--quick", is_flag=True, help="Check one small model only, in this process.")
-@click.option(
-    "--phase",
-    "phases",
-    multiple=True,
-    type=click.Choice(PHASES),
-    help="The kind of cases to run. May be repeated.  [default: correctness, and in a kit all]",
-)
-@click.option(
-    "--kit",
-    type=click.Path(path_type=Path),
-    help="An unpacked card kit, whose artifacts are compiled already.",
-)
-def command(
-    artifact: str | None,
-    device: str,
-    target: str | None,
-    quick: bool,
-    phases: tuple[str, ...],
-    kit: Path | None,
-    only: tuple[str, ...],
-    skip: tuple[str, ...],
-    **running: Any,
-) -> None:
+def command(artifact: str | None, device: str, kit: Path | None, **options: Any) -> None:
     """Check every kernel, and small models end to end, against the NumPy evaluator. Exits 1 on a wrong result.
 
     With ARTIFACT, check that artifact's kernels instead. Nothing is downloaded.
@@ -100,19 +91,11 @@ def command(
         if device == "simulated":
             raise InfcError("This artifact has no GPU kernels to simulate. Leave out --device.")
         device = "cpu"
-    if kit and quick:
+    if kit and options["quick"]:
         raise InfcError("A kit has no --quick. Choose its cases with --only, or give it a --budget.")
-    choice = SelftestOptions(
-        device=device,
-        target=target,
-        artifact=opened,
-        kit=CardKit.open(kit) if kit else None,
-        quick=quick,
-        phases=phases,
-        only=only,
-        skip=skip,
-    )
-    run_plan(SelftestPlan(choice), **running)
+    choices = {name: options.pop(name) for name in ("target", "quick", "phases", "only", "skip")}
+    chosen = SelftestOptions(device, artifact=opened, kit=CardKit.open(kit) if kit else None, **choices)
+    run_plan(SelftestPlan(chosen), **options)
 
 
 def run_plan(

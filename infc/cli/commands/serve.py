@@ -11,85 +11,79 @@ from typing import Any
 import click
 
 from infc.cli.engine_options import ENGINE_OPTIONS, ENGINE_SECTIONS, open_engine
-from infc.cli.options import ANY_PATH, command_with, pop_options
+from infc.cli.options import ANY_PATH, command_with, option, pop_options
 from infc.cli.server_config import mentions_keys, read_keys, use_config
-from infc.cli.server_log import server_log
+from infc.cli.terminal import print_note, print_status, server_log
 from infc.errors import InfcError, StuckError
 
 
-@command_with(sections=ENGINE_SECTIONS)
+@command_with(
+    option(
+        "--config",
+        type=ANY_PATH,
+        metavar="FILE",
+        is_eager=True,
+        callback=use_config,
+        help="A TOML file with any of these options, the artifact and named keys. The command line overrides it.",
+    ),
+    option("--host", default="127.0.0.1", help="The address to listen on."),
+    option("--port", type=click.IntRange(0, 65535), default=8000, help="The port, or 0 for any free one."),
+    option(
+        "--api-key",
+        metavar="KEY",
+        multiple=True,
+        help="A key that clients must send. May be repeated, and $INFC_API_KEY adds more.",
+    ),
+    option(
+        "--api-key-file",
+        type=ANY_PATH,
+        metavar="FILE",
+        multiple=True,
+        help="A file with one key on each line, and # comments. May be repeated. SIGHUP reads it again.",
+    ),
+    option("--alias", metavar="NAME", help="The model's name in responses.  [default: the artifact's]"),
+    option(
+        "--cors-origin",
+        metavar="URL",
+        multiple=True,
+        help="A site whose pages may call the server, or *. May be repeated.",
+    ),
+    option(
+        "--allowed-host",
+        metavar="NAME",
+        multiple=True,
+        help="A name by which a server with no keys is reached, like llm.example.com or *.example.com. "
+        "May be repeated.",
+    ),
+    option("--check", is_flag=True, help="Read the options and the keys, and exit."),
+    option(
+        "--reasoning-budget",
+        type=click.IntRange(0),
+        metavar="TOKENS",
+        help="The most reasoning for a request that gives no budget. 0 switches it off.  [default: no limit]",
+    ),
+    option(
+        "--max-queue",
+        type=int,
+        default=1024,
+        help="Requests that may wait beyond --max-batch. Others get a 429.",
+    ),
+    option(
+        "--drain-seconds",
+        type=click.FloatRange(0),
+        default=30,
+        help="How long open requests may go on after SIGTERM.",
+    ),
+    option(
+        "--step-timeout",
+        type=click.FloatRange(0, min_open=True),
+        default=120,
+        metavar="SECONDS",
+        help="A step that takes longer ends the server, or restarts one of several workers.",
+    ),
+    sections=ENGINE_SECTIONS,
+)
 @click.argument("artifact", type=ANY_PATH)
-@click.option(
-    "--config",
-    type=ANY_PATH,
-    metavar="FILE",
-    is_eager=True,
-    callback=use_config,
-    help="A TOML file with any of these options, the artifact and named keys. The command line overrides it.",
-)
-@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8000,
-    show_default=True,
-    help="The port, or 0 for any free one.",
-)
-@click.option(
-    "--api-key",
-    metavar="KEY",
-    multiple=True,
-    help="A key that clients must send. May be repeated, and $INFC_API_KEY adds more.",
-)
-@click.option(
-    "--api-key-file",
-    type=ANY_PATH,
-    metavar="FILE",
-    multiple=True,
-    help="A file with one key on each line, and # comments. May be repeated. SIGHUP reads it again.",
-)
-@click.option("--alias", metavar="NAME", help="The model's name in responses.  [default: the artifact's]")
-@click.option(
-    "--cors-origin",
-    metavar="URL",
-    multiple=True,
-    help="A site whose pages may call the server, or *. May be repeated.",
-)
-@click.option(
-    "--allowed-host",
-    metavar="NAME",
-    multiple=True,
-    help="A name by which a server with no keys is reached, like llm.example.com or *.example.com. May be repeated.",
-)
-@click.option("--check", is_flag=True, help="Read the options and the keys, and exit.")
-@click.option(
-    "--reasoning-budget",
-    type=click.IntRange(0),
-    metavar="TOKENS",
-    help="The most reasoning for a request that gives no budget. 0 switches it off.  [default: no limit]",
-)
-@click.option(
-    "--max-queue",
-    type=int,
-    default=1024,
-    show_default=True,
-    help="Requests that may wait beyond --max-batch. Others get a 429.",
-)
-@click.option(
-    "--drain-seconds",
-    type=click.FloatRange(0),
-    default=30,
-    show_default=True,
-    help="How long open requests may go on after SIGTERM.",
-)
-@click.option(
-    "--step-timeout",
-    type=click.FloatRange(0, min_open=True),
-    default=120,
-    show_default=True,
-    metavar="SECONDS",
-    help="A step that takes longer ends the server, or restarts one of several workers.",
-)
 def command(
     artifact: str,
     config: str | None,
@@ -120,7 +114,7 @@ def command(
     keyring.read = partial(read_keys, api_key, api_key_file, config)
     keyring.reload()
     if check:
-        click.echo(f"The options can be read, and there are {len(keyring)} keys.", err=True)
+        print_status(f"The options can be read, and there are {len(keyring)} keys.")
         return
     if not keyring.is_required and (api_key_file or mentions_keys(config)):
         raise InfcError(
@@ -133,7 +127,7 @@ def command(
         address, port = listener.getsockname()[:2]
         url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         if not (is_loopback(listener) or keyring.is_required):
-            click.echo("note: the server has no API keys, so anyone who can reach it can use it.", err=True)
+            print_note("the server has no API keys, so anyone who can reach it can use it.")
         # The engine's thread must not wait the usual 5 ms for the GIL while the event loop is busy.
         sys.setswitchinterval(0.0005)
         engine_options |= {"max_queue": max_queue, "step_timeout": settings.step_timeout}
@@ -142,11 +136,11 @@ def command(
 
             def ready() -> None:
                 name = settings.alias or engine.model.name
-                click.echo(f"Serving {name}, with a context of {engine.max_context:,} tokens.", err=True)
+                print_status(f"Serving {name}, with a context of {engine.max_context:,} tokens.")
                 if engine.model.adapters:
-                    click.echo(f"Adapters: {', '.join(engine.model.adapters)}.", err=True)
+                    print_status(f"Adapters: {', '.join(engine.model.adapters)}.")
                 for worker in workers:
-                    click.echo(worker, err=True)
+                    print_status(worker)
                 click.echo(url)
                 _tell_systemd("READY=1")
 
@@ -154,7 +148,7 @@ def command(
                 with server_log():
                     asyncio.run(serve(engine, listener, ready, settings))
             except StuckError as error:
-                click.echo(f"error: {error}", err=True)
+                print_status(f"error: {error}")
                 os._exit(2)
 
 

@@ -5,6 +5,7 @@ import json
 import click
 
 from infc.cli.terminal import print_table
+from infc.errors import InfcError
 
 
 @click.command()
@@ -33,7 +34,6 @@ def command(name: str | None) -> None:
 
 
 def _describe(name: str) -> None:
-    from infc.errors import InfcError
     from infc.runtime.devices.registry import local_targets
     from infc.targets.catalog import find_target
 
@@ -45,12 +45,6 @@ def _describe(name: str) -> None:
     for card in dict.fromkeys(found):
         # A JSON string, number or list of strings is TOML too.
         fields = card.model_dump(exclude={"name", "aliases"})
-        files.append(
-            "\n".join(
-                [
-                    f"# {card.name}.toml",
-                    *(f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items()),
-                ]
-            )
-        )
+        lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items())
+        files.append("\n".join([f"# {card.name}.toml", *lines]))
     click.echo("\n\n".join(files))

@@ -2,17 +2,14 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING
 
 import click
 
+from infc.cli.build_options import is_model
 from infc.cli.options import ANY_PATH
 from infc.errors import InfcError
 from infc.utils.paths import user_path
 from infc.utils.text import decode_text
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 
 @click.command()
@@ -23,7 +20,20 @@ def command(model: str, no_special: bool) -> None:
 
     MODEL is a model as for `infc compile`, a GGUF file with only a vocabulary, or an artifact.
     """
-    tokenizer = _open(model)
+    from tokenizers import Tokenizer
+
+    from infc.artifact.layout import TOKENIZER
+    from infc.artifact.reader import Artifact
+
+    if is_model(model):
+        from infc.compiler.frontend.registry import open_tokenizer
+
+        tokenizer = open_tokenizer(model)
+    else:
+        source = Artifact(user_path(model), to_run=False).text(TOKENIZER)
+        tokenizer = Tokenizer.from_str(source) if source else None
+    if tokenizer is None:
+        raise InfcError(f"{model} has no tokenizer. Give a model, or an artifact of one, that has.")
     for number, line in enumerate(sys.stdin.buffer, 1):
         if not line.strip():
             continue
@@ -35,22 +45,3 @@ def command(model: str, no_special: bool) -> None:
                 f'Line {number} is not a JSON string of valid Unicode. Send lines like "Hello\\n", with the quotes.'
             ) from None
         click.echo(json.dumps(tokenizer.encode(text, add_special_tokens=not no_special).ids))
-
-
-def _open(model: str) -> "Tokenizer":
-    from tokenizers import Tokenizer
-
-    from infc.artifact.layout import TOKENIZER
-    from infc.artifact.reader import Artifact
-    from infc.cli.build_options import is_model
-
-    if is_model(model):
-        from infc.compiler.frontend.registry import open_tokenizer
-
-        found = open_tokenizer(model)
-    else:
-        source = Artifact(user_path(model), to_run=False).text(TOKENIZER)
-        found = Tokenizer.from_str(source) if source else None
-    if found is None:
-        raise InfcError(f"{model} has no tokenizer. Give a model, or an artifact of one, that has.")
-    return found

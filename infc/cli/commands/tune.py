@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from infc.cli.options import ANY_PATH, CACHE_OPTION, command_with, device_option
-from infc.cli.terminal import progress_bars
+from infc.cli.options import ANY_PATH, CACHE_OPTION, command_with, device_option, option
+from infc.cli.terminal import print_status, progress_bars
+from infc.errors import InfcError
 from infc.selftest.fixtures.hardware import find_cards
 from infc.utils.paths import resolved
 
@@ -18,30 +19,28 @@ if TYPE_CHECKING:
 
 
 @command_with(
+    option(
+        "-o",
+        "--output",
+        type=click.Path(dir_okay=False, path_type=Path),
+        default="tuning.jsonl",
+        help="The file to add records to. Jobs that it has are skipped.",
+    ),
+    option(
+        "--candidates",
+        type=click.IntRange(1, 256),
+        default=8,
+        help="Configurations to time for each job, and as many again around the winner.",
+    ),
+    option(
+        "--only", multiple=True, metavar="PATTERN", help="Jobs with this in their names. May be repeated."
+    ),
+    option("--again", is_flag=True, help="Measure jobs that have a record too."),
+    option("--threads", type=click.IntRange(1, 1024), help="CPU threads.  [default: one for each core]"),
     device_option("auto is the devices that the artifact would run on. simulated is a rehearsal."),
     CACHE_OPTION,
 )
 @click.argument("artifact", type=ANY_PATH)
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    default="tuning.jsonl",
-    show_default=True,
-    help="The file to add records to. Jobs that it has are skipped.",
-)
-@click.option(
-    "--candidates",
-    type=click.IntRange(1, 256),
-    default=8,
-    show_default=True,
-    help="Configurations to time for each job, and as many again around the winner.",
-)
-@click.option(
-    "--only", multiple=True, metavar="PATTERN", help="Jobs with this in their names. May be repeated."
-)
-@click.option("--again", is_flag=True, help="Measure jobs that have a record too.")
-@click.option("--threads", type=click.IntRange(1, 1024), help="CPU threads.  [default: one for each core]")
 def command(
     artifact: str,
     output: Path,
@@ -55,7 +54,6 @@ def command(
     from infc.build_cache.store import BuildCache
     from infc.compiler.backends.base import BuildContext, TuningOptions
     from infc.compiler.tuning.search import open_harnesses, tune
-    from infc.errors import InfcError
     from infc.host.processor import worker_threads
     from infc.runtime.loading.migration import open_artifact
     from infc.targets.catalog import targets_of
@@ -85,26 +83,21 @@ def command(
                     f"and {max(ratios):.2f} at worst.\n"
                 )
     if wrong:
-        click.echo(
-            f"{wrong} configurations gave wrong numbers. They are recorded, and will not be used.", err=True
-        )
+        print_status(f"{wrong} configurations gave wrong numbers. They are recorded, and will not be used.")
     if open_jobs:
-        click.echo(
+        print_status(
             f"No configuration of {open_jobs} jobs gave right numbers. The cause may be another job of the same "
-            "kernel, so run the command again, and then `infc selftest`.",
-            err=True,
+            "kernel, so run the command again, and then `infc selftest`."
         )
     if not simulated:
-        click.echo(f"To use the records, compile with --tuning {output}.", err=True)
+        print_status(f"To use the records, compile with --tuning {output}.")
     raise SystemExit(1 if wrong or open_jobs else 0)
 
 
 def _print(result: "TuningResult") -> "TuningRecord":
     record = result.record
-    cells, notes = (
-        "",
-        [f"{len(record.wrong)} WRONG"] * bool(record.wrong) + ["(from the file)"] * (not result.is_new),
-    )
+    cells = ""
+    notes = [f"{len(record.wrong)} WRONG"] * bool(record.wrong) + ["(from the file)"] * (not result.is_new)
     if not record.timings:
         notes.append("NONE RIGHT")
     else:
