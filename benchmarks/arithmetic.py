@@ -17,8 +17,7 @@ from infc.artifact.layout import MODEL_IR
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step
 from infc.evaluation.metrics import measure
-from infc.evaluation.predictions import predictions
-from infc.evaluation.scoring import chunks_for
+from infc.evaluation.scoring import chunks_for, predictions
 from infc.formats.arithmetic import SCALE_BLOCK, Arithmetic
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.formats.packing import PackedMatrix, dequantize, unpack

@@ -23,9 +23,9 @@ from infc.ir.ops.sampling import sample
 from infc.runtime.executor.local import LocalExecutor
 from infc.runtime.loading.loader import load_executor
 from infc.selftest.fixtures.model_cases import ModelCase
+from infc.simulator.contexts import SimulatedStream
 from infc.simulator.counters import Counters, KernelCounts
 from infc.simulator.driver import SimulatedDriver
-from infc.simulator.queues import SimulatedStream
 
 LAYERS, CONTEXT, DRAWS = 32, 1000, 16
 STEPS = {

@@ -12,9 +12,8 @@ from harness.models import LARGE, compile_uncached, work_folder
 from harness.prose import write_prose
 from harness.tables import print_heading, print_row
 from infc.artifact.reader import Artifact
-from infc.evaluation.metrics import measure
-from infc.evaluation.predictions import predictions, scored_tokens
-from infc.evaluation.scoring import chunks_for
+from infc.evaluation.metrics import measure, scored_tokens
+from infc.evaluation.scoring import chunks_for, predictions
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS
 from infc.formats.weights import QUANT_TARGETS
 from infc.host.processor import usable_cores

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import wraps
-from graphlib import TopologicalSorter
-from heapq import heappop, heappush
 
 import numpy as np
 
-from infc.ir.graph import HIDDEN, Function, Module, Op, Value
+from infc.ir.graph import HIDDEN, Function, Module, Op, Value, producers
 from infc.ir.ops.base import Trait, has_trait, make_op
 
 
@@ -105,18 +103,12 @@ def clone(ops: Iterable[Op], keep: Mapping[Value, Value]) -> tuple[list[Op], dic
 
 def topological_sort(ops: Sequence[Op]) -> tuple[Op, ...]:
     """Move as little as needed for every op to follow its operands."""
-    index = {value: number for number, op in enumerate(ops) for value in op.results}
-    sorter = TopologicalSorter(
-        {number: [index[value] for value in op.operands if value in index] for number, op in enumerate(ops)}
-    )
-    sorter.prepare()
-    ready: list[int] = []
-    ordered = []
-    while sorter.is_active():
-        for number in sorter.get_ready():
-            heappush(ready, number)
-        ordered.append(ops[number := heappop(ready)])
-        sorter.done(number)
+    waiting, undefined, ordered = list(ops), set(producers(ops)), []
+    while waiting:
+        op = next(op for op in waiting if undefined.isdisjoint(op.operands))
+        waiting.remove(op)
+        undefined.difference_update(op.results)
+        ordered.append(op)
     return tuple(ordered)
 
 

@@ -21,6 +21,8 @@ class Workload:
     output_tokens: TokenRange
     shared_prefix: int
     temperature: float
+    seed: int
+    """It fixes the lengths."""
 
 
 @dataclass
@@ -42,13 +44,13 @@ class BenchClient(Protocol):
 
 
 async def run_workload(
-    client: BenchClient, load: Workload, seed: int, with_energy: bool
+    client: BenchClient, load: Workload, with_energy: bool
 ) -> tuple[list[RequestTiming], float, float | None]:
-    """The timings, and the seconds and joules that they took. The seed fixes the lengths.
+    """The timings, and the seconds and joules that they took.
 
     The words are new each time, or a second run would find the first one's prompts in the cache.
     """
-    lengths, words = random.Random(seed), random.Random()
+    lengths, words = random.Random(load.seed), random.Random()
 
     def pieces(count: int) -> list[int]:
         return [words.getrandbits(30) for _ in range(count)]
@@ -56,11 +58,8 @@ async def run_workload(
     # One request first, which loads what is lazy and shows a wrong address at once.
     await client.send(pieces(8), 2, load.temperature, RequestTiming(0))
     prefix = pieces(load.shared_prefix)
-    sizes = [
-        (lengths.randint(*load.prompt_tokens), lengths.randint(*load.output_tokens))
-        for _ in range(load.requests)
-    ]
-    pending, timings = iter(sizes), []
+    ranges, timings = (load.prompt_tokens, load.output_tokens), []
+    pending = ([lengths.randint(*each) for each in ranges] for _ in range(load.requests))
 
     async def user() -> None:
         for prompt_tokens, output_tokens in pending:

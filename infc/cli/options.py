@@ -34,7 +34,8 @@ class ExistingPath(click.Path):
 
 def option(*flags: str, **settings: Any) -> click.Option:
     """An option whose help shows the default that it is given. Several commands may share one."""
-    return click.Option(flags, **{"show_default": settings.get("default") is not None} | settings)
+    settings.setdefault("show_default", settings.get("default") is not None)
+    return click.Option(flags, **settings)
 
 
 class SectionedCommand(click.Command):

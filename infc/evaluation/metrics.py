@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infc.evaluation.predictions import scored_tokens
 from infc.utils.progress import Progress, silent
 
 
@@ -27,6 +26,11 @@ class EvalMetrics:
     kl_max: float | None = None
     top1: float | None = None
     """The share of positions at which the two favour the same token."""
+
+
+def scored_tokens(chunks: np.ndarray) -> np.ndarray:
+    """What each row of logits should have predicted: the second half of each chunk, whose first is context."""
+    return chunks[:, chunks.shape[1] // 2 + 1 :].ravel()
 
 
 @np.errstate(all="ignore")

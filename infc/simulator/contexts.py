@@ -1,15 +1,17 @@
-"""The part of the simulated driver that every call goes through: contexts, handles and sticky errors."""
+"""The part of the simulated driver that every call goes through: contexts, sticky errors, and their objects."""
 
 import threading
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, TypeVar
 
 from infc.runtime.devices.base import PhysicalCard
 from infc.runtime.devices.cuda.driver import CudaError, Driver
-from infc.simulator.queues import SimulatedStream, Work
 
+Work = Callable[[], None]
+"""An operation that is queued on a stream."""
 _Object = TypeVar("_Object")
 _CALLS = {name for name in vars(Driver) if not name.startswith("_")}
 
@@ -17,6 +19,50 @@ _CALLS = {name for name in vars(Driver) if not name.startswith("_")}
 def require(condition: object, code: str, detail: str) -> None:
     if not condition:
         raise CudaError(f"CUDA_ERROR_{code}", detail)
+
+
+@dataclass(eq=False)
+class SimulatedStream:
+    """Its work runs only when something waits for it, so a missing wait gives stale data."""
+
+    context: int
+    pending: deque[Work] = field(default_factory=deque)
+    done: int = 0
+    captured: list[Work] | None = None
+    """The graph that is being captured, if one is."""
+
+    def add(self, work: Work) -> None:
+        (self.pending if self.captured is None else self.captured).append(work)
+
+    def marker(self) -> Work:
+        """Work that finishes everything queued here so far."""
+        goal = self.done + len(self.pending)
+
+        def catch_up() -> None:
+            while self.done < goal:
+                self.done += 1
+                self.pending.popleft()()
+
+        return catch_up
+
+
+@dataclass(eq=False)
+class SimulatedEvent:
+    context: int
+    reach: Work = lambda: None
+    times: list[float] | None = None
+    """Empty from its record until the stream gets there."""
+    queries: int = 0
+
+
+@dataclass(eq=False)
+class SimulatedGraph:
+    context: int
+    work: list[Work]
+
+
+class SimulatedExecutable(SimulatedGraph):
+    """An instantiated graph, which has a handle of its own."""
 
 
 class ContextState:

@@ -11,12 +11,18 @@ import numpy as np
 from infc.artifact.reader import Artifact
 from infc.runtime.devices.base import PhysicalCard
 from infc.runtime.devices.cuda.driver import MAX_PITCH, host_bytes
-from infc.simulator.contexts import ContextState, require
+from infc.simulator.contexts import (
+    ContextState,
+    SimulatedEvent,
+    SimulatedExecutable,
+    SimulatedGraph,
+    SimulatedStream,
+    require,
+)
 from infc.simulator.counters import Counters
 from infc.simulator.executor import SimulatedLaunch, load_program
 from infc.simulator.memory import POISON, SPACING_BITS, Allocation, base_of, span
 from infc.simulator.modules import SimulatedModule, images_of
-from infc.simulator.queues import SimulatedEvent, SimulatedExecutable, SimulatedGraph, SimulatedStream
 from infc.targets.catalog import targets_of
 from infc.targets.cuda.card import Card
 

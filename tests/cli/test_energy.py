@@ -43,9 +43,7 @@ def cards(monkeypatch):
 
 
 def joules_of(cards):
-    return asyncio.run(run_workload(cards, Workload(1, 4, (8, 8), (2, 2), 0, 1.0), seed=0, with_energy=True))[
-        2
-    ]
+    return asyncio.run(run_workload(cards, Workload(1, 4, (8, 8), (2, 2), 0, 1.0, 0), with_energy=True))[2]
 
 
 def test_a_run_of_one_second_has_all_its_own_energy_and_none_of_the_warm_ups(cards):

@@ -95,7 +95,6 @@ def _token_range(context: click.Context, parameter: click.Parameter, text: str) 
 def command(
     subject: str,
     requests: int | None,
-    seed: int,
     sweep: bool,
     plot: Path | None,
     profile: bool,
@@ -111,7 +110,14 @@ def command(
 
     engine_options = pop_options(shape, ENGINE_OPTIONS)
     load, is_url = Workload(requests=0, **shape), bool(re.match(r"https?://", subject, re.IGNORECASE))
-    _check_options(subject, is_url, load, list(engine_options))
+    if load.shared_prefix > load.prompt_tokens[0]:
+        raise click.UsageError(
+            "--shared-prefix is part of the prompt, so it cannot be longer than --prompt-tokens."
+        )
+    if is_url and (flag := _first_given(engine_options)):
+        raise click.UsageError(f"{flag} is the server's to choose, so leave it out.")
+    if not is_url and re.match(r"[\w.-]+:\d+", subject) and not Path(subject).exists():
+        raise InfcError(f"{subject} is not a folder. For a server, write http://{subject}.")
     if profile:
         from infc.cli.profile import OPTIONS, run_profile
 
@@ -127,9 +133,9 @@ def command(
     levels = [1 << power for power in range((most - 1).bit_length())] * (sweep or bool(plot)) + [most]
     loads = [replace(load, concurrency=level, requests=requests or max(4, 2 * level)) for level in levels]
     results = asyncio.run(
-        _measure_server(subject, model, api_key, loads, seed)
+        _measure_server(subject, model, api_key, loads)
         if is_url
-        else _measure_artifact(subject, engine_options, loads, seed)
+        else _measure_artifact(subject, engine_options, loads)
     )
     if as_json:
         click.echo("\n".join(json.dumps(asdict(figures)) for figures in results))
@@ -148,17 +154,6 @@ def _first_given(names: Iterable[str]) -> str | None:
     source = click.get_current_context().get_parameter_source
     given = (name for name in names if source(name) == ParameterSource.COMMANDLINE)
     return next((f"--{name.replace('_', '-')}" for name in given), None)
-
-
-def _check_options(subject: str, is_url: bool, load: "Workload", engine_names: list[str]) -> None:
-    if load.shared_prefix > load.prompt_tokens[0]:
-        raise click.UsageError(
-            "--shared-prefix is part of the prompt, so it cannot be longer than --prompt-tokens."
-        )
-    if is_url and (flag := _first_given(engine_names)):
-        raise click.UsageError(f"{flag} is the server's to choose, so leave it out.")
-    if not is_url and re.match(r"[\w.-]+:\d+", subject) and not Path(subject).exists():
-        raise InfcError(f"{subject} is not a folder. For a server, write http://{subject}.")
 
 
 def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
@@ -181,17 +176,17 @@ def _check_plot(plot: Path | None, sweep: bool) -> Path | None:
 
 
 async def _measure_server(
-    url: str, model: str | None, api_key: str | None, loads: list["Workload"], seed: int
+    url: str, model: str | None, api_key: str | None, loads: list["Workload"]
 ) -> list["BenchMetrics"]:
     from infc.bench.clients import HttpClient
 
     is_here = bool(re.match(r"\w+://(localhost|127\.0\.0\.1|\[::1])([:/]|$)", url))
     async with HttpClient.connect(url, model, api_key) as server:
-        return await _measure(server, loads, seed, with_energy=is_here)
+        return await _measure(server, loads, with_energy=is_here)
 
 
 async def _measure_artifact(
-    name: str, engine_options: dict[str, Any], loads: list["Workload"], seed: int
+    name: str, engine_options: dict[str, Any], loads: list["Workload"]
 ) -> list["BenchMetrics"]:
     from infc.bench.clients import InProcessClient
     from infc.runtime.async_engine import AsyncEngine
@@ -208,19 +203,17 @@ async def _measure_artifact(
             and engine_options["device"] != "simulated"
             and not engine_options["cluster"]
         )
-        return await _measure(InProcessClient(AsyncEngine(engine)), loads, seed, with_energy=on_cards)
+        return await _measure(InProcessClient(AsyncEngine(engine)), loads, with_energy=on_cards)
 
 
-async def _measure(
-    client: "BenchClient", loads: list["Workload"], seed: int, with_energy: bool
-) -> list["BenchMetrics"]:
+async def _measure(client: "BenchClient", loads: list["Workload"], with_energy: bool) -> list["BenchMetrics"]:
     from infc.bench.metrics import summarize
     from infc.bench.workload import run_workload
 
     results = []
     for load in loads:
         print_status(f"Running {load.requests} requests, {load.concurrency} at a time...")
-        outcomes, seconds, joules = await run_workload(client, load, seed, with_energy)
+        outcomes, seconds, joules = await run_workload(client, load, with_energy)
         results.append(summarize(outcomes, load.concurrency, seconds, joules))
         if errors := [outcome.error for outcome in outcomes if outcome.error]:
             print_note(f"{len(errors)} requests failed, and are left out. The first said: {errors[0]}")

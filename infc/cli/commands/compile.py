@@ -47,7 +47,7 @@ def _counts(context: click.Context, parameter: click.Parameter, text: str | None
         "--deterministic/--no-deterministic",
         help="Give the same tokens on cards whatever the batch or cache. It costs speed.",
     ),
-    option("--candidates", type=int, default=2, help="Configurations to compile for each kernel."),
+    option("--candidates", default=2, help="Configurations to compile for each kernel."),
     option("--print-key", is_flag=True, help="Print the hash of all that goes into the build, and stop."),
     option(
         "--dump",

@@ -32,9 +32,8 @@ class _Threshold(click.Option):
 
     def __init__(self, flag: str, figure: str, needs: str, help: str) -> None:
         self.flag, self.figure, self.needs, self.is_floor = flag, figure, needs, flag.startswith("--min")
-        super().__init__(
-            [flag], type=click.FloatRange(0, 1 if self.is_floor else None), metavar="X", help=help
-        )
+        limits = click.FloatRange(0, 1 if self.is_floor else None)
+        super().__init__([flag], type=limits, metavar="X", help=help)
 
 
 _THRESHOLDS = (
@@ -130,18 +129,17 @@ def _measure(artifact: str, reference: str | None, device: str, **options: Any) 
             with engine, progress_bars() as progress:
                 outcomes = suite.run(engine, progress)
         if options["text"]:
+            passed_on = {name: options[name] for name in ("context", "chunks", "threads", "weights_from")}
             with progress_bars() as progress:
                 figures = evaluate(
                     paths[0],
+                    options["text"],
                     reference=paths[1] if reference else None,
                     device=engine_device(device),
                     reference_device=reference_device,
                     driver=simulated_driver(paths[0]) if device == "simulated" else None,
                     progress=progress,
-                    **{
-                        name: options[name]
-                        for name in ("text", "context", "chunks", "threads", "weights_from")
-                    },
+                    **passed_on,
                 )
             report |= {name: value for name, value in asdict(figures).items() if value is not None}
     if outcomes:

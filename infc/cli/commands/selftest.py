@@ -94,8 +94,8 @@ def command(artifact: str | None, device: str, kit: Path | None, **options: Any)
     if kit and options["quick"]:
         raise InfcError("A kit has no --quick. Choose its cases with --only, or give it a --budget.")
     choices = {name: options.pop(name) for name in ("target", "quick", "phases", "only", "skip")}
-    chosen = SelftestOptions(device, artifact=opened, kit=CardKit.open(kit) if kit else None, **choices)
-    run_plan(SelftestPlan(chosen), **options)
+    choices |= {"device": device, "artifact": opened, "kit": kit and CardKit.open(kit)}
+    run_plan(SelftestPlan(SelftestOptions(**choices)), **options)
 
 
 def run_plan(

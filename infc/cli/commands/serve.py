@@ -62,12 +62,7 @@ from infc.errors import InfcError, StuckError
         metavar="TOKENS",
         help="The most reasoning for a request that gives no budget. 0 switches it off.  [default: no limit]",
     ),
-    option(
-        "--max-queue",
-        type=int,
-        default=1024,
-        help="Requests that may wait beyond --max-batch. Others get a 429.",
-    ),
+    option("--max-queue", default=1024, help="Requests that may wait beyond --max-batch. Others get a 429."),
     option(
         "--drain-seconds",
         type=click.FloatRange(0),

@@ -120,6 +120,10 @@ class AttentionOp(OpDef):
         return earlier * page_bytes // PAGE_TOKENS, 2 * op.result.type.size * pairs
 
 
+# Row-wise ops and stores, and then a `paged_attention` that gives the last result.
+register("rows_attention", Trait.GROUP, title="attention")(OpDef)
+
+
 def _gather_contexts(step: Step, cache: np.ndarray, type: Type) -> np.ndarray:
     parts = []
     for chunk in step.chunks:

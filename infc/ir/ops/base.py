@@ -25,7 +25,7 @@ class Trait(Flag):
 
     NONE = 0
     DECLARATION = auto()  # It names memory, and computes nothing.
-    GROUP = auto()  # It has a body of other ops, which become one kernel.
+    GROUP = auto()  # It has a body of other ops, which give its types and values, and become one kernel.
     ROW_WISE = auto()  # Each token's row is computed alone, so any kernel can take the op in.
     ELEMENTWISE = auto()  # Each number is computed alone, so a matmul's epilogue can take the op in.
     LOOKUP = auto()  # It indexes its operands, so they have to be in memory.

@@ -98,6 +98,10 @@ class ExpertMatmulOp(OpDef):
         return random_choices(op["experts"], shape, generator) if index == 1 else None
 
 
+# Matmuls of one input, with row-wise ops before them and elementwise ops after them.
+register("linear", Trait.GROUP)(OpDef)
+
+
 def _require_places(matrix: Type, places: tuple[Type, ...]) -> None:
     require(places in ((), (Type("f32", matrix.shape[1:]),)), "each column has a place in the matrix")
 

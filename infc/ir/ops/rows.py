@@ -109,6 +109,10 @@ class TakeOp(OpDef):
         return generator.uniform(0.1, 1, shape) if table.axis else None
 
 
+# A kernel of row-wise ops and stores.
+register("rows", Trait.GROUP)(OpDef)
+
+
 def random_choices(count: int, shape: Shape, generator: Generator) -> np.ndarray:
     """Rows of distinct indices below `count`."""
     return generator.random((shape[0], count)).argsort()[:, : shape[1]]

@@ -66,7 +66,7 @@ def _multiply(b: MicroOpBuilder) -> None:
 
 @lowers("addc", "subc", "madc")
 def _with_carry(b: MicroOpBuilder) -> None:
-    """libdevice reduces the arguments of sine and cosine so. After a subtraction, the flag holds the borrow."""
+    """Arithmetic with the carry flag, as in libdevice's sine and cosine. After a subtraction it is the borrow."""
     is_product, name = b.name.startswith("mad"), "sub" if b.name.startswith("sub") else "add"
     kind, flag = b.take_type("s32 u32" if is_product else "s32 u32 s64 u64"), b.slot("carry flag")
     inputs = [b.read(operand, kind) for operand in b.operands[1:]]

@@ -63,15 +63,12 @@ def _take_order(b: MicroOpBuilder, *orders: str) -> bool:
     return b.take("weak", "volatile", "relaxed", *orders) not in ("", "weak")
 
 
-def _take_vector(b: MicroOpBuilder, operand: Operand) -> list[Operand]:
+def _take_vector(b: MicroOpBuilder, operand: Operand, bits: int = 0, space: str = "") -> list[Operand]:
     if len(vector(operand)) != int(b.take("v2", "v4", "v8")[1:] or 1):
         raise PtxError("its vector has another length")
-    return vector(operand)
-
-
-def _check_size(kind: PtxType, count: int, space: str) -> None:
-    if kind.bits * count > (256 if space == "global" else 128):
+    if bits * len(vector(operand)) > (256 if space == "global" else 128):
         raise PtxError("its vector is too long")
+    return vector(operand)
 
 
 def _load_parameter(b: MicroOpBuilder, kind: PtxType) -> None:
@@ -91,8 +88,7 @@ def _load(b: MicroOpBuilder) -> None:
     is_ordered = _take_order(b, "acquire") | (b.take("ca", "cg", "cs", "lu", "cv") == "cv")
     b.take("nc")
     operand, address = _take_hints(b)
-    targets = _take_vector(b, operand)
-    _check_size(kind, len(targets), space)
+    targets = _take_vector(b, operand, kind.bits, space)
     outputs, staged = [], []
     for each in targets:
         # The address is needed again where the data is unwritten.
@@ -118,8 +114,7 @@ def _store(b: MicroOpBuilder) -> None:
     kind, space, is_ordered = b.take_type(_STORED), _take_space(b, "local"), _take_order(b, "release")
     b.take("wb", "cg", "cs", "wt")
     address, operand = _take_hints(b)
-    values = _take_vector(b, operand)
-    _check_size(kind, len(values), space)
+    values = _take_vector(b, operand, kind.bits, space)
     data = [slot for each in values for slot in b.read(each, kind)]
     for name, slots, offset in _in_each_space(b, address, space):
         how = MicroOpKind.SHARED_STORE if name == "shared" else MicroOpKind.EFFECT

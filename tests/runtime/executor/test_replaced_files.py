@@ -17,7 +17,7 @@ import support
 from fleet_support import wait_for_restart
 from infc.artifact.reader import Artifact
 from infc.errors import DamagedArtifact, DeviceError
-from infc.evaluation.predictions import predictions
+from infc.evaluation.scoring import predictions
 from infc.files import mappings, weight_files
 from infc.runtime.devices.base import StoredWeight
 from infc.runtime.devices.cuda.device import CudaDevice
