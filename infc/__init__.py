@@ -8,8 +8,7 @@ from infc.errors import InfcError, QueueFull
 if TYPE_CHECKING:
     from infc.compiler.build import compile
     from infc.evaluation.scoring import evaluate
-    from infc.runtime.async_engine import AsyncEngine
-    from infc.runtime.engine import Engine
+    from infc.runtime.engine import AsyncEngine, Engine
     from infc.runtime.requests.outputs import Completion, Delta
     from infc.runtime.requests.request import Request
 
@@ -30,7 +29,7 @@ __all__ = [
 _LAZY_IMPORTS = {
     "compile": "infc.compiler.build",
     "evaluate": "infc.evaluation.scoring",
-    "AsyncEngine": "infc.runtime.async_engine",
+    "AsyncEngine": "infc.runtime.engine",
     "Engine": "infc.runtime.engine",
     "Completion": "infc.runtime.requests.outputs",
     "Delta": "infc.runtime.requests.outputs",

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import partial
-from typing import Literal, get_args
+from typing import Any, Literal, Self, TypedDict, get_args
 
 from infc.artifact.step import MAX_SEQUENCES
 from infc.errors import InfcError
@@ -19,12 +20,35 @@ MAX_THREADS, MAX_WORKERS = 1024, 256
 _DEFAULT_DISK_BYTES, _DEFAULT_PREFILL_FROM = 16 * GB, 512
 
 
+class EngineOptions(TypedDict, total=False):
+    """The keywords of `Engine`, which are the options of `infc run`. A size is in bytes, or like "4GB"."""
+
+    device: DeviceChoice
+    cpu_fallback: bool
+    threads: int | None
+    overlap: bool
+    weights_from: PathLike | Sequence[PathLike] | None
+    max_batch: int | None
+    max_queue: int
+    step_budget: float | None
+    kv_memory: float | str | None
+    ram_cache: float | str | None
+    disk_cache: PathLike | None
+    disk_cache_size: float | str | None
+    disk_cache_key: str | bytes | None
+    speculate: SpeculationMode
+    ngram_corpus: PathLike | Sequence[PathLike] | None
+    cluster: str | None
+    replicas: int
+    prefill: PathLike | None
+    prefill_workers: int
+    prefill_from: int
+    step_timeout: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """The keywords of `Engine`, which are the options of `infc run`.
-
-    A size may be given in bytes or like "4GB", and is kept in bytes. A list of paths may be given as one path.
-    """
+    """The `EngineOptions` with their defaults, checked, and with sizes in bytes and paths in tuples."""
 
     device: DeviceChoice = "auto"
     cpu_fallback: bool = True
@@ -69,6 +93,12 @@ class EngineConfig:
             normalize("disk_cache_key", os.environ["INFC_DISK_CACHE_KEY"].strip())
         self._check_engine()
         self._check_fleet()
+
+    def with_options(self, options: Mapping[str, Any]) -> Self:
+        for name in sorted(options.keys() - vars(self).keys()):
+            hint = "".join(f" Did you mean {meant!r}?" for meant in get_close_matches(name, vars(self), 1))
+            raise TypeError(f"Engine has no option {name!r}.{hint}")
+        return replace(self, **options)
 
     def _check_engine(self) -> None:
         parse_device(self.device)

@@ -1,15 +1,16 @@
-"""`infc.Engine`, the Python API: it takes requests and yields their tokens."""
+"""The Python API, `infc.Engine` and `infc.AsyncEngine`: it takes requests and yields their tokens."""
 
+import asyncio
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Generator, Iterable, Iterator, Mapping
+from contextlib import aclosing
 from itertools import islice
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from infc.errors import InfcError, RequestError
-from infc.runtime.config import EngineConfig, PathLike
+from infc.runtime.config import EngineConfig, EngineOptions, PathLike
 from infc.runtime.core.statistics import Statistics
 from infc.runtime.devices.registry import Driver, DriverMaker
 from infc.runtime.factory import make_client
@@ -33,14 +34,14 @@ class Engine:
         *,
         driver: Driver | DriverMaker | None = None,
         progress: Progress = silent,
-        **options: Any,
+        **options: Unpack[EngineOptions],
     ) -> None:
-        """`options` are the fields of `EngineConfig`, and replace those of `config`.
+        """`options` replace the fields of `config`.
 
         `driver` stands in for the machine's CUDA driver. On a `cluster` it is a function of the workers' artifacts
         that makes one.
         """
-        self.config = replace(config or EngineConfig(), **options)
+        self.config = (config or EngineConfig()).with_options(options)
         self.client = make_client(artifact, self.config, driver, progress)
         self._close = weakref.finalize(self, self.client.close)
         self.processor = self.client.processor
@@ -140,3 +141,51 @@ def _result(state: RequestState, deltas: Iterator[Delta]) -> Completion | Reques
         return Completion.fold(state.request.id, deltas)
     except RequestError as error:
         return error
+
+
+class AsyncEngine:
+    """Takes the arguments of `Engine`, or an open one. Cancelling a task cancels its request.
+
+    Requests are checked and tokenised off the event loop.
+    """
+
+    def __init__(self, artifact: PathLike | Engine, **options: Any) -> None:
+        if isinstance(artifact, Engine) and options:
+            raise InfcError("An open Engine has its options already. Give them to it, or give an artifact.")
+        self.engine = artifact if isinstance(artifact, Engine) else Engine(artifact, **options)
+        self.model, self.max_context = self.engine.model, self.engine.max_context
+
+    async def generate(self, prompt: Prompt = None, **fields: Any) -> Completion:
+        state = await asyncio.to_thread(self.engine.prepare, prompt, fields, streamed=False)
+        return Completion.fold(state.request.id, [delta async for delta in self._run(state)])
+
+    async def stream(self, prompt: Prompt = None, **fields: Any) -> AsyncGenerator[Delta, None]:
+        state = await asyncio.to_thread(self.engine.prepare, prompt, fields, streamed=True)
+        async with aclosing(self._run(state)) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    async def _run(self, state: RequestState) -> AsyncGenerator[Delta, None]:
+        outputs: asyncio.Queue[list[DeltaOrError]] = asyncio.Queue()
+        state.on_outputs = outputs.put_nowait
+        state.call_soon = asyncio.get_running_loop().call_soon_threadsafe
+        unfinished = state.request.n
+        self.engine.client.submit([state])
+        try:
+            while unfinished:
+                for output in await outputs.get():
+                    if isinstance(output, InfcError):
+                        raise output
+                    unfinished -= output.finish_reason is not None
+                    yield output
+        finally:
+            self.engine.client.abort(state)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.engine.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -9,8 +9,7 @@ from infc.runtime.config import EngineConfig, PathLike
 from infc.runtime.core.builder import build_core
 from infc.runtime.core.client import EngineClient
 from infc.runtime.devices.registry import Driver, DriverMaker
-from infc.runtime.fleet.cluster_backend import ClusterBackend, LocalCluster
-from infc.runtime.fleet.launcher import launch_fleet
+from infc.runtime.fleet.launcher import ClusterBackend, LocalCluster, launch_fleet, plan_fleet
 from infc.runtime.loading.loader import load_executor
 from infc.runtime.loading.migration import open_artifact
 from infc.runtime.speculation.corpus import open_corpus
@@ -22,16 +21,17 @@ def make_client(
 ) -> EngineClient:
     artifact = open_artifact(path, config.weights_from, progress)
     corpus = open_corpus(config.ngram_corpus, artifact, progress) if config.ngram_corpus else None
-    open_cluster = partial(_open_cluster, config, driver, progress)
     if config.is_fleet:
-        return launch_fleet(artifact, config, corpus, open_cluster, progress)
-    platform = open_cluster([artifact]).platform(artifact)
+        supervisors = plan_fleet(artifact, config, corpus, progress)
+        cluster = _open_cluster([each.artifact for each in supervisors], config, driver, progress)
+        return launch_fleet(cluster, supervisors, config, progress)
+    platform = _open_cluster([artifact], config, driver, progress).platform(artifact)
     load = partial(load_executor, artifact, platform, threads=config.threads, progress=progress)
     return build_core(artifact, config, load, corpus)
 
 
 def _open_cluster(
-    config: EngineConfig, driver: Driver | DriverMaker | None, progress: Progress, artifacts: list[Artifact]
+    artifacts: list[Artifact], config: EngineConfig, driver: Driver | DriverMaker | None, progress: Progress
 ) -> ClusterBackend:
     if config.cluster is None:
         return LocalCluster(config, driver(artifacts) if callable(driver) else driver)

@@ -10,7 +10,7 @@ from pydantic import AliasPath, BaseModel, Field, ValidationError
 
 from infc.bench.workload import RequestTiming
 from infc.errors import InfcError
-from infc.runtime.async_engine import AsyncEngine
+from infc.runtime.engine import AsyncEngine
 
 _WORDS = (  # noqa: SIM905
     "time year people way day man thing woman life child world school state family student group country problem "

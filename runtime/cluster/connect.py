@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
 from infc.runtime.devices.registry import DriverMaker
-from infc.runtime.fleet.cluster_backend import ClusterBackend
+from infc.runtime.fleet.launcher import ClusterBackend
 from infc.utils.progress import Progress
 
 _CONNECT_SECONDS = 5

@@ -18,9 +18,8 @@ from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
 from infc.runtime.cluster.machines import PlatformFactory
 from infc.runtime.core.statistics import Statistics
 from infc.runtime.executor.base import Executor
-from infc.runtime.fleet.cluster_backend import loader_for
 from infc.runtime.fleet.messages import PrefillResult, WorkerConfig, WorkerInfo, WorkerMessage, WorkerOutput
-from infc.runtime.fleet.worker import Worker
+from infc.runtime.fleet.worker import Worker, local_loader
 from infc.runtime.requests.request import Request
 from infc.utils.progress import Progress
 
@@ -49,7 +48,7 @@ class WorkerActor(MonitoredActor):
                 load_remote_executor, manifest, platform.stages(manifest), stages, assignments
             )
         else:
-            load = loader_for(artifact, assignments, platform, self.report)
+            load = local_loader(artifact, config, platform, self.report)
         self._worker = Worker(artifact, config, load)
         return self._worker.info()
 

@@ -1,21 +1,23 @@
-"""Places and starts a fleet's workers, and the replica client in front of them."""
+"""Places and starts a fleet's workers, on a cluster or in this process, and the replica client in front of them."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Protocol
 
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
 from infc.runtime.config import EngineConfig
-from infc.runtime.fleet.cluster_backend import ClusterBackend
+from infc.runtime.devices.base import Platform
+from infc.runtime.devices.registry import Driver, select_platform
 from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle
-from infc.runtime.fleet.placement import ResourceRequest, place
+from infc.runtime.fleet.placement import DeviceAssignment, Machine, ResourceRequest, place, survey
 from infc.runtime.fleet.replica_client import ReplicaClient
 from infc.runtime.fleet.same_model import check_match
-from infc.runtime.fleet.supervisor import WorkerSupervisor
+from infc.runtime.fleet.supervisor import WorkerConnection, WorkerSupervisor
+from infc.runtime.fleet.worker import Worker, local_loader
 from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.loading.migration import open_artifact
 from infc.runtime.speculation.ngram_index import NgramIndex
@@ -24,57 +26,77 @@ from infc.utils.paths import user_path
 from infc.utils.progress import Progress
 
 
-@dataclass(eq=False)
-class WorkerSlot:
-    """A place in the fleet. When its worker stops, another is started in it."""
+class ClusterBackend(Protocol):
+    """The machines on which workers run."""
 
-    name: str
-    is_replica: bool
-    artifact: Artifact
-    config: WorkerConfig
+    def platform(self, artifact: Artifact) -> Platform: ...
+
+    def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]: ...
+
+    def start(self, artifact: Artifact, config: WorkerConfig, progress: Progress) -> WorkerHandle: ...
+
+    def close(self) -> None: ...
+
+
+class LocalCluster:
+    """This process, as a cluster of one machine."""
+
+    def __init__(self, config: EngineConfig, driver: Driver | None) -> None:
+        self._choice = config.device, driver, config.cpu_fallback
+        self._platforms: dict[Artifact, Platform] = {}
+
+    def platform(self, artifact: Artifact) -> Platform:
+        if artifact not in self._platforms:
+            self._platforms[artifact] = select_platform(artifact, *self._choice)
+        return self._platforms[artifact]
+
+    def machines(self, taken: Sequence[DeviceAssignment]) -> list[Machine]:
+        return [survey(self._platforms.values(), taken)]
+
+    def start(self, artifact: Artifact, config: WorkerConfig, progress: Progress) -> WorkerHandle:
+        return Worker(artifact, config, local_loader(artifact, config, self.platform(artifact), progress))
+
+    def close(self) -> None:
+        """Its workers hold all that there is to give back."""
 
 
 def launch_fleet(
-    artifact: Artifact,
-    config: EngineConfig,
-    corpus: NgramIndex | None,
-    open_cluster: Callable[[list[Artifact]], ClusterBackend],
-    progress: Progress,
+    cluster: ClusterBackend, supervisors: list[WorkerSupervisor], config: EngineConfig, progress: Progress
 ) -> ReplicaClient:
-    """`open_cluster` gets each worker's artifact."""
-    slots = _slots(artifact, config, corpus, progress)
+    """Start the workers of `plan_fleet`. The client closes the cluster, as does a failure here."""
+    artifact = supervisors[0].artifact
     with ExitStack() as resources, ExitStack() as undo:
-        cluster = resources.enter_context(closing(open_cluster([slot.artifact for slot in slots])))
-        launcher = WorkerLauncher(cluster, slots, config.threads)
-        supervisors = [
-            WorkerSupervisor(slot.name, slot.is_replica, worker, partial(launcher.restart, slot))
-            for slot, worker in zip(slots, launcher.start_all(progress, undo), strict=True)
-        ]
+        resources.callback(cluster.close)
+        launcher = WorkerLauncher(cluster, supervisors, config.threads)
+        launcher.start_all(progress, undo)
         context = min(each.connection.info.max_context for each in supervisors if each.is_replica)
-        processor = InputProcessor(
-            TextCodec(artifact), artifact.manifest, context, artifact.checksum.encode()
-        )
-        client = ReplicaClient(processor, config, supervisors, resources.pop_all())
+        identity = artifact.checksum.encode()
+        processor = InputProcessor(TextCodec(artifact), artifact.manifest, context, identity)
+        client = ReplicaClient(processor, config, supervisors, launcher.restart, resources.pop_all())
         undo.pop_all()
     return client
 
 
-def _slots(
+def plan_fleet(
     artifact: Artifact, config: EngineConfig, corpus: NgramIndex | None, progress: Progress
-) -> list[WorkerSlot]:
+) -> list[WorkerSupervisor]:
+    """A supervisor for each replica, and then for each prefill worker. Nothing is started."""
     prefill = None if config.prefill is None else open_artifact(user_path(config.prefill), (), progress)
     if prefill:
         prefill.weights_from = artifact.weights_from if prefill.manifest.links else []
         check_match(artifact, prefill)
     # Replicas keep a prefill worker's pages too, and their keys do not say on which devices it ran.
     identity = prefill.identity(batch_invariant=False) if prefill else None
-    replicas = [WorkerConfig(_share(config, index), corpus, identity) for index in range(config.replicas)]
-    slots = [WorkerSlot(f"replica-{n}", True, artifact, each) for n, each in enumerate(replicas, 1)]
+    supervisors = []
+    for n in range(config.replicas):
+        own = WorkerConfig(_share(config, n), corpus, identity)
+        supervisors.append(WorkerSupervisor(f"replica-{n + 1}", True, artifact, own))
     if prefill:
         no_disk = replace(config, disk_cache=None, disk_cache_size=None, disk_cache_key=None)
         own = WorkerConfig(replace(no_disk, speculate="off", ngram_corpus=()))
-        slots += [WorkerSlot(f"prefill-{n + 1}", False, prefill, own) for n in range(config.prefill_workers)]
-    return slots
+        for n in range(config.prefill_workers):
+            supervisors.append(WorkerSupervisor(f"prefill-{n + 1}", False, prefill, own))
+    return supervisors
 
 
 def _share(config: EngineConfig, index: int) -> EngineConfig:
@@ -86,53 +108,50 @@ def _share(config: EngineConfig, index: int) -> EngineConfig:
 
 
 class WorkerLauncher:
-    """Assigns devices to the slots, and starts their workers on the cluster."""
+    """Assigns devices to the supervisors' workers, and starts those on the cluster."""
 
-    def __init__(self, cluster: ClusterBackend, slots: list[WorkerSlot], threads: int | None) -> None:
-        self._cluster, self._slots, self._threads, self._lock = cluster, slots, threads, threading.Lock()
+    def __init__(self, cluster: ClusterBackend, fleet: list[WorkerSupervisor], threads: int | None) -> None:
+        self._cluster, self._fleet, self._threads, self._lock = cluster, fleet, threads, threading.Lock()
 
-    def start_all(self, progress: Progress, undo: ExitStack) -> list[WorkerHandle]:
+    def start_all(self, progress: Progress, undo: ExitStack) -> None:
         """Start all at once, since each loads its own weights on its own devices. One that fails stops the others."""
-        self._assign(self._slots)
-        faults: list[BaseException] = []
+        self._assign(self._fleet)
+        failed = threading.Event()
 
-        def report(slot: WorkerSlot, task: str, done: int, total: int) -> None:
-            with self._lock:
-                if faults:
-                    raise InfcError("Another worker could not start.")
-                if task:
-                    progress(f"{slot.name}: {task}", done, total)
+        def start(supervisor: WorkerSupervisor) -> None:
+            def report(task: str, done: int, total: int) -> None:
+                with self._lock:
+                    if failed.is_set():
+                        raise InfcError("Another worker could not start.")
+                    if task:
+                        progress(f"{supervisor.name}: {task}", done, total)
 
-        def start(slot: WorkerSlot) -> WorkerHandle:
+            worker = self._cluster.start(supervisor.artifact, supervisor.config, report)
+            supervisor.connection = WorkerConnection(worker)
+            undo.callback(supervisor.connection.close)
+
+        with ThreadPoolExecutor(len(self._fleet), "infc-starter") as pool:
             try:
-                worker = self._cluster.start(slot.artifact, slot.config, partial(report, slot))
-            except Exception as fault:
-                faults.append(fault)
+                for started in as_completed([pool.submit(start, each) for each in self._fleet]):
+                    started.result()
+            except BaseException:
+                failed.set()
                 raise
-            undo.callback(worker.close)
-            return worker
 
-        with ThreadPoolExecutor(len(self._slots), "infc-starter") as pool:
-            try:
-                return list(pool.map(start, self._slots))
-            except BaseException as fault:
-                faults.append(fault)
-        raise faults[0]
-
-    def restart(self, slot: WorkerSlot, progress: Progress) -> WorkerHandle:
-        """Start a slot's worker again, wherever there is room now."""
+    def restart(self, supervisor: WorkerSupervisor, progress: Progress) -> WorkerHandle:
+        """Start a supervisor's worker again, wherever there is room now."""
         with self._lock:
-            self._assign([slot])
-        return self._cluster.start(slot.artifact, slot.config, progress)
+            self._assign([supervisor])
+        return self._cluster.start(supervisor.artifact, supervisor.config, progress)
 
-    def _assign(self, slots: list[WorkerSlot]) -> None:
-        for slot in slots:
-            slot.config = replace(slot.config, assignments=())
-        taken = [each for slot in self._slots for each in slot.config.assignments]
+    def _assign(self, supervisors: list[WorkerSupervisor]) -> None:
+        for supervisor in supervisors:
+            supervisor.config = replace(supervisor.config, assignments=())
+        taken = [each for supervisor in self._fleet for each in supervisor.config.assignments]
         requests = [
-            ResourceRequest(slot.name, slot.artifact.manifest, self._cluster.platform(slot.artifact))
-            for slot in slots
+            ResourceRequest(each.name, each.artifact.manifest, self._cluster.platform(each.artifact))
+            for each in supervisors
         ]
         placed = place(requests, self._cluster.machines(taken), taken, self._threads)
-        for slot, assignments in zip(slots, placed, strict=True):
-            slot.config = replace(slot.config, assignments=assignments)
+        for supervisor, assignments in zip(supervisors, placed, strict=True):
+            supervisor.config = replace(supervisor.config, assignments=assignments)

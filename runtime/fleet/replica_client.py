@@ -20,7 +20,7 @@ from infc.runtime.core.statistics import Statistics
 from infc.runtime.fleet.messages import PrefillClient, WorkerOutput, WorkerRequest
 from infc.runtime.fleet.routing import Route, Router, WorkerLoad
 from infc.runtime.fleet.statistics import FleetStatistics
-from infc.runtime.fleet.supervisor import WorkerConnection, WorkerSupervisor
+from infc.runtime.fleet.supervisor import Restart, WorkerConnection, WorkerSupervisor
 from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.generation.request_state import RequestState, ResumeState
 from infc.runtime.requests.conversation import Message
@@ -54,6 +54,7 @@ class ReplicaClient(EngineClient):
         processor: InputProcessor,
         config: EngineConfig,
         supervisors: Sequence[WorkerSupervisor],
+        restart: Restart,
         resources: ExitStack,
     ) -> None:
         traits = {traits for each in supervisors for traits in each.connection.info.device_traits}
@@ -66,7 +67,7 @@ class ReplicaClient(EngineClient):
         self._ids, self._statistics, self._last_loss = count(), FleetStatistics(supervisors), ""
         resources.callback(self._stop_workers)
         for supervisor in supervisors:
-            supervisor.start(self)
+            supervisor.start(self, restart)
         self.thread.start()
 
     def statistics(self) -> Future[Statistics]:

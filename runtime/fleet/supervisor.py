@@ -7,13 +7,15 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Protocol
 
+from infc.artifact.reader import Artifact
 from infc.errors import DamagedArtifact, InfcError
 from infc.runtime.core.client import InputQueue
-from infc.runtime.fleet.messages import WorkerHandle, WorkerMessage, WorkerOutput, WorkerRequest
+from infc.runtime.fleet.messages import WorkerConfig, WorkerHandle, WorkerMessage, WorkerOutput, WorkerRequest
 from infc.runtime.fleet.routing import WorkerLoad
 from infc.utils.progress import Progress
 
 _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.5, 15
+Restart = Callable[["WorkerSupervisor", Progress], WorkerHandle]
 _log = logging.getLogger("infc")
 
 
@@ -66,19 +68,19 @@ class WorkerListener(Protocol):
 class WorkerSupervisor:
     """Receives a worker's outputs on a thread of its own, and restarts the worker whenever it stops."""
 
-    def __init__(
-        self, name: str, is_replica: bool, worker: WorkerHandle, restart: Callable[[Progress], WorkerHandle]
-    ) -> None:
-        self.name, self.is_replica, self._restart = name, is_replica, restart
-        self.connection, self.restarts = WorkerConnection(worker), 0
+    connection: WorkerConnection
+    """To its latest worker. The launcher makes the first."""
+
+    def __init__(self, name: str, is_replica: bool, artifact: Artifact, config: WorkerConfig) -> None:
+        self.name, self.is_replica, self.artifact, self.config = name, is_replica, artifact, config
+        self.restarts = 0
         self.resumed = 0
         """The requests that went on elsewhere when the worker stopped."""
         self._stopping = threading.Event()
 
-    def start(self, listener: WorkerListener) -> None:
-        self._thread = threading.Thread(
-            target=self._run, args=(listener,), name="infc-supervisor", daemon=True
-        )
+    def start(self, listener: WorkerListener, restart: Restart) -> None:
+        run = partial(self._run, listener, restart)
+        self._thread = threading.Thread(target=run, name="infc-supervisor", daemon=True)
         self._thread.start()
 
     def stop_soon(self) -> None:
@@ -90,7 +92,7 @@ class WorkerSupervisor:
         self._closer.join()
         self._thread.join()
 
-    def _run(self, listener: WorkerListener) -> None:
+    def _run(self, listener: WorkerListener, restart: Restart) -> None:
         while True:
             connection = self.connection
             try:
@@ -103,18 +105,18 @@ class WorkerSupervisor:
                 _log.warning("%s has stopped, and will be started again. %s", self.name, connection.fault)
                 listener.input_queue.put(partial(listener.on_lost, self, str(connection.fault)))
             connection.close()
-            if not (restarted := self._reconnect(listener)):
+            if not (restarted := self._reconnect(listener, restart)):
                 return
             self.connection, self.restarts = restarted, self.restarts + 1
             _log.warning("%s is running again.", self.name)
             listener.input_queue.put(partial(listener.on_restart, self, restarted))
 
-    def _reconnect(self, listener: WorkerListener) -> WorkerConnection | None:
+    def _reconnect(self, listener: WorkerListener, restart: Restart) -> WorkerConnection | None:
         """Try until the engine is closed, as a machine may come back after hours."""
         backoff, logged = _MIN_BACKOFF_SECONDS, ""
         while not self._stopping.wait(backoff):
             try:
-                return WorkerConnection(self._restart(self._check_not_stopping))
+                return WorkerConnection(restart(self, self._check_not_stopping))
             except Exception as fault:
                 if str(fault) != logged and not self._stopping.is_set():
                     _log.warning("%s cannot start yet. %s", self.name, logged := str(fault))

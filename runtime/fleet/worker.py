@@ -19,6 +19,7 @@ from infc.runtime.cache.receiver import KVReceiver
 from infc.runtime.chat.prompt import TokenizedPrompt
 from infc.runtime.core.builder import build_core
 from infc.runtime.core.statistics import Statistics
+from infc.runtime.devices.base import Platform
 from infc.runtime.executor.base import Executor
 from infc.runtime.fleet.kv_transfer import KVExporter, KVImport, KVImporter
 from infc.runtime.fleet.messages import (
@@ -30,9 +31,11 @@ from infc.runtime.fleet.messages import (
     WorkerRequest,
 )
 from infc.runtime.generation.request_state import DeltaOrError, RequestState
+from infc.runtime.loading.loader import load_executor
 from infc.runtime.requests.outputs import Delta
 from infc.runtime.requests.request import Request
 from infc.runtime.timeouts import POLLS, StepWatchdog
+from infc.utils.progress import Progress
 
 _POLL_SECONDS = 1
 _Result = TypeVar("_Result")
@@ -206,3 +209,14 @@ class Worker:
             if kind not in self._exporters:
                 self._exporters[kind] = KVExporter(self.core, self._call, kind)
         return self._exporters[kind].export(keys)
+
+
+def local_loader(
+    artifact: Artifact, config: WorkerConfig, platform: Platform, progress: Progress
+) -> Callable[..., Executor]:
+    """The function that loads the executor of a worker whose stages are all in this process."""
+    own = config.assignments
+    ordinals = {each.card.ordinal for each in own if each.card}
+    threads = sum(each.threads for each in own if not each.card) or own[0].threads
+    load = partial(load_executor, artifact, platform, threads=threads, progress=progress)
+    return partial(load, ordinals=ordinals, sharers=-(-own[0].sharers // len(own)))

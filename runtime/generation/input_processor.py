@@ -5,11 +5,10 @@ from functools import partial
 
 from infc.artifact.schema.manifest import Manifest
 from infc.errors import PromptTooLong, RequestError
-from infc.runtime.chat.grammar.compiler import Grammar, GrammarCompiler
+from infc.runtime.chat.grammar.compiler import GrammarCompiler
 from infc.runtime.chat.prompt import TokenizedPrompt
 from infc.runtime.chat.rendering.builder import PromptBuilder
 from infc.runtime.chat.rendering.truncation import cut_tokens, drop_oldest
-from infc.runtime.generation.token_filter import TokenFilter
 from infc.runtime.requests.request import Request
 from infc.tokenizer.codec import TextCodec
 
@@ -81,15 +80,3 @@ class InputProcessor:
                 raise RequestError(
                     f"There is no token {token}, which is in {field}. Ids go from 0 to {self.model.vocabulary - 1}."
                 )
-
-    def token_rules(
-        self, request: Request, prompt: TokenizedPrompt, grammar: Grammar | None
-    ) -> tuple[frozenset[int], TokenFilter | None]:
-        """The tokens that end an answer, and the filter of those that it may not have."""
-        ends = (*self.model.stop_tokens, *prompt.stop_tokens)
-        # A grammar has no way on past an end, so under one `ignore_eos` keeps the ends from being chosen.
-        banned = ends if request.ignore_eos and grammar else ()
-        stops = frozenset((*request.stop_token_ids, *(banned if request.ignore_eos else ends)))
-        if not (banned or request.min_tokens or request.allowed_token_ids or request.bad_words):
-            return stops, None
-        return stops, TokenFilter(request, self.codec, self.model.vocabulary, stops, banned)

@@ -17,8 +17,7 @@ from infc.runtime.chat.parsing.output_parser import OutputParser
 from infc.runtime.chat.parsing.scanner import StringScanner
 from infc.runtime.chat.prompt import TokenizedPrompt, reasoning_budget
 from infc.runtime.generation.input_processor import InputProcessor
-from infc.runtime.generation.logprobs import logprob_of
-from infc.runtime.generation.sampler import Sampler
+from infc.runtime.generation.sampler import Sampler, TokenFilter
 from infc.runtime.requests.outputs import Delta, FinishReason, TokenLogprob, Usage
 from infc.runtime.requests.request import Request
 from infc.runtime.scheduling.sequence import Sequence
@@ -55,7 +54,13 @@ class RequestState:
         self.cache_seed = tenant_seed(processor.identity, *scope)
         self.prompt = processor.prompt(request, prompt)
         grammar = processor.grammars.for_request(request, self.prompt) if request.has_grammar else None
-        self.stop_tokens, self.filter = processor.token_rules(request, self.prompt, grammar)
+        ends = (*processor.model.stop_tokens, *self.prompt.stop_tokens)
+        # A grammar has no way on past an end, so under one `ignore_eos` keeps the ends from being chosen.
+        banned = ends if request.ignore_eos and grammar else ()
+        self.stop_tokens = frozenset((*request.stop_token_ids, *(banned if request.ignore_eos else ends)))
+        self.filter = None
+        if banned or request.min_tokens or request.allowed_token_ids or request.bad_words:
+            self.filter = TokenFilter(request, processor, self.stop_tokens, banned)
         self.choices: list[ChoiceState] = []
         for index in range(request.n):
             self.choices.append(ChoiceState(self, index, processor, grammar))
@@ -204,4 +209,14 @@ class ChoiceState(Sequence):
         self.num_drafted, self.num_accepted = usage.drafted_tokens, usage.accepted_tokens
 
     def _logprob(self, token: int, logits: np.ndarray) -> TokenLogprob:
-        return logprob_of(token, logits, self._request.alternatives or 0, self._codec)
+        """The logprobs of a token and of its top alternatives, from a row of raw logits."""
+        peak, text_of = float(logits.max()), self._codec.token_text
+        offset = peak + float(np.log(np.exp(logits.astype(np.float64) - peak).sum()))
+        best: list[int] = []
+        if (count := min(self._request.alternatives or 0, len(logits))) == 1:
+            best = [int(logits.argmax())]
+        elif count:
+            best = np.argpartition(logits, -count)[-count:].tolist()
+            best.sort(key=lambda each: (-logits[each], each))
+        top = tuple(TokenLogprob(each, text_of(each), float(logits[each]) - offset) for each in best)
+        return TokenLogprob(token, text_of(token), float(logits[token]) - offset, top)

@@ -1,14 +1,16 @@
-"""Computes a choice's sampling settings for each position, from the request and its tokens alone."""
+"""Computes a choice's sampling settings and token mask for each position, from the request and its tokens alone."""
 
 import secrets
 import struct
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from hashlib import blake2b
 
 import numpy as np
 
-from infc.artifact.step import SamplingMetadata
+from infc.artifact.step import SamplingMetadata, mask_words
+from infc.errors import RequestError
+from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.requests.request import Request
 
 _GREEDY_BELOW = 1e-5
@@ -105,3 +107,56 @@ class Sampler:
         tokens[index], penalties[index] = token, request.repetition_penalty if is_seen else 1
         bias = np.float32(request.logit_bias.get(token, 0)) - np.float32(count) * request.frequency_penalty
         biases[index] = bias - request.presence_penalty if count else bias
+
+
+class TokenFilter:
+    """Masks the tokens that `allowed_token_ids`, `bad_words` and `min_tokens` rule out. All choices share one."""
+
+    def __init__(
+        self, request: Request, processor: InputProcessor, stops: Collection[int], banned: Collection[int]
+    ) -> None:
+        self._min_tokens, codec, vocabulary = request.min_tokens, processor.codec, processor.model.vocabulary
+        self._endings: dict[tuple[int, ...], list[int]] = {}
+        """For all but the last token of a bad word, the tokens that would complete one."""
+        for word in map(str.lstrip, request.bad_words):
+            for tokens in filter(None, (codec.encode(word, False), codec.encode(" " + word, False))):
+                self._endings.setdefault(tuple(tokens[:-1]), []).append(tokens[-1])
+        never = [*banned, *self._endings.pop((), ())]
+        self._lengths = sorted({len(begun) for begun in self._endings})
+
+        bits = np.zeros(32 * mask_words(vocabulary), bool)
+        bits[request.allowed_token_ids or slice(vocabulary)] = True
+        self._usual = _without(np.packbits(bits, bitorder="little").view(np.int32), never)
+        self._early = _without(self._usual, stops if request.min_tokens else ())
+        if not _without(self._early, (token for last in self._endings.values() for token in last)).any():
+            raise RequestError(
+                "bad_words or min_tokens can rule out all of allowed_token_ids. Allow more tokens."
+            )
+
+    @property
+    def needs_last_token(self) -> bool:
+        """Whether a mask depends on the tokens before it, and not only on their count."""
+        return bool(self._endings)
+
+    def mask(
+        self, generated: int, tokens: Sequence[int], drafts: Sequence[int], grammar_mask: np.ndarray | None
+    ) -> np.ndarray:
+        """The mask after `generated` tokens of the answer, which end with `tokens` and then `drafts`.
+
+        Where `grammar_mask` leaves only tokens that are ruled out, the grammar decides.
+        """
+        mask = self._early if generated < self._min_tokens else self._usual
+        if self._endings:
+            last = (*tokens[-self._lengths[-1] :], *drafts)
+            begun = (last[-length:] for length in self._lengths if length <= generated)
+            mask = _without(mask, (token for each in begun for token in self._endings.get(each, ())))
+        if grammar_mask is None:
+            return mask
+        return both if (both := mask & grammar_mask).any() else grammar_mask
+
+
+def _without(mask: np.ndarray, tokens: Iterable[int]) -> np.ndarray:
+    words = mask.view(np.uint32).copy()
+    for token in tokens:
+        words[token // 32] &= ~np.uint32(1 << token % 32)
+    return words.view(np.int32)

@@ -78,29 +78,25 @@ class Completion:
         by_choice: dict[int, list[Delta]] = {}
         for delta in deltas:
             by_choice.setdefault(delta.choice, []).append(delta)
-        first, *others = (cls._of_one(id, by_choice[choice]) for choice in sorted(by_choice))
-        if not others:
-            return first
-        return replace(
-            first, usage=Usage.of_choices([each.usage for each in (first, *others)]), choices=[first, *others]
-        )
+        choices = [cls._of_one(id, by_choice[choice]) for choice in sorted(by_choice)]
+        if len(choices) == 1:
+            return choices[0]
+        usage = Usage.of_choices([each.usage for each in choices])
+        return replace(choices[0], usage=usage, choices=list(choices))
 
     @classmethod
     def _of_one(cls, id: str | int | None, deltas: list[Delta]) -> Self:
         last = deltas[-1]
         assert last.finish_reason and last.usage
-        logprobs = (
-            None if last.logprobs is None else [entry for delta in deltas for entry in delta.logprobs or ()]
-        )
-        token_ids = [token for delta in deltas for token in delta.token_ids]
+        logprobs = [entry for delta in deltas for entry in delta.logprobs or ()]
         prompt_logprobs = deltas[0].prompt_logprobs
         return cls(
             id,
             "".join(delta.text for delta in deltas),
-            token_ids,
+            [token for delta in deltas for token in delta.token_ids],
             last.finish_reason,
             last.usage,
-            logprobs,
+            None if last.logprobs is None else logprobs,
             reasoning="".join(delta.reasoning for delta in deltas) or None,
             tool_calls=fold_calls(piece for delta in deltas for piece in delta.tool_calls) or None,
             prompt_logprobs=None if prompt_logprobs is None else list(prompt_logprobs),

@@ -17,14 +17,7 @@ from pydantic import (
 
 from infc.artifact.step import MAX_BIASES
 from infc.errors import RequestError, explain_validation_error
-from infc.runtime.requests.conversation import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    Message,
-    Schema,
-    Tool,
-    ToolChoice,
-)
+from infc.runtime.requests.conversation import MAX_MESSAGES, MAX_TOOLS, Message, Schema, Tool, ToolChoice
 
 MAX_CHOICES = MAX_STOP_STRINGS = 64
 _TopCount = Annotated[StrictInt, Field(ge=0, le=20)]
@@ -122,11 +115,9 @@ class Request(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_default(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None}
-            if isinstance(fields, dict)
-            else fields
-        )
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -92,9 +92,8 @@ class CostModel:
 
     def max_chunk(self, shape: BatchShape, start: int, limit: int, budget: float) -> int:
         """The longest chunk from position `start` that keeps the step within the budget."""
-        return bisect_right(
-            range(1, limit + 1), budget, key=lambda count: self.seconds(shape.plus(start, count))
-        )
+        counts = range(1, limit + 1)
+        return bisect_right(counts, budget, key=lambda count: self.seconds(shape.plus(start, count)))
 
     def should_measure(self, shape: BatchShape) -> bool:
         """Whether to measure this step. In a run of like steps, one in eight is enough."""

@@ -56,9 +56,8 @@ class HybridKVCacheManager(KVCacheManager):
         self.held: dict[Sequence, _HybridState] = {}
 
     def _has_room(self, candidate: Sequence) -> bool:
-        shares = (
-            min(pages_for(len(each.tokens)) + 1, self.lookback + 2) for each in (*self.running, candidate)
-        )
+        sequences = *self.running, candidate
+        shares = (min(pages_for(len(each.tokens)) + 1, self.lookback + 2) for each in sequences)
         return not (self.window and self.running) or sum(shares) <= self.window.pool.size
 
     # Looking up the furthest checkpoint.
@@ -136,11 +135,11 @@ class HybridKVCacheManager(KVCacheManager):
     def _fetch(self, sequence: Sequence) -> bool:
         held = self.held[sequence]
         missing = [need for need in self._needs(sequence, held.goal) if need not in held.claimed]
-        lists = (
-            (cache, [sequence.keys[index] for own, index in missing if own is cache])
-            for cache in self.caches.values()
-        )
-        return all([cache.fetch(keys[: 2 * MAX_COPIES]) for cache, keys in lists if keys])  # noqa: C419
+        is_coming = True
+        for cache in self.caches.values():
+            if keys := [sequence.keys[index] for own, index in missing if own is cache]:
+                is_coming &= cache.fetch(keys[: 2 * MAX_COPIES])
+        return is_coming
 
     def _move_to_goal(self, sequence: Sequence, needs: list[_Need]) -> None:
         held = self.held[sequence]

@@ -86,9 +86,8 @@ class KVCacheManager:
 
     def find_checkpoint(self, keys: list[bytes], start: int, limit: int, has: Lookup) -> tuple[int, int]:
         """Where the run of cached pages from `start` ends, and the last point in it to resume at, or 0."""
-        end = next(
-            (index for index in range(start, limit) if not has(self.cache, keys[index])), max(start, limit)
-        )
+        misses = (index for index in range(start, limit) if not has(self.cache, keys[index]))
+        end = next(misses, max(start, limit))
         for point in range(end, start, -1):
             if all(has(cache, keys[index]) for cache, index in self.checkpoint_needs(point)):
                 return end, point

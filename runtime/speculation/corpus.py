@@ -97,15 +97,13 @@ def _tokenize(files: dict[Path, bool], codec: TextCodec, vocabulary: int, progre
         try:
             text = decode_text(file)
         except UnicodeError:
-            text = None
-        if text is not None:
+            if named:
+                raise InfcError(f"--ngram-corpus {file} is not UTF-8 text. Save it as UTF-8.") from None
+            skipped += 1
+        else:
             for piece in _pieces(text):
                 tokens.extend(token if token < vocabulary else BREAK for token in codec.encode(piece, False))
             tokens.append(BREAK)
-        elif named:
-            raise InfcError(f"--ngram-corpus {file} is not UTF-8 text. Save it as UTF-8.")
-        else:
-            skipped += 1
         progress("Indexing the corpus", done, len(files))
     if len(tokens) <= len(files) - skipped:
         raise InfcError("--ngram-corpus holds no UTF-8 text. Name text files, or a folder of them.")
@@ -131,8 +129,6 @@ def _store(path: Path, index: NgramIndex) -> None:
     for old in sorted(path.parent.iterdir(), key=lambda file: file.stat().st_mtime)[: 1 - _MAX_INDEXES]:
         old.unlink()
     with tempfile.TemporaryDirectory(dir=path.parent.parent) as folder:
-        np.save(
-            Path(folder, path.name),
-            np.concatenate([[len(index.text)], index.text, index.table], dtype=np.int32),
-        )
-        Path(folder, path.name).replace(path)
+        written = Path(folder, path.name)
+        np.save(written, np.concatenate([[len(index.text)], index.text, index.table], dtype=np.int32))
+        written.replace(path)

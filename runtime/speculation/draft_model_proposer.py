@@ -13,10 +13,10 @@ from infc.runtime.generation.request_state import ChoiceState
 from infc.runtime.scheduling.cost_model import BatchShape, CostModel
 from infc.runtime.scheduling.scheduler import DecodeBatch
 from infc.runtime.scheduling.sequence import Draft, ScheduledChunk, Sequence
-from infc.runtime.speculation.acceptance import AcceptanceRate
 from infc.runtime.speculation.proposer import (
     COST_MARGIN,
     HOST_SECONDS,
+    AcceptanceRate,
     DraftCost,
     Offers,
     Wait,

@@ -67,9 +67,8 @@ class NgramIndex:
         window = np.concatenate([lacking, np.array(self.text[start:end], np.int32)]).view(np.uint32)
         states = np.zeros(end - first, np.uint32)
         for length in range(1, ORDERS[-1] + 1):
-            states = (
-                (states ^ states >> 15) + window[ORDERS[-1] - length : -length] + np.uint32(2)
-            ) * np.uint32(_MULTIPLIER)
+            tokens = window[ORDERS[-1] - length : -length]
+            states = ((states ^ states >> 15) + tokens + np.uint32(2)) * np.uint32(_MULTIPLIER)
             if length in ORDERS:
                 self.table[states >> np.uint32(self._shift)] = np.arange(first, end, dtype=np.int32)
 

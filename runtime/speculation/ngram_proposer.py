@@ -7,9 +7,8 @@ from typing import Any
 
 from infc.runtime.scheduling.scheduler import DecodeBatch
 from infc.runtime.scheduling.sequence import Draft, ScheduledChunk, Sequence
-from infc.runtime.speculation.acceptance import AcceptanceRate
 from infc.runtime.speculation.ngram_index import BREAK, ORDERS, NgramIndex, hashes
-from infc.runtime.speculation.proposer import Offers, Wait, max_draft_length
+from infc.runtime.speculation.proposer import AcceptanceRate, Offers, Wait, max_draft_length
 
 _MAX_TOKENS, _FORCED_CHANCE = 15, 0.1
 _SEARCHES_PER_STEP = 6

@@ -1,5 +1,6 @@
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import transformers
 import infc
 import support
 from infc.errors import DeviceError, RequestError
-from infc.runtime.config import EngineConfig
+from infc.runtime.config import EngineConfig, EngineOptions
 from infc.utils.sizes import parse_size
 from support import MIXED, answers, kv_memory, paused
 
@@ -214,8 +215,19 @@ def test_keywords_replace_the_fields_of_a_configuration_and_are_normalised(cpu_a
         assert engine.config == EngineConfig(max_queue=4, kv_memory=config.kv_memory)
         assert engine.client.max_open == 256 + 4
     assert (config.kv_memory, config.weights_from) == (parse_size("2MB"), ("here",))
-    with pytest.raises(TypeError, match="max_bach"):
+    with pytest.raises(TypeError, match=r"Engine has no option 'max_bach'\. Did you mean 'max_batch'"):
         infc.Engine(cpu_artifact, max_bach=1)
+    assert EngineOptions.__annotations__.keys() == vars(config).keys()
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_statistics_are_a_snapshot_that_later_steps_do_not_change(cpu_artifact, replicas):
+    with infc.Engine(cpu_artifact, replicas=replicas, threads=2) as engine:
+        engine.generate([1, 2], max_tokens=3, ignore_eos=True)
+        before = engine.statistics()
+        copied = deepcopy(before)
+        engine.generate([1, 2], max_tokens=3, ignore_eos=True)
+        assert (engine.statistics().answered_tokens, before) == (6, copied)
 
 
 @pytest.mark.parametrize(

@@ -189,7 +189,7 @@ async def _measure_artifact(
     name: str, engine_options: dict[str, Any], loads: list["Workload"]
 ) -> list["BenchMetrics"]:
     from infc.bench.clients import InProcessClient
-    from infc.runtime.async_engine import AsyncEngine
+    from infc.runtime.engine import AsyncEngine
 
     with open_engine(name, **engine_options) as engine:
         if (longest := loads[0].prompt_tokens[1] + loads[0].output_tokens[1]) > engine.max_context:

@@ -10,7 +10,7 @@ import pytest
 import infc
 from fleet_support import INTERRUPTED, streams_through, wait_for_restart, workers
 from infc.errors import DeviceError, InfcError
-from infc.runtime.fleet.cluster_backend import LocalCluster
+from infc.runtime.fleet.launcher import LocalCluster
 from infc.runtime.requests.outputs import Completion
 from support import MIXED, alone, answers, kv_memory, sequences, together, wait_until
 
