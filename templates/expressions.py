@@ -84,6 +84,11 @@ class Row:
     width: int
     spans: tuple[Span, ...]
 
+    @property
+    def summed_width(self) -> int:
+        """The most terms of any sum in it."""
+        return max(_widest_sum(span.value) for span in self.spans)
+
 
 @cache
 def varies(expression: Expression) -> bool:
@@ -94,11 +99,6 @@ def varies(expression: Expression) -> bool:
         case Apply():
             return any(map(varies, expression.operands))
     return isinstance(expression, Product)
-
-
-def summed_width(row: Row) -> int:
-    """The most terms of any sum in it."""
-    return max(_widest_sum(span.value) for span in row.spans)
 
 
 @cache

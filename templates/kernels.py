@@ -57,6 +57,10 @@ class LinearOutput:
     def padded_rows(self) -> int:
         return round_up(self.rows, ROW_MULTIPLE)
 
+    @property
+    def formats(self) -> tuple[WeightFormat, ...]:
+        return tuple(matrix.format for matrix in self.matrices)
+
 
 def stacked(outputs: Sequence[LinearOutput]) -> list[tuple[int, LinearOutput]]:
     """Pairs each output with its first row, where their padded rows are numbered one after another."""
@@ -108,7 +112,7 @@ class Linear(Kernel):
 
     @property
     def formats(self) -> tuple[WeightFormat, ...]:
-        return tuple(dict.fromkeys(matrix.format for output in self.outputs for matrix in output.matrices))
+        return tuple(dict.fromkeys(format for output in self.outputs for format in output.formats))
 
 
 @dataclass(frozen=True)

@@ -44,13 +44,9 @@ def cpu_jobs_for(kernel: Kernel) -> Iterator[TuningJob]:
             ("many", 24, limit, 128 * spread),
         ):
             if after * spread < limit:
-                rows, shape = (
-                    (after * spread + 1, min(last * spread, limit)),
-                    shape_of(kernel, min(typical, limit)),
-                )
-                yield TuningJob(
-                    kernel, part, rows, (shape,), _task_configs(kernel, part == "many"), templates
-                )
+                rows = after * spread + 1, min(last * spread, limit)
+                shapes: tuple[TuningShape, ...] = (shape_of(kernel, min(typical, limit)),)
+                yield TuningJob(kernel, part, rows, shapes, _task_configs(kernel, part == "many"), templates)
     elif isinstance(kernel, Attention):
         context = min(2048, kernel.max_context)
         shapes = TuningShape(decodes=2, context=context), TuningShape(prompt=64, context=context)
@@ -58,14 +54,8 @@ def cpu_jobs_for(kernel: Kernel) -> Iterator[TuningJob]:
             CpuAttentionConfig(query_rows=query_rows, tile_rows=tile_rows, pages_ahead=ahead)
             for query_rows, tile_rows, ahead in product((6, 4), (24, 12, 48), (2, 1, 4))
         )
-        yield TuningJob(
-            kernel,
-            "",
-            (1, limit),
-            shapes,
-            tuple(sorted(configs, key=CpuAttentionConfig().differences)),
-            templates,
-        )
+        nearest = tuple(sorted(configs, key=CpuAttentionConfig().differences))
+        yield TuningJob(kernel, "", (1, limit), shapes, nearest, templates)
 
 
 def _task_configs(kernel: Linear, many: bool) -> tuple[TaskConfig, ...]:

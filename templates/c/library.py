@@ -1,18 +1,72 @@
-"""Renders a model's CPU kernels, and the quantiser, as C."""
+"""Renders a model's CPU kernels and the quantiser as C, with the operands and arithmetic of their matmuls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from infc.artifact.libraries import PROBE_UNITS
 from infc.artifact.schema.kernels import CpuKernel
 from infc.formats.kv_cache import PAGE_TOKENS
-from infc.formats.weights import QuantizedFormat, round_up
+from infc.formats.weights import DenseFormat, QuantizedFormat, WeightFormat, round_up
 from infc.templates.c import printer
 from infc.templates.c.configs import MAX_TASK_ROWS, MAX_TASK_TOKENS
-from infc.templates.c.matmul import multiply_source, operand_of, operands_of
 from infc.templates.jobs import KernelConfig, TuningJob
 from infc.templates.kernels import Attention, DeltaRule, Embedding, Kernel, Linear, Sample
-from infc.templates.render import render
+from infc.templates.render import power_of_two, render
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The form of activations that some weight formats multiply: int8 blocks, or floats if `block` is 0."""
+
+    block: int
+    group: int
+
+    @property
+    def name(self) -> str:
+        return f"int8_{self.block}_{self.group}" if self.block else "floats"
+
+
+def operand_of(format: WeightFormat) -> Operand:
+    if isinstance(format, DenseFormat) or format.is_fp8:
+        return Operand(0, 0)
+    return Operand(format.activation_block, min(format.group, 32))
+
+
+def operands_of(formats: Sequence[WeightFormat]) -> list[Operand]:
+    return list(dict.fromkeys(map(operand_of, formats)))
+
+
+def multiplied_formats(kernels: Iterable[Kernel]) -> list[WeightFormat]:
+    return list(dict.fromkeys(f for each in kernels if isinstance(each, Linear) for f in each.formats))
+
+
+def multiplies_bytes(kernels: Iterable[Kernel]) -> bool:
+    return any(operand_of(format).block for format in multiplied_formats(kernels))
+
+
+class IntegerMatmul:
+    """The variables of `multiply_quantized.c.j2`. A quad is four columns, and a unit is 32."""
+
+    def __init__(self, format: QuantizedFormat) -> None:
+        self.block_type = operand_of(format).name
+        self.units = format.span // 32
+        self.digits = 2 if max(format.levels) > 127 else 1
+        """Levels that would overflow a 16-bit lane are multiplied as two nibbles."""
+        self.quads = min(format.group, 32) // 4
+        """The quads of a unit that share a scale."""
+        largest = 15 if self.digits == 2 else max(format.levels)
+        self.run = min(self.quads, power_of_two(32767 // (254 * largest) + 1) // 2)
+        """The quads whose products fit a 16-bit lane."""
+        self.plane = format.group_offsets if format.has_offset else format.group_scales
+        """The group scales or offsets that multiply each group's sum of inputs."""
+
+
+def multiply_source(format: WeightFormat) -> str:
+    """The C function that multiplies a task's rows of a matrix by a batch of tokens."""
+    if isinstance(format, DenseFormat) or format.is_fp8:
+        kind = "dense" if isinstance(format, DenseFormat) else "fp8"
+        return render(f"c/multiply_{kind}.c.j2", format=format, name=format.name)
+    return render("c/multiply_quantized.c.j2", IntegerMatmul(format), format=format, name=format.name)
 
 
 @dataclass(frozen=True)
@@ -62,9 +116,7 @@ def describe(configured: ConfiguredKernel) -> CpuKernel:
 
 def render_library(configured: Sequence[ConfiguredKernel]) -> str:
     kernels = [each.kernel for each in configured]
-    multiplied = list(
-        dict.fromkeys(f for kernel in kernels if isinstance(kernel, Linear) for f in kernel.formats)
-    )
+    multiplied = multiplied_formats(kernels)
     looked_up = [kernel.format for kernel in kernels if isinstance(kernel, Embedding)]
     return render(
         "c/library.c.j2",
@@ -75,8 +127,7 @@ def render_library(configured: Sequence[ConfiguredKernel]) -> str:
         score_stride=score_stride,
         operand_of=operand_of,
         operands_of=operands_of,
-        fill=printer.fill,
-        fill_tile=printer.fill_tile,
+        printer=printer,
         PROBE_UNITS=PROBE_UNITS,
         MAX_TASK_ROWS=MAX_TASK_ROWS,
         MAX_TASK_TOKENS=MAX_TASK_TOKENS,

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from infc.artifact.schema.kernels import LaunchGrid
 from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
@@ -13,8 +13,9 @@ from infc.templates.jobs import KernelConfig, TuningJob, TuningShape, templates_
 from infc.templates.kernels import Kernel
 from infc.templates.render import render
 from infc.templates.triton import printer
-from infc.templates.triton.configs import LaunchConfig
 
+FEW_TOKENS, SOME_TOKENS = 16, 128
+"""The largest steps of the jobs named "few" and "some"."""
 _MAX_SCRATCH_BYTES = 256 << 20
 """What split programs may take for their parts."""
 _SPLITS = "splits", "programs"
@@ -22,8 +23,25 @@ _ARITHMETIC = "activation_bits", "accumulator_bits"
 
 
 @dataclass(frozen=True)
+class LaunchConfig(KernelConfig):
+    """Triton's own options, `num_warps` and `num_stages`."""
+
+    warps: int
+    stages: int
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+
+def can_use_wgmma(card: Card, rows: int, warps: int) -> bool:
+    """Whether a tile is large enough for Hopper's tensor-core instruction, which four warps run together."""
+    return card.has_wgmma and rows >= 64 and warps >= 4
+
+
+@dataclass
 class Candidate(ABC):
-    """One configuration of a launch. Each template has a subclass, which makes all of its decisions.
+    """One configuration of a launch. Each template has a subclass, whose `__post_init__` makes its decisions.
 
     The template's variables are the members of that subclass and the fields of its `config`.
     """
@@ -31,10 +49,14 @@ class Candidate(ABC):
     kernel: Kernel
     card: Card
     config: LaunchConfig
-
-    @property
-    @abstractmethod
-    def grid(self) -> LaunchGrid: ...
+    template: str = field(init=False)
+    grid: LaunchGrid = field(init=False)
+    scratch_bytes: int = field(init=False, default=0)
+    counters: int = field(init=False, default=0)
+    """The integers with which its programs learn which of them is the last to finish."""
+    arithmetic: Arithmetic = field(init=False, default="f16")
+    warp_groups: bool = field(init=False, default=True)
+    """Whether Triton may multiply with wgmma."""
 
     @abstractmethod
     def cost(self, shape: TuningShape) -> LaunchCost:
@@ -42,28 +64,6 @@ class Candidate(ABC):
 
         They decide what is worth compiling, and then the cubin's own figures replace them.
         """
-
-    @property
-    def template(self) -> str:
-        return self.kernel.kind
-
-    @property
-    def scratch_bytes(self) -> int:
-        return 0
-
-    @property
-    def counters(self) -> int:
-        """The integers with which its programs learn which of them is the last to finish."""
-        return 0
-
-    @property
-    def arithmetic(self) -> Arithmetic:
-        return "f16"
-
-    @property
-    def warp_groups(self) -> bool:
-        """Whether Triton may multiply with wgmma."""
-        return True
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,8 @@ class TritonJob(TuningJob):
     candidates: Mapping[KernelConfig, Candidate]
 
     def source(self, candidate: Candidate) -> str:
-        return render(
-            f"triton/{candidate.template}.py.j2",
-            candidate,
-            name=self.name,
-            pointers=", ".join(self.kernel.pointer_names),
-            printer=printer,
-            **vars(candidate.config),
-        )
+        variables = {"name": self.name, "pointers": ", ".join(self.kernel.pointer_names), "printer": printer}
+        return render(f"triton/{candidate.template}.py.j2", candidate, **variables, **vars(candidate.config))
 
 
 def ranked_job(
@@ -112,9 +106,8 @@ def in_compile_order(configs: Sequence[KernelConfig]) -> list[KernelConfig]:
     def firsts(*ignored: str) -> Iterable[KernelConfig]:
         first: dict[object, KernelConfig] = {}
         for config in configs:
-            first.setdefault(
-                tuple(value for name, value in vars(config).items() if name not in ignored), config
-            )
+            kept = tuple(value for name, value in vars(config).items() if name not in ignored)
+            first.setdefault(kept, config)
         return first.values()
 
     others = [name for name in vars(configs[0]) if name not in _ARITHMETIC] if configs else []

@@ -4,17 +4,7 @@ from collections.abc import Iterator
 
 from infc.errors import InfcError
 from infc.targets.cuda.card import Card
-from infc.templates.kernels import (
-    Attention,
-    Convolution,
-    DeltaRule,
-    Embedding,
-    Kernel,
-    Linear,
-    Recall,
-    Rows,
-    Sample,
-)
+from infc.templates import kernels
 from infc.templates.triton.attention.launches import attention_jobs
 from infc.templates.triton.jobs import TritonJob
 from infc.templates.triton.matmul.launches import linear_jobs
@@ -24,26 +14,26 @@ from infc.templates.triton.sampling.launches import sample_jobs
 
 
 def jobs_for(
-    kernel: Kernel, card: Card, deterministic: bool = False, activation_bits: int = 16
+    kernel: kernels.Kernel, card: Card, deterministic: bool = False, activation_bits: int = 16
 ) -> Iterator[TritonJob]:
     """Yields a kernel's jobs in launch order. A step runs those whose range holds its rows.
 
     Tile shapes decide the order of sums, so a deterministic kernel has one cubin for every step.
     """
     match kernel:
-        case Linear():
+        case kernels.Linear():
             yield from linear_jobs(kernel, card, deterministic, activation_bits)
-        case Attention():
+        case kernels.Attention():
             yield from attention_jobs(kernel, card, deterministic)
-        case Rows():
+        case kernels.Rows():
             yield row_ops_job(kernel, card)
-        case Embedding(columns=width) | Recall(width=width):
+        case kernels.Embedding(columns=width) | kernels.Recall(width=width):
             yield lookup_job(kernel, card, width)
-        case Convolution():
+        case kernels.Convolution():
             yield convolution_job(kernel, card)
-        case DeltaRule():
+        case kernels.DeltaRule():
             yield from delta_rule_jobs(kernel, card, deterministic)
-        case Sample():
+        case kernels.Sample():
             yield from sample_jobs(kernel, card)
         case _:
             raise InfcError(

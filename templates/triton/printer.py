@@ -5,18 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from infc.templates.expressions import (
-    Apply,
-    Constant,
-    Expression,
-    Load,
-    Product,
-    Row,
-    Sum,
-    address,
-    summed_width,
-    varies,
-)
+from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Row, Sum, address, varies
 from infc.templates.kernels import RowOutput
 from infc.templates.render import field_address, power_of_two
 
@@ -64,7 +53,7 @@ def partition_of(output: RowOutput) -> RowPartition:
         groups = max(1, _MAX_PROGRAM_VALUES // columns)
         return RowPartition(groups, columns, -(-row.groups // groups))
     # A norm would have every program read the whole row.
-    is_plain = len(row.spans) == 1 and not (output.cache or output.top) and summed_width(row) <= 64
+    is_plain = len(row.spans) == 1 and not (output.cache or output.top) and row.summed_width <= 64
     if columns > _MAX_PROGRAM_VALUES and is_plain:
         return RowPartition(1, _MAX_PROGRAM_VALUES // 2, -(-row.width // (_MAX_PROGRAM_VALUES // 2)))
     return RowPartition(groups, columns)
@@ -72,10 +61,8 @@ def partition_of(output: RowOutput) -> RowPartition:
 
 def print_row(row: Row, partition: RowPartition | None = None) -> PrintedCode:
     """A row, or a program's part of it, as one [groups, width] tile for each span. `row` and `step` are in scope."""
-    printer, partition = (
-        TritonPrinter(row_mask=None),
-        partition or RowPartition(power_of_two(row.groups), power_of_two(row.width)),
-    )
+    printer = TritonPrinter(row_mask=None)
+    partition = partition or RowPartition(power_of_two(row.groups), power_of_two(row.width))
     skipped = f"tl.program_id(2) * {partition.groups} + " * (partition.groups < row.groups)
     printer.lines.append(f"group = {skipped}tl.arange(0, {partition.groups})[:, None]")
     printer.lines.append(f"group_mask = group < {row.groups}")
@@ -84,10 +71,9 @@ def print_row(row: Row, partition: RowPartition | None = None) -> PrintedCode:
         columns = printer.columns(span.width, partition.columns)
         value = printer.name(span.value, columns)
         shape = f"({partition.groups}, {min(partition.columns, power_of_two(span.width))})"
-        tile = printer.assign(
-            f"tl.where(group_mask & {columns}_mask, {value}, tl.zeros({shape}, tl.float32))"
-        )
-        tiles.append(PrintedTile(span.start, tile, columns, f"group_mask & {columns}_mask"))
+        mask = f"group_mask & {columns}_mask"
+        tile = printer.assign(f"tl.where({mask}, {value}, tl.zeros({shape}, tl.float32))")
+        tiles.append(PrintedTile(span.start, tile, columns, mask))
     return PrintedCode("\n".join(printer.lines), tuple(tiles))
 
 
@@ -109,24 +95,16 @@ def print_columns(*rows: Row, row_mask: str | None = None) -> PrintedCode:
     return PrintedCode("\n".join(printer.lines), tuple(tiles))
 
 
-def print_factor(factor: Expression, sums: Iterable[Sum]) -> PrintedCode:
-    """The factor of a fused prologue. `row`, its mask and the total of each sum are in scope."""
-    printer = TritonPrinter(row_mask="row_mask")
-    printer.known = {(each, False): f"total{index}" for index, each in enumerate(sums)}
-    name = printer.name(factor, "columns")
-    return PrintedCode("\n".join(printer.lines), (PrintedTile(0, name, "columns", "row_mask"),))
+def print_value(value: Expression, sums: Iterable[Sum] = (), in_branch: bool = False) -> tuple[str, str]:
+    """The statements of a matmul's epilogue, or of its fused prologue's factor, and the name of their result.
 
-
-def print_epilogue(value: Expression, in_branch: bool = False) -> PrintedCode:
-    """An output of a matmul. `row`, `columns`, their masks and the products are in scope.
-
+    `row`, `columns`, their masks, the products and the total of each sum are in scope.
     Triton refuses a branch that gives a name from before it another shape, so a branch has names of its own.
     """
     printer = TritonPrinter(row_mask="row_mask", prefix="e" if in_branch else "v")
+    printer.known = {(each, False): f"total{index}" for index, each in enumerate(sums)}
     name = printer.name(value, "columns")
-    return PrintedCode(
-        "\n".join(printer.lines), (PrintedTile(0, name, "columns", "row_mask & columns_mask"),)
-    )
+    return "\n".join(printer.lines), name
 
 
 @dataclass(frozen=True)
@@ -203,19 +181,21 @@ class TritonPrinter:
         return self.known[key]
 
     def load(self, load: Load, columns: str) -> str:
-        row = "row"
-        if load.through:
-            guard = f", {self.row_mask}, 0" if self.row_mask else ""
-            row = f"tl.load({field_address(load.through.upper(), 'row')}{guard}).to(tl.int64)"
         used = (
             (self.row_mask, load.row_stride),
             ("group_mask", load.group_stride),
             (f"{columns}_mask", load.column_stride),
         )
         mask = " & ".join(name for name, stride in used if name and stride)
+        return f"tl.load({load.pointer} + {self.place(load, columns)}{f', {mask}, 0.0' if mask else ''})"
+
+    def place(self, load: Load, columns: str, row: str | None = None) -> str:
+        """A load's offset from its pointer. `row` names its row, if that is already read from the step table."""
+        if load.through and not row:
+            guard = f", {self.row_mask}, 0" if self.row_mask else ""
+            row = f"tl.load({field_address(load.through.upper(), 'row')}{guard}).to(tl.int64)"
         pick = f"{self.name(load.pick, columns)}.to(tl.int32)" if load.pick else ""
-        place = address(load, row, "group", columns, pick)
-        return f"tl.load({load.pointer} + {place}{f', {mask}, 0.0' if mask else ''})"
+        return address(load, row or "row", "group", columns, pick)
 
 
 class _HeadPrinter(TritonPrinter):
@@ -258,9 +238,6 @@ class _HeadPrinter(TritonPrinter):
         return name
 
     def load(self, load: Load, columns: str) -> str:
-        row = "position" if load.through == "positions" else "row"
-        if load.through not in (None, "positions"):
-            row = f"tl.load({field_address(str(load.through).upper(), 'row')}).to(tl.int64)"
-        pick = f"{self.name(load.pick, columns)}.to(tl.int32)" if load.pick else ""
+        place = self.place(load, columns, "position" if load.through == "positions" else None)
         mask = f", {columns}_mask, 0.0" if load.column_stride else ""
-        return f"tl.load({load.pointer} + ({address(load, row, 'group', columns, pick)}){mask})"
+        return f"tl.load({load.pointer} + ({place}){mask})"

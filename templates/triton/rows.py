@@ -8,13 +8,12 @@ from infc.artifact.schema.kernels import LaunchGrid
 from infc.targets.cuda.card import Card
 from infc.targets.cuda.costs import LaunchCost
 from infc.templates.jobs import TuningShape, shape_of
-from infc.templates.kernels import Attention, Embedding, Kernel, Recall, Rows
-from infc.templates.triton.configs import LaunchConfig
-from infc.templates.triton.jobs import Candidate, TritonJob, max_rows, ranked_job
+from infc.templates.kernels import Attention, Embedding, Recall, Rows
+from infc.templates.triton.jobs import Candidate, LaunchConfig, TritonJob, max_rows, ranked_job
 from infc.templates.triton.printer import RowPartition, partition_of
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RowConfig(LaunchConfig):
     tile_columns: int
 
@@ -22,14 +21,11 @@ class RowConfig(LaunchConfig):
 def row_configs(elements: int) -> list[RowConfig]:
     """A whole tile sits in registers, with 4 to 32 of its values in each thread where that can be."""
     low, high = (min(32, max(1, elements // (32 * each))) for each in (32, 4))
-    return [
-        RowConfig(warps=warps, tile_columns=elements)
-        for warps in (1, 2, 4, 8, 16, 32)
-        if low <= warps <= high
-    ]
+    fitting = [warps for warps in (1, 2, 4, 8, 16, 32) if low <= warps <= high]
+    return [RowConfig(warps, stages=1, tile_columns=elements) for warps in fitting]
 
 
-@dataclass(frozen=True)
+@dataclass
 class RowCandidate(Candidate):
     """A launch whose programs each load, compute and store one tile, with no loop."""
 
@@ -48,47 +44,36 @@ class RowCandidate(Candidate):
         )
 
 
-def row_job(
-    kernel: Kernel, card: Card, part: str, min_rows: int, candidates: Sequence[RowCandidate]
-) -> TritonJob:
+def row_job(candidates: Sequence[RowCandidate], part: str = "", min_rows: int = 1) -> TritonJob:
+    kernel, card = candidates[0].kernel, candidates[0].card
     shapes = shape_of(kernel, min_rows), shape_of(kernel, max_rows(kernel) // 4)
     return ranked_job(kernel, card, part, (min_rows, max_rows(kernel)), shapes, candidates)
 
 
-@dataclass(frozen=True)
+@dataclass
 class RowOpsCandidate(RowCandidate):
     partitions: list[RowPartition]
     """One for each of the kernel's outputs."""
 
-    template = "rows"
-
-    @property
-    def grid(self) -> LaunchGrid:
-        return LaunchGrid(second=len(self.partitions), third=max(each.parts for each in self.partitions))
+    def __post_init__(self) -> None:
+        self.template = "rows"
+        self.grid = LaunchGrid(second=len(self.partitions), third=max(each.parts for each in self.partitions))
 
 
 def row_ops_job(kernel: Rows | Attention, card: Card, part: str = "", min_rows: int = 1) -> TritonJob:
     partitions = list(map(partition_of, kernel.outputs))
     configs = row_configs(max(each.size for each in partitions))
-    return row_job(
-        kernel,
-        card,
-        part,
-        min_rows,
-        [RowOpsCandidate(kernel, card, config, partitions) for config in configs],
-    )
+    return row_job([RowOpsCandidate(kernel, card, config, partitions) for config in configs], part, min_rows)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LookupCandidate(RowCandidate):
     width: int
 
-    @property
-    def grid(self) -> LaunchGrid:
-        return LaunchGrid(second=-(-self.width // self.config.tile_columns))
+    def __post_init__(self) -> None:
+        self.template = self.kernel.kind
+        self.grid = LaunchGrid(second=-(-self.width // self.config.tile_columns))
 
 
 def lookup_job(kernel: Embedding | Recall, card: Card, width: int) -> TritonJob:
-    return row_job(
-        kernel, card, "", 1, [LookupCandidate(kernel, card, config, width) for config in row_configs(512)]
-    )
+    return row_job([LookupCandidate(kernel, card, config, width) for config in row_configs(512)])

@@ -15,8 +15,7 @@ from infc.host.processor import usable_cores
 from infc.targets.catalog import TargetDevice
 from infc.targets.traits import CPU_TRAITS
 from infc.templates.c.configs import cpu_jobs_for
-from infc.templates.c.library import row_scratch_bytes
-from infc.templates.c.matmul import multiplies_bytes
+from infc.templates.c.library import multiplies_bytes, row_scratch_bytes
 from infc.templates.jobs import TuningJob, templates_digest
 from infc.templates.kernels import Kernel
 

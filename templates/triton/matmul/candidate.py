@@ -1,52 +1,47 @@
-"""The tile arithmetic and the choices of one configuration of the Triton matmul."""
+"""One configuration of the Triton matmul: its tile arithmetic, its choices and its cost."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property
 
 from infc.artifact.schema.kernels import LaunchGrid
-from infc.formats.arithmetic import Arithmetic
-from infc.formats.weights import DenseFormat, QuantizedFormat, WeightFormat, packed_bytes
-from infc.targets.cuda.costs import LaunchCost
+from infc.formats.arithmetic import ARITHMETIC_BITS
+from infc.formats.weights import DenseFormat, WeightFormat, packed_bytes
+from infc.targets.cuda.costs import WARP_PRODUCT, LaunchCost
 from infc.templates.expressions import Load, constant_loads
 from infc.templates.jobs import TuningShape
 from infc.templates.kernels import Linear, LinearOutput
-from infc.templates.triton.configs import FEW_TOKENS
-from infc.templates.triton.jobs import Candidate, max_rows
+from infc.templates.render import power_of_two
+from infc.templates.triton.jobs import FEW_TOKENS, Candidate, can_use_wgmma, max_rows
 from infc.templates.triton.matmul.configs import MatmulConfig
-from infc.templates.triton.matmul.costs import matmul_cost
-from infc.templates.triton.matmul.decoder import Decoder, QuantizedDecoder
+from infc.templates.triton.matmul.decoder import Decoder
 from infc.templates.triton.matmul.fused_prologue import FusedPrologue
-from infc.templates.triton.matmul.low_precision import LowPrecisionOperand
-from infc.templates.triton.matmul.prologue import lists_offset, operand_end
+from infc.templates.triton.matmul.prologue import LowPrecisionOperand, lists_offset, operand_end
 
+_SUM_COSTS = {"f16": (1.2, 0), "f16acc": (1.7, 2), "int8": (2.1, 6), "fp8": (2.1, 2), "fp4": (2.1, 2)}
+"""The registers of each element of the product, and the instructions that add a turn's sums to it."""
 _PREFETCH_SECONDS = 4e-6
 """About how long a matmul's programs wait for their operand. They prefetch what memory delivers in that time."""
 
 
-@dataclass(frozen=True)
 class OutputGroup:
     """Outputs whose matrices have the same formats, and so share one main loop."""
 
-    outputs: list[LinearOutput]
-    formats: tuple[WeightFormat, ...]
-    first_row: int
-    end_row: int
-    is_masked: bool
-    """Whether a mask picks the output to store. Triton 3.6 fails on a lone token's product in several branches."""
-    halves: list[str]
-    """The suffixes of the parts of a tile's tokens that have a dot each. There is one part, or two."""
-
-    @property
-    def products(self) -> range:
-        return range(len(self.formats))
-
-    @property
-    def has_branches(self) -> bool:
-        return len(self.outputs) > 1 and not self.is_masked
+    def __init__(self, outputs: list[LinearOutput], first_row: int, matmul: "MatmulCandidate") -> None:
+        self.outputs, self.first_row = outputs, first_row
+        self.end_row = first_row + sum(output.padded_rows for output in outputs)
+        self.formats = outputs[0].formats
+        self.products = range(len(self.formats))
+        self.is_masked = len(outputs) > 1 and matmul.is_vector
+        """Whether a mask picks the output to store. Triton 3.6 fails on a lone token's product in branches."""
+        self.has_branches = len(outputs) > 1 and not matmul.is_vector
+        self.halves = ["_front", "_back"] if len(self.formats) == 1 and matmul.halves_tokens else [""]
+        """The suffixes of the parts of a tile's tokens that have a dot each."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class MatmulCandidate(Candidate):
+    """A job has hundreds of these, so what only the rendered source needs is in properties."""
+
     kernel: Linear
     config: MatmulConfig
     max_tokens: int
@@ -57,21 +52,51 @@ class MatmulCandidate(Candidate):
 
     template = "matmul/matmul"
 
-    @property
-    def arithmetic(self) -> Arithmetic:
-        if self.low_precision and self.config.activation_bits < 16:
-            return self.low_precision.arithmetic
-        return "f16acc" if self.config.accumulator_bits == 16 else "f16"
-
-    @property
-    def is_vector(self) -> bool:
+    def __post_init__(self) -> None:
+        kernel, config, routing = self.kernel, self.config, self.kernel.routing
+        rows, tokens, splits = config.tile_rows, config.tile_tokens, config.splits
+        if self.low_precision and config.activation_bits < 16:
+            self.arithmetic = self.low_precision.arithmetic
+        elif config.accumulator_bits == 16:
+            self.arithmetic = "f16acc"
+        self.is_vector = tokens == 1
         """Whether it has a lone token, whose prologue each program does before the loop."""
-        return self.config.tile_tokens == 1
-
-    @property
-    def reads_operand(self) -> bool:
+        self.reads_operand = not (self.is_vector or self.fused)
         """Whether the prologue has a launch of its own."""
-        return not (self.is_vector or self.fused)
+        # With few tokens, wgmma would only cost registers.
+        self.warp_groups = tokens > FEW_TOKENS and can_use_wgmma(self.card, rows, config.warps)
+        is_tall = rows >= max(16 * config.warps, tokens // 2)
+        self.halves_tokens = self.arithmetic == "int8" and is_tall and not self.warp_groups
+        """Whether a lone matrix meets its tokens in two dots, which spreads the warps along its rows."""
+        self.unrolls_parts = tokens <= FEW_TOKENS
+        self.in_quarters = tokens > 128
+        """Whether the epilogue of a whole tile would not fit the registers."""
+
+        self.turns = -(-kernel.columns // (config.tile_columns * config.warp_splits * splits))
+        self.vectors = max(8, power_of_two(self.turns)) if self.is_vector else tokens
+        """What the tensor cores multiply by at once: tokens, or a lone token's activations for each turn."""
+        self.program_columns = self.turns * config.tile_columns * config.warp_splits
+        self.is_ragged = self.program_columns * splits > kernel.columns
+        """Whether the last of a tile's programs has fewer turns than the others."""
+        self.sums = range(len(self.fused.sums) if self.fused else 0)
+        """The indices of the sums that the main loop gathers for a norm."""
+        self.grid = LaunchGrid(
+            rows_per_program=1 if routing and self.fused else tokens,
+            second=kernel.padded_rows // rows,
+            third=splits,
+            choices=routing.choices if routing else 1,
+            experts=routing.experts if routing and self.reads_operand else 0,
+        )
+
+        self.lists_at = lists_offset(kernel, max_rows(kernel))
+        self.parts_at = operand_end(kernel, self.max_tokens)
+        """Where in scratch memory the partial sums of split programs start."""
+        self.product_words = splits * max(len(output.matrices) for output in kernel.outputs) * rows * tokens
+        """The words that the products of one tile's programs take there. Their `sums` follow."""
+        self.tile_words = self.product_words + splits * len(self.sums) * tokens
+        self.counters = self.grid.at(self.max_tokens)[0] * self.grid.second if splits > 1 else 0
+        parts_end = self.parts_at + self.counters * self.tile_words
+        self.scratch_bytes = 4 * (self.low_precision.end if self.low_precision else parts_end)
 
     @property
     def main_loop(self) -> str:
@@ -80,75 +105,24 @@ class MatmulCandidate(Candidate):
         return {"int8": "bytes", "fp8": "bytes", "fp4": "fp4"}.get(self.arithmetic, "f16")
 
     @property
-    def turns(self) -> int:
-        return self.config.turns(self.kernel)
-
-    @property
-    def vectors(self) -> int:
-        return self.config.vectors(self.kernel)
-
-    @property
-    def program_columns(self) -> int:
-        return self.turns * self.config.tile_columns * self.config.warp_splits
-
-    @property
-    def is_ragged(self) -> bool:
-        """Whether the last of a tile's programs has fewer turns than the others."""
-        return self.program_columns * self.config.splits > self.kernel.columns
-
-    @property
-    def sums(self) -> range:
-        """The indices of the sums that the main loop gathers for a norm."""
-        return range(len(self.fused.sums) if self.fused else 0)
-
-    @property
     def groups(self) -> list[OutputGroup]:
-        by_formats: dict[tuple[WeightFormat, ...], list[LinearOutput]] = {}
-        for output in self.kernel.outputs:
-            by_formats.setdefault(tuple(matrix.format for matrix in output.matrices), []).append(output)
-        groups, end = [], 0
-        for formats, outputs in by_formats.items():
-            first, end = end, end + sum(output.padded_rows for output in outputs)
-            is_halved = len(formats) == 1 and self.config.halves_tokens(self.card, self.arithmetic)
-            halves = ["_front", "_back"] if is_halved else [""]
-            groups.append(
-                OutputGroup(outputs, formats, first, end, self.is_vector and len(outputs) > 1, halves)
-            )
+        groups: list[OutputGroup] = []
+        for formats in dict.fromkeys(output.formats for output in self.kernel.outputs):
+            outputs = [output for output in self.kernel.outputs if output.formats == formats]
+            groups.append(OutputGroup(outputs, groups[-1].end_row if groups else 0, self))
         return groups
 
     @property
     def decoders(self) -> dict[WeightFormat, Decoder]:
-        def decoder(format: WeightFormat) -> Decoder:
-            if isinstance(format, DenseFormat):
-                return Decoder(format, self.kernel.columns, self.config, "dense")
-            if self.arithmetic in ("fp8", "fp4"):
-                return Decoder(format, self.kernel.columns, self.config, "native")
-            return QuantizedDecoder(
-                format,
-                self.kernel.columns,
-                self.config,
-                "quantized",
-                self.arithmetic == "int8",
-                self.in_wgmma_order,
-            )
-
-        return {format: decoder(format) for format in self.kernel.formats}
+        return {
+            format: Decoder(format, self.kernel.columns, self.config, self.arithmetic, self.in_wgmma_order)
+            for format in self.kernel.formats
+        }
 
     @property
     def helpers(self) -> set[str]:
         """The names of the sections of `decoders/helpers.py.j2` that its decoders need."""
-        quantized = [format for format in self.kernel.formats if isinstance(format, QuantizedFormat)]
-        decoded, is_int8 = quantized * (self.arithmetic not in ("fp8", "fp4")), self.arithmetic == "int8"
-        needed = {
-            "words": quantized,
-            "bytes": self.config.activation_bits < 16,
-            "f16": decoded,
-            "int8": is_int8,
-            "int8 offsets": is_int8 and any(format.has_offset for format in decoded),
-            "fp8": any(format.is_fp8 or format.group_scale_type == "e4m3" for format in decoded),
-            "codebook": any(format.codebook for format in decoded),
-        }
-        return {name for name, is_needed in needed.items() if is_needed}
+        return {name for decoder in self.decoders.values() for name in decoder.helpers()}
 
     @property
     def prefetched_columns(self) -> int:
@@ -166,68 +140,77 @@ class MatmulCandidate(Candidate):
 
     def prefetched_words(self, format: WeightFormat) -> int:
         """The words that it prefetches of each run of records, in whole lines."""
-        return max(
-            16,
-            self.prefetched_columns // self.config.warp_splits * 8 * format.words // format.span // 16 * 16,
-        )
+        words = self.prefetched_columns // self.config.warp_splits * 8 * format.words // format.span
+        return max(16, words // 16 * 16)
 
     @property
     def prefetched_tables(self) -> list[tuple[Load, int]]:
         """The prologue's constants that fill a line, such as a norm's weights, and their lengths."""
         return [(load, width) for load, width in constant_loads(self.kernel.prologue) if width >= 16]
 
-    @property
-    def lists_at(self) -> int:
-        return lists_offset(self.kernel, max_rows(self.kernel))
-
-    @property
-    def parts_at(self) -> int:
-        """Where in scratch memory the partial sums of split programs start."""
-        return operand_end(self.kernel, self.max_tokens)
-
-    @property
-    def product_words(self) -> int:
-        """The words that the products of one tile's programs take there. Their `sums` follow."""
-        config, matrices = self.config, max(len(output.matrices) for output in self.kernel.outputs)
-        return config.splits * matrices * config.tile_rows * config.tile_tokens
-
-    @property
-    def tile_words(self) -> int:
-        return self.product_words + self.config.splits * len(self.sums) * self.config.tile_tokens
-
-    @property
-    def unrolls_parts(self) -> bool:
-        return self.config.tile_tokens <= FEW_TOKENS
-
-    @property
-    def in_quarters(self) -> bool:
-        """Whether the epilogue of a whole tile would not fit the registers."""
-        return self.config.tile_tokens > 128
-
-    @cached_property
-    def grid(self) -> LaunchGrid:
-        routing = self.kernel.routing
-        return LaunchGrid(
-            rows_per_program=1 if routing and self.fused else self.config.tile_tokens,
-            second=self.kernel.padded_rows // self.config.tile_rows,
-            third=self.config.splits,
-            choices=routing.choices if routing else 1,
-            experts=routing.experts if routing and self.reads_operand else 0,
-        )
-
-    @property
-    def counters(self) -> int:
-        return self.grid.at(self.max_tokens)[0] * self.grid.second if self.config.splits > 1 else 0
-
-    @property
-    def scratch_bytes(self) -> int:
-        return 4 * (
-            self.low_precision.end if self.low_precision else self.parts_at + self.counters * self.tile_words
-        )
-
-    @property
-    def warp_groups(self) -> bool:
-        return self.config.uses_wgmma(self.card)
-
     def cost(self, shape: TuningShape) -> LaunchCost:
-        return matmul_cost(self.kernel, self.card, self.config, shape, self.arithmetic, self.fused)
+        kernel, config, arithmetic, fused = self.kernel, self.config, self.arithmetic, self.fused
+        rows, tokens = config.tile_rows * config.warp_splits, self.vectors
+        columns, threads = config.tile_columns, config.threads
+        formats = max(
+            (output.formats for output in kernel.outputs),
+            key=lambda formats: sum(format.bits for format in formats),
+        )
+        size = ARITHMETIC_BITS[arithmetic] / 8
+        sum_registers, sum_instructions = _SUM_COSTS[arithmetic]
+        quantized = sum(not isinstance(format, DenseFormat) for format in formats)
+        weight_bytes = rows * columns * sum(4 * format.words / format.span for format in formats)
+        wgmma, token_tiles = self.warp_groups, -(-shape.rows // config.tile_tokens)
+        # The tiles of tokens that read the same weights.
+        sharers, own_rows = token_tiles, shape.rows
+        if routing := kernel.routing:
+            own_rows = math.ceil(shape.rows * routing.choices / routing.reached(shape.rows) - 1e-9)
+            sharers = -(-own_rows // tokens)
+            token_tiles = round(routing.reached(shape.rows) * sharers)
+        repeats = 1 if wgmma or self.halves_tokens else _warps_along_tokens(config)
+        decoded = rows * columns * quantized / threads * repeats
+        if arithmetic in ("fp8", "fp4"):
+            decoded /= 8
+        multiply_adds, sums = rows * tokens * columns * len(formats), rows * tokens * len(formats) / threads
+        operand_bytes = size * columns * config.warp_splits
+        # A loop that makes its own operand loads fp32, and keeps one tile of fp16.
+        read = 0 if self.is_vector else 2 * fused.loads if fused else 1
+        operands = (config.stages - (not wgmma)) * read + bool(self.is_vector or fused)
+        converted = columns * tokens / threads if fused else 0
+        buffers = (config.stages - 1) * weight_bytes + operands * operand_bytes * tokens
+        # A lone token's program reads its own columns in fp32, and the whole row for a norm.
+        own_columns = kernel.columns / config.splits + kernel.prologue.summed_width
+        prologue_bytes = self.is_vector * 4 * own_columns
+        decoding_space = min(rows, 16 * config.warps) * columns if quantized else weight_bytes
+        split = config.splits > 1
+        return LaunchCost(
+            programs=kernel.padded_rows // config.tile_rows * token_tiles * config.splits,
+            turns=self.turns,
+            warps=config.warps,
+            stages=config.stages,
+            registers=int(48 + sum_registers * sums + (0.75 if wgmma else 0.22) * decoded + 5 * converted),
+            shared_bytes=int(buffers + wgmma * decoding_space),
+            # Tiles of tokens run side by side, so they share each read of the weights.
+            memory_bytes=weight_bytes / sharers,
+            loaded_bytes=weight_bytes + read * operand_bytes * min(tokens, own_rows),
+            multiply_adds=multiply_adds,
+            arithmetic=arithmetic,
+            instructions=40
+            + 4 * decoded
+            + 6 * converted
+            + (0.25 if wgmma else 1) * size * multiply_adds / config.warps / WARP_PRODUCT
+            + sum_instructions * sums,
+            common_bytes=size * own_rows * kernel.columns,
+            closing_trips=split * (3 if tokens <= FEW_TOKENS else 1 + config.splits),
+            closing_bytes=split * 8 * rows * min(tokens, own_rows) * len(formats) + prologue_bytes / 2,
+        )
+
+
+def _warps_along_tokens(config: MatmulConfig) -> int:
+    """Triton halves the longer side of a tile, for each doubling of warps. These all decode the same weights."""
+    if config.tile_tokens == 1:
+        return 1
+    rows, tokens = config.tile_rows // 16, config.tile_tokens // 8
+    for _ in range(config.warps.bit_length() - 1):
+        rows, tokens = (rows // 2, tokens) if rows >= tokens else (rows, tokens // 2)
+    return config.tile_tokens // 8 // tokens

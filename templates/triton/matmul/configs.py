@@ -4,13 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from infc.formats.arithmetic import Arithmetic
 from infc.formats.weights import DenseFormat
 from infc.targets.cuda.card import Card
 from infc.templates.kernels import Linear
-from infc.templates.render import power_of_two
-from infc.templates.triton.configs import FEW_TOKENS, SOME_TOKENS, LaunchConfig, can_use_wgmma
-from infc.templates.triton.matmul.low_precision import LowPrecisionOperand
+from infc.templates.triton.jobs import FEW_TOKENS, SOME_TOKENS, LaunchConfig
+from infc.templates.triton.matmul.prologue import LowPrecisionOperand
 
 _MIN_COLUMNS = 128
 """A split matmul never gives a program fewer columns than this, or a lone turn, which would hide no load."""
@@ -44,7 +42,7 @@ _WGMMA_TILES = (128, 256, 8), (64, 256, 4)
 _LOW_PRECISION_TILES = (*_WIDE_TILES, (64, 128, 8), (64, 256, 8))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MatmulConfig(LaunchConfig):
     """A program multiplies `tile_rows` of a matrix by `tile_tokens`, and takes `tile_columns` in each turn."""
 
@@ -53,29 +51,12 @@ class MatmulConfig(LaunchConfig):
     tile_columns: int
     splits: int
     """The programs that share a tile's columns (split-K)."""
-    decode_in_registers: bool
+    decode_in_registers: bool = True
     """Every input of the decode is a load, so Triton does it in the registers that feed the tensor cores."""
     activation_bits: int = 16
     accumulator_bits: int = 32
     warp_splits: int = 1
     """The warps that share each row of the tile. They split the program's columns, as programs split the matrix's."""
-
-    def turns(self, kernel: Linear) -> int:
-        """The turns of the main loop."""
-        return -(-kernel.columns // (self.tile_columns * self.warp_splits * self.splits))
-
-    def vectors(self, kernel: Linear) -> int:
-        """What the tensor cores multiply by at once: tokens, or a lone token's activations for each turn."""
-        return self.tile_tokens if self.tile_tokens > 1 else max(8, power_of_two(self.turns(kernel)))
-
-    def uses_wgmma(self, card: Card) -> bool:
-        """With few tokens it would only cost registers."""
-        return self.tile_tokens > FEW_TOKENS and can_use_wgmma(card, self.tile_rows, self.warps)
-
-    def halves_tokens(self, card: Card, arithmetic: Arithmetic) -> bool:
-        """Whether a lone matrix meets its tokens in two dots, which spreads the warps along its rows."""
-        is_tall = self.tile_rows >= max(16 * self.warps, self.tile_tokens // 2)
-        return arithmetic == "int8" and is_tall and not self.uses_wgmma(card)
 
 
 def _divides_rows(kernel: Linear, tile_rows: int) -> bool:
@@ -93,20 +74,21 @@ def has_few_token_tiles(kernel: Linear, rows: tuple[int, int]) -> bool:
     return rows[0] <= (SOME_TOKENS if kernel.routing else FEW_TOKENS)
 
 
-def matmul_configs(kernel: Linear, card: Card, rows: tuple[int, int]) -> Iterator[MatmulConfig]:
+def matmul_configs(
+    kernel: Linear, card: Card, rows: tuple[int, int], operand: LowPrecisionOperand | None = None
+) -> Iterator[MatmulConfig]:
     if rows[1] == 1:
         yield from _vector_configs(kernel)
         return
     few, many = has_few_token_tiles(kernel, rows), rows[0] > SOME_TOKENS
+    max_splits = 32 if rows[1] <= FEW_TOKENS else 1 if many or kernel.routing else 16
     # Half a word of group scales needs a shift by the loop's counter, which keeps the decode out of registers.
     short_turns = (64,) * all(format.span == 64 for format in kernel.formats)
     for (tile_rows, tile_tokens, warps), tile_columns, stages, splits in product(
         _FEW_TILES if few else _WIDE_TILES + _WGMMA_TILES * (card.has_wgmma and not kernel.routing),
         (256, 128, *short_turns) if few else (64, 128),
         _STAGES,
-        (1,)
-        if many or (kernel.routing and rows[1] > FEW_TOKENS)
-        else range(1, 33 if rows[1] <= FEW_TOKENS else 17),
+        range(1, max_splits + 1),
     ):
         if (
             kernel.columns % tile_columns == 0
@@ -117,15 +99,13 @@ def matmul_configs(kernel: Linear, card: Card, rows: tuple[int, int]) -> Iterato
             and (not few or tile_rows <= max(128, sum(output.rows for output in kernel.outputs) // 4))
             and _divides_rows(kernel, tile_rows)
         ):
-            yield MatmulConfig(
-                warps=warps,
-                stages=stages,
-                tile_rows=tile_rows,
-                tile_tokens=tile_tokens,
-                tile_columns=tile_columns,
-                splits=splits,
-                decode_in_registers=few or tile_columns > 64 or card.has_wgmma,
-            )
+            in_registers = few or tile_columns > 64 or card.has_wgmma
+            yield MatmulConfig(warps, stages, tile_rows, tile_tokens, tile_columns, splits, in_registers)
+    if operand:
+        columns, bits = operand.tile_columns, operand.bits
+        for (tile_rows, tile_tokens, warps), stages in product(_LOW_PRECISION_TILES, _STAGES):
+            if _divides_rows(kernel, tile_rows):
+                yield MatmulConfig(warps, stages, tile_rows, tile_tokens, columns, 1, activation_bits=bits)
 
 
 def converts_cheaply(kernel: Linear, config: MatmulConfig) -> bool:
@@ -156,28 +136,4 @@ def _vector_configs(kernel: Linear) -> Iterator[MatmulConfig]:
             every, rest = divmod(kernel.columns, tile_columns)
             shares_out = not rest and turns == -(-every // splits) and (every % splits == 0 or turns > 5)
         if shares_out and (splits == 1 or turns >= 2) and _divides_rows(kernel, tile_rows):
-            yield MatmulConfig(
-                warps=warps,
-                stages=stages,
-                tile_rows=tile_rows,
-                tile_tokens=1,
-                tile_columns=tile_columns,
-                splits=splits,
-                decode_in_registers=True,
-                warp_splits=warp_splits,
-            )
-
-
-def low_precision_configs(kernel: Linear, operand: LowPrecisionOperand) -> Iterator[MatmulConfig]:
-    for (tile_rows, tile_tokens, warps), stages in product(_LOW_PRECISION_TILES, _STAGES):
-        if _divides_rows(kernel, tile_rows):
-            yield MatmulConfig(
-                warps=warps,
-                stages=stages,
-                tile_rows=tile_rows,
-                tile_tokens=tile_tokens,
-                tile_columns=operand.tile_columns,
-                splits=1,
-                decode_in_registers=True,
-                activation_bits=operand.bits,
-            )
+            yield MatmulConfig(warps, stages, tile_rows, 1, tile_columns, splits, warp_splits=warp_splits)

@@ -1,72 +1,69 @@
 """The arithmetic of the function that gives a matmul one turn's tile of weights."""
 
+import struct
 from dataclasses import dataclass
 
-from infc.formats.weights import Plane, QuantizedFormat, WeightFormat
+from infc.formats.arithmetic import Arithmetic
+from infc.formats.weights import DenseFormat, Plane, WeightFormat
 from infc.templates.render import render
 from infc.templates.triton.matmul.configs import MatmulConfig
 
 
-@dataclass(frozen=True)
+@dataclass
 class Decoder:
-    """Reads weights as they are stored: floats, or codes for tensor cores that take fp8 or fp4."""
+    """Reads floats, and codes for tensor cores that take fp8 or fp4, as they are stored.
+
+    It decodes other records to fp16, or to int8 with a scale for each row.
+    """
 
     format: WeightFormat
     matrix_columns: int
     config: MatmulConfig
-    template: str
+    arithmetic: Arithmetic
+    in_wgmma_order: bool
 
-    @property
-    def rows(self) -> int:
+    def __post_init__(self) -> None:
+        format, columns = self.format, self.config.tile_columns
+        self.rows = self.config.tile_rows * self.config.warp_splits
         """The rows of the tile. Warps that share rows have them as rows of their own, which start further along."""
-        return self.config.tile_rows * self.config.warp_splits
-
-    @property
-    def stride(self) -> int:
+        self.stride = self.matrix_columns // format.span * format.words * 8
         """The words from one tile of eight rows to the next."""
-        return self.matrix_columns // self.format.span * self.format.words * 8
+        if isinstance(format, DenseFormat) or self.arithmetic in ("fp8", "fp4"):
+            self.template = "dense" if isinstance(format, DenseFormat) else "native"
+            return
+
+        self.template = "quantized"
+        self.is_int8 = self.arithmetic == "int8"
+        self.records = max(1, columns // format.span)
+        """The records that a turn reads of each row."""
+        self.parts = max(1, format.span // columns)
+        """The turns that share a record."""
+        self.groups = max(1, columns // format.group)
+        self.max_level = max(format.levels) - format.zero
+        lowest = 0 if format.zeros.words else min(format.levels) - format.zero
+        self.max_magnitude = max(-lowest, self.max_level)
+        """The largest magnitude of a level less its zero. The template allows for a zero of each block's own."""
+        table = bytes(format.levels if format.codebook else ())
+        self.codebook_words = ", ".join(f"0x{word:08X}" for (word,) in struct.iter_unpack("<I", table))
+        """The 16 levels, as four literals of 32 bits."""
+
+    def helpers(self) -> list[str]:
+        """The sections of `decoders/helpers.py.j2` that it calls."""
+        if isinstance(format := self.format, DenseFormat):
+            return []
+        if self.template == "native":
+            return ["words", "bytes"]
+        optional = {
+            "bytes": self.is_int8,
+            "int8": self.is_int8,
+            "int8 offsets": self.is_int8 and format.has_offset,
+            "fp8": format.is_fp8 or format.group_scale_type == "e4m3",
+            "codebook": format.codebook,
+        }
+        return ["words", "f16", *(name for name, is_needed in optional.items() if is_needed)]
 
     def source(self) -> str:
         return render(f"triton/matmul/decoders/{self.template}.py.j2", self, **vars(self.config))
-
-
-@dataclass(frozen=True)
-class QuantizedDecoder(Decoder):
-    """Decodes records to fp16, or to int8 with a scale for each row."""
-
-    format: QuantizedFormat
-    is_int8: bool
-    in_wgmma_order: bool
-
-    @property
-    def records(self) -> int:
-        """The records that a turn reads of each row."""
-        return max(1, self.config.tile_columns // self.format.span)
-
-    @property
-    def parts(self) -> int:
-        """The turns that share a record."""
-        return max(1, self.format.span // self.config.tile_columns)
-
-    @property
-    def groups(self) -> int:
-        return max(1, self.config.tile_columns // self.format.group)
-
-    @property
-    def max_level(self) -> int:
-        return max(self.format.levels) - self.format.zero
-
-    @property
-    def max_magnitude(self) -> int:
-        """The largest magnitude of a level less its zero. The template allows for a zero of each block's own."""
-        lowest = 0 if self.format.zeros.words else min(self.format.levels) - self.format.zero
-        return max(-lowest, self.max_level)
-
-    @property
-    def codebook_words(self) -> str:
-        """The 16 levels, as four literals of 32 bits."""
-        table = bytes(self.format.levels if self.format.codebook else ())
-        return ", ".join("0x" + table[at : at + 4][::-1].hex().upper() for at in range(0, len(table), 4))
 
     @staticmethod
     def shifted(bits: int) -> str:

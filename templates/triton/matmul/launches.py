@@ -8,18 +8,15 @@ from infc.targets.cuda.card import Card
 from infc.templates.jobs import shape_of
 from infc.templates.kernels import Linear
 from infc.templates.render import power_of_two
-from infc.templates.triton.configs import FEW_TOKENS, SOME_TOKENS
-from infc.templates.triton.jobs import TritonJob, max_rows, ranked_job
+from infc.templates.triton.jobs import FEW_TOKENS, SOME_TOKENS, TritonJob, max_rows, ranked_job
 from infc.templates.triton.matmul.candidate import MatmulCandidate
-from infc.templates.triton.matmul.configs import (
-    converts_cheaply,
-    has_few_token_tiles,
-    low_precision_configs,
-    matmul_configs,
-)
+from infc.templates.triton.matmul.configs import converts_cheaply, has_few_token_tiles, matmul_configs
 from infc.templates.triton.matmul.fused_prologue import FusedPrologue, fuse_prologue
-from infc.templates.triton.matmul.low_precision import accumulates_in_f16, low_precision_operand
-from infc.templates.triton.matmul.prologue import PrologueCandidate, operand_end
+from infc.templates.triton.matmul.prologue import (
+    PrologueCandidate,
+    accumulates_in_f16,
+    low_precision_operand,
+)
 from infc.templates.triton.rows import row_configs, row_job
 
 
@@ -35,7 +32,7 @@ class _StepClass:
 
 def linear_jobs(kernel: Linear, card: Card, deterministic: bool, activation_bits: int) -> Iterator[TritonJob]:
     classes, bits = _step_classes(kernel, card, deterministic), 16 if deterministic else activation_bits
-    low_precision = low_precision_operand(kernel, card, bits, operand_end(kernel, max_rows(kernel)))
+    low_precision = low_precision_operand(kernel, card, bits)
     f16acc = not (low_precision or deterministic) and accumulates_in_f16(kernel, card)
     # Only decoded weights come in another order than wgmma's own.
     reorders = card.has_wgmma and not all(isinstance(format, DenseFormat) for format in kernel.formats)
@@ -45,37 +42,21 @@ def linear_jobs(kernel: Linear, card: Card, deterministic: bool, activation_bits
         PrologueCandidate(kernel, card, config, low_precision, f16acc, wgmma_from)
         for config in row_configs(power_of_two(kernel.columns))
     ]
-    yield row_job(
-        kernel,
-        card,
-        "prologue",
-        next(each.rows[0] for each in classes if each.rows[1] > 1 and not each.fused),
-        prologues,
-    )
+    first_unfused = next(each.rows[0] for each in classes if each.rows[1] > 1 and not each.fused)
+    yield row_job(prologues, "prologue", first_unfused)
     for each in classes:
-        configs, operand = (
-            list(matmul_configs(kernel, card, each.rows)),
-            low_precision if each.name == "many" else None,
-        )
-        if operand:
-            configs += low_precision_configs(kernel, operand)
+        operand = low_precision if each.name == "many" else None
+        configs = list(matmul_configs(kernel, card, each.rows, operand))
         if f16acc and each.name == "many":
             configs += [replace(config, accumulator_bits=16) for config in configs]
+        in_wgmma_order = 0 < wgmma_from <= each.rows[0]
         candidates = [
-            MatmulCandidate(
-                kernel, card, config, each.rows[1], each.fused, operand, 0 < wgmma_from <= each.rows[0]
-            )
+            MatmulCandidate(kernel, card, config, each.rows[1], each.fused, operand, in_wgmma_order)
             for config in configs
             if not each.fused or converts_cheaply(kernel, config)
         ]
-        yield ranked_job(
-            kernel,
-            card,
-            each.name,
-            each.rows,
-            tuple(shape_of(kernel, rows) for rows in each.typical_rows),
-            candidates,
-        )
+        shapes = tuple(shape_of(kernel, rows) for rows in each.typical_rows)
+        yield ranked_job(kernel, card, each.name, each.rows, shapes, candidates)
 
 
 def _step_classes(kernel: Linear, card: Card, deterministic: bool) -> list[_StepClass]:

@@ -1,4 +1,4 @@
-"""The launch that writes a matmul's operand to scratch memory.
+"""A matmul's operand: which arithmetic it may have, and the launch that writes it to scratch memory.
 
 Scratch holds each row's scale, the fp16 operand and the experts' lists, then a low-precision form or partial sums.
 Offsets count 32-bit words.
@@ -8,12 +8,66 @@ from dataclasses import dataclass
 
 from infc.artifact.schema.kernels import LaunchGrid
 from infc.artifact.step import MAX_STEP_TOKENS
+from infc.formats.arithmetic import ARITHMETIC_BITS, SCALE_BLOCK, Arithmetic
+from infc.formats.weights import QuantizedFormat
+from infc.targets.cuda.card import Card
 from infc.templates.kernels import Linear
-from infc.templates.triton.configs import SOME_TOKENS
-from infc.templates.triton.jobs import max_rows
-from infc.templates.triton.matmul.low_precision import LowPrecisionOperand
+from infc.templates.triton.jobs import SOME_TOKENS, max_rows
 from infc.templates.triton.printer import PrintedTile
 from infc.templates.triton.rows import RowCandidate
+
+
+@dataclass(frozen=True)
+class LowPrecisionOperand:
+    """A second form of a matmul's operand, in 8 or 4 bits."""
+
+    arithmetic: Arithmetic
+    block: int
+    """The activations that share a scale."""
+    scale_type: str
+    tile_columns: int
+    codes_at: int
+    scales_at: int
+    end: int
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.scale_type == "e4m3"
+
+    @property
+    def bits(self) -> int:
+        return ARITHMETIC_BITS[self.arithmetic]
+
+
+def _is_for_prompts(kernel: Linear) -> bool:
+    """An expert sees too few tokens to gain, and float weights have no error of their own to hide another behind."""
+    is_quantized = all(isinstance(format, QuantizedFormat) for format in kernel.formats)
+    return is_quantized and kernel.axis == "tokens" and not kernel.routing
+
+
+def accumulates_in_f16(kernel: Linear, card: Card) -> bool:
+    return _is_for_prompts(kernel) and card.speedup("f16acc") > 1
+
+
+def low_precision_operand(kernel: Linear, card: Card, bits: int) -> LowPrecisionOperand | None:
+    """The form that `bits` allows, if any. fp8 and fp4 take weights that are stored so, and int8 the others."""
+    if bits > 8 or not _is_for_prompts(kernel) or kernel.columns % SCALE_BLOCK:
+        return None
+    formats = [format for format in kernel.formats if isinstance(format, QuantizedFormat)]
+    first, alike = formats[0], len(formats) == 1
+    arithmetic: Arithmetic
+    if bits == 4 and card.has_fp4 and alike and first.is_fp4:
+        arithmetic, block, scale_type, turn = "fp4", first.group, str(first.group_scale_type), first.span
+    elif card.has_fp8 and alike and first.is_fp8:
+        arithmetic, block, scale_type, turn = "fp8", SCALE_BLOCK, "f32", SCALE_BLOCK
+    elif not any(format.is_fp8 for format in formats):
+        arithmetic, block, scale_type, turn = "int8", SCALE_BLOCK, "f32", SCALE_BLOCK
+    else:
+        return None
+    start = operand_end(kernel, max_rows(kernel))
+    scales_at = start + MAX_STEP_TOKENS * kernel.columns * ARITHMETIC_BITS[arithmetic] // 32
+    end = scales_at + MAX_STEP_TOKENS * kernel.columns // block // (1 if scale_type == "f32" else 4)
+    return LowPrecisionOperand(arithmetic, block, scale_type, turn, start, scales_at, end)
 
 
 def lists_offset(kernel: Linear, rows: int) -> int:
@@ -27,7 +81,7 @@ def operand_end(kernel: Linear, rows: int) -> int:
     return lists_offset(kernel, MAX_STEP_TOKENS) + (1 + kernel.routing.experts) * MAX_STEP_TOKENS
 
 
-@dataclass(frozen=True)
+@dataclass
 class PrologueCandidate(RowCandidate):
     kernel: Linear
     low_precision: LowPrecisionOperand | None
@@ -40,13 +94,11 @@ class PrologueCandidate(RowCandidate):
     many_from = SOME_TOKENS + 1
     """The fewest tokens for which `low_precision` and `f16acc` hold."""
 
-    @property
-    def grid(self) -> LaunchGrid:
-        return LaunchGrid(second=1 + bool(self.kernel.routing), choices=self.kernel.input_rows)
-
-    @property
-    def lists_at(self) -> int:
-        return lists_offset(self.kernel, max_rows(self.kernel))
+    def __post_init__(self) -> None:
+        kernel, rows = self.kernel, max_rows(self.kernel)
+        self.grid = LaunchGrid(second=1 + bool(kernel.routing), choices=kernel.input_rows)
+        self.lists_at = lists_offset(kernel, rows)
+        self.scratch_bytes = 4 * (self.low_precision.end if self.low_precision else operand_end(kernel, rows))
 
     def place_of(self, tile: PrintedTile) -> str:
         """The expression for where in the operand a tile's columns go."""
@@ -56,14 +108,6 @@ class PrologueCandidate(RowCandidate):
         if not self.wgmma_from:
             return place
         place = f"place_of({place}, count)"
-        return (
-            place
-            if is_scattered or tile.start % 2
-            else f"tl.max_contiguous(tl.multiple_of({place}, [1, 2]), [1, 2])"
-        )
-
-    @property
-    def scratch_bytes(self) -> int:
-        return 4 * (
-            self.low_precision.end if self.low_precision else operand_end(self.kernel, max_rows(self.kernel))
-        )
+        if is_scattered or tile.start % 2:
+            return place
+        return f"tl.max_contiguous(tl.multiple_of({place}, [1, 2]), [1, 2])"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 from infc.artifact.schema.kernels import LaunchGrid
@@ -11,15 +12,14 @@ from infc.targets.cuda.costs import LaunchCost
 from infc.templates.jobs import TuningShape
 from infc.templates.kernels import Convolution, DeltaRule
 from infc.templates.render import power_of_two
-from infc.templates.triton.configs import FEW_TOKENS, LaunchConfig
-from infc.templates.triton.jobs import Candidate, TritonJob, ranked_job
+from infc.templates.triton.jobs import FEW_TOKENS, Candidate, LaunchConfig, TritonJob, ranked_job
 
 _DECODES = TuningShape(decodes=1), TuningShape(decodes=FEW_TOKENS)
 _PROMPT = TuningShape(prompt=512, context=512)
 _EVERY_STEP = 1, MAX_STEP_TOKENS
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RecurrentConfig(LaunchConfig):
     tile_columns: int
     tile_tokens: int = 1
@@ -28,17 +28,15 @@ class RecurrentConfig(LaunchConfig):
         return -(-(shape.prompt or 1) // self.tile_tokens)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ConvolutionCandidate(Candidate):
     kernel: Convolution
     config: RecurrentConfig
 
-    template = "recurrent/convolution"
-
-    @property
-    def grid(self) -> LaunchGrid:
+    def __post_init__(self) -> None:
+        self.template = "recurrent/convolution"
         blocks = -(-self.kernel.channels // self.config.tile_columns)
-        return LaunchGrid(rows_per_program=0, program_per_sequence=True, second=blocks)
+        self.grid = LaunchGrid(rows_per_program=0, program_per_sequence=True, second=blocks)
 
     def cost(self, shape: TuningShape) -> LaunchCost:
         config = self.config
@@ -56,34 +54,27 @@ class ConvolutionCandidate(Candidate):
 
 def convolution_job(kernel: Convolution, card: Card) -> TritonJob:
     # The first tile of tokens must reach all that the state holds.
-    candidates = [
-        ConvolutionCandidate(kernel, card, RecurrentConfig(warps=4, tile_columns=columns, tile_tokens=tokens))
+    configs = [
+        RecurrentConfig(warps=4, stages=1, tile_columns=columns, tile_tokens=tokens)
         for columns, tokens in ((32, 16), (64, 8), (128, 8), (32, 32))
     ]
+    candidates = [ConvolutionCandidate(kernel, card, config) for config in configs]
     return ranked_job(kernel, card, "", _EVERY_STEP, (*_DECODES, _PROMPT), candidates)
 
 
-@dataclass(frozen=True)
+@dataclass
 class DeltaRuleCandidate(Candidate):
     kernel: DeltaRule
     config: RecurrentConfig
     longest: int
     """The longest run of new tokens that goes token by token, or 0 if all do. Longer ones go through tensor cores."""
 
-    @property
-    def template(self) -> str:
-        return "recurrent/delta_rule_tiles" if self.config.tile_tokens > 1 else "recurrent/delta_rule"
-
-    @property
-    def blocks(self) -> int:
+    def __post_init__(self) -> None:
+        self.template = "recurrent/delta_rule" + ("_tiles" if self.config.tile_tokens > 1 else "")
+        self.blocks = -(-self.kernel.width // self.config.tile_columns)
         """The programs that share one head's state."""
-        return -(-self.kernel.width // self.config.tile_columns)
-
-    @property
-    def grid(self) -> LaunchGrid:
-        return LaunchGrid(
-            rows_per_program=0, program_per_sequence=True, second=self.kernel.heads * self.blocks
-        )
+        programs = self.kernel.heads * self.blocks
+        self.grid = LaunchGrid(rows_per_program=0, program_per_sequence=True, second=programs)
 
     def cost(self, shape: TuningShape) -> LaunchCost:
         config, height = self.config, self.kernel.key_width
@@ -111,12 +102,10 @@ class DeltaRuleCandidate(Candidate):
 
 def delta_rule_jobs(kernel: DeltaRule, card: Card, deterministic: bool) -> Iterator[TritonJob]:
     """Tiles of tokens change the order of sums, so a deterministic kernel goes token by token."""
-    longest = 0 if deterministic else FEW_TOKENS
+    candidate = partial(DeltaRuleCandidate, kernel, card, longest=0 if deterministic else FEW_TOKENS)
     # With no pipeline, Triton gives the state a layout in which every sum crosses all lanes.
     by_token = [
-        DeltaRuleCandidate(
-            kernel, card, RecurrentConfig(warps=warps, stages=3, tile_columns=columns), longest
-        )
+        candidate(RecurrentConfig(warps, stages=3, tile_columns=columns))
         for columns, warps in product((8, 16, 32), (1, 2, 4))
         if kernel.width % columns == 0 and power_of_two(kernel.key_width) * columns <= 64 * 32 * warps
     ]
@@ -126,12 +115,7 @@ def delta_rule_jobs(kernel: DeltaRule, card: Card, deterministic: bool) -> Itera
     yield ranked_job(kernel, card, "tokens", _EVERY_STEP, _DECODES, by_token)
     # Longer tiles of tokens spill.
     tiled = [
-        DeltaRuleCandidate(
-            kernel,
-            card,
-            RecurrentConfig(warps=warps, stages=2, tile_columns=columns, tile_tokens=16),
-            longest,
-        )
+        candidate(RecurrentConfig(warps, stages=2, tile_columns=columns, tile_tokens=16))
         for columns, warps in ((16, 2), (32, 2), (32, 4), (64, 4), (64, 8))
         if columns <= max(16, power_of_two(kernel.width))
     ]

@@ -19,79 +19,44 @@ _ESTIMATES = {"scan": (20, 3, 0), "choose": (90, 12, 3)}
 """For each launch: the instructions for a logit, the reductions over a program, and the round trips at its end."""
 
 
-@dataclass(frozen=True)
 class SampleLayout:
-    """How a row is split, and where the words of its scratch memory are. Its adjusted logits come first.
+    """How a row is split, and where the words of its scratch memory are.
 
     It follows from the vocabulary alone, so the launches can be tuned apart and no choice changes a token.
     """
 
-    tile: int
-    parts: int
-    thresholds: int = 8
+    thresholds = 8
     """The most that every part measures its mass above, for top-p without top-k."""
 
-    @classmethod
-    def of(cls, vocabulary: int) -> "SampleLayout":
-        tile = min(2048, max(128, power_of_two(vocabulary) // 64))
-        return cls(tile, -(-vocabulary // tile))
-
-    @property
-    def capacity(self) -> int:
+    def __init__(self, vocabulary: int) -> None:
+        self.tile = min(2048, max(128, power_of_two(vocabulary) // 64))
+        self.parts = -(-vocabulary // self.tile)
+        self.capacity = self.tile * -(-self.parts // 8)
         """The length of the list for top-k. If more tokens belong in it, the row itself is searched."""
-        return self.tile * -(-self.parts // 8)
-
-    @property
-    def listed(self) -> int:
-        """The list's logits, then its tokens."""
-        return self.tile * self.parts
-
-    @property
-    def peaks(self) -> int:
-        return self.listed + 2 * self.capacity
-
-    @property
-    def winners(self) -> int:
-        return self.peaks + 2 * self.parts
-
-    @property
-    def results(self) -> int:
-        return self.winners + 2 * self.parts
-
-    @property
-    def bounds(self) -> int:
-        return self.results + 4 * self.thresholds * self.parts
-
-    @property
-    def row_words(self) -> int:
-        return round_up(self.bounds + self.parts, 32)
+        # The adjusted logits come first, then the list's logits and its tokens, then what each part reports.
+        self.listed = self.tile * self.parts
+        self.peaks = self.listed + 2 * self.capacity
+        self.winners = self.peaks + 2 * self.parts
+        self.results = self.winners + 2 * self.parts
+        self.bounds = self.results + 4 * self.thresholds * self.parts
+        self.row_words = round_up(self.bounds + self.parts, 32)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SampleCandidate(Candidate):
     config: RowConfig
     part: str
     layout: SampleLayout
 
-    counters = 2 * MAX_SEQUENCES
-
-    @property
-    def template(self) -> str:
-        return f"sampling/{self.part}"
-
-    @property
-    def grid(self) -> LaunchGrid:
-        return LaunchGrid(second=self.layout.parts)
-
-    @property
-    def scratch_bytes(self) -> int:
-        return 4 * MAX_SEQUENCES * self.layout.row_words
+    def __post_init__(self) -> None:
+        self.template = f"sampling/{self.part}"
+        self.grid = LaunchGrid(second=self.layout.parts)
+        self.counters = 2 * MAX_SEQUENCES
+        self.scratch_bytes = 4 * MAX_SEQUENCES * self.layout.row_words
 
     def cost(self, shape: TuningShape) -> LaunchCost:
-        each, (instructions, reductions, trips) = (
-            self.layout.tile // self.config.threads,
-            _ESTIMATES[self.part],
-        )
+        each = self.layout.tile // self.config.threads
+        instructions, reductions, trips = _ESTIMATES[self.part]
         return LaunchCost(
             programs=shape.rows * self.layout.parts,
             turns=1,
@@ -104,7 +69,7 @@ class SampleCandidate(Candidate):
 
 
 def sample_jobs(kernel: Sample, card: Card) -> Iterator[TritonJob]:
-    layout = SampleLayout.of(kernel.vocabulary)
+    layout = SampleLayout(kernel.vocabulary)
     # With more than 8 logits to a thread, the code and its registers double.
     configs = [config for config in row_configs(layout.tile) if layout.tile <= 8 * config.threads]
     for part in _ESTIMATES:
