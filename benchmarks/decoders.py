@@ -45,7 +45,7 @@ def main(names: tuple[str, ...]) -> None:
                 jobs = [
                     job for kernel in kernels for job in jobs_for(kernel, cards()[target], activation_bits=8)
                 ]
-                built = list(pool.map(lambda job: choose_launch(job, triton, 1)[0], jobs))
+                built = list(pool.map(lambda job: choose_launch(job, triton, 1), jobs))
                 [one] = [each for each in built if each.job.part == "one"]
                 config, own = one.candidate.config.settings, sum(not each.is_usable for each in built)
                 weights = (

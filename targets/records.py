@@ -36,16 +36,15 @@ class TunedDevice(FrozenModel):
 
     def is_like(self, card: Accelerator | None) -> bool:
         """A build does not know its processor, so the record of any processor holds for the host."""
-        return (
-            card.is_like(self.capability, self.units, self.bandwidth_gb_per_second)
-            if card
-            else self.capability is None
-        )
+        if card is None:
+            return self.capability is None
+        return card.is_like(self.capability, self.units, self.bandwidth_gb_per_second)
 
 
 class ConfigTiming(FrozenModel):
     config: ConfigSettings
     seconds: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    """The geometric mean over the job's typical steps."""
     noise: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     """The standard error of its ratio to the estimate's time."""
 
@@ -94,25 +93,19 @@ class TuningRecord(FrozenModel):
         return TuningRanking(templates=self.templates, fastest=fastest, wrong=self.wrong)
 
 
-class TuningRecords:
-    """The records of any number of files and devices."""
-
-    def __init__(self, records: Iterable[TuningRecord] = ()) -> None:
-        """Whatever the order of files and lines, the newest record of a job wins."""
-        self.records = sorted(records, key=lambda each: (each.time, each.model_dump_json()))
-
-    def for_device(self, card: Accelerator | None) -> dict[str, TuningRecord]:
-        """The records for a card or for the host, by job. A simulated device's times mean nothing."""
-        return {
-            each.job: each for each in self.records if each.device.is_like(card) and not each.device.simulated
-        }
-
-    def rankings(self, target: catalog.TargetDevice) -> dict[str, TuningRanking]:
-        return {job: record.ranking for job, record in self.for_device(target.card).items()}
+def newest_records(records: Iterable[TuningRecord]) -> dict[str, TuningRecord]:
+    """Each job's newest record, whatever the order of files and lines."""
+    return {each.job: each for each in sorted(records, key=lambda each: (each.time, each.model_dump_json()))}
 
 
-def shipped_records() -> TuningRecords:
-    return TuningRecords(each for path in catalog.FOLDER.glob("*.jsonl") for each in read_records(path))
+def rankings_for(records: Iterable[TuningRecord], card: Accelerator | None) -> dict[str, TuningRanking]:
+    """The rankings for a card or for the host, by job. A simulated device's times mean nothing."""
+    own = (each for each in records if each.device.is_like(card) and not each.device.simulated)
+    return {job: record.ranking for job, record in newest_records(own).items()}
+
+
+def shipped_records() -> list[TuningRecord]:
+    return [each for path in catalog.FOLDER.glob("*.jsonl") for each in read_records(path)]
 
 
 def read_records(path: Path) -> Iterator[TuningRecord]:
@@ -125,21 +118,16 @@ def read_records(path: Path) -> Iterator[TuningRecord]:
                 if not (text := decode_text(line).strip()):
                     continue
                 document = json.loads(text)
-                if (
-                    isinstance(document, dict)
-                    and isinstance(version := document.get("version"), int)
-                    and version > RECORD_VERSION
-                ):
+                version = document.get("version") if isinstance(document, dict) else None
+                if isinstance(version, int) and version > RECORD_VERSION:
                     raise InfcError(
                         f"{place} has version {version}, and this infc reads {RECORD_VERSION}. Upgrade infc."
                     )
                 yield TuningRecord.model_validate(document)
             except (ValueError, RecursionError) as error:
-                cause = (
-                    explain_validation_error(error)
-                    if isinstance(error, ValidationError)
-                    else "it is not one JSON object in UTF-8"
-                )
+                cause = "it is not one JSON object in UTF-8"
+                if isinstance(error, ValidationError):
+                    cause = explain_validation_error(error)
                 raise InfcError(
                     f"{place} is not a tuning record: {cause}. Delete the line, or give a file from `infc tune`."
                 ) from None

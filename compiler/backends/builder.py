@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from infc.artifact.schema.kernels import KernelSet, Rankings
-from infc.compiler.backends.base import BuildContext, TargetJobs
+from infc.compiler.backends.base import Backend, BuildContext, TargetJobs
 from infc.compiler.backends.registry import Backends
 from infc.compiler.options import CompileOptions
 from infc.targets.catalog import TargetDevice
-from infc.targets.records import shipped_records
+from infc.targets.records import rankings_for, shipped_records
 from infc.templates.kernels import Kernel
 
 _log = logging.getLogger("infc")
@@ -28,31 +29,26 @@ class KernelBuilder:
         activation_bits: int,
         rankings: Rankings,
     ) -> None:
-        self._backends, self._options, self._given = backends, options, rankings
+        self._backends, self._given = backends, rankings
         self._work: dict[str, TargetJobs[Any]] = {}
         shipped = shipped_records()
         for name, target in {each.name: each for each in (*targets, TargetDevice())}.items():
-            jobs = [
-                job
-                for kernel in kernels
-                for job in backends[target.backend].jobs(
-                    kernel, target, options.deterministic, activation_bits
-                )
-            ]
-            self._work[name] = TargetJobs(
-                target, kernels, jobs, shipped.rankings(target) | rankings.get(name, {})
-            )
+            backend, deterministic = backends[target.backend], options.deterministic
+            listed = [backend.jobs(kernel, target, deterministic, activation_bits) for kernel in kernels]
+            own = rankings_for(shipped, target.card) | rankings.get(name, {})
+            self._work[name] = TargetJobs(target, kernels, list(chain(*listed)), own, options)
+
+    def _backend_of(self, target: str) -> Backend[Any]:
+        return self._backends[self._work[target].target.backend]
 
     def scratch_bytes(self) -> dict[str, int]:
         """By target name."""
-        return {
-            name: self._backends[work.target.backend].scratch_bytes(work) for name, work in self._work.items()
-        }
+        return {name: self._backend_of(name).scratch_bytes(work) for name, work in self._work.items()}
 
     def build(self, folder: Path, context: BuildContext) -> Callable[[], dict[str, KernelSet]]:
         """Starts the builds. The result waits for them, and gives the manifest's `kernels`."""
         waits = [
-            backend.build(own, self._options, folder, context)
+            backend.build(own, folder, context)
             for name, backend in self._backends.items()
             if (own := [work for work in self._work.values() if work.target.backend == name])
         ]
@@ -80,7 +76,7 @@ class KernelBuilder:
 
     def _count_stale(self, rankings: Rankings) -> int:
         return sum(
-            ranking.templates != self._backends[self._work[target].target.backend].templates
+            ranking.templates != self._backend_of(target).templates
             for target, found in rankings.items()
             for ranking in found.values()
         )

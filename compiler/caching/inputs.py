@@ -19,7 +19,7 @@ from infc.formats.weights import FORMATS
 from infc.passes.options import QUANT_MIXES
 from infc.targets.catalog import TargetDevice
 from infc.targets.placement import PreviousPlan
-from infc.targets.records import TuningRecords, read_records
+from infc.targets.records import rankings_for, read_records
 
 SOURCE = Path(infc.__file__).parent
 _RUNNING_FOLDERS = "bench", "cli", "evaluation", "runtime", "selftest", "simulator"
@@ -33,8 +33,8 @@ _MIN_BITS, _WIDENED = 1.5, "iq1_wide"
 def read_rankings(tuning: PathLike | Sequence[PathLike] | None, targets: Sequence[TargetDevice]) -> Rankings:
     """Reads the user's tuning records for the CPU and these targets. With any file, each of those has an entry."""
     files = [tuning] if isinstance(tuning, str | os.PathLike) else tuning or ()
-    records = TuningRecords(each for file in files for each in read_records(Path(file)))
-    return {target.name: records.rankings(target) for target in (TargetDevice(), *targets) if files}
+    records = [each for file in files for each in read_records(Path(file))]
+    return {target.name: rankings_for(records, target.card) for target in (TargetDevice(), *targets) if files}
 
 
 @dataclass(frozen=True)

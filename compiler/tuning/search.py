@@ -9,16 +9,15 @@ from typing import Any
 
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import HOST
-from infc.compiler.backends.base import BuildContext, TuningOptions
-from infc.compiler.backends.harness import KernelVariant, TuningHarness
+from infc.compiler.backends.base import BuildContext, KernelVariant, TuningHarness, TuningOptions
 from infc.compiler.backends.registry import BACKENDS
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.tuning.timing import KernelTimer, TimingResult, compare, step_for
+from infc.compiler.tuning.timing import KernelTimer, compare, step_for
 from infc.errors import DeviceError, InfcError, StuckError
 from infc.ir.graph import Function
 from infc.runtime.checks.kernels import KernelCheck, kernel_checks, kernel_functions, step_limits
 from infc.runtime.devices.base import Cleanup, Device
-from infc.targets.records import ConfigTiming, TuningRecord, TuningRecords, append_record, read_records
+from infc.targets.records import ConfigTiming, TuningRecord, append_record, newest_records, read_records
 from infc.templates.jobs import KernelConfig, TuningJob
 
 _FINALISTS = 3
@@ -65,11 +64,11 @@ def tune(
         for job in harness.jobs(lower(function, context))
     ]
     templates = {job.name: job.templates for _, job in every}
-    earlier = {
-        each.job: each
-        for each in TuningRecords(read_records(file) if file.exists() else ()).records
+    earlier = newest_records(
+        each
+        for each in (read_records(file) if file.exists() else ())
         if (each.device, each.templates) == (harness.device, templates.get(each.job))
-    }
+    )
     jobs = [entry for entry in every if not only or any(fnmatch(entry[1].name, f"*{each}*") for each in only)]
     if not jobs:
         raise InfcError(
@@ -87,9 +86,10 @@ def tune(
         if record and job.name in finished:
             yield TuningResult(record, False, done, len(jobs))
             continue
-        search = _JobSearch(
-            artifact, harness, function, job, record if record and not record.timings else None
-        )
+        # A record with no timings is of a run that a fault cut short.
+        faults = record.wrong if record and not record.timings else ()
+        faulted = [config for config in job.configs if config.settings in faults]
+        search = _JobSearch(artifact, harness, function, job, faulted)
         try:
             record = search.run(candidates)
         except DeviceError as error:
@@ -113,25 +113,21 @@ def tune(
         yield TuningResult(record, True, done, len(jobs))
 
 
+@dataclass
 class _JobSearch:
     """Tunes one job in three rounds: the most promising configurations, the winner's neighbours, and the finalists.
 
     The winner of many noisy timings is partly the luckiest, so only the last round is recorded.
     """
 
-    def __init__(
-        self,
-        artifact: Artifact,
-        harness: TuningHarness[Any],
-        function: Function,
-        job: TuningJob,
-        interrupted: TuningRecord | None,
-    ) -> None:
-        self.artifact, self.harness, self.function, self.job = artifact, harness, function, job
-        self.limits, self.estimate = step_limits(artifact), harness.estimate(job)
-        self.faulted = [
-            config for config in job.configs if interrupted and config.settings in interrupted.wrong
-        ]
+    artifact: Artifact
+    harness: TuningHarness[Any]
+    function: Function
+    job: TuningJob
+    faulted: list[KernelConfig]
+
+    def __post_init__(self) -> None:
+        self.estimate = self.harness.estimate(self.job)
         self.failed: list[KernelConfig] = []
         self.right: set[KernelConfig] = set()
         self.running: KernelConfig | None = None
@@ -141,12 +137,8 @@ class _JobSearch:
         harness, job = self.harness, self.job
         promising = [config for config in harness.promising(job) if config not in self.wrong][:candidates]
         times = self._time_configs([self.estimate, *harness.usable(job, promising)], final=False)
-        near = [
-            config
-            for config in job.configs
-            if config not in (*times, *self.faulted, *self.failed)
-            and any(best.differences(config) == 1 for best in list(times)[:1])
-        ]
+        untried = [config for config in job.configs if config not in (*times, *self.faulted, *self.failed)]
+        near = [config for best in list(times)[:1] for config in untried if best.differences(config) == 1]
         contenders = [self.estimate, *list(times)[:_FINALISTS], *harness.usable(job, near[:candidates])]
         return self.record(self._time_configs(contenders, final=True))
 
@@ -170,7 +162,7 @@ class _JobSearch:
                 return False
         return True
 
-    def _time_configs(self, configs: Sequence[KernelConfig], final: bool) -> dict[KernelConfig, TimingResult]:
+    def _time_configs(self, configs: Sequence[KernelConfig], final: bool) -> dict[KernelConfig, ConfigTiming]:
         """The times of those that give right numbers, the fastest first."""
         configs = [config for config in dict.fromkeys(configs) if config not in (*self.faulted, *self.failed)]
         if not configs:
@@ -186,35 +178,25 @@ class _JobSearch:
                     self.failed.append(config)
             if not (configs := [config for config in configs if config in self.right]):
                 return {}
+            budget, simulated = self.harness.budget, self.harness.device.simulated
             # A simulated card would take hours over real steps.
-            steps = (
-                [checks[0].step]
-                if self.harness.device.simulated
-                else [step_for(each, *self.limits) for each in self.job.shapes]
-            )
+            real_steps = (step_for(shape, *step_limits(self.artifact)) for shape in self.job.shapes)
             timers = [
-                held.enter_context(KernelTimer(self.function, step, device, self.harness.budget, checks[0]))
-                for step in steps
+                held.enter_context(KernelTimer(self.function, step, device, budget, checks[0]))
+                for step in ([checks[0].step] if simulated else real_steps)
             ]
-
-            def time_round(
-                contenders: Sequence[KernelConfig], rounds: int
-            ) -> dict[KernelConfig, TimingResult]:
-                kernels = {config: variants[config].alone for config in contenders}
-                times = compare(timers, variants[configs[0]].whole, kernels, rounds, self._set_running)
-                self.running = None
-                return dict(sorted(times.items(), key=lambda item: item[1].seconds))
-
-            times = time_round(configs, self.harness.budget.rounds)
-            if not final or self.harness.device.simulated:
+            whole, alone = variants[configs[0]].whole, {config: variants[config].alone for config in configs}
+            times = compare(timers, whole, alone, budget.rounds, self._set_running)
+            if not final or simulated:
                 return times
-            finalists = [config for config in configs if config in (self.estimate, *list(times)[:_FINALISTS])]
-            return time_round(finalists, 3 * self.harness.budget.rounds)
+            best = self.estimate, *list(times)[:_FINALISTS]
+            finalists = {config: name for config, name in alone.items() if config in best}
+            return compare(timers, whole, finalists, 3 * budget.rounds, self._set_running)
 
     def _set_running(self, config: KernelConfig | None) -> None:
         self.running = config
 
-    def record(self, times: dict[KernelConfig, TimingResult]) -> TuningRecord:
+    def record(self, times: dict[KernelConfig, ConfigTiming]) -> TuningRecord:
         return TuningRecord(
             job=self.job.name,
             device=self.harness.device,
@@ -223,9 +205,6 @@ class _JobSearch:
             toolchain=self.harness.toolchain,
             estimate=self.estimate.settings,
             tried=len(self.right) + len(self.faulted) + len(self.failed),
-            timings=tuple(
-                ConfigTiming(config=config.settings, seconds=each.seconds, noise=each.noise)
-                for config, each in times.items()
-            ),
+            timings=tuple(times.values()),
             wrong=tuple(config.settings for config in self.wrong),
         )

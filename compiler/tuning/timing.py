@@ -4,22 +4,20 @@ import math
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import geometric_mean, median
-from typing import TypeVar
 
 import numpy as np
 
 from infc.artifact.step import MAX_SEQUENCES, Chunk, SamplingMetadata, Step
-from infc.compiler.backends.harness import TimingBudget
+from infc.compiler.backends.base import TimingBudget
 from infc.formats.kv_cache import pages_for
 from infc.ir.graph import PAGED, STATES, Function
 from infc.ir.ops.attention import attention_in
 from infc.runtime.checks.kernels import KernelCheck
 from infc.runtime.devices.base import BoundCall, Device, Segment
-from infc.templates.jobs import TuningShape
+from infc.targets.records import ConfigTiming
+from infc.templates.jobs import KernelConfig, TuningShape
 
-_Key = TypeVar("_Key")
 _MAX_COPIES, _ROUND_SECONDS = 256, 0.25
 _ERROR_OF_A_MEDIAN = 1.86
 """The standard error of the median of normal samples, in median absolute deviations over the root of their count."""
@@ -104,49 +102,44 @@ class KernelTimer(KernelCheck):
         return max(self._end.seconds_since(self._begin), 1e-9) / len(self._calls)
 
 
-@dataclass(frozen=True)
-class TimingResult:
-    seconds: float
-    """The geometric mean over the steps."""
-    noise: float
-    """The standard error of its ratio to the first kernel's time."""
-
-
 def compare(
     timers: Sequence[KernelTimer],
     whole: str,
-    kernels: Mapping[_Key, str],
+    kernels: Mapping[KernelConfig, str],
     rounds: int,
-    running: Callable[[_Key | None], None],
-) -> dict[_Key, TimingResult]:
-    """Times kernels on every timer's step. Quick rounds are repeated up to five times as often.
+    running: Callable[[KernelConfig | None], None],
+) -> dict[KernelConfig, ConfigTiming]:
+    """Times kernels on every timer's step, and gives the fastest first.
 
     `whole` prepares their scratch memory, and `running` is told which kernel is about to run. A machine's speed
-    drifts, so the kernels take turns in changing order, and each is judged within its round.
+    drifts, so the kernels take turns in changing order, and each is judged within its round. Quick rounds are
+    repeated up to five times as often.
     """
-    results: dict[_Key, list[TimingResult]] = {key: [] for key in kernels}
+    seconds: dict[KernelConfig, list[float]] = {config: [] for config in kernels}
+    errors: dict[KernelConfig, list[float]] = {config: [] for config in kernels}
     shuffler, first = random.Random(0), next(iter(kernels))
     for timer in timers:
         running(None)
         timer.run(whole)
-        samples: list[dict[_Key, float]] = []
+        samples: list[dict[KernelConfig, float]] = []
         end = time.monotonic() + rounds * _ROUND_SECONDS
         while len(samples) < rounds or (len(samples) < 5 * rounds and rounds > 1 and time.monotonic() < end):
             samples.append({})
-            for key in shuffler.sample(list(kernels), len(kernels)):
-                running(key)
-                samples[-1][key] = timer.seconds(kernels[key])
+            for config in shuffler.sample(list(kernels), len(kernels)):
+                running(config)
+                samples[-1][config] = timer.seconds(kernels[config])
         means = [geometric_mean(sample.values()) for sample in samples]
-        for key, own in results.items():
-            share = median(sample[key] / mean for sample, mean in zip(samples, means, strict=True))
-            ratios = [math.log(sample[key] / sample[first]) for sample in samples]
+        for config, own in seconds.items():
+            share = median(sample[config] / mean for sample, mean in zip(samples, means, strict=True))
+            ratios = [math.log(sample[config] / sample[first]) for sample in samples]
             deviation = median(abs(ratio - median(ratios)) for ratio in ratios)
-            own.append(
-                TimingResult(median(means) * share, _ERROR_OF_A_MEDIAN * deviation / math.sqrt(len(samples)))
-            )
-    return {
-        key: TimingResult(
-            geometric_mean(each.seconds for each in own), math.hypot(*(each.noise for each in own)) / len(own)
+            own.append(median(means) * share)
+            errors[config].append(_ERROR_OF_A_MEDIAN * deviation / math.sqrt(len(samples)))
+    running(None)
+    timings = {
+        config: ConfigTiming(
+            config=config.settings, seconds=geometric_mean(own), noise=math.hypot(*errors[config]) / len(own)
         )
-        for key, own in results.items()
+        for config, own in seconds.items()
     }
+    return dict(sorted(timings.items(), key=lambda item: item[1].seconds))

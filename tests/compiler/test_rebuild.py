@@ -12,7 +12,7 @@ import support
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import TuningRanking
 from infc.cli import infc as cli
-from infc.compiler.backends.rankings import measured_configs
+from infc.compiler.backends.base import measured_configs
 from infc.compiler.build import create_build
 from infc.compiler.caching.lineage import with_lineage
 from infc.compiler.lowering.kernels import lower

@@ -14,13 +14,13 @@ import support
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.cli import infc as cli
-from infc.compiler.backends.cpu import harness as cpu_harness
+from infc.compiler.backends.base import TimingBudget
+from infc.compiler.backends.cpu import backend as cpu_backend
 from infc.compiler.backends.cpu import libraries
+from infc.compiler.backends.cuda import backend as cuda_backend
 from infc.compiler.backends.cuda import cubins
-from infc.compiler.backends.cuda import harness as cuda_harness
 from infc.compiler.backends.cuda.sass import disassemble
 from infc.compiler.backends.cuda.triton_pool import TritonPool
-from infc.compiler.backends.harness import TimingBudget
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.tuning import search, timing
 from infc.runtime.checks.kernels import KernelCheck, kernel_functions
@@ -31,7 +31,7 @@ from infc.simulator.driver import SimulatedDriver
 from infc.targets import catalog
 from infc.targets.catalog import cards
 from infc.targets.cuda.cubin import Loop, read_cubin
-from infc.targets.records import TunedDevice, TuningRecords, append_record, read_records
+from infc.targets.records import TunedDevice, append_record, newest_records, rankings_for, read_records
 from infc.templates.c.configs import cpu_jobs_for
 from infc.templates.jobs import TuningShape, templates_digest
 from infc.templates.triton.jobs import in_compile_order
@@ -110,19 +110,23 @@ def test_cubins_decide_and_those_that_spill_or_overflow_do_not_count(
         )
 
     monkeypatch.setattr(cubins, "build", build)
-    assert cubins.choose_launch(job, None, candidates)[0].candidate.config == order[winner]
+    assert cubins.choose_launch(job, None, candidates).candidate.config == order[winner]
     assert asked == order[:compiled]
 
 
 def test_records_merge_in_any_order_and_hold_for_cards_with_the_same_figures(tmp_path):
-    old, new = (measurement(device=RTX3090, time=datetime(year, 1, 1, tzinfo=UTC)) for year in (2025, 2026))
+    old, new = (
+        measurement(device=RTX3090, templates=str(year), time=datetime(year, 1, 1, tzinfo=UTC))
+        for year in (2025, 2026)
+    )
     simulated = measurement(device=RTX3090.model_copy(update={"simulated": True}), job="other")
     lines = [each.model_dump_json().encode("utf-8-sig") for each in (new, simulated)]
     (file := tmp_path / "joined.jsonl").write_bytes(b"\r\n\r\n".join(lines))
     append_record(file, old)
-    for records in TuningRecords(read_records(file)), TuningRecords([old, simulated, new]):
-        assert records.for_device(cards()["rtx3090"]) == {"job": new}
-        assert records.for_device(cards()["rtx3060"]) == records.for_device(None) == {}
+    for records in list(read_records(file)), [old, simulated, new]:
+        assert newest_records(records)["job"] == new
+        assert rankings_for(records, cards()["rtx3090"]) == {"job": new.ranking}
+        assert rankings_for(records, cards()["rtx3060"]) == rankings_for(records, None) == {}
 
 
 @pytest.mark.parametrize(
@@ -162,10 +166,8 @@ def test_a_shipped_record_picks_a_cards_kernel_and_inspect_says_so(
     timings = [{"config": {"tile_rows": 7}, "seconds": 1}, {"config": other.settings, "seconds": 2}]
     record = measurement(job=job.name, device=RTX3090, timings=timings, templates=templates_digest("triton"))
     with closing(TritonPool(BuildCache())) as triton:
-        stale, measured = cubins.choose_launch(
-            job, triton, 1, record.ranking.model_copy(update={"templates": "older"})
-        )
-        assert (stale.candidate.config, measured) == (other, False)
+        stale = cubins.choose_launch(job, triton, 1, record.ranking.model_copy(update={"templates": "older"}))
+        assert (stale.candidate.config, stale.is_measured) == (other, False)
     append_record(tmp_path / "rtx3090.jsonl", record)
     monkeypatch.setattr(catalog, "FOLDER", tmp_path)
     model = CASES[0].write_config(tmp_path / "model")
@@ -208,7 +210,7 @@ def test_no_cpu_configuration_changes_a_bit(deep_checkpoint, tmp_path):
 @pytest.fixture
 def tune(tmp_path, monkeypatch):
     """Runs the command in this process, briefly."""
-    monkeypatch.setattr(cpu_harness, "last_level_cache_bytes", lambda: 1 << 14)
+    monkeypatch.setattr(cpu_backend, "last_level_cache_bytes", lambda: 1 << 14)
     monkeypatch.setattr(timing, "_ROUND_SECONDS", 0)
 
     def run(artifact, *arguments):
@@ -336,7 +338,7 @@ def test_a_launch_that_writes_nothing_is_blamed_and_the_one_beside_it_is_not(
     names, idle = {}, prologue.configs[0].settings
     monkeypatch.setattr(SimulatedDriver, "launch", launch)
     monkeypatch.setattr(SimulatedDriver, "get_function", get_function)
-    monkeypatch.setattr(cuda_harness, "DEFAULT_CANDIDATES", 1)
+    monkeypatch.setattr(cuda_backend, "DEFAULT_CANDIDATES", 1)
     status, record = last_record(job, "--candidates", "1")
     assert (status, record.timings, record.wrong) == (1, (), ())
     status, record = last_record(prologue)

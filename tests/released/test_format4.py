@@ -15,7 +15,7 @@ import support
 from infc.artifact.layout import KERNEL_IR
 from infc.artifact.reader import Artifact
 from infc.cli import infc as cli
-from infc.compiler.backends.rankings import measured_configs
+from infc.compiler.backends.base import measured_configs
 from infc.compiler.format4_ir import module_from_calls
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.program import Signature, plan_program
@@ -26,7 +26,7 @@ from infc.ir.parser import parse_module
 from infc.passes.plan_buffers import plan_buffers
 from infc.runtime.loading import migration
 from infc.simulator.driver import SimulatedDriver
-from infc.targets.records import TuningRecords, read_records
+from infc.targets.records import newest_records, read_records
 from infc.templates.c.configs import cpu_jobs_for
 from infc.utils.progress import silent
 from infc.weights.loader import pack_linked_weights
@@ -244,7 +244,7 @@ def test_nor_are_they_after_a_build_for_other_devices(released, tmp_path):
 @pytest.mark.parametrize("given", [True, False], ids=["records", "artifact"])
 def test_tuning_still_guides_the_kernels_that_are_the_same(released, given):
     """From the file of records, or from an artifact that was built with it."""
-    records = TuningRecords(read_records(released / "tuning.jsonl")).for_device(None)
+    records = newest_records(read_records(released / "tuning.jsonl"))
     source = Artifact(released / ("plain" if given else "tuned"), to_run=False)
     rankings = Rebuild(source, tuning=released / "tuning.jsonl" if given else None)._settings.rankings["cpu"]
     kernels = (lower(each, support.CONTEXT) for each in stored_programs(source)["model"].kernels.functions)

@@ -13,11 +13,11 @@ from infc.artifact.reader import Artifact
 from infc.artifact.schema.program import ModelInfo
 from infc.artifact.step import Chunk, Step
 from infc.build_cache.store import BuildCache
+from infc.compiler.backends.base import kernels_only_artifact
 from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set
 from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
 from infc.compiler.backends.cuda.cubins import build, cuda_kernels
 from infc.compiler.backends.cuda.triton_pool import TritonPool
-from infc.compiler.backends.harness import kernels_only_artifact
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.program import Signature, plan_program
 from infc.formats.kv_cache import pages_for

@@ -73,10 +73,10 @@ def test_matmuls_pass(layer, triton, tmp_path, turn, target):
     for index, quant in enumerate(("q4_k", "q5_k", "q6_k")):
         kernel = layer(quant)[(0, 2, 3, 4)[(turn + index) % 4]]
         job = job_of(kernel, target, ("one", "few")[(turn + index) % 2])
-        found = report(cubins.choose_launch(job, triton, DEFAULT_CANDIDATES)[0], tmp_path)
+        found = report(cubins.choose_launch(job, triton, DEFAULT_CANDIDATES), tmp_path)
         assert found.faults == [] and 2 < found.instructions_per_weight <= 6
         if index < 2:
-            built, _ = cubins.choose_launch(job_of(kernel, target, ("many", "some")[index]), triton, 1)
+            built = cubins.choose_launch(job_of(kernel, target, ("many", "some")[index]), triton, 1)
             assert report(built, tmp_path).faults == []
             assert target == "h100" or built.candidate.arithmetic == ("int8", "f16")[index]
 
@@ -87,8 +87,7 @@ def test_matmuls_pass(layer, triton, tmp_path, turn, target):
 )
 def test_dense_matmuls_pass(layer, triton, tmp_path, quant, target, part):
     assert (
-        report(cubins.choose_launch(job_of(layer(quant)[2], target, part), triton, 1)[0], tmp_path).faults
-        == []
+        report(cubins.choose_launch(job_of(layer(quant)[2], target, part), triton, 1), tmp_path).faults == []
     )
 
 
@@ -96,7 +95,7 @@ def test_dense_matmuls_pass(layer, triton, tmp_path, quant, target, part):
 def test_attention_passes(layer, triton, tmp_path, target, kv):
     for part in "tokens", "decodes", "prompts":
         assert (
-            report(cubins.choose_launch(job_of(layer(kv=kv)[1], target, part), triton, 1)[0], tmp_path).faults
+            report(cubins.choose_launch(job_of(layer(kv=kv)[1], target, part), triton, 1), tmp_path).faults
             == []
         )
 
@@ -105,15 +104,13 @@ def test_attention_passes(layer, triton, tmp_path, target, kv):
     ("quant", "target", "arithmetic"), [("fp8", "rtx4090", "fp8"), ("nvfp4", "rtx5090", "fp4")]
 )
 def test_prompts_use_the_tensor_cores_for_their_weights(layer, triton, tmp_path, quant, target, arithmetic):
-    built, _ = cubins.choose_launch(job_of(layer(quant)[2], target, "many", bits=4), triton, 1)
+    built = cubins.choose_launch(job_of(layer(quant)[2], target, "many", bits=4), triton, 1)
     assert built.candidate.arithmetic == arithmetic and report(built, tmp_path).faults == []
 
 
 @pytest.mark.parametrize(("quant", "target"), [("q8_0", "rtx3090"), ("q6_k", "rtx5090")])
 def test_geforce_cards_accumulate_16_bit_prompts_in_fp16(layer, triton, tmp_path, quant, target):
-    built, _ = cubins.choose_launch(
-        job_of(layer(quant)[2], target, "many", bits=16), triton, DEFAULT_CANDIDATES
-    )
+    built = cubins.choose_launch(job_of(layer(quant)[2], target, "many", bits=16), triton, DEFAULT_CANDIDATES)
     assert built.candidate.arithmetic == "f16acc" and report(built, tmp_path).faults == []
 
 
@@ -131,7 +128,7 @@ def test_geforce_cards_accumulate_16_bit_prompts_in_fp16(layer, triton, tmp_path
 )
 def test_a_spoiled_kernel_fails(layer, triton, tmp_path, old, new, fault):
     job = job_of(layer()[4], "rtx5090", "few")
-    built, _ = cubins.choose_launch(job, triton, 1)
+    built = cubins.choose_launch(job, triton, 1)
     assert old in built.source
     config = built.candidate.config
     spoiled = triton.compile(
@@ -144,7 +141,7 @@ def test_hopper_decodes_a_prompts_weights_in_registers_only_with_the_operand_in_
     layer, triton, tmp_path
 ):
     job = job_of(layer()[2], "h100", "many", bits=16)
-    built, _ = cubins.choose_launch(job, triton, 1)
+    built = cubins.choose_launch(job, triton, 1)
     assert "wgmma" in built.compiled.ptx and report(built, tmp_path).faults == []
     config, source = built.candidate.config, built.source.replace(".permute(0, 1, 3, 2, 4)", "")
     spoiled = triton.compile(CompileRequest(source, job.name, 90, config.warps, config.stages))
@@ -173,7 +170,7 @@ def test_a_product_with_no_loop_needs_the_tensor_cores_of_its_arithmetic(
     layer, triton, tmp_path, product, arithmetic, passes
 ):
     job = job_of(layer()[4], "rtx4090", "few")
-    built, _ = cubins.choose_launch(job, triton, 1)
+    built = cubins.choose_launch(job, triton, 1)
     launch = built.write(tmp_path, "launch").model_copy(update={"arithmetic": arithmetic})
     cubin = triton.compile(CompileRequest(UNROLLED.format(product), "unrolled", 89, 4, 1)).cubin
     fault = f"{launch.name} for rtx4090: it does not multiply in {arithmetic} on tensor cores"

@@ -11,11 +11,11 @@ from declared_skips import NO_INSTRUCTION_SET
 from infc.artifact.libraries import usable_libraries
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
+from infc.compiler.backends.base import kernels_only_artifact
 from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set, instruction_sets
 from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
 from infc.compiler.backends.cuda.cubins import build, cuda_kernels
 from infc.compiler.backends.cuda.triton_pool import TritonPool
-from infc.compiler.backends.harness import kernels_only_artifact
 from infc.compiler.lowering.kernels import lower
 from infc.formats.packing import QuantizedFields, pack
 from infc.formats.weights import FORMATS

@@ -135,7 +135,7 @@ def compiled(text, target, folder):
     card, [function] = cards()[target], parse_module(text).functions
     with closing(TritonPool(BuildCache())) as triton, ThreadPoolExecutor(2) as pool:
         chosen = pool.map(
-            lambda job: choose_launch(job, triton, 1)[0],
+            lambda job: choose_launch(job, triton, 1),
             jobs_for(lower(function, 32768), card, activation_bits=8),
         )
         launches = [built.write(folder, built.job.name) for built in chosen]

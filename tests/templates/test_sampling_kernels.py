@@ -9,11 +9,10 @@ import pytest
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step, mask_words
 from infc.build_cache.store import BuildCache
-from infc.compiler.backends.base import BuildContext, TargetJobs
+from infc.compiler.backends.base import BuildContext, TargetJobs, kernels_only_artifact
 from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set
 from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
 from infc.compiler.backends.cuda.backend import CudaBackend
-from infc.compiler.backends.harness import kernels_only_artifact
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.options import CompileOptions
 from infc.ir.ops.sampling import sample, uniforms
@@ -40,10 +39,10 @@ def device_with(kernel, target, like, folder):
             kernels = builder.kernels([configure(kernel, {})], folder, [best_instruction_set(wide=True)])()
             return CpuDevice(kernels_only_artifact(like, folder, {"cpu": kernels}), 1)
         card = cards()[target]
-        work = TargetJobs(TargetDevice(card), [kernel], list(jobs_for(kernel, card)), {})
-        built = CudaBackend().build(
-            [work], CompileOptions(candidates=1), folder, BuildContext(BuildCache(), pool)
+        work = TargetJobs(
+            TargetDevice(card), [kernel], list(jobs_for(kernel, card)), {}, CompileOptions(candidates=1)
         )
+        built = CudaBackend().build([work], folder, BuildContext(BuildCache(), pool))
         artifact = kernels_only_artifact(like, folder, built())
     driver = SimulatedDriver([simulated_card(cards()[target])], [artifact])
     return CudaDevice(driver, driver.cards()[0], artifact, target)

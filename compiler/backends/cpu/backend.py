@@ -1,23 +1,64 @@
-"""The `Backend` of the host's processor, whose kernels every artifact carries."""
+"""The `Backend` of the host's processor, whose kernels every artifact carries, and its tuning harness."""
 
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from infc.artifact.reader import Artifact
-from infc.artifact.schema.kernels import CpuKernels
+from infc.artifact.schema.kernels import HOST, CpuKernels
 from infc.build_cache.store import BuildCache
-from infc.compiler.backends.base import BuildContext, TargetJobs, TuningOptions
-from infc.compiler.backends.cpu.c_compiler import CCompiler, instruction_sets
-from infc.compiler.backends.cpu.harness import CpuHarness
+from infc.compiler.backends.base import (
+    BuildContext,
+    KernelVariant,
+    TargetJobs,
+    TimingBudget,
+    TuningHarness,
+    TuningOptions,
+    kernels_only_artifact,
+)
+from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set, instruction_sets
 from infc.compiler.backends.cpu.libraries import LibraryBuilder, configure
-from infc.compiler.options import CompileOptions
-from infc.host.processor import usable_cores
+from infc.host.processor import last_level_cache_bytes, processor_name, usable_cores
+from infc.runtime.devices.base import Device
+from infc.runtime.devices.cpu.device import CpuDevice
 from infc.targets.catalog import TargetDevice
+from infc.targets.records import TunedDevice
 from infc.targets.traits import CPU_TRAITS
 from infc.templates.c.configs import cpu_jobs_for
-from infc.templates.c.library import multiplies_bytes, row_scratch_bytes
-from infc.templates.jobs import TuningJob, templates_digest
+from infc.templates.c.library import ConfiguredKernel, multiplies_bytes, row_scratch_bytes
+from infc.templates.jobs import KernelConfig, TuningJob, templates_digest
 from infc.templates.kernels import Kernel
+
+
+class CpuHarness(TuningHarness[TuningJob]):
+    """Times C kernels: a job's configurations become the functions of one library."""
+
+    def __init__(self, artifact: Artifact, builder: LibraryBuilder, threads: int) -> None:
+        self._artifact, self._builder = artifact, builder
+        self.device = TunedDevice(title=processor_name(), capability=None, units=threads)
+        self.toolchain = builder.compiler.version
+        self.budget = TimingBudget(3, 1, 2 * last_level_cache_bytes())
+
+    def jobs(self, kernel: Kernel) -> Iterator[TuningJob]:
+        return cpu_jobs_for(kernel)
+
+    @contextmanager
+    def open(
+        self, job: TuningJob, configs: Sequence[KernelConfig]
+    ) -> Iterator[tuple[Device, dict[KernelConfig, KernelVariant]]]:
+        usual = configure(job.kernel, {}).configs
+        names = {config: f"variant{index}" for index, config in enumerate(configs)}
+        variants = [
+            ConfiguredKernel(replace(job.kernel, name=name), usual | {job: config})
+            for config, name in names.items()
+        ]
+        with tempfile.TemporaryDirectory(prefix="infc-tune-") as folder:
+            kernels = self._builder.kernels(variants, Path(folder), [best_instruction_set(wide=True)])()
+            artifact = kernels_only_artifact(self._artifact, Path(folder), {HOST: kernels})
+            with closing(CpuDevice(artifact, self.device.units)) as device:
+                yield device, {config: KernelVariant(name, name) for config, name in names.items()}
 
 
 class CpuBackend:
@@ -37,14 +78,10 @@ class CpuBackend:
         return CPU_TRAITS.max_step_tokens * max(map(row_scratch_bytes, work.kernels))
 
     def build(
-        self,
-        targets: Sequence[TargetJobs[TuningJob]],
-        options: CompileOptions,
-        folder: Path,
-        context: BuildContext,
+        self, targets: Sequence[TargetJobs[TuningJob]], folder: Path, context: BuildContext
     ) -> Callable[[], dict[str, CpuKernels]]:
         [work] = targets
-        sets = instruction_sets(wide=multiplies_bytes(work.kernels)) if options.cpu_libraries else ()
+        sets = instruction_sets(wide=multiplies_bytes(work.kernels)) if work.options.cpu_libraries else ()
         configured = [configure(kernel, work.rankings) for kernel in work.kernels]
         wait = LibraryBuilder(self._compiler, context.store, context.pool).kernels(configured, folder, sets)
         return lambda: {work.target.name: wait()}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from infc.artifact.schema.kernels import CpuKernels, CpuLibrary, TuningRanking
 from infc.build_cache.store import BuildCache
+from infc.compiler.backends.base import is_current, measured_configs
 from infc.compiler.backends.cpu.c_compiler import CCompiler, InstructionSet
-from infc.compiler.backends.rankings import is_current, measured_configs
 from infc.templates.c.configs import cpu_jobs_for
 from infc.templates.c.library import ConfiguredKernel, describe, render_library
 from infc.templates.kernels import Kernel
@@ -50,7 +50,5 @@ class LibraryBuilder:
         self, kernels: Sequence[ConfiguredKernel], folder: Path, sets: Iterable[InstructionSet]
     ) -> Callable[[], CpuKernels]:
         wait = self.libraries(render_library(kernels), folder, "kernels/cpu/kernels", sets)
-        return lambda: CpuKernels(
-            libraries=wait(),
-            kernels={each.kernel.name: describe(each) for each in kernels},
-        )
+        described = {each.kernel.name: describe(each) for each in kernels}
+        return lambda: CpuKernels(libraries=wait(), kernels=described)

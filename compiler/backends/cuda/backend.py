@@ -1,26 +1,141 @@
-"""The `Backend` of NVIDIA cards."""
+"""The `Backend` of NVIDIA cards, and its tuning harness."""
 
+import logging
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import as_completed
-from contextlib import closing
+from concurrent.futures import Executor, as_completed, wait
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import compress
 from pathlib import Path
 
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import CudaKernels, KernelLaunch
 from infc.build_cache.store import BuildCache
-from infc.compiler.backends.base import BuildContext, TargetJobs, TuningOptions
-from infc.compiler.backends.cuda.cubins import choose_launch, cuda_kernels
-from infc.compiler.backends.cuda.harness import CudaHarness
-from infc.compiler.backends.cuda.triton_pool import TritonPool, triton_identity
-from infc.compiler.options import CompileOptions
+from infc.compiler.backends.base import (
+    BuildContext,
+    KernelVariant,
+    TargetJobs,
+    TimingBudget,
+    TuningHarness,
+    TuningOptions,
+    kernels_only_artifact,
+)
+from infc.compiler.backends.cuda.cubins import BuiltLaunch, build, choose_launch, cuda_kernels
+from infc.compiler.backends.cuda.triton_pool import CompileError, TritonPool, triton_identity
+from infc.compiler.options import DEFAULT_CANDIDATES
+from infc.errors import DeviceError
+from infc.runtime.devices.base import Cleanup, Device, PhysicalCard
+from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.devices.cuda.discovery import describe_cards, open_driver
+from infc.runtime.devices.cuda.driver import CudaError, Driver
 from infc.targets.catalog import TargetDevice
 from infc.targets.cuda.card import Card
-from infc.templates.jobs import templates_digest
+from infc.targets.records import TunedDevice, TuningRecord
+from infc.templates.jobs import KernelConfig, templates_digest
 from infc.templates.kernels import Kernel
-from infc.templates.triton.jobs import TritonJob
+from infc.templates.triton.jobs import TritonJob, in_compile_order
 from infc.templates.triton.launches import jobs_for
+
+_KERNEL_FAULTS = (
+    "ILLEGAL_ADDRESS",
+    "ILLEGAL_INSTRUCTION",
+    "MISALIGNED_ADDRESS",
+    "LAUNCH_FAILED",
+    "LAUNCH_OUT_OF_RESOURCES",
+)
+
+
+@dataclass
+class CudaHarness(TuningHarness[TritonJob]):
+    """Times Triton kernels: a job's configurations become cubins beside the estimate's other launches."""
+
+    artifact: Artifact
+    found: PhysicalCard
+    card: Card
+    drivers: Callable[[Artifact], Driver]
+    simulated: bool
+    triton: TritonPool
+    pool: Executor
+
+    def __post_init__(self) -> None:
+        self._estimates: dict[str, BuiltLaunch] = {}
+        self._replacements: dict[str, BuiltLaunch] = {}
+        self.device = TunedDevice(
+            title=self.found.title,
+            capability=self.card.capability,
+            units=self.card.multiprocessors,
+            bandwidth_gb_per_second=self.card.bandwidth_gb_per_second,
+            simulated=self.simulated,
+        )
+        self.toolchain = f"triton {version('triton')}"
+        cold_bytes = 2 * int(self.card.l2_mb * 2**20)
+        self.budget = TimingBudget(1, 1, 0) if self.simulated else TimingBudget(5, 32, cold_bytes)
+
+    def jobs(self, kernel: Kernel) -> Iterator[TritonJob]:
+        manifest = self.artifact.manifest
+        return jobs_for(kernel, self.card, manifest.deterministic, manifest.activation_bits)
+
+    def _launches(self, job: TritonJob) -> dict[str, BuiltLaunch]:
+        """The estimate's choices for all that runs in the job's steps, by job name."""
+        low, high = job.rows
+        beside = [each for each in self.jobs(job.kernel) if each.rows[0] <= high and low <= each.rows[1]]
+        new = [each for each in beside if each.name not in self._estimates]
+        for built in self.pool.map(lambda each: choose_launch(each, self.triton, DEFAULT_CANDIDATES), new):
+            self._estimates[built.job.name] = built
+        return {each.name: self._estimates[each.name] for each in beside}
+
+    def estimate(self, job: TritonJob) -> KernelConfig:
+        return self._launches(job)[job.name].candidate.config
+
+    def promising(self, job: TritonJob) -> Sequence[KernelConfig]:
+        return in_compile_order(job.configs)
+
+    def usable(self, job: TritonJob, configs: Sequence[KernelConfig]) -> list[KernelConfig]:
+        def is_usable(config: KernelConfig) -> bool:
+            try:
+                return build(job, config, self.triton).is_usable
+            except CompileError as error:
+                logging.getLogger("infc").warning("%s is left out. %s", config.settings, error)
+                return False
+
+        return list(compress(configs, self.pool.map(is_usable, configs)))
+
+    def precompile(self, jobs: Sequence[TritonJob], candidates: int) -> None:
+        """It only fills the build cache. What fails is reported when its job is tuned."""
+        pairs = [(job, config) for job in jobs for config in self.promising(job)[:candidates]]
+        wait([self.pool.submit(build, job, config, self.triton) for job, config in pairs])
+
+    def update(self, job: TritonJob, record: TuningRecord) -> None:
+        if record.estimate in record.wrong:
+            self._replacements[job.name] = choose_launch(job, self.triton, 1, record.ranking)
+
+    def is_kernel_fault(self, error: DeviceError) -> bool:
+        return isinstance(error, CudaError) and error.code.removeprefix("CUDA_ERROR_") in _KERNEL_FAULTS
+
+    @contextmanager
+    def open(
+        self, job: TritonJob, configs: Sequence[KernelConfig]
+    ) -> Iterator[tuple[Device, dict[KernelConfig, KernelVariant]]]:
+        usual = [self._replacements.get(name, each) for name, each in self._launches(job).items()]
+        own = list(self.pool.map(lambda config: build(job, config, self.triton), configs))
+        whole = "whole" if len(usual) > 1 else "alone"
+        variants = {
+            config: KernelVariant(f"{whole}{index}", f"alone{index}") for index, config in enumerate(configs)
+        }
+        with tempfile.TemporaryDirectory(prefix="infc-tune-") as temporary:
+            folder, kernels = Path(temporary), {}
+            others = [each.write(folder, each.job.name) for each in usual]
+            for built, variant in zip(own, variants.values(), strict=True):
+                launch = built.write(folder, variant.alone)
+                kernels[variant.whole] = [launch if other.name == job.name else other for other in others]
+                kernels[variant.alone] = [launch]
+            target = self.card.name
+            artifact = kernels_only_artifact(self.artifact, folder, {target: cuda_kernels(own, kernels)})
+            device = CudaDevice(self.drivers(artifact), self.found, artifact, target)
+            with Cleanup() as held:
+                yield held.enter_context(closing(device)), variants
 
 
 class CudaBackend:
@@ -40,17 +155,13 @@ class CudaBackend:
         return max(each.scratch_bytes for job in work.jobs for each in job.candidates.values())
 
     def build(
-        self,
-        targets: Sequence[TargetJobs[TritonJob]],
-        options: CompileOptions,
-        folder: Path,
-        context: BuildContext,
+        self, targets: Sequence[TargetJobs[TritonJob]], folder: Path, context: BuildContext
     ) -> Callable[[], dict[str, CudaKernels]]:
         """It returns when all is built, so that Triton's processes have ended before weights are packed."""
         with closing(TritonPool(context.store)) as triton:
             futures = [
                 context.pool.submit(
-                    choose_launch, job, triton, options.candidates, work.rankings.get(job.name)
+                    choose_launch, job, triton, work.options.candidates, work.rankings.get(job.name)
                 )
                 for work in targets
                 for job in work.jobs
@@ -60,12 +171,12 @@ class CudaBackend:
                 context.progress("Compiling GPU kernels", done, len(futures))
         chosen, result = [future.result() for future in futures], {}
         for name in (work.target.name for work in targets):
-            own = [(built, measured) for built, measured in chosen if built.job.card.name == name]
+            own = [built for built in chosen if built.job.card.name == name]
             launches: dict[str, list[KernelLaunch]] = {}
-            for built, measured in own:
-                launch = built.write(folder, f"kernels/{name}/{built.job.name}", measured)
+            for built in own:
+                launch = built.write(folder, f"kernels/{name}/{built.job.name}")
                 launches.setdefault(built.job.kernel.name, []).append(launch)
-            result[name] = cuda_kernels([built for built, _ in own], launches)
+            result[name] = cuda_kernels(own, launches)
         return lambda: result
 
     def harnesses(

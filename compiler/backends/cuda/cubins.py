@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from infc.artifact.schema.kernels import CudaKernels, KernelLaunch, TuningRanking
+from infc.compiler.backends.base import is_current, measured_configs
 from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, CompileResult, TritonPool
-from infc.compiler.backends.rankings import is_current, measured_configs
 from infc.errors import InfcError
 from infc.targets.cuda.costs import LaunchCost, mean_seconds, occupancy
 from infc.targets.cuda.cubin import Cubin, read_cubin
@@ -27,6 +27,8 @@ class BuiltLaunch:
     source: str
     compiled: CompileResult
     cubin: Cubin
+    is_measured: bool = False
+    """Whether a current tuning record chose it."""
 
     @property
     def costs(self) -> list[LaunchCost]:
@@ -43,7 +45,7 @@ class BuiltLaunch:
         """Whether it fits the card and spills no registers."""
         return self.fits and not self.cubin.stack_bytes
 
-    def write(self, folder: Path, stem: str, measured: bool = False) -> KernelLaunch:
+    def write(self, folder: Path, stem: str) -> KernelLaunch:
         """Writes its source, cubin and PTX, and returns its entry in the manifest."""
         (folder / stem).parent.mkdir(parents=True, exist_ok=True)
         (folder / f"{stem}.py").write_text(self.source)
@@ -62,7 +64,7 @@ class BuiltLaunch:
             scratch_bytes=self.candidate.scratch_bytes,
             counters=self.candidate.counters,
             config=self.candidate.config.settings,
-            tuned="measured" if measured else "estimated",
+            tuned="measured" if self.is_measured else "estimated",
             arithmetic=self.candidate.arithmetic,
             overlaps=self.job.card.overlaps_launches,
         )
@@ -88,8 +90,8 @@ def build(job: TritonJob, config: KernelConfig, triton: TritonPool) -> BuiltLaun
 
 def choose_launch(
     job: TritonJob, triton: TritonPool, candidates: int, record: TuningRanking | None = None
-) -> tuple[BuiltLaunch, bool]:
-    """Returns the best of a job's first usable `candidates`, and whether a current tuning record chose it.
+) -> BuiltLaunch:
+    """Returns the best of a job's first usable `candidates`, unless a tuning record chooses.
 
     One that spills is the last resort. One that is miscompiled has failed.
     """
@@ -98,7 +100,7 @@ def choose_launch(
         # The record may be of another Triton.
         with suppress(CompileError):
             if (built := build(job, config, triton)).is_usable:
-                return built, is_current(job, record)
+                return replace(built, is_measured=is_current(job, record))
     fitting: list[BuiltLaunch] = []
     failures = 0
     for config in in_compile_order(others):
@@ -117,7 +119,7 @@ def choose_launch(
             f"No configuration of the kernel {job.name} fits the {job.card.shared_bytes_per_block:,} bytes of "
             f"shared memory of {job.card.name}. Compile for another target."
         )
-    return min(fitting, key=lambda each: (each.cubin.stack_bytes, mean_seconds(each.costs, job.card))), False
+    return min(fitting, key=lambda each: (each.cubin.stack_bytes, mean_seconds(each.costs, job.card)))
 
 
 def cuda_kernels(built: Sequence[BuiltLaunch], kernels: Mapping[str, Sequence[KernelLaunch]]) -> CudaKernels:

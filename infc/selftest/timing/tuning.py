@@ -6,7 +6,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from infc.build_cache.store import BuildCache
-from infc.compiler.backends.cuda.harness import CudaHarness
+from infc.compiler.backends.cuda.backend import CudaHarness
 from infc.compiler.backends.cuda.triton_pool import TritonPool
 from infc.compiler.tuning.search import tune
 from infc.host.processor import worker_threads

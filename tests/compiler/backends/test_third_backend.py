@@ -11,8 +11,7 @@ import support
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import KernelSet
 from infc.cli import infc as cli
-from infc.compiler.backends.base import TuningOptions
-from infc.compiler.backends.rankings import is_current, measured_configs
+from infc.compiler.backends.base import TuningOptions, is_current, measured_configs
 from infc.compiler.backends.registry import BACKENDS
 from infc.compiler.tuning.search import open_harnesses
 from infc.targets.accelerator import Accelerator
@@ -77,7 +76,7 @@ class ToyBackend:
     def scratch_bytes(self, work):
         return self.scratch
 
-    def build(self, targets, options, folder, context):
+    def build(self, targets, folder, context):
         [work], kernels = targets, {}
         for job in work.jobs:
             fastest, others = measured_configs(job, record := work.rankings.get(job.name))

@@ -19,7 +19,7 @@ from harness.audit import audit
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.compiler.backends.cuda import cubins, hazards, workarounds
-from infc.compiler.backends.cuda.harness import CudaHarness
+from infc.compiler.backends.cuda.backend import CudaHarness
 from infc.compiler.backends.cuda.sass import disassemble, parse
 from infc.compiler.backends.cuda.triton_pool import CompileError, CompileRequest, TritonPool
 from infc.compiler.lowering.kernels import lower
@@ -149,7 +149,7 @@ def test_where_copies_do_not_help_every_group_is_waited_for(pool, assemble):
 
 
 def test_a_prompts_matmul_passes_the_audit_and_a_released_one_does_not(jobs, pool, tmp_path):
-    built, _ = cubins.choose_launch(jobs["many"], pool, 1)
+    built = cubins.choose_launch(jobs["many"], pool, 1)
     kernel, launch = built.job.kernel, built.write(tmp_path, "launch")
     assert "wgmma" in built.compiled.ptx
     assert audit(kernel, launch, built.compiled.cubin, built.job.card).faults == []
@@ -199,12 +199,12 @@ class Miscompiling:
 
 @pytest.fixture
 def miscompiling(jobs, pool):
-    return lambda is_wrong: Miscompiling(cubins.choose_launch(jobs["many"], pool, 1)[0].compiled, is_wrong)
+    return lambda is_wrong: Miscompiling(cubins.choose_launch(jobs["many"], pool, 1).compiled, is_wrong)
 
 
 def test_a_wgmma_that_cannot_be_mended_gives_way_to_mma_sync(jobs, miscompiling):
     stand_in = miscompiling(lambda request: request.warp_groups)
-    assert cubins.choose_launch(jobs["many"], stand_in, 1)[0].compiled.hazard is None
+    assert cubins.choose_launch(jobs["many"], stand_in, 1).compiled.hazard is None
     assert [request.warp_groups for request in stand_in.requests] == [True, False]
 
 
@@ -215,10 +215,8 @@ def test_a_hazard_rules_out_the_best_candidate_and_is_no_last_resort(jobs, misco
     timings = (ConfigTiming(config=best.settings, seconds=1e-6, noise=0),)
     record = support.measurement(job=job.name, timings=timings).ranking if is_measured else None
     source = job.source(job.candidates[best])
-    built, measured = cubins.choose_launch(
-        job, miscompiling(lambda request: request.source == source), 1, record
-    )
-    assert built.source != source and not measured
+    built = cubins.choose_launch(job, miscompiling(lambda request: request.source == source), 1, record)
+    assert built.source != source and not built.is_measured
     with pytest.raises(CompileError, match="may give wrong results: a planted hazard"):
         cubins.choose_launch(job, miscompiling(lambda request: True), 1, record)
 
