@@ -16,7 +16,6 @@ from infc.utils.paths import user_path
 from infc.utils.sizes import GB, parse_size
 
 FOLDER = Path(__file__).parent
-_MAX_FILE_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -54,22 +53,13 @@ class TargetDevice:
 
 @cache
 def cards() -> dict[str, Card]:
-    return {path.stem: _read(path) for path in sorted(FOLDER.glob("*.toml"))}
-
-
-def _read(path: Path) -> Card:
-    if not path.is_file() or path.stat().st_size > _MAX_FILE_BYTES:
-        raise InfcError(f"There is no target file {path} of up to 64 KB. Check the path.")
-    card = read_card(path.read_bytes(), str(path), path.stem)
-    if card.name == HOST:
-        raise InfcError(f"{path} describes a card, so it cannot be named cpu. Rename it.")
-    return card
+    return {path.stem: read_card(path) for path in sorted(FOLDER.glob("*.toml"))}
 
 
 def find_card(spelled: str) -> Card:
     """A shipped card by any of its names, or a user's file."""
     if spelled.lower().endswith(".toml"):
-        return _read(user_path(spelled))
+        return read_card(user_path(spelled))
     name = plain_name(spelled)
     spellings = {
         plain_name(each).removeprefix("rtx"): card

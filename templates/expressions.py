@@ -119,17 +119,6 @@ def subexpressions(expression: Expression) -> Iterator[Expression]:
             yield from subexpressions(operand)
 
 
-def constant_loads(row: Row) -> list[tuple[Load, int]]:
-    """The runs of numbers that are the same for every token, such as a norm's weights, and their lengths."""
-    loads = (
-        (each, span.width)
-        for span in row.spans
-        for each in subexpressions(span.value)
-        if isinstance(each, Load) and (each.row_stride, each.column_stride, each.pick) == (0, 1, None)
-    )
-    return list(dict.fromkeys(loads))
-
-
 def address(load: Load, row: str, group: str, column: str, pick: str) -> str:
     """The sum that both C and Triton index with."""
     terms = [

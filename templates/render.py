@@ -1,7 +1,5 @@
 """The Jinja environment of all kernel templates."""
 
-from functools import cache
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from infc.artifact.step import MASKED, MAX_SEQUENCES, MAX_STEP_TOKENS, RECORD_WORDS, RecordField, TableHeader
@@ -21,39 +19,36 @@ def field_address(name: str, record: str) -> str:
     return f"step + {RecordField[name].at()} + {RECORD_WORDS} * {record if record.isidentifier() else f'({record})'}"
 
 
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("infc.templates", "."),
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.globals.update(
-        TABLE={name: int(offset) for name, offset in TableHeader.__members__.items()},
-        FIELDS={field.name: int(field) for field in RecordField},
-        field=field_address,
-        ACTIVATION_SHIFT=ACTIVATION_SHIFT,
-        FP4_STEPS=FP4_STEPS,
-        PAGE_TOKENS=PAGE_TOKENS,
-        LARGEST_VALUE=LARGEST_VALUE,
-        MAX_STEP_TOKENS=MAX_STEP_TOKENS,
-        MAX_SEQUENCES=MAX_SEQUENCES,
-        RECORD_WORDS=RECORD_WORDS,
-        MASKED=MASKED,
-        power_of_two=power_of_two,
-        round_up=round_up,
-        stacked=stacked,
-        min=min,
-        max=max,
-    )
-    environment.tests["dense"] = lambda format: isinstance(format, DenseFormat)
-    environment.filters["bytewise"] = lambda byte: f"0x{byte * 0x01010101:08X}"
-    return environment
+_ENVIRONMENT = Environment(
+    loader=PackageLoader("infc.templates", "."),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_ENVIRONMENT.globals.update(
+    TABLE={name: int(offset) for name, offset in TableHeader.__members__.items()},
+    FIELDS={field.name: int(field) for field in RecordField},
+    field=field_address,
+    ACTIVATION_SHIFT=ACTIVATION_SHIFT,
+    FP4_STEPS=FP4_STEPS,
+    PAGE_TOKENS=PAGE_TOKENS,
+    LARGEST_VALUE=LARGEST_VALUE,
+    MAX_STEP_TOKENS=MAX_STEP_TOKENS,
+    MAX_SEQUENCES=MAX_SEQUENCES,
+    RECORD_WORDS=RECORD_WORDS,
+    MASKED=MASKED,
+    power_of_two=power_of_two,
+    round_up=round_up,
+    stacked=stacked,
+    min=min,
+    max=max,
+)
+_ENVIRONMENT.tests["dense"] = lambda format: isinstance(format, DenseFormat)
+_ENVIRONMENT.filters["bytewise"] = lambda byte: f"0x{byte * 0x01010101:08X}"
 
 
 def render(template: str, record: object = None, **variables: object) -> str:
-    """Renders a template, whose variables are a dataclass's fields, properties and methods, and the keywords."""
+    """Renders a template, whose variables are an object's public members, and the keywords."""
     members = {name: getattr(record, name) for name in dir(record) if not name.startswith("_")}
-    return _environment().get_template(template).render(members | variables)
+    return _ENVIRONMENT.get_template(template).render(members | variables)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -80,9 +79,9 @@ class TuningHarness(Protocol[Job]):
     def jobs(self, kernel: Kernel) -> Iterable[Job]: ...
 
     def open(
-        self, job: Job, configs: Sequence[KernelConfig]
-    ) -> AbstractContextManager[tuple[Device, dict[KernelConfig, KernelVariant]]]:
-        """Builds the configurations side by side, and opens a device that has them all."""
+        self, job: Job, configs: Sequence[KernelConfig], folder: Path
+    ) -> tuple[Device, dict[KernelConfig, KernelVariant]]:
+        """Builds the configurations side by side in a folder, and opens a device that has them all."""
 
     def estimate(self, job: Job) -> KernelConfig:
         """What a build with no record chooses."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from infc.artifact.reader import Artifact
@@ -167,7 +168,9 @@ class _JobSearch:
         configs = [config for config in dict.fromkeys(configs) if config not in (*self.faulted, *self.failed)]
         if not configs:
             return {}
-        with self.harness.open(self.job, configs) as (device, variants), Cleanup() as held:
+        with TemporaryDirectory(prefix="infc-tune-") as folder, Cleanup() as held:
+            device, variants = self.harness.open(self.job, configs, Path(folder))
+            held.callback(device.close)
             low, high = self.job.rows
             sizes = [rows for rows in device.check_sizes(variants[configs[0]].whole) if low <= rows <= high]
             checks = list(kernel_checks(self.artifact, self.function, device, sizes, held))

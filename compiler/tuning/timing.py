@@ -32,18 +32,12 @@ def step_for(shape: TuningShape, max_context: int, vocabulary: int) -> Step:
     whole, rest = divmod(shape.prompt, end)
     lengths = ([1] * shape.decodes + [end] * whole + [rest] * bool(rest))[:MAX_SEQUENCES]
     pages = generator.permutation(len(lengths) * pages_for(end)).astype(np.int32).reshape(len(lengths), -1)
-    return Step(
-        tuple(
-            Chunk(
-                generator.integers(0, vocabulary, length, np.int32),
-                end - length,
-                own,
-                SamplingMetadata(0.7, (20, 0)[index % 2], 0.9, key=(index, 1)),
-                state=index,
-            )
-            for index, (length, own) in enumerate(zip(lengths, pages, strict=True))
-        )
-    )
+    chunks = []
+    for index, length in enumerate(lengths):
+        tokens = generator.integers(0, vocabulary, length, np.int32)
+        sampling = SamplingMetadata(0.7, (20, 0)[index % 2], 0.9, key=(index, 1))
+        chunks.append(Chunk(tokens, end - length, pages[index], sampling, state=index))
+    return Step(tuple(chunks))
 
 
 class KernelTimer(KernelCheck):
@@ -89,9 +83,8 @@ class KernelTimer(KernelCheck):
 
     def seconds(self, kernel: str) -> float:
         if kernel not in self._segments:
-            self._segments[kernel] = self.device.segment(
-                self.table, [BoundCall(kernel, each) for each in self._calls]
-            )
+            calls = [BoundCall(kernel, each) for each in self._calls]
+            self._segments[kernel] = self.device.segment(self.table, calls)
             self.callback(self._segments[kernel].close)
             # The first run makes a graph, and maps memory.
             self._segments[kernel].run(self.rows)

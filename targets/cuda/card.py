@@ -3,10 +3,12 @@
 import re
 import tomllib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 
+from infc.artifact.schema.kernels import HOST
 from infc.errors import InfcError, explain_validation_error
 from infc.formats.arithmetic import Arithmetic
 from infc.targets.accelerator import Accelerator
@@ -36,6 +38,7 @@ ARCHITECTURES = {
 }
 SHARED_BYTES_RESERVED = 1024
 """What the driver takes of a multiprocessor's shared memory for each block."""
+_MAX_FILE_BYTES = 1 << 16
 _SHARE_OF_BANDWIDTH, _SHARE_OF_ARITHMETIC, _CALL_SECONDS = 0.75, 0.5, 5e-6
 
 
@@ -121,16 +124,14 @@ def plain_name(text: str) -> str:
     return re.sub(r"nvidia|geforce|[^a-z0-9]", "", text.lower())[:64]
 
 
-def read_card(data: bytes, file: str, stem: str) -> Card:
+def read_card(file: Path) -> Card:
     """Parses a TOML file. The card is named after its file, unless the file has a `name`."""
+    if not file.is_file() or file.stat().st_size > _MAX_FILE_BYTES:
+        raise InfcError(f"There is no target file {file} of up to 64 KB. Check the path.")
     remedy = "`infc targets rtx4090` prints a file to start from."
+    names = {"name": plain_name(file.stem) or "card", "title": file.stem}
     try:
-        fields = {
-            "name": plain_name(stem) or "card",
-            "title": stem,
-            **tomllib.loads(decode_text(data)),
-        }
-        card = Card.model_validate(fields)
+        card = Card.model_validate(names | tomllib.loads(decode_text(file.read_bytes())))
     except ValidationError as error:
         raise InfcError(
             f"{file} does not describe a card: {explain_validation_error(error)}. {remedy}"
@@ -147,4 +148,6 @@ def read_card(data: bytes, file: str, stem: str) -> Card:
             raise InfcError(
                 f"{file} does not describe a card: {field} is at most {limit} on sm_{card.capability}."
             )
+    if card.name == HOST:
+        raise InfcError(f"{file} describes a card, so it cannot be named cpu. Rename it.")
     return card

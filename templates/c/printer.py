@@ -1,7 +1,6 @@
 """Prints row expressions as plain C loops, which the C compiler vectorises."""
 
 import math
-from collections.abc import Iterator
 from itertools import count
 
 from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Span, Sum, address, varies
@@ -26,7 +25,7 @@ class CPrinter:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.numbers: Iterator[int] = count()
+        self.numbers = count()
         self.hoisted: dict[Expression, str] = {}
 
     def fill(self, target: str, spans: tuple[Span, ...]) -> None:
@@ -37,11 +36,8 @@ class CPrinter:
     def loop(self, target: str, first: str, end: str, value: Expression) -> None:
         body: list[str] = []
         body.append(f"{target} = {self.name(value, body, {})};")
-        self.lines += [
-            f"for (int column = {first}; column < {end}; column++) {{",
-            *("  " + line for line in body),
-            "}",
-        ]
+        opening = f"for (int column = {first}; column < {end}; column++) {{"
+        self.lines += [opening, *("  " + line for line in body), "}"]
 
     def name(self, expression: Expression, body: list[str], local: dict[Expression, str]) -> str:
         """A variable that holds the value. What is equal for all columns goes before the loop."""
@@ -50,9 +46,7 @@ class CPrinter:
             return known[expression]
         match expression:
             case Constant(value):
-                return (
-                    f"{value!r}f" if math.isfinite(value) else repr(value).upper().replace("INF", "INFINITY")
-                )
+                return f"{value}f" if math.isfinite(value) else str(value).upper().replace("INF", "INFINITY")
             case Product(index):
                 return f"products[{index}][token][column - first]"
             case Load():

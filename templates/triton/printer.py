@@ -26,24 +26,12 @@ class PrintedTile:
 
 
 @dataclass(frozen=True)
-class PrintedCode:
-    """Statements, and the tiles that they leave."""
-
-    statements: str
-    tiles: tuple[PrintedTile, ...]
-
-
-@dataclass(frozen=True)
 class RowPartition:
     """The part of a row that one of several programs computes: some of its groups, or of its only group's columns."""
 
     groups: int
     columns: int
     parts: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.groups * self.columns
 
 
 def partition_of(output: RowOutput) -> RowPartition:
@@ -59,86 +47,18 @@ def partition_of(output: RowOutput) -> RowPartition:
     return RowPartition(groups, columns)
 
 
-def print_row(row: Row, partition: RowPartition | None = None) -> PrintedCode:
-    """A row, or a program's part of it, as one [groups, width] tile for each span. `row` and `step` are in scope."""
-    printer = TritonPrinter(row_mask=None)
-    partition = partition or RowPartition(power_of_two(row.groups), power_of_two(row.width))
-    skipped = f"tl.program_id(2) * {partition.groups} + " * (partition.groups < row.groups)
-    printer.lines.append(f"group = {skipped}tl.arange(0, {partition.groups})[:, None]")
-    printer.lines.append(f"group_mask = group < {row.groups}")
-    tiles = []
-    for span in row.spans:
-        columns = printer.columns(span.width, partition.columns)
-        value = printer.name(span.value, columns)
-        shape = f"({partition.groups}, {min(partition.columns, power_of_two(span.width))})"
-        mask = f"group_mask & {columns}_mask"
-        tile = printer.assign(f"tl.where({mask}, {value}, tl.zeros({shape}, tl.float32))")
-        tiles.append(PrintedTile(span.start, tile, columns, mask))
-    return PrintedCode("\n".join(printer.lines), tuple(tiles))
-
-
-def print_columns(*rows: Row, row_mask: str | None = None) -> PrintedCode:
-    """Any columns of rows with one group, a tile for each. `row`, `step`, `columns` and its mask are in scope."""
-    printer, tiles = TritonPrinter(row_mask), []
-    printer.lines.append("group, group_mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)")
-    for row in rows:
-        tile = f"tl.zeros((columns + {row_mask or 0}).shape, tl.float32)"
-        for span in row.spans:
-            own = f"from{span.start}_to{span.start + span.width}" if span.width < row.width else "columns"
-            if own != "columns":
-                printer.lines += [
-                    f"{own} = columns - {span.start}",
-                    f"{own}_mask = columns_mask & ({own} >= 0) & ({own} < {span.width})",
-                ]
-            tile = printer.assign(f"tl.where({own}_mask, {printer.name(span.value, own)}, {tile})")
-        tiles.append(PrintedTile(0, tile, "columns", "columns_mask"))
-    return PrintedCode("\n".join(printer.lines), tuple(tiles))
-
-
-def print_value(value: Expression, sums: Iterable[Sum] = (), in_branch: bool = False) -> tuple[str, str]:
-    """The statements of a matmul's epilogue, or of its fused prologue's factor, and the name of their result.
-
-    `row`, `columns`, their masks, the products and the total of each sum are in scope.
-    Triton refuses a branch that gives a name from before it another shape, so a branch has names of its own.
-    """
-    printer = TritonPrinter(row_mask="row_mask", prefix="e" if in_branch else "v")
-    printer.known = {(each, False): f"total{index}" for index, each in enumerate(sums)}
-    name = printer.name(value, "columns")
-    return "\n".join(printer.lines), name
-
-
-@dataclass(frozen=True)
-class PrintedHeads:
-    """Statements in three runs, so that all loads are in flight before the first is needed."""
-
-    tables: list[str]
-    """They read only weights."""
-    loads: list[str]
-    arithmetic: list[str]
-    tiles: tuple[PrintedTile, ...]
-
-
-def print_heads(rows: Sequence[Row], height: int, min_columns: int, warps: int) -> PrintedHeads:
-    """Each row as one whole tile, whose `height` goes over tokens or over groups.
-
-    `row`, `position` and `group` are in scope, and are all in range. `group_mask` is for the stores.
-    """
-    printer = _HeadPrinter(height)
-    tiles = {row: printer.tile(row, min_columns) for row in dict.fromkeys(rows)}
-    tables, loads = printer.tables, printer.loads
-    if (len(tables) + len(loads)) * height * min_columns > 32 * warps * _MAX_PRELOADED:
-        tables, loads = [], []
-    arithmetic = [line for line in printer.lines if line not in tables + loads]
-    return PrintedHeads(printer.indices + tables, loads, arithmetic, tuple(tiles[row] for row in rows))
-
-
 class TritonPrinter:
-    """Gives each distinct expression one statement."""
+    """Gives each distinct expression one statement. Templates read its `statements` and their `tiles`."""
 
     def __init__(self, row_mask: str | None, prefix: str = "v") -> None:
         self.row_mask, self.prefix = row_mask, prefix
         self.lines: list[str] = []
+        self.tiles: list[PrintedTile] = []
         self.known: dict[object, str] = {}
+
+    @property
+    def statements(self) -> str:
+        return "\n".join(self.lines)
 
     def assign(self, text: str) -> str:
         name = f"{self.prefix}{len(self.lines)}"
@@ -198,15 +118,73 @@ class TritonPrinter:
         return address(load, row or "row", "group", columns, pick)
 
 
-class _HeadPrinter(TritonPrinter):
-    """Prints all of a row's spans in one tile, and keeps the loads apart from the arithmetic."""
+def print_row(row: Row, partition: RowPartition | None = None) -> TritonPrinter:
+    """A row, or a program's part of it, as one [groups, width] tile for each span. `row` and `step` are in scope."""
+    printer = TritonPrinter(row_mask=None)
+    partition = partition or RowPartition(power_of_two(row.groups), power_of_two(row.width))
+    skipped = f"tl.program_id(2) * {partition.groups} + " * (partition.groups < row.groups)
+    printer.lines.append(f"group = {skipped}tl.arange(0, {partition.groups})[:, None]")
+    printer.lines.append(f"group_mask = group < {row.groups}")
+    for span in row.spans:
+        columns = printer.columns(span.width, partition.columns)
+        value = printer.name(span.value, columns)
+        shape = f"({partition.groups}, {min(partition.columns, power_of_two(span.width))})"
+        mask = f"group_mask & {columns}_mask"
+        tile = printer.assign(f"tl.where({mask}, {value}, tl.zeros({shape}, tl.float32))")
+        printer.tiles.append(PrintedTile(span.start, tile, columns, mask))
+    return printer
 
-    def __init__(self, height: int) -> None:
+
+def print_columns(*rows: Row, row_mask: str | None = None) -> TritonPrinter:
+    """Any columns of rows with one group, a tile for each. `row`, `step`, `columns` and its mask are in scope."""
+    printer = TritonPrinter(row_mask)
+    printer.lines.append("group, group_mask = tl.zeros((1, 1), tl.int32), tl.full((1, 1), True, tl.int1)")
+    for row in rows:
+        tile = f"tl.zeros((columns + {row_mask or 0}).shape, tl.float32)"
+        for span in row.spans:
+            own = f"from{span.start}_to{span.start + span.width}" if span.width < row.width else "columns"
+            if own != "columns":
+                printer.lines += [
+                    f"{own} = columns - {span.start}",
+                    f"{own}_mask = columns_mask & ({own} >= 0) & ({own} < {span.width})",
+                ]
+            tile = printer.assign(f"tl.where({own}_mask, {printer.name(span.value, own)}, {tile})")
+        printer.tiles.append(PrintedTile(0, tile, "columns", "columns_mask"))
+    return printer
+
+
+def print_value(value: Expression, sums: Iterable[Sum] = (), in_branch: bool = False) -> tuple[str, str]:
+    """The statements of a matmul's epilogue, or of its fused prologue's factor, and the name of their result.
+
+    `row`, `columns`, their masks, the products and the total of each sum are in scope.
+    Triton refuses a branch that gives a name from before it another shape, so a branch has names of its own.
+    """
+    printer = TritonPrinter(row_mask="row_mask", prefix="e" if in_branch else "v")
+    printer.known = {(each, False): f"total{index}" for index, each in enumerate(sums)}
+    name = printer.name(value, "columns")
+    return printer.statements, name
+
+
+class HeadPrinter(TritonPrinter):
+    """Prints each row as one whole tile, whose `height` goes over tokens or over groups.
+
+    Its statements are in three runs, so that all loads are in flight before the first is needed: `tables`, which
+    read only weights, `loads` and `arithmetic`. `row`, `position` and `group` are in scope, and are all in range.
+    `group_mask` is for the stores.
+    """
+
+    def __init__(self, rows: Sequence[Row], height: int, min_columns: int, warps: int) -> None:
         super().__init__(row_mask=None)
         self.height = height
         self.indices: list[str] = []
         self.tables: list[str] = []
         self.loads: list[str] = []
+        tiles = {row: self.tile(row, min_columns) for row in dict.fromkeys(rows)}
+        self.tiles = [tiles[row] for row in rows]
+        if (len(self.tables) + len(self.loads)) * height * min_columns > 32 * warps * _MAX_PRELOADED:
+            self.tables, self.loads = [], []
+        self.arithmetic = [line for line in self.lines if line not in self.tables + self.loads]
+        self.tables = self.indices + self.tables
 
     def tile(self, row: Row, min_columns: int) -> PrintedTile:
         size = max(min_columns, power_of_two(row.width))

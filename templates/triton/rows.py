@@ -62,7 +62,7 @@ class RowOpsCandidate(RowCandidate):
 
 def row_ops_job(kernel: Rows | Attention, card: Card, part: str = "", min_rows: int = 1) -> TritonJob:
     partitions = list(map(partition_of, kernel.outputs))
-    configs = row_configs(max(each.size for each in partitions))
+    configs = row_configs(max(each.groups * each.columns for each in partitions))
     return row_job([RowOpsCandidate(kernel, card, config, partitions) for config in configs], part, min_rows)
 
 

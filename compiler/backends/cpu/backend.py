@@ -1,8 +1,6 @@
 """The `Backend` of the host's processor, whose kernels every artifact carries, and its tuning harness."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,21 +42,18 @@ class CpuHarness(TuningHarness[TuningJob]):
     def jobs(self, kernel: Kernel) -> Iterator[TuningJob]:
         return cpu_jobs_for(kernel)
 
-    @contextmanager
     def open(
-        self, job: TuningJob, configs: Sequence[KernelConfig]
-    ) -> Iterator[tuple[Device, dict[KernelConfig, KernelVariant]]]:
+        self, job: TuningJob, configs: Sequence[KernelConfig], folder: Path
+    ) -> tuple[Device, dict[KernelConfig, KernelVariant]]:
         usual = configure(job.kernel, {}).configs
         names = {config: f"variant{index}" for index, config in enumerate(configs)}
         variants = [
             ConfiguredKernel(replace(job.kernel, name=name), usual | {job: config})
             for config, name in names.items()
         ]
-        with tempfile.TemporaryDirectory(prefix="infc-tune-") as folder:
-            kernels = self._builder.kernels(variants, Path(folder), [best_instruction_set(wide=True)])()
-            artifact = kernels_only_artifact(self._artifact, Path(folder), {HOST: kernels})
-            with closing(CpuDevice(artifact, self.device.units)) as device:
-                yield device, {config: KernelVariant(name, name) for config, name in names.items()}
+        kernels = self._builder.kernels(variants, folder, [best_instruction_set(wide=True)])()
+        device = CpuDevice(kernels_only_artifact(self._artifact, folder, {HOST: kernels}), self.device.units)
+        return device, {config: KernelVariant(name, name) for config, name in names.items()}
 
 
 class CpuBackend:

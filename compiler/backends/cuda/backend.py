@@ -1,10 +1,9 @@
 """The `Backend` of NVIDIA cards, and its tuning harness."""
 
 import logging
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, as_completed, wait
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import compress
@@ -26,7 +25,7 @@ from infc.compiler.backends.cuda.cubins import BuiltLaunch, build, choose_launch
 from infc.compiler.backends.cuda.triton_pool import CompileError, TritonPool, triton_identity
 from infc.compiler.options import DEFAULT_CANDIDATES
 from infc.errors import DeviceError
-from infc.runtime.devices.base import Cleanup, Device, PhysicalCard
+from infc.runtime.devices.base import Device, PhysicalCard
 from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.devices.cuda.discovery import describe_cards, open_driver
 from infc.runtime.devices.cuda.driver import CudaError, Driver
@@ -114,28 +113,21 @@ class CudaHarness(TuningHarness[TritonJob]):
     def is_kernel_fault(self, error: DeviceError) -> bool:
         return isinstance(error, CudaError) and error.code.removeprefix("CUDA_ERROR_") in _KERNEL_FAULTS
 
-    @contextmanager
     def open(
-        self, job: TritonJob, configs: Sequence[KernelConfig]
-    ) -> Iterator[tuple[Device, dict[KernelConfig, KernelVariant]]]:
+        self, job: TritonJob, configs: Sequence[KernelConfig], folder: Path
+    ) -> tuple[Device, dict[KernelConfig, KernelVariant]]:
         usual = [self._replacements.get(name, each) for name, each in self._launches(job).items()]
+        others = [each.write(folder, each.job.name) for each in usual]
         own = list(self.pool.map(lambda config: build(job, config, self.triton), configs))
         whole = "whole" if len(usual) > 1 else "alone"
-        variants = {
-            config: KernelVariant(f"{whole}{index}", f"alone{index}") for index, config in enumerate(configs)
-        }
-        with tempfile.TemporaryDirectory(prefix="infc-tune-") as temporary:
-            folder, kernels = Path(temporary), {}
-            others = [each.write(folder, each.job.name) for each in usual]
-            for built, variant in zip(own, variants.values(), strict=True):
-                launch = built.write(folder, variant.alone)
-                kernels[variant.whole] = [launch if other.name == job.name else other for other in others]
-                kernels[variant.alone] = [launch]
-            target = self.card.name
-            artifact = kernels_only_artifact(self.artifact, folder, {target: cuda_kernels(own, kernels)})
-            device = CudaDevice(self.drivers(artifact), self.found, artifact, target)
-            with Cleanup() as held:
-                yield held.enter_context(closing(device)), variants
+        variants, kernels = {}, {}
+        for index, (config, built) in enumerate(zip(configs, own, strict=True)):
+            variant = variants[config] = KernelVariant(f"{whole}{index}", f"alone{index}")
+            launch = built.write(folder, variant.alone)
+            kernels[variant.whole] = [launch if other.name == job.name else other for other in others]
+            kernels[variant.alone] = [launch]
+        artifact = kernels_only_artifact(self.artifact, folder, {self.card.name: cuda_kernels(own, kernels)})
+        return CudaDevice(self.drivers(artifact), self.found, artifact, self.card.name), variants
 
 
 class CudaBackend:

@@ -7,7 +7,7 @@ from infc.artifact.schema.kernels import LaunchGrid
 from infc.formats.arithmetic import ARITHMETIC_BITS
 from infc.formats.weights import DenseFormat, WeightFormat, packed_bytes
 from infc.targets.cuda.costs import WARP_PRODUCT, LaunchCost
-from infc.templates.expressions import Load, constant_loads
+from infc.templates.expressions import Load, subexpressions
 from infc.templates.jobs import TuningShape
 from infc.templates.kernels import Linear, LinearOutput
 from infc.templates.render import power_of_two
@@ -15,7 +15,7 @@ from infc.templates.triton.jobs import FEW_TOKENS, Candidate, can_use_wgmma, max
 from infc.templates.triton.matmul.configs import MatmulConfig
 from infc.templates.triton.matmul.decoder import Decoder
 from infc.templates.triton.matmul.fused_prologue import FusedPrologue
-from infc.templates.triton.matmul.prologue import LowPrecisionOperand, lists_offset, operand_end
+from infc.templates.triton.matmul.operand import LowPrecisionOperand, lists_offset, operand_end
 
 _SUM_COSTS = {"f16": (1.2, 0), "f16acc": (1.7, 2), "int8": (2.1, 6), "fp8": (2.1, 2), "fp4": (2.1, 2)}
 """The registers of each element of the product, and the instructions that add a turn's sums to it."""
@@ -40,7 +40,7 @@ class OutputGroup:
 
 @dataclass
 class MatmulCandidate(Candidate):
-    """A job has hundreds of these, so what only the rendered source needs is in properties."""
+    """One matmul launch. A job has hundreds, so what is slow to work out and only its source needs is a property."""
 
     kernel: Linear
     config: MatmulConfig
@@ -131,11 +131,8 @@ class MatmulCandidate(Candidate):
         if self.max_tokens > FEW_TOKENS or kernel.routing:
             return 0
         budget = min(_PREFETCH_SECONDS * card.bandwidth_gb_per_second * 1e9, card.l2_mb * 2**19)
-        size = sum(
-            packed_bytes(each.format, output.rows, kernel.columns)
-            for output in kernel.outputs
-            for each in output.matrices
-        )
+        matrices = [(format, output.rows) for output in kernel.outputs for format in output.formats]
+        size = sum(packed_bytes(format, rows, kernel.columns) for format, rows in matrices)
         return int(min(1, budget / size) * kernel.columns / self.config.splits) // 64 * 64
 
     def prefetched_words(self, format: WeightFormat) -> int:
@@ -145,17 +142,21 @@ class MatmulCandidate(Candidate):
 
     @property
     def prefetched_tables(self) -> list[tuple[Load, int]]:
-        """The prologue's constants that fill a line, such as a norm's weights, and their lengths."""
-        return [(load, width) for load, width in constant_loads(self.kernel.prologue) if width >= 16]
+        """The prologue's loads that fill a line and are the same for every token, such as a norm's weights."""
+        loads = (
+            (each, span.width)
+            for span in self.kernel.prologue.spans
+            if span.width >= 16
+            for each in subexpressions(span.value)
+            if isinstance(each, Load) and (each.row_stride, each.column_stride, each.pick) == (0, 1, None)
+        )
+        return list(dict.fromkeys(loads))
 
     def cost(self, shape: TuningShape) -> LaunchCost:
         kernel, config, arithmetic, fused = self.kernel, self.config, self.arithmetic, self.fused
         rows, tokens = config.tile_rows * config.warp_splits, self.vectors
         columns, threads = config.tile_columns, config.threads
-        formats = max(
-            (output.formats for output in kernel.outputs),
-            key=lambda formats: sum(format.bits for format in formats),
-        )
+        formats = max(kernel.outputs, key=lambda output: sum(each.bits for each in output.formats)).formats
         size = ARITHMETIC_BITS[arithmetic] / 8
         sum_registers, sum_instructions = _SUM_COSTS[arithmetic]
         quantized = sum(not isinstance(format, DenseFormat) for format in formats)
@@ -179,8 +180,8 @@ class MatmulCandidate(Candidate):
         converted = columns * tokens / threads if fused else 0
         buffers = (config.stages - 1) * weight_bytes + operands * operand_bytes * tokens
         # A lone token's program reads its own columns in fp32, and the whole row for a norm.
-        own_columns = kernel.columns / config.splits + kernel.prologue.summed_width
-        prologue_bytes = self.is_vector * 4 * own_columns
+        own_columns = kernel.columns / config.splits
+        prologue_bytes = 4 * (own_columns + kernel.prologue.summed_width) if self.is_vector else 0
         decoding_space = min(rows, 16 * config.warps) * columns if quantized else weight_bytes
         split = config.splits > 1
         return LaunchCost(

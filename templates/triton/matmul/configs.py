@@ -8,7 +8,7 @@ from infc.formats.weights import DenseFormat
 from infc.targets.cuda.card import Card
 from infc.templates.kernels import Linear
 from infc.templates.triton.jobs import FEW_TOKENS, SOME_TOKENS, LaunchConfig
-from infc.templates.triton.matmul.prologue import LowPrecisionOperand
+from infc.templates.triton.matmul.operand import LowPrecisionOperand
 
 _MIN_COLUMNS = 128
 """A split matmul never gives a program fewer columns than this, or a lone turn, which would hide no load."""

@@ -12,11 +12,7 @@ from infc.templates.triton.jobs import FEW_TOKENS, SOME_TOKENS, TritonJob, max_r
 from infc.templates.triton.matmul.candidate import MatmulCandidate
 from infc.templates.triton.matmul.configs import converts_cheaply, has_few_token_tiles, matmul_configs
 from infc.templates.triton.matmul.fused_prologue import FusedPrologue, fuse_prologue
-from infc.templates.triton.matmul.prologue import (
-    PrologueCandidate,
-    accumulates_in_f16,
-    low_precision_operand,
-)
+from infc.templates.triton.matmul.operand import PrologueCandidate, accumulates_in_f16, low_precision_operand
 from infc.templates.triton.rows import row_configs, row_job
 
 

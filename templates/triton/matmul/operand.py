@@ -17,26 +17,30 @@ from infc.templates.triton.printer import PrintedTile
 from infc.templates.triton.rows import RowCandidate
 
 
-@dataclass(frozen=True)
+def lists_offset(kernel: Linear, rows: int) -> int:
+    return (MAX_STEP_TOKENS + rows * kernel.columns // 2) * kernel.input_rows
+
+
+def operand_end(kernel: Linear, rows: int) -> int:
+    if not kernel.routing:
+        return lists_offset(kernel, rows)
+    # One prologue serves all classes of tile, so the lists lie past the longest operand.
+    return lists_offset(kernel, MAX_STEP_TOKENS) + (1 + kernel.routing.experts) * MAX_STEP_TOKENS
+
+
 class LowPrecisionOperand:
-    """A second form of a matmul's operand, in 8 or 4 bits."""
+    """A second form of a matmul's operand, in 8 or 4 bits. In 4 it is scaled as the weights' `format` is."""
 
-    arithmetic: Arithmetic
-    block: int
-    """The activations that share a scale."""
-    scale_type: str
-    tile_columns: int
-    codes_at: int
-    scales_at: int
-    end: int
-
-    @property
-    def is_nvfp4(self) -> bool:
-        return self.scale_type == "e4m3"
-
-    @property
-    def bits(self) -> int:
-        return ARITHMETIC_BITS[self.arithmetic]
+    def __init__(self, kernel: Linear, arithmetic: Arithmetic, format: QuantizedFormat) -> None:
+        is_fp4, size = arithmetic == "fp4", MAX_STEP_TOKENS * kernel.columns
+        self.arithmetic, self.bits = arithmetic, ARITHMETIC_BITS[arithmetic]
+        self.is_nvfp4 = is_fp4 and format.group_scale_type == "e4m3"
+        self.tile_columns = format.span if is_fp4 else SCALE_BLOCK
+        self.block = format.group if is_fp4 else SCALE_BLOCK
+        """The activations that share a scale, which is a byte for fp4 and otherwise a float."""
+        self.codes_at = operand_end(kernel, max_rows(kernel))
+        self.scales_at = self.codes_at + size * self.bits // 32
+        self.end = self.scales_at + size // self.block // (4 if is_fp4 else 1)
 
 
 def _is_for_prompts(kernel: Linear) -> bool:
@@ -55,30 +59,11 @@ def low_precision_operand(kernel: Linear, card: Card, bits: int) -> LowPrecision
         return None
     formats = [format for format in kernel.formats if isinstance(format, QuantizedFormat)]
     first, alike = formats[0], len(formats) == 1
-    arithmetic: Arithmetic
     if bits == 4 and card.has_fp4 and alike and first.is_fp4:
-        arithmetic, block, scale_type, turn = "fp4", first.group, str(first.group_scale_type), first.span
-    elif card.has_fp8 and alike and first.is_fp8:
-        arithmetic, block, scale_type, turn = "fp8", SCALE_BLOCK, "f32", SCALE_BLOCK
-    elif not any(format.is_fp8 for format in formats):
-        arithmetic, block, scale_type, turn = "int8", SCALE_BLOCK, "f32", SCALE_BLOCK
-    else:
-        return None
-    start = operand_end(kernel, max_rows(kernel))
-    scales_at = start + MAX_STEP_TOKENS * kernel.columns * ARITHMETIC_BITS[arithmetic] // 32
-    end = scales_at + MAX_STEP_TOKENS * kernel.columns // block // (1 if scale_type == "f32" else 4)
-    return LowPrecisionOperand(arithmetic, block, scale_type, turn, start, scales_at, end)
-
-
-def lists_offset(kernel: Linear, rows: int) -> int:
-    return (MAX_STEP_TOKENS + rows * kernel.columns // 2) * kernel.input_rows
-
-
-def operand_end(kernel: Linear, rows: int) -> int:
-    if not kernel.routing:
-        return lists_offset(kernel, rows)
-    # One prologue serves all classes of tile, so the lists lie past the longest operand.
-    return lists_offset(kernel, MAX_STEP_TOKENS) + (1 + kernel.routing.experts) * MAX_STEP_TOKENS
+        return LowPrecisionOperand(kernel, "fp4", first)
+    if card.has_fp8 and alike and first.is_fp8:
+        return LowPrecisionOperand(kernel, "fp8", first)
+    return None if any(format.is_fp8 for format in formats) else LowPrecisionOperand(kernel, "int8", first)
 
 
 @dataclass
