@@ -12,8 +12,6 @@ from infc.formats.float_quantizers import FLOAT_QUANTIZERS
 from infc.formats.packing import QuantizedFields, pack, pack_dense
 from infc.formats.weights import LANES, DenseFormat, QuantizedFormat, WeightFormat, packed_shape
 
-_INPUT_TYPES = [numpy_type(name) for name in ("f32", "f16", "bf16")]
-
 
 class NotFinite(Exception):
     """The rows hold a NaN or an infinity, for which there is no scale."""
@@ -49,7 +47,8 @@ class Quantizer:
             if not np.isfinite(rows).all():
                 raise NotFinite
             return pack(format, FLOAT_QUANTIZERS[format.name](format, rows)).words
-        if rows.dtype not in _INPUT_TYPES:
+        input_types = [numpy_type(name) for name in ("f32", "f16", "bf16")]
+        if rows.dtype not in input_types:
             rows = rows.astype(np.float32)
         if spare := -len(rows) % LANES:
             rows = np.pad(rows, ((0, spare), (0, 0)))
@@ -61,7 +60,7 @@ class Quantizer:
             rows.ctypes.data,
             len(rows) // LANES,
             rows.shape[1],
-            _INPUT_TYPES.index(rows.dtype),
+            input_types.index(rows.dtype),
             words.ctypes.data,
         ):
             raise NotFinite
