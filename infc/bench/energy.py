@@ -15,7 +15,7 @@ _POLL_SECONDS, _MAX_POLLS = 0.005, 200
 
 @contextmanager
 def energy_meter(wanted: bool) -> Iterator[Callable[[], float | None]]:
-    """Gives a function for all cards' joules since. That gives None if any has no counter, as those before Volta."""
+    """Yields a function that gives the joules used so far, or None if a card has no counter, as before Volta."""
     before = None
     with ExitStack() as session:
         if wanted:
@@ -23,7 +23,7 @@ def energy_meter(wanted: bool) -> Iterator[Callable[[], float | None]]:
                 pynvml.nvmlInit()
                 session.callback(pynvml.nvmlShutdown)
                 before = _millijoules()
-        yield lambda: None if before is None or (after := _millijoules()) is None else (after - before) / 1000
+        yield lambda: None if before is None or (now := _millijoules()) is None else (now - before) / 1000
 
 
 def _millijoules() -> int | None:

@@ -1,6 +1,6 @@
 """The meaning of each PTX instruction, as the core's micro-operations. What is not known here is an error."""
 
-# Importing these registers their lowerings, and those of the modules that they import.
+# Each module registers its lowerings when it is imported, and these three import the others.
 from infc.simulator.instructions import comparisons, control, tensor_cores  # noqa: F401
 from infc.simulator.instructions.builder import FLOAT_LOWERINGS, LOWERINGS, MicroOpBuilder, MicroOpKind
 from infc.simulator.ptx import PtxError, PtxInstruction, at_line, parse
