@@ -6,14 +6,14 @@ order, so a view that only moves the token axis or dimensions of size 1 costs no
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partialmethod
 from typing import Any, ClassVar
 
 import numpy as np
 
-from infc.ir.graph import STATES, Op, Value
+from infc.ir.graph import STATES, Module, Op, Value
 from infc.ir.ops.base import OPS, make_op
 from infc.ir.ops.recurrent import RecurrentOp
 
@@ -237,3 +237,14 @@ class IRBuilder:
             or math.prod(old[: old.index(self.tokens)]) != math.prod(new[: new.index(self.tokens)])
         ):
             raise UnsupportedOp("merges the token axis with another")
+
+
+def model_ops(module: Module, kind: str) -> list[Op]:
+    return [op for op in module.functions[0].ops if op.kind == kind]
+
+
+def with_attributes(module: Module, chosen: Container[Op], **attributes: object) -> Module:
+    """Set attributes on some ops of a traced model."""
+    [function] = module.functions
+    ops = tuple(op.with_attributes(**attributes) if op in chosen else op for op in function.ops)
+    return replace(module, functions=(replace(function, ops=ops),))

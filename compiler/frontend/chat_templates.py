@@ -34,38 +34,31 @@ def template_file_in(folder: Path) -> Path | None:
 
 def stored_templates(folder: Path) -> dict[str, str]:
     """A folder's templates by name. As in transformers, any template file hides all of tokenizer_config.json's."""
-    named = {
-        path.stem: read_template(path) for path in sorted(folder.glob("additional_chat_templates/*.jinja"))
-    }
+    paths = sorted(folder.glob("additional_chat_templates/*.jinja"))
+    named = {path.stem: _read_template(path) for path in paths}
     file = template_file_in(folder)
     return named if file is None or (named and file.suffix == ".json") else _templates_in(file) | named
 
 
 def _templates_in(file: Path) -> dict[str, str]:
-    if file.suffix.lower() == ".json":
-        return _by_name(read_json(file).get("chat_template"), file)
-    return {"default": read_template(file)}
-
-
-def _by_name(entry: Any, path: Path) -> dict[str, str]:
+    if file.suffix.lower() != ".json":
+        return {"default": _read_template(file)}
+    entry: Any = read_json(file).get("chat_template")
     with suppress(KeyError, TypeError, AttributeError):
         named = {"default": entry} if isinstance(entry, str) else entry
         named = {each["name"]: each["template"] for each in named} if isinstance(named, list) else named
         if all(isinstance(text, str) for text in (*named, *named.values())):
             return dict(named)
     raise InfcError(
-        f"In {path}, chat_template should be a string, or a list of objects with a name and a template. "
+        f"In {file}, chat_template should be a string, or a list of objects with a name and a template. "
         "Mend it, or give a template with --chat-template FILE."
     )
 
 
 def choose_templates(stored: Mapping[str, str], template_file: Path | None) -> dict[str, str]:
     """The templates of a model that a request can select. The user's file replaces them all."""
-    stored = (
-        _templates_in(template_file)
-        if template_file
-        else {name: text for name, text in stored.items() if text}
-    )
+    written = {name: text for name, text in stored.items() if text}
+    stored = _templates_in(template_file) if template_file else written
     if stored and "default" not in stored:
         raise InfcError(
             f"The model has chat templates named {', '.join(map(repr, stored))}, but none named default. "
@@ -74,7 +67,7 @@ def choose_templates(stored: Mapping[str, str], template_file: Path | None) -> d
     return {name: stored[name] for name in CHAT_TEMPLATES if name in stored}
 
 
-def read_template(path: Path) -> str:
+def _read_template(path: Path) -> str:
     refuse_lfs_pointer(path)
     try:
         return decode_text(path)
@@ -85,7 +78,7 @@ def read_template(path: Path) -> str:
 def end_of_turn_tokens(
     templates: Mapping[str, str], special: Mapping[str, str], tokenizer: Tokenizer
 ) -> set[int]:
-    """Tries the templates, and returns the special tokens that they put after an answer."""
+    """Try the templates, and return the special tokens that they put after an answer."""
     if not templates:
         return set()
     template = ChatTemplate(templates["default"], special, templates.get("tool_use"))

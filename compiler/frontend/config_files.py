@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import regex
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ValidationError
 
 from infc.errors import InfcError, explain_validation_error
 from infc.files.safetensors import refuse_lfs_pointer
@@ -23,15 +23,10 @@ VOCABULARIES = (
     "tekken.json",
     "tiktoken.model",
 )
-TEXT_FILES = (
-    "*config.json",
-    *VOCABULARIES,
-    "merges.txt",
-    "*tokens*.json",
-    "chat_template.j*",
-    "additional_chat_templates/*.jinja",
-)
+TEMPLATE_FILES = "chat_template.j*", "additional_chat_templates/*.jinja"
+TEXT_FILES = "*config.json", *VOCABULARIES, "merges.txt", "*tokens*.json", *TEMPLATE_FILES
 """All that reading a model's settings and tokenizer may open."""
+AS_LIST = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 _MATCH_SECONDS = 1.0
 _Model = TypeVar("_Model", bound=BaseModel)
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from tokenizers import Tokenizer
 
-from infc.compiler.frontend.config_files import read_json
+from infc.compiler.frontend.config_files import AS_LIST, read_json
 from infc.errors import InfcError, explain_validation_error
 
 _SAMPLING_RANGES = {
@@ -34,7 +34,6 @@ _UNSUPPORTED = {
 """The settings that infc cannot apply. Each does nothing if it is empty or zero, or has this value."""
 _OLD_DEFAULTS = ("do_sample", False), ("top_k", 50)
 """transformers once wrote all of its defaults into config.json, where they are no advice."""
-_AS_LIST = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 
 
 class GenerationConfig(BaseModel):
@@ -42,8 +41,8 @@ class GenerationConfig(BaseModel):
 
     model_config = ConfigDict(extra="allow", defer_build=True)
 
-    eos_token_id: Annotated[list[int | None], _AS_LIST] = []
-    stop_strings: Annotated[list[str], _AS_LIST] = []
+    eos_token_id: Annotated[list[int | None], AS_LIST] = []
+    stop_strings: Annotated[list[str], AS_LIST] = []
     suppress_tokens: list[NonNegativeInt] = []
     bad_words_ids: list[Annotated[list[NonNegativeInt], Field(min_length=1)]] = []
 
@@ -119,9 +118,8 @@ def generation_config(
         config = GenerationConfig.model_validate(settings)
     except ValidationError as error:
         names = [str(finding["loc"][0]) for finding in error.errors()]
-        raise _refusal(
-            origin, f"has settings of the wrong form ({explain_validation_error(error)})", names
-        ) from None
+        problem = f"has settings of the wrong form ({explain_validation_error(error)})"
+        raise _refusal(origin, problem, names) from None
     unusable = [name for name, neutral in _UNSUPPORTED.items() if (settings.get(name) or neutral) != neutral]
     unusable += ["bad_words_ids"] * any(len(word) > 1 for word in config.bad_words_ids)
     unusable += [name for name in _SAMPLING_RANGES if name in settings and name not in config.sampling]
@@ -132,7 +130,5 @@ def generation_config(
 
 
 def _refusal(origin: str, problem: str, names: list[str]) -> InfcError:
-    return InfcError(
-        f"{origin} {problem}. To do without, add "
-        f"--override-generation-config '{json.dumps(dict.fromkeys(names))}'."
-    )
+    unset = json.dumps(dict.fromkeys(names))
+    return InfcError(f"{origin} {problem}. To do without, add --override-generation-config '{unset}'.")

@@ -1,6 +1,7 @@
 """The interface that each kind of model file implements, the checkpoint that it opens and the model that it reads."""
 
 import json
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ FLOAT_FORMATS = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
 _DEFAULT_CONTEXT = 4096
 _SUPPRESSION_BIAS = -1000
 """It leaves a token no probability in fp32. A logit that is not finite would count as a fault of the model."""
+warn = logging.getLogger("infc").warning
 
 
 @dataclass(frozen=True)

@@ -53,9 +53,8 @@ def _with_frontend(model: str, use: Callable[[Frontend, ModelLocation], _Result]
 
     def on_hub(root: ModelFolder) -> _Result:
         if not root.inner(name.folder).glob("*", "*/*"):
-            raise InfcError(
-                f"{name} has no files{f' in {name.folder}' * bool(name.folder)}. Check the address."
-            )
+            where = f" in {name.folder}" if name.folder else ""
+            raise InfcError(f"{name} has no files{where}. Check the address.")
         return use(*next((each, at) for each in FRONTENDS if (at := each.locate_on_hub(name, root))))
 
     return open_snapshot(name, on_hub)

@@ -1,6 +1,5 @@
 """Reads a folder's tokenizer, chat templates, stop tokens and advised sampling, as transformers does."""
 
-import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from infc.compiler.frontend.generation_config import (
     generation_config,
     stored_generation_config,
 )
-from infc.compiler.frontend.interface import ReadOptions, TextFiles
+from infc.compiler.frontend.interface import ReadOptions, TextFiles, warn
 from infc.errors import InfcError
 from infc.hub.folder import ModelFolder
 
@@ -33,15 +32,12 @@ def read_text_files(
     """Read a folder's text files. `stored` takes the place of its generation config."""
     generation = generation_config(*stored or stored_generation_config(folder), options.generation)
     template_file = options.chat_template
-    loaded = load_tokenizer(folder, config)
-    tokenizer = None if loaded is None else loaded.backend_tokenizer
+    loaded, tokenizer = load_tokenizer(folder, config)
     stops = [*_declared_stops(generation, config, tokenizer), *generation.stop_string_tokens(tokenizer)]
     if tokenizer is None:
         if template_file:
             raise InfcError(f"--chat-template needs a tokenizer. Put tokenizer.json in {folder}.")
-        logging.getLogger("infc").warning(
-            "The checkpoint has no tokenizer, so prompts will have to be token ids."
-        )
+        warn("The checkpoint has no tokenizer, so prompts will have to be token ids.")
         return text_files(generation, stops)
     special = {name: token for name, token in loaded.special_tokens_map.items() if isinstance(token, str)}
     templates = choose_templates({} if template_file else stored_templates(folder), template_file)
@@ -85,10 +81,10 @@ def stop_tokens(
     return stops
 
 
-def load_tokenizer(folder: Path, config: Any = None) -> Any:
-    """transformers' tokenizer, or None if the folder has none."""
+def load_tokenizer(folder: Path, config: Any = None) -> tuple[Any, Tokenizer | None]:
+    """transformers' tokenizer and the `tokenizers` one inside it. Both are None if the folder has none."""
     if not (files := ModelFolder(folder).glob(*VOCABULARIES)):
-        return None
+        return None, None
     try:
         # Where mistral-common is installed, transformers would prefer its tokenizer, which cannot be saved as JSON.
         loaded = transformers.AutoTokenizer.from_pretrained(
@@ -104,9 +100,4 @@ def load_tokenizer(folder: Path, config: Any = None) -> Any:
     # A prompt is never cut or padded, whatever the file was saved with.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    return loaded
-
-
-def backend_tokenizer(folder: Path) -> Tokenizer | None:
-    loaded = load_tokenizer(folder)
-    return None if loaded is None else loaded.backend_tokenizer
+    return loaded, tokenizer

@@ -16,7 +16,7 @@ from infc.errors import InfcError
 from infc.utils.paths import user_path
 
 MAX_WAIT_SECONDS = 330
-"""Seconds, for one request. The hub counts requests in windows of five minutes."""
+"""For one request. The hub counts requests in windows of five minutes."""
 _BACKOFF_SECONDS = 1, 2, 4, 8, 16
 _TRANSIENT_STATUSES = 408, 429, 500, 502, 503, 504
 _TRANSIENT_ERRORS = "ReadError", "ReadTimeout", "RemoteProtocolError"
@@ -47,9 +47,8 @@ def download(repository: str, commit: str | None, subfolder: str, name: str) -> 
     def request() -> str:
         return huggingface_hub.hf_hub_download(repository, name, subfolder=subfolder or None, revision=commit)
 
-    return Path(
-        request_with_retries(request, f"The hub did not supply {name} of {repository}", repository, commit)
-    )
+    problem = f"The hub did not supply {name} of {repository}"
+    return Path(request_with_retries(request, problem, repository, commit))
 
 
 def request_with_retries(
@@ -73,11 +72,9 @@ def request_with_retries(
         cause = _explain(causes, response, repository, revision)
         if isinstance(causes[0], errors.RevisionNotFoundError):
             raise InfcError(f"{problem}: {cause}")
-        is_transient = (
-            type(causes[0]).__name__ in _TRANSIENT_ERRORS
-            if response is None
-            else response.status_code in _TRANSIENT_STATUSES
-        )
+        is_transient = type(causes[0]).__name__ in _TRANSIENT_ERRORS
+        if response is not None:
+            is_transient = response.status_code in _TRANSIENT_STATUSES
         if not is_transient or (backoff := next(pauses, None)) is None:
             raise HubError(problem, cause)
         if (pause := max(backoff, _retry_after(response))) > max_wait:
@@ -124,26 +121,20 @@ def _explain(causes: list[BaseException], response: Any, repository: str, revisi
     if has(errors.RepositoryNotFoundError):
         return f"there is no such model, or it is private. Check the name; for a private model, {login}."
     if response is not None:
-        status, said = (
-            response.status_code,
-            " ".join(response.headers.get("X-Error-Message", "").split())[:200],
-        )
+        status = response.status_code
+        said = " ".join(response.headers.get("X-Error-Message", "").split())[:200]
         wait = f"in {seconds:.0f} seconds" if (seconds := _retry_after(response)) > 0 else "later"
         remedy = {
+            **dict.fromkeys(_TRANSIENT_STATUSES, "It is out of service. Try again later."),
             401: f"It does not accept your token: {login}.",
             403: "Check that your token may read this model.",
             429: f"That is its rate limit. Try again {wait}; the limit is higher if you {login}.",
-        }.get(
-            status,
-            "It is out of service. Try again later." if status in _TRANSIENT_STATUSES else "Check the name.",
-        )
+        }.get(status, "Check the name.")
         return f"it answered {status}{f' ({said})' if said else ''}. {remedy}"
     error = causes[0]
     if isinstance(error, OSError) and error.strerror:
-        cache = constants.HF_HUB_CACHE
-        return (
-            f"{cache} cannot be written ({error.strerror}). Mend that, or set HF_HUB_CACHE to another folder."
-        )
+        problem = f"{constants.HF_HUB_CACHE} cannot be written ({error.strerror})"
+        return f"{problem}. Mend that, or set HF_HUB_CACHE to another folder."
     if isinstance(error, errors.HFValidationError):
         return "that is not a valid name. Give OWNER/NAME."
     said = (str(causes[-1]).strip() or type(causes[-1]).__name__).splitlines()[0]

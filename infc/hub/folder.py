@@ -14,12 +14,14 @@ from typing import TypeVar
 from urllib.parse import quote
 
 import huggingface_hub
+from huggingface_hub import constants
 
 from infc.build_cache.store import BuildCache
 from infc.errors import InfcError
 from infc.files.records import FileDigest
 from infc.files.safetensors import StoredTensor, parse_header, read_header
 from infc.hub.client import cache_folder, cached_blob, download, request_with_retries
+from infc.hub.names import HubName
 from infc.utils.progress import Progress, silent
 
 _Result = TypeVar("_Result")
@@ -44,11 +46,7 @@ class ModelFolder:
         """The folder's name, as the user would give it."""
         if not self.hub:
             return str(self.path)
-        return (
-            self.hub
-            + f"@{self.branch}" * (self.branch != "main")
-            + f":{self.subfolder}/" * bool(self.subfolder)
-        )
+        return str(HubName(self.hub, self.branch)) + f":{self.subfolder}/" * bool(self.subfolder)
 
     def inner(self, subfolder: str) -> "ModelFolder":
         inside = posixpath.join(self.subfolder, subfolder).rstrip("/") if self.hub else ""
@@ -144,9 +142,8 @@ class ModelFolder:
         self._require_hub(name)
         hub = str(self.hub)
         url = huggingface_hub.hf_hub_url(hub, name, subfolder=self.subfolder, revision=self.revision)
-        return request_with_retries(
-            lambda: request(url), f"The hub did not supply {name} of {hub}", hub, self.revision
-        )
+        problem = f"The hub did not supply {name} of {hub}"
+        return request_with_retries(partial(request, url), problem, hub, self.revision)
 
     def _require_hub(self, name: str) -> None:
         if self.is_offline:
@@ -156,7 +153,5 @@ class ModelFolder:
 def file_metadata(url: str) -> "huggingface_hub.HfFileMetadata | None":
     """Ask the hub for a file's size, hash and commit. None if the repository has no such file."""
     with suppress(huggingface_hub.errors.EntryNotFoundError):
-        return huggingface_hub.get_hf_file_metadata(
-            url, timeout=huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT
-        )
+        return huggingface_hub.get_hf_file_metadata(url, timeout=constants.HF_HUB_ETAG_TIMEOUT)
     return None

@@ -28,73 +28,6 @@ _WAIT_WITH_A_COPY = 10
 _Opened = TypeVar("_Opened")
 
 
-def open_snapshot(name: HubName, opener: Callable[[ModelFolder], _Opened]) -> _Opened:
-    """Calls `opener` with the repository's root at one commit, however the branch moves meanwhile.
-
-    Without the hub, that is the latest commit for which the cache has all that `opener` asks for. If there is
-    none, it is the latest whose weights' hashes are known, since their build may be cached.
-    """
-    cache = _RevisionCache(name)
-    try:
-        root = _resolve(name, cache, _WAIT_WITH_A_COPY if cache.commits() else MAX_WAIT_SECONDS)
-    except HubError as error:
-        try:
-            return _open_cached(cache, opener, error)
-        except HubError:
-            if not (error.is_transient and cache.commits()):
-                raise
-        root = _resolve(name, cache, MAX_WAIT_SECONDS)
-    cache.record(root)
-    opened = opener(root)
-    cache.move_reference(root)
-    return opened
-
-
-def _resolve(name: HubName, cache: "_RevisionCache", max_wait: float) -> ModelFolder:
-    def request() -> ModelFolder:
-        repository, revision = name.repository, name.revision
-        if not _COMMIT.fullmatch(revision):
-            # The commit is the one whose files are served. A mirror's description of a branch may name an older one.
-            found = file_metadata(huggingface_hub.hf_hub_url(repository, "config.json", revision=revision))
-            revision = (found and found.commit_hash) or revision
-        if _COMMIT.fullmatch(revision) and (listing := cache.listing(revision)):
-            return cache.folder(revision, listing)
-        about = huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=30)
-        if not _COMMIT.fullmatch(commit := revision if _COMMIT.fullmatch(revision) else str(about.sha)):
-            raise ValueError("its answer names no commit")
-        return cache.folder(commit, tuple(file.rfilename for file in about.siblings or ()))
-
-    problem = f"{name} is not a folder, and the hub did not supply it"
-    return request_with_retries(request, problem, name.repository, name.revision, max_wait)
-
-
-def _open_cached(
-    cache: "_RevisionCache", opener: Callable[[ModelFolder], _Opened], error: HubError
-) -> _Opened:
-    failures: list[InfcError] = []
-    # A hub that will soon answer is waited for, since the weights may turn out to be needed.
-    for uses_saved_hashes, commit in product(
-        [False] if error.is_transient else [False, True], cache.commits()
-    ):
-        folder = cache.folder(commit, cache.listing(commit))
-        try:
-            opened = opener(replace(folder, is_offline=True, uses_saved_hashes=uses_saved_hashes))
-        except InfcError as failure:
-            failures.append(failure)
-            continue
-        if commit != cache.commits()[0] or not huggingface_hub.constants.HF_HUB_OFFLINE:
-            logging.getLogger("infc").warning(
-                "The cached commit %s of %s is used, since the hub supplied none: %s",
-                commit[:12],
-                cache.name,
-                error.cause,
-            )
-        return opened
-    if failures:
-        raise HubError(error.problem, f"{error.cause} The cached copy cannot be used: {failures[0]}")
-    raise error
-
-
 class _RevisionCache:
     """What the hub's cache knows about one revision of a repository. A cache that cannot be written learns nothing."""
 
@@ -105,9 +38,8 @@ class _RevisionCache:
         self._is_pinned = bool(_COMMIT.fullmatch(name.revision))
 
     def folder(self, commit: str, listing: tuple[str, ...] | None) -> ModelFolder:
-        return ModelFolder(
-            self._snapshot(commit), self.name.repository, commit, "", listing, branch=self.name.revision
-        )
+        path, name = self._snapshot(commit), self.name
+        return ModelFolder(path, name.repository, commit, listing=listing, branch=name.revision)
 
     def commits(self) -> list[str]:
         """The cached commits, latest first. A reference that infc has not seen was written by another program since."""
@@ -135,6 +67,67 @@ class _RevisionCache:
 
     def _snapshot(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
+
+
+def open_snapshot(name: HubName, opener: Callable[[ModelFolder], _Opened]) -> _Opened:
+    """Calls `opener` with the repository's root at one commit, however the branch moves meanwhile.
+
+    Without the hub, that is the latest commit for which the cache has all that `opener` asks for. If there is
+    none, it is the latest whose weights' hashes are known, since their build may be cached.
+    """
+    cache = _RevisionCache(name)
+    try:
+        root = _resolve(name, cache, _WAIT_WITH_A_COPY if cache.commits() else MAX_WAIT_SECONDS)
+    except HubError as error:
+        try:
+            return _open_cached(cache, opener, error)
+        except HubError:
+            if not (error.is_transient and cache.commits()):
+                raise
+        root = _resolve(name, cache, MAX_WAIT_SECONDS)
+    cache.record(root)
+    opened = opener(root)
+    cache.move_reference(root)
+    return opened
+
+
+def _resolve(name: HubName, cache: _RevisionCache, max_wait: float) -> ModelFolder:
+    def request() -> ModelFolder:
+        repository, revision = name.repository, name.revision
+        if not _COMMIT.fullmatch(revision):
+            # The commit is the one whose files are served. A mirror's description of a branch may name an older one.
+            found = file_metadata(huggingface_hub.hf_hub_url(repository, "config.json", revision=revision))
+            revision = (found and found.commit_hash) or revision
+        if _COMMIT.fullmatch(revision) and (listing := cache.listing(revision)):
+            return cache.folder(revision, listing)
+        about = huggingface_hub.HfApi().model_info(repository, revision=revision, timeout=30)
+        if not _COMMIT.fullmatch(commit := revision if _COMMIT.fullmatch(revision) else str(about.sha)):
+            raise ValueError("its answer names no commit")
+        return cache.folder(commit, tuple(file.rfilename for file in about.siblings or ()))
+
+    problem = f"{name} is not a folder, and the hub did not supply it"
+    return request_with_retries(request, problem, name.repository, name.revision, max_wait)
+
+
+def _open_cached(cache: _RevisionCache, opener: Callable[[ModelFolder], _Opened], error: HubError) -> _Opened:
+    failures: list[InfcError] = []
+    # A hub that will soon answer is waited for, since the weights may turn out to be needed.
+    attempts = [False] if error.is_transient else [False, True]
+    for uses_saved_hashes, commit in product(attempts, cache.commits()):
+        folder = cache.folder(commit, cache.listing(commit))
+        try:
+            opened = opener(replace(folder, is_offline=True, uses_saved_hashes=uses_saved_hashes))
+        except InfcError as failure:
+            failures.append(failure)
+            continue
+        if commit != cache.commits()[0] or not huggingface_hub.constants.HF_HUB_OFFLINE:
+            logging.getLogger("infc").warning(
+                f"The cached commit {commit[:12]} of {cache.name} is used, since the hub supplied none: {error.cause}"
+            )
+        return opened
+    if failures:
+        raise HubError(error.problem, f"{error.cause} The cached copy cannot be used: {failures[0]}")
+    raise error
 
 
 def _lines(path: Path) -> list[str]:

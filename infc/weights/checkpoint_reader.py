@@ -30,6 +30,7 @@ from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, round_u
 from infc.weights.encodings import ENCODINGS, EncodedMatrix, decode_gptq_embedding
 
 Shape = tuple[int, ...]
+_REMEDY = "Download or copy the checkpoint again."
 _ITEMS_AT_ONCE = 1 << 18
 Rows = np.ndarray | QuantizedFields
 """Floats, or quantised blocks. Blocks can change rows, but their columns stay in the file's order."""
@@ -52,9 +53,7 @@ class CheckpointReader:
     def __init__(self, find: Callable[[str], Path]) -> None:
         """`find` gives a file by its name, and is asked only for those that are read."""
         self._find = cache(find)
-        self._header = cache(
-            lambda file: read_header(self._find(file), "Download or copy the checkpoint again.")
-        )
+        self._header = cache(lambda file: read_header(self._find(file), _REMEDY))
 
     def tensor(self, ref: TensorRef) -> StoredTensor:
         if extent := ref.extent:
@@ -63,6 +62,10 @@ class CheckpointReader:
 
     def array(self, ref: TensorRef) -> np.ndarray:
         return self.tensor(ref).map()
+
+    def fetch(self, tensor: StoredTensor) -> np.ndarray:
+        """Map a tensor that was listed while its file may still have been on the hub."""
+        return self.array(tensor_ref(tensor))
 
     def values(
         self, source: WeightSource, shape: Shape, first: int = 0, end: int | None = None
@@ -102,10 +105,8 @@ class CheckpointReader:
 
 def tensor_ref(tensor: StoredTensor, with_extent: bool = False) -> TensorRef:
     """A reference that holds wherever the file lies. Only a safetensors file needs no extent."""
-    extent = (
-        TensorExtent(offset=tensor.offset, dtype=tensor.dtype, shape=tensor.shape) if with_extent else None
-    )
-    return TensorRef(file=tensor.path.name, name=tensor.name, extent=extent)
+    extent = TensorExtent(offset=tensor.offset, dtype=tensor.dtype, shape=tensor.shape)
+    return TensorRef(file=tensor.path.name, name=tensor.name, extent=extent if with_extent else None)
 
 
 def are_equal(first: np.ndarray, second: np.ndarray) -> bool:
@@ -144,7 +145,7 @@ def read_region(source: WeightSource, region: Region, decode: Callable[[WeightSo
         case Permute():
             size = len(order := permute_order(transform))
             return read(
-                region.moved(transform.axis, lambda index: index // size * size + order[index % size])
+                region.moved(transform.axis, lambda index: index - index % size + order[index % size])
             )
         case Concatenate():
             inputs, parts = (earlier, transform.other), (rows >= transform.rows).astype(int)
@@ -195,7 +196,7 @@ def _join(parts: np.ndarray, rows: np.ndarray, read: Callable[[int, np.ndarray],
     pieces, order = [read(part, rows[parts == part]) for part in np.unique(parts)], sorted_positions(parts)
     if isinstance(pieces[0], np.ndarray):
         return np.concatenate(list(map(_floats, pieces)))[order]
-    names = [name for name, array in vars(pieces[0]).items() if array.size]
+    fields = {name: [getattr(piece, name) for piece in pieces] for name in vars(pieces[0])}
     return QuantizedFields(
-        **{name: np.concatenate([getattr(piece, name) for piece in pieces])[order] for name in names}
+        **{name: np.concatenate(own)[order] for name, own in fields.items() if own[0].size}
     )

@@ -177,12 +177,10 @@ def _nbits(matrix: EncodedMatrix, rows: np.ndarray) -> QuantizedFields:
         by_column     whether all three tensors are stored as [inputs, outputs]
     """
     settings, format = matrix.settings, matrix.format
-    stored_blocks = -(-matrix.columns // settings["block"])
+    blocks = -(-matrix.columns // settings["block"])
     block_of = np.arange(0, matrix.columns, format.block) // settings["block"]
-    scales = matrix.parts["scales"]
-    scales = (
-        scales.reshape(stored_blocks, -1).T if settings["by_column"] else scales.reshape(-1, stored_blocks)
-    )
+    stored = matrix.parts["scales"]
+    scales = stored.reshape(blocks, -1).T if settings["by_column"] else stored.reshape(-1, blocks)
     scales = scales[rows].take(block_of, 1).astype(np.float32)
     zeros = np.zeros(scales.shape, np.uint8)
     if "zeros" in matrix.parts:

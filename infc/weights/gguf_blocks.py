@@ -40,14 +40,8 @@ def _q4_or_5(blocks: np.ndarray, has_minimum: bool = False, has_fifth: bool = Fa
 
 
 def _q2_k(blocks: np.ndarray) -> QuantizedFields:
-    group_scales = blocks[:, :16]
-    return QuantizedFields(
-        _split(blocks[:, 16:80], 2, 32),
-        _f16_at(blocks, 80),
-        _f16_at(blocks, 82),
-        group_scales & 15,
-        group_scales >> 4,
-    )
+    codes, groups = _split(blocks[:, 16:80], 2, 32), blocks[:, :16]
+    return QuantizedFields(codes, _f16_at(blocks, 80), _f16_at(blocks, 82), groups & 15, groups >> 4)
 
 
 def _q3_k(blocks: np.ndarray) -> QuantizedFields:
@@ -61,11 +55,9 @@ def _q4_or_5_k(blocks: np.ndarray) -> QuantizedFields:
     if blocks.shape[1] > 144:
         codes |= _split(blocks[:, 16:48], 1, 32) * np.uint8(16)
     scales, offsets, shared = (blocks[:, first : first + 4] for first in (4, 8, 12))
-    group_scales = (
-        np.hstack([own & 63, low | own >> 6 << 4])
-        for own, low in ((scales, shared & 15), (offsets, shared >> 4))
-    )
-    return QuantizedFields(codes, _f16_at(blocks, 0), _f16_at(blocks, 2), *group_scales)
+    group_scales = np.hstack([scales & 63, shared & 15 | scales >> 6 << 4])
+    group_offsets = np.hstack([offsets & 63, shared >> 4 | offsets >> 6 << 4])
+    return QuantizedFields(codes, _f16_at(blocks, 0), _f16_at(blocks, 2), group_scales, group_offsets)
 
 
 def _q6_k(blocks: np.ndarray) -> QuantizedFields:
@@ -94,13 +86,8 @@ def _with_unit_scale(name: str, blocks: np.ndarray, at: int) -> np.ndarray:
 
 def _ternary(name: str, blocks: np.ndarray) -> QuantizedFields:
     at, ones = blocks.shape[1] - 2, np.ones((len(blocks), 16), np.uint8)
-    return QuantizedFields(
-        (_with_unit_scale(name, blocks, at) + 1).astype("u1"),
-        _f16_at(blocks, at),
-        _f16_at(blocks, at),
-        ones,
-        ones,
-    )
+    codes = (_with_unit_scale(name, blocks, at) + 1).astype("u1")
+    return QuantizedFields(codes, _f16_at(blocks, at), _f16_at(blocks, at), ones, ones)
 
 
 def _on_lattice(format: str, levels: np.ndarray, scales: np.ndarray, sizes: np.ndarray) -> QuantizedFields:
@@ -111,19 +98,18 @@ def _on_lattice(format: str, levels: np.ndarray, scales: np.ndarray, sizes: np.n
     codes = np.zeros(256, np.uint8)
     codes[list(holder.codebook)] = range(16)
     entries = levels.reshape(len(levels), -1, holder.group) / group_scales[:, :, None]
-    return QuantizedFields(
-        codes[entries.astype(np.int8).view("u1")].reshape(len(levels), -1), scales, group_scales=group_scales
-    )
+    indices = entries.astype(np.int8).view("u1").reshape(len(levels), -1)
+    return QuantizedFields(codes[indices], scales, group_scales=group_scales)
 
 
 def _lattice(
     name: str, size: int, format: str, unit: int, sizes: Callable[[np.ndarray], np.ndarray]
-) -> tuple[str, BlockType]:
+) -> BlockType:
     def read(blocks: np.ndarray) -> QuantizedFields:
         scales = _f16_at(blocks, 0).astype(np.float32) / unit
         return _on_lattice(format, _with_unit_scale(name, blocks, 0) * unit, scales, sizes(blocks))
 
-    return name, BlockType(size, format, read, is_widened=True)
+    return BlockType(size, format, read, is_widened=True)
 
 
 def _iq1_m(blocks: np.ndarray) -> QuantizedFields:
@@ -133,9 +119,8 @@ def _iq1_m(blocks: np.ndarray) -> QuantizedFields:
     words, nibbles = np.ascontiguousarray(blocks[:, 48:]).view("u2"), np.arange(0, 16, 4, dtype="u2")
     scales = (words >> 12 << nibbles).sum(1, dtype="u2", keepdims=True).view("f2").astype(np.float32) / 8
     unit = words & 0xFFF | np.ones(1, "f2").view("u2") >> nibbles << 12
-    levels = gguf.quants.dequantize(
-        np.hstack([blocks[:, :48], unit.view("u1")]), gguf.GGMLQuantizationType.IQ1_M
-    )
+    unscaled = np.hstack([blocks[:, :48], unit.view("u1")])
+    levels = gguf.quants.dequantize(unscaled, gguf.GGMLQuantizationType.IQ1_M)
     sizes = words[:, :, None] >> np.arange(0, 12, 3, dtype="u2") & 7
     return _on_lattice("iq1_wide", levels * 8, scales, sizes.reshape(len(blocks), -1))
 
@@ -160,14 +145,11 @@ BLOCK_TYPES = {
     "TQ1_0": BlockType(54, "q2_k", partial(_ternary, "TQ1_0"), is_widened=True),
     "TQ2_0": BlockType(66, "q2_k", partial(_ternary, "TQ2_0"), is_widened=True),
     "IQ1_M": BlockType(56, "iq1_wide", _iq1_m, is_widened=True),
-} | dict(
-    [
-        _lattice("IQ1_S", 50, "iq1_wide", 8, lambda blocks: blocks[:, 35::2] >> 4 & 7),
-        _lattice("IQ2_XXS", 66, "iq2_wide", 8, lambda blocks: blocks[:, 9::8] >> 4),
-        _lattice("IQ2_XS", 74, "iq2_wide", 8, lambda blocks: _split(blocks[:, -8:], 4, 1)),
-        _lattice("IQ2_S", 82, "iq2_wide", 8, lambda blocks: _split(blocks[:, -8:], 4, 1)),
-        _lattice("IQ3_XXS", 98, "iq3_xxs_wide", 4, lambda blocks: blocks[:, 69::4] >> 4),
-        _lattice("IQ3_S", 110, "iq3_s_wide", 1, lambda blocks: _split(blocks[:, -4:], 4, 1)),
-    ]
-)
+    "IQ1_S": _lattice("IQ1_S", 50, "iq1_wide", 8, lambda blocks: blocks[:, 35::2] >> 4 & 7),
+    "IQ2_XXS": _lattice("IQ2_XXS", 66, "iq2_wide", 8, lambda blocks: blocks[:, 9::8] >> 4),
+    "IQ2_XS": _lattice("IQ2_XS", 74, "iq2_wide", 8, lambda blocks: _split(blocks[:, -8:], 4, 1)),
+    "IQ2_S": _lattice("IQ2_S", 82, "iq2_wide", 8, lambda blocks: _split(blocks[:, -8:], 4, 1)),
+    "IQ3_XXS": _lattice("IQ3_XXS", 98, "iq3_xxs_wide", 4, lambda blocks: blocks[:, 69::4] >> 4),
+    "IQ3_S": _lattice("IQ3_S", 110, "iq3_s_wide", 1, lambda blocks: _split(blocks[:, -4:], 4, 1)),
+}
 """By GGUF's name. The encoding of each is `gguf.NAME`."""

@@ -12,6 +12,8 @@ from infc.formats.float_quantizers import FLOAT_QUANTIZERS
 from infc.formats.packing import QuantizedFields, pack, pack_dense
 from infc.formats.weights import LANES, DenseFormat, QuantizedFormat, WeightFormat, packed_shape
 
+_INPUT_TYPES = [numpy_type(name) for name in ("f32", "f16", "bf16")]
+
 
 class NotFinite(Exception):
     """The rows hold a NaN or an infinity, for which there is no scale."""
@@ -47,8 +49,7 @@ class Quantizer:
             if not np.isfinite(rows).all():
                 raise NotFinite
             return pack(format, FLOAT_QUANTIZERS[format.name](format, rows)).words
-        input_types = [numpy_type(name) for name in ("f32", "f16", "bf16")]
-        if rows.dtype not in input_types:
+        if rows.dtype not in _INPUT_TYPES:
             rows = rows.astype(np.float32)
         if spare := -len(rows) % LANES:
             rows = np.pad(rows, ((0, spare), (0, 0)))
@@ -56,12 +57,7 @@ class Quantizer:
         words = np.zeros(packed_shape(format, *rows.shape), np.uint32)
         quantize = self._library[f"quantize_{format.name}"]
         quantize.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_int, ctypes.c_void_p]
-        if not quantize(
-            rows.ctypes.data,
-            len(rows) // LANES,
-            rows.shape[1],
-            input_types.index(rows.dtype),
-            words.ctypes.data,
-        ):
+        bands, input_type = len(rows) // LANES, _INPUT_TYPES.index(rows.dtype)
+        if not quantize(rows.ctypes.data, bands, rows.shape[1], input_type, words.ctypes.data):
             raise NotFinite
         return words

@@ -57,13 +57,11 @@ def _random_centred(
     codes = generator.integers(0, 2**format.bits, (rows, columns), np.uint8)
     if format.is_fp8:
         codes[codes & 127 == 127] -= 1
+    zero, largest, power = format.scale_zero, format.largest_group_scale, round(np.log2(deviation))
     low, high = {
-        "int": (
-            0 if format.scale_zero else format.largest_group_scale // 2,
-            format.scale_zero + format.largest_group_scale,
-        ),
+        "int": (0 if zero else largest // 2, zero + largest),
         "e4m3": (96, 126),
-        "e8m0": (124 + (power := round(np.log2(deviation))), 126 + power),
+        "e8m0": (124 + power, 126 + power),
     }[format.group_scale_type]
     fields = QuantizedFields(
         codes,
@@ -72,7 +70,4 @@ def _random_centred(
         zeros=generator.integers(-1, 2, blocks) + 2 ** (format.bits - 1),
     )
     scales = fields.scales * deviation / dequantize(format, fields)[:8].std()
-    return replace(
-        fields,
-        scales=scales.astype(np.float32) if format.zero_points == "apart" else scales.astype(np.float16),
-    )
+    return replace(fields, scales=scales.astype(np.float32 if format.zero_points == "apart" else np.float16))

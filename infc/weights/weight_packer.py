@@ -130,9 +130,8 @@ def _candidates(link: CheckpointRef, name: str, place: Path) -> Iterator[Path]:
         yield place
     if place.exists():
         yield from (folder / inner / name for inner in ("", link.subfolder, "onnx"))
-        yield from (
-            path for path in sorted(folder.glob("*.gguf")) if path.is_file() and path.stat().st_size == size
-        )
+        renamed = sorted(folder.glob("*.gguf"))
+        yield from (path for path in renamed if path.is_file() and path.stat().st_size == size)
     if len(link.files) == 1 and not _SHARD.search(name):
         yield place
 
@@ -153,10 +152,8 @@ def find_checkpoint_file(
         from infc.hub.client import cached_blob, download
 
         try:
-            paths = [
-                cached_blob(link.hub, wanted.sha256)
-                or download(link.hub, link.revision, link.subfolder, name)
-            ]
+            blob = cached_blob(link.hub, wanted.sha256)
+            paths = [blob or download(link.hub, link.revision, link.subfolder, name)]
         except InfcError as error:
             raise InfcError(
                 f"{error} Linked weights can also come from a copy, with --weights-from."

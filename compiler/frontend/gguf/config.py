@@ -37,7 +37,6 @@ _UNROTATED = 1e20
 
 @dataclass(frozen=True)
 class GgufConfig:
-    architecture: str
     settings: dict[str, Any]
     """As config.json would have them. Their model type is whichever has the file's biases and windows."""
     unused_prefixes: tuple[str, ...] = ()
@@ -56,9 +55,8 @@ def read_gguf_config(model: GgufModel) -> GgufConfig:
     _check_sizes(hparams)
     _check_experts(hparams)
     if (epsilon := hparams.epsilon if architecture == "gpt2" else hparams.rms_epsilon) is None:
-        hparams.mismatch(
-            f"lacks {architecture}.attention.layer_norm{'_rms' * (architecture != 'gpt2')}_epsilon"
-        )
+        key = "layer_norm_epsilon" if architecture == "gpt2" else "layer_norm_rms_epsilon"
+        hparams.mismatch(f"lacks {architecture}.attention.{key}")
     settings: dict[str, Any] = {
         "vocab_size": model.tensors[EMBEDDING].shape[0],
         "hidden_size": hparams.embedding_length,
@@ -68,13 +66,9 @@ def read_gguf_config(model: GgufModel) -> GgufConfig:
         "tie_word_embeddings": "output.weight" not in model.tensors,
     } | dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     if architecture == "gpt2":
-        own = {
-            "model_type": "gpt2",
-            "n_inner": hparams.feed_forward_lengths[0],
-            "layer_norm_epsilon": epsilon,
-        }
         refuse_unsupported_keys(hparams, settings)
-        return GgufConfig(architecture, settings | own)
+        own = {"n_inner": hparams.feed_forward_lengths[0], "layer_norm_epsilon": epsilon}
+        return GgufConfig(settings | own | {"model_type": "gpt2"})
     if (hparams.value_length or hparams.head_width) != hparams.head_width:
         hparams.refuse("has keys and values of different widths")
     settings |= {
@@ -82,7 +76,7 @@ def read_gguf_config(model: GgufModel) -> GgufConfig:
         "num_key_value_heads": hparams.kv_heads[0] or hparams.heads,
         "head_dim": hparams.head_width,
         "rms_norm_eps": epsilon,
-        "rope_parameters": rope_parameters(hparams),
+        "rope_parameters": _rope_parameters(hparams),
     }
     if architecture == "phi3":
         settings["original_max_position_embeddings"] = settings["rope_parameters"].get(
@@ -91,7 +85,7 @@ def read_gguf_config(model: GgufModel) -> GgufConfig:
     settings |= _family(hparams, settings)
     refuse_unsupported_keys(hparams, settings)
     drafts = (f"blk.{layer}." for layer in range(hparams.layers, hparams.block_count))
-    return GgufConfig(architecture, settings, (*ROPE_TENSORS, *drafts, *unused_kv_tensors(settings)))
+    return GgufConfig(settings, (*ROPE_TENSORS, *drafts, *unused_kv_tensors(settings)))
 
 
 def _check_sizes(hparams: Hyperparameters) -> None:
@@ -105,9 +99,8 @@ def _check_sizes(hparams: Hyperparameters) -> None:
     layers = {match[0] for name in tensors if (match := re.match(r"blk\.\d+\.", name))}
     if len(layers) < hparams.layers:
         hparams.mismatch(f"declares {hparams.layers} layers, and has tensors for {len(layers)}")
-    if architecture != "gemma4" and any(
-        len(set(sizes)) > 1 for sizes in (hparams.feed_forward_lengths, hparams.kv_heads)
-    ):
+    is_uneven = len(set(hparams.feed_forward_lengths)) > 1 or len(set(hparams.kv_heads)) > 1
+    if is_uneven and architecture != "gemma4":
         hparams.mismatch(f"has unusable {architecture} metadata: {UNEVEN}")
     if not hparams.head_width or any(hparams.heads % (count or hparams.heads) for count in hparams.kv_heads):
         hparams.mismatch("has head counts that do not fit each other or its width")
@@ -135,9 +128,9 @@ def _family(hparams: Hyperparameters, common: dict[str, Any]) -> dict[str, Any]:
     if architecture.startswith("gemma"):
         return gemma_config(hparams, common)
     if architecture in HYBRIDS:
-        return hybrid_config(hparams) | (_qwen_experts(hparams) if hparams.experts else {})
+        return _hybrid_config(hparams) | (_qwen_experts(hparams) if hparams.experts else {})
     if architecture == "qwen3moe":
-        own = {"model_type": "qwen3_moe", "attention_bias": _has_bias(hparams, "attn_q")}
+        own = {"model_type": "qwen3_moe", "attention_bias": _has_bias(hparams, "attn_q", "attn_qkv")}
         return own | _qwen_experts(hparams)
     if not hparams.experts:
         return _dense(hparams)
@@ -166,21 +159,18 @@ def _qwen_experts(hparams: Hyperparameters) -> dict[str, Any]:
     }
 
 
-def _has_bias(hparams: Hyperparameters, matrix: str) -> bool:
-    names = (matrix, "attn_qkv") if matrix == "attn_q" else (matrix,)
-    return any(f"blk.0.{name}.bias" in hparams.model.tensors for name in names)
+def _has_bias(hparams: Hyperparameters, *matrices: str) -> bool:
+    return any(f"blk.0.{matrix}.bias" in hparams.model.tensors for matrix in matrices)
 
 
 def _dense(hparams: Hyperparameters) -> dict[str, Any]:
     architecture = hparams.model.architecture
-    query_bias, output_bias, feed_forward_bias = (
-        _has_bias(hparams, name) for name in ("attn_q", "attn_output", "ffn_down")
-    )
+    query_bias, feed_forward_bias = _has_bias(hparams, "attn_q", "attn_qkv"), _has_bias(hparams, "ffn_down")
     window, kinds = hparams.window or None, hparams.windows([True], hparams.window)
     by_layer = {"use_sliding_window": bool(window), "sliding_window": window, "layer_types": kinds}
     if architecture == "qwen3":
         return {"model_type": "qwen3", "attention_bias": query_bias} | by_layer
-    if architecture != "phi3" and query_bias and not output_bias:
+    if architecture != "phi3" and query_bias and not _has_bias(hparams, "attn_output"):
         return {"model_type": "qwen2"} | by_layer
     if window and (query_bias or feed_forward_bias or "full_attention" in kinds):
         hparams.refuse(f"is a {architecture} model with a sliding window and biases or layers without one")
@@ -199,7 +189,8 @@ class _DeltaNetKeys(MetadataGroup):
     period: Size = Field(4, alias="full_attention_interval")
 
 
-def hybrid_config(hparams: Hyperparameters) -> dict[str, Any]:
+def _hybrid_config(hparams: Hyperparameters) -> dict[str, Any]:
+    """The settings of Qwen3-Next and Qwen3.5, most of whose layers are Gated DeltaNets."""
     model, architecture = hparams.model, hparams.model.architecture
     own = model.section(architecture, _DeltaNetKeys)
     if own.value_heads % own.key_heads or own.values % own.value_heads:
@@ -220,16 +211,12 @@ def hybrid_config(hparams: Hyperparameters) -> dict[str, Any]:
 
 def _can_be_joined(model: GgufModel) -> bool:
     """Whether one format holds both halves of every input projection. In NVFP4 each has a scale of its own."""
-    tensors = model.tensors
-    pairs = (
-        (tensor, tensors.get(name.replace("attn_gate", "attn_qkv"), tensor))
-        for name, tensor in tensors.items()
-        if name.endswith(".attn_gate.weight")
-    )
+    gates = (tensor for name, tensor in model.tensors.items() if name.endswith(".attn_gate.weight"))
+    pairs = ((gate, model.tensors.get(gate.name.replace("attn_gate", "attn_qkv"), gate)) for gate in gates)
     return all(gate.kind == rest.kind != "NVFP4" for gate, rest in pairs)
 
 
-def rope_parameters(hparams: Hyperparameters) -> dict[str, Any]:
+def _rope_parameters(hparams: Hyperparameters) -> dict[str, Any]:
     architecture = hparams.model.architecture
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": hparams.theta}
     if (rotated := hparams.rotated or hparams.head_width) != hparams.head_width:
@@ -250,6 +237,7 @@ def rope_parameters(hparams: Hyperparameters) -> dict[str, Any]:
     if hparams.scaling == "yarn" and factor != 1:
         if any(vectors) or hparams.yarn_log_multiplier or architecture in ("phi3", "gemma4"):
             hparams.refuse("has a variant of YaRN scaling")
+        is_gpt_oss = (architecture, hparams.theta, factor, trained) == _GPT_OSS
         return rope | {
             "rope_type": "yarn",
             "factor": factor,
@@ -258,9 +246,7 @@ def rope_parameters(hparams: Hyperparameters) -> dict[str, Any]:
             "attention_factor": hparams.gain * (1 + 0.1 * math.log(max(factor, 1))),
             "beta_fast": hparams.beta_fast,
             "beta_slow": hparams.beta_slow,
-            "truncate": (architecture, hparams.theta, factor, trained) != _GPT_OSS
-            if hparams.truncates is None
-            else hparams.truncates,
+            "truncate": not is_gpt_oss if hparams.truncates is None else hparams.truncates,
         }
     if architecture == "gemma4":
         return rope | _proportional(hparams, fixed) | ({"factor": factor} if factor != 1 else {})

@@ -1,7 +1,6 @@
 """Finds the GGUF model that a path or a hub name stands for, checks its headers, and only then hashes its files."""
 
 import hashlib
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
@@ -18,14 +17,24 @@ from infc.compiler.frontend.gguf.model import (
     read_gguf_model,
 )
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
-from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
+from infc.compiler.frontend.interface import (
+    FLOAT_FORMATS,
+    Checkpoint,
+    Frontend,
+    ImportedModel,
+    ModelLocation,
+    ReadOptions,
+    warn,
+)
 from infc.errors import InfcError
 from infc.files.records import FileDigest
 from infc.hub.folder import ModelFolder
 from infc.hub.names import HubName, split_tag
 from infc.utils.paths import user_path
 from infc.utils.progress import Progress
+from infc.weights.gguf_blocks import BLOCK_TYPES
 
+_READABLE_TYPES = {*FLOAT_FORMATS, *BLOCK_TYPES}
 _TYPE = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|FP?(?:16|32)|(?:MX|NV)FP4\w*)"
 _PIECE = re.compile(r"\.gguf(\.part\d+of\d+|-split-[a-z]+)$", re.IGNORECASE)
 
@@ -67,9 +76,9 @@ class GgufFrontend(Frontend):
     ) -> Checkpoint:
         _check_types(model := read_gguf_model(*at))
         # The settings include the rotary factors, which are tensors.
-        shape = repr(read_gguf_config(model)).encode() + b"".join(header.raw for header in model.headers)
+        shape = repr(read_gguf_config(model)).encode() + model.raw
         read_vocabulary(model)
-        names = [header.file.name for header in model.headers]
+        names = [file.name for file in model.files]
         small_files = {"headers": FileDigest(bytes=len(shape), sha256=hashlib.sha256(shape).hexdigest())}
         weight_files = {name: at.folder.describe(name, store, progress) for name in names if with_weights}
         return Checkpoint(self, stem(names[0]) or "model", at.folder, names[0], small_files, weight_files)
@@ -88,7 +97,7 @@ class GgufFrontend(Frontend):
 
 
 def _check_types(model: GgufModel) -> None:
-    if unread := [tensor for tensor in model.tensors.values() if not tensor.is_readable]:
+    if unread := [tensor for tensor in model.tensors.values() if tensor.kind not in _READABLE_TYPES]:
         lists = (
             f"{kind} ({abbreviate(tensor.name for tensor in unread if tensor.kind == kind)})"
             for kind in dict.fromkeys(tensor.kind for tensor in unread)
@@ -116,7 +125,7 @@ def _matches(files: list[str], tag: str) -> Iterator[list[str]]:
     patterns = f"^{wanted}$", f"(^|/){wanted}$", f"(?<!ud)[-_.]{wanted}$", f"(^|[-_./]){wanted}($|[-./])"
     groups = [[file for file in files if file.lower() == tag.lower()]]
     groups += [[file for file in files if re.search(pattern, stem(file).lower())] for pattern in patterns]
-    return filter(None, groups if tag else [[*files]])
+    return filter(None, groups if tag else [list(files)])
 
 
 def _choose_model(folder: ModelFolder, names: list[str], tag: str) -> ModelLocation:
@@ -147,9 +156,7 @@ def _choose_model(folder: ModelFolder, names: list[str], tag: str) -> ModelLocat
                 choices = [file for file in group if file in files and file not in unreadable]
                 raise _no_single_model(source, tag, choices, files, "several")
         if models and unreadable:
-            logging.getLogger("infc").warning(
-                "Using %s, and not the incomplete or damaged %s.", models[0], abbreviate(unreadable)
-            )
+            warn("Using %s, and not the incomplete or damaged %s.", models[0], abbreviate(unreadable))
         if models:
             return locate(models[0])
         if unreadable:
@@ -161,10 +168,8 @@ def _choose_model(folder: ModelFolder, names: list[str], tag: str) -> ModelLocat
         )
     if files:
         raise _no_single_model(source, tag, files, files, "no")
-    raise InfcError(
-        f"{source} has no GGUF model. "
-        + (" ".join(side_files[:3]) or f"Leave out the :{tag}, or give a repository of GGUF files.")
-    )
+    remedy = " ".join(side_files[:3]) or f"Leave out the :{tag}, or give a repository of GGUF files."
+    raise InfcError(f"{source} has no GGUF model. {remedy}")
 
 
 def stem(name: str) -> str:

@@ -37,10 +37,9 @@ def gemma_config(hparams: Hyperparameters, common: dict[str, Any]) -> dict[str, 
         }
     if architecture == "gemma4":
         return settings | _gemma4_config(hparams, kinds, common["vocab_size"])
-    is_largest = hparams.layers == _LAYERS_OF_27B[architecture]
-    settings["query_pre_attn_scalar"] = (
-        hparams.embedding_length // hparams.heads if is_largest else hparams.head_width
-    )
+    settings["query_pre_attn_scalar"] = hparams.head_width
+    if hparams.layers == _LAYERS_OF_27B[architecture]:
+        settings["query_pre_attn_scalar"] = hparams.embedding_length // hparams.heads
     if architecture == "gemma3":
         return settings | {"model_type": "gemma3_text"}
     return settings | {"model_type": "gemma2", "attn_logit_softcapping": hparams.score_cap or None}
@@ -64,22 +63,20 @@ def _gemma4_config(hparams: Hyperparameters, kinds: list[str], vocabulary: int) 
         hparams.mismatch(f"has {own.shared_layers} layers that share keys, and too few that make them")
     lengths = hparams.by_layer("feed_forward_length", hparams.feed_forward_lengths)
     is_double = lengths[-1] != lengths[0]
-    heads = [
-        count or hparams.heads for count in hparams.by_layer("attention.head_count_kv", hparams.kv_heads)
-    ]
+    stated = hparams.by_layer("attention.head_count_kv", hparams.kv_heads)
+    heads = [count or hparams.heads for count in stated]
     heads_by_kind = dict(zip(kinds, heads, strict=True))
     expected = [lengths[0]] * unshared + [lengths[0] * (1 + is_double)] * own.shared_layers
     if lengths != expected or heads != [heads_by_kind[kind] for kind in kinds]:
         hparams.mismatch(f"has unusable gemma4 metadata: {UNEVEN}")
     wide = {"head_dim": hparams.head_width, "num_key_value_heads": heads[-1]}
-    first_wide = f"blk.{kinds.index('full_attention')}"
+    values = {f"blk.{kinds.index('full_attention')}.attn_{part}.weight" for part in ("v", "qkv")}
     settings = {
         "model_type": "gemma4_text",
         "head_dim": own.key_length,
         "num_key_value_heads": heads_by_kind.get("sliding_attention", heads[-1]),
         "per_layer_config": {layer: wide for layer, kind in enumerate(kinds) if kind == "full_attention"},
-        "attention_k_eq_v": not {f"{first_wide}.attn_{part}.weight" for part in ("v", "qkv")}
-        & hparams.model.tensors.keys(),
+        "attention_k_eq_v": values.isdisjoint(hparams.model.tensors),
         "num_kv_shared_layers": own.shared_layers,
         "use_double_wide_mlp": is_double,
         "hidden_size_per_layer_input": own.layer_input,

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, PositiveFloat
 
+from infc.compiler.frontend.config_files import AS_LIST
 from infc.compiler.frontend.gguf.model import GgufModel, abbreviate
 from infc.errors import InfcError
 
@@ -46,11 +47,7 @@ def _same_in_every_layer(value: object) -> object:
 
 Size = Annotated[int, BeforeValidator(_same_in_every_layer), Field(gt=0, le=1 << 24)]
 Count = Annotated[int, BeforeValidator(_same_in_every_layer), Field(ge=0, le=1 << 24)]
-Sizes = Annotated[
-    list[Count],
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
-    Field(min_length=1),
-]
+Sizes = Annotated[list[Count], AS_LIST, Field(min_length=1)]
 """One for each layer, or one for all."""
 
 
@@ -157,16 +154,14 @@ def _harmless_values(hparams: Hyperparameters, settings: dict[str, Any]) -> dict
     """For each key, the values that say what infc does anyway."""
     architecture = hparams.model.architecture
     width = 1 if architecture == "gemma4" else settings.get("query_pre_attn_scalar", hparams.head_width)
-    is_gelu = architecture in (*_GEMMAS, "gpt2")
+    gelus = "gelu_pytorch_tanh", "gelu_new", "gelu", "geglu"
     values: dict[str, tuple[Any, ...]] = dict.fromkeys(_FACTORS, (0, 1)) | dict.fromkeys(_SWITCHES, (0,))
     values |= {
         "attention.scale": (0, width**-0.5),
         "attention.sliding_window": (0, max(hparams.window, hparams.context_length)),
         "attention.rope_pattern": (1,),
         "embedding_scale": (0, hparams.embedding_length**0.5 if architecture in _GEMMAS else 1),
-        "hidden_activation": ("gelu_pytorch_tanh", "gelu_new", "gelu", "geglu")
-        if is_gelu
-        else ("silu", "swiglu"),
+        "hidden_activation": gelus if architecture in (*_GEMMAS, "gpt2") else ("silu", "swiglu"),
         "swiglu_clamp_exp": (0, 7) if architecture == "gpt-oss" else (0,),
         "rope.scaling.yarn_ext_factor": (-1, 1),
         # Ollama's own spelling, in files that have other faults too.
@@ -178,16 +173,12 @@ def _harmless_values(hparams: Hyperparameters, settings: dict[str, Any]) -> dict
         values |= {"expert_gating_func": (0, 1, 3), "expert_weights_norm": (True, not is_after)}
     if "sliding_attention" in settings.get("layer_types", ()) or settings.get("sliding_window"):
         values |= dict.fromkeys(_SWA_WIDTHS, (hparams.head_width,))
-        values |= {
-            "rope.freq_base_swa": (hparams.theta,),
-            "rope.dimension_count_swa": (hparams.rotated or hparams.head_width,),
-        }
+        values["rope.freq_base_swa"] = (hparams.theta,)
+        values["rope.dimension_count_swa"] = (hparams.rotated or hparams.head_width,)
     return values
 
 
 def _is_among(value: Any, values: tuple[Any, ...]) -> bool:
     """Whether a value is one of these, given that a file rounds its numbers to fp32."""
-    return value in values or (
-        isinstance(value, float)
-        and any(math.isclose(value, each, rel_tol=1e-6) for each in values if not isinstance(each, str))
-    )
+    is_close = (math.isclose(value, each, rel_tol=1e-6) for each in values if not isinstance(each, str))
+    return value in values or (isinstance(value, float) and any(is_close))

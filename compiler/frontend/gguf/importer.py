@@ -1,31 +1,29 @@
 """Imports a GGUF model: traces the transformers model that its metadata describes, and pairs the tensors."""
 
-import logging
 import math
 import re
 from collections.abc import Iterable
 from typing import Any
 
-from infc.artifact.schema.sources import Permute, WeightSource
+from infc.artifact.schema.sources import Permute
 from infc.compiler.frontend.chat_templates import PROBE_TOOLS, PROBE_TURNS, choose_templates
 from infc.compiler.frontend.generation_config import generation_config
-from infc.compiler.frontend.gguf.config import ROPE_TENSORS, GgufConfig, read_gguf_config
+from infc.compiler.frontend.gguf.config import ROPE_TENSORS, read_gguf_config
 from infc.compiler.frontend.gguf.model import GgufModel, GgufTensor, abbreviate, read_gguf_model
-from infc.compiler.frontend.gguf.tensors import (
-    DRAFT_INPUT,
-    DRAFT_NORM,
-    TensorFinder,
-    TensorNameMap,
-    find_experts,
-    find_parameter,
-    is_transposed,
-)
+from infc.compiler.frontend.gguf.tensors import DRAFT_INPUT, TensorFinder, gguf_names
 from infc.compiler.frontend.gguf.tokenizer import build_tokenizer
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
-from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions, TextFiles
+from infc.compiler.frontend.interface import (
+    FLOAT_FORMATS,
+    Checkpoint,
+    ImportedModel,
+    ReadOptions,
+    TextFiles,
+    warn,
+)
 from infc.compiler.frontend.text_files import stop_tokens, text_files
 from infc.compiler.frontend.torch.meta_model import construct_config, no_draft_head, scale_rope
-from infc.compiler.frontend.torch.trace import TracedModel, trace_config
+from infc.compiler.frontend.torch.trace import trace_config
 from infc.errors import InfcError, RequestError
 from infc.formats.weights import FORMATS, packed_bytes
 from infc.tokenizer.chat_template import ChatTemplate
@@ -41,19 +39,21 @@ _PENALISED_TOKENS = 64
 def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
     model = read_gguf_model(checkpoint.folder, checkpoint.main)
     config = read_gguf_config(model)
-    architecture, settings = config.architecture, config.settings
+    architecture, settings, scaling = model.architecture, config.settings, options.rope_scaling
     draft = f"blk.{settings['num_hidden_layers']}."
     if options.draft_head and draft + DRAFT_INPUT not in model.tensors:
         raise no_draft_head(model.label)
     text = read_text(model, settings["vocab_size"], options)
-    traced = _trace(model, config, options)
-
-    names = TensorNameMap(architecture, settings["num_hidden_layers"], options.draft_head)
-    aliases = {own[0]: [names.of_parameter(each) for each in own[::-1]] for own, _ in traced.parameters}
-    aliases |= {stack.name: [names.of_stack(stack)] for stack in traced.stacks}
-    if options.draft_head and draft + DRAFT_NORM not in model.tensors:
-        aliases["model.norm.weight"] = ["output_norm.weight"]
-    tensors, sources = _pair(model, config, traced, {name: own[-1] for name, own in aliases.items()})
+    parsed = construct_config(settings["model_type"], settings, f"the metadata of {model.label}")
+    is_scaled = ROPE_TENSORS[0] in model.tensors and architecture != "gemma4"
+    if scaling and is_scaled and "original_max_position_embeddings" not in scaling:
+        raise InfcError(
+            f"{model.label} is scaled already, and does not say from what context. Add that to --rope-scaling, "
+            'as in "original_max_position_embeddings": 8192.'
+        )
+    traced = trace_config(scale_rope(parsed, scaling), options)
+    aliases = gguf_names(model, settings["num_hidden_layers"], traced, options.draft_head)
+    sources = (tensors := TensorFinder(model, settings)).find_all(traced, aliases)
     if options.draft_head:
         # A layer may carry copies of the embedding and the head, and the draft uses the model's.
         copies = draft + "nextn.embed_tokens.", draft + "nextn.shared_head_head."
@@ -65,7 +65,7 @@ def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
             f"{model.label} has tensors that a {architecture} model does not use: {abbreviate(unused)}. "
             "Leaving them out would change its answers, so compile the model's safetensors checkpoint instead."
         )
-    _report_widening(tensor for name, tensor in tensors.stored.items() if name not in tensors.unused)
+    _report_widening(tensor for name, tensor in model.tensors.items() if name not in tensors.unused)
     formats, column_places = {}, {}
     for name, source in sources.items():
         formats[name] = source.format or FLOAT_FORMATS[model.tensors[source.tensor.name].kind]
@@ -79,35 +79,6 @@ def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
     )
 
 
-def _trace(model: GgufModel, config: GgufConfig, options: ReadOptions) -> TracedModel:
-    settings, scaling = config.settings, options.rope_scaling
-    parsed = construct_config(settings["model_type"], settings, f"the metadata of {model.label}")
-    is_scaled = ROPE_TENSORS[0] in model.tensors and config.architecture != "gemma4"
-    if scaling and is_scaled and "original_max_position_embeddings" not in scaling:
-        raise InfcError(
-            f"{model.label} is scaled already, and does not say from what context. Add that to --rope-scaling, "
-            'as in "original_max_position_embeddings": 8192.'
-        )
-    return trace_config(scale_rope(parsed, scaling), options)
-
-
-def _pair(
-    model: GgufModel, config: GgufConfig, traced: TracedModel, gguf_names: dict[str, str]
-) -> tuple[TensorFinder, dict[str, WeightSource]]:
-    """Find the source of each parameter and each stack of experts, given GGUF's names for them."""
-    wanted = {}
-    for (name, *_), shape in traced.parameters:
-        wanted[gguf_names[name]] = (
-            shape[::-1] if is_transposed(config.architecture, gguf_names[name]) else shape
-        )
-    for stack in traced.stacks:
-        wanted[gguf_names[stack.name]] = stack.experts, len(stack.rows), *filter(None, [stack.columns])
-    tensors = TensorFinder(model, wanted)
-    sources = {name: find_parameter(tensors, config, gguf_names[name]) for (name, *_), _ in traced.parameters}
-    sources |= {stack.name: find_experts(tensors, gguf_names[stack.name], stack) for stack in traced.stacks}
-    return tensors, sources
-
-
 def _report_widening(tensors: Iterable[GgufTensor]) -> None:
     widened: dict[str, list[GgufTensor]] = {}
     for tensor in tensors:
@@ -117,7 +88,7 @@ def _report_widening(tensors: Iterable[GgufTensor]) -> None:
         format, stored = FORMATS[BLOCK_TYPES[kind].format], sum(tensor.bytes for tensor in group)
         shapes = ((math.prod(tensor.shape[:-1]), tensor.shape[-1]) for tensor in group)
         cost = sum(packed_bytes(format, *shape) for shape in shapes) - stored
-        logging.getLogger("infc").warning(
+        warn(
             f"{kind} has no kernel, so it is widened to {format.name}, which holds the same values in {cost:,} bytes "
             f"more than the file's {stored:,}: {abbreviate((tensor.name for tensor in group), 6)}."
         )
@@ -129,14 +100,11 @@ def read_text(model: GgufModel, rows: int, options: ReadOptions) -> TextFiles:
     if (vocabulary := read_vocabulary(model)) is None:
         if options.chat_template:
             raise InfcError(f"--chat-template needs a tokenizer, and {model.label} has none. Leave it out.")
-        logging.getLogger("infc").warning(
-            "The GGUF file has no tokenizer, so prompts will have to be token ids."
-        )
+        warn("The GGUF file has no tokenizer, so prompts will have to be token ids.")
         eos = model.metadata.get("tokenizer.ggml.eos_token_id")
         stops: list[Any] = [eos] if isinstance(eos, int) and 0 <= eos < rows else []
-        return text_files(
-            generation, [*stops, *generation.eos_token_id, *generation.stop_string_tokens(None)]
-        )
+        stops += *generation.eos_token_id, *generation.stop_string_tokens(None)
+        return text_files(generation, stops)
     if len(vocabulary.tokens) > rows:
         model.mismatch(f"has {len(vocabulary.tokens):,} tokens, and embeddings for {rows:,}")
     tokenizer, special = build_tokenizer(vocabulary), vocabulary.special_tokens

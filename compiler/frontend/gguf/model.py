@@ -9,7 +9,7 @@ import re
 import struct
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 from typing import Any, NoReturn, TypeVar
 
@@ -22,7 +22,6 @@ from infc.errors import InfcError
 from infc.formats.dtypes import numpy_type
 from infc.formats.weights import round_up
 from infc.hub.folder import ModelFolder
-from infc.weights.gguf_blocks import BLOCK_TYPES
 
 MAGIC = b"GGUF"
 REMEDY = "Download or copy it again."
@@ -33,19 +32,21 @@ _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_LIST_LENGTH, _MAX_LIST_DEPTH = 1 << 28, 1 << 21, 4
 _TRUNCATED = "truncated or damaged"
-_HTML = b"<!", b"<html"
-_OTHER_FILES = {
+_OTHER_FILES: dict[bytes | tuple[bytes, ...], str] = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
     (b"lmgg", b"fmgg", b"tjgg"): "is in the GGML format that came before GGUF. Download the model as GGUF.",
-    _HTML: "is a web page, not a GGUF file. Download the file itself, or give its hub name and tag.",
+    (
+        b"<!",
+        b"<html",
+    ): "is a web page, not a GGUF file. Download the file itself, or give its hub name and tag.",
 }
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_SIDE_FILES_BY_TYPE = {
+_SIDE_TYPES = {
     "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
     "mmproj": "a multimodal projector",
 }
-_SIDE_FILES_BY_ARCHITECTURE = {
+_SIDE_ARCHITECTURES = {
     "clip": "a multimodal projector",
     "controlvector": "a control vector",
     "eagle3|dflash.*|dspark|.*[-_](assistant|mtp)": "a draft that works only on another model's hidden states",
@@ -80,17 +81,59 @@ class GgufTensor:
     offset: int
     bytes: int
 
-    @property
-    def is_readable(self) -> bool:
-        return self.kind in FLOAT_FORMATS or self.kind in BLOCK_TYPES
-
 
 @dataclass(frozen=True)
-class GgufHeader:
-    file: GgufFile
+class GgufModel:
+    """The header of one file, or those of all of a model's shards."""
+
+    files: list[GgufFile]
     metadata: dict[str, Any]
-    tensors: list[GgufTensor]
+    tensors: dict[str, GgufTensor]
     raw: bytes
+
+    @property
+    def label(self) -> str:
+        return self.files[0].label
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def section(self, prefix: str, schema: type[Schema], **further: object) -> Schema:
+        """Parse the metadata whose keys start with a prefix and a dot."""
+        keys = (key for key in self.metadata if key.startswith(f"{prefix}."))
+        found = {key[len(prefix) + 1 :]: self.metadata[key] for key in keys} | further
+        return validate(
+            schema, found, lambda cause: f"{self.label} has unusable {prefix} metadata: {cause}. {RECONVERT}"
+        )
+
+    def mismatch(self, cause: str) -> NoReturn:
+        """Refuse a file that contradicts itself."""
+        raise InfcError(f"{self.label} {cause}. {RECONVERT}")
+
+    def side_file_problem(self) -> str | None:
+        """A refusal for a file that is no model, such as a projector. Older files have no `general.type`."""
+        kind = "adapter" if "adapter.type" in self.metadata else str(self.metadata.get("general.type"))
+        known = (what for name, what in _SIDE_ARCHITECTURES.items() if re.fullmatch(name, self.architecture))
+        if what := _SIDE_TYPES.get(kind) or next(known, None):
+            return f"{self.label} is {what}, not a language model. Give the model's own file."
+        if not self.tensors:
+            return f"{self.label} has no tensors. A vocabulary alone serves only `infc tokenize`."
+        has_layers = any(name.startswith("blk.0.") for name in self.tensors)
+        if self.metadata.get(f"{self.architecture}.nextn_predict_layers") and not has_layers:
+            return (
+                f"{self.label} holds only a multi-token-prediction layer. Give a file of the whole model that "
+                "includes the layer, with --draft builtin."
+            )
+        return None
+
+    def vector(self, name: str) -> list[float] | None:
+        if (tensor := self.tensors.get(name)) is None:
+            return None
+        if tensor.kind not in FLOAT_FORMATS or len(tensor.shape) != 1 or tensor.shape[0] > 1 << 16:
+            raise InfcError(f"In {self.label}, {name} is not a short list of floats. {RECONVERT}")
+        data = tensor.file.read(tensor.offset, tensor.bytes)
+        return np.frombuffer(data, numpy_type(tensor.kind.lower())).astype(float).tolist()
 
 
 class _Cursor:
@@ -99,8 +142,11 @@ class _Cursor:
     def __init__(self, file: GgufFile) -> None:
         self.file, self.data, self.at = file, b"", 0
 
+    def refuse(self, problem: str) -> NoReturn:
+        raise UnreadableGguf(f"{self.file.label} {problem}")
+
     def fail(self, cause: str, state: str = "damaged") -> NoReturn:
-        raise UnreadableGguf(f"{self.file.label} is {state}: {cause}. {REMEDY}")
+        self.refuse(f"is {state}: {cause}. {REMEDY}")
 
     def reach(self, end: int) -> None:
         if end > self.file.size:
@@ -155,7 +201,7 @@ class _Cursor:
         return lists
 
 
-def parse_header(file: GgufFile) -> GgufHeader:
+def parse_header(file: GgufFile) -> GgufModel:
     cursor = _Cursor(file)
     _check_start(cursor)
     tensor_count, key_count = cursor.count("tensors", 24), cursor.count("metadata entries", 13)
@@ -180,32 +226,27 @@ def parse_header(file: GgufFile) -> GgufHeader:
         _tensor(cursor, name, shape, kind, start + offset) for name, (shape, kind, offset) in entries.items()
     ]
     if (needed := max((tensor.offset + tensor.bytes for tensor in tensors), default=0)) > file.size:
-        raise UnreadableGguf(f"{file.label} is truncated: it has {file.size:,} of {needed:,} bytes. {REMEDY}")
+        cursor.fail(f"it has {file.size:,} of {needed:,} bytes", "truncated")
     for before, after in pairwise(sorted(tensors, key=lambda tensor: tensor.offset)):
         if before.offset + before.bytes > after.offset:
             cursor.fail(f"the tensors {before.name[:80]!r} and {after.name[:80]!r} overlap")
     if misaligned := [tensor for tensor in tensors if tensor.offset % alignment]:
         cursor.fail(f"the tensor {misaligned[0].name[:80]!r} is not aligned")
-    return GgufHeader(file, metadata, tensors, cursor.data[: cursor.at])
+    return GgufModel([file], metadata, {tensor.name: tensor for tensor in tensors}, cursor.data[: cursor.at])
 
 
 def _check_start(cursor: _Cursor) -> None:
-    label = cursor.file.label
     cursor.reach(min(cursor.file.size, 64))
     if not MAGIC.startswith(cursor.data[:4]):
-        known = (cause for start, cause in _OTHER_FILES.items() if cursor.data.startswith(start))  # type: ignore[arg-type]
-        raise UnreadableGguf(
-            f"{label} " + next(known, f"is not a GGUF file: it does not start with GGUF. {REMEDY}")
-        )
+        known = (cause for start, cause in _OTHER_FILES.items() if cursor.data.startswith(start))
+        cursor.refuse(next(known, f"is not a GGUF file: it does not start with GGUF. {REMEDY}"))
     _, version = cursor.numbers("I", 2)
     if version and not version & 0xFFFF:
-        raise UnreadableGguf(
-            f"{label} is big-endian. Download the usual file, or convert it with `gguf-convert-endian FILE little`."
+        cursor.refuse(
+            "is big-endian. Download the usual file, or convert it with `gguf-convert-endian FILE little`."
         )
     if version not in (2, 3):
-        raise UnreadableGguf(
-            f"{label} is GGUF version {version}, and infc reads 2 and 3. Download a current file."
-        )
+        cursor.refuse(f"is GGUF version {version}, and infc reads 2 and 3. Download a current file.")
 
 
 def _tensor(cursor: _Cursor, name: str, shape: tuple[int, ...], number: int, offset: int) -> GgufTensor:
@@ -224,67 +265,6 @@ class _ShardMetadata(BaseModel):
     no: NonNegativeInt = 0
     count: NonNegativeInt = 1
     tensors: NonNegativeInt | None = Field(None, alias="tensors.count")
-
-
-@dataclass(frozen=True)
-class GgufModel:
-    headers: list[GgufHeader]
-
-    @property
-    def label(self) -> str:
-        return self.headers[0].file.label
-
-    @property
-    def metadata(self) -> dict[str, Any]:
-        return self.headers[0].metadata
-
-    @cached_property
-    def tensors(self) -> dict[str, GgufTensor]:
-        return {tensor.name: tensor for header in self.headers for tensor in header.tensors}
-
-    @property
-    def architecture(self) -> str:
-        return str(self.metadata.get("general.architecture", ""))
-
-    def section(self, prefix: str, schema: type[Schema], **further: object) -> Schema:
-        """Parse the metadata whose keys start with a prefix and a dot."""
-        keys = (key for key in self.metadata if key.startswith(f"{prefix}."))
-        found = {key[len(prefix) + 1 :]: self.metadata[key] for key in keys} | further
-        return validate(
-            schema, found, lambda cause: f"{self.label} has unusable {prefix} metadata: {cause}. {RECONVERT}"
-        )
-
-    def mismatch(self, cause: str) -> NoReturn:
-        """Refuse a file that contradicts itself."""
-        raise InfcError(f"{self.label} {cause}. {RECONVERT}")
-
-    def side_file_problem(self) -> str | None:
-        """A refusal for a file that is no model, such as a projector. Older files have no `general.type`."""
-        kind = "adapter" if "adapter.type" in self.metadata else str(self.metadata.get("general.type"))
-        known = (
-            what
-            for name, what in _SIDE_FILES_BY_ARCHITECTURE.items()
-            if re.fullmatch(name, self.architecture)
-        )
-        if what := _SIDE_FILES_BY_TYPE.get(kind) or next(known, None):
-            return f"{self.label} is {what}, not a language model. Give the model's own file."
-        if not self.tensors:
-            return f"{self.label} has no tensors. A vocabulary alone serves only `infc tokenize`."
-        has_layers = any(name.startswith("blk.0.") for name in self.tensors)
-        if self.metadata.get(f"{self.architecture}.nextn_predict_layers") and not has_layers:
-            return (
-                f"{self.label} holds only a multi-token-prediction layer. Give a file of the whole model that "
-                "includes the layer, with --draft builtin."
-            )
-        return None
-
-    def vector(self, name: str) -> list[float] | None:
-        if (tensor := self.tensors.get(name)) is None:
-            return None
-        if tensor.kind not in FLOAT_FORMATS or len(tensor.shape) != 1 or tensor.shape[0] > 1 << 16:
-            raise InfcError(f"In {self.label}, {name} is not a short list of floats. {RECONVERT}")
-        data = tensor.file.read(tensor.offset, tensor.bytes)
-        return np.frombuffer(data, numpy_type(tensor.kind.lower())).astype(float).tolist()
 
 
 def abbreviate(names: Iterable[str], limit: int = 12) -> str:
@@ -311,14 +291,15 @@ def read_gguf_model(folder: ModelFolder, name: str, first_only: bool = False) ->
             raise UnreadableGguf(
                 f"{shard.label} is not shard {index + 1} of the same model as {name}. {REMEDY}"
             )
-    whole = GgufModel([shard.headers[0] for shard in shards])
-    listed, distinct = sum(len(header.tensors) for header in whole.headers), len(whole.tensors)
-    if not first_only and not listed == distinct == (split.tensors or listed):
+    tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
+    listed = sum(len(shard.tensors) for shard in shards)
+    if not first_only and not listed == len(tensors) == (split.tensors or listed):
         raise UnreadableGguf(
-            f"The shards of {whole.label} hold {distinct} distinct tensors, not {split.tensors or listed}. "
+            f"The shards of {shards[0].label} hold {len(tensors)} distinct tensors, not {split.tensors or listed}. "
             "Download them all again."
         )
-    return whole
+    raw = b"".join(shard.raw for shard in shards)
+    return GgufModel([shard.files[0] for shard in shards], shards[0].metadata, tensors, raw)
 
 
 def _read_one(folder: ModelFolder, name: str) -> GgufModel:
@@ -332,4 +313,4 @@ def _read_one(folder: ModelFolder, name: str) -> GgufModel:
         raise UnreadableGguf(
             f"{label} is not fully downloaded, since {record.name} lies beside it. Let aria2 finish."
         )
-    return GgufModel([parse_header(GgufFile(name, label, size, partial(folder.read, name)))])
+    return parse_header(GgufFile(name, label, size, partial(folder.read, name)))

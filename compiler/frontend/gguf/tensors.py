@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import gguf
@@ -22,10 +21,11 @@ from infc.artifact.schema.sources import (
     WeightSource,
 )
 from infc.compiler.frontend.builder import Shape
-from infc.compiler.frontend.gguf.config import HYBRIDS, GgufConfig
+from infc.compiler.frontend.gguf.config import HYBRIDS
 from infc.compiler.frontend.gguf.model import RECONVERT, GgufModel, GgufTensor
 from infc.compiler.frontend.interface import FLOAT_FORMATS
 from infc.compiler.frontend.torch.recorder import ExpertStack
+from infc.compiler.frontend.torch.trace import TracedModel
 from infc.errors import InfcError
 from infc.weights.checkpoint_reader import permute
 from infc.weights.gguf_blocks import BLOCK_TYPES
@@ -44,12 +44,11 @@ _RENAMED = {
     "router.per_expert_scale": "ffn_down_exps.scale",
 }
 DRAFT_INPUT = "nextn.eh_proj.weight"
-DRAFT_NORM = "nextn.shared_head_norm.weight"
 _OF_DRAFT = {
     "mtp.fc.weight": DRAFT_INPUT,
     "mtp.pre_fc_norm_embedding.weight": "nextn.enorm.weight",
     "mtp.pre_fc_norm_hidden.weight": "nextn.hnorm.weight",
-    "model.norm.weight": DRAFT_NORM,
+    "model.norm.weight": "nextn.shared_head_norm.weight",
 }
 _FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -58,31 +57,20 @@ _FUSED = {
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
 }
 """The tensors that hold the rows of others, one after another."""
-_ROTATED = re.compile(r"blk\.\d+\.attn_[qk]\.")
 _NORMS_PLUS_ONE = "gemma2", "gemma3", *HYBRIDS
 
 
-@dataclass(frozen=True)
 class DeltaNetHeads:
     """A Gated DeltaNet's sizes. Each method gives the file's index for each row or column of transformers' matrix."""
 
-    key_heads: int
-    value_heads: int
-    key_width: int
-    value_width: int
-
-    @classmethod
-    def of(cls, settings: dict[str, Any]) -> "DeltaNetHeads":
-        names = "num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim"
-        return cls(*(settings[f"linear_{name}"] for name in names))
-
-    @property
-    def keys(self) -> int:
-        return self.key_heads * self.key_width
-
-    @property
-    def values(self) -> int:
-        return self.value_heads * self.value_width
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.key_heads, self.value_heads = (
+            settings["linear_num_key_heads"],
+            settings["linear_num_value_heads"],
+        )
+        self.value_width = settings["linear_value_head_dim"]
+        self.keys = self.key_heads * settings["linear_key_head_dim"]
+        self.values = self.value_heads * self.value_width
 
     def interleaved(self, width: int, before: int = 0) -> np.ndarray:
         """A Qwen3.5 file has the first value head of every key head, then the second of each, and so on."""
@@ -100,54 +88,119 @@ class DeltaNetHeads:
         return np.arange(2 * self.value_heads).reshape(self.key_heads, 2, -1)[:, which].ravel()
 
 
-class TensorNameMap:
-    """Gives GGUF's name for each of a traced model's parameters."""
+def gguf_names(
+    model: GgufModel, layers: int, traced: TracedModel, is_draft_head: bool
+) -> dict[str, list[str]]:
+    """GGUF's names for each of a traced model's weights. A tied one has several, and is stored under the last."""
+    [known] = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == model.architecture)
+    usual = gguf.get_tensor_name_map(known, layers + 1)
+    # A draft head's one layer is the block after the model's last.
+    first = layers if is_draft_head else 0
 
-    def __init__(self, architecture: str, layers: int, draft_head: bool) -> None:
-        """A draft head's one layer is the block after the model's last."""
-        [known] = (each for each, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-        self._usual = gguf.get_tensor_name_map(known, layers + 1)
-        self._first = layers if draft_head else 0
-
-    def of_parameter(self, name: str) -> str:
-        if self._first and name in _OF_DRAFT:
-            return f"blk.{self._first}.{_OF_DRAFT[name]}"
+    def translate(name: str) -> str:
+        if is_draft_head and name in _OF_DRAFT:
+            return f"blk.{first}.{_OF_DRAFT[name]}"
         if match := _IN_LAYER.fullmatch(name):
-            layer = self._first + int(match[1])
+            layer = first + int(match[1])
             if match[2] in _RENAMED:
                 return f"blk.{layer}.{_RENAMED[match[2]]}"
             name = f"model.layers.{layer}.{match[2]}"
-        return self._usual.get_name(name, (".weight", ".bias")) or name
+        return usual.get_name(name, (".weight", ".bias")) or name
 
-    def of_stack(self, stack: ExpertStack) -> str:
-        layer = self._first + int(stack.module.split(".")[2])
-        return f"blk.{layer}.ffn_{stack.part}_exps.{'weight' if stack.columns else 'bias'}"
+    names = {own[0]: [translate(each) for each in own[::-1]] for own, _ in traced.parameters}
+    for stack in traced.stacks:
+        layer = first + int(stack.module.split(".")[2])
+        names[stack.name] = [f"blk.{layer}.ffn_{stack.part}_exps.{'weight' if stack.columns else 'bias'}"]
+    if is_draft_head and names["model.norm.weight"][0] not in model.tensors:
+        names["model.norm.weight"] = ["output_norm.weight"]
+    return names
 
 
 class TensorFinder:
     """Gives a file's tensors as weight sources, checks their shapes, and knows which have not been asked for."""
 
-    def __init__(self, model: GgufModel, wanted: Mapping[str, Shape]) -> None:
-        """`wanted` has the model's parameters, by their names in a file that fuses none."""
-        self.model, self.stored, self._wanted = model, model.tensors, wanted
-        self.unused = dict(self.stored)
+    def __init__(self, model: GgufModel, settings: dict[str, Any]) -> None:
+        self._model, self._settings, self._stored = model, settings, model.tensors
+        self.unused = dict(self._stored)
+        self._wanted: dict[str, Shape] = {}
+        """The shapes of the model's weights, by their names in a file that fuses none."""
 
-    def find(self, name: str) -> WeightSource:
+    def find_all(self, traced: TracedModel, names: Mapping[str, list[str]]) -> dict[str, WeightSource]:
+        """The source of each parameter and each stack of experts, given GGUF's names for them."""
+        stored_as = {name: own[-1] for name, own in names.items()}
+        for (name, *_), shape in traced.parameters:
+            self._wanted[stored_as[name]] = shape[::-1] if self._is_transposed(stored_as[name]) else shape
+        for stack in traced.stacks:
+            self._wanted[stored_as[stack.name]] = (
+                stack.experts,
+                len(stack.rows),
+                *filter(None, [stack.columns]),
+            )
+        sources = {name: self._parameter(stored_as[name]) for (name, *_), _ in traced.parameters}
+        return sources | {stack.name: self._experts(stored_as[stack.name], stack) for stack in traced.stacks}
+
+    def _is_transposed(self, name: str) -> bool:
+        """Whether a matrix is in one of GPT-2's layers, which transformers keeps as [inputs, outputs]."""
+        is_matrix = name.startswith("blk.") and name.endswith(".weight") and "norm" not in name
+        return is_matrix and self._model.architecture == "gpt2"
+
+    def _parameter(self, name: str) -> WeightSource:
+        """The source of transformers' parameter, with the transforms that undo the converter's."""
+        architecture, settings = self._model.architecture, self._settings
+        word = name.split(".")[2] if name.startswith("blk.") else ""
+        source = self._qwen3_next(name, word) if architecture == "qwen3next" else self._find(name)
+        if architecture in ("qwen35", "qwen35moe"):
+            source = _with_grouped_heads(source, word, DeltaNetHeads(settings))
+        if architecture == "llama" and word in ("attn_q", "attn_k"):
+            # llama.cpp rotates neighbouring pairs where transformers rotates a head's halves.
+            return source.then(Permute(ranges=((0, settings["head_dim"], 2), (1, settings["head_dim"], 2))))
+        if architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and word != "ssm_norm":
+            return source.then(MapValues(offset=-1))
+        if word == "ssm_a":
+            return source.then(MapValues(scale=-1, log=True))
+        return source.then(Transpose()) if self._is_transposed(name) else source
+
+    def _experts(self, name: str, stack: ExpertStack) -> WeightSource:
+        """The source of a layer's experts. The first Mixtral files have a tensor for each."""
+        if not stack.columns:
+            return self._find(name)
+        separate = [name.replace("_exps.", f".{expert}.") for expert in range(stack.experts)]
+        if separate[0] not in self._stored:
+            return self._find(name).then(Stack(rows=len(stack.rows)))
+        first, *others = (self._take(each, (len(stack.rows), stack.columns)) for each in separate)
+        if len(kinds := {self._stored[each].kind for each in separate}) > 1:
+            raise InfcError(
+                f"In {self._model.label}, {separate[0]} and the other experts of its layer are of the types "
+                f"{' and '.join(sorted(kinds))}, and infc needs one. Download a file made by a current llama.cpp."
+            )
+        return first.then(Stack(rows=len(stack.rows), others=tuple(others)))
+
+    def _qwen3_next(self, name: str, word: str) -> WeightSource:
+        heads, width = DeltaNetHeads(self._settings), self._settings["hidden_size"]
+        if word == "ssm_in" and name not in self._stored:
+            qkv = self._take(name.replace(word, "attn_qkv"), (rows := 2 * heads.keys + heads.values, width))
+            gate = self._take(name.replace(word, "attn_gate"), (heads.values, width))
+            return qkv.then(Concatenate(rows=rows, other=gate)).then(permute(heads.by_key_head()))
+        if word in ("ssm_beta", "ssm_alpha"):
+            both = self._take(name.replace(word, "ssm_ba"), (2 * heads.value_heads, width))
+            return both.then(permute(heads.beta_or_alpha(int(word == "ssm_alpha"))))
+        return self._find(name)
+
+    def _find(self, name: str) -> WeightSource:
         """The source of a wanted tensor, which the file may hold alone or inside a fused one."""
-        shape = self._wanted[name]
-        if name not in self.stored and name.count(".") == 3:
+        if name not in self._stored and name.count(".") == 3:
             block, word, suffix = name.rsplit(".", 2)
             for whole, words in _FUSED.items():
-                if word in words and (fused := f"{block}.{whole}.{suffix}") in self.stored:
+                if word in words and (fused := f"{block}.{whole}.{suffix}") in self._stored:
                     return self._part(name, fused, [f"{block}.{each}.{suffix}" for each in words])
-        return self.take(name, shape)
+        return self._take(name, self._wanted[name])
 
-    def take(self, name: str, shape: Shape) -> WeightSource:
+    def _take(self, name: str, shape: Shape) -> WeightSource:
         """The source of one of the file's tensors, which must have this shape."""
-        if (tensor := self.stored.get(name)) is None:
-            self.model.mismatch(f"lacks the tensor {name}")
+        if (tensor := self._stored.get(name)) is None:
+            self._model.mismatch(f"lacks the tensor {name}")
         # Some writers keep a dimension of one, and others drop it.
-        if _squeezed(tensor.shape) != _squeezed(shape):
+        if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
             raise InfcError(
                 f"In {tensor.file.label}, {name} has shape {list(tensor.shape)}, but the metadata implies "
                 f"{list(shape)}. {RECONVERT}"
@@ -168,25 +221,21 @@ class TensorFinder:
         shape, axis = list(self._wanted[name]), -1 if name.endswith(".bias") else -2
         counts = [self._wanted[part][axis] if part in self._wanted else 0 for part in parts]
         # A layer that shares keys wants only its queries.
-        held = 0 if all(counts) else (1, *self.stored[fused].shape)[axis]
+        held = 0 if all(counts) else (1, *self._stored[fused].shape)[axis]
         shape[axis] = max(sum(counts), held)
         # The biases of experts have a row for each expert.
         part = Slice(start=sum(counts[: parts.index(name)]), axis=1 if (axis, len(shape)) == (-1, 2) else 0)
-        return self.take(fused, tuple(shape)).then(part)
+        return self._take(fused, tuple(shape)).then(part)
 
     def _global_scale(self, name: str, experts: Shape) -> dict[str, TensorRef]:
         """NVFP4's scale of a whole matrix. Gemma 4's router applies that of its down projections by itself."""
         stem = name.removesuffix("weight")
         self.unused.pop(f"{stem}input_scale", None)
-        scale = self.stored.get(f"{stem}scale")
+        scale = self._stored.get(f"{stem}scale")
         if not scale or scale.name in self._wanted:
             return {}
-        self.take(scale.name, experts or (1,))
+        self._take(scale.name, experts or (1,))
         return {"global": _tensor_ref(scale, (*experts, 1))}
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
 
 
 def _tensor_ref(tensor: GgufTensor, shape: Shape) -> TensorRef:
@@ -196,61 +245,6 @@ def _tensor_ref(tensor: GgufTensor, shape: Shape) -> TensorRef:
         dtype, shape = "U8", (*shape[:-1], row_bytes)
     extent = TensorExtent(offset=tensor.offset, dtype=dtype, shape=shape)
     return TensorRef(file=tensor.file.name, name=tensor.name, extent=extent)
-
-
-def is_transposed(architecture: str, name: str) -> bool:
-    """Whether a matrix is in one of GPT-2's layers, which transformers keeps as [inputs, outputs]."""
-    return (
-        architecture == "gpt2" and name.startswith("blk.") and name.endswith(".weight") and "norm" not in name
-    )
-
-
-def find_parameter(tensors: TensorFinder, config: GgufConfig, name: str) -> WeightSource:
-    """The source of transformers' parameter, given GGUF's name for it."""
-    architecture, settings = config.architecture, config.settings
-    word = name.split(".")[2] if name.startswith("blk.") else ""
-    source = _qwen3_next(tensors, name, word, config) if architecture == "qwen3next" else tensors.find(name)
-    if architecture in ("qwen35", "qwen35moe"):
-        source = _with_grouped_heads(source, word, DeltaNetHeads.of(settings))
-    if architecture == "llama" and _ROTATED.match(name):
-        # llama.cpp rotates neighbouring pairs where transformers rotates a head's halves.
-        return source.then(Permute(ranges=((0, settings["head_dim"], 2), (1, settings["head_dim"], 2))))
-    if architecture in _NORMS_PLUS_ONE and name.endswith("norm.weight") and word != "ssm_norm":
-        return source.then(MapValues(offset=-1))
-    if word == "ssm_a":
-        return source.then(MapValues(scale=-1, log=True))
-    return source.then(Transpose()) if is_transposed(architecture, name) else source
-
-
-def find_experts(tensors: TensorFinder, name: str, stack: ExpertStack) -> WeightSource:
-    """The source of a layer's experts. The first Mixtral files have a tensor for each."""
-    separate, rows = (
-        [name.replace("_exps.", f".{expert}.") for expert in range(stack.experts)],
-        len(stack.rows),
-    )
-    if not stack.columns:
-        return tensors.find(name)
-    if separate[0] not in tensors.stored:
-        return tensors.find(name).then(Stack(rows=rows))
-    first, *others = (tensors.take(each, (rows, stack.columns)) for each in separate)
-    if len(kinds := {tensors.stored[each].kind for each in separate}) > 1:
-        raise InfcError(
-            f"In {tensors.model.label}, {separate[0]} and the other experts of its layer are of the types "
-            f"{' and '.join(sorted(kinds))}, and infc needs one. Download a file made by a current llama.cpp."
-        )
-    return first.then(Stack(rows=rows, others=tuple(others)))
-
-
-def _qwen3_next(tensors: TensorFinder, name: str, word: str, config: GgufConfig) -> WeightSource:
-    heads, width = DeltaNetHeads.of(config.settings), config.settings["hidden_size"]
-    if word == "ssm_in" and name not in tensors.stored:
-        qkv = tensors.take(name.replace(word, "attn_qkv"), (rows := 2 * heads.keys + heads.values, width))
-        gate = tensors.take(name.replace(word, "attn_gate"), (heads.values, width))
-        return qkv.then(Concatenate(rows=rows, other=gate)).then(permute(heads.by_key_head()))
-    if word in ("ssm_beta", "ssm_alpha"):
-        both = tensors.take(name.replace(word, "ssm_ba"), (2 * heads.value_heads, width))
-        return both.then(permute(heads.beta_or_alpha(int(word == "ssm_alpha"))))
-    return tensors.find(name)
 
 
 def _with_grouped_heads(source: WeightSource, word: str, heads: DeltaNetHeads) -> WeightSource:

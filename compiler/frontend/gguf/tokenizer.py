@@ -1,11 +1,11 @@
 """Makes a `tokenizers` tokenizer that gives llama.cpp's ids for a GGUF vocabulary."""
 
-import logging
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from infc.compiler.frontend.gguf.vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, GgufVocabulary
+from infc.compiler.frontend.interface import warn
 
 _SPACE = "\u2581"
 _MAX_PIECE_LENGTH = 512
@@ -17,31 +17,27 @@ def build_tokenizer(vocabulary: GgufVocabulary) -> Tokenizer:
     texts = _spellings(vocabulary)
     ids = {text: token for token, text in enumerate(texts)}
     tokenizer = _base_tokenizer(vocabulary, ids)
-    tokenizer.add_tokens(
-        [
-            AddedToken(
-                text,
-                special=kind != USER_DEFINED,
-                normalized=False,
-                lstrip=text in vocabulary.pre_tokenizer.strips_before,
-                rstrip=vocabulary.strips_after_special and text not in _NEVER_STRIP,
-            )
-            for text, kind in zip(texts, vocabulary.token_types, strict=False)
-            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
-        ]
-    )
+    added = [
+        AddedToken(
+            text,
+            special=kind != USER_DEFINED,
+            normalized=False,
+            lstrip=text in vocabulary.pre_tokenizer.strips_before,
+            rstrip=vocabulary.strips_after_special and text not in _NEVER_STRIP,
+        )
+        for text, kind in zip(texts, vocabulary.token_types, strict=False)
+        if kind in (UNKNOWN, CONTROL, USER_DEFINED)
+    ]
+    tokenizer.add_tokens(added)
     # The processor's own names for the two, since it reads spaces and colons in a name as its syntax.
     before = ["bos"] * vocabulary.adds_bos
     after = ["eos"] * (vocabulary.add_eos_token and "eos" in vocabulary.roles)
     if before or after:
-        added = {role: vocabulary.roles[role] for role in before + after}
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[*before, "$A", *after],
-            special_tokens=[
-                {"id": role, "ids": [token], "tokens": [vocabulary.tokens[token]]}
-                for role, token in added.items()
-            ],
-        )
+        tokens = {role: vocabulary.roles[role] for role in before + after}
+        special = [
+            {"id": role, "ids": [id], "tokens": [vocabulary.tokens[id]]} for role, id in tokens.items()
+        ]
+        tokenizer.post_processor = processors.TemplateProcessing([*before, "$A", *after], None, special)
     return tokenizer
 
 
@@ -50,22 +46,23 @@ def _spellings(vocabulary: GgufVocabulary) -> list[str]:
     count = len(vocabulary.tokens)
     while count > 1 and vocabulary.token_types[count - 1] == UNUSED:
         count -= 1
-    last = {text: token for token, text in enumerate(vocabulary.tokens[:count]) if text}
-    return [
-        text if last.get(text) == token else f"[EMPTY_{token}]"
-        for token, text in enumerate(vocabulary.tokens[:count])
-    ]
+    texts = vocabulary.tokens[:count]
+    last = {text: token for token, text in enumerate(texts) if text}
+    return [text if last.get(text) == token else f"[EMPTY_{token}]" for token, text in enumerate(texts)]
 
 
 def _base_tokenizer(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Tokenizer:
     if vocabulary.model == "gpt2" and not vocabulary.pre:
-        logging.getLogger("infc").warning(
+        warn(
             "The GGUF file names no pre-tokenizer, so it gets llama.cpp's default, which may not be the one that the "
             "model was trained with. A newer conversion of the model would name it."
         )
     split, unknown = vocabulary.pre_tokenizer, vocabulary.special_tokens.get("unk_token")
     merges = (_merges_by_score if vocabulary.model == "llama" else _listed_merges)(vocabulary, ids)
-    changes = _normalizers(vocabulary)
+    changes: list[Any] = [normalizers.NFD(), normalizers.StripAccents()] * vocabulary.strip_accents
+    changes += [normalizers.NFC()] * (vocabulary.nfc or split.nfc)
+    changes += [normalizers.Lowercase()] * (vocabulary.lowercase or split.lowercase)
+    changes += [normalizers.Replace(Regex(pattern), text) for pattern, text in split.replacements]
     cuts: list[Any] = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
     decoder: Any
     if split.spelling == "bytes":
@@ -88,16 +85,6 @@ def _base_tokenizer(vocabulary: GgufVocabulary, ids: dict[str, int]) -> Tokenize
     if cuts:
         tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
     return tokenizer
-
-
-def _normalizers(vocabulary: GgufVocabulary) -> list[Any]:
-    split = vocabulary.pre_tokenizer
-    return [
-        *[normalizers.NFD(), normalizers.StripAccents()] * vocabulary.strip_accents,
-        *[normalizers.NFC()] * (vocabulary.nfc or split.nfc),
-        *[normalizers.Lowercase()] * (vocabulary.lowercase or split.lowercase),
-        *(normalizers.Replace(Regex(pattern), text) for pattern, text in split.replacements),
-    ]
 
 
 def _leading_space(vocabulary: GgufVocabulary) -> tuple[list[Any], list[Any]]:

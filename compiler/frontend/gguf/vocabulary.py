@@ -12,15 +12,8 @@ from infc.errors import InfcError
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED = 1, 2, 3, 4, 5
 _BY_SCORES = PreTokenizer((), adds_bos=True, spelling="sentencepiece")
 _STOP_TEXTS = frozenset(
-    {
-        "<|endoftext|>",
-        "<|end_of_text|>",
-        "<|im_end|>",
-        "<|ifm|im_end|>",
-        "<|eot_id|>",
-        "<|eom_id|>",
-        "<|eot|>",
-    }
+    {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|ifm|im_end|>"}
+    | {"<|eot_id|>", "<|eom_id|>", "<|eot|>"}
     | {"<|end|>", "<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<end_of_turn>", "<end_of_utterance>"}
     | {"<eos>", "<turn|>", "<|tool_response>", "<EOT>", "_<EOT>", "[EOT]", "[EOS]", "[e~["}
     | {"<\uff5cend\u2581of\u2581sentence\uff5c>"}
@@ -102,11 +95,8 @@ class GgufVocabulary(BaseModel):
             "unk": self.unknown_token_id,
             "pad": self.padding_token_id,
         }
-        return {
-            role: token
-            for role, token in (*usual.items(), *declared.items())
-            if token is not None and self.among_tokens(token)
-        }
+        roles = *usual.items(), *declared.items()
+        return {role: token for role, token in roles if token is not None and 0 <= token < len(self.tokens)}
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -120,10 +110,9 @@ class GgufVocabulary(BaseModel):
 
     @cached_property
     def stop_tokens(self) -> set[int]:
+        fill_in = self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id
         declared = self.among_tokens(
-            *map(self.roles.get, ("eos", "eot", "eom")),
-            *(self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id),
-            *self.eos_token_ids,
+            *map(self.roles.get, ("eos", "eot", "eom")), *fill_in, *self.eos_token_ids
         )
         endings = _STOP_TEXTS.union(self.pre_tokenizer.endings)
         return declared | {
@@ -163,10 +152,8 @@ def read_vocabulary(model: GgufModel) -> GgufVocabulary | None:
             f"{model.label} has the unknown pre-tokenizer {vocabulary.pre[:80]!r} (tokenizer.ggml.pre), and a guess "
             f"would give wrong tokens. {otherwise}"
         )
-    if (
-        vocabulary.prepend_scheme in ("first", "always")
-        and vocabulary.pre_tokenizer.spelling != "sentencepiece"
-    ):
+    prepends_space = vocabulary.prepend_scheme in ("first", "always")
+    if prepends_space and vocabulary.pre_tokenizer.spelling != "sentencepiece":
         raise InfcError(
             f"{model.label} has tokenizer.ggml.metaspace.prepend_scheme, which does not go with its pre-tokenizer "
             f"{vocabulary.pre!r}. {otherwise}"

@@ -65,9 +65,9 @@ class HuggingFaceFrontend(Frontend):
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
         folder = self.open(at, False, BuildCache(), silent).folder
-        from infc.compiler.frontend.text_files import backend_tokenizer
+        from infc.compiler.frontend.text_files import load_tokenizer
 
-        return backend_tokenizer(folder.path)
+        return load_tokenizer(folder.path)[1]
 
 
 def _require_model(folder: ModelFolder) -> None:

@@ -1,6 +1,6 @@
 """Imports a Hugging Face folder: traces the model of its config.json, and pairs the tensors with the parameters."""
 
-import logging
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -12,12 +12,13 @@ from infc.compiler.frontend.config_files import read_json
 from infc.compiler.frontend.huggingface.quantization import QuantizationConfig
 from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
-from infc.compiler.frontend.huggingface.weight_finder import WeightFinder, as_draft_head
-from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
+from infc.compiler.frontend.huggingface.weight_finder import WeightFinder
+from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions, warn
 from infc.compiler.frontend.text_files import read_text_files
-from infc.compiler.frontend.torch.meta_model import construct_config, meta_model, scale_rope
+from infc.compiler.frontend.torch.meta_model import construct_config, meta_model, no_draft_head, scale_rope
 from infc.compiler.frontend.torch.trace import trace_config
 from infc.errors import InfcError
+from infc.files.safetensors import StoredTensor
 
 _DECLARED_FORMATS = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
 
@@ -29,7 +30,7 @@ def import_huggingface(checkpoint: Checkpoint, options: ReadOptions) -> Imported
     quantization = read_quantization(folder) or QuantizationConfig(folder / "config.json", ())
     stored = list_tensors(checkpoint.folder, checkpoint.main) if options.with_weights else {}
     if options.draft_head and options.with_weights:
-        stored = as_draft_head(stored, checkpoint.name)
+        stored = _as_draft_head(stored, checkpoint.name)
     config = scale_rope(config, options.rope_scaling)
     finder = partial(WeightFinder, stored, is_multimodal, quantization, checkpoint.reader())
     if getattr(config, "tie_word_embeddings", False) and (stored or quantization.rules):
@@ -93,13 +94,24 @@ def text_config(config: Any) -> Any:
     inner = getattr(config, "text_config", None)
     if inner is None or type(inner) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return config
-    logging.getLogger("infc").warning(
+    warn(
         "This %s checkpoint is multimodal. Its text model is compiled, so it takes no images or sound.",
         config.model_type,
     )
-    inner.tie_word_embeddings = getattr(
-        config, "tie_word_embeddings", getattr(inner, "tie_word_embeddings", False)
-    )
+    is_tied = getattr(inner, "tie_word_embeddings", False)
+    inner.tie_word_embeddings = getattr(config, "tie_word_embeddings", is_tied)
     inner.dtype = inner.dtype or config.dtype
     config.eos_token_id = getattr(config, "eos_token_id", None) or getattr(inner, "eos_token_id", None)
     return inner
+
+
+def _as_draft_head(stored: Mapping[str, StoredTensor], model_name: str) -> dict[str, StoredTensor]:
+    """A checkpoint's tensors, with those of its multi-token-prediction layer in the places of the model's own."""
+    stored = {name.replace("language_model.", "", 1): tensor for name, tensor in stored.items()}
+    if not any(name.startswith("mtp.fc.") for name in stored):
+        raise no_draft_head(model_name)
+    return {
+        re.sub(r"^mtp(?=\.(layers|norm)\.)", "model", name): tensor
+        for name, tensor in stored.items()
+        if not name.startswith(("model.layers.", "model.norm."))
+    }

@@ -17,6 +17,7 @@ from infc.weights.encodings import has_zero_points
 
 QUANT_REMEDY = "Compile a GGUF, AWQ, GPTQ, FP8 or NVFP4 copy of the model, or the original with --quant q4_k."
 Role = Literal["linear", "head", "embedding"]
+Tensors = Mapping[str, StoredTensor]
 _BLOCKS = 256, 128, 64, 32
 ACTIVATION_SCALES = frozenset(
     f"{value}_{what}"
@@ -65,18 +66,14 @@ class QuantScheme:
         """The smallest weight format that holds a matrix exactly."""
         if self.kind in FORMATS:
             return self.kind
-        zero_points: Literal["none", "in scale", "apart"] = (
-            "none" if self.symmetric else "apart" if scale_type == "F32" else "in scale"
-        )
+        zero_points: Literal["apart", "in scale"] = "apart" if scale_type == "F32" else "in scale"
         blocks = [block for block in _BLOCKS if self.group % block == 0 or self.group >= columns]
-        holders = [integer_format(self.bits, block, zero_points) for block in blocks]
+        holders = [
+            integer_format(self.bits, block, "none" if self.symmetric else zero_points) for block in blocks
+        ]
         plain = FORMATS.get(f"q{self.bits}_0")
-        if (
-            isinstance(plain, QuantizedFormat)
-            and self.symmetric
-            and scale_type == "F16"
-            and columns % 32 == 0
-        ):
+        fits_plain = self.symmetric and scale_type == "F16" and columns % 32 == 0
+        if fits_plain and isinstance(plain, QuantizedFormat):
             holders.append(plain)
         return min(holders, key=lambda format: packed_bytes(format, 1, columns)).name
 
@@ -100,11 +97,6 @@ class QuantizationConfig:
         rules = (rule for rule in self.rules if role in rule.roles)
         return next((rule.scheme for rule in rules if pattern_matches(rule.pattern, module, self.file)), None)
 
-    def candidates(self, module: str, role: Role) -> list[QuantScheme]:
-        """Every scheme, the declared one first. Libraries' patterns differ by release, so the tensors decide."""
-        schemes = self.declared(module, role), *(rule.scheme for rule in self.rules)
-        return [scheme for scheme in dict.fromkeys(schemes) if scheme]
-
 
 @dataclass(frozen=True)
 class MatrixModule:
@@ -127,7 +119,7 @@ class FoundWeight(NamedTuple):
     """For act-order weights, where each column goes when the columns of each group are put together."""
 
 
-def is_quantized(tensors: Mapping[str, StoredTensor]) -> bool:
+def is_quantized(tensors: Tensors) -> bool:
     """Whether a module's tensors, by the last words of their names, hold a quantised matrix."""
     return not tensors.keys().isdisjoint(_QUANTIZED_NAMES)
 
@@ -139,9 +131,7 @@ class _SchemeMismatch(InfcError):
 class _MatchedTensors:
     """A module's tensors as one scheme reads them: `codes`, and the parts of its encoding."""
 
-    def __init__(
-        self, scheme: QuantScheme, module: MatrixModule, tensors: Mapping[str, StoredTensor]
-    ) -> None:
+    def __init__(self, scheme: QuantScheme, module: MatrixModule, tensors: Tensors) -> None:
         self.scheme, self._module, self.left = scheme, module, dict(tensors)
         self.found: dict[str, StoredTensor] = {}
         self.outputs, self.inputs = module.outputs, module.inputs
@@ -176,10 +166,8 @@ class _MatchedTensors:
             )
 
     def _take_by_input(self) -> None:
-        outputs, inputs = self.outputs, self.inputs
-        shape = (
-            (self._words(inputs), outputs) if self.scheme.kind == "gptq" else (inputs, self._words(outputs))
-        )
+        outputs, inputs, is_gptq = self.outputs, self.inputs, self.scheme.kind == "gptq"
+        shape = (self._words(inputs), outputs) if is_gptq else (inputs, self._words(outputs))
         self._take("codes", "qweight", ("I32",), shape)
         self._take("scales", "scales", _FLOATS, (self._groups, outputs))
         self._take("zeros", "qzeros", ("I32",), (self._groups, self._words(outputs)))
@@ -210,10 +198,7 @@ class _MatchedTensors:
 
 
 def find_quantized(
-    module: MatrixModule,
-    tensors: Mapping[str, StoredTensor],
-    quantization: QuantizationConfig,
-    reader: CheckpointReader,
+    module: MatrixModule, tensors: Tensors, quantization: QuantizationConfig, reader: CheckpointReader
 ) -> FoundWeight:
     """Describe a quantised module's matrix, by the first of the config's schemes that fits its tensors."""
     parts = _match_scheme(module, tensors, quantization)
@@ -252,26 +237,26 @@ def find_quantized(
     return FoundWeight(format, source("fp4" if "fp4" in scheme.kind else scheme.kind, format, "g_idx"), order)
 
 
-def _match_scheme(
-    module: MatrixModule, tensors: Mapping[str, StoredTensor], quantization: QuantizationConfig
-) -> _MatchedTensors:
+def _match_scheme(module: MatrixModule, tensors: Tensors, config: QuantizationConfig) -> _MatchedTensors:
+    """Try every scheme, the declared one first. Libraries' patterns differ by release, so the tensors decide."""
+    schemes = config.declared(module.name, module.role), *(rule.scheme for rule in config.rules)
     mismatches = []
-    for scheme in quantization.candidates(module.name, module.role):
+    for scheme in filter(None, dict.fromkeys(schemes)):
         try:
             return _MatchedTensors(scheme, module, tensors)
         except _SchemeMismatch as mismatch:
-            mismatches.append(f"{mismatch} for the settings in {quantization.file}. {_REMEDY}")
-    unexplained = f"{module.name} is quantised, but {quantization.file} does not say how. {_REMEDY}"
+            mismatches.append(f"{mismatch} for the settings in {config.file}. {_REMEDY}")
+    unexplained = f"{module.name} is quantised, but {config.file} does not say how. {_REMEDY}"
     raise InfcError(mismatches[0] if mismatches else unexplained)
 
 
-def _check_left(module: MatrixModule, tensors: Mapping[str, StoredTensor], reader: CheckpointReader) -> None:
+def _check_left(module: MatrixModule, tensors: Tensors, reader: CheckpointReader) -> None:
     """Refuse the module's other tensors, since they may change its arithmetic."""
     for name, tensor in tensors.items():
         if name in ACTIVATION_SCALES or name == "weight_shape" or (name == "bias" and module.has_bias):
             continue
         # Old releases of AutoGPTQ and compressed-tensors write zeros where a module has none of these.
-        if name not in ("bias", "weight_zero_point") or reader.array(tensor_ref(tensor)).any():
+        if name not in ("bias", "weight_zero_point") or reader.fetch(tensor).any():
             raise InfcError(
                 f"{tensor.path} has the tensor {tensor.name}, which infc cannot apply. {QUANT_REMEDY}"
             )
@@ -279,16 +264,13 @@ def _check_left(module: MatrixModule, tensors: Mapping[str, StoredTensor], reade
 
 def _column_places(tensor: StoredTensor, group: int, reader: CheckpointReader) -> np.ndarray | None:
     """Read a `g_idx`. None for columns that are in order already, which compressed-tensors marks with -1."""
-    groups = reader.array(tensor_ref(tensor))
+    groups = reader.fetch(tensor)
     in_order = np.arange(len(groups)) // group
     if np.array_equal(groups, in_order) or (tensor.name.endswith("weight_g_idx") and (groups == -1).all()):
         return None
     if not np.array_equal(np.sort(groups), in_order):
-        in_range = groups.min() >= 0 and groups.max() <= in_order[-1]
-        fault = (
-            f"groups that are not of {group} columns each"
-            if in_range
-            else f"a group outside 0 to {in_order[-1]}"
-        )
+        fault = f"groups that are not of {group} columns each"
+        if groups.min() < 0 or groups.max() > in_order[-1]:
+            fault = f"a group outside 0 to {in_order[-1]}"
         raise InfcError(f"In {tensor.path}, {tensor.name} has {fault}. {_REMEDY}")
     return sorted_positions(groups)

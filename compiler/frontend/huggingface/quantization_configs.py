@@ -70,9 +70,8 @@ class _LayerConfig(_MethodConfig):
         if self.data_type not in (None, "int", "int_sym", "int_asym"):
             raise _UnsupportedFeature(f"the data type {self.data_type}")
         group = usual.group if self.group_size is None else max(self.group_size, 0)
-        return replace(
-            usual, bits=bits, group=group, symmetric=usual.symmetric if self.sym is None else self.sym
-        )
+        symmetric = usual.symmetric if self.sym is None else self.sym
+        return replace(usual, bits=bits, group=group, symmetric=symmetric)
 
 
 class _Gptq(_LayerConfig):
@@ -160,9 +159,8 @@ class _Fp8(_MethodConfig):
         if self.weight_scale_semantics:
             raise _UnsupportedFeature(f"{self.weight_scale_semantics} scales")
         yield from (SchemeRule(rf"(.*\.)?{re.escape(name)}\b", None) for name in self.skipped)
-        for band, group in (
-            [self.weight_block_size] if self.weight_block_size else [(0, 0), (1, 0), (128, 128)]
-        ):
+        blocks = [self.weight_block_size] if self.weight_block_size else [(0, 0), (1, 0), (128, 128)]
+        for band, group in blocks:
             yield SchemeRule("", QuantScheme("fp8", 8, group, band), _LINEAR)
 
 
@@ -250,9 +248,8 @@ class _ModelOpt(_ModelOptAlgorithm):
 
     def rules(self) -> Iterator[SchemeRule]:
         yield from (SchemeRule(fnmatch.translate(name), None) for name in self.skipped)
-        yield from (
-            SchemeRule(_exactly(name), layer.scheme()) for name, layer in self.quantized_layers.items()
-        )
+        for name, layer in self.quantized_layers.items():
+            yield SchemeRule(_exactly(name), layer.scheme())
         if self.quant_algo != "MIXED_PRECISION":
             yield SchemeRule("", self.scheme(), _WITH_HEAD)
 

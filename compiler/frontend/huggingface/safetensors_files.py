@@ -10,6 +10,7 @@ from infc.files.safetensors import StoredTensor
 from infc.hub.folder import ModelFolder
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+_OTHER_LAYOUTS = "consolidated", "adapter_"
 _REMEDY = "Download or copy the checkpoint again."
 
 
@@ -34,9 +35,7 @@ def main_file(folder: ModelFolder) -> str:
 
 
 def _why_no_weights(folder: ModelFolder) -> str:
-    others = [
-        name for name in folder.glob("*.safetensors") if not name.startswith(("consolidated", "adapter_"))
-    ]
+    others = [name for name in folder.glob("*.safetensors") if not name.startswith(_OTHER_LAYOUTS)]
     if others:
         indexes = folder.glob("*.safetensors.index*.json")
         fix = f"Put {INDEX} beside it" if "-of-" in others[0] else f"Rename it {SINGLE}"
@@ -59,10 +58,9 @@ def _weight_map(folder: ModelFolder, main: str) -> dict[str, str]:
     """The file that holds each tensor. A single file has no index, and is listed under no name."""
     if not main.endswith(".json"):
         return {"": main}
-    index = folder.fetch(main)
-    return validate(
-        _Index, read_json(index), lambda cause: f"{index} is damaged: {cause}. {_REMEDY}"
-    ).weight_map
+    file = folder.fetch(main)
+    index = validate(_Index, read_json(file), lambda cause: f"{file} is damaged: {cause}. {_REMEDY}")
+    return index.weight_map
 
 
 def checked_files(folder: ModelFolder, main: str) -> list[str]:

@@ -1,10 +1,9 @@
 """Finds the tensors behind each weight of a traced model, and refuses those that are missing or left over."""
 
 import difflib
-import logging
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -23,12 +22,12 @@ from infc.compiler.frontend.huggingface.quantization import (
     MatrixModule,
     QuantizationConfig,
     Role,
+    Tensors,
     find_quantized,
     is_quantized,
 )
-from infc.compiler.frontend.interface import FLOAT_FORMATS
+from infc.compiler.frontend.interface import FLOAT_FORMATS, warn
 from infc.compiler.frontend.lora.files import MULTIMODAL_MODULES
-from infc.compiler.frontend.torch.meta_model import no_draft_head
 from infc.compiler.frontend.torch.recorder import ExpertStack
 from infc.compiler.frontend.torch.trace import TracedModel
 from infc.errors import InfcError
@@ -44,7 +43,12 @@ _WITHOUT_EFFECT = (
 )
 """Tables that older models saved and newer ones compute, what training and calibration leave, LLaVA's row
 separator for pictures, and draft heads."""
+_DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 _USE_OWN_CONFIG = "Use the config.json that came with these weights"
+
+
+class _MissingTensor(Exception):
+    """Names a tensor that the checkpoint lacks."""
 
 
 class WeightFinder:
@@ -52,7 +56,7 @@ class WeightFinder:
 
     def __init__(
         self,
-        stored: Mapping[str, StoredTensor],
+        stored: Tensors,
         is_multimodal: bool,
         quantization: QuantizationConfig,
         reader: CheckpointReader,
@@ -60,29 +64,26 @@ class WeightFinder:
     ) -> None:
         self._model, self._is_multimodal = model, is_multimodal
         self._quantization, self._reader, self._matrices = quantization, reader, _matrix_modules(model)
-        self._stored = by_parameter_name(stored, model, is_multimodal) if stored else {}
+        self._stored = _by_parameter_name(stored, model, is_multimodal) if stored else {}
         self._modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-        """Tensors by the name of their module's `weight`, then by the last word of their own."""
+        """Tensors by their module's name, then by the last word of their own."""
         for name, tensor in self._stored.items():
             module, _, word = name.rpartition(".")
-            self._modules[f"{module}.weight"][word] = tensor
+            self._modules[module][word] = tensor
 
     def stays_tied(self) -> bool:
         """Whether the head equals the embedding. As in transformers, one that differs is used, whatever the config."""
-        model = self._model
-        ends = model.get_input_embeddings(), model.get_output_embeddings()
-        modules = {
-            name: each for name, each in self._matrices.items() if model.get_submodule(each.name) in ends
-        }
+        ends = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        modules = [each for each in self._matrices.values() if self._model.get_submodule(each.name) in ends]
         if not self._stored:
-            return len({self._quantization.declared(each.name, each.role) for each in modules.values()}) == 1
-        both = [one for name in modules if is_quantized(one := self._modules[name]) or "weight" in one]
+            return len({self._quantization.declared(each.name, each.role) for each in modules}) == 1
+        both = [one for each in modules if is_quantized(one := self._modules[each.name]) or "weight" in one]
         if len(both) < 2:
             return True
         embedding, head = both[0].get("weight"), both[-1].get("weight")
         if any(map(is_quantized, both)) or not (embedding and head) or embedding.shape != head.shape:
             return False
-        return are_equal(self._reader.array(tensor_ref(embedding)), self._reader.array(tensor_ref(head)))
+        return are_equal(self._reader.fetch(embedding), self._reader.fetch(head))
 
     def declared_formats(self, traced: TracedModel, dtype: str) -> dict[str, str]:
         """The formats that the configs imply for the weights, where there are no tensors to look at."""
@@ -102,8 +103,8 @@ class WeightFinder:
         for name, find in finders.items():
             try:
                 weights[name] = find()
-            except MissingTensor as error:
-                missing.append(error.name)
+            except _MissingTensor as error:
+                missing.append(str(error))
         used = {tensor.name for found in weights.values() for tensor in found.source.tensors}
         # All the tensors of a quantised module have been checked along with it.
         for tensors in filter(is_quantized, self._modules.values()):
@@ -111,22 +112,33 @@ class WeightFinder:
                 used |= own
         left = {name: tensor for name, tensor in self._stored.items() if tensor.name not in used}
         if missing:
-            refuse_missing(missing, left, self._model)
+            _refuse_missing(missing, left, self._model)
         if not is_draft_head:
-            check_left_over(left, self._model, self._is_multimodal, self._reader)
+            _check_left_over(left, self._model, self._is_multimodal, self._reader)
         if any(ACTIVATION_SCALES & tensors.keys() for tensors in self._modules.values()):
-            logging.getLogger("infc").warning(
+            warn(
                 "The checkpoint's scales for activations or the KV cache are not used: infc finds its own for each "
                 "token."
             )
         return weights
 
     def _plain(self, names: list[str], shape: tuple[int, ...]) -> FoundWeight:
-        tensor = find_tensor(self._stored, names, shape)
+        """Find an unquantised parameter. A tied one has several names."""
+        if (name := next(filter(self._stored.get, names), None)) is None:
+            raise _MissingTensor(names[0])
+        if (tensor := self._stored[name]).shape != shape:
+            raise InfcError(
+                f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
+                f"{_USE_OWN_CONFIG}."
+            )
+        if tensor.dtype not in FLOAT_FORMATS:
+            raise InfcError(
+                f"In {tensor.path}, {name} is {tensor.dtype} and has no scales that infc knows. {QUANT_REMEDY}"
+            )
         return FoundWeight(FLOAT_FORMATS[tensor.dtype], WeightSource(tensor=tensor_ref(tensor)))
 
     def _quantized(self, module: MatrixModule) -> FoundWeight | None:
-        if not is_quantized(tensors := self._modules[f"{module.name}.weight"]):
+        if not is_quantized(tensors := self._modules[module.name]):
             return None
         return find_quantized(module, tensors, self._quantization, self._reader)
 
@@ -142,16 +154,14 @@ class WeightFinder:
         words = (word for word in (f"{stack.part}_proj", _MIXTRAL_NAMES[stack.part]) if stack.columns)
         if f"{stack.parameter}_blocks" in self._stored:
             format, source = "mxfp4", self._mxfp4_blocks(stack)
-        elif word := next((word for word in words if self._modules[f"{stack.module}.0.{word}.weight"]), None):
+        elif word := next((word for word in words if self._modules[f"{stack.module}.0.{word}"]), None):
             return self._separate_experts(stack, word)
         else:
-            format, source, _ = self._plain(
-                [stack.parameter], self._model.get_parameter(stack.parameter).shape
-            )
+            shape = self._model.get_parameter(stack.parameter).shape
+            format, source, _ = self._plain([stack.parameter], shape)
             source = source.then(Transpose()) if stack.transposed and stack.columns else source
-        source = source.then(
-            Slice(start=stack.rows.start, step=stack.rows.step, axis=0 if stack.columns else 1)
-        )
+        rows = Slice(start=stack.rows.start, step=stack.rows.step, axis=0 if stack.columns else 1)
+        source = source.then(rows)
         return FoundWeight(format, source.then(Stack(rows=len(stack.rows))) if stack.columns else source)
 
     def _separate_experts(self, stack: ExpertStack, word: str) -> FoundWeight:
@@ -162,7 +172,7 @@ class WeightFinder:
         for format, source, column_places in members:
             if format != first.format or column_places is not None:
                 how = (
-                    "in act-order" if format == first.format else f"{format}, where others are {first.format}"
+                    f"{format}, where others are {first.format}" if format != first.format else "in act-order"
                 )
                 raise InfcError(
                     f"The expert {source.tensor.name} is {how}, which infc does not read. {QUANT_REMEDY}"
@@ -177,8 +187,7 @@ class WeightFinder:
             tensor = self._stored.get(name := f"{stack.parameter}_{suffix}")
             if not tensor or (tensor.dtype, tensor.shape) != ("U8", shape):
                 raise InfcError(
-                    f"The checkpoint should have the tensor {name}, of U8 {list(shape)}. Use the config.json that came "
-                    "with these weights."
+                    f"The checkpoint should have the tensor {name}, of U8 {list(shape)}. {_USE_OWN_CONFIG}."
                 )
             refs[suffix] = tensor_ref(tensor)
         encoding = Encoding(name="fp4", format="mxfp4", columns=columns, parts={"scales": refs["scales"]})
@@ -204,15 +213,7 @@ def _matrix_modules(model: Any) -> dict[str, MatrixModule]:
     return found
 
 
-class MissingTensor(InfcError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"The checkpoint lacks the tensor {name}.")
-        self.name = name
-
-
-def by_parameter_name(
-    stored: Mapping[str, StoredTensor], model: Any, is_multimodal: bool
-) -> dict[str, StoredTensor]:
+def _by_parameter_name(stored: Tensors, model: Any, is_multimodal: bool) -> dict[str, StoredTensor]:
     """Give tensors the model's names. Those in a file may be an older transformers', or lack the base's prefix."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     state, prefix = model.state_dict(), model.base_model_prefix
@@ -242,44 +243,13 @@ def by_parameter_name(
     return tensors
 
 
-def as_draft_head(stored: Mapping[str, StoredTensor], model_name: str) -> dict[str, StoredTensor]:
-    """A checkpoint's tensors, with those of its multi-token-prediction layer in the places of the model's own."""
-    stored = {name.replace("language_model.", "", 1): tensor for name, tensor in stored.items()}
-    if not any(name.startswith("mtp.fc.") for name in stored):
-        raise no_draft_head(model_name)
-    return {
-        re.sub(r"^mtp(?=\.(layers|norm)\.)", "model", name): tensor
-        for name, tensor in stored.items()
-        if not name.startswith(("model.layers.", "model.norm."))
-    }
-
-
-def find_tensor(
-    tensors: Mapping[str, StoredTensor], names: list[str], shape: tuple[int, ...]
-) -> StoredTensor:
-    """A parameter's tensor. A tied one has several names."""
-    for name in names:
-        if (tensor := tensors.get(name)) is None:
-            continue
-        if tensor.shape != shape:
-            raise InfcError(
-                f"The tensor {name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}. "
-                f"{_USE_OWN_CONFIG}."
-            )
-        if tensor.dtype not in FLOAT_FORMATS:
-            raise InfcError(
-                f"In {tensor.path}, {name} is {tensor.dtype} and has no scales that infc knows. {QUANT_REMEDY}"
-            )
-        return tensor
-    raise MissingTensor(names[0])
-
-
-def refuse_missing(missing: list[str], left: Mapping[str, StoredTensor], model: Any) -> NoReturn:
+def _refuse_missing(missing: list[str], left: Tensors, model: Any) -> NoReturn:
     """Explain missing tensors by those that are `left` unused. The files are whole, so the download is not at fault."""
     name, more = missing[0], f" and {len(missing) - 1} more" * (len(missing) > 1)
     lack = f"The checkpoint lacks the tensor {name}{more}, which config.json implies."
-    expected = set(map(_without_numbers, missing))
-    unknown = [each for each in _unexpected(left, model) if _without_numbers(each) not in expected]
+    without_numbers = partial(re.sub, r"\.\d+\.", "..")
+    expected = set(map(without_numbers, missing))
+    unknown = [each for each in _unexpected(left, model) if without_numbers(each) not in expected]
     if unknown := [each for each in unknown if not MULTIMODAL_MODULES.search(each)]:
         [closest] = difflib.get_close_matches(name, unknown[:2000], 1, 0)
         raise InfcError(
@@ -294,15 +264,11 @@ def refuse_missing(missing: list[str], left: Mapping[str, StoredTensor], model: 
     raise InfcError(f"{lack} Its files are whole, so they were saved without it. {_USE_OWN_CONFIG}.")
 
 
-def check_left_over(
-    left: Mapping[str, StoredTensor], model: Any, is_multimodal: bool, reader: CheckpointReader
-) -> None:
+def _check_left_over(left: Tensors, model: Any, is_multimodal: bool, reader: CheckpointReader) -> None:
     """Refuse tensors that the model has no place for. transformers drops them, and so changes the answers."""
     state, modules, outside = model.state_dict(), dict(model.named_modules(remove_duplicate=False)), []
     for name in sorted(left.keys() & state.keys()):
-        if not state[name].is_meta and not np.array_equal(
-            reader.array(tensor_ref(left[name])), state[name].numpy()
-        ):
+        if not state[name].is_meta and not np.array_equal(reader.fetch(left[name]), state[name].numpy()):
             raise InfcError(
                 f"The checkpoint's {left[name].name} differs from what the model's code computes, and infc reads only "
                 "floats from a checkpoint. Choose a family that docs/models.md lists."
@@ -312,39 +278,30 @@ def check_left_over(
         depth = 2 if is_multimodal and name.startswith(f"{model.base_model_prefix}.") else 1
         if ".".join(name.split(".")[:depth]) not in modules or MULTIMODAL_MODULES.search(name):
             outside.append(left[name].name)
-        elif not name.endswith(".bias") or reader.array(tensor_ref(left[name])).any():
+        elif not name.endswith(".bias") or reader.fetch(left[name]).any():
             raise InfcError(
                 f"The checkpoint has the tensor {left[name].name}, which the {model.config.model_type} model of "
                 f"config.json has no place for, so its answers would be wrong. {_USE_OWN_CONFIG}, or remove the "
                 "tensor if it is not meant to be used."
             )
     if outside and not is_multimodal:
-        logging.getLogger("infc").warning(
+        warn(
             "The checkpoint has tensors outside its language model, such as %s. They are not used.",
             outside[0],
         )
 
 
 def _unexpected(names: Iterable[str], model: Any) -> list[str]:
-    known: Collection[str] = {*model.state_dict(), *dict(model.named_buffers(remove_duplicate=False))}
+    known = {*model.state_dict(), *dict(model.named_buffers(remove_duplicate=False))}
     ignored = [*_WITHOUT_EFFECT, *(model._keys_to_ignore_on_load_unexpected or ())]
     # Some checkpoints store their draft heads as further layers.
     layers = getattr(model.config, "num_hidden_layers", 0)
-    ignored += [rf"\.layers\.{layers + each}\." for each in range(_draft_layers(model.config))]
+    counts = (getattr(model.config, name, 0) for name in _DRAFT_LAYER_COUNTS)
+    drafts = min(64, max((count for count in counts if isinstance(count, int)), default=0))
+    ignored += [rf"\.layers\.{layers + each}\." for each in range(drafts)]
     pattern = re.compile("|".join(f"(?:{each})" for each in ignored))
     return sorted(
         name
         for name in names
         if name not in known and name.rpartition(".")[2] not in ACTIVATION_SCALES and not pattern.search(name)
     )
-
-
-def _draft_layers(config: Any) -> int:
-    counts = (
-        getattr(config, name, 0) for name in ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
-    )
-    return min(64, max((count for count in counts if isinstance(count, int)), default=0))
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"\.\d+\.", "..", name)

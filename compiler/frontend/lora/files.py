@@ -1,6 +1,5 @@
 """Finds, checks and hashes the adapters of `--lora`, with no heavy import."""
 
-import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -8,7 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint
+from infc.compiler.frontend.config_files import TEMPLATE_FILES
+from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, warn
 from infc.compiler.frontend.lora.config import ADAPTER_CONFIG, MERGE, AdapterConfig, read_adapter_config
 from infc.errors import InfcError
 from infc.files.records import FileDigest
@@ -22,12 +22,7 @@ Lora = Mapping[str, str | os.PathLike[str]] | Sequence[str]
 """Paths by name, or a list of "NAME=PATH"."""
 
 _WEIGHTS, _PICKLED = "adapter_model.safetensors", "adapter_model.bin"
-_PROMPT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "chat_template.j*",
-    "additional_chat_templates/*.jinja",
-)
+_PROMPT_FILES = "tokenizer.json", "tokenizer_config.json", *TEMPLATE_FILES
 _NAME = re.compile(r"\w[\w.:/-]{0,127}", re.ASCII)
 _NO_PICKLE = (
     "infc does not open pickled weights, since they can run code. Load the adapter with PEFT, and save it again "
@@ -45,18 +40,29 @@ _AGAIN = "Save or download the adapter again."
 
 
 @dataclass(frozen=True)
+class LoraPair:
+    """The update of one module. A is [rank, inputs] and B is [outputs, rank]. An embedding's inputs are the tokens."""
+
+    module: str
+    is_lookup: bool
+    a: StoredTensor
+    b: StoredTensor
+    scaling: float
+
+
+@dataclass(frozen=True)
 class LoraAdapter:
     name: str
+    label: str
+    """For messages."""
     config: AdapterConfig
-    tensors: "AdapterTensors"
+    pairs: tuple[LoraPair, ...]
+    copies: Mapping[str, StoredTensor]
+    """Whole tensors, by the base's names. PEFT saves an embedding or a head beside its adapter."""
     folder: Path
     """It may hold the tokenizer and the chat template that the adapter was trained with."""
     files: tuple[FileDigest, ...]
     """The hashes of its files, which with its name are its part of the build's key."""
-
-    @property
-    def label(self) -> str:
-        return _label(self.name)
 
 
 def named_paths(lora: Lora | None) -> dict[str, str]:
@@ -85,11 +91,8 @@ def named_paths(lora: Lora | None) -> dict[str, str]:
 def refuse_unused_adapter(model: str, checkpoint: Checkpoint, adapters: Sequence[LoraAdapter]) -> None:
     """Make the user say if an adapter beside a model applies. transformers uses it, but it may be merged already."""
     beside = checkpoint.small_files.get(ADAPTER_CONFIG)
-    if (
-        beside
-        and not checkpoint.frontend.adapter_refusal
-        and not any(beside in each.files for each in adapters)
-    ):
+    is_used = any(beside in each.files for each in adapters)
+    if beside and not is_used and not checkpoint.frontend.adapter_refusal:
         hub = parse_hub_name(model)
         alone = f"{hub}:{Path(hub.folder, 'config.json')}" if hub else Path(model, "config.json")
         raise InfcError(
@@ -99,42 +102,36 @@ def refuse_unused_adapter(model: str, checkpoint: Checkpoint, adapters: Sequence
 
 
 def open_adapter(name: str, given: str, base: Checkpoint, store: BuildCache) -> LoraAdapter:
-    label = _label(name)
+    label = f"The adapter {name}"
     if base.frontend.adapter_refusal:
         raise InfcError(base.frontend.adapter_refusal)
     if name == base.name:
         raise InfcError(f"{label} has the model's own name, so no request could tell them apart. Rename it.")
+
+    def read(folder: ModelFolder, file: str) -> LoraAdapter:
+        if not folder.has(ADAPTER_CONFIG):
+            inner = [folder.inner(each.partition("/")[0]) for each in folder.glob(f"*/{ADAPTER_CONFIG}")]
+            fix = f"Did you mean {inner[-1]}?" if inner else "Give the folder that PEFT or Unsloth saved."
+            raise InfcError(f"{folder} has no {ADAPTER_CONFIG}, which holds an adapter's scaling. {fix}")
+        config = read_adapter_config(folder.fetch(ADAPTER_CONFIG), label)
+        if not folder.has(file):
+            if folder.has(_PICKLED):
+                raise InfcError(f"{folder} has only {_PICKLED}. {_NO_PICKLE}")
+            raise InfcError(f"{folder} has no {file}. Give the path of the adapter's safetensors file.")
+        stored = read_header(folder.fetch(file), "Download or copy the adapter again.")
+        pairs, copies = _sort_tensors(stored, config, label)
+        paths = map(folder.fetch, (ADAPTER_CONFIG, file, *folder.glob(*_PROMPT_FILES)))
+        return LoraAdapter(name, label, config, pairs, copies, folder.path, tuple(map(store.describe, paths)))
+
     if hub := parse_hub_name(given):
         weights = hub.file if hub.file.endswith(".safetensors") else _WEIGHTS
-        adapter = open_snapshot(hub, lambda root: _open(name, root.inner(hub.folder), weights, store))
+        adapter = open_snapshot(hub, lambda root: read(root.inner(hub.folder), weights))
     else:
-        adapter = _open(name, *_locate(given), store)
+        adapter = read(*_locate(given))
     trained_on = adapter.config.original_base
     if _normalized(trained_on.rpartition("/")[2].removeprefix("Meta-")) not in _normalized(base.name):
-        logging.getLogger("infc").warning(
-            f"{label} was trained on {trained_on}. Its answers are right only if {base.name} is that model."
-        )
+        warn(f"{label} was trained on {trained_on}. Its answers are right only if {base.name} is that model.")
     return adapter
-
-
-def _open(name: str, folder: ModelFolder, weights: str, store: BuildCache) -> LoraAdapter:
-    if not folder.has(ADAPTER_CONFIG):
-        inner = [folder.inner(file.partition("/")[0]) for file in folder.glob(f"*/{ADAPTER_CONFIG}")]
-        fix = f"Did you mean {inner[-1]}?" if inner else "Give the folder that PEFT or Unsloth saved."
-        raise InfcError(f"{folder} has no {ADAPTER_CONFIG}, which holds an adapter's scaling. {fix}")
-    config = read_adapter_config(folder.fetch(ADAPTER_CONFIG), _label(name))
-    if not folder.has(weights):
-        if folder.has(_PICKLED):
-            raise InfcError(f"{folder} has only {_PICKLED}. {_NO_PICKLE}")
-        raise InfcError(f"{folder} has no {weights}. Give the path of the adapter's safetensors file.")
-    stored = read_header(folder.fetch(weights), "Download or copy the adapter again.")
-    tensors = sort_tensors(stored, config, _label(name))
-    paths = map(folder.fetch, (ADAPTER_CONFIG, weights, *folder.glob(*_PROMPT_FILES)))
-    return LoraAdapter(name, config, tensors, folder.path, tuple(map(store.describe, paths)))
-
-
-def _label(name: str) -> str:
-    return f"The adapter {name}"
 
 
 def _normalized(name: str) -> str:
@@ -155,25 +152,10 @@ def _locate(given: str) -> tuple[ModelFolder, str]:
     return ModelFolder(path), weights
 
 
-@dataclass(frozen=True)
-class LoraPair:
-    """The update of one module. A is [rank, inputs] and B is [outputs, rank]. An embedding's inputs are the tokens."""
-
-    module: str
-    is_lookup: bool
-    a: StoredTensor
-    b: StoredTensor
-    scaling: float
-
-
-@dataclass(frozen=True)
-class AdapterTensors:
-    pairs: tuple[LoraPair, ...]
-    copies: Mapping[str, StoredTensor]
-    """Whole tensors, by the base's names. PEFT saves an embedding or a head beside its adapter."""
-
-
-def sort_tensors(tensors: Mapping[str, StoredTensor], config: AdapterConfig, label: str) -> AdapterTensors:
+def _sort_tensors(
+    tensors: Mapping[str, StoredTensor], config: AdapterConfig, label: str
+) -> tuple[tuple[LoraPair, ...], dict[str, StoredTensor]]:
+    """Sort tensors into pairs and whole copies, and refuse those that are no part of a low-rank update."""
     factors: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
     copies, ignored = {}, []
     for key, tensor in tensors.items():
@@ -196,11 +178,11 @@ def sort_tensors(tensors: Mapping[str, StoredTensor], config: AdapterConfig, lab
         )
     pairs = tuple(_pair(*place, sides, config, label) for place, sides in sorted(factors.items()))
     if ignored:
-        logging.getLogger("infc").warning(
+        warn(
             f"{label} has {len(ignored)} tensors for images or sound, such as {ignored[0]}. Only the text model is "
             "compiled, so they are not used."
         )
-    return AdapterTensors(pairs, copies)
+    return pairs, copies
 
 
 def _copied(name: str, config: AdapterConfig, label: str) -> str:

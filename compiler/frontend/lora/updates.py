@@ -1,6 +1,5 @@
 """Fits an adapter to a traced base: matches its matrices, rounds them to f16, and checks that its prompts agree."""
 
-import logging
 import re
 from collections.abc import Mapping
 
@@ -8,7 +7,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from infc.compiler.frontend.chat_templates import PROBE_TOOLS, PROBE_TURNS, stored_templates, template_file_in
-from infc.compiler.frontend.interface import Checkpoint, ImportedModel, TextFiles
+from infc.compiler.frontend.interface import Checkpoint, ImportedModel, TextFiles, warn
 from infc.compiler.frontend.lora.config import MERGE
 from infc.compiler.frontend.lora.files import LoraAdapter, LoraPair
 from infc.errors import InfcError, RequestError
@@ -19,7 +18,6 @@ from infc.passes.options import AdapterTarget, LowRankUpdate
 from infc.tokenizer.chat_template import ChatTemplate
 
 _ROWS_AT_ONCE = 4096
-_log = logging.getLogger("infc")
 _CHATS = PROBE_TURNS[:1], ({"role": "system", "content": "Be brief."}, *PROBE_TURNS, PROBE_TURNS[0])
 _WITHOUT_EFFECT = re.compile(
     r"[ \u2581]*|[\W_]*(?:(?:finetune_right_|image_|video_|vision_|fim_)?pad(?:ding|_token|_id)?|\w+_soft_token"
@@ -33,10 +31,10 @@ def updates_for(
     adapter: LoraAdapter, checkpoint: Checkpoint, model: ImportedModel
 ) -> dict[AdapterTarget, LowRankUpdate]:
     base = _AdaptedModel(adapter, checkpoint, model)
-    for name, copy in adapter.tensors.copies.items():
+    for name, copy in adapter.copies.items():
         base.check_unchanged(name, copy)
     updates, unused = {}, []
-    for pair in adapter.tensors.pairs:
+    for pair in adapter.pairs:
         target, update = base.target(pair), _update(pair, adapter.label)
         if target is None and not update.gains.any():
             # Older releases of some models have projections that nothing reads, so training leaves them at zero.
@@ -48,11 +46,9 @@ def updates_for(
         else:
             updates[target] = update
     if unused:
-        _log.warning(
-            f"{adapter.label} has untrained matrices that the model has no place for, such as {unused[0]}."
-        )
+        warn(f"{adapter.label} has untrained matrices that the model has no place for, such as {unused[0]}.")
     if not any(update.gains.any() for update in updates.values()):
-        _log.warning(f"{adapter.label} is all zeros, as before training, so it answers as the base does.")
+        warn(f"{adapter.label} is all zeros, as before training, so it answers as the base does.")
     return updates
 
 
@@ -121,11 +117,8 @@ class _AdaptedModel:
         for each in name, f"model.{name}", f"transformer.{name}":
             if each in self._weights:
                 return each
-        tied = (
-            each.tensor
-            for each in self._matrices
-            if AdapterTarget(each.tensor, not each.is_lookup) in self._matrices
-        )
+        tables = {each.tensor for each in self._matrices if each.is_lookup}
+        tied = (each.tensor for each in self._matrices if not each.is_lookup and each.tensor in tables)
         return next(tied, None) if name == "lm_head.weight" else None
 
 
@@ -166,7 +159,7 @@ def check_prompts(adapter: LoraAdapter, text: TextFiles, is_chosen: bool) -> Non
         return
     problem = f"{adapter.label} was saved with a chat template that writes other prompts than the artifact's."
     if is_chosen:
-        logging.getLogger("infc").warning("%s It gets those of --chat-template.", problem)
+        warn("%s It gets those of --chat-template.", problem)
         return
     model_file = text.folder and template_file_in(text.folder)
     raise InfcError(

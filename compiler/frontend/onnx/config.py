@@ -87,9 +87,8 @@ class OnnxConfig(BaseModel):
             return stored, file
         # genai samples only if it is told to. Otherwise its files hold fillers, such as a top_k of 1.
         unused = () if self.search.get("do_sample") else ("top_k", "top_p")
-        search = {
-            name: value for name, value in self.search.items() if name not in unused and value is not None
-        }
+        given = {name: value for name, value in self.search.items() if value is not None}
+        search = {name: value for name, value in given.items() if name not in unused}
         if search.get("top_p") == 0:
             search["top_p"] = 1
         return stored | {"do_sample": False} | search, folder / CONFIGS[1]
@@ -110,9 +109,8 @@ class OnnxConfig(BaseModel):
         if not isinstance(size, int) or size <= 0 or keys.get("use_sliding_window") is False:
             return None
         if not isinstance(kinds, list):
-            return SlidingWindow(
-                size, () if keys.keys() & {"max_window_layers", "sliding_window_pattern"} else None
-            )
+            is_unclear = "max_window_layers" in keys or "sliding_window_pattern" in keys
+            return SlidingWindow(size, () if is_unclear else None)
         layers = tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
         return SlidingWindow(size, layers) if layers else None
 

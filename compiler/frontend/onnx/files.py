@@ -83,15 +83,11 @@ def data_file(model: Path, location: str) -> Path:
         raise InfcError(
             f"{model} keeps weights in {path.name}, which is not beside it. Download or copy it too."
         )
-    caches = [
-        folder.parent.parent
-        for folder in model.parents
-        if folder.name == "snapshots" and folder.parent.name.startswith("models--")
-    ]
+    repositories = (folder.parent for folder in model.parents if folder.name == "snapshots")
+    caches = [folder.parent for folder in repositories if folder.name.startswith("models--")]
     target = path.resolve()
-    if target.parent != model.resolve().parent and not any(
-        target.is_relative_to(folder.resolve()) for folder in (model.parent, *caches)
-    ):
+    is_inside = any(target.is_relative_to(folder.resolve()) for folder in (model.parent, *caches))
+    if not is_inside and target.parent != model.resolve().parent:
         raise InfcError(
             f"The external data {path} is a link to {target}, which is outside the model's folder. Put the file "
             "itself there."
@@ -139,17 +135,15 @@ class StrippedModel:
         [(content, last)], replaced = flat, (*_FLAT_DATA, _EXTERNAL_DATA, _DATA_LOCATION)
         parts = [data[first:stop] for number, first, _, stop in fields if number not in replaced]
         entries = {b"location": self._file, b"offset": b"%d" % content, b"length": b"%d" % (last - content)}
-        parts += [
-            _delimited(_EXTERNAL_DATA, _delimited(1, key) + _delimited(2, entries[key])) for key in entries
-        ]
+        for key, value in entries.items():
+            parts.append(_delimited(_EXTERNAL_DATA, _delimited(1, key) + _delimited(2, value)))
         return b"".join(parts) + bytes([_DATA_LOCATION << 3, 1])
 
     def _note_external(self, spans: list[tuple[int, int]]) -> None:
-        data = self._data
-        pairs = [
-            {number: data[at:last] for number, _, at, last in _fields(data, *span) if at} for span in spans
-        ]
-        entries = {pair.get(1): pair.get(2, b"") for pair in pairs}
+        entries = {}
+        for span in spans:
+            pair = {number: self._data[at:last] for number, _, at, last in _fields(self._data, *span) if at}
+            entries[pair.get(1)] = pair.get(2, b"")
         if b"location" in entries:
             try:
                 location = entries[b"location"].decode()

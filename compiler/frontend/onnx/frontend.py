@@ -83,9 +83,9 @@ class OnnxFrontend(Frontend):
         return import_onnx(checkpoint, options)
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
-        from infc.compiler.frontend.text_files import backend_tokenizer
+        from infc.compiler.frontend.text_files import load_tokenizer
 
-        return backend_tokenizer(tokenizer_folder(at.folder.path))
+        return load_tokenizer(tokenizer_folder(at.folder.path))[1]
 
 
 def _name(path: Path) -> str:
@@ -97,8 +97,7 @@ def _name(path: Path) -> str:
 
 def _graphs_in(folder: Path) -> list[Path]:
     """A folder's graphs. genai's repositories have an export for each kind of device, some folders down."""
-    patterns = ["*.onnx", "onnx/*.onnx"]
-    graphs = next(filter(None, (_visible(folder, pattern) for pattern in patterns)), [])
+    graphs = _visible(folder, "*.onnx") or _visible(folder, "onnx/*.onnx")
     if graphs or any(_visible(folder, pattern) for pattern in ("*.safetensors", "*.gguf", "*/*.gguf")):
         return graphs
     configs = (path for depth in (1, 2, 3) for path in _visible(folder, "*/" * depth + CONFIGS[1]))

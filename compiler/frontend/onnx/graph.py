@@ -16,6 +16,7 @@ from infc.errors import InfcError
 from infc.files.safetensors import StoredTensor
 
 _MIN_OPSET = 13
+_STANDARD = "", "ai.onnx"
 _TYPES = {"DOUBLE": "F64", "FLOAT": "F32", "FLOAT16": "F16", "BFLOAT16": "BF16"} | {
     f"{kind}{bits}": f"{kind[0]}{bits}" for kind in ("INT", "UINT") for bits in (2, 4, 8, 16, 32, 64)
 }
@@ -60,9 +61,7 @@ def type_name(code: int) -> str:
 def load_graph(path: Path) -> OnnxGraph:
     try:
         model = onnx.ModelProto.FromString(read_stripped(path).model)
-        opset = max(
-            (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0
-        )
+        opset = max((entry.version for entry in model.opset_import if entry.domain in _STANDARD), default=0)
         if opset < _MIN_OPSET:
             raise InfcError(f"{path} has opset {opset}. Export it with opset {_MIN_OPSET} or later.")
         if opset > (newest := onnx.defs.onnx_opset_version()):
@@ -109,7 +108,7 @@ class _GraphLoader:
             attributes[attribute.name] = tuple(value) if isinstance(value, list) else value
         if node.op_type == "Split":
             attributes["num_outputs"] = len(node.output)
-        op = node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+        op = node.op_type if node.domain in _STANDARD else f"{node.domain}.{node.op_type}"
         return OnnxNode(op, node.name, tuple(node.input), tuple(node.output), attributes)
 
     def tensor(self, tensor: onnx.TensorProto, name: str) -> Tensor:

@@ -4,15 +4,14 @@ The graph is traced twice: at the start of a sequence, and at the end of its con
 windows. That the two agree shows that nothing else depends on the lengths.
 """
 
-import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.builder import TokenIds, UnsupportedOp, UntracedValue
-from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions
+from infc.compiler.frontend.builder import TokenIds, UnsupportedOp, UntracedValue, model_ops, with_attributes
+from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions, warn
 from infc.compiler.frontend.onnx.config import OnnxConfig, SlidingWindow, read_onnx_config
 from infc.compiler.frontend.onnx.files import tokenizer_folder
 from infc.compiler.frontend.onnx.graph import OnnxGraph, OnnxInput, OnnxNode, load_graph
@@ -44,7 +43,7 @@ def import_onnx(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
     config, graph, weights = read_onnx_config(checkpoint.folder.path), load_graph(path), Initializers()
     _check_shared_tensors(path, graph, config)
     try:
-        module, context = trace_graph(graph, weights, config, options)
+        module, context = _trace_graph(graph, weights, config, options)
     except UnsupportedOp as problem:
         raise InfcError(
             f"Unsupported op in {path}: {problem}. Export a dense causal decoder with dynamic lengths, or "
@@ -77,19 +76,18 @@ def _check_shared_tensors(path: Path, graph: OnnxGraph, config: OnnxConfig) -> N
 
 def _check_vocabulary(path: Path, module: Module, config: OnnxConfig) -> None:
     """Refuse another model's config, which a graph that lies alone may get from the folder above it."""
-    [function] = module.functions
-    tables = (op.operands[0].type.shape[0] for op in function.ops if op.attributes.get("by") == "tokens")
-    if config.vocabulary not in (None, logits := function.results[0].type.size, *tables):
+    tables = (op.operands[0].type.shape[0] for op in model_ops(module, "gather") if op["by"] == "tokens")
+    if config.vocabulary not in (None, logits := module.functions[0].results[0].type.size, *tables):
         raise InfcError(
             f"{path} has {logits:,} tokens, and the config in or above its folder has a vocab_size of "
             f"{config.vocabulary:,}. Put the model's own config and tokenizer beside it."
         )
 
 
-def trace_graph(
+def _trace_graph(
     graph: OnnxGraph, weights: Initializers, config: OnnxConfig, options: ReadOptions
 ) -> tuple[Module, int]:
-    """Returns the IR and its context."""
+    """Trace the graph twice, and return the IR and its context."""
     graph, fed = _with_roles(graph, config)
 
     def walk(tokens: int, past: int, tables: dict[OnnxNode, bool]) -> tuple[Module, GraphInterpreter]:
@@ -103,9 +101,8 @@ def trace_graph(
     start, early = walk(first, 0, {})
     context = _choose_context(config, start, options)
     has_cache = any(map(_is_cache, graph.inputs))
-    tokens = _prime_up_to(
-        _AT_END if has_cache else max(_AT_END, min(context, _WITHOUT_CACHE)), {*widths, first}
-    )
+    wanted = _AT_END if has_cache else max(_AT_END, min(context, _WITHOUT_CACHE))
+    tokens = _prime_up_to(wanted, {*widths, first})
     past = max(1, context - tokens) if has_cache else 0
     end, late = walk(tokens, past, {})
     if late.tables != early.tables:
@@ -118,7 +115,11 @@ def trace_graph(
         raise UnsupportedOp("its arithmetic depends on how many tokens there are")
     window = config.window()
     module = start if tokens + past < first else end
-    if late.build.trims_cache and not window and not any(window_sizes(module)):
+    if (
+        late.build.trims_cache
+        and not window
+        and not any(op["window"] for op in model_ops(module, "attention"))
+    ):
         raise UnsupportedOp(
             "a Slice drops old keys from the cache, but neither the mask nor a config has a window"
         )
@@ -127,15 +128,14 @@ def trace_graph(
             "The graph has no cache and no config, so its mask cannot be checked for a sliding window beyond "
             f"{_WITHOUT_CACHE} tokens"
         )
-        context = cut_context(problem, "put its config.json beside it", _WITHOUT_CACHE, options)
-    return with_window(module, window, config.layers, context, options)
+        context = _cut_context(problem, "put its config.json beside it", _WITHOUT_CACHE, options)
+    return _with_window(module, window, config.layers, context, options)
 
 
 def _with_roles(graph: OnnxGraph, config: OnnxConfig) -> tuple[OnnxGraph, dict[str, OnnxInput]]:
     """Give the inputs their usual names, and list them by their own too. A fed input overrides a default."""
-    roles = {name: name for name in _FED} | {
-        config.inputs[role]: role for role in _FED if role in config.inputs
-    }
+    roles = {name: name for name in _FED}
+    roles |= {config.inputs[role]: role for role in _FED if role in config.inputs}
     fed = {
         each.name: replace(each, name=roles.get(each.name, each.name))
         for each in graph.inputs
@@ -156,9 +156,8 @@ def _prime_up_to(limit: int, widths: set[int]) -> int:
 
 def _token_ids(graph: OnnxGraph) -> OnnxInput:
     integers = [each for each in graph.inputs if each.dtype in ("I64", "I32") and len(each.shape) == 2]
-    found = [each for each in integers if each.name == "input_ids"] or [
-        each for each in integers if each.name not in ("attention_mask", "position_ids")
-    ]
+    others = [each for each in integers if each.name not in ("attention_mask", "position_ids")]
+    found = [each for each in integers if each.name == "input_ids"] or others
     if len(found) != 1:
         names = ", ".join(each.name for each in graph.inputs[:4])
         raise UnsupportedOp(f"it has no input_ids of [batch, tokens] among its inputs ({names})")
@@ -191,51 +190,38 @@ def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, confi
 
 def _choose_context(config: OnnxConfig, module: Module, options: ReadOptions) -> int:
     """Choose the context. One that the user asks for is checked against the graph's tables later."""
-    tables = (op.operands[0] for op in module.functions[0].ops if op.attributes.get("by") == "positions")
+    tables = (op.operands[0] for op in model_ops(module, "gather") if op["by"] == "positions")
     limits = config.context, config.usual_context, *(table.type.shape[0] for table in tables)
     return options.choose_context(min(filter(None, limits), default=None), config.context)
 
 
 def _text(module: Module, length: int) -> str:
     """A module's text, without the windows that are too long to show in so many tokens."""
-    [function] = module.functions
-    ops = [
-        op.with_attributes(window=0) if op.attributes.get("window", 0) >= length else op
-        for op in function.ops
-    ]
-    return print_module(Module((replace(function, ops=tuple(ops)),)))
+    too_long = [op for op in model_ops(module, "attention") if op["window"] >= length]
+    return print_module(Module(with_attributes(module, too_long, window=0).functions))
 
 
-def window_sizes(module: Module) -> list[int]:
-    """The window of each layer, or 0 if it has none."""
-    return [op["window"] for op in module.functions[0].ops if op.kind == "attention"]
-
-
-def with_window(
+def _with_window(
     module: Module, window: SlidingWindow | None, layers: int | None, context: int, options: ReadOptions
 ) -> tuple[Module, int]:
     """Give attention the stated window, or else cut the context to it. `layers` is the stated count."""
-    sizes = window_sizes(module)
+    attention = model_ops(module, "attention")
+    sizes = [op["window"] for op in attention]
     if not window or window.size >= context or not sizes or (any(sizes) and not window.layers):
         return module, context
     marked = range(len(sizes)) if window.layers is None else window.layers
     problem = f"The model's files state a sliding window of {window.size} tokens that its graph lacks"
     if not marked or max(marked) >= len(sizes) or (window.layers and layers not in (None, len(sizes))):
         unclear = f"{problem}, and do not say which of the graph's {len(sizes)} layers have it"
-        return module, cut_context(unclear, "export it again with its window", window.size, options)
-    [function] = module.functions
-    attention = [op for op in function.ops if op.kind == "attention"]
+        return module, _cut_context(unclear, "export it again with its window", window.size, options)
     if not (lacking := {attention[layer] for layer in marked if not sizes[layer]}):
         return module, context
-    logging.getLogger("infc").warning(
-        "%s. infc applies it in %d of %d layers.", problem, len(lacking), len(sizes)
-    )
-    ops = tuple(op.with_attributes(window=window.size) if op in lacking else op for op in function.ops)
-    return replace(module, functions=(replace(function, ops=ops),)), context
+    warn("%s. infc applies it in %d of %d layers.", problem, len(lacking), len(sizes))
+    return with_attributes(module, lacking, window=window.size), context
 
 
-def cut_context(problem: str, remedy: str, tokens: int, options: ReadOptions) -> int:
+def _cut_context(problem: str, remedy: str, tokens: int, options: ReadOptions) -> int:
     if options.max_context:
         raise InfcError(f"{problem}. Use --max-context {tokens} or less, or {remedy}.")
-    logging.getLogger("infc").warning("%s. The context is cut to %d.", problem, tokens)
+    warn("%s. The context is cut to %d.", problem, tokens)
     return tokens

@@ -41,13 +41,7 @@ _ANYWHERE = {"Identity", "Cast"}
 _OPS_OF = {
     PastCache: {*_ANYWHERE, *fused.ATTENTION, "Concat"},
     KVOperand: {*_ANYWHERE, *fused.ATTENTION, *VIEWS, "Transpose", "Slice", "Mul", "Div", "MatMul"},
-    MergedHeads: {
-        *_ANYWHERE,
-        "Reshape",
-        "LayerNormalization",
-        "RMSNormalization",
-        "SimplifiedLayerNormalization",
-    },
+    MergedHeads: {*_ANYWHERE, "Reshape", "LayerNormalization", *rules.RMS_NORMS},
 }
 """The ops that can take each of these."""
 _EXACT_IN_FLOATS = {*_ANYWHERE, *VIEWS, "Transpose", "Add", "Sub", "Mul", "Neg", "Max", "Min"}
@@ -77,10 +71,8 @@ class GraphInterpreter:
         ops = backward_slice(self.build.ops, [result])
         last = forward_slice(ops, self.build.last_rows)
         for op in ops:
-            mixed = (
-                any(value.type.axis and value not in last for value in op.operands) or op.kind == "attention"
-            )
-            if mixed and last.intersection(op.operands):
+            has_all_tokens = any(value.type.axis and value not in last for value in op.operands)
+            if (has_all_tokens or op.kind == "attention") and last.intersection(op.operands):
                 raise UnsupportedOp(f"a slice of the last token {MIXES_TOKENS}")
         rows, width = (self.build.embedding.shape if self.build.embedding else (0, 0))[:2]
         if result.type.size != rows and (result.type.size == width or result.type.size > rows):
@@ -110,9 +102,8 @@ class GraphInterpreter:
             results = UntracedValue(f"{label} {problem}")
         except Exception as error:
             # A graph is outside input, and can give any op operands and attributes of any kind.
-            results = UntracedValue(
-                f"{label} has operands or attributes that no kernel takes ({str(error)[:120]})"
-            )
+            cause = str(error)[:120]
+            results = UntracedValue(f"{label} has operands or attributes that no kernel takes ({cause})")
         if not isinstance(results, list):
             results = [results] * (len(node.outputs) if isinstance(results, UntracedValue) else 1)
         return {
@@ -154,14 +145,10 @@ class GraphInterpreter:
     def _branch(self, node: OnnxNode, condition: Any) -> list[Any]:
         if not isinstance(condition, np.ndarray):
             raise UnsupportedOp("chooses a branch by the text")
-        branches, taken = (
-            (node.attributes["else_branch"], node.attributes["then_branch"]),
-            bool(condition.item()),
-        )
-        if all(
-            not branch.nodes and all(len(each.shape) == 2 for each in branch.tensors.values())
-            for branch in branches
-        ):
+        branches = node.attributes["else_branch"], node.attributes["then_branch"]
+        taken = bool(condition.item())
+        tensors = (tensor for branch in branches for tensor in branch.tensors.values())
+        if not any(branch.nodes for branch in branches) and all(len(each.shape) == 2 for each in tensors):
             taken = self.tables.setdefault(node, taken)
         return self._walk(branches[taken])
 
@@ -172,9 +159,7 @@ class GraphInterpreter:
             if node.op not in _OPS_OF.get(type(operand), _RULES):
                 raise UnsupportedOp(MIXES_TOKENS)
         if node.op not in fused.ATTENTION:
-            operands = [
-                self._lift(name, operand) for name, operand in zip(node.inputs, operands, strict=False)
-            ]
+            operands = list(map(self._lift, node.inputs, operands))
         return first_untraced(operands) or _RULES[node.op](self.build, *operands, **node.attributes)
 
     def _lift(self, name: str, data: Any) -> Any:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -109,9 +110,8 @@ def slice_(
         return np.empty(shape)
     whole = build.reshape(traced, build.row_shape(traced.shape))
     inner_axis = len(build.row_shape(traced.shape[:axis]))
-    return TracedTensor(
-        build.emit("slice", whole, axis=inner_axis, start=taken.start, stop=taken.stop), shape
-    )
+    part = build.emit("slice", whole, axis=inner_axis, start=taken.start, stop=taken.stop)
+    return TracedTensor(part, shape)
 
 
 @rule("select")
@@ -134,11 +134,8 @@ def repeat_interleave(
 def split(
     build: IRBuilder, shapes: list[Shape], operand: Operand, sizes: object, dim: int = 0
 ) -> list[Operand]:
-    ends = np.cumsum([shape[dim] for shape in shapes]).tolist()
-    return [
-        slice_(build, shape, operand, dim, end - shape[dim], end)
-        for shape, end in zip(shapes, ends, strict=True)
-    ]
+    bounds = pairwise(accumulate((shape[dim] for shape in shapes), initial=0))
+    return [slice_(build, shape, operand, dim, *each) for shape, each in zip(shapes, bounds, strict=True)]
 
 
 @rule("cat")
@@ -304,12 +301,7 @@ def gelu(build: IRBuilder, shape: Shape, x: Operand, approximate: str = "none") 
 
 @rule("sum")
 def sum_(
-    build: IRBuilder,
-    shape: Shape,
-    x: Operand,
-    dim: Sequence[int] = (),
-    keepdim: bool = False,
-    dtype: object = None,
+    build: IRBuilder, shape: Shape, x: Any, dim: Sequence[int] = (), *unused: object, dtype: object = None
 ) -> Operand:
     if len(dim) != 1:
         raise UnsupportedOp("reduces over several dimensions")
@@ -318,12 +310,7 @@ def sum_(
 
 @rule("mean")
 def mean(
-    build: IRBuilder,
-    shape: Shape,
-    x: Any,
-    dim: Sequence[int] = (),
-    keepdim: bool = False,
-    dtype: object = None,
+    build: IRBuilder, shape: Shape, x: Any, dim: Sequence[int] = (), *unused: object, dtype: object = None
 ) -> Operand:
     return build.mul(sum_(build, shape, x, dim), 1 / x.shape[dim[0]])
 

@@ -33,7 +33,7 @@ from infc.ir.graph import Value
 
 IMPLEMENTATION = "infc"
 _MAX_STATE_WIDTH = 256
-MAX_EXPERTS, MAX_TOP_K = 1024, 16
+_MAX_EXPERTS, _MAX_TOP_K = 1024, 16
 
 
 @contextmanager
@@ -41,14 +41,13 @@ def custom_ops(model: Any) -> Iterator[None]:
     """Put this file's functions in the place of the model's own while it is traced."""
     transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
     transformers.AttentionMaskInterface.register(IMPLEMENTATION, _mask)
-    ExpertsInterface.register(IMPLEMENTATION, record_experts)
+    ExpertsInterface.register(IMPLEMENTATION, _experts)
     with ExitStack() as undo:
         # The search for packed sequences reads data, and the attention op does that job anyway.
         undo.enter_context(patch.object(masking_utils, "find_packed_sequence_indices", return_value=None))
         # Its advice to install faster kernels is not for infc's users.
-        undo.enter_context(
-            patch.object(logging.getLogger("transformers.integrations.hub_kernels"), "disabled", True)
-        )
+        logger = logging.getLogger("transformers.integrations.hub_kernels")
+        undo.enter_context(patch.object(logger, "disabled", True))
         modules = list(model.modules())
         # The delta rule has no interface. It is a function of the model's file, which older layers keep a copy of.
         files = {sys.modules[type(module).__module__] for module in modules}
@@ -57,10 +56,8 @@ def custom_ops(model: Any) -> Iterator[None]:
                 if name in vars(owner):
                     undo.enter_context(patch.object(owner, name, _delta_rule))
         for module in modules:
-            if (
-                not list(module.parameters())
-                and "position_ids" in inspect.signature(module.forward).parameters
-            ):
+            has_weights = bool(list(module.parameters()))
+            if not has_weights and "position_ids" in inspect.signature(module.forward).parameters:
                 undo.enter_context(module.register_forward_hook(_tabulate, with_kwargs=True))
         yield
 
@@ -97,11 +94,8 @@ def _attention(
     build, (_, heads, tokens, width) = recorder.build, query.shape
     shape, sinks = (1, tokens, heads, value.shape[-1]), options.pop("s_aux", None)
     operands = [recorder.symbolic(tensor) for tensor in (query, key, value, sinks) if tensor is not None]
-    extras = [
-        name
-        for name, option in options.items()
-        if name not in ("position_ids", "cache_position") and isinstance(option, torch.Tensor)
-    ]
+    tensors = [name for name, option in options.items() if isinstance(option, torch.Tensor)]
+    extras = [name for name in tensors if name not in ("position_ids", "cache_position")]
     if failure := first_untraced([*operands, attention_mask]):
         result: TracedTensor | UntracedValue = failure
     elif extras:
@@ -174,14 +168,13 @@ def _tabulate(module: Any, args: tuple, kwargs: dict, outputs: Any) -> Any:
     with _disable_current_modes():
         real_args, real_kwargs = tree_map(real, (args, kwargs))
         tables = module.forward(*real_args, **real_kwargs)
-        if not all(
-            table.shape[:-1] == (1, context) and table.isfinite().all() for table in tree_leaves(tables)
-        ):
-            return None
+        for table in tree_leaves(tables):
+            if table.shape[:-1] != (1, context) or not table.isfinite().all():
+                return None
         return tree_map(looked_up, outputs, tables)
 
 
-def record_experts(module: Any, hidden: Any, top_k_index: Any, top_k_weights: Any) -> Any:
+def _experts(module: Any, hidden: Any, top_k_index: Any, top_k_weights: Any) -> Any:
     """Stands in for transformers' own implementations. The activation is the module's code, and is traced."""
     recorder = _get_current_dispatch_mode()
     operands = [recorder.symbolic(tensor) for tensor in (hidden, top_k_index, top_k_weights)]
@@ -191,8 +184,8 @@ def record_experts(module: Any, hidden: Any, top_k_index: Any, top_k_weights: An
         result = untraced("routing", "chooses experts by something other than topk")
     elif getattr(module, "has_post_expert_norm", False):
         result = untraced("a norm", "for each expert has no kernel")
-    elif len(module.down_proj) > MAX_EXPERTS or top_k_index.shape[-1] > MAX_TOP_K:
-        result = untraced("routing", f"has over {MAX_EXPERTS} experts or {MAX_TOP_K} choices")
+    elif len(module.down_proj) > _MAX_EXPERTS or top_k_index.shape[-1] > _MAX_TOP_K:
+        result = untraced("routing", f"has over {_MAX_EXPERTS} experts or {_MAX_TOP_K} choices")
     else:
         result = _ExpertsBuilder(recorder, module, operands[1].value).apply(operands[0], operands[2])
     return recorder.new_tensor(result, *hidden.shape)
@@ -213,11 +206,8 @@ class _ExpertsBuilder:
         router_weights = build.reshape(weights, (count, 1))
 
         def choice(index: int) -> Value:
-            own = (
-                build.emit("slice", each, axis=0, start=index, stop=index + 1)
-                for each in (outputs, router_weights)
-            )
-            return build.emit("mul", *own)
+            take = partial(build.emit, "slice", axis=0, start=index, stop=index + 1)
+            return build.emit("mul", take(outputs), take(router_weights))
 
         total = reduce(partial(build.emit, "add"), map(choice, range(count)))
         return TracedTensor(build.emit("reshape", total, shape=total.type.shape[1:]), hidden.shape)

@@ -1,7 +1,6 @@
 """Makes a transformers config, applies `--rope-scaling` to it, and builds its model or draft head with no weights."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from infc.compiler.frontend.builder import TracedTensor
 from infc.compiler.frontend.interface import ReadOptions
 from infc.errors import InfcError
-from infc.ir.graph import HIDDEN, SLOTS, Module
+from infc.ir.graph import HIDDEN, SLOTS
 
 
 def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
@@ -123,19 +122,11 @@ def meta_draft_head(config: Any, implementation: str) -> Any:
     It reads a token beside the model's last hidden state for the token before, and predicts the token after.
     """
     one_layer = config.to_dict() | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    model = meta_model(
-        construct_config(config.model_type, one_layer, "the draft head's settings"), implementation
-    )
+    config = construct_config(config.model_type, one_layer, "the draft head's settings")
+    model = meta_model(config, implementation)
     if not any(pattern.startswith("^mtp") for pattern in model._keys_to_ignore_on_load_unexpected or ()):
         raise no_draft_head(f"A {config.model_type} model")
     with torch.device("meta"):
         model.mtp = _InputProjection(type(model.model.norm), config)
     model.get_input_embeddings().register_forward_hook(lambda _, given, embedded: model.mtp(embedded))
     return model
-
-
-def skip_first_token(module: Module) -> Module:
-    """Hide the first token from attention: it has no hidden state before it, and training left it out."""
-    [model] = module.functions
-    ops = tuple(op.with_attributes(skips_first=True) if op.kind == "attention" else op for op in model.ops)
-    return replace(module, functions=(replace(model, ops=ops),))

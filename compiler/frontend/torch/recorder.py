@@ -144,9 +144,8 @@ class TorchRecorder(TorchDispatchMode):
 def _works_along_rows(op: Any, name: str, args: tuple) -> bool:
     if name in ("sum", "mean"):
         return list(args[1:2]) == [[-1]]
-    return (
-        torch.Tag.pointwise in op.tags or RULES.get(name) in (view, to_copy) or name in ("silu", "rms_norm")
-    )
+    is_view = RULES.get(name) in (view, to_copy)
+    return is_view or torch.Tag.pointwise in op.tags or name in ("silu", "rms_norm")
 
 
 def _on_cpu(leaf: Any) -> Any:

@@ -1,19 +1,22 @@
 """Traces a transformers model into the IR, at two token counts, whose traces must be equal."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from infc.compiler.frontend.builder import Parameter, TokenIds, TracedTensor, UnsupportedOp, UntracedValue
+from infc.compiler.frontend.builder import (
+    Parameter,
+    TokenIds,
+    TracedTensor,
+    UnsupportedOp,
+    UntracedValue,
+    model_ops,
+    with_attributes,
+)
 from infc.compiler.frontend.interface import ReadOptions
 from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, CausalMask, custom_ops
-from infc.compiler.frontend.torch.meta_model import (
-    choose_context,
-    meta_draft_head,
-    meta_model,
-    skip_first_token,
-)
+from infc.compiler.frontend.torch.meta_model import choose_context, meta_draft_head, meta_model
 from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder
 from infc.errors import InfcError
 from infc.ir.graph import Function, Module
@@ -35,38 +38,26 @@ class TracedModel:
 
 def trace_config(config: Any, options: ReadOptions) -> TracedModel:
     context = choose_context(config, options)
-    if not options.draft_head:
-        return trace(meta_model(config, IMPLEMENTATION), context)
-    traced = trace(meta_draft_head(config, IMPLEMENTATION), context)
-    return replace(traced, module=skip_first_token(traced.module))
-
-
-def trace(model: Any, max_context: int) -> TracedModel:
-    (first, stacks), (second, _) = (_trace_once(model, tokens, max_context) for tokens in _TOKEN_COUNTS)
-    if print_module(first) != print_module(second):
-        raise _refusal(model, "its arithmetic depends on how many tokens are in the batch")
-    stacked = {stack.parameter for stack in stacks}
-    parameters = [
-        (names, tuple(each.shape))
-        for each, names in _parameter_names(model).items()
-        if names[0] not in stacked
-    ]
-    return TracedModel(model, max_context, first, parameters, stacks)
-
-
-def _parameter_names(model: Any) -> dict[Any, list[str]]:
-    """The names of each tensor that comes from the checkpoint."""
+    model = (meta_draft_head if options.draft_head else meta_model)(config, IMPLEMENTATION)
     names: dict[Any, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_meta:
             names.setdefault(tensor, []).append(name)
-    return names
+    (module, stacks), (second, _) = (_trace_once(model, names, tokens, context) for tokens in _TOKEN_COUNTS)
+    if print_module(module) != print_module(second):
+        raise _refusal(model, "its arithmetic depends on how many tokens are in the batch")
+    if options.draft_head:
+        # The first token has no hidden state before it, and training left it out.
+        module = with_attributes(module, model_ops(module, "attention"), skips_first=True)
+    stacked = {stack.parameter for stack in stacks}
+    parameters = [(own, tuple(tensor.shape)) for tensor, own in names.items() if own[0] not in stacked]
+    return TracedModel(model, context, module, parameters, stacks)
 
 
-def _trace_once(model: Any, tokens: int, max_context: int) -> tuple[Module, list[ExpertStack]]:
-    recorder = TorchRecorder(tokens, max_context)
-    for tensor, names in _parameter_names(model).items():
-        recorder.bind(tensor, Parameter(names[0], tuple(tensor.shape)))
+def _trace_once(model: Any, names: dict, tokens: int, context: int) -> tuple[Module, list[ExpertStack]]:
+    recorder = TorchRecorder(tokens, context)
+    for tensor, own in names.items():
+        recorder.bind(tensor, Parameter(own[0], tuple(tensor.shape)))
     token_ids, positions = (torch.zeros(1, tokens, dtype=torch.long, device="meta") for _ in range(2))
     recorder.bind(token_ids, TokenIds((1, tokens)))
     recorder.bind(positions, TracedTensor(recorder.build.positions, (1, tokens)))
@@ -78,11 +69,10 @@ def _trace_once(model: Any, tokens: int, max_context: int) -> tuple[Module, list
         raise _refusal(model, f"{recorder.last_op} {problem}") from None
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
+        reason = f"its code failed at {recorder.last_op} without real data ({cause})"
         if CausalMask.__name__ in cause:
-            raise _refusal(
-                model, f"attention is its own code, which uses the mask after {recorder.last_op}"
-            ) from error
-        raise _refusal(model, f"its code failed at {recorder.last_op} without real data ({cause})") from error
+            reason = f"attention is its own code, which uses the mask after {recorder.last_op}"
+        raise _refusal(model, reason) from error
     result = recorder.symbolic(logits)
     if isinstance(result, UntracedValue):
         raise _refusal(model, result.reason)

@@ -102,9 +102,8 @@ def matmul(build: OnnxBuilder, left: Any, right: Any) -> Any:
     if is_traced:
         new, factor = _unscaled(build, keys.new)
         keys = replace(keys, new=new, scale=factor)
-    return AttentionScores(
-        left, keys.permuted((*range(rank - 2), rank - 1, rank - 2)), (*left.shape[:-1], keys.length)
-    )
+    keys = keys.permuted((*range(rank - 2), rank - 1, rank - 2))
+    return AttentionScores(left, keys, (*left.shape[:-1], keys.length))
 
 
 def _with_known(first: Any, second: Any) -> tuple[AttentionScores, np.ndarray]:

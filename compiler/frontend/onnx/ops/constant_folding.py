@@ -27,9 +27,8 @@ def integers(values: Any) -> tuple[int, ...]:
 
 
 def _reshape(x: np.ndarray, shape: np.ndarray, allowzero: int = 0) -> np.ndarray:
-    return x.reshape(
-        [size if size or allowzero else x.shape[axis] for axis, size in enumerate(integers(shape))]
-    )
+    sizes = [size if size or allowzero else x.shape[axis] for axis, size in enumerate(integers(shape))]
+    return x.reshape(sizes)
 
 
 def ranges(rank: int, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> tuple[slice, ...]:

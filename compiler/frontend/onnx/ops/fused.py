@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.builder import Parameter, Rule, TracedTensor, UnsupportedOp
+from infc.compiler.frontend.builder import Parameter, RuleTable, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops import rules
 from infc.compiler.frontend.onnx.ops.attention import attend
 from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder
 
+ROTARY, ATTENTION = RuleTable(), RuleTable()
 _SWAP = 0, 2, 1, 3
 
 
@@ -40,9 +41,8 @@ def _angles(build: OnnxBuilder, table: Any) -> TracedTensor:
         name = f"constant.{len(build.constants)}"
         build.constants[name] = np.asarray(data, np.float32)
         weight = build.emit("weight", name=name, dtype="f32", shape=data.shape)
-        build.memo[key] = TracedTensor(
-            build.emit("gather", weight, by="positions"), (1, build.tokens, data.shape[1])
-        )
+        rows = build.emit("gather", weight, by="positions")
+        build.memo[key] = TracedTensor(rows, (1, build.tokens, data.shape[1]))
     return build.memo[key]
 
 
@@ -58,6 +58,7 @@ def _rotate(build: OnnxBuilder, x: Any, cos: Any, sin: Any, rotary_dim: int = 0)
     return rules.concatenate(build, rotated, back, axis=-1)
 
 
+@ROTARY.register("RotaryEmbedding")
 def rotary_embedding(
     build: OnnxBuilder,
     x: Any,
@@ -77,6 +78,7 @@ def rotary_embedding(
     return _like(build, _rotate(build, heads, cos, sin, rotary_embedding_dim), x)
 
 
+@ROTARY.register("com.microsoft.RotaryEmbedding")
 def runtime_rotary_embedding(
     build: OnnxBuilder,
     x: Any,
@@ -94,27 +96,18 @@ def runtime_rotary_embedding(
 
 
 def _attend_once(
-    build: OnnxBuilder,
-    given: Any,
-    heads: list[Any],
-    past: tuple[Any, Any],
-    scale: float,
-    mask: Any,
-    window: int | None,
+    build: OnnxBuilder, given: Any, heads: list[Any], past: tuple, scale: float, mask: Any, window: int | None
 ) -> list[Any]:
     """Append to the caches and attend. Returns the output, and the present keys and values."""
-    query, keys, values = (
-        heads[0],
-        build.append_to_cache(past[0], heads[1]),
-        build.append_to_cache(past[1], heads[2]),
-    )
+    keys, values = map(build.append_to_cache, past, heads[1:])
     if not isinstance(mask, np.ndarray | None):
         raise UnsupportedOp("adds a bias to the attention scores")
     masks = [] if mask is None else [mask]
-    result = attend(build, query, keys, values, scale or query.shape[-1] ** -0.5, masks, window)
+    result = attend(build, heads[0], keys, values, scale or heads[0].shape[-1] ** -0.5, masks, window)
     return [_like(build, result, given), keys, values]
 
 
+@ATTENTION.register("Attention")
 def attention(
     build: OnnxBuilder,
     query: Any,
@@ -142,14 +135,13 @@ def attention(
             "has is_causal or a window without past_key, which hides the cache from the new tokens"
         )
     heads = [_heads(build, query, q_num_heads), *(_heads(build, part, kv_num_heads) for part in (key, value))]
-    window = max(left_window_size + 1, 0)
-    if window and not hides_future:
+    if left_window_size >= 0 and not hides_future:
         raise UnsupportedOp("with left_window_size has no kernel, unless it is causal too")
-    return _attend_once(
-        build, query, heads, (past_key, past_value), scale, mask, window if hides_future else None
-    )
+    window = max(left_window_size + 1, 0) if hides_future else None
+    return _attend_once(build, query, heads, (past_key, past_value), scale, mask, window)
 
 
+@ATTENTION.register("com.microsoft.MultiHeadAttention")
 def multi_head_attention(
     build: OnnxBuilder,
     query: Any,
@@ -168,24 +160,14 @@ def multi_head_attention(
     unidirectional: int = 0,
     mask_filter_value: float = 0,
 ) -> list[Any]:
-    _refuse(
-        bias=bias,
-        past_sequence_length=past_sequence_length,
-        cache_indirection=cache_indirection,
-        key_padding_mask=None if isinstance(padding, np.ndarray) and (padding == 1).all() else padding,
-    )
+    _refuse(bias=bias, past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    _refuse(key_padding_mask=None if isinstance(padding, np.ndarray) and (padding == 1).all() else padding)
     heads = [_heads(build, part, num_heads) for part in (query, key, value)]
-    return _attend_once(
-        build, query, heads, (past_key, past_value), scale, mask, 0 if unidirectional else None
-    )
+    window = 0 if unidirectional else None
+    return _attend_once(build, query, heads, (past_key, past_value), scale, mask, window)
 
 
-_GROUP_QUERY_EXTRAS = (
-    *("cos", "sin", "positions", "mask"),
-    *("head_sink", "k_scale", "v_scale", "q_norm", "k_norm", "query_seqlens"),
-)
-
-
+@ATTENTION.register("com.microsoft.GroupQueryAttention")
 def group_query_attention(
     build: OnnxBuilder,
     query: Any,
@@ -214,41 +196,23 @@ def group_query_attention(
     v_quant_type: bytes = b"NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[Any]:
-    extras = dict(zip(_GROUP_QUERY_EXTRAS[: len(operands)], operands, strict=True))
-    cos, sin, positions, mask, *gains = (
-        extras.pop(name, None) for name in ("cos", "sin", "positions", "mask", "q_norm", "k_norm")
-    )
-    _refuse(
-        **extras, softcap=softcap, rotary_interleaved=rotary_interleaved, smooth_softmax=smooth_softmax == 1
-    )
+    optional = (*operands, *[None] * (10 - len(operands)))
+    cos, sin, positions, mask, head_sink, k_scale, v_scale, q_norm, k_norm, query_seqlens = optional
+    _refuse(head_sink=head_sink, k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens)
+    _refuse(softcap=softcap, rotary_interleaved=rotary_interleaved, smooth_softmax=smooth_softmax == 1)
     _refuse(k_quant_type=k_quant_type, v_quant_type=v_quant_type, kv_cache_bit_width=kv_cache_bit_width)
-    if rules.scalar(last_position) != build.past + build.tokens - 1 or not (
-        positions is None or build.are_positions(positions)
-    ):
+    has_own_positions = positions is not None and not build.are_positions(positions)
+    if has_own_positions or rules.scalar(last_position) != build.past + build.tokens - 1:
         raise UnsupportedOp("has lengths or positions that are not those of the tokens")
     counts, parts = (num_heads, kv_num_heads, kv_num_heads), [query, key, value]
     if key is None:
-        parts = rules.split(
-            build, query, np.array(counts) * (query.shape[-1] // sum(counts)), num_outputs=3, axis=-1
-        )
+        sizes = np.array(counts) * (query.shape[-1] // sum(counts))
+        parts = rules.split(build, query, sizes, num_outputs=3, axis=-1)
     heads = [_heads(build, part, count) for part, count in zip(parts, counts, strict=True)]
-    for index, (gain, epsilon) in enumerate(zip(gains, (q_norm_epsilon, k_norm_epsilon), strict=True)):
+    for index, gain, epsilon in (0, q_norm, q_norm_epsilon), (1, k_norm, k_norm_epsilon):
         if gain is not None:
-            heads[index] = rules.RULES["RMSNormalization"](
-                build, heads[index], gain, epsilon=epsilon or qk_norm_epsilon
-            )
+            heads[index] = rules.rms_norm(build, heads[index], gain, epsilon=epsilon or qk_norm_epsilon)
         if do_rotary:
             heads[index] = _rotate(build, heads[index], _angles(build, cos), _angles(build, sin))
     window = max(local_window_size, 0) if causal else None
     return _attend_once(build, query, heads, (past_key, past_value), scale, mask, window)
-
-
-ROTARY: dict[str, Rule] = {
-    "RotaryEmbedding": rotary_embedding,
-    "com.microsoft.RotaryEmbedding": runtime_rotary_embedding,
-}
-ATTENTION: dict[str, Rule] = {
-    "Attention": attention,
-    "com.microsoft.MultiHeadAttention": multi_head_attention,
-    "com.microsoft.GroupQueryAttention": group_query_attention,
-}

@@ -135,9 +135,8 @@ class Initializers:
         return not (one or other) and are_equal(self.values(first), self.values(second))
 
     def format(self, name: str) -> str:
-        return (
-            self.quantized[name].format if name in self.quantized else FLOAT_FORMATS[self.stored[name].dtype]
-        )
+        blocks = self.quantized.get(name)
+        return blocks.format if blocks else FLOAT_FORMATS[self.stored[name].dtype]
 
     def source(self, name: str) -> WeightSource:
         if not (blocks := self.quantized.get(name)):

@@ -27,6 +27,7 @@ from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, integers, ra
 from infc.compiler.frontend.onnx.ops.symbolic import KVOperand, MergedHeads, OnnxBuilder, PastCache
 from infc.compiler.frontend.torch import aten
 
+RMS_NORMS = "RMSNormalization", "SimplifiedLayerNormalization"
 RULES = RuleTable()
 rule = RULES.register
 
@@ -254,6 +255,6 @@ def _skip_norm(
 
 
 RULES["LayerNormalization"] = partial(_normalize, True)
-RULES["RMSNormalization"] = RULES["SimplifiedLayerNormalization"] = partial(_normalize, False)
+rms_norm = rule(*RMS_NORMS)(partial(_normalize, False))
 RULES["com.microsoft.SkipLayerNormalization"] = partial(_skip_norm, True)
 RULES["com.microsoft.SkipSimplifiedLayerNormalization"] = partial(_skip_norm, False)

@@ -46,16 +46,14 @@ class KVOperand:
         before = math.prod(self.shape[: self.axis])
         for axis, size in enumerate(shape):
             if size == self.length and math.prod(shape[:axis]) == before:
-                return replace(
-                    self, index=self.index.reshape(*shape[:axis], 1, *shape[axis + 1 :]), axis=axis
-                )
+                index = self.index.reshape(*shape[:axis], 1, *shape[axis + 1 :])
+                return replace(self, index=index, axis=axis)
         raise UnsupportedOp("merges the token axis with another")
 
     def expanded(self, shape: Shape) -> "KVOperand":
         axis = self.axis + len(shape) - self.index.ndim
-        return replace(
-            self, index=np.broadcast_to(self.index, (*shape[:axis], 1, *shape[axis + 1 :])), axis=axis
-        )
+        index = np.broadcast_to(self.index, (*shape[:axis], 1, *shape[axis + 1 :]))
+        return replace(self, index=index, axis=axis)
 
     def permuted(self, order: Shape) -> "KVOperand":
         return replace(self, index=self.index.transpose(order), axis=order.index(self.axis))
@@ -110,12 +108,9 @@ class OnnxBuilder(IRBuilder):
         return self.producers[value]["value"] if self.producers[value].kind == "constant" else None
 
     def are_positions(self, data: object) -> bool:
-        wanted = np.arange(self.past, self.past + self.tokens)
-        return (
-            isinstance(data, np.ndarray)
-            and self.tokens in data.shape
-            and np.array_equal(data.ravel(), wanted)
-        )
+        if not isinstance(data, np.ndarray) or self.tokens not in data.shape:
+            return False
+        return np.array_equal(data.ravel(), np.arange(self.past, self.past + self.tokens))
 
     def kv_operand(self, operand: object) -> KVOperand:
         if isinstance(operand, KVOperand):

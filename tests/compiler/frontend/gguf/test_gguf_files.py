@@ -19,7 +19,7 @@ from infc.artifact.schema.sources import CheckpointRef
 from infc.build_cache.store import BuildCache
 from infc.cli import infc as cli
 from infc.compiler.frontend.gguf.config import read_gguf_config
-from infc.compiler.frontend.gguf.model import GgufFile, GgufModel, parse_header
+from infc.compiler.frontend.gguf.model import GgufFile, parse_header
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
 from infc.compiler.frontend.registry import open_model
 from infc.utils.progress import silent
@@ -81,7 +81,7 @@ def test_whatever_the_gguf_package_writes_is_read_back(tmp_path_factory, metadat
     data = write(tmp_path_factory.getbasetemp() / "written.gguf", metadata, tensors).read_bytes()
     header = parse_header(in_memory(data))
     assert header.metadata == metadata
-    for found, (name, (array, kind)) in zip(header.tensors, tensors.items(), strict=True):
+    for found, (name, (array, kind)) in zip(header.tensors.values(), tensors.items(), strict=True):
         assert (found.name, found.kind, found.shape) == (
             name,
             kind.name,
@@ -107,9 +107,11 @@ def test_a_damaged_header_is_refused_or_stays_inside_the_file(whole, data):
         damaged[at : at + len(patch)] = patch
     with suppress(InfcError):
         header = parse_header(in_memory(bytes(damaged)))
-        assert all(len(header.raw) <= each.offset <= len(whole) - each.bytes for each in header.tensors)
-        read_gguf_config(contents := GgufModel([header]))
-        read_vocabulary(contents)
+        assert all(
+            len(header.raw) <= each.offset <= len(whole) - each.bytes for each in header.tensors.values()
+        )
+        read_gguf_config(header)
+        read_vocabulary(header)
 
 
 def patched(data, marker, skip, code, value):

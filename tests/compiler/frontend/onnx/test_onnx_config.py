@@ -9,14 +9,18 @@ import pytest
 
 import support
 from infc.build_cache.store import BuildCache
+from infc.compiler.frontend.builder import model_ops
 from infc.compiler.frontend.onnx.config import SlidingWindow, read_onnx_config
-from infc.compiler.frontend.onnx.importer import window_sizes
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError
 from onnx_support import Decoder, runtime_logits, traced_logits
 
 [TOKENS] = support.sequences(30)
 GENAI, CONFIG = "genai_config.json", "config.json"
+
+
+def window_sizes(module):
+    return [op["window"] for op in model_ops(module, "attention")]
 
 
 def genai(model=None, **decoder):
