@@ -11,11 +11,11 @@ from tokenizers import Tokenizer
 from infc.artifact.schema.program import ModelInfo, argument_names
 from infc.compiler.caching.build_warnings import record_warnings
 from infc.compiler.caching.inputs import BuildInputs
-from infc.compiler.frontend.generation_config import draft_overrides
 from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
 from infc.compiler.frontend.lora.files import LoraAdapter
 from infc.compiler.frontend.lora.updates import check_prompts, updates_for
 from infc.compiler.frontend.registry import read_model
+from infc.compiler.frontend.text_files import draft_overrides
 from infc.compiler.options import CompileOptions
 from infc.compiler.planning.precision import FormatChoices, pass_options, warn_about_formats
 from infc.compiler.planning.program import CompiledProgram, Signature, plan_program

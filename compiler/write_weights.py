@@ -19,8 +19,7 @@ from infc.files.safetensors import write_tensors
 from infc.formats.packing import pack_dense
 from infc.formats.weights import FORMATS, DenseFormat
 from infc.templates.c.library import render_quantizer
-from infc.weights.quantizer import Quantizer, needs_search
-from infc.weights.weight_packer import pack_weights, stored_as
+from infc.weights.weight_packer import Quantizer, needs_search, pack_weights, stored_as
 
 _QUANTIZER = "kernels/quantizer/quantize"
 

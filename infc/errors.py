@@ -1,6 +1,7 @@
-"""The errors that users see. Each message gives the cause and the fix."""
+"""The errors and warnings that users see. Each message gives the cause and the fix."""
 
 import errno
+import logging
 import os
 import signal
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ _OS_ADVICE = {
     errno.EMFILE: "Raise `ulimit -n`.",
     errno.EIO: "The disk or its connection may be failing; see `dmesg`.",
 }
+warn = logging.getLogger("infc").warning
 
 
 class InfcError(Exception):

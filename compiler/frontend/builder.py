@@ -6,14 +6,14 @@ order, so a view that only moves the token axis or dimensions of size 1 costs no
 """
 
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any, ClassVar
 
 import numpy as np
 
-from infc.ir.graph import STATES, Module, Op, Value
+from infc.ir.graph import STATES, Op, Value
 from infc.ir.ops.base import OPS, make_op
 from infc.ir.ops.recurrent import RecurrentOp
 
@@ -79,37 +79,6 @@ class PartialValue:
     problem: ClassVar[str]
 
 
-@dataclass(frozen=True)
-class MultiAxisPositions(PartialValue):
-    """Copies of the positions, as models that also take images have one for each axis."""
-
-    problem = "computes with several kinds of position"
-
-
-@dataclass(frozen=True)
-class PaddedConvolution(PartialValue):
-    """A causal convolution, before the outputs past the last token are cut off."""
-
-    unpadded: TracedTensor
-    problem = MIXES_TOKENS
-
-
-@dataclass(frozen=True)
-class RepeatedHeads(PartialValue):
-    """Heads that were repeated to match another number of heads."""
-
-    distinct: TracedTensor
-    problem = "uses repeated heads"
-
-
-@dataclass(frozen=True)
-class FusedGateUp(PartialValue):
-    """The products with an expert's gate and up matrices, which the model's code treats as one tensor."""
-
-    parts: tuple[tuple[range, TracedTensor], ...]
-    problem = "does not take the experts' gate and up products apart"
-
-
 Operand = TracedTensor | Parameter | TokenIds | PartialValue | np.ndarray | float
 
 
@@ -156,15 +125,10 @@ class IRBuilder:
         return tuple(size for size in shape if size not in (1, self.tokens))
 
     def weight(self, parameter: Parameter) -> Value:
-        return self.emit(
-            "weight",
-            name=parameter.name + ".T" * parameter.transposed,
-            dtype="f32",
-            shape=parameter.shape if len(parameter.shape) == 2 else self.row_shape(parameter.shape),
-            tensor=parameter.name,
-            transposed=parameter.transposed,
-            first_row=0,
-        )
+        name = parameter.name + ".T" * parameter.transposed
+        shape = parameter.shape if len(parameter.shape) == 2 else self.row_shape(parameter.shape)
+        source = {"tensor": parameter.name, "transposed": parameter.transposed, "first_row": 0}
+        return self.emit("weight", name=name, dtype="f32", shape=shape, **source)
 
     def traced(self, operand: Operand) -> TracedTensor:
         """Give any operand an IR value, by emitting its weight or its constant."""
@@ -237,14 +201,3 @@ class IRBuilder:
             or math.prod(old[: old.index(self.tokens)]) != math.prod(new[: new.index(self.tokens)])
         ):
             raise UnsupportedOp("merges the token axis with another")
-
-
-def model_ops(module: Module, kind: str) -> list[Op]:
-    return [op for op in module.functions[0].ops if op.kind == kind]
-
-
-def with_attributes(module: Module, chosen: Container[Op], **attributes: object) -> Module:
-    """Set attributes on some ops of a traced model."""
-    [function] = module.functions
-    ops = tuple(op.with_attributes(**attributes) if op in chosen else op for op in function.ops)
-    return replace(module, functions=(replace(function, ops=ops),))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import regex
-from pydantic import BaseModel, BeforeValidator, ValidationError
+from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field, ValidationError
 
 from infc.errors import InfcError, explain_validation_error
 from infc.files.safetensors import refuse_lfs_pointer
@@ -40,6 +40,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InfcError(f"{path} should hold a JSON object. Mend it, or download it again.")
     return document
+
+
+def found_at(*paths: str, default: Any = None) -> Any:
+    """A pydantic field that takes the first of these keys. Dots lead into nested objects."""
+    return Field(default, validation_alias=AliasChoices(*(AliasPath(*path.split(".")) for path in paths)))
 
 
 def validate(schema: type[_Model], settings: object, message: Callable[[str], str]) -> _Model:

@@ -1,13 +1,12 @@
 """The interface that each kind of model file implements, the checkpoint that it opens and the model that it reads."""
 
 import json
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,15 +23,11 @@ from infc.ir.ops.base import make_op
 from infc.utils.progress import Progress
 from infc.weights.checkpoint_reader import CheckpointReader
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
-
 FLOAT_FORMATS = {"F64": "f32", "F32": "f32", "F16": "f16", "BF16": "bf16"}
 """The types of unquantised tensors, with the weight format that each is kept in."""
 _DEFAULT_CONTEXT = 4096
 _SUPPRESSION_BIAS = -1000
 """It leaves a token no probability in fp32. A logit that is not finite would count as a fault of the model."""
-warn = logging.getLogger("infc").warning
 
 
 @dataclass(frozen=True)
@@ -149,7 +144,8 @@ class Frontend(Protocol):
     def read(self, checkpoint: "Checkpoint", options: ReadOptions) -> ImportedModel:
         """Turn the model into IR, and say where each weight lies."""
 
-    def read_tokenizer(self, at: ModelLocation) -> "Tokenizer | None": ...
+    def read_tokenizer(self, at: ModelLocation) -> Any:
+        """The model's `tokenizers.Tokenizer`, or None if it has none."""
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, TypeVar
 
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.gguf.frontend import GgufFrontend
@@ -15,9 +15,6 @@ from infc.hub.folder import ModelFolder
 from infc.hub.names import parse_hub_name
 from infc.hub.snapshots import open_snapshot
 from infc.utils.progress import Progress, silent
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 FRONTENDS: list[Frontend] = [OnnxFrontend(), GgufFrontend(), HuggingFaceFrontend()]
 """The first that locates a model reads it. The last takes or refuses whatever is left."""
@@ -34,7 +31,7 @@ def read_model(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
     return checkpoint.frontend.read(checkpoint, options).with_suppressed_tokens()
 
 
-def open_tokenizer(model: str) -> "Tokenizer | None":
+def open_tokenizer(model: str) -> Any:
     return _with_frontend(model, lambda frontend, at: frontend.read_tokenizer(at))
 
 

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -67,7 +67,9 @@ def request_with_retries(
         try:
             return request()
         except Exception as error:
-            causes = list(_causes(error))
+            causes: list[BaseException] = [error]
+        while causes[-1].__cause__:
+            causes.append(causes[-1].__cause__)
         response = next((each.response for each in causes if isinstance(each, errors.HfHubHTTPError)), None)
         cause = _explain(causes, response, repository, revision)
         if isinstance(causes[0], errors.RevisionNotFoundError):
@@ -83,12 +85,6 @@ def request_with_retries(
         logging.getLogger("infc.hub").warning("The hub %s. Trying again in %.0f s.", what, pause)
         time.sleep(pause)
         max_wait -= pause
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
 
 
 def _retry_after(response: Any) -> float:

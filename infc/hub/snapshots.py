@@ -5,7 +5,6 @@ downloads as little as it can, so that reference moves only to a commit whose fo
 infc keeps its own record, in `.infc/` beside `refs/`: the commits that each branch has named, and their files.
 """
 
-import logging
 import re
 import uuid
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from urllib.parse import quote
 
 import huggingface_hub
 
-from infc.errors import InfcError
+from infc.errors import InfcError, warn
 from infc.hub.client import MAX_WAIT_SECONDS, HubError, cache_folder, request_with_retries
 from infc.hub.folder import ModelFolder, file_metadata
 from infc.hub.names import HubName
@@ -77,23 +76,23 @@ def open_snapshot(name: HubName, opener: Callable[[ModelFolder], _Opened]) -> _O
     """
     cache = _RevisionCache(name)
     try:
-        root = _resolve(name, cache, _WAIT_WITH_A_COPY if cache.commits() else MAX_WAIT_SECONDS)
+        root = _resolve(cache, _WAIT_WITH_A_COPY if cache.commits() else MAX_WAIT_SECONDS)
     except HubError as error:
         try:
             return _open_cached(cache, opener, error)
         except HubError:
             if not (error.is_transient and cache.commits()):
                 raise
-        root = _resolve(name, cache, MAX_WAIT_SECONDS)
+        root = _resolve(cache, MAX_WAIT_SECONDS)
     cache.record(root)
     opened = opener(root)
     cache.move_reference(root)
     return opened
 
 
-def _resolve(name: HubName, cache: _RevisionCache, max_wait: float) -> ModelFolder:
+def _resolve(cache: _RevisionCache, max_wait: float) -> ModelFolder:
     def request() -> ModelFolder:
-        repository, revision = name.repository, name.revision
+        repository, revision = cache.name.repository, cache.name.revision
         if not _COMMIT.fullmatch(revision):
             # The commit is the one whose files are served. A mirror's description of a branch may name an older one.
             found = file_metadata(huggingface_hub.hf_hub_url(repository, "config.json", revision=revision))
@@ -105,8 +104,8 @@ def _resolve(name: HubName, cache: _RevisionCache, max_wait: float) -> ModelFold
             raise ValueError("its answer names no commit")
         return cache.folder(commit, tuple(file.rfilename for file in about.siblings or ()))
 
-    problem = f"{name} is not a folder, and the hub did not supply it"
-    return request_with_retries(request, problem, name.repository, name.revision, max_wait)
+    problem = f"{cache.name} is not a folder, and the hub did not supply it"
+    return request_with_retries(request, problem, cache.name.repository, cache.name.revision, max_wait)
 
 
 def _open_cached(cache: _RevisionCache, opener: Callable[[ModelFolder], _Opened], error: HubError) -> _Opened:
@@ -121,7 +120,7 @@ def _open_cached(cache: _RevisionCache, opener: Callable[[ModelFolder], _Opened]
             failures.append(failure)
             continue
         if commit != cache.commits()[0] or not huggingface_hub.constants.HF_HUB_OFFLINE:
-            logging.getLogger("infc").warning(
+            warn(
                 f"The cached commit {commit[:12]} of {cache.name} is used, since the hub supplied none: {error.cause}"
             )
         return opened

@@ -144,9 +144,7 @@ def read_region(source: WeightSource, region: Region, decode: Callable[[WeightSo
             return _floats(read(replace(region, rows=region.columns, columns=rows))).T
         case Permute():
             size = len(order := permute_order(transform))
-            return read(
-                region.moved(transform.axis, lambda index: index - index % size + order[index % size])
-            )
+            return read(region.moved(transform.axis, lambda at: at // size * size + order[at % size]))
         case Concatenate():
             inputs, parts = (earlier, transform.other), (rows >= transform.rows).astype(int)
             rows = rows - parts * transform.rows
@@ -196,7 +194,6 @@ def _join(parts: np.ndarray, rows: np.ndarray, read: Callable[[int, np.ndarray],
     pieces, order = [read(part, rows[parts == part]) for part in np.unique(parts)], sorted_positions(parts)
     if isinstance(pieces[0], np.ndarray):
         return np.concatenate(list(map(_floats, pieces)))[order]
-    fields = {name: [getattr(piece, name) for piece in pieces] for name in vars(pieces[0])}
-    return QuantizedFields(
-        **{name: np.concatenate(own)[order] for name, own in fields.items() if own[0].size}
-    )
+    names = [name for name, array in vars(pieces[0]).items() if array.size]
+    fields = {name: np.concatenate([getattr(piece, name) for piece in pieces])[order] for name in names}
+    return QuantizedFields(**fields)

@@ -16,9 +16,8 @@ from infc.formats.packing import PackedMatrix
 from infc.formats.weights import FORMATS
 from infc.host.processor import worker_threads
 from infc.utils.progress import Progress, silent
-from infc.weights.quantizer import Quantizer
 from infc.weights.random_weights import random_weight
-from infc.weights.weight_packer import find_checkpoint_file, pack_weights, packed_entries
+from infc.weights.weight_packer import Quantizer, find_checkpoint_file, pack_weights, packed_entries
 
 
 def load_weight(artifact: Artifact, name: str, program: str | None = None) -> PackedMatrix | np.ndarray:

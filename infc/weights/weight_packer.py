@@ -1,8 +1,10 @@
-"""Packs a checkpoint's tensors into weight files, a few megabytes at a time and through the build cache.
+"""Quantises and packs a checkpoint's tensors into weight files, a few megabytes at a time and through the build cache.
 
 A build does this for `--weights copy`, and the first load does for `--weights link`.
 """
 
+import ctypes
+import hashlib
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,9 +12,11 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeGuard
 
 import numpy as np
 
+from infc.artifact.libraries import load_library
 from infc.artifact.schema.manifest import WEIGHT_LAYOUT
 from infc.artifact.schema.program import WeightSpec
 from infc.artifact.schema.sources import CheckpointRef, WeightSource
@@ -20,10 +24,21 @@ from infc.build_cache.store import BuildCache, digest
 from infc.build_cache.watched import WatchedBuildCache
 from infc.errors import InfcError
 from infc.files.safetensors import refuse_lfs_pointer, write_tensors
-from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, packed_shape, round_up
+from infc.formats.dtypes import numpy_type
+from infc.formats.float_quantizers import FLOAT_QUANTIZERS
+from infc.formats.packing import QuantizedFields, pack, pack_dense
+from infc.formats.weights import (
+    FORMATS,
+    LANES,
+    ROW_MULTIPLE,
+    DenseFormat,
+    QuantizedFormat,
+    WeightFormat,
+    packed_shape,
+    round_up,
+)
 from infc.utils.progress import Progress
 from infc.weights.checkpoint_reader import CheckpointReader
-from infc.weights.quantizer import NotFinite, Quantizer, repack
 
 _PIECE_WEIGHTS = 1 << 21
 _PIECES_AHEAD = 32
@@ -31,6 +46,55 @@ _PACKED = "packed.safetensors"
 _PACKING_VERSION = 1
 """Raise this when a change to an encoding or a quantiser changes what is packed."""
 _SHARD = re.compile(r"-\d+-of-\d+\.")
+_INPUT_TYPES = [numpy_type(name) for name in ("f32", "f16", "bf16")]
+
+
+class NotFinite(Exception):
+    """The rows hold a NaN or an infinity, for which there is no scale."""
+
+
+def needs_search(format: WeightFormat) -> TypeGuard[QuantizedFormat]:
+    """Whether quantising to a format searches for its scales, and so needs the C library."""
+    return isinstance(format, QuantizedFormat) and format.name not in FLOAT_QUANTIZERS
+
+
+def repack(format: QuantizedFormat, fields: QuantizedFields) -> np.ndarray:
+    """Pack rows that are quantised already."""
+    has_nan = format.is_fp8 and (fields.codes & 127 == 127).any()
+    if has_nan or not all(np.isfinite(factors).all() for factors in (fields.scales, fields.offsets)):
+        raise NotFinite
+    return pack(format, fields).words
+
+
+class Quantizer:
+    """Quantises floats. Formats whose scales need a search use a generated C library, which releases the GIL."""
+
+    def __init__(self, library: bytes | None) -> None:
+        self.identity = hashlib.sha256(library).hexdigest() if library else None
+        if library:
+            self._library = load_library(library)
+
+    def pack(self, format: WeightFormat, rows: np.ndarray) -> np.ndarray:
+        """Quantise and pack these rows, padded like the end of a matrix."""
+        if isinstance(format, DenseFormat):
+            return pack_dense(format, rows).words
+        if format.name in FLOAT_QUANTIZERS:
+            rows = np.pad(rows.astype(np.float32), ((0, 0), (0, -rows.shape[1] % format.block)))
+            if not np.isfinite(rows).all():
+                raise NotFinite
+            return pack(format, FLOAT_QUANTIZERS[format.name](format, rows)).words
+        if rows.dtype not in _INPUT_TYPES:
+            rows = rows.astype(np.float32)
+        if spare := -len(rows) % LANES:
+            rows = np.pad(rows, ((0, spare), (0, 0)))
+        rows = np.ascontiguousarray(rows)
+        words = np.zeros(packed_shape(format, *rows.shape), np.uint32)
+        quantize = self._library[f"quantize_{format.name}"]
+        quantize.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_int, ctypes.c_void_p]
+        bands, input_type = len(rows) // LANES, _INPUT_TYPES.index(rows.dtype)
+        if not quantize(rows.ctypes.data, bands, rows.shape[1], input_type, words.ctypes.data):
+            raise NotFinite
+        return words
 
 
 def pack_weights(

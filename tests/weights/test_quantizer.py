@@ -9,7 +9,7 @@ from infc.compiler.backends.cpu.c_compiler import CCompiler, instruction_sets
 from infc.formats.packing import PackedMatrix
 from infc.formats.weights import FORMATS, QUANT_TARGETS
 from infc.templates.c.library import render_quantizer
-from infc.weights.quantizer import NotFinite, Quantizer, needs_search
+from infc.weights.weight_packer import NotFinite, Quantizer, needs_search
 
 # The mean squared error of `ggml_quantize_chunk` in llama-cpp-python 0.3.38, on `weights(tails)`.
 # The gguf package cannot make these types.

@@ -8,33 +8,16 @@ from typing import Any
 
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.gguf.config import read_gguf_config
-from infc.compiler.frontend.gguf.model import (
-    MAGIC,
-    SHARD,
-    GgufModel,
-    UnreadableGguf,
-    abbreviate,
-    read_gguf_model,
-)
+from infc.compiler.frontend.gguf.model import MAGIC, SHARD, UnreadableGguf, abbreviate, read_gguf_model
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
-from infc.compiler.frontend.interface import (
-    FLOAT_FORMATS,
-    Checkpoint,
-    Frontend,
-    ImportedModel,
-    ModelLocation,
-    ReadOptions,
-    warn,
-)
-from infc.errors import InfcError
+from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
+from infc.errors import InfcError, warn
 from infc.files.records import FileDigest
 from infc.hub.folder import ModelFolder
 from infc.hub.names import HubName, split_tag
 from infc.utils.paths import user_path
 from infc.utils.progress import Progress
-from infc.weights.gguf_blocks import BLOCK_TYPES
 
-_READABLE_TYPES = {*FLOAT_FORMATS, *BLOCK_TYPES}
 _TYPE = r"(?:UD-)?(?:[IT]?Q\d\w*|B?F16|FP?(?:16|32)|(?:MX|NV)FP4\w*)"
 _PIECE = re.compile(r"\.gguf(\.part\d+of\d+|-split-[a-z]+)$", re.IGNORECASE)
 
@@ -74,7 +57,8 @@ class GgufFrontend(Frontend):
     def open(
         self, at: ModelLocation, with_weights: bool, store: BuildCache, progress: Progress
     ) -> Checkpoint:
-        _check_types(model := read_gguf_model(*at))
+        model = read_gguf_model(*at)
+        model.check_types()
         # The settings include the rotary factors, which are tensors.
         shape = repr(read_gguf_config(model)).encode() + model.raw
         read_vocabulary(model)
@@ -94,18 +78,6 @@ class GgufFrontend(Frontend):
 
         vocabulary = read_vocabulary(read_gguf_model(*at, first_only=True))
         return vocabulary and build_tokenizer(vocabulary)
-
-
-def _check_types(model: GgufModel) -> None:
-    if unread := [tensor for tensor in model.tensors.values() if tensor.kind not in _READABLE_TYPES]:
-        lists = (
-            f"{kind} ({abbreviate(tensor.name for tensor in unread if tensor.kind == kind)})"
-            for kind in dict.fromkeys(tensor.kind for tensor in unread)
-        )
-        raise InfcError(
-            f"{unread[0].file.label} has tensors of an unknown type: {'; '.join(lists)}. Choose a file in one of "
-            "llama.cpp's usual types, such as Q4_K_M."
-        )
 
 
 def _gguf_files(names: Iterable[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Reads the settings that a GGUF file declares, which llama.cpp calls `hparams`, and refuses those that infc lacks."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
@@ -14,6 +15,9 @@ ARCHITECTURES = (
     *("llama", "qwen2", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"),
     *("gemma2", "gemma3", "gemma4", "gpt-oss", "phi3", "gpt2"),
 )
+EMBEDDING = "token_embd.weight"
+_WITH_EXPERTS = "qwen3moe", "qwen3next", "qwen35moe", "gpt-oss"
+_MAY_HAVE_EXPERTS = "llama", "gemma4"
 UNEVEN = "layers of different sizes are not supported"
 _Item = TypeVar("_Item")
 _GEMMAS = "gemma2", "gemma3", "gemma4"
@@ -101,7 +105,7 @@ class Hyperparameters(MetadataGroup):
         return self.key_length or self.embedding_length // self.heads
 
     def refuse(self, feature: str) -> NoReturn:
-        refuse(self.model, feature)
+        _refuse(self.model, feature)
 
     def mismatch(self, cause: str) -> NoReturn:
         self.model.mismatch(cause)
@@ -123,31 +127,72 @@ class Hyperparameters(MetadataGroup):
         pattern = (stated or usual) if size else [False]
         return self.layer_types("attention.sliding_window_pattern", pattern, "sliding_attention")
 
+    def refuse_unsupported_keys(self, settings: dict[str, Any]) -> None:
+        """Refuse the keys that would change the answers, and that the model of `settings` does not apply.
 
-def refuse(model: GgufModel, feature: str) -> NoReturn:
-    raise InfcError(
-        f"{model.label} {feature}, which infc does not compile. From GGUF it takes the architectures "
-        f"{', '.join(ARCHITECTURES)}. For another model, give its safetensors checkpoint."
-    )
+        Keys of no known meaning are ignored, as llama.cpp ignores them.
+        """
+        model, architecture = self.model, self.model.architecture
+        stated = []
+        for key, harmless in _harmless_values(self, settings).items():
+            value = model.metadata.get(f"{architecture}.{key}", [])
+            items = value if isinstance(value, list) else [value]
+            is_harmless = all(_is_among(item, harmless) for item in items)
+            if architecture not in _APPLIED.get(key, ()) and not is_harmless:
+                stated.append(f"{architecture}.{key} = {value}")
+        if stated:
+            model.mismatch(
+                f"has {abbreviate(stated)}, which infc does not apply to a {architecture} model. Ignoring that would "
+                "change its answers"
+            )
 
 
-def refuse_unsupported_keys(hparams: Hyperparameters, settings: dict[str, Any]) -> None:
-    """Refuse the keys that would change the answers, and that the transformers model of `settings` does not apply.
+def read_hyperparameters(model: GgufModel) -> Hyperparameters:
+    if problem := model.side_file_problem():
+        raise InfcError(problem)
+    if (architecture := model.architecture) not in ARCHITECTURES:
+        _refuse(model, f"has the architecture {architecture[:80]!r}")
+    if "prism.hadamard.version" in model.metadata:
+        _refuse(model, "has weights with a Hadamard transform folded in")
+    hparams = model.section(architecture, Hyperparameters, model=model)
+    _check_sizes(hparams)
+    _check_experts(hparams)
+    return hparams
 
-    Keys of no known meaning are ignored, as llama.cpp ignores them.
-    """
-    model, architecture = hparams.model, hparams.model.architecture
-    stated = []
-    for key, harmless in _harmless_values(hparams, settings).items():
-        value = model.metadata.get(f"{architecture}.{key}", [])
-        items = value if isinstance(value, list) else [value]
-        if architecture not in _APPLIED.get(key, ()) and not all(_is_among(item, harmless) for item in items):
-            stated.append(f"{architecture}.{key} = {value}")
-    if stated:
-        model.mismatch(
-            f"has {abbreviate(stated)}, which infc does not apply to a {architecture} model. Ignoring that would "
-            "change its answers"
-        )
+
+def _check_sizes(hparams: Hyperparameters) -> None:
+    tensors, architecture = hparams.model.tensors, hparams.model.architecture
+    if not hparams.causal:
+        hparams.refuse("has attention that is not causal")
+    if EMBEDDING not in tensors or tensors[EMBEDDING].shape[1:] != (hparams.embedding_length,):
+        hparams.mismatch(f"lacks the tensor {EMBEDDING} with {hparams.embedding_length} columns")
+    if not 0 < hparams.layers >= hparams.draft_layers:
+        hparams.mismatch(f"declares {hparams.draft_layers} of its {hparams.block_count} layers to be drafts")
+    layers = {match[0] for name in tensors if (match := re.match(r"blk\.\d+\.", name))}
+    if len(layers) < hparams.layers:
+        hparams.mismatch(f"declares {hparams.layers} layers, and has tensors for {len(layers)}")
+    is_uneven = len(set(hparams.feed_forward_lengths)) > 1 or len(set(hparams.kv_heads)) > 1
+    if is_uneven and architecture != "gemma4":
+        hparams.mismatch(f"has unusable {architecture} metadata: {UNEVEN}")
+    if not hparams.head_width or any(hparams.heads % (count or hparams.heads) for count in hparams.kv_heads):
+        hparams.mismatch("has head counts that do not fit each other or its width")
+    if not hparams.feed_forward_lengths[0] and architecture not in _WITH_EXPERTS:
+        hparams.mismatch(f"lacks {architecture}.feed_forward_length")
+
+
+def _check_experts(hparams: Hyperparameters) -> None:
+    architecture = hparams.model.architecture
+    if not hparams.experts and architecture not in _WITH_EXPERTS:
+        return
+    if architecture not in _WITH_EXPERTS + _MAY_HAVE_EXPERTS:
+        hparams.refuse(f"is a {architecture} model with {hparams.experts} experts")
+    if not 0 < hparams.experts_used <= hparams.experts:
+        hparams.mismatch(f"chooses {hparams.experts_used} of its {hparams.experts} experts")
+    if not hparams.expert_length and architecture != "llama":
+        hparams.mismatch(f"lacks {architecture}.expert_feed_forward_length")
+    has_shared_length = hparams.shared_expert_length or hparams.feed_forward_lengths[0]
+    if architecture in ("qwen3next", "qwen35moe") and not has_shared_length:
+        hparams.mismatch(f"lacks {architecture}.expert_shared_feed_forward_length")
 
 
 def _harmless_values(hparams: Hyperparameters, settings: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
@@ -182,3 +227,10 @@ def _is_among(value: Any, values: tuple[Any, ...]) -> bool:
     """Whether a value is one of these, given that a file rounds its numbers to fp32."""
     is_close = (math.isclose(value, each, rel_tol=1e-6) for each in values if not isinstance(each, str))
     return value in values or (isinstance(value, float) and any(is_close))
+
+
+def _refuse(model: GgufModel, feature: str) -> NoReturn:
+    raise InfcError(
+        f"{model.label} {feature}, which infc does not compile. From GGUF it takes the architectures "
+        f"{', '.join(ARCHITECTURES)}. For another model, give its safetensors checkpoint."
+    )

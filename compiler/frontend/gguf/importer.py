@@ -7,24 +7,16 @@ from typing import Any
 
 from infc.artifact.schema.sources import Permute
 from infc.compiler.frontend.chat_templates import PROBE_TOOLS, PROBE_TURNS, choose_templates
-from infc.compiler.frontend.generation_config import generation_config
 from infc.compiler.frontend.gguf.config import ROPE_TENSORS, read_gguf_config
 from infc.compiler.frontend.gguf.model import GgufModel, GgufTensor, abbreviate, read_gguf_model
 from infc.compiler.frontend.gguf.tensors import DRAFT_INPUT, TensorFinder, gguf_names
 from infc.compiler.frontend.gguf.tokenizer import build_tokenizer
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
-from infc.compiler.frontend.interface import (
-    FLOAT_FORMATS,
-    Checkpoint,
-    ImportedModel,
-    ReadOptions,
-    TextFiles,
-    warn,
-)
-from infc.compiler.frontend.text_files import stop_tokens, text_files
+from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions, TextFiles
+from infc.compiler.frontend.text_files import generation_config, stop_tokens, text_files
 from infc.compiler.frontend.torch.meta_model import construct_config, no_draft_head, scale_rope
 from infc.compiler.frontend.torch.trace import trace_config
-from infc.errors import InfcError, RequestError
+from infc.errors import InfcError, RequestError, warn
 from infc.formats.weights import FORMATS, packed_bytes
 from infc.tokenizer.chat_template import ChatTemplate
 from infc.weights.checkpoint_reader import permute_order
@@ -80,11 +72,9 @@ def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
 
 
 def _report_widening(tensors: Iterable[GgufTensor]) -> None:
-    widened: dict[str, list[GgufTensor]] = {}
-    for tensor in tensors:
-        if tensor.kind in BLOCK_TYPES and BLOCK_TYPES[tensor.kind].is_widened:
-            widened.setdefault(tensor.kind, []).append(tensor)
-    for kind, group in widened.items():
+    widened = [each for each in tensors if each.kind in BLOCK_TYPES and BLOCK_TYPES[each.kind].is_widened]
+    for kind in dict.fromkeys(tensor.kind for tensor in widened):
+        group = [tensor for tensor in widened if tensor.kind == kind]
         format, stored = FORMATS[BLOCK_TYPES[kind].format], sum(tensor.bytes for tensor in group)
         shapes = ((math.prod(tensor.shape[:-1]), tensor.shape[-1]) for tensor in group)
         cost = sum(packed_bytes(format, *shape) for shape in shapes) - stored
@@ -113,9 +103,7 @@ def read_text(model: GgufModel, rows: int, options: ReadOptions) -> TextFiles:
     stops += *generation.eos_token_id, *generation.stop_string_tokens(tokenizer)
     if vocabulary.adds_bos:
         templates = {name: _with_bos(name, source, special) for name, source in templates.items()}
-    return text_files(
-        generation, stops, tokenizer=tokenizer.to_str(), chat_templates=templates, special_tokens=special
-    )
+    return text_files(generation, stops, tokenizer.to_str(), templates, special)
 
 
 def _generation_settings(model: GgufModel) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from infc.errors import InfcError
 from infc.formats.dtypes import numpy_type
 from infc.formats.weights import round_up
 from infc.hub.folder import ModelFolder
+from infc.weights.gguf_blocks import BLOCK_TYPES
 
 MAGIC = b"GGUF"
 REMEDY = "Download or copy it again."
@@ -31,14 +32,13 @@ RECONVERT = "Use a file from a current llama.cpp's converter, or the model's saf
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_LIST_LENGTH, _MAX_LIST_DEPTH = 1 << 28, 1 << 21, 4
+_READABLE_TYPES = {*FLOAT_FORMATS, *BLOCK_TYPES}
 _TRUNCATED = "truncated or damaged"
+_HTML = b"<!", b"<html"
 _OTHER_FILES: dict[bytes | tuple[bytes, ...], str] = {
     b"version https://git-lfs": "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself.",
     (b"lmgg", b"fmgg", b"tjgg"): "is in the GGML format that came before GGUF. Download the model as GGUF.",
-    (
-        b"<!",
-        b"<html",
-    ): "is a web page, not a GGUF file. Download the file itself, or give its hub name and tag.",
+    _HTML: "is a web page, not a GGUF file. Download the file itself, or give its hub name and tag.",
 }
 SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _SIDE_TYPES = {
@@ -126,6 +126,17 @@ class GgufModel:
                 "includes the layer, with --draft builtin."
             )
         return None
+
+    def check_types(self) -> None:
+        if unread := [tensor for tensor in self.tensors.values() if tensor.kind not in _READABLE_TYPES]:
+            lists = (
+                f"{kind} ({abbreviate(tensor.name for tensor in unread if tensor.kind == kind)})"
+                for kind in dict.fromkeys(tensor.kind for tensor in unread)
+            )
+            raise InfcError(
+                f"{unread[0].file.label} has tensors of an unknown type: {'; '.join(lists)}. Choose a file in one of "
+                "llama.cpp's usual types, such as Q4_K_M."
+            )
 
     def vector(self, name: str) -> list[float] | None:
         if (tensor := self.tensors.get(name)) is None:

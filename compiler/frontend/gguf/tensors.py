@@ -21,7 +21,7 @@ from infc.artifact.schema.sources import (
     WeightSource,
 )
 from infc.compiler.frontend.builder import Shape
-from infc.compiler.frontend.gguf.config import HYBRIDS
+from infc.compiler.frontend.gguf.families import HYBRIDS
 from infc.compiler.frontend.gguf.model import RECONVERT, GgufModel, GgufTensor
 from infc.compiler.frontend.interface import FLOAT_FORMATS
 from infc.compiler.frontend.torch.recorder import ExpertStack
@@ -64,10 +64,8 @@ class DeltaNetHeads:
     """A Gated DeltaNet's sizes. Each method gives the file's index for each row or column of transformers' matrix."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.key_heads, self.value_heads = (
-            settings["linear_num_key_heads"],
-            settings["linear_num_value_heads"],
-        )
+        self.key_heads = settings["linear_num_key_heads"]
+        self.value_heads = settings["linear_num_value_heads"]
         self.value_width = settings["linear_value_head_dim"]
         self.keys = self.key_heads * settings["linear_key_head_dim"]
         self.values = self.value_heads * self.value_width
@@ -131,11 +129,8 @@ class TensorFinder:
         for (name, *_), shape in traced.parameters:
             self._wanted[stored_as[name]] = shape[::-1] if self._is_transposed(stored_as[name]) else shape
         for stack in traced.stacks:
-            self._wanted[stored_as[stack.name]] = (
-                stack.experts,
-                len(stack.rows),
-                *filter(None, [stack.columns]),
-            )
+            columns = (stack.columns,) if stack.columns else ()
+            self._wanted[stored_as[stack.name]] = stack.experts, len(stack.rows), *columns
         sources = {name: self._parameter(stored_as[name]) for (name, *_), _ in traced.parameters}
         return sources | {stack.name: self._experts(stored_as[stack.name], stack) for stack in traced.stacks}
 

@@ -5,7 +5,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from infc.compiler.frontend.gguf.vocabulary import CONTROL, UNKNOWN, UNUSED, USER_DEFINED, GgufVocabulary
-from infc.compiler.frontend.interface import warn
+from infc.errors import warn
 
 _SPACE = "\u2581"
 _MAX_PIECE_LENGTH = 512
@@ -33,10 +33,8 @@ def build_tokenizer(vocabulary: GgufVocabulary) -> Tokenizer:
     before = ["bos"] * vocabulary.adds_bos
     after = ["eos"] * (vocabulary.add_eos_token and "eos" in vocabulary.roles)
     if before or after:
-        tokens = {role: vocabulary.roles[role] for role in before + after}
-        special = [
-            {"id": role, "ids": [id], "tokens": [vocabulary.tokens[id]]} for role, id in tokens.items()
-        ]
+        roles = [(role, vocabulary.roles[role]) for role in before + after]
+        special = [{"id": role, "ids": [id], "tokens": [vocabulary.tokens[id]]} for role, id in roles]
         tokenizer.post_processor = processors.TemplateProcessing([*before, "$A", *after], None, special)
     return tokenizer
 

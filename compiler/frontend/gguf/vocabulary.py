@@ -110,10 +110,8 @@ class GgufVocabulary(BaseModel):
 
     @cached_property
     def stop_tokens(self) -> set[int]:
-        fill_in = self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id
-        declared = self.among_tokens(
-            *map(self.roles.get, ("eos", "eot", "eom")), *fill_in, *self.eos_token_ids
-        )
+        declared = self.among_tokens(*map(self.roles.get, ("eos", "eot", "eom")), *self.eos_token_ids)
+        declared |= self.among_tokens(self.fim_pad_token_id, self.fim_rep_token_id, self.fim_sep_token_id)
         endings = _STOP_TEXTS.union(self.pre_tokenizer.endings)
         return declared | {
             token

@@ -13,11 +13,11 @@ from infc.compiler.frontend.huggingface.quantization import QuantizationConfig
 from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
 from infc.compiler.frontend.huggingface.weight_finder import WeightFinder
-from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions, warn
+from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
 from infc.compiler.frontend.text_files import read_text_files
 from infc.compiler.frontend.torch.meta_model import construct_config, meta_model, no_draft_head, scale_rope
 from infc.compiler.frontend.torch.trace import trace_config
-from infc.errors import InfcError
+from infc.errors import InfcError, warn
 from infc.files.safetensors import StoredTensor
 
 _DECLARED_FORMATS = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
-from infc.compiler.frontend.config_files import read_json, validate
+from infc.compiler.frontend.config_files import found_at, read_json, validate
 from infc.compiler.frontend.huggingface.quantization import (
     QUANT_REMEDY,
     QuantizationConfig,
@@ -49,17 +49,13 @@ class _MethodConfig(BaseModel):
         raise NotImplementedError
 
 
-def _aliased(default: object, *names: str) -> Any:
-    return Field(default, validation_alias=AliasChoices(*names))
-
-
 def _exactly(name: str) -> str:
     return re.escape(name) + "$"
 
 
 class _LayerConfig(_MethodConfig):
-    bits: PositiveInt | None = _aliased(None, "bits", "w_bit")
-    group_size: _GroupSize | None = _aliased(None, "group_size", "q_group_size")
+    bits: PositiveInt | None = found_at("bits", "w_bit")
+    group_size: _GroupSize | None = found_at("group_size", "q_group_size")
     sym: bool | None = None
     data_type: _Lowercase | None = None
 
@@ -75,14 +71,14 @@ class _LayerConfig(_MethodConfig):
 
 
 class _Gptq(_LayerConfig):
-    format: _Lowercase = _aliased("gptq", "checkpoint_format", "format")
+    format: _Lowercase = found_at("checkpoint_format", "format", default="gptq")
     is_marlin_format: bool = False
     pack_dtype: _Lowercase = "int32"
     lm_head: bool = False
     dynamic: dict[str, _LayerConfig] = {}
     modules_to_not_convert: list[str] = []
     modules_in_block_to_quantize: list[list[str] | str] = []
-    rotation: Any = _aliased(None, "rotation", "rotation_config")
+    rotation: Any = found_at("rotation", "rotation_config")
     spinquant_config: Any = None
     hadamard_config: Any = None
     adapter: Any = None
@@ -114,7 +110,7 @@ class _Gptq(_LayerConfig):
 
 
 class _Awq(_Gptq):
-    format: _Lowercase = _aliased("gemm", "version", "checkpoint_format", "format")
+    format: _Lowercase = found_at("version", "checkpoint_format", "format", default="gemm")
     backend: _Lowercase = ""
     zero_point: bool = True
 
@@ -125,7 +121,7 @@ class _Awq(_Gptq):
 
 
 class _AutoRound(_Gptq):
-    format: _Lowercase = _aliased("auto", "packing_format", "backend")
+    format: _Lowercase = found_at("packing_format", "backend", default="auto")
     extra_config: dict[str, _LayerConfig] = {}
     block_name_to_quantize: list[str] | str = ""
 
@@ -151,7 +147,7 @@ class _AutoRound(_Gptq):
 
 class _Fp8(_MethodConfig):
     weight_block_size: _BlockSize | None = None
-    skipped: list[str] = _aliased([], "modules_to_not_convert", "ignored_layers")
+    skipped: list[str] = found_at("modules_to_not_convert", "ignored_layers", default=[])
     weight_scale_semantics: str = ""
 
     def rules(self) -> Iterator[SchemeRule]:
@@ -243,7 +239,7 @@ class _ModelOptAlgorithm(_MethodConfig):
 
 
 class _ModelOpt(_ModelOptAlgorithm):
-    skipped: list[str] = _aliased([], "exclude_modules", "ignore")
+    skipped: list[str] = found_at("exclude_modules", "ignore", default=[])
     quantized_layers: dict[str, _ModelOptAlgorithm] = {}
 
     def rules(self) -> Iterator[SchemeRule]:

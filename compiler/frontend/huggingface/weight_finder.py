@@ -26,11 +26,11 @@ from infc.compiler.frontend.huggingface.quantization import (
     find_quantized,
     is_quantized,
 )
-from infc.compiler.frontend.interface import FLOAT_FORMATS, warn
+from infc.compiler.frontend.interface import FLOAT_FORMATS
 from infc.compiler.frontend.lora.files import MULTIMODAL_MODULES
 from infc.compiler.frontend.torch.recorder import ExpertStack
 from infc.compiler.frontend.torch.trace import TracedModel
-from infc.errors import InfcError
+from infc.errors import InfcError, warn
 from infc.files.safetensors import StoredTensor
 from infc.weights.checkpoint_reader import CheckpointReader, are_equal, tensor_ref
 
@@ -286,8 +286,7 @@ def _check_left_over(left: Tensors, model: Any, is_multimodal: bool, reader: Che
             )
     if outside and not is_multimodal:
         warn(
-            "The checkpoint has tensors outside its language model, such as %s. They are not used.",
-            outside[0],
+            f"The checkpoint has tensors outside its language model, such as {outside[0]}. They are not used."
         )
 
 
@@ -300,8 +299,5 @@ def _unexpected(names: Iterable[str], model: Any) -> list[str]:
     drafts = min(64, max((count for count in counts if isinstance(count, int)), default=0))
     ignored += [rf"\.layers\.{layers + each}\." for each in range(drafts)]
     pattern = re.compile("|".join(f"(?:{each})" for each in ignored))
-    return sorted(
-        name
-        for name in names
-        if name not in known and name.rpartition(".")[2] not in ACTIVATION_SCALES and not pattern.search(name)
-    )
+    others = (name for name in names if name not in known and not pattern.search(name))
+    return sorted(name for name in others if name.rpartition(".")[2] not in ACTIVATION_SCALES)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.config_files import TEMPLATE_FILES
-from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, warn
+from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint
 from infc.compiler.frontend.lora.config import ADAPTER_CONFIG, MERGE, AdapterConfig, read_adapter_config
-from infc.errors import InfcError
+from infc.errors import InfcError, warn
 from infc.files.records import FileDigest
 from infc.files.safetensors import StoredTensor, read_header
 from infc.hub.folder import ModelFolder

@@ -7,10 +7,10 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from infc.compiler.frontend.chat_templates import PROBE_TOOLS, PROBE_TURNS, stored_templates, template_file_in
-from infc.compiler.frontend.interface import Checkpoint, ImportedModel, TextFiles, warn
+from infc.compiler.frontend.interface import Checkpoint, ImportedModel, TextFiles
 from infc.compiler.frontend.lora.config import MERGE
 from infc.compiler.frontend.lora.files import LoraAdapter, LoraPair
-from infc.errors import InfcError, RequestError
+from infc.errors import InfcError, RequestError, warn
 from infc.files.safetensors import StoredTensor
 from infc.formats.weights import FORMATS, QuantizedFormat
 from infc.passes.attach_adapters import adapter_targets
@@ -39,8 +39,12 @@ def updates_for(
         if target is None and not update.gains.any():
             # Older releases of some models have projections that nothing reads, so training leaves them at zero.
             unused.append(pair.module)
+        elif target is None and not base.tensor(f"{pair.module}.weight"):
+            raise base.mismatch(f"adapts {pair.module}, and the model has no such matrix")
         elif target is None:
-            raise base.no_place_for(pair)
+            raise InfcError(
+                f"{adapter.label} adapts {pair.module}, which is neither a projection nor a table of tokens. {MERGE}"
+            )
         elif target in updates:
             raise InfcError(f"{adapter.label} adapts {target.tensor} twice. Save one adapter in each folder.")
         else:
@@ -62,17 +66,17 @@ class _AdaptedModel:
         self._weights = {op["tensor"]: op for op in function.ops[::-1] if "tensor" in op.attributes}
 
     def target(self, pair: LoraPair) -> AdapterTarget | None:
-        target = AdapterTarget(self._tensor(f"{pair.module}.weight") or "", pair.is_lookup)
+        target = AdapterTarget(self.tensor(f"{pair.module}.weight") or "", pair.is_lookup)
         if target not in self._matrices:
             return None
         shape = self._matrices[target].result.type.shape[:: -1 if pair.is_lookup else 1]
         if (own := (pair.b.shape[0], pair.a.shape[1])) != shape:
-            raise self._mismatch(f"is for a {pair.module} of {list(own)}, and the model's is {list(shape)}")
+            raise self.mismatch(f"is for a {pair.module} of {list(own)}, and the model's is {list(shape)}")
         return target
 
     def check_unchanged(self, name: str, copy: StoredTensor) -> None:
         """Refuse a saved copy that differs from the base's tensor. PEFT would use it, but adapters share a base."""
-        label, weight = self._adapter.label, self._weights.get(self._tensor(name) or "")
+        label, weight = self._adapter.label, self._weights.get(self.tensor(name) or "")
         if weight is None:
             raise InfcError(f"{label} has the tensor {name}, which the model has no place for. {MERGE}")
         if copy.shape != (shape := weight.result.type.shape):
@@ -98,20 +102,13 @@ class _AdaptedModel:
                     "adapter with merge_and_unload(), and compile the merged model."
                 )
 
-    def no_place_for(self, pair: LoraPair) -> InfcError:
-        if not self._tensor(f"{pair.module}.weight"):
-            return self._mismatch(f"adapts {pair.module}, and the model has no such matrix")
-        return InfcError(
-            f"{self._adapter.label} adapts {pair.module}, which is neither a projection nor a table of tokens. {MERGE}"
-        )
-
-    def _mismatch(self, problem: str) -> InfcError:
+    def mismatch(self, problem: str) -> InfcError:
         base = self._adapter.config.original_base
         return InfcError(
             f"{self._adapter.label} {problem}. Compile the base that it was trained on{f', {base}' * bool(base)}."
         )
 
-    def _tensor(self, saved: str) -> str | None:
+    def tensor(self, saved: str) -> str | None:
         """The base's name for a tensor. It may have been trained inside a multimodal model, or without its head."""
         name = saved.replace("language_model.", "", 1)
         for each in name, f"model.{name}", f"transformer.{name}":

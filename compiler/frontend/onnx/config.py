@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from pydantic import AliasChoices, AliasPath, BaseModel, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from infc.compiler.frontend.config_files import read_json, validate
-from infc.compiler.frontend.generation_config import stored_generation_config
+from infc.compiler.frontend.config_files import found_at, read_json, validate
 from infc.compiler.frontend.onnx.files import CONFIGS, text_folders
+from infc.compiler.frontend.text_files import stored_generation_config
 from infc.compiler.frontend.torch.meta_model import construct_config
 from infc.errors import InfcError
 
@@ -25,10 +25,6 @@ class SlidingWindow:
     size: int
     layers: tuple[int, ...] | None = None
     """The layers that have it. None stands for all, and an empty tuple for some that the files do not name."""
-
-
-def _found_at(*paths: str, default: Any = None) -> Any:
-    return Field(default, validation_alias=AliasChoices(*(AliasPath(*path.split(".")) for path in paths)))
 
 
 class _GenaiWindow(BaseModel):
@@ -47,28 +43,24 @@ class SharedTensor(BaseModel):
 class OnnxConfig(BaseModel):
     """The settings of both files. Those of genai_config.json lie under `model` and `search`."""
 
-    architecture: str | None = _found_at("model_type", "model.type")
-    context: PositiveInt | None = _found_at("model.context_length", "max_position_embeddings", "n_positions")
-    vocabulary: PositiveInt | None = _found_at("model.vocab_size", "vocab_size")
-    layers: PositiveInt | None = _found_at("model.decoder.num_hidden_layers", "num_hidden_layers")
-    genai_stops: int | list[int] | None = _found_at("model.eos_token_id")
-    config_stops: int | list[int] | None = _found_at("eos_token_id")
-    head_width: int | None = _found_at("model.decoder.head_size", "head_dim")
-    rope: str | None = _found_at("rope_parameters.rope_type", "rope_scaling.rope_type", "rope_scaling.type")
-    trained_context: PositiveInt | None = _found_at("original_max_position_embeddings")
-    genai_window: _GenaiWindow | None = _found_at("model.decoder.sliding_window")
+    architecture: str | None = found_at("model_type", "model.type")
+    context: PositiveInt | None = found_at("model.context_length", "max_position_embeddings", "n_positions")
+    vocabulary: PositiveInt | None = found_at("model.vocab_size", "vocab_size")
+    layers: PositiveInt | None = found_at("model.decoder.num_hidden_layers", "num_hidden_layers")
+    genai_stops: int | list[int] | None = found_at("model.eos_token_id")
+    config_stops: int | list[int] | None = found_at("eos_token_id")
+    head_width: int | None = found_at("model.decoder.head_size", "head_dim")
+    rope: str | None = found_at("rope_parameters.rope_type", "rope_scaling.rope_type", "rope_scaling.type")
+    trained_context: PositiveInt | None = found_at("original_max_position_embeddings")
+    genai_window: _GenaiWindow | None = found_at("model.decoder.sliding_window")
     window_keys: dict[str, Any] = {}
     """Those of config.json."""
-    inputs: dict[str, str] = _found_at("model.decoder.inputs", default={})
+    inputs: dict[str, str] = found_at("model.decoder.inputs", default={})
     """The graph's name for each input that genai knows."""
-    logits: str = _found_at("model.decoder.outputs.logits", default="logits")
-    shared_tensors: list[SharedTensor] = _found_at("model.decoder.shared_initializers", default=[])
-    tokenizer_dir: str = _found_at("model.tokenizer_dir", default="")
+    logits: str = found_at("model.decoder.outputs.logits", default="logits")
+    shared_tensors: list[SharedTensor] = found_at("model.decoder.shared_initializers", default=[])
+    tokenizer_dir: str = found_at("model.tokenizer_dir", default="")
     search: dict[str, Any] = {}
-
-    @property
-    def usual_context(self) -> int | None:
-        return self.trained_context if self.rope == "longrope" else None
 
     def text_config(self) -> Any:
         """A config for loading the tokenizer, whose class the model's type can decide."""

@@ -11,6 +11,7 @@ from pathlib import Path, PureWindowsPath
 from infc.errors import InfcError
 from infc.files.mappings import MappedFile
 from infc.files.safetensors import refuse_lfs_pointer
+from infc.hub.folder import ModelFolder
 
 REMEDY = "Download or copy the model again."
 _TOKENIZERS = "tokenizer.json", "tokenizer.model", "vocab.json"
@@ -46,6 +47,16 @@ def tokenizer_folder(folder: Path) -> Path:
     return folder
 
 
+def fetch_checked(folder: ModelFolder, name: str) -> list[Path]:
+    """Fetch a graph and then its external data, and check that they are whole."""
+    files = [path := folder.fetch(name)]
+    for location, size in read_stripped(path).external.items():
+        folder.fetch(data := _data_name(path, location))
+        files.append(data_file(path, data))
+        require_bytes(files[-1], size)
+    return files
+
+
 def read_stripped(path: Path) -> "StrippedModel":
     require_bytes(path, 1)
     with path.open("rb") as file, MappedFile.of(file.fileno(), path) as data:
@@ -61,7 +72,7 @@ def require_bytes(path: Path, needed: int) -> None:
         raise InfcError(f"{path} is truncated: it has {size:,} of at least {needed:,} bytes. {REMEDY}")
 
 
-def data_name(model: Path, location: str) -> str:
+def _data_name(model: Path, location: str) -> str:
     """The name of a file of external data, which must lie beside the model."""
     if location == model.name:
         return location
@@ -78,7 +89,7 @@ def data_name(model: Path, location: str) -> str:
 
 def data_file(model: Path, location: str) -> Path:
     """Find external data. A link may lead only to where the model itself is kept, as those in the hub's cache do."""
-    path = model.parent / data_name(model, location)
+    path = model.parent / _data_name(model, location)
     if not path.is_file():
         raise InfcError(
             f"{model} keeps weights in {path.name}, which is not beside it. Download or copy it too."

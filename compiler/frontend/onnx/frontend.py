@@ -8,15 +8,7 @@ from typing import Any
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.config_files import TEXT_FILES, check_text_files, read_json
 from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
-from infc.compiler.frontend.onnx.files import (
-    CONFIGS,
-    data_file,
-    data_name,
-    read_stripped,
-    require_bytes,
-    text_folders,
-    tokenizer_folder,
-)
+from infc.compiler.frontend.onnx.files import CONFIGS, fetch_checked, text_folders, tokenizer_folder
 from infc.errors import InfcError
 from infc.hub.folder import ModelFolder
 from infc.hub.names import HubName
@@ -35,7 +27,12 @@ class OnnxFrontend(Frontend):
         if (path := user_path(model)).is_dir():
             if any(path.glob("model*.safetensors*")) or not (graphs := _graphs_in(path)):
                 return None
-            path = _choose(path, graphs)
+            places = groupby(graphs, lambda graph: graph.parent)
+            chosen = [graph for place, own in places for graph in _decoders(place, list(own))]
+            if len(chosen) != 1:
+                names = ", ".join(graph.relative_to(path).as_posix() for graph in chosen)
+                raise InfcError(f"{path} holds several ONNX files: {names}. Give the decoder's own path.")
+            [path] = chosen
         elif not model.lower().endswith(".onnx"):
             return None
         elif not path.exists():
@@ -61,11 +58,7 @@ class OnnxFrontend(Frontend):
         self, at: ModelLocation, with_weights: bool, store: BuildCache, progress: Progress
     ) -> Checkpoint:
         """The external data is hashed even for random weights, since the rotary tables lie in it."""
-        files = [path := at.folder.fetch(at.file)]
-        for location, size in read_stripped(path).external.items():
-            at.folder.fetch(name := data_name(path, location))
-            files.append(data_file(path, name))
-            require_bytes(files[-1], size)
+        path, *data = fetch_checked(at.folder, at.file)
         text = tokenizer_folder(path.parent)
         check_text_files(text, ModelFolder(text).glob(*TEXT_FILES))
         small_files = {
@@ -73,7 +66,7 @@ class OnnxFrontend(Frontend):
             for folder in text_folders(path.parent)
             for name in ModelFolder(folder).glob(*TEXT_FILES)
         }
-        weight_files = {file.name: store.describe(file, progress=progress) for file in files}
+        weight_files = {file.name: store.describe(file, progress=progress) for file in (path, *data)}
         title = Path(at.folder.hub).name if at.folder.hub else _name(path)
         return Checkpoint(self, title, at.folder, path.name, small_files, weight_files)
 
@@ -107,15 +100,6 @@ def _graphs_in(folder: Path) -> list[Path]:
 def _visible(folder: Path, pattern: str) -> list[Path]:
     paths = (path.relative_to(folder) for path in sorted(folder.glob(pattern)) if path.is_file())
     return [folder / path for path in paths if not any(part.startswith(".") for part in path.parts)]
-
-
-def _choose(folder: Path, graphs: list[Path]) -> Path:
-    places = groupby(graphs, lambda path: path.parent)
-    chosen = [path for place, own in places for path in _decoders(place, list(own))]
-    if len(chosen) != 1:
-        names = ", ".join(path.relative_to(folder).as_posix() for path in chosen)
-        raise InfcError(f"{folder} holds several ONNX files: {names}. Give the decoder's own path.")
-    return chosen[0]
 
 
 def _decoders(folder: Path, graphs: list[Path]) -> list[Path]:

@@ -86,7 +86,9 @@ class _GraphLoader:
         for node in map(self.node, graph.node):
             if node.op == "Constant":
                 [name], [value] = node.outputs, node.attributes.values()
-                tensors[name] = value if isinstance(value, Tensor) else _literal(value)
+                if not isinstance(value, Tensor):
+                    value = np.array(value, np.float32 if np.array(value).dtype.kind == "f" else None)
+                tensors[name] = value
             else:
                 nodes.append(node)
         inputs = list(map(_input, graph.input))
@@ -130,8 +132,3 @@ def _input(value: onnx.ValueInfoProto) -> OnnxInput:
     tensor = value.type.tensor_type
     shape = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
     return OnnxInput(value.name, type_name(tensor.elem_type), shape)
-
-
-def _literal(value: object) -> np.ndarray:
-    array = np.array(value)
-    return array.astype(np.float32) if array.dtype.kind == "f" else array

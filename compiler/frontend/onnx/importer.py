@@ -4,14 +4,15 @@ The graph is traced twice: at the start of a sequence, and at the end of its con
 windows. That the two agree shows that nothing else depends on the lengths.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.builder import TokenIds, UnsupportedOp, UntracedValue, model_ops, with_attributes
-from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions, warn
+from infc.compiler.frontend.builder import TokenIds, UnsupportedOp, UntracedValue
+from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions
 from infc.compiler.frontend.onnx.config import OnnxConfig, SlidingWindow, read_onnx_config
 from infc.compiler.frontend.onnx.files import tokenizer_folder
 from infc.compiler.frontend.onnx.graph import OnnxGraph, OnnxInput, OnnxNode, load_graph
@@ -19,9 +20,9 @@ from infc.compiler.frontend.onnx.interpreter import GraphInterpreter
 from infc.compiler.frontend.onnx.ops.initializers import Initializers
 from infc.compiler.frontend.onnx.ops.symbolic import OnnxBuilder, PastCache
 from infc.compiler.frontend.text_files import read_text_files
-from infc.errors import InfcError
+from infc.errors import InfcError, warn
 from infc.files.safetensors import StoredTensor
-from infc.ir.graph import Module
+from infc.ir.graph import Module, Op
 from infc.ir.printer import print_module
 
 _AT_START, _AT_END = 37, 19
@@ -51,15 +52,11 @@ def import_onnx(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
         ) from None
     _check_vocabulary(path, module, config)
     folder = tokenizer_folder(checkpoint.folder.path)
-    names = [op["tensor"] for op in module.functions[0].ops if "tensor" in op.attributes]
-    return ImportedModel(
-        config.architecture or "onnx",
-        context,
-        module,
-        read_text_files(folder, config.text_config(), options, config.generation(folder)),
-        {name: weights.format(name) for name in names},
-        {name: weights.source(name) for name in names if options.with_weights},
-    )
+    text = read_text_files(folder, config.text_config(), options, config.generation(folder))
+    names = [op["tensor"] for op in _model_ops(module, "weight") if "tensor" in op.attributes]
+    formats = {name: weights.format(name) for name in names}
+    sources = {name: weights.source(name) for name in names if options.with_weights}
+    return ImportedModel(config.architecture or "onnx", context, module, text, formats, sources)
 
 
 def _check_shared_tensors(path: Path, graph: OnnxGraph, config: OnnxConfig) -> None:
@@ -76,7 +73,7 @@ def _check_shared_tensors(path: Path, graph: OnnxGraph, config: OnnxConfig) -> N
 
 def _check_vocabulary(path: Path, module: Module, config: OnnxConfig) -> None:
     """Refuse another model's config, which a graph that lies alone may get from the folder above it."""
-    tables = (op.operands[0].type.shape[0] for op in model_ops(module, "gather") if op["by"] == "tokens")
+    tables = (op.operands[0].type.shape[0] for op in _model_ops(module, "gather") if op["by"] == "tokens")
     if config.vocabulary not in (None, logits := module.functions[0].results[0].type.size, *tables):
         raise InfcError(
             f"{path} has {logits:,} tokens, and the config in or above its folder has a vocab_size of "
@@ -109,17 +106,13 @@ def _trace_graph(
         # As for checkpoints, a table that goes by the length is chosen once, for the longest context.
         start, _ = walk(first, 0, late.tables)
     seen = min(first, tokens + past)
-    if _text(start, seen) != _text(end, seen) or not all(
-        np.array_equal(data, end.constants[name]) for name, data in start.constants.items()
-    ):
+    same_constants = (np.array_equal(data, end.constants[name]) for name, data in start.constants.items())
+    if _text(start, seen) != _text(end, seen) or not all(same_constants):
         raise UnsupportedOp("its arithmetic depends on how many tokens there are")
     window = config.window()
     module = start if tokens + past < first else end
-    if (
-        late.build.trims_cache
-        and not window
-        and not any(op["window"] for op in model_ops(module, "attention"))
-    ):
+    has_window = window or any(op["window"] for op in _model_ops(module, "attention"))
+    if late.build.trims_cache and not has_window:
         raise UnsupportedOp(
             "a Slice drops old keys from the cache, but neither the mask nor a config has a window"
         )
@@ -190,22 +183,23 @@ def _input(value: OnnxInput, token_ids: OnnxInput, tokens: int, past: int, confi
 
 def _choose_context(config: OnnxConfig, module: Module, options: ReadOptions) -> int:
     """Choose the context. One that the user asks for is checked against the graph's tables later."""
-    tables = (op.operands[0] for op in model_ops(module, "gather") if op["by"] == "positions")
-    limits = config.context, config.usual_context, *(table.type.shape[0] for table in tables)
+    tables = (op.operands[0] for op in _model_ops(module, "gather") if op["by"] == "positions")
+    usual = config.trained_context if config.rope == "longrope" else None
+    limits = config.context, usual, *(table.type.shape[0] for table in tables)
     return options.choose_context(min(filter(None, limits), default=None), config.context)
 
 
 def _text(module: Module, length: int) -> str:
     """A module's text, without the windows that are too long to show in so many tokens."""
-    too_long = [op for op in model_ops(module, "attention") if op["window"] >= length]
-    return print_module(Module(with_attributes(module, too_long, window=0).functions))
+    too_long = [op for op in _model_ops(module, "attention") if op["window"] >= length]
+    return print_module(Module(_with_attributes(module, too_long, window=0).functions))
 
 
 def _with_window(
     module: Module, window: SlidingWindow | None, layers: int | None, context: int, options: ReadOptions
 ) -> tuple[Module, int]:
     """Give attention the stated window, or else cut the context to it. `layers` is the stated count."""
-    attention = model_ops(module, "attention")
+    attention = _model_ops(module, "attention")
     sizes = [op["window"] for op in attention]
     if not window or window.size >= context or not sizes or (any(sizes) and not window.layers):
         return module, context
@@ -217,7 +211,7 @@ def _with_window(
     if not (lacking := {attention[layer] for layer in marked if not sizes[layer]}):
         return module, context
     warn("%s. infc applies it in %d of %d layers.", problem, len(lacking), len(sizes))
-    return with_attributes(module, lacking, window=window.size), context
+    return _with_attributes(module, lacking, window=window.size), context
 
 
 def _cut_context(problem: str, remedy: str, tokens: int, options: ReadOptions) -> int:
@@ -225,3 +219,14 @@ def _cut_context(problem: str, remedy: str, tokens: int, options: ReadOptions) -
         raise InfcError(f"{problem}. Use --max-context {tokens} or less, or {remedy}.")
     warn("%s. The context is cut to %d.", problem, tokens)
     return tokens
+
+
+def _model_ops(module: Module, kind: str) -> list[Op]:
+    return [op for op in module.functions[0].ops if op.kind == kind]
+
+
+def _with_attributes(module: Module, chosen: Collection[Op], **attributes: object) -> Module:
+    """Set attributes on some ops of a traced model."""
+    [function] = module.functions
+    ops = tuple(op.with_attributes(**attributes) if op in chosen else op for op in function.ops)
+    return replace(module, functions=(replace(function, ops=ops),))

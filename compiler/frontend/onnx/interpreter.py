@@ -24,14 +24,7 @@ from infc.compiler.frontend.onnx.graph import OnnxGraph, OnnxNode, type_name
 from infc.compiler.frontend.onnx.ops import attention, fused, quantized, rules
 from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, fold, stand_in
 from infc.compiler.frontend.onnx.ops.initializers import read
-from infc.compiler.frontend.onnx.ops.symbolic import (
-    AttentionScores,
-    KVOperand,
-    MergedHeads,
-    NeverTrue,
-    OnnxBuilder,
-    PastCache,
-)
+from infc.compiler.frontend.onnx.ops.symbolic import KVOperand, MergedHeads, OnnxBuilder, PastCache
 from infc.files.safetensors import StoredTensor
 from infc.ir.graph import Function, Module
 from infc.passes.rewrite import backward_slice, forward_slice
@@ -119,7 +112,7 @@ class GraphInterpreter:
             return self._branch(node, *operands)
         if node.op in ("Shape", "Size"):
             return fold(node, [stand_in(operands[0].shape)], dict(node.attributes), self._opset)
-        if any(isinstance(operand, AttentionScores | NeverTrue) for operand in operands):
+        if any(isinstance(operand, attention.AttentionScores | attention.NeverTrue) for operand in operands):
             if node.op not in attention.ON_SCORES:
                 raise UnsupportedOp("has no kernel for attention scores")
             return attention.ON_SCORES[node.op](build, *operands, **node.attributes)

@@ -6,7 +6,7 @@ arguments, and returns what stands for the result. The ONNX frontend uses these 
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,13 +15,10 @@ import numpy as np
 
 from infc.compiler.frontend.builder import (
     MIXES_TOKENS,
-    FusedGateUp,
     IRBuilder,
-    MultiAxisPositions,
     Operand,
-    PaddedConvolution,
     Parameter,
-    RepeatedHeads,
+    PartialValue,
     RuleTable,
     Shape,
     TokenIds,
@@ -32,6 +29,37 @@ from infc.compiler.frontend.builder import (
 MAX_TAPS = 8
 RULES = RuleTable()
 rule = RULES.register
+
+
+@dataclass(frozen=True)
+class MultiAxisPositions(PartialValue):
+    """Copies of the positions, as models that also take images have one for each axis."""
+
+    problem = "computes with several kinds of position"
+
+
+@dataclass(frozen=True)
+class PaddedConvolution(PartialValue):
+    """A causal convolution, before the outputs past the last token are cut off."""
+
+    unpadded: TracedTensor
+    problem = MIXES_TOKENS
+
+
+@dataclass(frozen=True)
+class RepeatedHeads(PartialValue):
+    """Heads that were repeated to match another number of heads."""
+
+    distinct: TracedTensor
+    problem = "uses repeated heads"
+
+
+@dataclass(frozen=True)
+class FusedGateUp(PartialValue):
+    """The products with an expert's gate and up matrices, which the model's code treats as one tensor."""
+
+    parts: tuple[tuple[range, TracedTensor], ...]
+    problem = "does not take the experts' gate and up products apart"
 
 
 @rule("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "alias", "detach", "clone")

@@ -18,15 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from transformers import masking_utils
 from transformers.integrations.moe import ExpertsInterface
 
-from infc.compiler.frontend.builder import (
-    FusedGateUp,
-    MultiAxisPositions,
-    RepeatedHeads,
-    TracedTensor,
-    UnsupportedOp,
-    UntracedValue,
-    first_untraced,
-)
+from infc.compiler.frontend.builder import TracedTensor, UnsupportedOp, UntracedValue, first_untraced
+from infc.compiler.frontend.torch.aten import FusedGateUp, MultiAxisPositions, RepeatedHeads
 from infc.compiler.frontend.torch.recorder import ExpertStack, TorchRecorder, untraced
 from infc.formats.weights import ROW_MULTIPLE, round_up
 from infc.ir.graph import Value
@@ -109,6 +102,7 @@ def _attention(
         values += [build.reshape(build.traced(part), (heads,)) for part in operands[3:]]
         settings = {"scale": float(options.get("scaling") or width**-0.5), "window": attention_mask.window}
         settings |= {"cap": float(cap)} if (cap := options.get("softcap")) else {}
+        settings |= recorder.attention_attributes
         result = TracedTensor(build.emit("attention", *values, **settings), shape)
     return recorder.new_tensor(result, *shape), None
 
@@ -125,10 +119,9 @@ def _delta_rule(
     if failure := first_untraced(operands):
         return recorder.new_tensor(failure, *value.shape), None
     if g.shape != value.shape[:3] or width % 8 or key_width % 8 or max(width, key_width) > _MAX_STATE_WIDTH:
-        problem = (
-            f"needs one decay for each head, and widths that are multiples of 8 up to {_MAX_STATE_WIDTH}"
-        )
-        return recorder.new_tensor(untraced("the delta rule", problem), *value.shape), None
+        widths = f"widths that are multiples of 8 up to {_MAX_STATE_WIDTH}"
+        failure = untraced("the delta rule", f"needs one decay for each head, and {widths}")
+        return recorder.new_tensor(failure, *value.shape), None
 
     def normal(x: TracedTensor) -> TracedTensor:
         squares = build.add(build.reduce(build.mul(x, x), -1), 1e-6)

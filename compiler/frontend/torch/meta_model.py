@@ -111,6 +111,8 @@ class _InputProjection(torch.nn.Module):
 
     def forward(self, embedded: Any) -> Any:
         recorder, shape = _get_current_dispatch_mode(), tuple(embedded.shape)
+        # The first token has no hidden state before it, and training left it out.
+        recorder.attention_attributes["skips_first"] = True
         cache = recorder.build.emit("cache", cache=HIDDEN, format="f16", shape=(1, shape[-1]), axis=SLOTS)
         hidden = recorder.new_tensor(TracedTensor(recorder.build.emit("recall", cache), shape), *shape)
         return self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], -1))

@@ -66,6 +66,7 @@ class TorchRecorder(TorchDispatchMode):
         self.build = IRBuilder(tokens)
         self.max_context = max_context
         self.last_op = ""
+        self.attention_attributes: dict[str, object] = {}
         self.stacks: dict[str, ExpertStack] = {}
         # Tensors hash by identity, and holding them stops an identity from being reused.
         self._symbolics: dict[Any, tuple[Operand | UntracedValue, int]] = {}
@@ -116,14 +117,12 @@ class TorchRecorder(TorchDispatchMode):
             self._writes[args[0].untyped_storage()._cdata] += 1
         results = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
         symbolics = self._translate(name, outputs, *operands)
-        if any(map(self._is_merged, tensors)) and not _works_along_rows(op, name, args):
+        is_merged = any(len(self.build.unflattened(tensor.shape)) > tensor.ndim for tensor in tensors)
+        if is_merged and not _works_along_rows(op, name, args):
             symbolics = untraced(self.last_op, "works on tokens that are merged with another dimension")
         for index, tensor in enumerate(results):
             self.bind(tensor, symbolics[index] if isinstance(symbolics, list) else symbolics)
         return outputs
-
-    def _is_merged(self, tensor: Any) -> bool:
-        return len(self.build.unflattened(tensor.shape)) > tensor.ndim
 
     def _translate(self, name: str, outputs: Any, args: tuple, kwargs: dict) -> Any:
         if failure := first_untraced(tree_leaves((args, kwargs))):

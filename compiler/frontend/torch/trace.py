@@ -5,15 +5,7 @@ from typing import Any
 
 import torch
 
-from infc.compiler.frontend.builder import (
-    Parameter,
-    TokenIds,
-    TracedTensor,
-    UnsupportedOp,
-    UntracedValue,
-    model_ops,
-    with_attributes,
-)
+from infc.compiler.frontend.builder import Parameter, TokenIds, TracedTensor, UnsupportedOp, UntracedValue
 from infc.compiler.frontend.interface import ReadOptions
 from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, CausalMask, custom_ops
 from infc.compiler.frontend.torch.meta_model import choose_context, meta_draft_head, meta_model
@@ -46,9 +38,6 @@ def trace_config(config: Any, options: ReadOptions) -> TracedModel:
     (module, stacks), (second, _) = (_trace_once(model, names, tokens, context) for tokens in _TOKEN_COUNTS)
     if print_module(module) != print_module(second):
         raise _refusal(model, "its arithmetic depends on how many tokens are in the batch")
-    if options.draft_head:
-        # The first token has no hidden state before it, and training left it out.
-        module = with_attributes(module, model_ops(module, "attention"), skips_first=True)
     stacked = {stack.parameter for stack in stacks}
     parameters = [(own, tuple(tensor.shape)) for tensor, own in names.items() if own[0] not in stacked]
     return TracedModel(model, context, module, parameters, stacks)

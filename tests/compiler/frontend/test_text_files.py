@@ -139,7 +139,7 @@ def test_run_takes_the_options_that_its_refusals_advise(folder, tmp_path):
 
 
 def test_every_generation_setting_of_transformers_is_accounted_for():
-    from infc.compiler.frontend import generation_config as ours
+    from infc.compiler.frontend import text_files as ours
 
     without_effect = """max_length max_new_tokens max_time forced_eos_token_id early_stopping length_penalty
         diversity_penalty low_memory num_return_sequences renormalize_logits remove_invalid_values pad_token_id

@@ -2,20 +2,39 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from infc.compiler.frontend.builder import Rule, TracedTensor, UnsupportedOp
+from infc.compiler.frontend.builder import Rule, Shape, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops import rules
 from infc.compiler.frontend.onnx.ops.rules import scalar
-from infc.compiler.frontend.onnx.ops.symbolic import AttentionScores, KVOperand, NeverTrue, OnnxBuilder
+from infc.compiler.frontend.onnx.ops.symbolic import KVOperand, OnnxBuilder
 from infc.ir.graph import Value
 
 _MASKED = -1e4
 """The highest score that exporters mask a key with."""
 _CHANGES_SCORES = "changes the attention scores by more than a scale and a mask"
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionScores:
+    """The products of queries and keys."""
+
+    query: TracedTensor
+    keys: KVOperand
+    shape: Shape
+    scale: float = 1.0
+    masks: tuple[np.ndarray, ...] = ()
+    normalized: bool = False
+
+
+@dataclass(frozen=True)
+class NeverTrue:
+    """The result of IsNaN on attention's probabilities, which is true only in rows of padding."""
+
+    shape: Shape
 
 
 def attend(

@@ -80,19 +80,12 @@ def rotary_embedding(
 
 @ROTARY.register("com.microsoft.RotaryEmbedding")
 def runtime_rotary_embedding(
-    build: OnnxBuilder,
-    x: Any,
-    positions: Any,
-    cos: Any,
-    sin: Any,
-    scale: float = 1,
-    is_packed_batching: int = 0,
-    **rest: int,
+    build: OnnxBuilder, x: Any, positions: Any, cos: Any, sin: Any, **attributes: Any
 ) -> Any:
-    _refuse(scale=scale - 1, is_packed_batching=is_packed_batching)
+    _refuse(scale=attributes.pop("scale", 1) - 1, is_packed_batching=attributes.pop("is_packed_batching", 0))
     if rules.scalar(positions) == build.past:
         positions = TracedTensor(build.positions, (1, build.tokens))
-    return rotary_embedding(build, x, cos, sin, positions, **rest)
+    return rotary_embedding(build, x, cos, sin, positions, **attributes)
 
 
 def _attend_once(

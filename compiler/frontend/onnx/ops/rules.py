@@ -5,7 +5,6 @@ attribute that a rule does not know is an error.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
@@ -211,19 +210,14 @@ RULES["com.microsoft.FastGelu"] = partial(gelu, approximate=b"tanh")
 
 
 def _reduce(
-    function: Callable[..., Any],
-    build: OnnxBuilder,
-    x: Any,
-    axes: Any = (),
-    keepdims: int = 1,
-    noop_with_empty_axes: int = 0,
+    name: str, build: OnnxBuilder, x: Any, axes: Any = (), keepdims: int = 1, noop_with_empty_axes: int = 0
 ) -> Any:
     over = [axis % len(x.shape) for axis in integers(axes)]
     shape = [1 if axis in over else size for axis, size in enumerate(x.shape) if keepdims or axis not in over]
-    return function(build, tuple(shape), x, over)
+    return aten.RULES[name](build, tuple(shape), x, over)
 
 
-RULES["ReduceSum"], RULES["ReduceMean"] = partial(_reduce, aten.sum_), partial(_reduce, aten.mean)
+RULES["ReduceSum"], RULES["ReduceMean"] = partial(_reduce, "sum"), partial(_reduce, "mean")
 
 
 def _normalize(

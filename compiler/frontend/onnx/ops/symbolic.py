@@ -59,25 +59,6 @@ class KVOperand:
         return replace(self, index=self.index.transpose(order), axis=order.index(self.axis))
 
 
-@dataclass(frozen=True, eq=False)
-class AttentionScores:
-    """The products of queries and keys."""
-
-    query: TracedTensor
-    keys: KVOperand
-    shape: Shape
-    scale: float = 1.0
-    masks: tuple[np.ndarray, ...] = ()
-    normalized: bool = False
-
-
-@dataclass(frozen=True)
-class NeverTrue:
-    """The result of IsNaN on attention's probabilities, which is true only in rows of padding."""
-
-    shape: Shape
-
-
 class OnnxBuilder(IRBuilder):
     """Builds the IR of one pass through a graph, with some new tokens behind some past ones."""
 

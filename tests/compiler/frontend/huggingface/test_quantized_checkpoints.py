@@ -25,7 +25,7 @@ from infc.passes.options import PassOptions
 from infc.passes.pipeline import run_passes
 from infc.weights.checkpoint_reader import CheckpointReader
 from infc.weights.encodings import unpack_bits
-from infc.weights.quantizer import NotFinite, repack
+from infc.weights.weight_packer import NotFinite, repack
 from quantized_models import awq, compressed, fp8, gptq, write_quantized
 from quantized_samples import FINGERPRINTS, INPUTS, OUTPUTS, SAMPLES, fingerprint
 

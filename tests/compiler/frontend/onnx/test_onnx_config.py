@@ -9,7 +9,6 @@ import pytest
 
 import support
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.builder import model_ops
 from infc.compiler.frontend.onnx.config import SlidingWindow, read_onnx_config
 from infc.compiler.frontend.registry import open_model
 from infc.errors import InfcError
@@ -20,7 +19,7 @@ GENAI, CONFIG = "genai_config.json", "config.json"
 
 
 def window_sizes(module):
-    return [op["window"] for op in model_ops(module, "attention")]
+    return [op["window"] for op in module.functions[0].ops if op.kind == "attention"]
 
 
 def genai(model=None, **decoder):
