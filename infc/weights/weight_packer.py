@@ -46,7 +46,6 @@ _PACKED = "packed.safetensors"
 _PACKING_VERSION = 1
 """Raise this when a change to an encoding or a quantiser changes what is packed."""
 _SHARD = re.compile(r"-\d+-of-\d+\.")
-_INPUT_TYPES = [numpy_type(name) for name in ("f32", "f16", "bf16")]
 
 
 class NotFinite(Exception):
@@ -83,7 +82,8 @@ class Quantizer:
             if not np.isfinite(rows).all():
                 raise NotFinite
             return pack(format, FLOAT_QUANTIZERS[format.name](format, rows)).words
-        if rows.dtype not in _INPUT_TYPES:
+        input_types = [numpy_type(name) for name in ("f32", "f16", "bf16")]
+        if rows.dtype not in input_types:
             rows = rows.astype(np.float32)
         if spare := -len(rows) % LANES:
             rows = np.pad(rows, ((0, spare), (0, 0)))
@@ -91,7 +91,7 @@ class Quantizer:
         words = np.zeros(packed_shape(format, *rows.shape), np.uint32)
         quantize = self._library[f"quantize_{format.name}"]
         quantize.argtypes = [ctypes.c_void_p, ctypes.c_long, ctypes.c_long, ctypes.c_int, ctypes.c_void_p]
-        bands, input_type = len(rows) // LANES, _INPUT_TYPES.index(rows.dtype)
+        bands, input_type = len(rows) // LANES, input_types.index(rows.dtype)
         if not quantize(rows.ctypes.data, bands, rows.shape[1], input_type, words.ctypes.data):
             raise NotFinite
         return words
