@@ -2,14 +2,12 @@
 
 from functools import partial
 
-from infc.artifact.reader import Artifact
-from infc.errors import InfcError
-from infc.runtime.cluster.connect import join
+from infc.runtime.cluster.connect import open_cluster
 from infc.runtime.config import EngineConfig, PathLike
 from infc.runtime.core.builder import build_core
 from infc.runtime.core.client import EngineClient
 from infc.runtime.devices.registry import Driver, DriverMaker
-from infc.runtime.fleet.launcher import ClusterBackend, LocalCluster, launch_fleet, plan_fleet
+from infc.runtime.fleet.launcher import launch_fleet, plan_fleet
 from infc.runtime.loading.loader import load_executor
 from infc.runtime.loading.migration import open_artifact
 from infc.runtime.speculation.corpus import open_corpus
@@ -23,18 +21,8 @@ def make_client(
     corpus = open_corpus(config.ngram_corpus, artifact, progress) if config.ngram_corpus else None
     if config.is_fleet:
         supervisors = plan_fleet(artifact, config, corpus, progress)
-        cluster = _open_cluster([each.artifact for each in supervisors], config, driver, progress)
+        cluster = open_cluster([each.artifact for each in supervisors], config, driver, progress)
         return launch_fleet(cluster, supervisors, config, progress)
-    platform = _open_cluster([artifact], config, driver, progress).platform(artifact)
+    platform = open_cluster([artifact], config, driver, progress).platform(artifact)
     load = partial(load_executor, artifact, platform, threads=config.threads, progress=progress)
     return build_core(artifact, config, load, corpus)
-
-
-def _open_cluster(
-    artifacts: list[Artifact], config: EngineConfig, driver: Driver | DriverMaker | None, progress: Progress
-) -> ClusterBackend:
-    if config.cluster is None:
-        return LocalCluster(config, driver(artifacts) if callable(driver) else driver)
-    if not (driver is None or callable(driver)):
-        raise InfcError("A driver belongs to one process. For a cluster, give a function that makes one.")
-    return join(config.cluster, artifacts, config.device, driver, progress)

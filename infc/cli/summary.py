@@ -16,9 +16,8 @@ from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
 from infc.runtime.loading.sizing import host_pool
 from infc.targets.catalog import TargetDevice, targets_of
-from infc.targets.memory import MAX_KV_TOKENS, MemoryModel, ram_bytes
-from infc.targets.pools import PoolSizer
-from infc.targets.speed import SpeedModel, StageTime, tokens_per_second
+from infc.targets.memory import MAX_KV_TOKENS, MemoryModel, PoolSizer, ram_bytes
+from infc.targets.placement import SpeedModel, StageTime, tokens_per_second
 from infc.utils.sizes import format_size
 
 _COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV tokens", "ms/token", "Kernels"

@@ -90,12 +90,8 @@ class TieredCache:
             self._pinned.add(key)
 
     def holds(self, key: bytes) -> bool:
-        return (
-            key in self.pool.by_key
-            or key in self.in_ram
-            or key in self.arriving
-            or bool(self._source_of(key))
-        )
+        is_in_memory = key in self.pool.by_key or key in self.in_ram or key in self.arriving
+        return is_in_memory or bool(self._source_of(key))
 
     def _source_of(self, key: bytes) -> CacheTier | None:
         for source in self._sources:
@@ -273,11 +269,8 @@ class TieredCache:
         if (slot := self._take_slot(for_disk=True, urgent=urgent)) is None:
             return False
         self._pinned.add(key)
-        self._reading[key] = (
-            slot,
-            self._wake_after(source.read((self._kind, key), self._copier, slot)),
-            source,
-        )
+        future = source.read((self._kind, key), self._copier, slot)
+        self._reading[key] = slot, self._wake_after(future), source
         return True
 
     def _finish_read(self, key: bytes) -> None:
@@ -331,10 +324,8 @@ class TieredCache:
     def _write(self, key: bytes, slot: int) -> None:
         assert self.disk
         if self.in_ram.get(key) == slot:
-            self._writing[slot] = (
-                key,
-                self._wake_after(self.disk.write((self._kind, key), self._copier, slot)),
-            )
+            future = self.disk.write((self._kind, key), self._copier, slot)
+            self._writing[slot] = key, self._wake_after(future)
         else:
             self._finish_write(slot)
 

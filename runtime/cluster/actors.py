@@ -125,6 +125,5 @@ class MonitoredActor:
 
     @ray.method(concurrency_group=SIDE_THREADS)
     def heartbeat(self) -> Heartbeat:
-        return Heartbeat(
-            os.getpid(), self._progress, [self._warnings.popleft() for _ in range(len(self._warnings))]
-        )
+        warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
+        return Heartbeat(os.getpid(), self._progress, warnings)

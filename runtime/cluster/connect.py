@@ -2,14 +2,14 @@
 
 import os
 import socket
-from collections.abc import Sequence
 from importlib.util import find_spec
 from urllib.parse import urlsplit
 
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
-from infc.runtime.devices.registry import DriverMaker
-from infc.runtime.fleet.launcher import ClusterBackend
+from infc.runtime.config import EngineConfig
+from infc.runtime.devices.registry import Driver, DriverMaker
+from infc.runtime.fleet.launcher import ClusterBackend, LocalCluster
 from infc.utils.progress import Progress
 
 _CONNECT_SECONDS = 5
@@ -26,9 +26,14 @@ _RAY_ENVIRONMENT = {
 """Ray reads them as it is imported."""
 
 
-def join(
-    address: str, artifacts: Sequence[Artifact], device: str, driver: DriverMaker | None, progress: Progress
+def open_cluster(
+    artifacts: list[Artifact], config: EngineConfig, driver: Driver | DriverMaker | None, progress: Progress
 ) -> ClusterBackend:
+    """The cluster that the configuration names, or else this process. `artifacts` has one for each worker."""
+    if (address := config.cluster) is None:
+        return LocalCluster(config, driver(artifacts) if callable(driver) else driver)
+    if not (driver is None or callable(driver)):
+        raise InfcError("A driver belongs to one process. For a cluster, give a function that makes one.")
     if not find_spec("ray"):
         raise InfcError('--cluster needs Ray. Run `pip install "infc[cluster]"` on every machine.')
     if address != "auto":
@@ -37,7 +42,7 @@ def join(
         os.environ.setdefault(name, value)
     from infc.runtime.cluster.ray_cluster import RayCluster
 
-    return RayCluster(address, artifacts, device, driver, progress)
+    return RayCluster(address, artifacts, config.device, driver, progress)
 
 
 def _check_address(address: str) -> None:

@@ -7,7 +7,6 @@ import socket
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
@@ -53,49 +52,43 @@ class FileServer:
             ) from None
 
 
-@dataclass(frozen=True)
-class ArtifactHandle:
-    """All that another machine needs to open an artifact."""
-
-    path: Path
-    checksum: str
-    manifest: Manifest
-    files: ArtifactFiles
-    server: ActorRef
-
-
 class RemoteArtifact(Artifact):
-    def __init__(self, handle: ArtifactHandle) -> None:
-        self.path, self.checksum, self.manifest = handle.path, handle.checksum, handle.manifest
+    """An artifact that can be pickled, and then opens its files on any machine."""
+
+    def __init__(
+        self, path: Path, checksum: str, manifest: Manifest, files: ArtifactFiles, server: ActorRef
+    ) -> None:
+        self.path, self.checksum, self.manifest = path, checksum, manifest
         self._init_weight_files()
-        self._handle, self._store = handle, BuildCache()
-        self._pins = ExitStack()
-        """They keep the files from being pruned, for as long as the process lives."""
+        self._files, self._server, self._pins = files, server, ExitStack()
+        """The pins keep the files from being pruned, for as long as the process lives."""
         self._places = cache(self._find)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return RemoteArtifact, (self.path, self.checksum, self.manifest, self._files, self._server)
 
     def path_of(self, name: str) -> Path:
         return self._places(name)
 
     def digest_of(self, name: str) -> FileDigest:
-        return self._handle.files[name][1]
+        return self._files[name][1]
 
     def _damaged(self, problem: str) -> DamagedArtifact:
         return DamagedArtifact(f"A file of {self.path} changed while it was being loaded: {problem}.")
 
     def _find(self, name: str) -> Path:
-        path, stored = self._handle.files[name]
+        (path, stored), store = self._files[name], BuildCache()
         with suppress(OSError):
-            if path.stat().st_size == stored.bytes and self._store.describe(path) == stored:
+            if path.stat().st_size == stored.bytes and store.describe(path) == stored:
                 return path
-        with self._store.entry(
-            "weights", digest("sent", stored.sha256), partial(self._fetch, name)
-        ) as folder:
+        fetch = partial(self._fetch, store, name)
+        with store.entry("weights", digest("sent", stored.sha256), fetch) as folder:
             return self._pins.enter_context(pinned(folder)) / _NAME
 
-    def _fetch(self, name: str, folder: Path) -> None:
-        (source, stored), server, path = self._handle.files[name], self._handle.server, folder / _NAME
+    def _fetch(self, store: BuildCache, name: str, folder: Path) -> None:
+        (source, stored), server, path = self._files[name], self._server, folder / _NAME
         if stored.bytes > _PIECE_BYTES:
-            self._store.trim()
+            store.trim()
         offsets = deque(range(0, stored.bytes, _PIECE_BYTES))
         pieces: deque[object] = deque()
         try:
@@ -106,10 +99,10 @@ class RemoteArtifact(Artifact):
                     file.write(server.get(pieces.popleft()))
         except OSError as error:
             raise InfcError(
-                f"{socket.gethostname()} cannot keep {name} in {explain_os_error(error, self._store.folder)} "
+                f"{socket.gethostname()} cannot keep {name} in {explain_os_error(error, store.folder)} "
                 "INFC_CACHE, set before `ray start`, moves that folder."
             ) from None
-        if self._store.describe(path) != stored:
+        if store.describe(path) != stored:
             raise DamagedArtifact(
                 f"{source} is damaged, or was replaced while it was served: its hash does not match. Start the "
                 "server again with a whole artifact."

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import ray
 
@@ -10,7 +11,7 @@ import infc
 from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError
 from infc.runtime.cluster.actors import ActorRef, on_machine
-from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
+from infc.runtime.cluster.files import RemoteArtifact
 from infc.runtime.devices.base import Platform
 from infc.runtime.devices.registry import DriverMaker, platform_for
 from infc.runtime.fleet.placement import DeviceAssignment, Machine, survey
@@ -23,11 +24,11 @@ class PlatformFactory:
 
     device: str
     make_driver: DriverMaker | None
-    artifacts: Sequence[ArtifactHandle]
+    artifacts: Sequence[RemoteArtifact]
 
     def make(self, manifest: Manifest) -> Platform:
-        maker, opened = self.make_driver, map(RemoteArtifact, self.artifacts)
-        return platform_for(manifest, self.device, (lambda: maker(list(opened))) if maker else None)
+        maker = self.make_driver and partial(self.make_driver, self.artifacts)
+        return platform_for(manifest, self.device, maker)
 
     def make_all(self) -> list[Platform]:
         return [self.make(artifact.manifest) for artifact in self.artifacts]
@@ -52,9 +53,8 @@ def survey_nodes(
     platforms: PlatformFactory, taken: Sequence[DeviceAssignment], seconds: float
 ) -> list[Machine]:
     # A process that has opened a driver holds memory on the cards until it ends.
-    task = ray.remote(
-        max_calls=int(bool(platforms.environment)), max_retries=0, runtime_env=platforms.environment
-    )(_survey_here)
+    environment = platforms.environment
+    task = ray.remote(max_calls=int(bool(environment)), max_retries=0, runtime_env=environment)(_survey_here)
     nodes, machines = [node for node in ray.nodes() if node["Alive"]], []
     results = [
         task.options(**on_machine(node["NodeID"])).remote(
@@ -62,11 +62,9 @@ def survey_nodes(
         )
         for node in nodes
     ]
-    timeout = Timeout(seconds)
-    while (
-        ray.wait(results, num_returns=len(results), timeout=seconds / POLLS)[1] and not timeout.has_passed()
-    ):
-        pass
+    timeout, pending = Timeout(seconds), results
+    while pending and not timeout.has_passed():
+        _, pending = ray.wait(pending, num_returns=len(pending), timeout=seconds / POLLS)
     for node, result in zip(nodes, results, strict=True):
         try:
             found = ActorRef(None, "infc", node["NodeName"]).get(result, timeout=0)

@@ -12,9 +12,9 @@ from ray.exceptions import AuthenticationError
 from infc.artifact.reader import Artifact
 from infc.errors import InfcError
 from infc.runtime.cluster.actors import SIDE_THREADS, ActorRef, on_machine
-from infc.runtime.cluster.files import ArtifactHandle, FileServer, files_of
+from infc.runtime.cluster.executor import StageActor
+from infc.runtime.cluster.files import FileServer, RemoteArtifact, files_of
 from infc.runtime.cluster.machines import PlatformFactory, survey_nodes
-from infc.runtime.cluster.stages import StageActor
 from infc.runtime.cluster.workers import EXPORTS, PREFILLS, RemoteWorker, WorkerActor
 from infc.runtime.devices.base import Platform
 from infc.runtime.devices.registry import DriverMaker
@@ -26,9 +26,8 @@ _FIRST_SURVEY_SECONDS, _LATER_SURVEY_SECONDS = 60, 10
 """Ray takes longer than infc to give up a machine that is silent, and a restart should not wait for that."""
 _FileServer = ray.remote(max_concurrency=4, max_restarts=-1, max_task_retries=2)(FileServer)
 _Stage = ray.remote(concurrency_groups={SIDE_THREADS: 4})(StageActor)
-_Worker = ray.remote(max_concurrency=8, concurrency_groups={SIDE_THREADS: 1, PREFILLS: 32, EXPORTS: 8})(
-    WorkerActor
-)
+_WORKER_THREADS = {SIDE_THREADS: 1, PREFILLS: 32, EXPORTS: 8}
+_Worker = ray.remote(max_concurrency=8, concurrency_groups=_WORKER_THREADS)(WorkerActor)
 
 
 class _RayConnection:
@@ -87,15 +86,14 @@ class RayCluster:
         with ExitStack() as undo:
             undo.enter_context(_RayConnection.to(address))
             here = on_machine(ray.get_runtime_context().get_node_id())
-            server = ActorRef(
-                _FileServer.options(**here).remote(paths), "The sender of files", "the serving machine"
-            )
+            handle = _FileServer.options(**here).remote(paths)
+            server = ActorRef(handle, "The sender of files", "the serving machine")
             undo.callback(server.kill)
-            self._handles = {
-                each: ArtifactHandle(each.path, each.checksum, each.manifest, own, server)
+            self._remote = {
+                each: RemoteArtifact(each.path, each.checksum, each.manifest, own, server)
                 for each, own in files.items()
             }
-            self._platforms = PlatformFactory(device, driver, [self._handles[each] for each in artifacts])
+            self._platforms = PlatformFactory(device, driver, [self._remote[each] for each in artifacts])
             self.close = undo.pop_all().close
 
     def platform(self, artifact: Artifact) -> Platform:
@@ -106,16 +104,16 @@ class RayCluster:
         return survey_nodes(self._platforms, taken, seconds)
 
     def start(self, artifact: Artifact, config: WorkerConfig, progress: Progress) -> WorkerHandle:
-        assignments, handle = config.assignments, self._handles[artifact]
+        assignments, remote = config.assignments, self._remote[artifact]
         is_spread = len({assignment.machine for assignment in assignments}) > 1
         stages = [
-            self._actor(_Stage, f"Stage {index + 1}", assignment, handle, self._platforms, assignment)
+            self._actor(_Stage, f"Stage {index + 1}", assignment, remote, self._platforms, assignment)
             for index, assignment in enumerate(assignments if is_spread else ())
         ]
         worker = RemoteWorker(self._actor(_Worker, "The engine", assignments[0]), stages)
         with ExitStack() as undo:
             undo.callback(worker.kill)
-            worker.start(handle, self._platforms, config, progress)
+            worker.start(remote, self._platforms, config, progress)
             undo.pop_all()
         return worker
 

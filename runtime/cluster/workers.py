@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -14,10 +14,9 @@ from infc.errors import InfcError
 from infc.runtime.chat.prompt import TokenizedPrompt
 from infc.runtime.cluster.actors import ActorRef, Heartbeat, MonitoredActor
 from infc.runtime.cluster.executor import load_remote_executor
-from infc.runtime.cluster.files import ArtifactHandle, RemoteArtifact
+from infc.runtime.cluster.files import RemoteArtifact
 from infc.runtime.cluster.machines import PlatformFactory
 from infc.runtime.core.statistics import Statistics
-from infc.runtime.executor.base import Executor
 from infc.runtime.fleet.messages import PrefillResult, WorkerConfig, WorkerInfo, WorkerMessage, WorkerOutput
 from infc.runtime.fleet.worker import Worker, local_loader
 from infc.runtime.requests.request import Request
@@ -35,20 +34,16 @@ _CLOSING_SECONDS = 30
 class WorkerActor(MonitoredActor):
     def start(
         self,
-        handle: ArtifactHandle,
+        artifact: RemoteArtifact,
         platforms: PlatformFactory,
         config: WorkerConfig,
         stages: Sequence[ActorRef],
     ) -> WorkerInfo:
         """Load the worker. With no actors for its `stages`, they are all in this process."""
-        artifact, manifest, assignments = RemoteArtifact(handle), handle.manifest, config.assignments
-        platform = platforms.make(manifest)
+        platform = platforms.make(artifact.manifest)
+        load = local_loader(artifact, config, platform, self.report)
         if stages:
-            load: Callable[..., Executor] = partial(
-                load_remote_executor, manifest, platform.stages(manifest), stages, assignments
-            )
-        else:
-            load = local_loader(artifact, config, platform, self.report)
+            load = partial(load_remote_executor, artifact.manifest, platform, stages, config.assignments)
         self._worker = Worker(artifact, config, load)
         return self._worker.info()
 
@@ -78,10 +73,10 @@ class RemoteWorker:
         return RemoteWorker, (self._actor,)
 
     def start(
-        self, handle: ArtifactHandle, platforms: PlatformFactory, config: WorkerConfig, progress: Progress
+        self, artifact: RemoteArtifact, platforms: PlatformFactory, config: WorkerConfig, progress: Progress
     ) -> None:
         """Load the worker, and show each actor's progress meanwhile."""
-        started = self._actor.start("start", handle, platforms, config, self._stages)
+        started = self._actor.start("start", artifact, platforms, config, self._stages)
         pending = [actor.start("heartbeat") for actor in self._actors]
         while not ray.wait([started], timeout=_LOADING_HEARTBEAT_SECONDS)[0]:
             progress("", 0, 0)
@@ -93,14 +88,12 @@ class RemoteWorker:
         info = self._actor.get(started)
         for actor, result in zip(self._actors, pending, strict=True):
             _get_heartbeat(actor, result)
-        self._info = info._replace(processes=self._processes())
+        beats = zip(self._actors, self._heartbeats(), strict=True)
+        self._info = info._replace(processes=tuple((actor.machine, beat.process) for actor, beat in beats))
 
-    def _processes(self, timeout: float | None = None) -> tuple[tuple[str, int], ...]:
-        """Take every actor's heartbeat, and return its machine and process id."""
+    def _heartbeats(self, timeout: float | None = None) -> list[Heartbeat]:
         pending = [(actor, actor.start("heartbeat")) for actor in self._actors]
-        return tuple(
-            (actor.machine, _get_heartbeat(actor, result, timeout).process) for actor, result in pending
-        )
+        return [_get_heartbeat(actor, result, timeout) for actor, result in pending]
 
     def info(self) -> WorkerInfo:
         return self._info
@@ -112,7 +105,7 @@ class RemoteWorker:
         try:
             if (now := time.monotonic()) - self._last_heartbeat > _HEARTBEAT_SECONDS:
                 self._last_heartbeat = now
-                self._processes(_SILENCE_SECONDS)
+                self._heartbeats(_SILENCE_SECONDS)
             return self._actor.call("call", "receive", timeout=_SILENCE_SECONDS + _HEARTBEAT_SECONDS)
         except InfcError:
             self._is_lost = True

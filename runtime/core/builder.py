@@ -12,9 +12,8 @@ from infc.artifact.step import MAX_FIXED_WORDS
 from infc.errors import InfcError
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.host.processor import usable_memory
-from infc.runtime.cache.disk import DiskFolder, DiskTier
+from infc.runtime.cache.disk import ChecksumCodec, DiskFolder, DiskTier, EncryptedCodec, PageCodec
 from infc.runtime.cache.keys import digest
-from infc.runtime.cache.page_codec import ChecksumCodec, EncryptedCodec, PageCodec
 from infc.runtime.cache.receiver import KVReceiver
 from infc.runtime.cache.tiers import MAX_COPIES, TieredCache
 from infc.runtime.config import EngineConfig
@@ -31,7 +30,7 @@ from infc.runtime.speculation.ngram_index import NgramIndex
 from infc.runtime.speculation.ngram_proposer import NgramProposer
 from infc.runtime.speculation.policy import SpeculationPolicy
 from infc.runtime.speculation.proposer import Proposer
-from infc.targets.pools import lookback_pages
+from infc.targets.memory import lookback_pages
 from infc.tokenizer.codec import TextCodec
 from infc.utils.sizes import format_size
 

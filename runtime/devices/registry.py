@@ -9,7 +9,7 @@ from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.stages import StagePlan
 from infc.errors import DeviceError, InfcError
 from infc.runtime.devices.base import Device, Platform, StageCards
-from infc.runtime.devices.cpu.platform import CpuPlatform
+from infc.runtime.devices.cpu.device import CpuPlatform
 from infc.runtime.devices.cuda.driver import Driver
 from infc.runtime.devices.cuda.platform import CudaPlatform
 from infc.targets.catalog import TargetDevice

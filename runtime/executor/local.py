@@ -1,16 +1,24 @@
 """The executor for stages in this process. Stages pass values through pinned host memory, never by peer copies."""
 
+import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.step import MAX_SEQUENCES, Step, token_words
+from infc.errors import DeviceError
 from infc.files.weight_files import WeightFileWatcher
+from infc.runtime.cache.base import PageCopy
+from infc.runtime.devices.base import Event
 from infc.runtime.executor.base import input_rows, slot_bytes
-from infc.runtime.executor.page_copier import LocalPageCopier
 from infc.runtime.executor.stage import Stage, host_allocator
+from infc.utils.sizes import format_size
+
+_BLOCK_BYTES = 32 << 20
+"""Pinning is slow, so RAM is taken a block at a time, as it fills."""
 
 
 class LocalStepHandle:
@@ -126,9 +134,8 @@ class LocalExecutor:
         handle = self.idle_handle()
         return handle.begin(step.encode(handle.table, *self._table_parts), logit_rows, rows)
 
-    def page_copier(self, slots: int, kind: CacheKind) -> LocalPageCopier:
-        ranks = [rank for stage in self.stages for rank in stage.ranks if rank.cache_groups]
-        return LocalPageCopier(ranks, kind, slots, slot_bytes(self, kind), self.allocate_host)
+    def page_copier(self, slots: int, kind: CacheKind) -> "LocalPageCopier":
+        return LocalPageCopier(self, slots, kind)
 
     def check_weights(self) -> None:
         self.watcher.check_again()
@@ -164,3 +171,72 @@ class LocalExecutor:
         for rank in self._ranks:
             rank.mapped_files.clear()
             rank.host_buffers.clear()
+
+
+@dataclass(frozen=True)
+class LocalCopyBatch:
+    events: list[Event]
+    free_events: list[list[Event]]
+
+    def done(self) -> bool:
+        return all(event.done() for event in self.events)
+
+    def finish(self) -> None:
+        for event in self.events:
+            event.synchronize()
+        self.free_events.append(self.events)
+
+
+class LocalPageCopier:
+    """The RAM tier's memory, and the copies between it and the devices.
+
+    A slot holds one page or state: stage after stage, and in each its caches in groups of equal size. The draft's
+    caches are left out, as they are cheap to compute again.
+    """
+
+    def __init__(self, executor: LocalExecutor, slots: int, kind: CacheKind) -> None:
+        self.slots, self.slot_bytes, self._kind = slots, slot_bytes(executor, kind), kind
+        self._ranks = [rank for stage in executor.stages for rank in stage.ranks if rank.cache_groups]
+        self._allocate_host = executor.allocate_host
+        # The pages of a model that has only windows are empty.
+        self._block_slots = max(1, _BLOCK_BYTES // max(1, self.slot_bytes))
+        self._blocks: list[np.ndarray] = []
+        self._queues = [rank.device.copy_queue() for rank in self._ranks] if slots else []
+        self._free_events: list[list[Event]] = []
+
+    def reserve(self, slot: int) -> bool:
+        if slot // self._block_slots == len(self._blocks):
+            count = min(self._block_slots, self.slots - slot)
+            size = count * self.slot_bytes
+            try:
+                block = self._allocate_host(size or 1, True)
+            except (DeviceError, OSError):
+                logging.getLogger("infc").warning(
+                    "No more RAM can be pinned, so the RAM cache stays at %s.",
+                    format_size(slot * self.slot_bytes),
+                )
+                return False
+            self._blocks.append(block[:size].reshape(count, self.slot_bytes))
+        return True
+
+    def load(self, slot: int) -> np.ndarray:
+        return self._blocks[slot // self._block_slots][slot % self._block_slots]
+
+    def store(self, slot: int, data: np.ndarray) -> None:
+        self.load(slot)[:] = data
+
+    def move(self, copies: Sequence[PageCopy], before_next_step: bool) -> LocalCopyBatch:
+        events = self._free_events.pop() if self._free_events else [queue.event() for queue in self._queues]
+        start = 0
+        for rank, queue, event in zip(self._ranks, self._queues, events, strict=True):
+            for group in (group for group in rank.cache_groups if group.kind == self._kind):
+                end = start + group.caches * group.page_bytes
+                for page, slot, to_device in copies:
+                    rows = self.load(slot)[start:end].reshape(group.caches, group.page_bytes)
+                    copy = queue.write if to_device else queue.read
+                    copy(group.address + page * group.page_bytes, rows, group.pitch)
+                start = end
+            event.record()
+            if before_next_step:
+                rank.device.wait(event)
+        return LocalCopyBatch(events, self._free_events)

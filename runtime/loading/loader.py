@@ -29,7 +29,6 @@ def load_executor(
     program: str | None = None,
     device: str = "auto",
     driver: Driver | None = None,
-    cpu_fallback: bool = True,
     threads: int | None = None,
     max_batch: int = MAX_SEQUENCES,
     kv_memory: int | None = None,
@@ -42,7 +41,7 @@ def load_executor(
     sharers: int = 1,
     overlap: bool = True,
 ) -> LocalExecutor:
-    """Load the main program, or the named one. Without a `platform`, `device`, `driver` and `cpu_fallback` select one.
+    """Load the main program, or the named one. Without a `platform`, `device` and `driver` select one.
 
     `check=False` is for callers that check the kernels themselves, and `context` for those that need less. Only a
     `scheduled` executor has its window pages freed, and so gets by with fewer of them. One of several `sharers` of a
@@ -50,7 +49,7 @@ def load_executor(
     """
     manifest = artifact.manifest if program is None else _with_only(artifact.manifest, program)
     threads = threads or usable_cores()
-    platform = platform or select_platform(artifact, device, driver, cpu_fallback)
+    platform = platform or select_platform(artifact, device, driver)
     planner = LoadPlanner(manifest, max_batch, kv_memory, with_draft, scheduled, context)
 
     def load() -> LocalExecutor:
@@ -63,9 +62,8 @@ def load_executor(
             for stage in planned:
                 opened = open_device(platform, artifact, stage, cards, shares.get(stage, 0), overlap)
                 devices.append(undo.enter_context(closing(opened)))
-            stages, pools = planner.fit(
-                planned, [StageCapacity.of(each, len(planned) * sharers) for each in devices]
-            )
+            capacities = [StageCapacity.of(each, len(planned) * sharers) for each in devices]
+            stages, pools = planner.fit(planned, capacities)
             executor = load_stages(artifact, planner, stages, devices, pools, threads, undo, check, progress)
             undo.pop_all()
         return executor
@@ -105,12 +103,10 @@ def load_stages(
         groups.append([device, host()] if plan.experts_in_ram else [device])
         if check:
             _check_first_load(artifact, plan.target, device, progress)
-    draft_stage = next(
-        (index for index, plan in enumerate(plans) if has_draft(program, draft, plan.layers)), None
-    )
+    beside_draft = [index for index, plan in enumerate(plans) if has_draft(program, draft, plan.layers)]
     done, total = 0, sum(program.weight_bytes(*plan.layers) for plan in plans)
     pack_linked_weights(artifact, name, progress)
-    if draft and draft_stage is not None:
+    if draft and beside_draft:
         pack_linked_weights(artifact, draft_name, progress)
         total += draft.weight_bytes(0, len(draft.layers))
 
@@ -122,8 +118,9 @@ def load_stages(
         Stage(artifact, name, plan, group, pools, words, on_loaded)
         for plan, group in zip(plans, groups, strict=True)
     ]
-    if not draft or draft_stage is None:
+    if not (draft and beside_draft):
         return LocalExecutor(stages, pools, words)
+    draft_stage = beside_draft[0]
     whole = plans[draft_stage].model_copy(update={"layers": (0, len(draft.layers)), "experts_in_ram": ()})
     stage = Stage(artifact, draft_name, whole, [devices[draft_stage]], pools, words, on_loaded, stages[-1])
     on_loaded(total - done)

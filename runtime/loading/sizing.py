@@ -15,9 +15,8 @@ from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
 from infc.runtime.devices.base import Device, DriverError
 from infc.targets.catalog import targets_of
-from infc.targets.memory import MemoryModel, StageMemory, has_draft, reserve
+from infc.targets.memory import MemoryModel, PoolSizer, StageMemory, has_draft, reserve
 from infc.targets.placement import DeviceBudget, LayerRange, LayerSplit, SplitPlanner
-from infc.targets.pools import PoolSizer
 from infc.targets.traits import DeviceTraits
 from infc.utils.sizes import format_size
 
@@ -55,10 +54,8 @@ class StageCapacity(NamedTuple):
         """A stage has all of a device's own memory, but only a part of the host's."""
         if not self.traits.shares_host_memory:
             return self
-        usual, most = (
-            host_pool(stage, weights, self.host_memory, self.sharers, is_stated)
-            for is_stated in (False, True)
-        )
+        usual = host_pool(stage, weights, self.host_memory, self.sharers)
+        most = host_pool(stage, weights, self.host_memory, self.sharers, is_stated=True)
         scratch = self.host_memory - self.free_bytes
         return self._replace(free_bytes=weights + usual - scratch, spare_bytes=most - usual)
 
@@ -122,14 +119,11 @@ class LoadPlanner:
     ) -> tuple[list[StagePlan], dict[CacheKind, int]]:
         """The stages, with the layers and the experts in RAM that suit their devices, and the size of each pool."""
         program, fitted, pages = self.manifest.program, [], self._pages
-        for stage, layers, capacity in zip(
-            planned, self._split(planned, capacities), capacities, strict=True
-        ):
+        split = self._split(planned, capacities)
+        for stage, layers, capacity in zip(planned, split, capacities, strict=True):
             stage = stage.model_copy(update={"layers": layers})
             model = MemoryModel(program, self.draft, self.table_words, capacity.traits, self._pools)
-            in_ram = (
-                () if capacity.traits.shares_host_memory else self._experts_in_ram(stage, model, capacity)
-            )
+            in_ram = self._experts_in_ram(stage, model, capacity)
             fitted.append(stage.model_copy(update={"experts_in_ram": in_ram}))
             share = capacity.share_for(stage, program.weight_bytes(*layers))
             pages = min(pages, self._pages_that_fit(layers, model.of(*layers, in_ram), share))
@@ -143,19 +137,16 @@ class LoadPlanner:
     def _split(self, stages: Sequence[StagePlan], capacities: Sequence[StageCapacity]) -> LayerSplit:
         """The planned split, or a better one if a card has less memory free than the plan counted on."""
         manifest, planning, wanted = self.manifest, self.manifest.planning, self._pages * PAGE_TOKENS
-        planned, all_in_ram = (
-            tuple(stage.layers for stage in stages),
-            all(each.traits.shares_host_memory for each in capacities),
-        )
+        planned = tuple(stage.layers for stage in stages)
+        all_in_ram = all(each.traits.shares_host_memory for each in capacities)
         # The kind of device decides a layer's arithmetic.
         if manifest.deterministic or len(stages) == 1 or planning.hosts_experts or all_in_ram:
             return planned
         budgets = []
         for target, capacity in zip(targets_of(manifest), capacities, strict=True):
             stated = target.cap - reserve(target.cap) if target.cap else math.inf
-            budgets.append(
-                DeviceBudget(target, stated if target.traits.shares_host_memory else capacity.free_bytes)
-            )
+            size = stated if target.traits.shares_host_memory else capacity.free_bytes
+            budgets.append(DeviceBudget(target, size))
         planner = SplitPlanner(manifest.program, self.draft, self.table_words, budgets)
         held = planner.tokens(planned)
         expected = min([wanted, *(stage.kv_tokens for stage in stages if stage.kv_tokens is not None)])
@@ -177,6 +168,8 @@ class LoadPlanner:
     ) -> tuple[int, ...]:
         """The planned layers, or more if the card has less memory free than the plan counted on."""
         manifest, planned, wanted = self.manifest, stage.experts_in_ram, self._pages * PAGE_TOKENS
+        if capacity.traits.shares_host_memory:
+            return ()
         if manifest.deterministic or not manifest.planning.hosts_experts:
             return planned
         tokens = int(_ACCEPTED_SHARE * min(wanted, manifest.planning.tokens, stage.kv_tokens or wanted))
@@ -208,9 +201,8 @@ class LoadPlanner:
             return int(tokens) // PAGE_TOKENS
         free = format_size(max(0, most_bytes))
         draft = " and the draft" * has_draft(manifest.program, self.draft, layers)
-        frozen = " A deterministic artifact keeps its split." * (
-            manifest.deterministic and len(manifest.program.stages) > 1
-        )
+        is_frozen = manifest.deterministic and len(manifest.program.stages) > 1
+        frozen = " A deterministic artifact keeps its split." * is_frozen
         raise DeviceError(
             f"Layers {layers[0]} to {layers[1] - 1}{draft} need more than "
             f"{format_size(memory.total(0))}, and {capacity.device} has {free} free.{frozen} "
@@ -226,9 +218,6 @@ def _wanted_pages(pools: PoolSizer, usual: int, kv_memory: int | None) -> int:
         raise InfcError(
             f"--kv-memory is less than one page, which takes {format_size(pools.bytes(1))}{states}. Raise it."
         )
-    most = (
-        kv_memory // pools.unit_bytes["pages"]
-        if pools.unit_bytes["pages"]
-        else pools.pages_for_full_pools(usual)
-    )
+    page_bytes = pools.unit_bytes["pages"]
+    most = kv_memory // page_bytes if page_bytes else pools.pages_for_full_pools(usual)
     return bisect_right(range(1, most + 1), kv_memory, key=pools.bytes)

@@ -197,7 +197,7 @@ def test_the_server_fails_clearly_without_its_only_stage_and_then_recovers(clust
     fields = {"model": "any", "prompt": [1, 2, 3], "max_tokens": 1000, "extra_body": {"ignore_eos": True}}
     with served(staged_artifact, "--cluster", cluster.address, "--speculate", "off") as url:
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-        [stage] = (each for each in cluster.processes("second") if "StageHost" in " ".join(each.cmdline()))
+        [stage] = (each for each in cluster.processes("second") if "StageActor" in " ".join(each.cmdline()))
         next(stream := client.completions.create(**fields, stream=True))
         stage.kill()
         began = time.monotonic()

@@ -163,9 +163,7 @@ def test_an_encoder_alone_runs_on_a_simulated_card(checkpoint, tmp_path):
     inputs = Build(checkpoint("llama"), "rtx3090", quant="f16", candidates=1, cpu_libraries=False).inputs
     programs = {"tower": compile_tower(inputs.checkpoints["model"], tmp_path / "tower", inputs.options)}
     artifact = Artifact(write_artifact(inputs, programs, tmp_path / "artifact"))
-    with closing(
-        load_executor(artifact, driver=SimulatedDriver.for_artifact(artifact), cpu_fallback=False)
-    ) as tower:
+    with closing(load_executor(artifact, driver=SimulatedDriver.for_artifact(artifact))) as tower:
         outputs = encode(tower)
     for name, expected in tower_in_pytorch().items():
         np.testing.assert_allclose(outputs[name], expected, atol=5e-3)

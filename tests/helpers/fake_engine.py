@@ -19,7 +19,7 @@ from infc.runtime.scheduling.hybrid_kv_cache_manager import HybridKVCacheManager
 from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
 from infc.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
 from infc.runtime.scheduling.sequence import Draft, Sequence
-from infc.targets.pools import lookback_pages
+from infc.targets.memory import lookback_pages
 
 
 def true_seconds(shape):

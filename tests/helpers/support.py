@@ -25,7 +25,7 @@ from infc.runtime.loading.loader import load_executor
 from infc.runtime.scheduling.sequence import Draft
 from infc.runtime.speculation.policy import SpeculationPolicy
 from infc.selftest.checks.correctness import devices_of
-from infc.targets.pools import PoolSizer
+from infc.targets.memory import PoolSizer
 from infc.targets.records import TuningRecord
 from infc.templates.jobs import templates_digest
 

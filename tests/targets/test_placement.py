@@ -13,7 +13,7 @@ from infc.compiler.planning.memory import PlacementProblem
 from infc.compiler.planning.stages import plan_stages
 from infc.errors import InfcError
 from infc.targets.catalog import parse_targets
-from infc.targets.pools import PoolSizer
+from infc.targets.memory import PoolSizer
 from infc.utils.sizes import GB
 
 

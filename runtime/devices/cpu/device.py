@@ -1,4 +1,4 @@
-"""The CPU as a device: an artifact's shared library, run by its thread_bytes thread pool."""
+"""The CPU as a device: an artifact's shared library, run by its own thread pool."""
 
 import ctypes
 import mmap
@@ -11,12 +11,14 @@ import numpy as np
 
 from infc.artifact.libraries import PROBE_UNITS, load_library, usable_libraries
 from infc.artifact.reader import Artifact
-from infc.artifact.schema.kernels import CpuLibrary
+from infc.artifact.schema.kernels import HOST, CpuLibrary
+from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import TableHeader
 from infc.formats.arithmetic import Arithmetic
 from infc.formats.weights import round_up
-from infc.host.processor import last_level_cache_bytes, usable_memory
-from infc.runtime.devices.base import BoundCall, PeakRates, StoredWeight, time_segment
+from infc.host.processor import last_level_cache_bytes, usable_cores, usable_memory
+from infc.runtime.devices.base import BoundCall, PeakRates, Platform, StageCards, StoredWeight, time_segment
 from infc.runtime.devices.cpu.queue import CpuQueue
 from infc.targets.traits import CPU_TRAITS
 
@@ -40,9 +42,8 @@ class CpuDevice(CpuQueue):
         self._held: dict[int, np.ndarray] = {}
         kernels = artifact.manifest.cpu.kernels.values()
         thread_bytes = round_up(max(kernel.thread_scratch_bytes for kernel in kernels), 64)
-        self._scratch = self.allocate(
-            self.traits.max_step_tokens * max(kernel.row_scratch_bytes for kernel in kernels)
-        )
+        row_bytes = max(kernel.row_scratch_bytes for kernel in kernels)
+        self._scratch = self.allocate(self.traits.max_step_tokens * row_bytes)
         self._pool = self._library.infc_open(threads, self.allocate(threads * thread_bytes), thread_bytes)
         super().__init__()
         self._queues: list[CpuQueue] = [self]
@@ -63,10 +64,8 @@ class CpuDevice(CpuQueue):
                 return tasks * PROBE_UNITS / min(time_segment(self, segment, 1, _PROBE_ROUNDS))
 
         try:
-            rates = {
-                "int8": rate("probe_integers", _ARITHMETIC_TASKS),
-                "f32": rate("probe_floats", _ARITHMETIC_TASKS),
-            }
+            probes = {"int8": "probe_integers", "f32": "probe_floats"}
+            rates = {kind: rate(probe, _ARITHMETIC_TASKS) for kind, probe in probes.items()}
             return PeakRates(rate("probe_memory", memory_tasks), rates)
         finally:
             for address in addresses:
@@ -119,10 +118,7 @@ class CpuDevice(CpuQueue):
         return np.frombuffer(memory, np.uint8)
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "CpuSegment":
-        arguments = [np.array(call.addresses, np.uintp) for call in calls]
-        functions = [ctypes.cast(self._library[call.kernel], c_void_p).value for call in calls]
-        call_list = np.array([functions, [each.ctypes.data for each in arguments]], np.uintp).T.copy()
-        return CpuSegment(self, table, call_list, arguments)
+        return CpuSegment(self, table, calls)
 
     def copy_queue(self) -> CpuQueue:
         self._queues.append(queue := CpuQueue())
@@ -143,9 +139,10 @@ class CpuDevice(CpuQueue):
 class CpuSegment:
     """Some calls as one call into the library, which releases the GIL."""
 
-    def __init__(
-        self, device: CpuDevice, table: int, call_list: np.ndarray, arguments: list[np.ndarray]
-    ) -> None:
+    def __init__(self, device: CpuDevice, table: int, calls: Sequence[BoundCall]) -> None:
+        arguments = [np.array(call.addresses, np.uintp) for call in calls]
+        functions = [ctypes.cast(device._library[call.kernel], c_void_p).value for call in calls]
+        call_list = np.array([functions, [each.ctypes.data for each in arguments]], np.uintp).T.copy()
         self._device, self._kept = device, [call_list, *arguments]
         job = device._pool, call_list.ctypes.data, len(call_list), table, device._scratch
         self._call = partial(device._library.infc_run, *job)
@@ -158,3 +155,23 @@ class CpuSegment:
 
     def close(self) -> None:
         self._kept.clear()
+
+
+class CpuPlatform(Platform):
+    """It has no cards, and any number of stages share it."""
+
+    def stages(self, manifest: Manifest) -> tuple[StagePlan, ...]:
+        """An artifact for cards is one stage here."""
+        program = manifest.program
+        if all(stage.target == HOST for stage in program.stages):
+            return program.stages
+        return (StagePlan(target=HOST, memory=None, layers=(0, len(program.layers)), kv_tokens=None),)
+
+    def open(
+        self, artifact: Artifact, stage: StagePlan, cards: StageCards, threads: int, overlap: bool
+    ) -> CpuDevice:
+        return CpuDevice(artifact, threads)
+
+    def open_all(self, artifact: Artifact) -> Iterator[CpuDevice]:
+        for library in usable_libraries(artifact.manifest.cpu.libraries):
+            yield CpuDevice(artifact, usable_cores(), library)

@@ -66,9 +66,8 @@ class BindingsDriver:
         device = _call(cu.cuDeviceGet, ordinal)
 
         def attribute(name: str) -> int:
-            return _call(
-                cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device
-            )
+            number = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return _call(cu.cuDeviceGetAttribute, number, device)
 
         return PhysicalCard(
             ordinal=ordinal,

@@ -15,8 +15,7 @@ from infc.formats.arithmetic import Arithmetic
 from infc.runtime.devices.base import BoundCall, PeakRates, PhysicalCard, StoredWeight
 from infc.runtime.devices.cuda.discovery import describe_card, desktop_headroom
 from infc.runtime.devices.cuda.driver import MIN_OVERLAP_DRIVER, CudaError, Driver
-from infc.runtime.devices.cuda.queue import CudaQueue
-from infc.runtime.devices.cuda.upload import uploading
+from infc.runtime.devices.cuda.queue import CudaQueue, uploading
 from infc.targets.memory import MIN_HEADROOM, headroom
 from infc.targets.traits import CUDA_TRAITS
 
@@ -71,19 +70,15 @@ class CudaDevice(CudaQueue):
             super().__init__(driver, context, undo)
             self._queues: list[CudaQueue] = [self]
             launches = self._kernels.launches
-            self._functions = {
-                launch.cubin: self._load(
-                    launch, artifact.ptx(launch) if from_ptx else artifact.read(launch.cubin)
-                )
-                for launch in launches
-            }
+            self._functions: dict[str, int] = {}
+            for launch in launches:
+                image = artifact.ptx(launch) if from_ptx else artifact.read(launch.cubin)
+                self._functions[launch.cubin] = self._load(launch, image)
             self.options = LaunchOptions(overlap=False)
             self.set_launch_options(options)
             free, usual = driver.free_memory(), headroom(card.memory) + desktop_headroom(card)
-            self.free_bytes, most = (
-                min(int((free - left) * share), cap or free) for left in (usual, MIN_HEADROOM)
-            )
-            self.spare_bytes = most - self.free_bytes
+            self.free_bytes = min(int((free - usual) * share), cap or free)
+            self.spare_bytes = min(int((free - MIN_HEADROOM) * share), cap or free) - self.free_bytes
             undo.callback(self._free_all)
             self._scratch_bytes = max(1, *(launch.scratch_bytes for launch in launches))
             self._scratch = self.allocate(self._scratch_bytes)

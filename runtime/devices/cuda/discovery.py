@@ -13,6 +13,8 @@ from infc.targets.cuda.card import ARCHITECTURES, Card, plain_name
 from infc.targets.cuda.cubin import runs_on
 from infc.utils.sizes import GB
 
+_NO_CARD_CODES = "CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY"
+
 
 def has_nvidia_hardware() -> bool:
     """Whether a card is on the bus, with or without a driver."""
@@ -31,10 +33,7 @@ def open_driver() -> Driver | None:
 
         return BindingsDriver()
     except (OSError, RuntimeError, CudaError) as error:
-        absent = not isinstance(error, CudaError) or error.code in (
-            "CUDA_ERROR_NO_DEVICE",
-            "CUDA_ERROR_STUB_LIBRARY",
-        )
+        absent = not isinstance(error, CudaError) or error.code in _NO_CARD_CODES
         if absent and not has_nvidia_hardware():
             return None
         raise DeviceError(
@@ -70,20 +69,14 @@ def describe_card(found: PhysicalCard) -> Card | None:
     if capability is None:
         return None
 
+    bandwidth = found.bytes_per_second / 1e9
+
     def bandwidth_error(card: Card) -> float:
-        return (
-            abs(found.bytes_per_second / 1e9 / card.bandwidth_gb_per_second - 1)
-            if found.bytes_per_second
-            else 0
-        )
+        return abs(bandwidth / card.bandwidth_gb_per_second - 1) if bandwidth else 0
 
     def distance(card: Card) -> tuple[float, ...]:
-        sizes = (
-            abs(card.multiprocessors - found.multiprocessors),
-            bandwidth_error(card),
-            abs(card.memory - found.memory),
-        )
-        return abs(card.capability - capability), *sizes
+        kind = abs(card.capability - capability), abs(card.multiprocessors - found.multiprocessors)
+        return *kind, bandwidth_error(card), abs(card.memory - found.memory)
 
     like = min(cards().values(), key=distance)
     memory = found.memory - desktop_headroom(found)
@@ -100,9 +93,7 @@ def describe_card(found: PhysicalCard) -> Card | None:
             "multiprocessors": found.multiprocessors,
             "l2_mb": found.l2_bytes / 2**20 or like.l2_mb,
             "clock_ghz": clock,
-            "bandwidth_gb_per_second": round(
-                found.bytes_per_second / 1e9 or like.bandwidth_gb_per_second * scale
-            ),
+            "bandwidth_gb_per_second": round(bandwidth or like.bandwidth_gb_per_second * scale),
             "fp16_tflops": round(like.fp16_tflops * scale * clock / like.clock_ghz, 1),
             "int8_speedup": like.int8_speedup,
             "source": f"The card's driver. fp16_tflops is scaled from the {like.title}'s.",

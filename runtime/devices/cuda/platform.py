@@ -41,9 +41,8 @@ def _card_stages(manifest: Manifest) -> list[StagePlan]:
 
 def _check_driver(target: str, needed: int, card: PhysicalCard) -> None:
     if needed > card.driver_version:
-        release = (
-            f", which is release {_DRIVER_RELEASES[needed]} or later" if needed in _DRIVER_RELEASES else ""
-        )
+        number = _DRIVER_RELEASES.get(needed)
+        release = f", which is release {number} or later" if number else ""
         raise DeviceError(
             f"The kernels for {target} need a driver for {_cuda(needed)}{release}, and {card.machine_name}'s "
             f"is for {_cuda(card.driver_version)}. Upgrade the NVIDIA driver."
@@ -83,6 +82,7 @@ class CudaPlatform(Platform):
         """The best cards, given each one's free bytes. Of cards that are as good, those on the fewest machines."""
         program, cards, stages = manifest.program, list(free), _card_stages(manifest)
         planned = dict(zip(program.stages, targets_of(manifest), strict=True))
+        built = {stage: manifest.cards[stage.target] for stage in stages}
         figures = {
             card: (card.capability, card.multiprocessors, card.bytes_per_second, free[card] // GB)
             for card in cards
@@ -106,33 +106,26 @@ class CudaPlatform(Platform):
                 alone = len(sharers) == 1
                 # Free cards that are alike are interchangeable, which keeps a rack of them quick to search.
                 is_near = any(its.machine == card.machine for its in chosen.values())
-                kind = (
-                    (figures[card], card.machine if is_near else machine_figures[card.machine])
-                    if alone
-                    else card
-                )
+                place = card.machine if is_near else machine_figures[card.machine]
+                kind = (figures[card], place) if alone else card
                 capped = all(other.memory for other in sharers)
-                if kind not in tried and (alone or capped) and suits(manifest.cards[stage.target], card):
+                if kind not in tried and (alone or capped) and suits(built[stage], card):
                     tried.add(kind)
                     yield from assignments({**chosen, stage: card})
 
         def score(chosen: StageCards) -> tuple[float, ...]:
             spare = [free[card] - program.weight_bytes(*stage.layers) for stage, card in chosen.items()]
-            exact = sum(
-                manifest.cards[stage.target].capability == card.capability for stage, card in chosen.items()
-            )
+            exact = sum(built[stage].capability == card.capability for stage, card in chosen.items())
             unlike = sum(_difference(planned[stage].card, card) for stage, card in chosen.items())
             machines = len({card.machine for card in chosen.values()})
             tightest = min(spare, default=0)
             return tightest > 0, len(set(chosen.values())), exact, -machines, -round(unlike, 2), tightest
 
         if (best := max(assignments({}), key=score, default=None)) is None:
-            listed = " and ".join(
-                f"{each.target} (sm_{manifest.cards[each.target].capability})" for each in stages
-            )
+            listed = " and ".join(f"{each.target} (sm_{built[each].capability})" for each in stages)
             raise CardsMissing(f"a card for {'each of ' * (len(stages) > 1)}{listed}")
         for stage, card in best.items():
-            _check_driver(stage.target, manifest.cards[stage.target].min_driver, card)
+            _check_driver(stage.target, built[stage].min_driver, card)
         return best
 
     def local_cards(self, manifest: Manifest, ordinals: Collection[int] | None = None) -> StageCards:

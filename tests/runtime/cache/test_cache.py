@@ -15,7 +15,7 @@ import infc
 import support
 from infc.artifact.reader import Artifact
 from infc.errors import DeviceError, RequestError
-from infc.runtime.cache.page_codec import ChecksumCodec
+from infc.runtime.cache.disk import ChecksumCodec
 from infc.runtime.devices.cpu.device import CpuDevice
 from support import MIXED, answers, kv_memory, together
 

@@ -12,8 +12,7 @@ from fleet_support import LONG, wait_for_restart, workers
 from infc.artifact.schema.caches import CacheSpec
 from infc.errors import DeviceError, InfcError
 from infc.formats.kv_cache import CACHE_FORMATS, PageLayout
-from infc.runtime.executor.page_packer import PagePacker
-from infc.runtime.fleet.kv_transfer import KVExporter, KVImporter
+from infc.runtime.fleet.kv_transfer import KVExporter, KVImporter, PagePacker
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.traits import CPU_TRAITS, CUDA_TRAITS
 from support import alone, answers, wait_until
@@ -208,7 +207,7 @@ def test_cards_and_the_cpu_prefill_for_each_other(cards_artifact, shared, tmp_pa
     rounding = error(logprobs(infc.Engine(cards_artifact, **options), 0))
     for pair in (on_cpu, cards_artifact), (cards_artifact, on_cpu):
         assert error(logprobs(split(*pair, prefill_from=16, **options), 2)) < 2 * rounding
-    monkeypatch.setattr("infc.runtime.executor.page_packer._transpose", lambda *arguments: None)
+    monkeypatch.setattr("infc.runtime.fleet.kv_transfer._transpose", lambda *arguments: None)
     assert error(logprobs(split(cards_artifact, on_cpu, prefill_from=16, **options), 2)) > 2 * rounding
 
 

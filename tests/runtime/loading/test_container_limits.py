@@ -156,7 +156,9 @@ def test_the_kv_pool_and_the_ram_cache_fit_a_container(cpu_artifact, confine, mo
 def test_a_stated_size_may_take_the_room_of_mapped_weights(cpu_artifact, confine, monkeypatch, caplog):
     confine(*DOCKER)
     # As if the weights took 1 GB.
-    monkeypatch.setattr(sizing, "host_pool", lambda stage, weights, *others: host_pool(stage, GB, *others))
+    monkeypatch.setattr(
+        sizing, "host_pool", lambda stage, _, *rest, **named: host_pool(stage, GB, *rest, **named)
+    )
     with infc.Engine(cpu_artifact, kv_memory=0.9 * GB) as engine:
         assert support.kv_memory(cpu_artifact, engine.client.executor.pages) == pytest.approx(
             0.9 * GB, rel=0.01

@@ -6,7 +6,7 @@ import infc
 import support
 from fake_engine import FakeEngine
 from infc.artifact.reader import Artifact
-from infc.runtime.executor.page_copier import LocalCopyBatch
+from infc.runtime.executor.local import LocalCopyBatch
 from support import MIXED, alone, answers, kv_memory, scripted_drafts, together, total
 
 CACHEABLE = sum((len(fields["prompt"]) - 1) // 16 * 16 for fields in MIXED)
