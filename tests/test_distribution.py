@@ -109,7 +109,9 @@ def test_an_installed_copy_compiles_and_runs(
 def follow(script, checkout, home):
     """Run a page's commands in a new clone and home folder, on a free port. pip finds the dependencies installed."""
     packages = Path(sysconfig.get_path("purelib", vars={"base": home / "infc-env"}))
-    packages.mkdir(parents=True)
+    # Made after the dependencies were visible, it would get no pip, and the page would install with the developer's.
+    run(sys.executable, "-m", "venv", home / "infc-env")
+    assert (home / "infc-env/bin/pip").exists()
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         script = script.replace("8000", str(listener.getsockname()[1]))

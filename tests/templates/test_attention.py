@@ -118,11 +118,11 @@ def model(tmp_path):
         ("qwen3_5", -1, "fp8", "h100"),
         # A window and sinks.
         ("gpt_oss", 0, "int8", "rtx4090"),
-        ("llama", -1, "f16", "rtx5090"),
-        ("gpt2", -1, "fp8", "rtx3090"),
-        ("gemma2", 0, "f16", "h100"),
-        ("gemma4", -1, "int8", "rtx3090"),
-        ("gemma4_shared", -2, "f16", "h100"),
+        support.exhaustive("llama", -1, "f16", "rtx5090"),
+        support.exhaustive("gpt2", -1, "fp8", "rtx3090"),
+        support.exhaustive("gemma2", 0, "f16", "h100"),
+        support.exhaustive("gemma4", -1, "int8", "rtx3090"),
+        support.exhaustive("gemma4_shared", -2, "f16", "h100"),
     ],
 )
 def test_every_kind_of_step_matches_the_evaluator_on_a_card(
@@ -140,9 +140,9 @@ def test_every_kind_of_step_matches_the_evaluator_on_a_card(
     ("kv", "target", "tile"),
     [
         ("f16", "h100", (8, 128, 128)),
-        ("fp8", "h100", (8, 128, 64)),
-        ("f16", "rtx4090", (4, 64, 64)),
-        ("f16", "rtx5090", (8, 128, 32)),
+        support.exhaustive("fp8", "h100", (8, 128, 64)),
+        support.exhaustive("f16", "rtx4090", (4, 64, 64)),
+        support.exhaustive("f16", "rtx5090", (8, 128, 32)),
     ],
 )
 def test_the_tiles_of_real_models_match_the_evaluator(cpu_artifact, model, tmp_path, kv, target, tile):

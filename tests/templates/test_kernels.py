@@ -144,7 +144,7 @@ def compiled(text, target, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["rtx3090", "rtx4090", "rtx5090"])
+@pytest.mark.parametrize("target", [*map(support.exhaustive, ["rtx3090", "rtx4090"]), "rtx5090"])
 @pytest.mark.parametrize(("width", "kv"), [(256, "fp8"), (512, "f16")])
 def test_wide_heads_fit_shared_memory(tmp_path, target, width, kv):
     text = f"""func attention(%0: f32[T,8,{width}], %1: {kv}[P,2,{width}], %2: {kv}[P,2,{width}]) {{

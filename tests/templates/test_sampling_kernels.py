@@ -128,8 +128,8 @@ def hard_cases(vocabulary, seed):
         ("cpu", 1001),
         pytest.param("rtx3090", 1001, marks=pytest.mark.slow),
         pytest.param("h100", 128256, marks=pytest.mark.slow),
-        pytest.param("rtx5090", 262144, marks=pytest.mark.slow),
-        pytest.param("rtx4090", 50257, marks=pytest.mark.slow),
+        pytest.param("rtx5090", 262144, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
+        pytest.param("rtx4090", 50257, marks=[pytest.mark.slow, pytest.mark.exhaustive]),
     ],
 )
 def test_the_evaluators_tokens_are_chosen_in_any_batch(cpu_artifact, tmp_path, target, vocabulary):
