@@ -10,14 +10,11 @@ from typing import Literal
 import click
 import numpy as np
 
-from harness.models import LARGE, compile_uncached, work_folder
-from harness.prose import write_prose
-from harness.tables import print_heading, print_row
+from harness.models import LARGE, QualityReference, compile_uncached
+from harness.script import names_argument, print_heading, print_row, work_folder
 from infc.artifact.layout import MODEL_IR
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step
-from infc.evaluation.metrics import measure
-from infc.evaluation.scoring import chunks_for, predictions
 from infc.formats.arithmetic import SCALE_BLOCK, Arithmetic
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.formats.packing import PackedMatrix, dequantize, unpack
@@ -86,23 +83,19 @@ def emulated(artifact: Artifact, tokens: np.ndarray, arithmetic: Emulation) -> I
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(ROWS)))
+@names_argument(ROWS)
 @click.option("--chunks", default=2, show_default=True, help="Of 512 tokens.")
 def main(names: tuple[str, ...], chunks: int) -> None:
     # This model's widths are whole blocks, so every matmul of a layer can be narrow.
     with work_folder() as folder:
-        source = compile_uncached(LARGE, folder, max_context=1024)
-        tokens = chunks_for([source], write_prose(folder / "text"), None, chunks)
-        with predictions(source, tokens) as logits:
-            reference = [row.copy() for row in logits]
-        print(f"{LARGE}, on {len(reference):,} tokens of Python's manual, against the source's weights.\n")
-        print_heading("Weights | Arithmetic | Perplexity | KL | KL p99 | Top-1")
-        for quant in names or ROWS:
+        reference = QualityReference(LARGE, folder, chunks)
+        print_heading(f"Weights | Arithmetic | {reference.COLUMNS}")
+        for quant in names:
             artifact = compile_uncached(LARGE, folder, quant=quant, max_context=1024)
             for arithmetic in ("f16", *ROWS[quant]):
-                found = measure(tokens, emulated(artifact, tokens, arithmetic), reference)
-                cells = f"{found.perplexity:.2f} | {found.kl:.4f} | {found.kl_p99:.3f} | {found.top1:.1%}"
-                print_row(quant, arithmetic, cells)
+                print_row(
+                    quant, arithmetic, reference.cells(emulated(artifact, reference.tokens, arithmetic))
+                )
 
 
 if __name__ == "__main__":

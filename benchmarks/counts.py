@@ -13,8 +13,7 @@ import click
 import numpy as np
 
 import infc
-from harness.models import work_folder
-from harness.tables import print_heading, print_row
+from harness.script import print_heading, print_row, work_folder
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.program import KernelCall
 from infc.artifact.step import Chunk, SamplingMetadata, Step
@@ -124,11 +123,9 @@ def print_sampler(executor: LocalExecutor, driver: CountingDriver) -> bool:
             stage.device.synchronize()
             wrong += int(chosen[0]) != sample(row, how)
         total, passes = sum(draws, KernelCounts()), [each.bytes_loaded / logits.row_bytes for each in draws]
-        print(
-            f"| {title} | {total.launches // DRAWS} | {total.programs // DRAWS} | {np.mean(passes):.1f} "
-            f"| {max(passes):.1f} | {total.instructions // total.programs:,} | {wrong} |",
-            flush=True,
-        )
+        counts = total.launches // DRAWS, total.programs // DRAWS
+        instructions = f"{total.instructions // total.programs:,}"
+        print_row(title, *counts, f"{np.mean(passes):.1f}", f"{max(passes):.1f}", instructions, wrong)
         is_right &= not wrong
     return is_right
 

@@ -4,10 +4,10 @@ infc is timed over HTTP, and llama.cpp through its C API, which spares it the co
 """
 
 import asyncio
-import json
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -18,13 +18,20 @@ import click
 
 import infc
 from harness import llama_peer
-from harness.models import LARGE, SMALL, keep_option, work_folder
-from harness.prose import PROSE
-from harness.server import megabytes, metrics, server_process
-from harness.tables import print_heading, print_row
+from harness.models import LARGE, PROSE, SMALL
+from harness.script import (
+    keep_option,
+    names_argument,
+    print_heading,
+    print_row,
+    spread,
+    threads_option,
+    work_folder,
+)
+from harness.traffic import COMPLETIONS, megabytes, metrics, pieces, server_process
 from infc.artifact.reader import Artifact
 from infc.compiler.frontend.registry import local_copy
-from infc.host.processor import processor_name, usable_cores
+from infc.host.processor import processor_name
 from infc.tokenizer.codec import TextCodec
 
 
@@ -64,9 +71,7 @@ def rates(work: StreamShape, arrivals: Arrivals) -> Iterator[tuple[str, float]]:
 async def over_http(session: aiohttp.ClientSession, prompts: list[list[int]], count: int) -> Arrivals:
     async def one(prompt: list[int]) -> list[float]:
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "stream": True}
-        async with session.post("/v1/completions", json=body, raise_for_status=True) as response:
-            events = (json.loads(line[6:]) async for line in response.content if line.startswith(b"data: {"))
-            return [time.perf_counter() - began async for event in events if event["choices"][0]["text"]]
+        return [time.perf_counter() - began async for text in pieces(session, COMPLETIONS, body) if text]
 
     began = time.perf_counter()
     return await asyncio.gather(*map(one, prompts))
@@ -82,8 +87,7 @@ def gguf_file(model: str, quant: str, folder: Path, threads: int) -> Path:
     if not narrow.exists():
         if not wide.exists():
             llama_peer.write_gguf(local_copy(model, with_weights=True), wide)
-        llama_peer.quantize(wide, partial := narrow.with_suffix(".part"), quant, threads, pure=False)
-        partial.rename(narrow)
+        llama_peer.quantize(wide, narrow, quant, threads, pure=False)
     return narrow
 
 
@@ -92,21 +96,20 @@ async def spare_megabytes(session: aiohttp.ClientSession, process: int, artifact
     program, figures = Artifact(artifact).manifest.program, await metrics(session)
     pages = sum(figures["infc_kv_pages", state, "device"] for state in ("in_use", "cached"))
     layers = 0, len(program.layers)
-    return (
-        megabytes(process, "VmHWM")
-        - (program.weight_bytes(*layers) + pages * program.page_bytes(*layers)) / 2**20
-    )
+    needed = program.weight_bytes(*layers) + pages * program.page_bytes(*layers)
+    return megabytes(process, "VmHWM") - needed / 2**20
 
 
 async def compare(
     file: Path, artifact: Path, works: tuple[StreamShape, ...], rounds: int, threads: int
-) -> dict:
-    generator, found, text = random.Random(0), dict[str, dict](), TextCodec(Artifact(artifact)).encode(PROSE)
+) -> tuple[dict[str, dict[str, list[float]]], float]:
+    """Each round's rate, by the work and the engine, and the server's spare megabytes."""
+    generator, text = random.Random(0), TextCodec(Artifact(artifact)).encode(PROSE)
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     async with server_process(artifact, "--speculate", "off", "--threads", threads) as (session, process):
         for work in works:
-            with closing(
-                llama_peer.LlamaCppDecoder(file, threads, work.streams, work.prompt + work.new)
-            ) as peer:
+            context = work.prompt + work.new
+            with closing(llama_peer.LlamaCppDecoder(file, threads, work.streams, context)) as peer:
                 await over_http(session, [[1000] * 8], 4)
                 in_process(peer, [[1000] * 8], 4)
                 for number in range(rounds):
@@ -120,8 +123,8 @@ async def compare(
                             else await asyncio.to_thread(in_process, peer, prompts, work.new)
                         )
                         for name, rate in rates(work, arrivals):
-                            found.setdefault(name, {}).setdefault(side, []).append(rate)
-        return {"rates": found, "spare_mb": await spare_megabytes(session, process.pid, artifact)}
+                            found[name][side].append(rate)
+        return found, await spare_megabytes(session, process.pid, artifact)
 
 
 def print_title(rounds: int, threads: int) -> None:
@@ -135,26 +138,25 @@ def print_rows(
     """Returns the lowest of the median ratios."""
     with work_folder() as folder:
         artifact = infc.compile(file, "cpu", folder / "artifact")
-        result = asyncio.run(compare(file, artifact, works, rounds, threads))
+        found, spare = asyncio.run(compare(file, artifact, works, rounds, threads))
     middles = []
-    for work, sides in result["rates"].items():
+    for work, sides in found.items():
         ours, theirs = sides["infc"], sides["llama.cpp"]
         ratios = [left / right for left, right in zip(ours, theirs, strict=True)]
         middles.append(statistics.median(ratios))
         medians = " | ".join(f"{statistics.median(each):.1f}" for each in (ours, theirs))
-        ratio = f"{middles[-1]:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        print_row(model, quant.upper(), work, medians, ratio, f"{result['spare_mb']:.0f}")
+        print_row(model, quant.upper(), work, medians, spread(ratios), f"{spare:.0f}")
     return min(middles)
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(CASES)))
+@names_argument(CASES)
 @click.option("--rounds", default=5, show_default=True)
-@click.option("--threads", default=usable_cores(), show_default=True)
+@threads_option
 @keep_option
 def main(names: tuple[str, ...], rounds: int, threads: int, keep: Path | None) -> None:
     print_title(rounds, threads)
-    for model, quant, works in map(CASES.__getitem__, names or CASES):
+    for model, quant, works in map(CASES.__getitem__, names):
         with work_folder(keep) as folder:
             file = gguf_file(model, quant, folder, threads)
             print_rows(Path(model).name.split("-")[1], quant, file, works, rounds, threads)

@@ -7,7 +7,7 @@ from contextlib import closing
 
 import click
 
-from harness.tables import print_heading, print_row
+from harness.script import print_heading, print_row
 from infc.build_cache.store import BuildCache
 from infc.compiler.backends.cuda.cubins import choose_launch
 from infc.compiler.backends.cuda.triton_pool import TritonPool
@@ -41,21 +41,15 @@ def main(names: tuple[str, ...]) -> None:
         for name in names or [name for name in FORMATS if not name.startswith("int") or name in INTEGERS]:
             kernels = [lower(each, 4096) for each in parse_module(KERNELS.replace("FORMAT", name)).functions]
             cells = []
-            for target in TARGETS:
-                jobs = [
-                    job for kernel in kernels for job in jobs_for(kernel, cards()[target], activation_bits=8)
-                ]
+            for card in map(cards().__getitem__, TARGETS):
+                jobs = [job for kernel in kernels for job in jobs_for(kernel, card, activation_bits=8)]
                 built = list(pool.map(lambda job: choose_launch(job, triton, 1), jobs))
                 [one] = [each for each in built if each.job.part == "one"]
-                config, own = one.candidate.config.settings, sum(not each.is_usable for each in built)
-                weights = (
-                    config["tile_rows"] * config["tile_columns"] * config["warp_splits"] / one.cubin.threads
-                )
-                loop = one.cubin.main_loop
-                cells.append(
-                    (f"{loop.instructions / weights:.1f}" if loop else "no loop") + " SPILLS" * bool(own)
-                )
-                spills += own
+                config, loop = one.candidate.config.settings, one.cubin.main_loop
+                tile = config["tile_rows"] * config["tile_columns"] * config["warp_splits"]
+                cell = f"{loop.instructions * one.cubin.threads / tile:.1f}" if loop else "no loop"
+                spills += (own := sum(not each.is_usable for each in built))
+                cells.append(cell + " SPILLS" * bool(own))
             print_row(name, *cells)
     raise SystemExit(bool(spills))
 

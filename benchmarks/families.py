@@ -17,9 +17,8 @@ import tokenizers
 
 import cpu
 from harness import llama_peer
-from harness.models import keep_option, work_folder
-from harness.prose import PROSE
-from infc.host.processor import usable_cores
+from harness.models import PROSE
+from harness.script import keep_option, names_argument, threads_option, work_folder
 
 QUANT, END = "q4_k_m", "<|endoftext|>"
 Tensors = Iterator[tuple[str, np.ndarray]]
@@ -151,10 +150,8 @@ class RandomTensors:
     def _feed_forward(self) -> Tensors:
         shape = self.shape
         stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
-        yield (
-            f"{'post_attention' if shape.value_heads else 'ffn'}_norm.weight",
-            np.ones(shape.width, np.float32),
-        )
+        norm = "post_attention" if shape.value_heads else "ffn"
+        yield f"{norm}_norm.weight", np.ones(shape.width, np.float32)
         if shape.experts:
             yield "ffn_gate_inp.weight", self._matrix(shape.experts, shape.width, dtype=np.float32)
         for part in "gate", "up":
@@ -181,20 +178,19 @@ def random_file(shape: GgufShape, folder: Path, threads: int) -> Path:
     if not (narrow := folder / f"random-{shape.architecture}-{QUANT}.gguf").exists():
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             write_random(shape, wide := Path(scratch, "wide.gguf"))
-            llama_peer.quantize(wide, partial := Path(scratch, "narrow.gguf"), QUANT, threads, pure=False)
-            partial.rename(narrow)
+            llama_peer.quantize(wide, narrow, QUANT, threads, pure=False)
     return narrow
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(SHAPES)))
+@names_argument(SHAPES)
 @click.option("--rounds", default=5, show_default=True)
-@click.option("--threads", default=usable_cores(), show_default=True)
+@threads_option
 @keep_option
 def main(names: tuple[str, ...], rounds: int, threads: int, keep: Path | None) -> None:
     cpu.print_title(rounds, threads)
     ratios = []
-    for name in names or SHAPES:
+    for name in names:
         with work_folder(keep) as folder:
             file = random_file(SHAPES[name], folder, threads)
             ratios.append(cpu.print_rows(name, QUANT, file, cpu.USUAL, rounds, threads))

@@ -11,11 +11,9 @@ import click
 
 import infc
 from harness import llama_peer
-from harness.models import LARGE, compile_uncached, keep_option, work_folder
-from harness.prose import write_prose
-from harness.tables import print_heading, print_row
+from harness.models import LARGE, compile_uncached, write_prose
+from harness.script import keep_option, print_heading, print_row, threads_option, work_folder
 from infc.compiler.frontend.registry import local_copy
-from infc.host.processor import usable_cores
 from infc.utils.sizes import format_size
 
 TYPES = "Q2_K", "Q3_K_M", "Q4_0", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"
@@ -32,7 +30,7 @@ def tool(*arguments: object) -> str:
 @click.argument("types", nargs=-1)
 @click.option("--model", default=LARGE, show_default=True, help="A SmolLM2.")
 @click.option("--chunks", default=4, show_default=True, help="Of 512 tokens.")
-@click.option("--threads", default=usable_cores(), show_default=True)
+@threads_option
 @keep_option
 def main(types: tuple[str, ...], model: str, chunks: int, threads: int, keep: Path | None) -> None:
     print_heading("File | llama.cpp's perplexity | infc's | Difference | File's size | Packed | Difference")

@@ -16,8 +16,8 @@ from infc.cli.commands.selftest import RUN_OPTIONS, run_plan
 from infc.errors import InfcError
 from infc.runtime.devices.registry import local_targets
 from infc.selftest.plan import SelftestOptions, SelftestPlan
-from infc.selftest.reporting.report import figures_of, timed_figures
-from infc.selftest.reporting.results import SelftestResult
+from infc.selftest.report import figures_of, timed_figures
+from infc.selftest.results import SelftestResult
 
 
 def document(title: str, results: list[SelftestResult]) -> dict[str, object]:

@@ -1,6 +1,5 @@
 """The squared error and the time of `--quant`, beside llama.cpp's quantiser. Needs `pip install ".[bench]"`."""
 
-import tempfile
 import time
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import numpy as np
 import infc
 from harness import llama_peer
 from harness.models import LARGE
-from harness.tables import print_heading, print_row
+from harness.script import print_heading, print_row, work_folder
 from infc.artifact.reader import Artifact
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
 from infc.compiler.frontend.registry import local_copy
@@ -22,7 +21,7 @@ from infc.weights.loader import load_weight
 
 
 def squared_errors(checkpoint: Path, artifact: Artifact, wide: Path, narrow: Path) -> np.ndarray:
-    """infc's and llama.cpp's, for each matrix."""
+    """A row of infc's errors and a row of llama.cpp's, with a column for each matrix."""
     sources = list_tensors(ModelFolder(checkpoint))
     before, after = (
         {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors} for path in (wide, narrow)
@@ -40,7 +39,7 @@ def squared_errors(checkpoint: Path, artifact: Artifact, wide: Path, narrow: Pat
             )
             differences = matrix.dense() - sources[name].map().astype(np.float32), rounded - exact
             errors.append([np.square(difference).sum(dtype=np.float64) for difference in differences])
-    return np.array(errors)
+    return np.transpose(errors)
 
 
 @click.command(help=__doc__)
@@ -49,26 +48,22 @@ def main(model: str) -> None:
     checkpoint = local_copy(model, with_weights=True)
     print(f"{model}, {usable_cores()} threads")
     print_heading("Format | Error ratio | Worst matrix | Packing | Whole compile | llama.cpp")
-    with tempfile.TemporaryDirectory() as scratch:
+    ends: dict[str, float] = {}
+
+    def note(task: str, done: int, total: int) -> None:
+        ends[task] = time.perf_counter()
+
+    with work_folder() as scratch:
         wide, narrow, output = (Path(scratch, name) for name in ("source.gguf", "quantized.gguf", "artifact"))
         llama_peer.write_gguf(checkpoint, wide)
         for quant in llama_peer.FILE_TYPES:
             theirs = llama_peer.quantize(wide, narrow, quant, usable_cores())
             # Packing starts when the task before it ends, and shares the cores with the C compiler.
-            began, ends = time.perf_counter(), dict[str, float]()
-            infc.compile(
-                checkpoint,
-                "cpu",
-                output,
-                quant=quant,
-                cache_dir=Path(scratch, "cache"),
-                progress=lambda task, *_, ends=ends: ends.update({task: time.perf_counter()}),
-            )
+            began = time.perf_counter()
+            infc.compile(checkpoint, "cpu", output, quant=quant, cache_dir=scratch / "cache", progress=note)
             whole, packing = time.perf_counter() - began, ends["Packing weights"] - ends["Tracing the model"]
             errors = squared_errors(checkpoint, Artifact(output), wide, narrow)
-            ratios = (
-                f"{errors[:, 0].sum() / errors[:, 1].sum():.3f} | {(errors[:, 0] / errors[:, 1]).max():.3f}"
-            )
+            ratios = f"{errors[0].sum() / errors[1].sum():.3f} | {(errors[0] / errors[1]).max():.3f}"
             print_row(quant, ratios, *(f"{seconds:.0f} s" for seconds in (packing, whole, theirs)))
 
 

@@ -14,8 +14,7 @@ import click
 import infc
 from harness.audit import audit_card, summarize
 from harness.model_shapes import SHAPES
-from harness.models import work_folder
-from harness.tables import print_heading, print_row
+from harness.script import keep_option, names_argument, print_heading, print_row, work_folder
 from infc.artifact.reader import Artifact
 from infc.targets.memory import ram_bytes
 from infc.utils.sizes import format_size
@@ -30,9 +29,9 @@ BUILDS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(BUILDS)))
+@names_argument(BUILDS)
 @click.option("--target", "only_target", help="Compile for this target, in place of each shape's own.")
-@click.option("--keep", type=click.Path(path_type=Path), help="A folder to leave the artifacts in.")
+@keep_option
 def main(names: tuple[str, ...], only_target: str | None, keep: Path | None) -> None:
     print(f"Triton {version('triton')}\n")
     print_heading(
@@ -41,13 +40,12 @@ def main(names: tuple[str, ...], only_target: str | None, keep: Path | None) -> 
     )
     passed = True
     with work_folder() as scratch:
-        for name in names or BUILDS:
+        for name in names:
             (target, options), began = BUILDS[name], time.monotonic()
             target = only_target or target
             Path(scratch, "config.json").write_text(json.dumps(SHAPES[name]))
-            built = Artifact(
-                infc.compile(scratch, target, Path(keep or scratch, name), weights="random", **options)
-            )
+            output = Path(keep or scratch, name)
+            built = Artifact(infc.compile(scratch, target, output, weights="random", **options))
             seconds, program = time.monotonic() - began, built.manifest.program
             reports = [report for card in built.manifest.cards for report in audit_card(built, card)]
             instructions, faults = summarize(reports)

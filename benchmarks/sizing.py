@@ -4,7 +4,7 @@ Each machine has one RTX 4090, at the shares of its bandwidth and arithmetic tha
 dense 32B in q4_k with fp8 KV. The overheads are those that `cluster.py overheads` measured over loopback.
 """
 
-from harness.tables import print_heading, print_row
+from harness.script import print_heading, print_row
 from infc.artifact.step import MAX_SEQUENCES
 from infc.targets.catalog import cards
 
@@ -28,7 +28,7 @@ def staged_rate(machines: int, link: float) -> float:
     return rows / max(token_latency(machines, link, rows) / machines, machines * CALL_SECONDS)
 
 
-def row(machines: int, gigabits: int) -> list[str]:
+def row(machines: int, gigabits: int) -> list[object]:
     link, alone = SHARE_OF_LINK * gigabits * 1e9 / 8, STREAMS / STEP_SECONDS
     gains = (
         STEP_SECONDS / token_latency(machines, link, 1),
@@ -39,12 +39,7 @@ def row(machines: int, gigabits: int) -> list[str]:
     handover = PROMPT * KV_BYTES / min(link, HANDOVER_BYTES_PER_SECOND)
     minutes = (machines - 1) * WEIGHT_BYTES / link / 60
     apart = (f"{handover:.1f} s", f"{minutes:.1f} min") if machines > 1 else ("", "")
-    return [
-        str(machines),
-        f"{gigabits}" if machines > 1 else "any",
-        *(f"{gain:.1f}" for gain in gains),
-        *apart,
-    ]
+    return [machines, gigabits if machines > 1 else "any", *(f"{gain:.1f}" for gain in gains), *apart]
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import json
 import statistics
 import sys
 import time
+from collections.abc import AsyncIterator, Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,46 +14,43 @@ from typing import Any
 import click
 
 import infc
-from harness.endurance import soak
-from harness.models import SMALL, q5_k_artifact, work_folder
-from harness.server import server_process
-from harness.traffic import CHAT, CLIENTS, COMPLETIONS, Json, pieces
+from harness.endurance import STORY, soak
+from harness.models import SMALL, q5_k_artifact
+from harness.script import names_argument, spread, work_folder
+from harness.traffic import CHAT, CLIENTS, COMPLETIONS, Json, pieces, server_process
+
+
+async def read_stories(stream: Callable[[Json], AsyncIterator[object]], streams: int) -> float:
+    """The seconds that some streams take together."""
+    fields = STORY | {"temperature": 1, "max_tokens": 64 if streams > 1 else 200}
+
+    async def read(seed: int) -> None:
+        async for _ in stream(fields | {"seed": seed}):
+            pass
+
+    began = time.perf_counter()
+    await asyncio.gather(*map(read, range(streams)))
+    return time.perf_counter() - began
 
 
 async def overhead(artifact: Path, rounds: int, threads: int) -> None:
-    """The same streams from an engine in this process and from a server, in turns."""
-    options = "--threads", threads, "--speculate", "off"
+    """The same streams from an engine in this process and from a server, in turns. The first round warms them up."""
     async with (
-        server_process(artifact, *options) as (session, _),
+        server_process(artifact, "--threads", threads, "--speculate", "off") as (session, _),
         infc.AsyncEngine(artifact, threads=threads, speculate="off") as engine,
     ):
-
-        async def timed(streams: int, over_http: bool) -> float:
-            async def read(seed: int) -> None:
-                fields: Json = {
-                    "messages": [{"role": "user", "content": "Tell a story."}],
-                    "seed": seed,
-                    "temperature": 1,
-                }
-                fields |= {"max_tokens": 64 if streams > 1 else 200, "ignore_eos": True}
-                async for _ in (
-                    pieces(session, CHAT, fields | {"stream": True}) if over_http else engine.stream(**fields)
-                ):
-                    pass
-
-            began = time.perf_counter()
-            await asyncio.gather(*map(read, range(streams)))
-            return time.perf_counter() - began
-
+        sides: dict[str, Callable[[Json], AsyncIterator[object]]] = {
+            "engine": lambda fields: engine.stream(**fields),
+            "http": lambda fields: pieces(session, CHAT, fields | {"stream": True}),
+        }
         for streams in 1, 16, CLIENTS:
             ratios = []
             for number in range(rounds + 1):
-                seconds = {side: await timed(streams, side) for side in (bool(number % 2), not number % 2)}
-                ratios += [seconds[False] / seconds[True]] * bool(number)
-            spread = f"{statistics.median(ratios):.3f} ({min(ratios):.2f} to {max(ratios):.2f})"
+                order = sorted(sides, reverse=number % 2 == 1)
+                seconds = {side: await read_stories(sides[side], streams) for side in order}
+                ratios.append(seconds["engine"] / seconds["http"])
             print(
-                f"{streams} streams on {threads} threads: HTTP gives {spread} of the engine's throughput",
-                flush=True,
+                f"{streams} streams: HTTP gives {spread(ratios[1:])} of the engine's throughput", flush=True
             )
 
 
@@ -91,21 +89,21 @@ async def refusals(artifact: Path) -> None:
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["soak", "overhead", "refusals"]))
+@names_argument(["soak", "overhead", "refusals"])
 @click.option("--artifact", type=click.Path(exists=True, path_type=Path), help="In place of SmolLM2-135M.")
 @click.option("--requests", default=5000, type=click.IntRange(5), show_default=True)
 @click.option("--step-timeout", default=10.0, show_default=True, help="For `soak`. Its pauses are longer.")
 @click.option("--patience", default=60.0, show_default=True, help="A request that takes longer has starved.")
 @click.option("--rounds", default=7, show_default=True)
 @click.option("--threads", default=1, show_default=True, help="For `overhead`. Leave a core for the clients.")
-def main(parts: tuple[str, ...], artifact: Path | None, rounds: int, threads: int, **soaking: Any) -> None:
+def main(names: tuple[str, ...], artifact: Path | None, rounds: int, threads: int, **soaking: Any) -> None:
     with work_folder(parent=".") as folder:
         artifact = artifact or q5_k_artifact(folder / "smol", SMALL)
-        if "overhead" in parts or not parts:
+        if "overhead" in names:
             asyncio.run(overhead(artifact, rounds, threads))
-        if "refusals" in parts or not parts:
+        if "refusals" in names:
             asyncio.run(refusals(artifact))
-        if ("soak" in parts or not parts) and (faults := asyncio.run(soak(artifact, folder, **soaking))):
+        if "soak" in names and (faults := asyncio.run(soak(artifact, folder, **soaking))):
             sys.exit("\n".join(["The soak found faults:", *faults]))
 
 

@@ -9,17 +9,8 @@ import time
 
 
 def first_token_seconds(artifact: str, cache: str) -> float:
-    command = [
-        sys.executable,
-        "-m",
-        "infc",
-        "run",
-        artifact,
-        "-p",
-        "What is the capital of France?",
-        "-n",
-        "8",
-    ]
+    prompt = "What is the capital of France?"
+    command = [sys.executable, "-m", "infc", "run", artifact, "-p", prompt, "-n", "8"]
     began = time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=os.environ | {"INFC_CACHE": cache}

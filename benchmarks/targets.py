@@ -10,8 +10,7 @@ import click
 
 import infc
 from harness.audit import audit_card, summarize
-from harness.models import work_folder
-from harness.tables import print_heading, print_row
+from harness.script import names_argument, print_heading, print_row, work_folder
 from infc.artifact.reader import Artifact
 from infc.compiler.lowering.kernels import lower
 from infc.runtime.checks.kernels import kernel_functions
@@ -61,9 +60,8 @@ def choices(artifact: Artifact, name: str) -> dict[str, tuple[str, str]]:
             [candidate] = [each for each in job.candidates.values() if each.config.settings == config]
             cubin = read_cubin(artifact.file(launch.cubin).read_bytes())
             work = candidate.cost(job.shapes[0]).as_compiled(cubin, launch.shared_bytes)
-            limits = costs.limits(
-                work, card, min(work.programs, costs.occupancy(work, card) * card.multiprocessors)
-            )
+            resident = min(work.programs, costs.occupancy(work, card) * card.multiprocessors)
+            limits = costs.limits(work, card, resident)
             tile = "x".join(str(size) for key, size in config.items() if key.startswith("tile_"))
             spread = f"s{config['splits']}" if "splits" in config else f"p{config['programs']}"
             found[f"{title(kernel)}, {job.part}"] = (
@@ -74,7 +72,7 @@ def choices(artifact: Artifact, name: str) -> dict[str, tuple[str, str]]:
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(cards())))
+@names_argument(cards())
 @click.option("--quant", "quants", multiple=True, default=["q4_k"], show_default=True)
 @click.option("--kv", default="f16", show_default=True)
 def main(names: tuple[str, ...], quants: tuple[str, ...], kv: str) -> None:
@@ -85,14 +83,12 @@ def main(names: tuple[str, ...], quants: tuple[str, ...], kv: str) -> None:
         "Instructions a weight | Prompts | Shared bytes | Faults"
     )
     with work_folder() as folder:
-        for quant, name in product(quants, names or cards()):
-            model = ModelCase("llama", quant, kv, {"num_hidden_layers": 32}, full_size=True).write_config(
-                folder / "model"
-            )
+        for quant, name in product(quants, names):
+            case = ModelCase("llama", quant, kv, {"num_hidden_layers": 32}, full_size=True)
+            model = case.write_config(folder / "model")
             # The size lets a format that is too large for the card be audited too.
-            built = Artifact(
-                infc.compile(model, f"{name}:64GB", folder / name, quant=quant, kv=kv, weights="random")
-            )
+            infc.compile(model, f"{name}:64GB", folder / name, quant=quant, kv=kv, weights="random")
+            built = Artifact(folder / name)
             passed &= print_audit(built, name, quant)
             if name in COMPARED and quant == quants[0]:
                 chosen[name] = choices(built, name)

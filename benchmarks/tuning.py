@@ -7,8 +7,6 @@ import random
 import statistics
 import subprocess
 import sys
-import tempfile
-import time
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -16,7 +14,8 @@ import click
 
 import infc
 from harness.models import LARGE
-from harness.tables import print_heading, print_row
+from harness.script import print_heading, print_row, work_folder
+from harness.workloads import seconds
 from infc.artifact.reader import Artifact
 from infc.compiler.tuning.timing import step_for
 from infc.formats.kv_cache import pages_for
@@ -40,12 +39,11 @@ LOADS = {
     "--records", type=click.Path(path_type=Path), help="A file to keep the records in, or resume from."
 )
 def main(model: str, quant: str, target: str, rounds: int, records: Path | None) -> None:
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as held:
+    with work_folder() as folder, ExitStack() as held:
         records = records or Path(folder, "tuning.jsonl")
         default = infc.compile(model, target, Path(folder, "default"), quant=quant)
-        began = time.monotonic()
-        subprocess.run([sys.executable, "-m", "infc", "tune", default, "-o", records], check=True)
-        print(f"Tuning took {time.monotonic() - began:.0f} s.\n")
+        taken = seconds(subprocess.check_call, [sys.executable, "-m", "infc", "tune", default, "-o", records])
+        print(f"Tuning took {taken:.0f} s.\n")
         tuned = infc.compile(model, target, Path(folder, "tuned"), quant=quant, tuning=records)
         manifest = Artifact(default).manifest
         memory = 16 * pages_for(256) * manifest.program.page_bytes(0, len(manifest.program.layers))
@@ -61,9 +59,7 @@ def main(model: str, quant: str, target: str, rounds: int, records: Path | None)
                 for name in random.sample(list(executors), len(executors)):
                     # The first step wakes the threads, and lets the last executor's fall asleep.
                     executors[name].run(step_for(TuningShape(decodes=1), 1, 1))
-                    began = time.perf_counter()
-                    executors[name].run(step)
-                    times[name].append(time.perf_counter() - began)
+                    times[name].append(seconds(executors[name].run, step))
             cells = []
             for name in "tuned", "control":
                 ratios = [base / own for base, own in zip(times["default"][1:], times[name][1:], strict=True)]

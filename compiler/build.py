@@ -10,16 +10,26 @@ from typing import Any
 from infc.artifact.layout import is_artifact
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.stages import OptimizationGoal
-from infc.build_cache.store import BuildCache, digest
-from infc.build_cache.watched import WatchedBuildCache
-from infc.compiler.caching.build_warnings import entry_with_warnings, record_warnings
-from infc.compiler.caching.cached_build import CachedBuild, Workspace, keep_entry
-from infc.compiler.caching.export import Exporter
+from infc.build_cache.store import BuildCache, WatchedBuildCache, digest
+from infc.compiler.caching.cached_build import (
+    CachedBuild,
+    Exporter,
+    Workspace,
+    entry_with_warnings,
+    keep_entry,
+    record_warnings,
+)
 from infc.compiler.caching.inputs import BuildInputs, BuildSettings, read_rankings
 from infc.compiler.frontend.lora.files import Lora, named_paths, open_adapter, refuse_unused_adapter
 from infc.compiler.frontend.registry import open_model
-from infc.compiler.options import CompileOptions, PathLike, check_memory_is_known, resolve_targets
-from infc.compiler.quant_overrides import QuantOverrides, as_rules
+from infc.compiler.options import (
+    CompileOptions,
+    PathLike,
+    QuantOverrides,
+    as_rules,
+    check_memory_is_known,
+    resolve_targets,
+)
 from infc.compiler.rebuild import Rebuild
 from infc.targets.catalog import TargetDevice
 from infc.utils.paths import user_path
@@ -98,10 +108,8 @@ class Build(CachedBuild):
         parsed = CompileOptions(**options, builtin_draft=draft == "builtin")
         draft = None if parsed.builtin_draft else draft
         self._models = {"model": os.fspath(model)} | ({"draft": os.fspath(draft)} if draft else {})
-        self._adapters, self._chat_template = (
-            named_paths(lora),
-            Path(chat_template) if chat_template else None,
-        )
+        self._adapters = named_paths(lora)
+        self._chat_template = Path(chat_template) if chat_template else None
         check_memory_is_known(targets := resolve_targets(target), parsed)
         self._settings = BuildSettings(targets, parsed, read_rankings(tuning, targets))
         self._sources = WatchedBuildCache(cache_dir)

@@ -16,8 +16,8 @@ from infc.compiler.caching.cached_build import Workspace
 from infc.compiler.caching.inputs import BuildInputs, BuildSettings
 from infc.compiler.caching.lineage import with_lineage
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.planning.activation_bits import default_activation_bits
 from infc.compiler.planning.memory import PlacementProblem
+from infc.compiler.planning.precision import default_activation_bits
 from infc.compiler.planning.program import CompiledProgram
 from infc.compiler.planning.stages import plan_stages
 from infc.compiler.programs import TracedProgram, trace_programs

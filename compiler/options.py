@@ -1,12 +1,14 @@
 """A build's options, and the checks on them that need no model, and so no slow imports."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from infc.artifact.schema.stages import OptimizationGoal
-from infc.compiler.quant_overrides import parse_rule
 from infc.errors import InfcError
 from infc.formats.arithmetic import ACTIVATION_BITS
 from infc.formats.kv_cache import CACHE_FORMATS
@@ -19,6 +21,10 @@ PathLike = str | os.PathLike[str]
 MAX_CONTEXT = 1 << 24
 """Positions are computed in fp32, which is exact up to here."""
 DEFAULT_CANDIDATES, MAX_CANDIDATES = 2, 64
+QuantOverrides = str | Sequence[str] | Mapping[str, str]
+_NAMES_SHOWN = 8
+_VIEW_SUFFIX = re.compile(r"(\.T)?(\[\d+:\d+\])*$")
+"""The suffix that names a transposed or sliced view of a tensor."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,3 +89,44 @@ def resolve_targets(target: str | Sequence[str | TargetDevice]) -> tuple[TargetD
 def check_memory_is_known(targets: Sequence[TargetDevice], options: CompileOptions) -> None:
     if options.optimize == "context" and len({device.memory is None for device in targets}) > 1:
         raise InfcError("--optimize context needs the memory of every stage. Give the CPU's, as in cpu:64GB.")
+
+
+def as_rules(given: QuantOverrides | None) -> tuple[str, ...]:
+    """The rules of `--quant-override`, each as PATTERN=FORMAT."""
+    if isinstance(given, Mapping):
+        return tuple(f"{pattern}={format}" for pattern, format in given.items())
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def parse_rule(rule: str) -> tuple[str, str]:
+    pattern, _, format = (part.strip() for part in str(rule).rpartition("="))
+    if not pattern:
+        raise InfcError(f"--quant-override takes PATTERN=FORMAT, like down_proj=q6_k, not {rule!r}.")
+    if format.lower() not in QUANT_TARGETS:
+        raise InfcError(
+            f"Unknown format in --quant-override {rule!r}. Choose from {', '.join(QUANT_TARGETS)}."
+        )
+    return pattern, format.lower()
+
+
+def overridden(rules: Iterable[str], names: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    """The format of each matrix that a rule matches by one of its names. The last rule wins."""
+    formats: dict[str, str] = {}
+    for pattern, format in map(parse_rule, rules):
+        pattern = _VIEW_SUFFIX.sub("", pattern) or pattern
+        # GGUF's output.weight is a whole name, and also part of every attn_output.weight.
+        matched = [tensor for tensor, own in names.items() if pattern in own] or [
+            tensor
+            for tensor, own in names.items()
+            if any(pattern in name or fnmatchcase(name, f"*{pattern}*") for name in own)
+        ]
+        if not matched:
+            stored = [own[-1] for own in names.values()]
+            closest = get_close_matches(pattern, stored, 2)
+            shown = dict.fromkeys([*closest, *stored[:_NAMES_SHOWN], stored[-1]])
+            raise InfcError(
+                f"--quant-override {pattern!r} matches none of the model's {len(names)} matrices. Use a part of a "
+                f"name such as {', '.join(shown)}. A tied head has the embedding's name."
+            )
+        formats |= dict.fromkeys(matched, format)
+    return formats

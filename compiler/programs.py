@@ -9,7 +9,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from infc.artifact.schema.program import ModelInfo, argument_names
-from infc.compiler.caching.build_warnings import record_warnings
+from infc.compiler.caching.cached_build import record_warnings
 from infc.compiler.caching.inputs import BuildInputs
 from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
 from infc.compiler.frontend.lora.files import LoraAdapter
@@ -97,13 +97,11 @@ def _builtin_draft(main: TracedProgram, reading: ReadOptions, options: CompileOp
         source = read_model(main.checkpoint, reading)
     draft = compile_program("draft", Signature("draft"), main.checkpoint, source, options, formats=formats)
     borrowed = (*(f"weight:{name}" for name in shared), f"cache:{HIDDEN}")
-    return replace(
-        draft,
-        program=draft.program.model_copy(
-            update={"weights": draft.program.weights | shared, "borrowed": borrowed}
-        ),
-        weight_ops={name: op for name, op in draft.weight_ops.items() if name not in shared},
+    program = draft.program.model_copy(
+        update={"weights": draft.program.weights | shared, "borrowed": borrowed}
     )
+    own_ops = {name: op for name, op in draft.weight_ops.items() if name not in shared}
+    return replace(draft, program=program, weight_ops=own_ops)
 
 
 def compile_program(

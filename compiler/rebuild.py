@@ -12,8 +12,7 @@ from pydantic import ValidationError
 from infc.artifact.reader import REMEDY, Artifact
 from infc.artifact.writer import check_outside
 from infc.build_cache.store import BuildCache, digest
-from infc.compiler.caching.cached_build import CachedBuild, Workspace, keep_entry
-from infc.compiler.caching.export import Exporter
+from infc.compiler.caching.cached_build import CachedBuild, Exporter, Workspace, keep_entry
 from infc.compiler.caching.inputs import BuildSettings, read_rankings
 from infc.compiler.options import CompileOptions, PathLike, check_memory_is_known, resolve_targets
 from infc.errors import InfcError, explain_validation_error
@@ -63,14 +62,12 @@ class Rebuild(CachedBuild):
         rankings = read_rankings(tuning, targets)
         own_kinds = {device.card and device.card.kind for device in (*own, TargetDevice())}
         for device in (TargetDevice(), *targets):
-            if (device.card and device.card.kind) in own_kinds and (
-                stored := manifest.tuning.get(device.name)
-            ):
+            stored = manifest.tuning.get(device.name)
+            if stored and (device.card and device.card.kind) in own_kinds:
                 rankings[device.name] = stored | rankings.get(device.name, {})
         self._source = source
-        self._settings = BuildSettings(
-            targets, options, rankings, previous=PreviousPlan(planning.tokens, split)
-        )
+        previous = PreviousPlan(planning.tokens, split)
+        self._settings = BuildSettings(targets, options, rankings, previous=previous)
         super().__init__(cache_dir, progress)
 
     @cached_property
@@ -109,10 +106,9 @@ class Rebuild(CachedBuild):
 def _own_targets(source: Artifact) -> tuple[TargetDevice, ...]:
     """The targets that an artifact was compiled for. A CPU that only takes experts has no stage."""
     planning = source.manifest.planning
+    host = [TargetDevice(None, planning.host_memory)] if planning.hosts_experts else []
     try:
-        return *targets_of(source.manifest), *[
-            TargetDevice(None, planning.host_memory)
-        ] * planning.hosts_experts
+        return *targets_of(source.manifest), *host
     except ValidationError as error:
         cause = explain_validation_error(error)
     except ValueError:

@@ -1,23 +1,24 @@
 """Reads an artifact's IR, and brings it up to date. It is data, so it is checked before source is made of it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from infc.artifact.layout import KERNEL_IR, program_ir
 from infc.artifact.reader import REMEDY, Artifact
-from infc.artifact.schema.program import Program
-from infc.compiler.format4_ir import module_from_calls
+from infc.artifact.schema.program import Block, Program
 from infc.compiler.lowering.kernels import lower
-from infc.compiler.planning.program import CompiledProgram, Signature, plan_program
+from infc.compiler.planning.program import CompiledProgram, Signature, is_constant, plan_program
 from infc.errors import InfcError
 from infc.formats.kv_cache import CACHE_FORMATS
 from infc.formats.weights import FORMATS
-from infc.ir.graph import HIDDEN, PAGED, STATES, IRError, Module, Op
-from infc.ir.ops.base import Trait, has_trait
+from infc.ir.graph import HIDDEN, PAGED, STATES, Function, IRError, Module, Op, Value
+from infc.ir.ops.base import Trait, has_trait, make_op
 from infc.ir.parser import parse_module
 from infc.ir.verifier import verify
 from infc.passes.options import PassOptions
 from infc.passes.pipeline import LATE_PASSES
+from infc.passes.rewrite import clone
 
 _CHOICES = {
     "by": {"tokens", "positions", "adapters", "sampled"},
@@ -53,9 +54,8 @@ def _recompile(artifact: Artifact, name: str, stored: Program) -> CompiledProgra
     verify(module)
     for transform in LATE_PASSES:
         verify(module := transform(module, PassOptions(stored.model.max_context)))
-    compiled = plan_program(
-        module, Signature(stored.task, (*stored.inputs,), (*stored.outputs,)), stored.model
-    )
+    signature = Signature(stored.task, tuple(stored.inputs), tuple(stored.outputs))
+    compiled = plan_program(module, signature, stored.model)
     new = _with_weights_of(stored, compiled.program)
     if (len(new.blocks), new.caches, new.model) != (len(stored.blocks), stored.caches, stored.model):
         raise IRError("its layers, caches or vocabulary are not the manifest's")
@@ -102,3 +102,60 @@ def _with_weights_of(stored: Program, new: Program) -> Program:
             raise IRError(f"the manifest has no weight {name!r} of that format and shape")
     weights = {name: stored.weights[name] for name in (*new.weights, *stored.weights)}
     return new.model_copy(update={"weights": weights, "borrowed": stored.borrowed})
+
+
+def module_from_calls(program: Program, kernels: Module) -> Module:
+    """Reverses `plan_program`, but for the buffers. Format 4 holds no other IR of a draft than its kernels."""
+    by_name = {kernel.name: kernel for kernel in kernels.functions}
+    names = "embedding", *(f"layer{index}" for index in range(len(program.layers))), "head"
+    functions: list[Function] = []
+    given: dict[str, Value] = {}
+    for name, block in zip(names, program.blocks, strict=True):
+        functions.append(function := _function(name, block, given, program, by_name))
+        outputs = zip(block.outputs, function.results, strict=True)
+        given = {f"buffer:{output.buffer}": Value(result.type) for output, result in outputs}
+    return Module(tuple(functions))
+
+
+def _function(
+    name: str, block: Block, given: Mapping[str, Value], program: Program, kernels: Mapping[str, Function]
+) -> Function:
+    held, ops = dict(given), []
+    for call in block.calls:
+        kernel = kernels[call.kernel]
+        reads, writes = call.arguments[: len(kernel.parameters)], call.arguments[len(kernel.parameters) :]
+        for place, parameter in zip(reads, kernel.parameters, strict=True):
+            if place not in held:
+                ops.append(declaration := _declaration(place, parameter, program))
+                held[place] = declaration.result
+        ops.append(op := _called(kernel, [held[place] for place in reads], writes))
+        held.update(zip(writes, op.results, strict=True))
+    results = tuple(held[f"buffer:{output.buffer}"] for output in block.outputs)
+    return Function(name, tuple(given.values()), tuple(ops), results)
+
+
+def _called(kernel: Function, operands: list[Value], writes: tuple[str, ...]) -> Op:
+    """The kernel's op with these operands and new results. Its caches get their names back."""
+    [op] = kernel.ops
+    places = dict(zip(kernel.results, writes, strict=True))
+    named = (
+        each.with_attributes(cache=places[each.result].removeprefix("cache:"))
+        if "cache" in each.attributes
+        else each
+        for each in op.body or (op,)
+    )
+    copies, renamed = clone(named, dict(zip(kernel.parameters, operands, strict=True)))
+    if not op.body:
+        return copies[0]
+    reads, results = (tuple(map(renamed.__getitem__, values)) for values in (op.operands, op.results))
+    return replace(op, operands=reads, results=results, body=tuple(copies))
+
+
+def _declaration(place: str, parameter: Value, program: Program) -> Op:
+    (kind, _, name), type = place.partition(":"), parameter.type
+    if kind == "cache":
+        window = {"window": size} if (size := program.caches[name].window) else {}
+        return make_op("cache", cache=name, format=type.dtype, shape=type.shape, axis=type.axis, **window)
+    weight = program.weights[name]
+    origin = {} if is_constant(weight) else {"tensor": name}
+    return make_op("weight", name=name, dtype=type.dtype, shape=type.shape, share=weight.share, **origin)

@@ -9,8 +9,7 @@ import numpy as np
 from infc.artifact.schema.kernels import CpuLibrary
 from infc.artifact.schema.program import Program
 from infc.artifact.schema.sources import CheckpointRef
-from infc.build_cache.store import BuildCache
-from infc.build_cache.watched import WatchedBuildCache
+from infc.build_cache.store import BuildCache, WatchedBuildCache
 from infc.compiler.backends.base import BuildContext
 from infc.compiler.backends.cpu.c_compiler import CCompiler, best_instruction_set, instruction_sets
 from infc.compiler.backends.cpu.libraries import LibraryBuilder
@@ -25,32 +24,32 @@ _QUANTIZER = "kernels/quantizer/quantize"
 
 
 def write_weights(
-    parts: Mapping[str, TracedProgram],
+    programs: Mapping[str, TracedProgram],
     how: str,
     folder: Path,
     context: BuildContext,
-    bulk: BuildCache,
+    weight_cache: BuildCache,
 ) -> tuple[dict[str, CheckpointRef], tuple[CpuLibrary, ...]]:
     """Write the constants, and pack or link the rest. Returns the manifest's links and quantisers."""
-    for part in parts.values():
-        _write_constants(part, folder)
+    for traced in programs.values():
+        _write_constants(traced, folder)
     if how == "random":
         return {}, ()
-    links = {role: _link(part) for role, part in parts.items()}
-    programs = {role: part.program for role, part in parts.items()}
+    links = {key: _link(traced) for key, traced in programs.items()}
+    plans = {key: traced.program for key, traced in programs.items()}
     if how == "link":
-        return links, build_quantizers(programs, links, folder, context)
+        return links, build_quantizers(plans, links, folder, context)
 
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        built = build_quantizers(programs, links, Path(scratch), context, for_here=True)
+        built = build_quantizers(plans, links, Path(scratch), context, for_here=True)
         quantizer = Quantizer(Path(scratch, built[0].file).read_bytes() if built else None)
-    for role, part in parts.items():
-        files, weights = part.checkpoint.folder, part.program.weights
+    for key, traced in programs.items():
+        files, weights = traced.checkpoint.folder, traced.program.weights
         paths, hashes = [] if files.hub else [files.path], WatchedBuildCache(context.store.folder)
         for name, path in pack_weights(
-            weights, links[role], paths, hashes, quantizer, bulk, context.pool, context.progress
+            weights, links[key], paths, hashes, quantizer, weight_cache, context.pool, context.progress
         ):
-            bulk.share(path, folder / name)
+            weight_cache.share(path, folder / name)
     return {}, ()
 
 
@@ -64,9 +63,9 @@ def build_quantizers(
     """Compile the C libraries that quantise these weights. Formats that need no search need none."""
     used = {
         format
-        for role, link in links.items()
+        for key, link in links.items()
         for name, source in link.sources.items()
-        if (format := programs[role].weights[name].format) != source.format
+        if (format := programs[key].weights[name].format) != source.format
     }
     if not (formats := [format for name, format in FORMATS.items() if name in used and needs_search(format)]):
         return ()
@@ -75,9 +74,9 @@ def build_quantizers(
     return builder.libraries(render_quantizer(formats), folder, _QUANTIZER, sets)()
 
 
-def _link(part: TracedProgram) -> CheckpointRef:
-    ops, checkpoint, folder = part.weight_ops, part.checkpoint, part.checkpoint.folder
-    sources = {name: part.source.weight_source(op) for name, op in ops.items() if "tensor" in op.attributes}
+def _link(traced: TracedProgram) -> CheckpointRef:
+    ops, checkpoint, folder = traced.weight_ops, traced.checkpoint, traced.checkpoint.folder
+    sources = {name: traced.source.weight_source(op) for name, op in ops.items() if "tensor" in op.attributes}
     needed = {file for source in sources.values() for file in source.files}
     files = {name: file for name, file in checkpoint.weight_files.items() if name in needed}
     return CheckpointRef(
@@ -85,20 +84,18 @@ def _link(part: TracedProgram) -> CheckpointRef:
     )
 
 
-def _write_constants(part: TracedProgram, folder: Path) -> None:
+def _write_constants(traced: TracedProgram, folder: Path) -> None:
     """Write what the model's code computes, such as the rotary tables, and the adapters' matrices."""
-    weights = part.program.weights
-    if names := [name for name, op in part.weight_ops.items() if "tensor" not in op.attributes]:
+    weights = traced.program.weights
+    if names := [name for name, op in traced.weight_ops.items() if "tensor" not in op.attributes]:
         path = folder / str(weights[names[0]].file)
         path.parent.mkdir(parents=True, exist_ok=True)
 
         def data(name: str) -> np.ndarray:
-            values, format = part.module.constants[name], FORMATS.get(weights[name].format)
-            return (
-                pack_dense(format, values).words
-                if isinstance(format, DenseFormat)
-                else values.astype(np.float32)
-            )
+            values, format = traced.module.constants[name], FORMATS.get(weights[name].format)
+            if isinstance(format, DenseFormat):
+                return pack_dense(format, values).words
+            return values.astype(np.float32)
 
         # Matrices come first, as their sizes keep every one of them aligned.
         names.sort(key=lambda name: weights[name].format == "table")

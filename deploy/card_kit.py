@@ -62,10 +62,8 @@ def write_archive(folder: Path, name: str, archive: Path, preset: int) -> None:
         for path in sorted(path for path in folder.rglob("*") if path.is_file()):
             status, member = path.stat(), tarfile.TarInfo(f"{name}/{path.relative_to(folder)}")
             member.mode, member.mtime = 0o755 if status.st_mode & 0o100 else 0o644, int(status.st_mtime)
-            if (
-                status.st_size > 4096
-                and (twin := first.setdefault(file_hash(path), member.name)) != member.name
-            ):
+            twin = first.setdefault(file_hash(path), member.name) if status.st_size > 4096 else member.name
+            if twin != member.name:
                 member.type, member.linkname = tarfile.LNKTYPE, twin
                 output.addfile(member)
                 continue
@@ -154,14 +152,8 @@ def main(cards: str, python: str, model: str, only: str, max_mb: float, xz_prese
         raise click.UsageError(f"KIT_PYTHON is a version from 3.11, like 3.12, not {python!r}.")
     try:
         targets = list(dict.fromkeys(find_card(name.strip()) for name in cards.split(",")))
-        lacking = build(
-            targets,
-            python,
-            model or None,
-            tuple(filter(None, map(str.strip, only.split(",")))),
-            output,
-            xz_preset,
-        )
+        patterns = tuple(filter(None, map(str.strip, only.split(","))))
+        lacking = build(targets, python, model or None, patterns, output, xz_preset)
     except InfcError as error:
         raise click.UsageError(str(error)) from None
     click.echo(f"{output} has {(size := output.stat().st_size / 1e6):.1f} MB.")

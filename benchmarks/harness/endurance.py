@@ -19,7 +19,6 @@ from pathlib import Path
 import aiohttp
 
 import infc
-from harness.server import megabytes, metrics, server_process
 from harness.traffic import (
     CHAT,
     CLIENTS,
@@ -27,7 +26,10 @@ from harness.traffic import (
     Json,
     KnownRequest,
     known_requests,
+    megabytes,
+    metrics,
     send_request,
+    server_process,
     text_of,
 )
 
@@ -105,11 +107,10 @@ class SoakClients:
                     await asyncio.wait([request], timeout=1)
                 self.longest = max(self.longest, time.monotonic() - self.paused - began)
                 try:
-                    self.outcomes[
-                        f"STARVED: over {self.patience:g} s" if request.cancel() else request.result()
-                    ] += 1
+                    outcome = f"STARVED: over {self.patience:g} s" if request.cancel() else request.result()
                 except aiohttp.ClientError as error:
-                    self.outcomes[f"FAILED: {type(error).__name__}"] += 1
+                    outcome = f"FAILED: {type(error).__name__}"
+                self.outcomes[outcome] += 1
 
         await asyncio.gather(*(client(f"user-{number % USERS}") for number in range(CLIENTS)))
 
@@ -173,16 +174,14 @@ class SoakClients:
             self.process.send_signal(signal.SIGCONT)
 
     async def revoke(self, config: Path, number: int) -> None:
-        async with self.post(
-            f"round-{number}", json=STORY | {"max_tokens": 1500, "stream": True}
-        ) as response:
+        key = f"round-{number}"
+        async with self.post(key, json=STORY | {"max_tokens": 1500, "stream": True}) as response:
             write_keys(config, number + 1)
             self.process.send_signal(signal.SIGHUP)
             is_cut = b"invalid_api_key" in await response.read()
-        async with self.post(f"round-{number}", json=STORY) as response:
-            self.outcomes[
-                "revoked" if is_cut and response.status == 401 else "WRONG: a revoked key worked"
-            ] += 1
+        async with self.post(key, json=STORY) as response:
+            is_refused = response.status == 401
+        self.outcomes["revoked" if is_cut and is_refused else "WRONG: a revoked key worked"] += 1
 
     async def round(self, number: int, requests: int, config: Path, pause: float, story: list[str]) -> None:
         async with AsyncExitStack() as stack:
@@ -238,12 +237,8 @@ async def soak(
         found, peak = await metrics(session, "watcher"), megabytes(process.pid, "VmHWM")
         held, evicted = found["infc_kv_pages", "in_use", "device"], found["infc_kv_evictions_total", "device"]
         print(f"{requests:,} requests in {time.perf_counter() - began:.0f} s: {clients.summary()}")
-        print(
-            f"Slowest: {clients.longest:.1f} s. Pages still held: {held:.0f}. Pages evicted: {evicted:,.0f}."
-        )
-        print(
-            f"Resident MB after each round: {', '.join(f'{each:.0f}' for each in memory)}. Peak: {peak:.0f}."
-        )
+        print(f"Slowest: {clients.longest:.1f} s. Pages held: {held:.0f}. Pages evicted: {evicted:,.0f}.")
+        print(f"Resident MB after each round: {[round(each) for each in memory]}. Peak: {peak:.0f}.")
         checks = {
             "Pages are still held.": not held,
             f"Memory grew by over {MAX_GROWTH_MB} MB.": memory[-1] - memory[1] <= MAX_GROWTH_MB,

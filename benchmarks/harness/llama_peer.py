@@ -68,23 +68,15 @@ def write_gguf(checkpoint: Path, path: Path, f16: bool = False) -> None:
     writer.add_rope_dimension_count(config["hidden_size"] // heads)
     _add_vocabulary(writer, checkpoint, config["vocab_size"])
     for name, tensor in list_tensors(ModelFolder(checkpoint)).items():
-        data = tensor.map()
+        data, stored = tensor.map(), gguf_name(name, layers)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # llama.cpp rotates neighbouring pairs, where transformers rotates halves.
             width = config["hidden_size"] // heads
             data = data.reshape(-1, 2, width // 2, data.shape[1]).swapaxes(1, 2).reshape(data.shape)
         if data.ndim == 2 and tensor.dtype == "BF16" and not f16:
-            writer.add_tensor(
-                gguf_name(name, layers), data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16
-            )
+            writer.add_tensor(stored, data.view(np.uint8), raw_dtype=gguf.GGMLQuantizationType.BF16)
         else:
-            writer.add_tensor(
-                gguf_name(name, layers), data.astype(np.float16 if data.ndim == 2 else np.float32)
-            )
-    finish(writer)
-
-
-def finish(writer: gguf.GGUFWriter) -> None:
+            writer.add_tensor(stored, data.astype(np.float16 if data.ndim == 2 else np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -96,9 +88,10 @@ def quantize(source: Path, target: Path, quant: str, threads: int, pure: bool = 
     llama_cpp = _library()
     options = llama_cpp.llama_model_quantize_default_params()
     options.ftype, options.nthread, options.pure = (FILE_TYPES | MIXES)[quant], threads, pure
-    began = time.perf_counter()
-    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), ctypes.byref(options)):
+    began, partial = time.perf_counter(), target.with_suffix(".part")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(partial), ctypes.byref(options)):
         raise SystemExit(f"llama.cpp could not quantise {source}")
+    partial.replace(target)
     return time.perf_counter() - began
 
 

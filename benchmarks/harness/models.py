@@ -1,34 +1,26 @@
-"""The models that the benchmarks run, and the folders that hold their files."""
+"""The models and the text that the benchmarks run, and the measure of a model's quality."""
 
 import json
-import logging
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
-import click
+import numpy as np
 
 import infc
+from harness.script import work_folder
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.registry import local_copy
+from infc.evaluation.metrics import measure
+from infc.evaluation.scoring import chunks_for, predictions
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-keep_option = click.option(
-    "--keep", type=click.Path(path_type=Path), help="A folder that keeps the models' files for the next run."
-)
-
-
-@contextmanager
-def work_folder(keep: Path | None = None, parent: str | None = None) -> Iterator[Path]:
-    """The folder of `--keep`, or else a temporary one. infc's notices are left out of the tables."""
-    logging.getLogger("infc").setLevel(logging.ERROR)
-    with tempfile.TemporaryDirectory(dir=parent) as scratch:
-        (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        yield folder
+_PAGES = "objects", "execmodel", "exceptions", "naming", "customization", "types"
+PROSE = "\n".join(map(topics.__getitem__, _PAGES))
+"""English that every machine has: pages of Python's own manual."""
 
 
 def compile_uncached(model: str | Path, folder: Path, **options: Any) -> Artifact:
@@ -58,3 +50,25 @@ def q5_k_artifact(output: Path, model: str | int, target: str = "cpu", **options
         return infc.compile(model, target, output, quant="q5_k", **options)
     with work_folder() as scratch:
         return infc.compile(toy_checkpoint(scratch, model), target, output, quant="q5_k", weights="random")
+
+
+def write_prose(path: Path) -> Path:
+    path.write_text(PROSE, "utf-8")
+    return path
+
+
+class QualityReference:
+    """The logits of a model's own weights on some chunks of `PROSE`, against which others are measured."""
+
+    COLUMNS = "Perplexity | KL | KL p99 | Top-1"
+
+    def __init__(self, model: str, folder: Path, chunks: int) -> None:
+        source = compile_uncached(model, folder, max_context=1024)
+        self.tokens = chunks_for([source], write_prose(folder / "text"), None, chunks)
+        with predictions(source, self.tokens) as logits:
+            self._logits = [row.copy() for row in logits]
+        print(f"{model}, on {len(self._logits):,} tokens of Python's manual, against its own weights.\n")
+
+    def cells(self, logits: Iterable[np.ndarray]) -> str:
+        found = measure(self.tokens, logits, self._logits)
+        return f"{found.perplexity:.2f} | {found.kl:.4f} | {found.kl_p99:.3f} | {found.top1:.1%}"

@@ -1,32 +1,32 @@
-"""Requests to all of a server's APIs, whose right answers are known."""
+"""`infc serve` as a child process on loopback, and requests to all of its APIs whose right answers are known."""
 
 import asyncio
 import json
 import random
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+import subprocess
+import sys
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 
 import infc
+from harness.workloads import TOPICS
 
 Json = dict[str, Any]
-CHAT, COMPLETIONS, MESSAGES, RESPONSES = ROUTES = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/messages",
-    "/v1/responses",
-)
-TOPICS = "tides", "bread", "chess", "glaciers", "jazz", "bees", "taxes", "volcanoes"
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES, RESPONSES = "/v1/messages", "/v1/responses"
 SCHEMA = {
     "type": "object",
     "properties": {"topic": {"enum": TOPICS}},
     "required": ["topic"],
     "additionalProperties": False,
 }
+_INVALID: list[Json] = [{"temperature": -1}, {"regex": "("}, {"logit_bias": {"999999": 1}}, {"stream": 3}]
 CLIENTS = 64
 PLAIN_SAMPLING = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -59,22 +59,18 @@ def known_requests(artifact: Path, count: int, heading: str = "Note") -> list[Kn
                 # A server would otherwise take the model's own sampling defaults.
                 **PLAIN_SAMPLING,
             }
-            fields |= (
-                {"prompt": text} if number % 4 == 0 else {"messages": [{"role": "user", "content": text}]}
-            )
-            if "messages" in fields:
+            if number % 4 == 0:
+                fields["prompt"] = text
+            else:
                 # The APIs differ in whether a model reasons by default.
-                fields["reasoning"] = False
+                fields |= {"messages": [{"role": "user", "content": text}], "reasoning": False}
             if number % 7 == 0:
                 fields["json_schema"] = SCHEMA
             elif number % 11 == 0 and "messages" in fields:
                 fields |= {"tools": [{"name": "look_up", "parameters": SCHEMA}], "max_tokens": 30}
             answer = engine.generate(**fields, tool_choice="required" if "tools" in fields else None)
-            made.append(
-                KnownRequest(
-                    fields, answer.text + "".join(call.arguments for call in answer.tool_calls or ())
-                )
-            )
+            calls = "".join(call.arguments for call in answer.tool_calls or ())
+            made.append(KnownRequest(fields, answer.text + calls))
     return made
 
 
@@ -116,13 +112,7 @@ async def send_request(
     if "tools" in body:
         body |= {"tool_choice": "required"}
     if draw < 0.08:
-        invalid: list[Json] = [
-            {"temperature": -1},
-            {"regex": "("},
-            {"logit_bias": {"999999": 1}},
-            {"stream": 3},
-        ]
-        data = rng.choice([json.dumps(body)[:-3], *(json.dumps(body | each) for each in invalid)])
+        data = rng.choice([json.dumps(body)[:-3], *(json.dumps(body | each) for each in _INVALID)])
         async with session.post(route, data=data, headers={"x-api-key": key}) as response:
             if response.status == 200:
                 return "WRONG: a bad request got 200"
@@ -138,3 +128,30 @@ async def send_request(
     except aiohttp.ClientResponseError as error:
         return _failure(error.status)
     return "right" if text == case.expected else f"WRONG: {text!r} for {case.expected!r}"
+
+
+@asynccontextmanager
+async def server_process(
+    artifact: Path, *options: object
+) -> AsyncIterator[tuple[aiohttp.ClientSession, subprocess.Popen[str]]]:
+    """A session with it, and its process."""
+    command = [sys.executable, "-m", "infc", "serve", str(artifact), "--port", "0", *map(str, options)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        assert process.stdout
+        try:
+            url, unlimited = process.stdout.readline().strip(), aiohttp.TCPConnector(limit=0)
+            async with aiohttp.ClientSession(url, connector=unlimited) as session:
+                yield session, process
+        finally:
+            process.terminate()
+
+
+async def metrics(session: aiohttp.ClientSession, key: str = "") -> dict[tuple[str, ...], float]:
+    async with session.get("/metrics", headers={"x-api-key": key}, raise_for_status=True) as response:
+        families = text_string_to_metric_families(await response.text())
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def megabytes(process: int, field: str) -> float:
+    """A figure of a process's memory: VmRSS is what is resident now, and VmHWM its peak."""
+    return int(Path(f"/proc/{process}/status").read_text().partition(f"{field}:")[2].split()[0]) / 1024

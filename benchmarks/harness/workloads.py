@@ -1,16 +1,20 @@
-"""Work for an engine in this process, and ways to time it."""
+"""Engines in this process, work for them, and ways to time it."""
 
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import infc
+from harness.models import q5_k_artifact
+from harness.script import print_heading, print_row, spread
 
 LONG = 4000
-TOPICS = "tides|bread|chess|glaciers|jazz|bees|taxes|volcanoes".split("|")  # noqa: SIM905
+TOPICS = "tides", "bread", "chess", "glaciers", "jazz", "bees", "taxes", "volcanoes"
 FORMS = (
     "Write a short story about {}.",
     "Explain {} to a child.",
@@ -18,6 +22,33 @@ FORMS = (
     "Write a poem on {}.",
 )
 random_tokens = random.Random(0)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What each part of a benchmark is given. Artifacts are compiled into `folder` when they are first needed."""
+
+    folder: Path
+    builds: Mapping[str, dict[str, Any]]
+    """The arguments of `q5_k_artifact`, by name."""
+    rounds: int
+    cluster: str | None = None
+
+    def artifact(self, name: str) -> Path:
+        return q5_k_artifact(self.folder / name, **self.builds[name])
+
+    def engine(self, name: str, **options: Any) -> infc.Engine:
+        return infc.Engine(self.artifact(name), **options)
+
+    def run(self, parts: Iterable[Callable[["Bench"], None]]) -> None:
+        print_heading("Figure | Median (least to most) | Goal")
+        for part in parts:
+            part(self)
+
+
+def print_spread(title: str, values: Sequence[float], form: str = ".2f", goal: str = "") -> None:
+    """A row of the table that `Bench.run` begins."""
+    print_row(title, spread(values, form), goal)
 
 
 def tokens(count: int) -> list[int]:

@@ -1,21 +1,27 @@
-"""What a build from a model and one from an artifact have in common: the way through the build cache."""
+"""The way of every build through the build cache: into an entry, with its warnings, and out to the user's folder."""
 
+import json
 import logging
+import shutil
 import tempfile
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from infc.artifact.writer import atomic_folder, check_outside
+from infc.artifact.writer import atomic_folder, check_outside, manifest_text
 from infc.build_cache.store import BuildCache, pinned, size_limit
-from infc.compiler.caching.build_warnings import entry_with_warnings
 from infc.compiler.options import PathLike
 from infc.errors import DamagedArtifact
+from infc.files.folders import list_files
+from infc.files.records import FileDigest
+from infc.host.processor import worker_threads
 from infc.utils.progress import Progress
 from infc.utils.sizes import format_size
 
+_WARNINGS_FILE = "warnings.json"
 _log = logging.getLogger("infc")
 
 
@@ -67,10 +73,9 @@ class CachedBuild(ABC):
 
     def _write(self, destination: Path, dump: PathLike | None) -> Path:
         with atomic_folder(destination) as folder, tempfile.TemporaryDirectory(dir=folder) as scratch:
-            is_cached = not dump and self._cache.has("artifacts", self.key)
-            cache, weight_cache = (
-                (self._cache,) * 2 if is_cached else self._choose_caches(BuildCache(scratch))
-            )
+            cache = weight_cache = self._cache
+            if dump or not self._cache.has("artifacts", self.key):
+                cache, weight_cache = self._choose_caches(BuildCache(scratch))
             with self._entry(cache, weight_cache, dump) as entry:
                 self._export(entry, weight_cache, folder, destination)
         return destination
@@ -93,9 +98,8 @@ class CachedBuild(ABC):
     ) -> AbstractContextManager[Path]:
         def make(folder: Path) -> None:
             self.was_cached = False
-            self._compile(
-                Workspace(folder, cache, weight_cache, Path(dump) if dump else None, self._progress)
-            )
+            dump_folder = Path(dump) if dump else None
+            self._compile(Workspace(folder, cache, weight_cache, dump_folder, self._progress))
             cache.trim()
 
         return entry_with_warnings(weight_cache, self.key, make, again=bool(dump), quiet=quiet)
@@ -108,3 +112,85 @@ def keep_entry(entry: AbstractContextManager[Path]) -> Iterator[Path]:
         with entry as folder:
             pin.enter_context(pinned(folder))
         yield folder
+
+
+@contextmanager
+def record_warnings(quiet: bool) -> Iterator[list[str]]:
+    """Collects the warnings that this thread logs. With `quiet` they are not shown, nor seen by an outer call."""
+    warnings: list[str] = []
+    thread = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if is_own := record.thread == thread and record.levelno == logging.WARNING:
+            warnings.append(record.getMessage())
+        return not (is_own and quiet)
+
+    _log.filters.insert(0, is_shown)
+    try:
+        yield warnings
+    finally:
+        _log.removeFilter(is_shown)
+
+
+@contextmanager
+def entry_with_warnings(
+    cache: BuildCache, key: str, make: Callable[[Path], None], again: bool = False, quiet: bool = False
+) -> Iterator[Path]:
+    """An artifact's entry, which keeps its build's warnings and gives them again. A `quiet` caller is shown none."""
+    shown: list[str] = []
+
+    def make_and_record(folder: Path) -> None:
+        nonlocal shown
+        with record_warnings(quiet) as shown:
+            make(folder)
+        (folder / _WARNINGS_FILE).write_text(json.dumps(shown))
+
+    with cache.entry("artifacts", key, make_and_record, again) as folder:
+        for warning in () if quiet or shown else json.loads((folder / _WARNINGS_FILE).read_bytes()):
+            _log.warning("%s", warning)
+        yield folder
+
+
+class Exporter:
+    """A cached build under its models' names. They come from folders' names, so they are no part of its key."""
+
+    def __init__(self, entry: Path, cache: BuildCache, names: Mapping[str, str]) -> None:
+        document = json.loads((entry / "manifest.json").read_bytes())
+        del document["infc_checksum"]
+        for program, name in names.items():
+            document["programs"][program]["model"]["name"] = name
+        self._entry, self._cache, self._manifest = entry, cache, manifest_text(document).encode()
+        self._files = {name: FileDigest(**file) for name, file in document["files"].items()}
+
+    def is_at(self, folder: Path) -> bool:
+        """Whether a folder holds exactly this artifact already."""
+        manifest = folder / "manifest.json"
+        if not manifest.is_file() or manifest.read_bytes() != self._manifest:
+            return False
+        found = list_files(folder, self._cache.describe)
+        del found[manifest.name]
+        return found == self._files
+
+    def copy_to(self, folder: Path, elsewhere: Mapping[str, Path] = {}, in_place: bool = False) -> None:
+        """Files that are `elsewhere`, in another artifact, need no copy if this one replaces that `in_place`."""
+
+        def copy(name: str) -> None:
+            source, destination = elsewhere.get(name, self._entry / name), folder / name
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            if in_place and name in elsewhere and not source.is_symlink():
+                self._cache.share(source, destination)
+            else:
+                shutil.copyfile(source, destination)
+            # The artifact's first start finds this hash, and need not read the file again.
+            if self._cache.describe(destination) != self._files[name]:
+                BuildCache(self._cache.folder, rehash=True).describe(source)
+                raise DamagedArtifact(f"{source} is damaged, or changed while it was being copied.")
+
+        with worker_threads() as pool:
+            list(pool.map(copy, self._files))
+        (folder / "manifest.json").write_bytes(self._manifest)
+
+    def link_to(self, folder: Path) -> None:
+        for name in self._files:
+            self._cache.share(self._entry / name, folder / name)
+        (folder / "manifest.json").write_bytes(self._manifest)

@@ -12,8 +12,7 @@ from infc.build_cache.store import BuildCache, digest
 from infc.compiler.backends.registry import Backends, open_backends
 from infc.compiler.frontend.interface import Checkpoint
 from infc.compiler.frontend.lora.files import LoraAdapter
-from infc.compiler.options import CompileOptions, PathLike
-from infc.compiler.quant_overrides import parse_rule
+from infc.compiler.options import CompileOptions, PathLike, parse_rule
 from infc.files.folders import file_hash
 from infc.formats.weights import FORMATS
 from infc.passes.options import QUANT_MIXES

@@ -67,10 +67,8 @@ def _smaller_formats(problem: PlacementProblem, names: Sequence[str]) -> list[st
 
 
 def _single_changes(problem: PlacementProblem, formats: Sequence[str]) -> Iterator[str]:
-    movable, has_cpu = (
-        layers_with_experts(problem.main),
-        any(target.traits.shares_host_memory for target in problem.targets),
-    )
+    movable = layers_with_experts(problem.main)
+    has_cpu = any(target.traits.shares_host_memory for target in problem.targets)
     if movable and not has_cpu and problem.fits(experts_in_ram=movable):
         yield f"--target {_target_flag(problem)},cpu, which keeps some experts in RAM"
     if problem.options.split and problem.fits(by_hand=False):

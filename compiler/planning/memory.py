@@ -82,10 +82,8 @@ class PlacementProblem:
         chosen = choices.weights(quant) if choices and quant else {}
         for name, weight in weights.items():
             if quant and weight.format != "table" and not is_constant(weight):
-                format = (
-                    chosen.get(name) or format_for(QUANT_MIXES.get(quant, [quant])[0], weight.shape[1]).name
-                )
-                weights[name] = weight.model_copy(update={"format": format})
+                usual = format_for(QUANT_MIXES.get(quant, [quant])[0], weight.shape[1]).name
+                weights[name] = weight.model_copy(update={"format": chosen.get(name, usual)})
         for name, pages in caches.items() if fp8_kv else ():
             format = choices.fp8_caches.get(name, pages.format) if choices else "fp8"
             caches[name] = pages.model_copy(update={"format": format})

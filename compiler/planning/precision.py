@@ -1,23 +1,27 @@
-"""Turns the options on number formats into the passes' settings, and tells the user what came of them."""
+"""Turns the options on number formats into the passes' settings and the cards' arithmetic, and warns of losses."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from infc.artifact.schema.program import Task, argument_names
+from infc.artifact.schema.program import Program, Task, argument_names
 from infc.compiler.frontend.interface import Checkpoint, ImportedModel, SmallTensorReader
-from infc.compiler.options import CompileOptions
+from infc.compiler.options import CompileOptions, overridden
 from infc.compiler.planning.program import CompiledProgram
-from infc.compiler.quant_overrides import overridden
-from infc.formats.weights import FORMATS, QuantizedFormat
+from infc.formats.weights import FORMATS, QuantizedFormat, WeightFormat
 from infc.ir.graph import HIDDEN, Module, Op
 from infc.passes.choose_formats import packed_weights, weight_formats
 from infc.passes.options import PassOptions
 from infc.passes.page_attention import page_attention
 
+_FP8_BITS = 5.5
+"""Measured: the divergence of fp8 weights lies between those of five and of six bits."""
+_MAX_WEIGHT_BITS = 5.25
+"""Measured: eight-bit arithmetic adds as much divergence as weights of 6.3 bits have, which is a quarter of this."""
 _log = logging.getLogger("infc")
 
 
@@ -89,17 +93,34 @@ def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None
             f"The blocks of a --quant-override format do not divide the rows of {len(narrow)} of its matrices, which "
             f"take the nearest format whose blocks do: for example, {next(iter(narrow.values()))}."
         )
-    wide = [
-        str(index)
-        for index, layer in enumerate(program.layers)
-        if any(
-            program.caches[name].format not in (settings.kv, "f32")
-            for name in argument_names((layer,), "cache")
-            if name != HIDDEN
-        )
-    ]
+    wide = []
+    for index, layer in enumerate(program.layers):
+        formats = {
+            program.caches[name].format for name in argument_names((layer,), "cache") if name != HIDDEN
+        }
+        if formats - {settings.kv, "f32"}:
+            wide.append(str(index))
     if wide:
         _log.warning(
             f"The KV cache stays f16 in layer{'s' * (len(wide) > 1)} {', '.join(wide)} of the {role}, where biases or "
             f"norm weights make keys that {settings.kv} would harm. --force-kv uses {settings.kv} there too."
         )
+
+
+def _squared_error(format: WeightFormat) -> float:
+    """Each bit halves a weight's error."""
+    return 4.0 ** -(_FP8_BITS if isinstance(format, QuantizedFormat) and format.is_fp8 else format.bits)
+
+
+def default_activation_bits(program: Program) -> int:
+    """8 if the weights' own error hides that of eight-bit arithmetic, and 16 otherwise.
+
+    The errors of all matrices add up in the answer, so the mean over the weights that a token meets decides.
+    A mix such as q4_k_m therefore takes eight bits in its few wider matrices too.
+    """
+    weights = (program.weights[name] for name in argument_names(program.layers, "weight"))
+    matrices = [
+        (each.format, math.prod(each.shape) * each.share) for each in weights if each.format != "table"
+    ]
+    error = sum(count * _squared_error(FORMATS[format]) for format, count in matrices)
+    return 8 if error > 4.0**-_MAX_WEIGHT_BITS * sum(count for _, count in matrices) else 16

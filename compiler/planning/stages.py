@@ -16,6 +16,7 @@ from infc.targets.placement import DEFAULT_KV_TOKENS, LayerSplit, PreviousPlan
 from infc.utils.sizes import format_size
 
 _POOL_SHARES = 1, 1 / 2, 1 / 4, 1 / 8
+_log = logging.getLogger("infc")
 
 
 def plan_stages(
@@ -43,7 +44,7 @@ def plan_stages(
             holds_enough = planner.tokens(previous.split) >= min(goal_tokens, planner.tokens(split))
             split = previous.split if holds_enough else split
     if (held := planner.tokens(split)) < context:
-        logging.getLogger("infc").warning(
+        _log.warning(
             "The plan holds about %s tokens of the model's context of %s. For more, try --kv fp8, a smaller --quant%s.",
             f"{held:,.0f}",
             f"{context:,}",
@@ -59,12 +60,10 @@ def plan_stages(
         )
         for target, layers, tokens in zip(problem.targets, split, planner.stage_tokens(split), strict=True)
     )
-    programs = {
-        name: program.model_copy(
-            update={"stages": stages if program is problem.main else _beside(stages, program)}
-        )
-        for name, program in problem.programs.items()
-    }
+    programs = {}
+    for name, program in problem.programs.items():
+        own = stages if program is problem.main else _beside(stages, program)
+        programs[name] = program.model_copy(update={"stages": own})
     return programs, PlannerSettings(
         goal=options.optimize,
         by_hand=bool(options.split),
@@ -116,21 +115,14 @@ def _offload(
         )
 
     def moved(split: LayerSplit) -> tuple[int, ...]:
-        stages = zip(split, whole.budgets, strict=True)
-        return sum(
-            (
-                whole.memory_model(room.target.traits).experts_to_move(own, room.bytes, tokens)
-                for own, room in stages
-            ),
-            (),
-        )
+        layers: list[int] = []
+        for own, room in zip(split, whole.budgets, strict=True):
+            layers += whole.memory_model(room.target.traits).experts_to_move(own, room.bytes, tokens)
+        return tuple(layers)
 
     # Where every card is about as short of room, none has any left over.
-    splits = (
-        split
-        for split in (whole.closest_split(tokens), bare.closest_split(tokens))
-        if bare.tokens(split) >= tokens
-    )
+    closest = whole.closest_split(tokens), bare.closest_split(tokens)
+    splits = (split for split in closest if bare.tokens(split) >= tokens)
     in_ram = moved(split := min(splits, key=lambda split: len(moved(split))))
     size, room = ram_bytes(program, in_ram), host.memory - reserve(host.memory) if host.memory else math.inf
     if size > room:
@@ -138,7 +130,7 @@ def _offload(
             f"The model does not fit, by {format_size(size - room)}: the experts of {len(in_ram)} layers take "
             f"{format_size(size)} of RAM, and {host} has room for {format_size(room)}. Try a smaller --quant."
         )
-    logging.getLogger("infc").warning(
+    _log.warning(
         "The experts of %d of %d layers stay in RAM (%s), and the CPU computes them.",
         *(len(in_ram), len(program.layers), format_size(size)),
     )

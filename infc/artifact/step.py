@@ -136,10 +136,8 @@ class Chunk(NamedTuple):
 
     def slots(self, first: int, in_window: bool = False) -> np.ndarray:
         """The cache slots of the positions from `first` to the chunk's end."""
-        positions, (skipped, pages) = (
-            np.arange(first, self.end),
-            (in_window and self.window) or (0, self.pages),
-        )
+        positions = np.arange(first, self.end)
+        skipped, pages = (in_window and self.window) or (0, self.pages)
         places = positions // PAGE_TOKENS
         return (np.take(pages, places - skipped) - places) * PAGE_TOKENS + positions
 

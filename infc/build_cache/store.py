@@ -22,7 +22,8 @@ from pydantic import RootModel
 from infc.build_cache.check_cache import cache_folder
 from infc.errors import InfcError
 from infc.files.folders import list_files, open_descriptor
-from infc.files.hashes import HashCache, file_stamp
+from infc.files.hashes import FileStamp, HashCache, file_stamp
+from infc.files.mappings import faulted_files
 from infc.files.records import FileDigest, RelativePath
 from infc.utils.paths import user_path, writing_to
 from infc.utils.progress import Progress, silent
@@ -153,11 +154,8 @@ class BuildCache:
                 # Another process may be removing it.
                 with suppress(FileNotFoundError):
                     files = (path.stat() for path in entry_path.rglob("*") if path.is_file())
-                    found.append(
-                        BuildCacheUsage(
-                            kind, entry_path, entry_path.stat().st_mtime, {f.st_ino: f.st_size for f in files}
-                        )
-                    )
+                    sizes = {file.st_ino: file.st_size for file in files}
+                    found.append(BuildCacheUsage(kind, entry_path, entry_path.stat().st_mtime, sizes))
         return sorted(found, key=lambda usage: usage.last_used)
 
     def prune(self, max_bytes: int, min_days: float = 0, max_days: float | None = None) -> tuple[int, int]:
@@ -211,3 +209,45 @@ def _locked(entry_path: Path, flags: int = 0) -> Iterator[None]:
                 return
         finally:
             os.close(descriptor)
+
+
+class WatchedBuildCache(BuildCache):
+    """A build cache that keeps a list of the files that it has hashed.
+
+    Their hashes are the keys of cache entries. An entry that was made from other bytes would be served for ever.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(folder)
+        self._hashed: dict[Path, tuple[FileStamp, FileDigest]] = {}
+        self._earlier_faults = len(faulted_files)
+
+    def describe(self, path: Path, progress: Progress = silent) -> FileDigest:
+        stamp, found = file_stamp(path), super().describe(path, progress)
+        self._hashed.setdefault(path, (stamp, found))
+        return found
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises if one of those files changes during the block, in place of any error that the change caused."""
+        try:
+            yield
+        except Exception:
+            self._check()
+            raise
+        self._check()
+
+    def _check(self) -> None:
+        faulted = {path.resolve() for path in faulted_files[self._earlier_faults :]}
+        for path, (stamp, found) in self._hashed.items():
+            with suppress(OSError):
+                now = file_stamp(path)
+                is_same = not now.differs_beyond_ctime(stamp) and (
+                    now == stamp or self.describe(path) == found
+                )
+                if is_same and path.resolve() not in faulted:
+                    continue
+            raise InfcError(
+                f"{path} changed while infc was reading it, or its disk failed. Nothing was kept of it. Try again "
+                "when the file is complete."
+            ) from None

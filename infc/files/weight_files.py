@@ -2,8 +2,7 @@
 
 A file on a local disk is mapped, so that a start reads nothing and processes share its pages. Whoever writes to the
 file then writes to the model, so a `WeightFileWatcher` looks at the files' stamps after every step.
-A network file system
-tells of a write too late for that, so its files are read into the process's own memory.
+A network file system tells of a write too late for that, so its files are read into the process's own memory.
 """
 
 import ctypes

@@ -47,9 +47,8 @@ class CardKit:
     @classmethod
     def open(cls, folder: Path) -> "CardKit":
         try:
-            return cls(
-                folder.absolute(), KitManifest.model_validate_json((folder / DESCRIPTION).read_bytes())
-            )
+            contents = KitManifest.model_validate_json((folder / DESCRIPTION).read_bytes())
+            return cls(folder.absolute(), contents)
         except (FileNotFoundError, NotADirectoryError, ValidationError):
             raise InfcError(
                 f"{folder} is not a card kit of this infc. Unpack the archive of `make card-kit`."

@@ -18,11 +18,11 @@ from infc.errors import InfcError
 from infc.host.processor import processor_name, usable_cores
 from infc.runtime.devices.base import PhysicalCard
 from infc.runtime.devices.cuda.discovery import describe_cards, free_memory, open_driver
-from infc.selftest.execution.runner import RunLimits, TaskRunner
 from infc.selftest.fixtures.hardware import find_cards
 from infc.selftest.kit import ARTIFACTS, WHEELS, CardKit, kit_suite
-from infc.selftest.reporting.report import write_report
-from infc.selftest.reporting.results import REPORT, ResultStore, SelftestResult, redacted
+from infc.selftest.report import write_report
+from infc.selftest.results import REPORT, ResultStore, SelftestResult, redacted
+from infc.selftest.runner import RunLimits, TaskRunner
 from infc.selftest.suite import OWN, Suite, matches
 from infc.selftest.tasks import PHASES, DeviceKind, SelftestTask, TaskContext
 from infc.targets.catalog import TargetDevice, parse_targets, targets_of
@@ -61,11 +61,9 @@ class SelftestPlan:
         self._suite = self._suite_for(phases)
         self._artifacts = {OWN: options.artifact.path} if options.artifact else {}
         self.every = self._suite.tasks
-        if options.kit:
-            self._artifacts |= {
-                name: options.kit.folder / ARTIFACTS / name for name in options.kit.contents.artifacts
-            }
-            self.every = [task for task in self.every if not task.model or task.model in self._artifacts]
+        if kit := options.kit:
+            self._artifacts |= {name: kit.folder / ARTIFACTS / name for name in kit.contents.artifacts}
+            self.every = list(filter(self._has_artifact, self.every))
         self.tasks = [
             task
             for task in self.every
@@ -74,14 +72,9 @@ class SelftestPlan:
             and not matches(task.name, options.skip)
         ]
         if not self.tasks:
-            cause = (
-                "Only correctness is checked without cards."
-                if not self.found and PHASES[0] not in phases
-                else ""
-            )
-            raise InfcError(
-                f"No case is chosen. {cause or '--list, with no --only or --skip, shows the cases.'}"
-            )
+            if not self.found and PHASES[0] not in phases:
+                raise InfcError("No case is chosen. Only correctness is checked without cards.")
+            raise InfcError("No case is chosen. --list, with no --only or --skip, shows the cases.")
 
     def _suite_for(self, phases: Sequence[str]) -> Suite:
         options, real, suite = self._options, self.device == "cards", Suite()
@@ -123,26 +116,20 @@ class SelftestPlan:
         facts |= {"Processor": f"{processor_name()}, {usable_cores()} cores", "Packages": ", ".join(packages)}
         facts["infc"] = infc.__version__
         if kit := self._options.kit:
-            facts["infc"] += (
-                f" at {kit.contents.commit}, compiled with Triton {kit.contents.toolchain['triton']}"
-            )
+            triton = kit.contents.toolchain["triton"]
+            facts["infc"] += f" at {kit.contents.commit}, compiled with Triton {triton}"
         return facts
 
     def _key(self) -> str:
         """A hash of the code, the artifacts and the kinds of device. Results with the same key can be shared."""
-        options, source = self._options, hashlib.sha256()
-        for path in sorted(
-            path for folder in Path(infc.__file__).parent.iterdir() for path in (folder, *folder.rglob("*"))
-        ):
+        kit, artifact, source = self._options.kit, self._options.artifact, hashlib.sha256()
+        folders = Path(infc.__file__).parent.iterdir()
+        for path in sorted(path for folder in folders for path in (folder, *folder.rglob("*"))):
             if path.suffix in (".py", ".j2", ".toml", ".jsonl"):
                 source.update(path.read_bytes())
-        built = (
-            options.kit.contents.artifacts if options.kit else None if options.artifact else version("triton")
-        )
+        built = kit.contents.artifacts if kit else None if artifact else version("triton")
         titles = sorted({card.title for card in self.found}) or processor_name()
-        return digest(
-            source.hexdigest(), built, options.artifact and options.artifact.checksum, self.device, titles
-        )[:16]
+        return digest(source.hexdigest(), built, artifact and artifact.checksum, self.device, titles)[:16]
 
     def limits(self, jobs: int | None, budget: float | None, case_seconds: float | None) -> RunLimits:
         """Fills in the default limits. CPU cases run one at a time, as their kernels use every core."""
@@ -189,18 +176,15 @@ class SelftestPlan:
                 finished(result, chosen())
 
             report()
-            for name in dict.fromkeys(
-                task.model for task in tasks if task.model and task.model not in self._artifacts
-            ):
+            for name in dict.fromkeys(str(task.model) for task in tasks if not self._has_artifact(task)):
                 if time.monotonic() - began < limits.budget and (problem := self._build(name, scratch, log)):
                     for task in (task for task in tasks if task.model == name):
                         add(SelftestResult(name=task.name, key=results.key, status="failed", message=problem))
             ctx = TaskContext(self.device, self._simulated, self._ordinal, str(results.records.absolute()))
             left = replace(limits, budget=limits.budget - (time.monotonic() - began))
-            runner = TaskRunner(
-                ctx, self._artifacts, left, results.key, add, kit.folder / WHEELS if kit else None
-            )
-            runner.run([task for task in tasks if self._has_artifact(task)])
+            wheels = kit.folder / WHEELS if kit else None
+            runner = TaskRunner(ctx, self._artifacts, left, results.key, add, wheels)
+            runner.run(list(filter(self._has_artifact, tasks)))
             return chosen()
 
     def _has_artifact(self, task: SelftestTask) -> bool:

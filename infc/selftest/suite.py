@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from infc.selftest.checks import known_answer
-from infc.selftest.checks.sanitizer import TOOLS
+from infc.selftest.checks.kernels import SANITIZER_TOOLS
 from infc.selftest.fixtures.artifacts import ArtifactSpec
 from infc.selftest.fixtures.model_cases import CASES, ModelCase
 from infc.selftest.tasks import PHASES, SelftestTask
@@ -43,13 +43,13 @@ def _at_8b(kind: SelftestTask, card_gb: float) -> SelftestTask:
     return replace(kind, seconds=240, card_gb=card_gb)
 
 
-_KERNELS = _kind("checks.correctness.kernels")
+_KERNELS = _kind("checks.kernels.check")
 _FROM_PTX = _kind("checks.cuda.kernels_from_ptx", seconds=240, card_gb=3)
-_MODEL = _kind("checks.correctness.model")
-_SAMPLING = _kind("checks.correctness.sampling")
-_ENGINE = _kind("checks.correctness.engine")
+_MODEL = _kind("checks.models.model")
+_SAMPLING = _kind("checks.models.sampling")
+_ENGINE = _kind("checks.models.engine")
 _OVERLAP = _kind("checks.cuda.overlap")
-_SANITIZER = _kind("checks.sanitizer.kernels", seconds=60, card_gb=3)
+_SANITIZER = _kind("checks.kernels.sanitized", seconds=60, card_gb=3)
 _MODEL_SPEED = _kind("timing.speed.model", seconds=180)
 _TUNING = _kind("timing.tuning.jobs", seconds=600, card_gb=4, packages=("triton",))
 _PYTORCH = _kind("timing.pytorch.kernels", seconds=180, card_gb=5, packages=("torch",))
@@ -84,19 +84,17 @@ class Suite:
         self._tasks.append(replace(kind, name=name, model=model, arguments=arguments))
 
     def _sanitize(self, name: str, model: str, wide: bool = False) -> None:
-        for tool in TOOLS:
-            self._add(
-                f"sanitizer/{name}/{tool}", replace(_SANITIZER, sanitizer=tool), model, layers_only=wide
-            )
+        for tool in SANITIZER_TOOLS:
+            kind = replace(_SANITIZER, sanitizer=tool)
+            self._add(f"sanitizer/{name}/{tool}", kind, model, layers_only=wide)
 
     def _kernels(self, name: str, model: str, wide: bool) -> None:
-        if not wide:
-            self._add(f"correctness/{name}/kernels", _KERNELS, model)
-            return
-        for part in range(3):
-            self._add(
-                f"correctness/{name}/kernels-{part + 1}", _at_8b(_KERNELS, 3), model, part=part, parts=3
-            )
+        name = f"correctness/{name}/kernels"
+        if wide:
+            for part in range(3):
+                self._add(f"{name}-{part + 1}", _at_8b(_KERNELS, 3), model, part=part, parts=3)
+        else:
+            self._add(name, _KERNELS, model)
 
     def _tune(self, models: dict[str, str], parts: Sequence[str] = tuple(_TUNED)) -> None:
         for part in parts:
@@ -121,13 +119,10 @@ class Suite:
                     self._add_shape(case, case.name + suffix, targets, real, quick)
             for case in (CASES[0], _HYBRID) if kinds and not quick else ():
                 name = f"{case.name}-deterministic"
-                model = self._model(
-                    name, ArtifactSpec(case, targets, {"deterministic": True}, is_own_draft=not case.draft)
-                )
-                self._add(
-                    f"correctness/{name}{suffix}/equality", _kind("checks.equality.deterministic"), model
-                )
-                self._add(f"correctness/{name}{suffix}/drafts", _kind("checks.equality.drafts"), model)
+                spec = ArtifactSpec(case, targets, {"deterministic": True}, is_own_draft=not case.draft)
+                model = self._model(name, spec)
+                self._add(f"correctness/{name}{suffix}/equality", _kind("checks.models.deterministic"), model)
+                self._add(f"correctness/{name}{suffix}/drafts", _kind("checks.models.drafts"), model)
 
     def _add_shape(
         self, case: ModelCase, name: str, targets: tuple[TargetDevice, ...], real: bool, quick: bool
@@ -156,12 +151,10 @@ class Suite:
     def add_known_answer(self, card: Card, name: str) -> None:
         """Adds a real model, whose answer from transformers is stored when it is built."""
         options = {"quant": "q6_k", "max_context": known_answer.CONTEXT, "candidates": 1}
-        spec = ArtifactSpec(
-            name, (TargetDevice(card),), options, after_build=partial(known_answer.write_answer, name)
-        )
-        self._add(
-            "correctness/real-model/answer", _kind("checks.known_answer.check"), self._model("real", spec)
-        )
+        write_answer = partial(known_answer.write_answer, name)
+        spec = ArtifactSpec(name, (TargetDevice(card),), options, after_build=write_answer)
+        model = self._model("real", spec)
+        self._add("correctness/real-model/answer", _kind("checks.known_answer.check"), model)
 
     def add_timed(self, card: Card, real: bool) -> None:
         """Adds the cases that time, check and tune the 8B shape. Simulated cards get a toy in its place."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 PHASES = "correctness", "sanitizer", "speed", "tuning"
 DeviceKind = Literal["cards", "cpu", "simulated"]
@@ -40,32 +40,53 @@ class SelftestTask:
         return self.phase in ("speed", "tuning")
 
 
+class StepShape(NamedTuple):
+    """A step that is timed, in which each stream computes the last `tokens` of its context."""
+
+    streams: int
+    tokens: int
+    context: int
+
+    @property
+    def rows(self) -> int:
+        return self.streams * self.tokens
+
+    @property
+    def model_work(self) -> str:
+        return f"decode, {self.streams} at once" if self.tokens == 1 else f"prefill of {self.tokens}"
+
+    @property
+    def attention_work(self) -> str:
+        if self.tokens == 1:
+            return f"decode attention, {self.streams} x {self.context} tokens"
+        return f"prefill attention, {self.tokens} tokens"
+
+
 @dataclass(frozen=True)
 class TimedSizes:
     """The sizes of the steps that are timed."""
 
-    prompt: int
-    decode_context: int
-    batch: int
-    long_streams: int
-    long_context: int
+    decode: StepShape
+    batch: StepShape
+    prefill: StepShape
+    long_decode: StepShape
     budget: float
     """Seconds for one timing."""
     cold_bytes: int
     """What must be read between two reads of the same data for it to leave the cache."""
 
     @property
-    def steps(self) -> tuple[tuple[int, int, int], ...]:
-        """The steps of a whole model, each as streams, tokens for each stream, and context."""
-        return (
-            (1, 1, self.decode_context),
-            (self.batch, 1, self.decode_context),
-            (1, self.prompt, self.prompt),
-        )
+    def steps(self) -> tuple[StepShape, ...]:
+        """The steps of a whole model."""
+        return self.decode, self.batch, self.prefill
 
-    @property
-    def attention_steps(self) -> tuple[tuple[int, int, int], ...]:
-        return (self.long_streams, 1, self.long_context), (1, self.prompt, self.prompt)
+
+_ON_CARDS = TimedSizes(
+    StepShape(1, 1, 256), StepShape(16, 1, 256), StepShape(1, 2048, 2048), StepShape(32, 1, 8000), 0.04, 2**28
+)
+_SIMULATED = TimedSizes(
+    StepShape(1, 1, 8), StepShape(2, 1, 8), StepShape(1, 20, 20), StepShape(2, 1, 140), 0, 2**16
+)
 
 
 @dataclass(frozen=True)
@@ -88,11 +109,7 @@ class TaskContext:
 
     @property
     def sizes(self) -> TimedSizes:
-        return (
-            TimedSizes(2048, 256, 16, 32, 8000, 0.04, 1 << 28)
-            if self.is_real
-            else TimedSizes(20, 8, 2, 2, 140, 0, 1 << 16)
-        )
+        return _ON_CARDS if self.is_real else _SIMULATED
 
 
 @dataclass(frozen=True)
@@ -145,15 +162,3 @@ def best_seconds(work: Callable[[], object], finish: Callable[[], object], budge
 
 def matmul_work(rows: int, shape: tuple[int, int]) -> str:
     return f"linear {shape[0]} x {shape[1]}, {rows} tokens"
-
-
-def model_work(streams: int, tokens: int) -> str:
-    return f"decode, {streams} at once" if tokens == 1 else f"prefill of {tokens}"
-
-
-def attention_work(streams: int, tokens: int, context: int) -> str:
-    return (
-        f"decode attention, {streams} x {context} tokens"
-        if tokens == 1
-        else f"prefill attention, {tokens} tokens"
-    )

@@ -8,8 +8,7 @@ import numpy as np
 
 from infc.artifact.libraries import usable_libraries
 from infc.artifact.reader import Artifact
-from infc.build_cache.store import BuildCache, listed_files, pinned
-from infc.build_cache.watched import WatchedBuildCache
+from infc.build_cache.store import BuildCache, WatchedBuildCache, listed_files, pinned
 from infc.errors import DamagedArtifact, InfcError
 from infc.files.weight_files import WeightFile
 from infc.formats.packing import PackedMatrix

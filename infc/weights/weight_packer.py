@@ -20,8 +20,7 @@ from infc.artifact.libraries import load_library
 from infc.artifact.schema.manifest import WEIGHT_LAYOUT
 from infc.artifact.schema.program import WeightSpec
 from infc.artifact.schema.sources import CheckpointRef, WeightSource
-from infc.build_cache.store import BuildCache, digest
-from infc.build_cache.watched import WatchedBuildCache
+from infc.build_cache.store import BuildCache, WatchedBuildCache, digest
 from infc.errors import InfcError
 from infc.files.safetensors import refuse_lfs_pointer, write_tensors
 from infc.formats.dtypes import numpy_type

@@ -12,8 +12,7 @@ from click.testing import CliRunner
 
 import infc
 import support
-from infc.build_cache.store import BuildCache
-from infc.build_cache.watched import WatchedBuildCache
+from infc.build_cache.store import BuildCache, WatchedBuildCache
 from infc.cli import infc as cli
 from infc.errors import DamagedArtifact, DeviceError
 from infc.files import hashes

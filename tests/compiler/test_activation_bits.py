@@ -1,7 +1,7 @@
 """By default a card's prompts take eight bits only where the weights' own error is far larger."""
 
 from infc.artifact.reader import Artifact
-from infc.compiler.planning.activation_bits import default_activation_bits
+from infc.compiler.planning.precision import default_activation_bits
 
 
 def test_eight_bits_are_the_default_only_for_coarse_weights(cpu_artifact):

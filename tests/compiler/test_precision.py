@@ -16,13 +16,12 @@ from infc.cli import infc as command_line
 from infc.compiler.build import Build
 from infc.compiler.frontend.interface import SmallTensorReader
 from infc.compiler.frontend.registry import open_model
-from infc.compiler.options import CompileOptions
+from infc.compiler.options import CompileOptions, as_rules, overridden
 from infc.compiler.planning.memory import PlacementProblem
 from infc.compiler.planning.precision import pass_options
 from infc.compiler.planning.program import Signature
 from infc.compiler.planning.stages import plan_stages
 from infc.compiler.programs import compile_program, trace_programs
-from infc.compiler.quant_overrides import as_rules, overridden
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.ir.evaluator import Evaluator
 from infc.passes.choose_formats import weight_formats

@@ -24,7 +24,7 @@ from infc.runtime.checks.kernels import check_kernels
 from infc.runtime.loading.loader import load_executor
 from infc.runtime.scheduling.sequence import Draft
 from infc.runtime.speculation.policy import SpeculationPolicy
-from infc.selftest.checks.correctness import devices_of
+from infc.selftest.checks.kernels import devices_of
 from infc.targets.memory import PoolSizer
 from infc.targets.records import TuningRecord
 from infc.templates.jobs import templates_digest

@@ -16,11 +16,10 @@ from infc.artifact.layout import KERNEL_IR
 from infc.artifact.reader import Artifact
 from infc.cli import infc as cli
 from infc.compiler.backends.base import measured_configs
-from infc.compiler.format4_ir import module_from_calls
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.program import Signature, plan_program
 from infc.compiler.rebuild import Rebuild
-from infc.compiler.stored_ir import stored_programs
+from infc.compiler.stored_ir import module_from_calls, stored_programs
 from infc.files.folders import describe_file, list_files
 from infc.ir.parser import parse_module
 from infc.passes.plan_buffers import plan_buffers

@@ -12,10 +12,10 @@ import pytest
 
 import support
 from infc.errors import InfcError
-from infc.selftest.execution.runner import RunLimits, TaskRunner
 from infc.selftest.kit import kit_suite
-from infc.selftest.reporting.goals import SpeedFigures
-from infc.selftest.reporting.results import ResultStore, SelftestResult, redacted
+from infc.selftest.report import SpeedFigures
+from infc.selftest.results import ResultStore, SelftestResult, redacted
+from infc.selftest.runner import RunLimits, TaskRunner
 from infc.selftest.tasks import PHASES, SelftestTask, SpeedFigure, TaskContext
 from infc.targets.catalog import cards
 
@@ -116,7 +116,7 @@ def test_a_case_ends_when_its_runner_is_killed(tmp_path):
         vars(TaskContext("cpu", (), 0, "")),
     ]
     done = subprocess.run(
-        [sys.executable, "-m", "infc.selftest.execution.worker"],
+        [sys.executable, "-m", "infc.selftest.worker"],
         input=json.dumps([*order, str(tmp_path / "output")]).encode() + b"\n",
         env=os.environ | {"PYTHONPATH": f"{support.ROOT}:{support.ROOT / 'tests/helpers'}"},
         start_new_session=True,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from infc.artifact.format4_sources import upgrade_link
+from infc.artifact.format4 import upgrade_link
 from infc.artifact.schema.sources import (
     Concatenate,
     Encoding,

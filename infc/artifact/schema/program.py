@@ -76,14 +76,9 @@ class Block(FrozenModel):
     def split_experts(self) -> tuple["Block", "Block"]:
         """Two blocks: one with the calls that are not the experts', and one with those that are."""
         theirs = {index for run in self.experts for index in range(*run.calls)}
-        rest, experts = (
-            Block(
-                calls=tuple(call for index, call in enumerate(self.calls) if (index in theirs) == wanted),
-                outputs=(),
-            )
-            for wanted in (False, True)
-        )
-        return rest, experts
+        rest = tuple(call for index, call in enumerate(self.calls) if index not in theirs)
+        experts = tuple(self.calls[index] for index in sorted(theirs))
+        return Block(calls=rest, outputs=()), Block(calls=experts, outputs=())
 
 
 def argument_names(blocks: Iterable[Block], kind: str) -> list[str]:

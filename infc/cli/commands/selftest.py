@@ -13,7 +13,7 @@ from infc.selftest.tasks import PHASES
 
 if TYPE_CHECKING:
     from infc.selftest.plan import SelftestPlan
-    from infc.selftest.reporting.results import SelftestResult
+    from infc.selftest.results import SelftestResult
 
 _SECONDS = click.FloatRange(0, 1e9, min_open=True)
 RUN_OPTIONS = (
@@ -110,8 +110,8 @@ def run_plan(
     keep: Callable[[list["SelftestResult"]], None] = lambda results: None,
 ) -> None:
     """`keep` is given all the results so far, whenever there is a new one."""
-    from infc.selftest.reporting import report
-    from infc.selftest.reporting.results import RECORDS, REPORT
+    from infc.selftest import report
+    from infc.selftest.results import RECORDS, REPORT
 
     if only_list:
         click.echo("\n".join(task.name for task in plan.tasks))

@@ -12,8 +12,8 @@ from infc.runtime.devices.cuda.device import CudaDevice, LaunchOptions
 from infc.runtime.devices.cuda.driver import CudaError
 from infc.runtime.executor.local import LocalExecutor
 from infc.runtime.loading.migration import open_artifact
-from infc.selftest.checks.correctness import each_check, summarize
-from infc.selftest.checks.equality import compare_bits
+from infc.selftest.checks.kernels import each_check, summarize
+from infc.selftest.checks.models import compare_bits
 from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
 from infc.selftest.tasks import CaseSkipped, CheckSummary, TaskContext
 

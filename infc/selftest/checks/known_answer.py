@@ -53,9 +53,8 @@ class KnownAnswer(FrozenModel):
         pages = np.arange(pages_for(len(tokens)), dtype=np.int32)
         for end, length in zip(accumulate(lengths), lengths, strict=True):
             earlier = [SamplingMetadata()] * min(length - 1, end - len(self.prompt))
-            chosen += executor.run(
-                Step((Chunk(tokens[end - length : end], end - length, pages, SamplingMetadata(), earlier),))
-            )
+            chunk = Chunk(tokens[end - length : end], end - length, pages, SamplingMetadata(), earlier)
+            chosen += executor.run(Step((chunk,)))
             rows += [executor.logits(row).astype(np.float64) for row in range(len(earlier) + 1)]
         own = [
             row[ranked] - np.logaddexp.reduce(row) for row, ranked in zip(rows, self.likeliest, strict=False)
@@ -97,11 +96,9 @@ def check(ctx: TaskContext) -> Iterator[CheckSummary]:
         for mode, lengths in answer.step_lengths.items():
             (error, chosen), cpu = answer.run(executor, lengths), answer.cpu_errors[mode]
             allowed = _MAX_ERROR_RATIO * cpu + _ROUNDING
-            failures = (
-                []
-                if error <= allowed
-                else [f"the logprobs are off by {error:.3f}, and {allowed:.3f} is allowed"]
-            )
+            failures = []
+            if not error <= allowed:
+                failures.append(f"the logprobs are off by {error:.3f}, and {allowed:.3f} is allowed")
             pairs = list(zip(chosen, answer.tokens, answer.logprobs, strict=False))
             failures += [
                 f"token {index + 1} is {own}, not {wanted}"
@@ -113,6 +110,5 @@ def check(ctx: TaskContext) -> Iterator[CheckSummary]:
                 f"{sum(own == wanted for own, wanted, _ in pairs)} of {len(pairs)} tokens are transformers', "
                 f"logprobs off by {error:.3f} (the CPU's by {cpu:.3f}): {text!r}"
             )
-            yield CheckSummary(
-                f"{artifact.manifest.model.name}, {mode}", 1 + len(pairs), summary, tuple(failures)
-            )
+            subject = f"{artifact.manifest.model.name}, {mode}"
+            yield CheckSummary(subject, 1 + len(pairs), summary, tuple(failures))

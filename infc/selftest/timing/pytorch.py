@@ -7,15 +7,7 @@ from typing import Any
 import torch
 from torch.nn.functional import linear, scaled_dot_product_attention
 
-from infc.selftest.tasks import (
-    CaseSkipped,
-    SpeedFigure,
-    TaskContext,
-    attention_work,
-    best_seconds,
-    matmul_work,
-    model_work,
-)
+from infc.selftest.tasks import CaseSkipped, SpeedFigure, StepShape, TaskContext, best_seconds, matmul_work
 
 
 class TorchPeer:
@@ -48,9 +40,8 @@ class TorchPeer:
     def bandwidths(self) -> Iterator[SpeedFigure]:
         source = torch.ones(self.cold_bytes, device=self.device)
         target = torch.empty_like(source)
-        yield SpeedFigure(
-            "bandwidth", "PyTorch's copy", self._seconds(lambda: target.copy_(source)), 2 * source.nbytes
-        )
+        seconds = self._seconds(lambda: target.copy_(source))
+        yield SpeedFigure("bandwidth", "PyTorch's copy", seconds, 2 * source.nbytes)
         yield SpeedFigure("bandwidth", "PyTorch's sum", self._seconds(source.sum), source.nbytes)
 
     def matmul(self, tokens: int, rows: int, columns: int) -> float:
@@ -58,9 +49,8 @@ class TorchPeer:
         inputs = self._random(tokens, columns)
         return self._seconds(lambda: [linear(inputs, weights).shape for weights in copies]) / len(copies)
 
-    def attention(
-        self, streams: int, tokens: int, context: int, heads: int, kv_heads: int, width: int
-    ) -> float:
+    def attention(self, step: StepShape, heads: int, kv_heads: int, width: int) -> float:
+        streams, tokens, context = step
         query = self._random(streams, heads, tokens, width)
         keys, values = (self._random(streams, kv_heads, context, width) for _ in range(2))
         return self._seconds(
@@ -93,24 +83,16 @@ def kernels(ctx: TaskContext, config: Mapping[str, Any]) -> Iterator[SpeedFigure
     peer, hidden, inner = TorchPeer(ctx), config["hidden_size"], config["intermediate_size"]
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     yield from peer.bandwidths()
-    layer = (
-        (hidden + 2 * kv_heads * hidden // heads, hidden),
-        (hidden, hidden),
-        (2 * inner, hidden),
-        (hidden, inner),
-    )
-    for streams, tokens, _ in ctx.sizes.steps:
-        for shape in *layer, *[(config["vocab_size"], hidden)] * (tokens == 1):
-            yield SpeedFigure(
-                "peer", matmul_work(streams * tokens, shape), peer.matmul(streams * tokens, *shape)
-            )
-    for step in ctx.sizes.attention_steps:
-        yield SpeedFigure(
-            "peer", attention_work(*step), peer.attention(*step, heads, kv_heads, hidden // heads)
-        )
+    width = hidden // heads
+    layer = (hidden + 2 * kv_heads * width, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner)
+    for step in ctx.sizes.steps:
+        for shape in *layer, *[(config["vocab_size"], hidden)] * (step.tokens == 1):
+            yield SpeedFigure("peer", matmul_work(step.rows, shape), peer.matmul(step.rows, *shape))
+    for step in ctx.sizes.long_decode, ctx.sizes.prefill:
+        yield SpeedFigure("peer", step.attention_work, peer.attention(step, heads, kv_heads, width))
 
 
 def model(ctx: TaskContext, config: Mapping[str, Any]) -> Iterator[SpeedFigure]:
-    prefill, decode = TorchPeer(ctx).model(config, ctx.sizes.prompt, ctx.sizes.decode_context)
-    yield SpeedFigure("peer", model_work(1, ctx.sizes.prompt), prefill)
-    yield SpeedFigure("peer", model_work(1, 1), decode)
+    prefill, decode = TorchPeer(ctx).model(config, ctx.sizes.prefill.tokens, ctx.sizes.decode.context)
+    yield SpeedFigure("peer", ctx.sizes.prefill.model_work, prefill)
+    yield SpeedFigure("peer", ctx.sizes.decode.model_work, decode)

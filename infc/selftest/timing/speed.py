@@ -19,15 +19,7 @@ from infc.runtime.devices.cuda.device import (
 from infc.runtime.devices.cuda.queue import CudaQueue
 from infc.runtime.executor.local import LocalExecutor
 from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
-from infc.selftest.tasks import (
-    CaseSkipped,
-    SpeedFigure,
-    TaskContext,
-    attention_work,
-    best_seconds,
-    matmul_work,
-    model_work,
-)
+from infc.selftest.tasks import CaseSkipped, SpeedFigure, StepShape, TaskContext, best_seconds, matmul_work
 
 _SAMPLINGS = {
     "greedy": SamplingMetadata(),
@@ -67,20 +59,17 @@ class _ModelTimer:
         assert isinstance(self.stage.device, CudaDevice)
         self.card = self.stage.device
 
-    def step(self, shape: tuple[int, int, int]) -> Step:
+    def step(self, shape: StepShape) -> Step:
         return synthetic_step(*shape, self._vocabulary)
 
-    def step_seconds(
-        self, shape: tuple[int, int, int], sampling: SamplingMetadata = _SAMPLINGS["greedy"]
-    ) -> float:
+    def step_seconds(self, shape: StepShape, sampling: SamplingMetadata = _SAMPLINGS["greedy"]) -> float:
         """The time from writing the step table to reading the tokens. Each step has another sampling seed."""
         chunks = list(enumerate(self.step(shape).chunks))
-        steps = cycle(
-            [
-                Step([chunk._replace(sampling=sampling._replace(key=(key, row))) for row, chunk in chunks])
-                for key in range(_KEYS)
-            ]
-        )
+
+        def with_key(key: int) -> Step:
+            return Step([chunk._replace(sampling=sampling._replace(key=(key, row))) for row, chunk in chunks])
+
+        steps = cycle([with_key(key) for key in range(_KEYS)])
         seconds = best_seconds(lambda: self.executor.run(next(steps)), lambda: None, self.budget)
         if min(self.executor.run(next(steps))) < 0:
             raise DeviceError("The logits are not finite. Run `infc selftest`.")
@@ -116,13 +105,11 @@ class _ModelTimer:
 
 @contextmanager
 def _model_timer(
-    ctx: TaskContext, shapes: Sequence[tuple[int, int, int]], layers: int | None = None
+    ctx: TaskContext, shapes: Sequence[StepShape], layers: int | None = None
 ) -> Iterator[_ModelTimer]:
     artifact = RepeatedLayers(ctx.artifact, layers)
-    program, pages = (
-        artifact.manifest.program,
-        max(streams * pages_for(context) for streams, _, context in shapes),
-    )
+    program = artifact.manifest.program
+    pages = max(shape.streams * pages_for(shape.context) for shape in shapes)
     kv_memory = pages * program.page_bytes(0, len(program.layers))
     with open_executor(
         ctx, artifact, kv_memory=kv_memory, context=PAGE_TOKENS, ordinals=[ctx.ordinal]
@@ -137,63 +124,50 @@ def model(ctx: TaskContext, quant: str, with_sampling: bool = False) -> Iterator
     """Times whole steps, then other ways to launch and to sample, and then each kernel alone."""
     shapes = ctx.sizes.steps
     with _model_timer(ctx, shapes) as timer:
-        program, decodes = timer.program, [shape for shape in shapes if shape[1] == 1]
+        program, decodes = timer.program, (ctx.sizes.decode, ctx.sizes.batch)
         held = map(program.weights.__getitem__, argument_names(program.blocks[1:], "weight"))
         weights = sum(weight.bytes for weight in held if weight.file is None)
 
-        def read_in(streams: int, tokens: int, context: int) -> float | None:
-            cached = streams * context * program.page_bytes(0, len(program.layers)) / PAGE_TOKENS
-            return weights + cached if tokens == 1 else None
+        def read_in(shape: StepShape) -> float | None:
+            cached = shape.streams * shape.context * program.page_bytes(0, len(program.layers)) / PAGE_TOKENS
+            return weights + cached if shape in decodes else None
 
         for shape in shapes:
-            seconds, rows, work = (
-                timer.step_seconds(shape),
-                shape[0] * shape[1],
-                model_work(*shape[:2]),
-            )
-            title = f"{quant} model, {work}: {rows / seconds:,.0f} tokens/s"
-            yield SpeedFigure("model", title, seconds, read_in(*shape), work, quant, rows)
+            seconds = timer.step_seconds(shape)
+            title = f"{quant} model, {shape.model_work}: {shape.rows / seconds:,.0f} tokens/s"
+            yield SpeedFigure("model", title, seconds, read_in(shape), shape.model_work, quant, shape.rows)
         for name, launching in _LAUNCHINGS.items() if timer.card.overlaps else ():
             timer.card.set_launch_options(launching)
             for shape in decodes:
-                seconds, work = (
-                    timer.step_seconds(shape),
-                    f"{quant} {model_work(*shape[:2])}, {name}",
-                )
-                yield SpeedFigure("launching", work, seconds, read_in(*shape), format=quant, rows=shape[0])
+                work, seconds = f"{quant} {shape.model_work}, {name}", timer.step_seconds(shape)
+                yield SpeedFigure("launching", work, seconds, read_in(shape), format=quant, rows=shape.rows)
         timer.card.set_launch_options(DEFAULT_LAUNCH_OPTIONS)
         for shape in decodes if with_sampling else ():
             for name, sampling in _SAMPLINGS.items():
-                rows, seconds = shape[0], timer.step_seconds(shape, sampling)
-                yield SpeedFigure(
-                    "sampling", f"{quant} {model_work(rows, 1)}, {name}", seconds, read_in(*shape), rows=rows
-                )
+                work, rows = f"{quant} {shape.model_work}, {name}", shape.rows
+                seconds = timer.step_seconds(shape, sampling)
+                yield SpeedFigure("sampling", work, seconds, read_in(shape), rows=rows)
                 seconds = timer.call_seconds(program.blocks[-1].calls[-1:] * len(program.layers), rows)
                 yield SpeedFigure("sampling", f"sampling alone, {rows} rows, {name}", seconds, rows=rows)
         # These go last, since a kernel that is repeated alone leaves numbers that no step would.
-        for streams, tokens, context in shapes:
-            timer.executor.run(timer.step((streams, tokens, context)))
+        for shape in shapes:
+            timer.executor.run(timer.step(shape))
             for calls in zip(*(layer.calls for layer in program.layers), strict=True):
-                yield timer.kernel(calls, quant, streams * tokens, tokens == 1)
-            for call in program.blocks[-1].calls[:-1] if tokens == 1 else ():
-                yield timer.kernel([call], quant, streams, True, head=True)
+                yield timer.kernel(calls, quant, shape.rows, shape in decodes)
+            for call in program.blocks[-1].calls[:-1] if shape in decodes else ():
+                yield timer.kernel([call], quant, shape.rows, True, head=True)
 
 
 def attention(ctx: TaskContext) -> Iterator[SpeedFigure]:
     """Times the attention of two layers, whose KV is far larger than a card's L2 cache."""
-    with _model_timer(ctx, ctx.sizes.attention_steps, layers=2) as timer:
-        calls = [
-            call
-            for layer in timer.program.layers
-            for call in layer.calls
-            if call.kernel.startswith("attention")
-        ]
+    shapes = ctx.sizes.long_decode, ctx.sizes.prefill
+    with _model_timer(ctx, shapes, layers=2) as timer:
+        in_layers = (call for layer in timer.program.layers for call in layer.calls)
+        calls = [call for call in in_layers if call.kernel.startswith("attention")]
         cache = next(iter(timer.program.caches.values()))
-        for streams, tokens, context in ctx.sizes.attention_steps:
-            timer.executor.run(timer.step((streams, tokens, context)))
-            rows, work = streams * tokens, attention_work(streams, tokens, context)
-            read = 2 * streams * context * cache.page_bytes / PAGE_TOKENS if tokens == 1 else None
+        for shape in shapes:
+            timer.executor.run(timer.step(shape))
+            rows, work, kv = shape.rows, shape.attention_work, cache.format
+            read = 2 * rows * shape.context * cache.page_bytes / PAGE_TOKENS if shape.tokens == 1 else None
             seconds, detail = timer.call_seconds(calls, rows), timer.launches(calls[0], rows)
-            yield SpeedFigure(
-                "attention", f"{cache.format} {work}", seconds, read, work, cache.format, rows, detail
-            )
+            yield SpeedFigure("attention", f"{kv} {work}", seconds, read, work, kv, rows, detail)

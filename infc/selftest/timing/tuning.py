@@ -30,17 +30,10 @@ def jobs(ctx: TaskContext, pattern: str = "*") -> Iterator[CheckSummary | SpeedF
         for outcome in tune(artifact, harness, Path(ctx.records), 8 if ctx.is_real else 2, only):
             record = outcome.record
             if record.timings:
-                best, gain = (
-                    record.ranked()[0],
-                    f"{record.gain:.2f} times as fast as the estimate's" if record.gain else "",
-                )
-                yield SpeedFigure(
-                    "tuning", record.job, best.seconds, detail=" ".join([gain, *record.changes])
-                )
+                gain = f"{record.gain:.2f} times as fast as the estimate's" if record.gain else ""
+                detail = " ".join([gain, *record.changes])
+                yield SpeedFigure("tuning", record.job, record.ranked()[0].seconds, detail=detail)
             if outcome.is_new and (record.wrong or not record.timings):
-                failures = [f"{config} gives wrong numbers" for config in record.wrong] or [
-                    "none gives right numbers"
-                ]
-                yield CheckSummary(
-                    record.job, record.tried, f"{record.tried} configurations tried", tuple(failures)
-                )
+                wrong = tuple(f"{config} gives wrong numbers" for config in record.wrong)
+                summary = f"{record.tried} configurations tried"
+                yield CheckSummary(record.job, record.tried, summary, wrong or ("none gives right numbers",))

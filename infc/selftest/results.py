@@ -73,10 +73,8 @@ def _read(file: BinaryIO, path: Path) -> Iterator[SelftestResult]:
             yield SelftestResult.model_validate_json(text)
         except ValidationError as error:
             # A kill or a full disk leaves the start of a line, and its case runs again.
-            is_cut = "EOF while parsing" in error.errors()[0]["msg"] and _START.startswith(
-                text[: len(_START)]
-            )
-            if not is_cut:
+            is_cut = "EOF while parsing" in error.errors()[0]["msg"]
+            if not (is_cut and _START.startswith(text[: len(_START)])):
                 raise InfcError(
                     f"Line {number} of {path} is not a result of this infc. Give the {RESULTS} of an earlier run, "
                     "or choose another folder."

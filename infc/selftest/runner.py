@@ -17,10 +17,10 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 import infc
-from infc.selftest.checks import sanitizer
-from infc.selftest.execution.worker import run_task
-from infc.selftest.reporting.results import SelftestResult, Status, redacted
+from infc.selftest.checks.kernels import SANITIZER_PREFIX, SANITIZER_UNSUPPORTED, sanitizer_command
+from infc.selftest.results import SelftestResult, Status, redacted
 from infc.selftest.tasks import CaseSkipped, CheckSummary, SelftestTask, SpeedFigure, TaskContext
+from infc.selftest.worker import run_task
 
 _HOME = str(Path(infc.__file__).parent.parent)
 _SANITIZER_SHARE = 0.25
@@ -63,25 +63,21 @@ class _RunningTask:
                 self.process.stdin.close()
 
 
+@dataclass(frozen=True)
 class TaskRunner:
     """Runs cases within some limits, and calls `finished` with each result."""
 
-    def __init__(
-        self,
-        ctx: TaskContext,
-        artifacts: Mapping[str, Path],
-        limits: RunLimits,
-        key: str,
-        finished: Callable[[SelftestResult], None],
-        wheels: Path | None = None,
-    ) -> None:
-        """`wheels` is a folder on the Python path, which would hide from PyTorch the packages that it came with."""
-        self._ctx, self._artifacts, self._limits = ctx, artifacts, limits
-        self._key, self._finished, self._wheels = key, finished, wheels
+    ctx: TaskContext
+    artifacts: Mapping[str, Path]
+    limits: RunLimits
+    key: str
+    finished: Callable[[SelftestResult], None]
+    wheels: Path | None = None
+    """A folder on the Python path, which would hide from PyTorch the packages that it came with."""
 
     def run(self, tasks: Sequence[SelftestTask]) -> None:
         """Runs the cases in order, except that a small one may pass one that waits for memory."""
-        waiting, budget = [task for task in tasks if self._can_run(task)], self._limits.budget
+        waiting, budget = [task for task in tasks if self._can_run(task)], self.limits.budget
         end, running = time.monotonic() + budget, list[_RunningTask]()
         ends: dict[str, float] = {}
         with tempfile.TemporaryDirectory(prefix="infc-selftest-") as scratch:
@@ -94,9 +90,8 @@ class TaskRunner:
                         time.sleep(0.02)
                         continue
                     is_capped = task.phase == "sanitizer" and waiting[-1].phase != task.phase
-                    ends.setdefault(
-                        task.phase, min(end, now + _SANITIZER_SHARE * budget) if is_capped else end
-                    )
+                    share = _SANITIZER_SHARE if is_capped else 1
+                    ends.setdefault(task.phase, min(end, now + share * budget))
                     waiting.remove(task)
                     running.append(self._start(task, Path(tempfile.mkdtemp(dir=scratch))))
             finally:
@@ -107,41 +102,39 @@ class TaskRunner:
         try:
             if lacking := [name for name in task.packages if not find_spec(name)]:
                 raise CaseSkipped(f"It needs {' and '.join(lacking)}.")
-            if task.card_gb > self._limits.card_gb:
+            if task.card_gb > self.limits.card_gb:
                 raise CaseSkipped(
-                    f"It needs {task.card_gb:g} GB, and the card has {self._limits.card_gb:.1f} GB free."
+                    f"It needs {task.card_gb:g} GB, and the card has {self.limits.card_gb:.1f} GB free."
                 )
             self._wrapper(task)
         except CaseSkipped as reason:
-            self._finished(
-                SelftestResult(name=task.name, key=self._key, status="skipped", message=str(reason))
-            )
+            self.finished(SelftestResult(name=task.name, key=self.key, status="skipped", message=str(reason)))
             return False
         return True
 
     def _wrapper(self, task: SelftestTask) -> list[str]:
-        return sanitizer.command_for(task.sanitizer) if task.sanitizer and self._ctx.is_real else []
+        return sanitizer_command(task.sanitizer) if task.sanitizer and self.ctx.is_real else []
 
     def _next(self, waiting: Sequence[SelftestTask], running: Sequence[SelftestTask]) -> SelftestTask | None:
         if not running:
             return waiting[0] if waiting else None
-        if len(running) >= self._limits.jobs or running[0].runs_alone:
+        if len(running) >= self.limits.jobs or running[0].runs_alone:
             return None
-        room = self._limits.card_gb - sum(task.card_gb for task in running)
+        room = self.limits.card_gb - sum(task.card_gb for task in running)
         fitting = (task for task in waiting if task.phase == waiting[0].phase and task.card_gb <= room)
         return next((task for task in fitting if not task.runs_alone), None)
 
     def _start(self, task: SelftestTask, folder: Path) -> _RunningTask:
-        ctx = replace(self._ctx, artifact=str(self._artifacts[task.model]) if task.model else "")
-        limit = self._limits.case_seconds or task.seconds * (1 if ctx.is_real else _OFF_CARD_SLOWDOWN)
+        ctx = replace(self.ctx, artifact=str(self.artifacts[task.model]) if task.model else "")
+        limit = self.limits.case_seconds or task.seconds * (1 if ctx.is_real else _OFF_CARD_SLOWDOWN)
         running, wrapper = _RunningTask(task, folder, time.monotonic(), limit), self._wrapper(task)
         with (folder / "log").open("w") as log:
-            if not (self._limits.jobs or wrapper):
+            if not (self.limits.jobs or wrapper):
                 with redirect_stderr(log):
                     run_task(task, ctx, folder / "output")
                 return running
             running.process = process = subprocess.Popen(
-                [*wrapper, sys.executable, "-P", "-m", "infc.selftest.execution.worker"],
+                [*wrapper, sys.executable, "-P", "-m", "infc.selftest.worker"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -150,18 +143,15 @@ class TaskRunner:
             )
         assert process.stdin
         with suppress(BrokenPipeError):
-            process.stdin.write(
-                json.dumps([asdict(task), asdict(ctx), str(folder / "output")]).encode() + b"\n"
-            )
+            order = json.dumps([asdict(task), asdict(ctx), str(folder / "output")])
+            process.stdin.write(order.encode() + b"\n")
             process.stdin.flush()
         return running
 
     def _environment(self, task: SelftestTask) -> dict[str, str]:
-        hidden = {"", str(self._wheels)} if "torch" in task.packages else {""}
-        path = [
-            _HOME,
-            *(each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each not in hidden),
-        ]
+        hidden = {"", str(self.wheels)} if "torch" in task.packages else {""}
+        inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        path = [_HOME, *(each for each in inherited if each not in hidden)]
         one_thread = {} if task.runs_alone else {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         return {**os.environ, **one_thread, "PYTHONPATH": os.pathsep.join(path), "PYTHONFAULTHANDLER": "1"}
 
@@ -171,7 +161,7 @@ class TaskRunner:
         if code is None and not is_late and now < end:
             return False
         running.kill()
-        self._finished(self._result(running, code, is_late, now - running.began))
+        self.finished(self._result(running, code, is_late, now - running.began))
         return True
 
     def _result(
@@ -183,15 +173,14 @@ class TaskRunner:
         checks = tuple(_CHECK.validate_python(content) for kind, content in rows if kind == "CheckSummary")
         status: Status
         status, message = next((row for row in rows if isinstance(row[1], str)), ("failed", ""))
-        findings = "\n".join(line for line in log.splitlines() if line.startswith(sanitizer.PREFIX))[
-            :_LOG_CHARACTERS
-        ]
-        tail = "\n".join(line for line in log.splitlines()[-12:] if not line.startswith(sanitizer.PREFIX))
+        reported = (line for line in log.splitlines() if line.startswith(SANITIZER_PREFIX))
+        findings = "\n".join(reported)[:_LOG_CHARACTERS]
+        tail = "\n".join(line for line in log.splitlines()[-12:] if not line.startswith(SANITIZER_PREFIX))
         if code is None:
             status = "timed out" if is_late else "cut short"
             cause = f"It had not ended after {running.limit:g} s." if is_late else "The time budget ran out."
             message = "\n".join([cause, *tail.splitlines()[-1:], findings])
-        elif sanitizer.UNSUPPORTED in findings:
+        elif SANITIZER_UNSUPPORTED in findings:
             status, message = "skipped", "compute-sanitizer does not support this device."
         elif code or (status == "failed" and not message):
             cause = message or findings or f"Its process ended with status {code}.\n{tail[-_LOG_CHARACTERS:]}"
@@ -200,12 +189,10 @@ class TaskRunner:
             status = "failed"
         return SelftestResult(
             name=running.task.name,
-            key=self._key,
+            key=self.key,
             status=status,
             seconds=round(seconds, 1),
-            message=redacted(
-                message.strip(), [_HOME, *(path.absolute() for path in self._artifacts.values())]
-            ),
+            message=redacted(message.strip(), [_HOME, *map(Path.absolute, self.artifacts.values())]),
             checks=checks,
             figures=tuple(SpeedFigure(**content) for kind, content in rows if kind == "SpeedFigure"),
         )

@@ -1,11 +1,11 @@
-"""Results as text: lines for the terminal, and the one Markdown file that a user can send."""
+"""Results as text: lines for the terminal, and the Markdown report, which sets speeds against the project's goals."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from infc.selftest.reporting.goals import SpeedFigures
-from infc.selftest.reporting.results import SelftestResult
+from infc.selftest.results import SelftestResult
 from infc.selftest.tasks import PHASES, DeviceKind, FigureGroup, SelftestTask, SpeedFigure
 
 DEVICE_PHRASES = {
@@ -23,6 +23,83 @@ _SECTIONS: dict[str, tuple[FigureGroup, ...]] = {
     "Attention": ("attention",),
     "Each kernel, with its prologue and epilogue": ("matmul", "kernel"),
 }
+_DECODE_GOALS = {"f16": 0.8, "q5_k": 0.7, "q6_k": 0.6}
+
+
+@dataclass(frozen=True)
+class SpeedGoal:
+    """A minimum speed for some work, and what was measured."""
+
+    work: str
+    minimum: float
+    against: str
+    """What it is a multiple of. Without it, it is a share of bandwidth."""
+    figure: float | None
+
+    def show(self, value: float) -> str:
+        return f"{value:.2f} times {self.against}" if self.against else f"{value:.1%} of bandwidth"
+
+    @property
+    def cells(self) -> tuple[str, ...]:
+        if self.figure is None:
+            return self.work, self.show(self.minimum), "not measured", ""
+        verdict = "met" if self.figure >= self.minimum else "MISSED"
+        return self.work, self.show(self.minimum), self.show(self.figure), verdict
+
+
+class SpeedFigures:
+    """A run's timings, from which shares of bandwidth and speedups over PyTorch follow."""
+
+    def __init__(self, figures: Sequence[SpeedFigure]) -> None:
+        self._figures = figures
+        self._peers = {each.work: each.seconds for each in self.of("peer")}
+        rates = [each.bytes_read / each.seconds for each in self.of("bandwidth") if each.bytes_read]
+        self.bandwidth = max(rates, default=None)
+
+    def of(self, *groups: FigureGroup) -> list[SpeedFigure]:
+        return [each for each in self._figures if each.group in groups]
+
+    def share(self, figure: SpeedFigure) -> float | None:
+        if not (figure.bytes_read and self.bandwidth):
+            return None
+        return figure.bytes_read / figure.seconds / self.bandwidth
+
+    def peer_seconds(self, figure: SpeedFigure) -> float | None:
+        return self._peers.get(figure.peer or "")
+
+    def _speedup(self, figures: Sequence[SpeedFigure]) -> float | None:
+        """PyTorch's total time for these figures over infc's."""
+        peers = [seconds for each in figures if (seconds := self.peer_seconds(each))]
+        if not peers or len(peers) < len(figures):
+            return None
+        return sum(peers) / sum(each.seconds for each in figures)
+
+    def _find(
+        self, group: FigureGroup, format: str, is_decode: bool, is_single: bool = False
+    ) -> list[SpeedFigure]:
+        return [
+            each
+            for each in self.of(group)
+            if (each.format, bool(each.bytes_read), each.rows == 1) == (format, is_decode, is_single)
+        ]
+
+    def goals(self) -> Iterator[SpeedGoal]:
+        for quant, minimum in _DECODE_GOALS.items():
+            shares = map(self.share, self._find("model", quant, True, True))
+            yield SpeedGoal(f"Whole-model decode, one stream, {quant}", minimum, "", next(shares, None))
+        for is_single, tokens in (True, "1 token"), (False, "16 tokens"):
+            speedup = self._speedup(self._find("matmul", "q4_k", True, is_single))
+            yield SpeedGoal(f"q4_k matmuls of a layer, {tokens}", 2.5, "cuBLAS", speedup)
+        for quant in "q4_k", "q5_k", "q6_k":
+            speedup = self._speedup(self._find("matmul", quant, False))
+            yield SpeedGoal(f"{quant} matmuls of a layer, 2,048 tokens", 0.8, "cuBLAS", speedup)
+        for kv in "f16", "fp8":
+            shares = map(self.share, self._find("attention", kv, True))
+            work = f"Paged decode attention, 32 streams of 8,000 tokens, {kv} KV"
+            yield SpeedGoal(work, 0.85, "", next(shares, None))
+        for kv in "f16", "fp8":
+            speedup = self._speedup(self._find("attention", kv, False))
+            yield SpeedGoal(f"Paged prefill attention, {kv} KV", 0.9, "PyTorch's flash attention", speedup)
 
 
 def figures_of(results: Iterable[SelftestResult]) -> SpeedFigures:
@@ -54,13 +131,8 @@ def speed_table(figures: SpeedFigures, listed: Sequence[SpeedFigure], details: b
     def cells(figure: SpeedFigure) -> list[str]:
         share, peer = figures.share(figure), figures.peer_seconds(figure)
         ratios = [f"{peer * 1e6:,.1f}", f"{peer / figure.seconds:.2f}"] if peer else ["", ""]
-        return [
-            figure.work,
-            f"{figure.seconds * 1e6:,.1f}",
-            f"{share:.0%}" if share else "",
-            *ratios,
-            *[figure.detail] * details,
-        ]
+        own = f"{figure.seconds * 1e6:,.1f}", f"{share:.0%}" if share else ""
+        return [figure.work, *own, *ratios, *[figure.detail] * details]
 
     header = "Work", "infc, µs", "Of bandwidth", "PyTorch fp16, µs", "Times PyTorch", *["Launches"] * details
     return _table(header, map(cells, listed))
@@ -100,17 +172,13 @@ def write_report(
     counts = {
         phase: Counter(statuses[task.name] for task in tasks if task.phase == phase) for phase in PHASES
     }
-    columns, figures = (
-        ("passed", "failed", "timed out", "skipped", "cut short", "not run"),
-        figures_of(listed),
-    )
+    columns = "passed", "failed", "timed out", "skipped", "cut short", "not run"
+    totals = ([phase, *(str(own[each]) for each in columns)] for phase, own in counts.items() if own)
+    figures = figures_of(listed)
     parts = [
         f"# infc {DEVICE_PHRASES[device]}",
         "\n".join(f"- {name}: {fact}" for name, fact in facts.items()),
-        _table(
-            ("Cases", *columns),
-            ([phase, *(str(own[each]) for each in columns)] for phase, own in counts.items() if own),
-        ),
+        _table(("Cases", *columns), totals),
     ]
     if bad := [result for result in listed if result.is_bad]:
         parts += ["## Failures", *("    " + result_lines(result).replace("\n      ", "\n") for result in bad)]
@@ -118,21 +186,14 @@ def write_report(
         parts += _speed(figures, device)
     if tuned := {each.work: each for each in figures.of("tuning")}:
         rows = ((each.work, f"{each.seconds * 1e6:,.1f}", each.detail) for each in tuned.values())
-        parts += [
-            "## Tuning",
-            *[SIMULATED] * (device == "simulated"),
-            _table(("Job", "Best, µs", "Change"), rows),
-        ]
+        notice = [SIMULATED] if device == "simulated" else []
+        parts += ["## Tuning", *notice, _table(("Job", "Best, µs", "Change"), rows)]
 
     def cells(name: str) -> tuple[str, ...]:
         if not (result := results.get(name)):
             return name, statuses[name], "", ""
-        return (
-            name,
-            result.status,
-            f"{result.seconds:.1f}",
-            _summary(result) or result.message.partition("\n")[0],
-        )
+        findings = _summary(result) or result.message.partition("\n")[0]
+        return name, result.status, f"{result.seconds:.1f}", findings
 
     parts += ["## Cases", _table(("Case", "Result", "Seconds", "Findings"), map(cells, statuses))]
     if records := dict.fromkeys(line for result in listed for line in result.records):

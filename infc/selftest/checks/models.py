@@ -1,8 +1,8 @@
-"""The cases that compare kernels and whole models with the NumPy evaluator."""
+"""The cases that run whole models: against the NumPy evaluator, or in two ways that must give the same bits."""
 
-import sys
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
@@ -11,25 +11,21 @@ from infc.artifact.reader import Artifact
 from infc.artifact.step import MAX_SEQUENCES, Chunk, SamplingMetadata, Step
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.ir.evaluator import Evaluator
-from infc.ir.graph import Function
 from infc.ir.ops.sampling import sample
 from infc.ir.parser import parse_module
-from infc.runtime.checks.kernels import (
-    CheckResult,
-    KernelCheck,
-    kernel_checks,
-    kernel_functions,
-    worst_of,
-)
+from infc.runtime.checks.kernels import CheckResult
 from infc.runtime.checks.model import LONG_STEPS, check_model
-from infc.runtime.devices.base import Cleanup, Device
-from infc.runtime.devices.registry import Driver, select_platform
+from infc.runtime.engine import Engine
 from infc.runtime.loading.migration import open_artifact
+from infc.runtime.requests.outputs import Completion
+from infc.selftest.checks.kernels import summarize
 from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
 from infc.selftest.tasks import CheckSummary, TaskContext
 from infc.targets.catalog import targets_of
 from infc.weights.loader import load_weight
 
+_CONTEXT = 150
+_CHUNKS = (150,), (149, 1), (70, 64, 16), (130, 13, 4, 2, 1), (1, 2, 3, 7, 17, 120)
 _SAMPLINGS = (
     (0.7, 40, 0.9, 0.0),
     (1.0, 0, 0.95, 0.0),
@@ -39,50 +35,6 @@ _SAMPLINGS = (
 )
 _LOGIT_TOLERANCE = 0.2
 """The error allowed in one logit, as a share of their root mean square. `check_model` allows a row a quarter of it."""
-
-
-def summarize(subject: str, results: Iterable[CheckResult]) -> CheckSummary:
-    worst = worst_of(listed := list(results))
-    failures = (
-        f"{each.kernel}, {each.rows} rows: {each.error:.1e} of {each.allowed:.1e}"
-        for each in listed
-        if not each.passed
-    )
-    summary = f"worst error {worst.error:.1e} of {worst.allowed:.1e} allowed"
-    return CheckSummary(subject, len(listed), summary, tuple(failures))
-
-
-def devices_of(artifact: Artifact, driver: Driver | None) -> Iterator[Device]:
-    """The cards that it would run on, or each CPU build that this processor can run. The caller closes them."""
-    return select_platform(artifact, "auto" if driver else "cpu", driver).open_all(artifact)
-
-
-def each_check(
-    artifact: Artifact, device: Device, functions: Sequence[Function], held: Cleanup, largest: bool = False
-) -> Iterator[KernelCheck]:
-    """Each kernel's check at each step size. It logs them, so that a killed process shows where it was."""
-    held.enter_context(closing(device))
-    for function in functions:
-        sizes = device.check_sizes(function.name)
-        if largest:
-            cards = artifact.manifest.cards.values()
-            sizes.append(max(each.rows[1] for card in cards for each in card.kernels[function.name]) - 1)
-        buffers = held.enter_context(Cleanup())
-        for check in kernel_checks(artifact, function, device, sizes, buffers):
-            launches = ", ".join(device.launch_names(function.name, check.rows))
-            print(f"Running {launches} with {check.rows} rows.", file=sys.stderr, flush=True)
-            yield check
-        buffers.close()
-
-
-def kernels(ctx: TaskContext, part: int = 0, parts: int = 1) -> Iterator[CheckSummary]:
-    """Checks every kernel of the artifact, or one of some equal parts of them."""
-    artifact = open_artifact(ctx.artifact)
-    functions = kernel_functions(artifact)[part::parts]
-    for device in devices_of(artifact, driver_for(ctx, artifact)):
-        with Cleanup() as held:
-            checks = each_check(artifact, device, functions, held, largest=ctx.is_real)
-            yield summarize(f"kernels on {device.name}", (check.check() for check in checks))
 
 
 def model(ctx: TaskContext) -> Iterator[CheckSummary]:
@@ -123,56 +75,97 @@ def sampling(ctx: TaskContext) -> Iterator[CheckSummary]:
     yield CheckSummary("temperature, top-k, top-p and min-p", total, summary, tuple(failures))
 
 
-def engine_requests(vocabulary: int) -> list[dict[str, object]]:
+def engine_requests(vocabulary: int) -> list[dict[str, Any]]:
     """A long prompt, one that shares its first pages, and a short one: greedy, and at temperature."""
     prompt = np.random.default_rng(0).integers(3, vocabulary, 150).tolist()
     common = {"max_tokens": 6, "ignore_eos": True, "logprobs": True}
+    sampled = {"temperature": 0.9, "top_k": 20, "top_p": 0.9, "seed": 1}
     return [
         {"prompt": prompt, **common},
-        {
-            "prompt": prompt[:32] + prompt[:5],
-            "temperature": 0.9,
-            "top_k": 20,
-            "top_p": 0.9,
-            "seed": 1,
-            **common,
-        },
+        {"prompt": prompt[:32] + prompt[:5], **sampled, **common},
         {"prompt": prompt[-3:], **common},
     ]
 
 
 def engine(ctx: TaskContext) -> Iterator[CheckSummary]:
     """Checks the logprobs of requests that go through the engine together, with its draft if it has one."""
-    from infc.runtime.engine import Engine
-
     artifact = open_artifact(ctx.artifact)
     manifest, requests = artifact.manifest, engine_requests(artifact.manifest.model.vocabulary)
+    driver = driver_for(ctx, artifact)
     with Engine(
-        artifact.path,
-        driver=driver_for(ctx, artifact),
-        max_batch=3,
-        speculate="draft" if manifest.draft else "off",
+        artifact.path, driver=driver, max_batch=3, speculate="draft" if manifest.draft else "off"
     ) as running:
-        answers = [running.generate(**requests[0]), *running.generate_batch(requests)]  # type: ignore[arg-type]
+        answers = [running.generate(**requests[0]), *running.generate_batch(requests)]
     module, results, drafted = parse_module(artifact.read(MODEL_IR).decode()), [], 0
     weights = {name: load_weight(artifact, name) for name in manifest.program.weights}
     for request, answer in zip([requests[0], *requests], answers, strict=True):
         if isinstance(answer, Exception):
             raise answer
         chosen, drafted = answer.token_ids, drafted + answer.usage.drafted_tokens
-        tokens = np.array([*request["prompt"], *chosen[:-1]], np.int32)  # type: ignore[misc]
+        tokens = np.array([*request["prompt"], *chosen[:-1]], np.int32)
         pages = np.arange(pages_for(len(tokens)), dtype=np.int32)
         step = Step((Chunk(tokens, 0, pages, SamplingMetadata(), [SamplingMetadata()] * (len(chosen) - 1)),))
         logits = Evaluator(lambda op: weights[op["name"]], len(pages) * PAGE_TOKENS).run(module, step)[1]
         own = logits[range(len(chosen)), chosen]
-        errors = np.abs(
-            own - np.logaddexp.reduce(logits, 1) - [each.logprob for each in answer.logprobs or ()]
-        )
+        logprobs = [each.logprob for each in answer.logprobs or ()]
+        errors = np.abs(own - np.logaddexp.reduce(logits, 1) - logprobs)
         shortfalls = (logits.max(1) - own) * ("temperature" not in request)
         error = np.maximum(errors, shortfalls).max() / np.sqrt(np.mean(logits**2))
         results.append(CheckResult("the answer's logprobs", len(tokens), float(error), _LOGIT_TOLERANCE))
     yield summarize("four answers of the engine", results)
     if manifest.draft:
-        yield CheckSummary(
-            "drafts", 1, f"{drafted} tokens drafted", () if drafted else ("nothing was drafted",)
-        )
+        failures = () if drafted else ("nothing was drafted",)
+        yield CheckSummary("drafts", 1, f"{drafted} tokens drafted", failures)
+
+
+def compare_bits(
+    subject: str, expected: list[np.ndarray], others: dict[str, list[np.ndarray]]
+) -> CheckSummary:
+    """Compares the logits of some runs with the expected ones, bit for bit. NaN equals nothing, so it fails."""
+    failures = [
+        f"{name}, step {index + 1}: a logit differs by {np.abs(own - wanted).max():.1e}"
+        for name, listed in others.items()
+        for index, (own, wanted) in enumerate(zip(listed, expected, strict=True))
+        if not np.array_equal(own, wanted)
+    ]
+    count = len(others) * len(expected)
+    summary = f"{count - len(failures)} of {count} steps have equal bits"
+    return CheckSummary(subject, count, summary, tuple(failures))
+
+
+def deterministic(ctx: TaskContext) -> Iterator[CheckSummary]:
+    """Compares prefills of one prompt in chunks of every tile class, alone and beside another."""
+    artifact = Artifact(ctx.artifact)
+    tokens = np.random.default_rng(0).integers(0, artifact.manifest.model.vocabulary, _CONTEXT, np.int32)
+    own, others = np.arange(2 * pages_for(_CONTEXT), dtype=np.int32).reshape(2, -1)
+    found = {}
+    with open_executor(ctx, artifact, max_batch=2, context=_CONTEXT) as executor:
+        for number, lengths in enumerate(_CHUNKS):
+            beside = (Chunk(tokens[-5:], 0, others, state=1),) * (number % 2)
+            for end, length in zip(accumulate(lengths), lengths, strict=True):
+                chunk = Chunk(tokens[end - length : end], end - length, own, SamplingMetadata())
+                executor.run(Step((*beside, chunk)))
+            found[f"chunks of {lengths}"] = [executor.logits(0)]
+    yield compare_bits("every step size", found.pop(f"chunks of {_CHUNKS[0]}"), found)
+
+
+def drafts(ctx: TaskContext) -> Iterator[CheckSummary]:
+    """On a deterministic artifact, neither drafts nor a batch may change an answer."""
+    artifact = Artifact(ctx.artifact)
+    driver, requests = driver_for(ctx, artifact), engine_requests(artifact.manifest.model.vocabulary)[1:]
+    with Engine(artifact.path, driver=driver, max_batch=1, speculate="off") as engine:
+        expected = [engine.generate(**fields) for fields in requests]
+    with Engine(artifact.path, driver=driver, max_batch=2, speculate="draft") as engine:
+        answers = [each for each in engine.generate_batch(requests) if isinstance(each, Completion)]
+    failures = [
+        f"tokens {own.token_ids} or their logprobs are not those of {wanted.token_ids}"
+        for own, wanted in zip(answers, expected, strict=True)
+        if (own.token_ids, own.logprobs) != (wanted.token_ids, wanted.logprobs)
+    ]
+    drafted = sum(each.usage.drafted_tokens for each in answers)
+    accepted = sum(each.usage.accepted_tokens for each in answers)
+    is_own_draft = not any(program.borrowed for program in artifact.manifest.programs.values())
+    if not drafted or (is_own_draft and accepted < drafted):
+        failures.append("a model must draft, and must accept all that it drafts for itself")
+    summary = f"{accepted} of {drafted} drafted tokens accepted"
+    yield CheckSummary("drafts and a batch against neither", len(answers) + 1, summary, tuple(failures))

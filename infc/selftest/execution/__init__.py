@@ -1,1 +1,0 @@
-"""Runs each case in a process of its own."""

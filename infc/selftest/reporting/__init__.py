@@ -1,1 +1,0 @@
-"""Stores the results of a run, and writes its report."""
