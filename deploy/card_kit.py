@@ -27,7 +27,7 @@ from infc.targets.catalog import find_card  # noqa: E402
 from infc.targets.cuda.card import Card  # noqa: E402
 
 NAME = "infc-card-kit"
-PACKAGES = "click", "cuda-bindings", "jinja2", "ml-dtypes", "numpy", "pydantic"
+PACKAGES = "click", "cuda-bindings", "jinja2", "ml-dtypes", "numpy", "pydantic", "regex"
 ALONE = "tokenizers"
 """It needs the hub's client only to download."""
 OLDEST_GLIBC, NEWEST_GLIBC = 17, 28
