@@ -14,7 +14,7 @@ from infc.utils.paths import expand_user, user_path
 from infc.utils.text import decode_text
 
 if TYPE_CHECKING:
-    from infc.runtime.server.accounts.keys import ApiKey
+    from infc.runtime.server.accounts import ApiKey
 
 _MAX_FILE_BYTES = 4 << 20
 _KEY_SETTINGS = {"keys", "api_key", "api_key_file"}
@@ -105,7 +105,7 @@ def mentions_keys(config: str | None) -> bool:
 def _key(fields: dict[str, Any], origin: str) -> "ApiKey":
     from pydantic import ValidationError
 
-    from infc.runtime.server.accounts.keys import ApiKey
+    from infc.runtime.server.accounts import ApiKey
 
     try:
         return ApiKey.model_validate(fields)

@@ -10,7 +10,7 @@ from datetime import datetime
 from types import GeneratorType
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes, pass_context
+from jinja2 import Template, TemplateError, TemplateSyntaxError, UndefinedError, nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.filters import sync_do_slice
 from jinja2.parser import Parser
@@ -22,8 +22,6 @@ from infc.errors import InfcError, RequestError
 SECONDS_ALLOWED, _SECONDS_PER_MESSAGE = 5.0, 0.01
 """Some templates go through all messages again for each one, and an agent's history has thousands."""
 _MAX_RESULT_SIZE = 1 << 20
-_PROBE_SECONDS, _PROBE_ROLES = 0.1, (["user"], ["system", "user", "assistant", "user"])
-_PROBE_TOOL = {"name": "f", "description": "Does.", "parameters": {"type": "object", "properties": {}}}
 
 
 class _RenderDeadline:
@@ -145,27 +143,6 @@ def _compile(sandbox: _Sandbox, source: str, label: str) -> Template:
         ) from None
 
 
-def _variables(
-    messages: Sequence[Mapping[str, Any]], add_generation_prompt: bool, given: Mapping[str, Any]
-) -> dict[str, Any]:
-    own = {"messages": _ReadOnlyMessages(messages), "add_generation_prompt": add_generation_prompt}
-    return {"tools": None, "documents": None, **given, **own}
-
-
-def _needs_tool_variables(template: Template, tools: list[Any] | None) -> bool:
-    """Whether a short conversation fails without `_with_tool_variables`, and renders with them."""
-
-    def renders(variables: dict[str, Any]) -> bool:
-        _DEADLINE.set(_RenderDeadline(_PROBE_SECONDS))
-        with suppress(Exception):
-            return template.render(variables) is not None
-        return False
-
-    conversations = ([{"role": role, "content": "Hello"} for role in roles] for roles in _PROBE_ROLES)
-    probes = (_variables(messages, True, {"tools": tools}) for messages in conversations)
-    return any(not renders(each) and renders(_with_tool_variables(each)) for each in probes)
-
-
 class ChatTemplate:
     """A model's template. One that also has a `tool_use` template renders with that whenever there are tools."""
 
@@ -185,11 +162,6 @@ class ChatTemplate:
         self._tool_use = (
             self._default if tool_use is None else _compile(sandbox, tool_use, "tool_use chat template")
         )
-        self._needs_tool_variables = (
-            _needs_tool_variables(self._default, None),
-            _needs_tool_variables(self._tool_use, [{"type": "function", "function": _PROBE_TOOL}]),
-        )
-        """For requests without tools, and for those with them."""
 
     def render(
         self,
@@ -198,13 +170,14 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
     ) -> str:
         """Renders a conversation. `variables` are such as `tools` and `enable_thinking`."""
-        variables = _variables(messages, add_generation_prompt, variables or {})
-        has_tools = variables["tools"] is not None
+        variables = {"tools": None, "documents": None, **(variables or {})}
+        variables |= {"messages": _ReadOnlyMessages(messages), "add_generation_prompt": add_generation_prompt}
+        template = self._default if variables["tools"] is None else self._tool_use
         _DEADLINE.set(_RenderDeadline(SECONDS_ALLOWED + _SECONDS_PER_MESSAGE * len(messages)))
         try:
-            variables = (
-                _with_tool_variables(variables) if self._needs_tool_variables[has_tools] else variables
-            )
-            return (self._tool_use if has_tools else self._default).render(variables)
+            # Only a failure shows that a template needs more, and it may do so on just one conversation.
+            with suppress(TypeError, UndefinedError):
+                return template.render(variables)
+            return template.render(_with_tool_variables(variables))
         except Exception as error:
             raise RequestError(f"The chat template failed on these messages: {error}") from None

@@ -6,9 +6,8 @@ from functools import partial
 from infc.artifact.schema.manifest import Manifest
 from infc.errors import PromptTooLong, RequestError
 from infc.runtime.chat.grammar.compiler import GrammarCompiler
-from infc.runtime.chat.prompt import TokenizedPrompt
+from infc.runtime.chat.prompt import TokenizedPrompt, cut_tokens, drop_oldest
 from infc.runtime.chat.rendering.builder import PromptBuilder
-from infc.runtime.chat.rendering.truncation import cut_tokens, drop_oldest
 from infc.runtime.requests.request import Request
 from infc.tokenizer.codec import TextCodec
 

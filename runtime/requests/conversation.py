@@ -7,8 +7,14 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from infc.runtime.requests.json_input import parse_lenient_json, refuse_misspelled
-from infc.runtime.requests.text_parts import TEXT_TYPES, joined, text_part, whole_characters
+from infc.runtime.requests.client_text import (
+    TEXT_TYPES,
+    joined,
+    parse_lenient_json,
+    refuse_misspelled,
+    text_part,
+    whole_characters,
+)
 
 Json = dict[str, Any]
 MAX_MESSAGES, MAX_TOOLS = 10_000, 512

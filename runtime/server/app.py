@@ -16,12 +16,10 @@ from infc.runtime.engine import Engine
 from infc.runtime.requests.conversation import Json
 from infc.runtime.server.api.request_builder import RequestBuilder
 from infc.runtime.server.config import ServerConfig
-from infc.runtime.server.fields.body import parse_json
-from infc.runtime.server.http.body_limiter import MAX_BODY_BYTES, BodyLimiter
-from infc.runtime.server.http.connections import ConnectionLimiter
-from infc.runtime.server.http.context import CONTEXT
-from infc.runtime.server.http.middleware import ApiRoute, Middleware
-from infc.runtime.server.monitoring.health import HealthCheck
+from infc.runtime.server.fields.parser import parse_json
+from infc.runtime.server.http.limits import MAX_BODY_BYTES, BodyLimiter, ConnectionLimiter
+from infc.runtime.server.http.middleware import CONTEXT, ApiRoute, Middleware
+from infc.runtime.server.monitoring import HealthCheck
 from infc.runtime.timeouts import POLLS, Timeout
 
 _Parsed = TypeVar("_Parsed")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from infc.runtime.server.accounts.keys import Keyring
+from infc.runtime.server.accounts import Keyring
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,20 @@
-"""Gives each error its HTTP status, and its JSON body in OpenAI's or Anthropic's format."""
+"""What a client is told of an error, in OpenAI's or Anthropic's format, and what the log may say of it.
+
+The log never has a request's text. So a message may show that text only in quotes, after a colon, or as the name of
+an `UnknownNameError`, and the log keeps what comes before. A test holds every message to this rule.
+"""
 
 import logging
+import re
 import traceback
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from aiohttp import web
+from pydantic import ValidationError
 
 from infc.errors import InfcError, PromptTooLong, QueueFull, RequestError
+from infc.runtime.requests.client_text import UnknownNameError
 from infc.runtime.requests.conversation import Json
 
 _ANTHROPIC_TYPES = {
@@ -19,6 +28,8 @@ _ANTHROPIC_TYPES = {
 }
 _OPENAI_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+_OWN_WORDS = re.compile(r"""((?:Invalid request: )?(?:[^:'"]|(?<=\w)')*)(['"]?)""")
+_MAX_LENGTH = 400
 
 
 class HttpError(RequestError):
@@ -69,3 +80,40 @@ def error_response(request: web.Request, error: InfcError) -> web.Response:
     if response.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+class LoggedError(NamedTuple):
+    kind: str
+    cause: str
+
+
+def redact(error: BaseException) -> LoggedError:
+    return LoggedError(type(error).__name__, _cause(error)[:_MAX_LENGTH])
+
+
+def own_words(message: str) -> str:
+    """The message up to its first colon or opening quote."""
+    words, quote = _OWN_WORDS.findall(message[:_MAX_LENGTH])[0]
+    return words + "..." * bool(quote)
+
+
+def _cause(error: BaseException) -> str:
+    if not isinstance(error, RequestError):
+        # A fault of the engine never quotes a request. The message of a bug may have anything in it.
+        return str(error) if isinstance(error, InfcError) else "..."
+    origin: BaseException | None = error
+    while isinstance(origin, RequestError):
+        origin = origin.__context__
+    if isinstance(origin, ValidationError):
+        return "; ".join(_findings(origin))
+    return error.without_name if isinstance(error, UnknownNameError) else own_words(str(error))
+
+
+def _findings(invalid: ValidationError) -> Iterator[str]:
+    for finding in invalid.errors(include_url=False, include_input=False)[:4]:
+        # Deeper names may be the request's own, as the keys of an object are.
+        field = finding["loc"][: finding["type"] != "extra_forbidden"]
+        inner = finding.get("ctx", {}).get("error")
+        yield ": ".join(
+            [*map(str, field), own_words(str(inner)) if type(inner) is ValueError else finding["type"]]
+        )

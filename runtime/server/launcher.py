@@ -14,7 +14,7 @@ from infc.errors import InfcError
 from infc.runtime.engine import Engine
 from infc.runtime.server.app import Server
 from infc.runtime.server.config import ServerConfig
-from infc.runtime.server.http.connections import BACKLOG
+from infc.runtime.server.http.limits import BACKLOG
 from infc.runtime.server.routes import ROUTES
 
 _SHUTDOWN_SECONDS = 2

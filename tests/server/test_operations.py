@@ -19,7 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import support
 from infc.errors import DeviceError, StuckError
 from infc.runtime.generation.input_processor import InputProcessor
-from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.accounts import ApiKey, Keyring
 from infc.runtime.server.config import ServerConfig
 from scripted import server_process, serving, user
 

@@ -10,7 +10,7 @@ import pytest
 from selenium.webdriver import ActionChains, Keys
 
 from browsers import DRIVERS, Proxy, open_browser
-from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.accounts import ApiKey, Keyring
 from infc.runtime.server.config import ServerConfig
 from scripted import REASONED, THOUGHT, serving
 from support import paused, wait_until

@@ -8,12 +8,12 @@ import pytest
 import support
 from infc.runtime.requests.outputs import Completion
 from infc.runtime.server import launcher
-from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.accounts import ApiKey, Keyring
 from infc.runtime.server.api.handler import ApiHandler
 from infc.runtime.server.config import ServerConfig
 from infc.runtime.server.endpoints import generating
 from infc.runtime.server.fields.parser import Api
-from infc.runtime.server.http.body_limiter import MAX_BODY_BYTES
+from infc.runtime.server.http.limits import MAX_BODY_BYTES
 from infc.runtime.server.http.middleware import ApiRoute
 from scripted import serving
 

@@ -66,11 +66,12 @@ def test_time_spent_waiting_for_a_processor_does_not_count(monkeypatch):
     )
 
 
-def test_what_a_template_needs_is_learnt_at_load_so_a_failing_request_is_rendered_once():
-    template, calls = ChatTemplate("{% if note %}{{ note() }}{{ missing.name }}{% endif %}", {}), []
-    with pytest.raises(RequestError, match="undefined"):
-        template.render(MESSAGES, variables={"note": lambda: calls.append(1)})
-    assert calls == [1]
+def test_a_failing_request_is_tried_once_more_with_tool_variables_under_the_same_deadline():
+    template, deadlines = ChatTemplate("{{ note() }}{{ missing.name }}", {}), []
+    with pytest.raises(RequestError, match="'missing' is undefined"):
+        template.render(MESSAGES, variables={"note": lambda: deadlines.append(chat_template._DEADLINE.get())})
+    first, second = deadlines
+    assert first is second
 
 
 def test_a_template_that_always_lists_tools_takes_a_request_with_none():

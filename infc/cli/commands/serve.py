@@ -98,7 +98,7 @@ def command(
     """
     import asyncio
 
-    from infc.runtime.server.accounts.keys import Keyring
+    from infc.runtime.server.accounts import Keyring
     from infc.runtime.server.config import ServerConfig
     from infc.runtime.server.launcher import bind, is_loopback, serve
 

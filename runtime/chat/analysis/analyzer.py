@@ -5,53 +5,50 @@ import re
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 
+import regex
+
 from infc.errors import RequestError
-from infc.runtime.chat.analysis.call_format import TRICKY_ARGUMENTS, TRICKY_SCHEMA, derive_call_format
-from infc.runtime.chat.analysis.probes import (
-    CONTENT,
-    DESCRIPTION,
-    NAMES,
-    SIMPLE_CALL,
-    STRING,
-    Call,
-    make_prober,
-    with_slots,
+from infc.runtime.chat import harmony
+from infc.runtime.chat.analysis import probes, text_format
+from infc.runtime.chat.analysis.call_format import (
+    TRICKY_ARGUMENTS,
+    TRICKY_SCHEMA,
+    derive_call_format,
+    merge_formats,
+    parse_calls,
+    with_later_text,
+    with_lists,
+    with_variants,
 )
-from infc.runtime.chat.analysis.round_trip import RoundTripParser
-from infc.runtime.chat.analysis.text_format import (
-    derive_content_tags,
-    derive_reasoning,
-    strip_content_tags,
-    strip_reasoning,
-    with_content_tags,
-)
-from infc.runtime.chat.analysis.variants import merge_formats, with_later_text, with_lists, with_variants
-from infc.runtime.chat.formats import harmony
-from infc.runtime.chat.formats.chat_format import EFFORTS, ChatFormat
-from infc.runtime.chat.formats.markup import (
+from infc.runtime.chat.analysis.probes import Call
+from infc.runtime.chat.chat_format import EFFORTS, ChatFormat
+from infc.runtime.chat.formats import ContentTags, ReasoningTags, TaggedArguments, ToolCallFormat
+from infc.runtime.chat.grammar.call_rules import CallRules
+from infc.runtime.chat.grammar.lark import LarkBuilder, MatcherVocabulary
+from infc.runtime.chat.markup import (
     CONTROL,
     END,
     MARKER,
     NAME,
     SPACE,
     TEXT,
+    control,
     distinct,
     relax_spaces,
     token_of,
 )
-from infc.runtime.chat.formats.output import ContentTags, ReasoningTags, TaggedArguments, ToolCallFormat
-from infc.runtime.chat.formats.response_template import (
-    HERMES,
-    KNOWN_WRITERS,
-    CallWriter,
-    read_response_template,
-)
+from infc.runtime.chat.parsing.scanner import call_openers
+from infc.runtime.chat.response_template import HERMES, KNOWN_WRITERS, CallWriter, read_response_template
+from infc.runtime.requests.conversation import Json, Tool
 from infc.tokenizer.codec import TextCodec
 
 _EXAMPLE: Call = "the_functions_name", {"a_parameter": "its value"}
 _ONLY_JSON = re.compile(rf'(?:[\[{{:,"{SPACE}]|"\w+")*')
 _SENTENCE = "Zq 1."
 _PYTHON_TAG = "<|python_tag|>"
+_CHARACTER = re.compile(f"(?s){CONTROL.pattern}|.")
+_BYTES = 0xF5
+"""UTF-8 has no byte from here on."""
 
 
 def analyze_template(codec: TextCodec) -> ChatFormat:
@@ -62,12 +59,11 @@ def analyze_template(codec: TextCodec) -> ChatFormat:
 class _TemplateAnalyzer:
     def __init__(self, codec: TextCodec) -> None:
         self._codec = codec
-        self._prober = prober = make_prober(codec)
-        self._source = (codec.tool_template_source or "") + (codec.template_source or "")
+        self._prober = prober = probes.make_prober(codec)
         self._tool_prompt = prober.tool_prompt()
-        self._call = prober.decode_controls(prober.turn([SIMPLE_CALL]))
-        self._writes_calls = STRING in self._call or NAMES[0] in self._call
-        self._lists_tools = DESCRIPTION in self._tool_prompt or NAMES[1] in self._tool_prompt
+        self._call = prober.decode_controls(prober.turn([probes.SIMPLE_CALL]))
+        self._writes_calls = probes.STRING in self._call or probes.NAMES[0] in self._call
+        self._lists_tools = probes.DESCRIPTION in self._tool_prompt or probes.NAMES[1] in self._tool_prompt
         self._declared = read_response_template(codec.response_template, self._call)
         self._reasoning, self._content_tags = self._find_reasoning(), ContentTags()
 
@@ -79,9 +75,9 @@ class _TemplateAnalyzer:
         else:
             self._content_tags, tags = self._find_content_tags(), self._reasoning
             format, writer = self._find_call_format()
-        markup = [astuple(each) for each in (format, tags, self._content_tags) if each]
-        markup += [tuple(map(prober.marked, harmony.MARKERS * is_harmony))]
-        controls = CONTROL.findall(json.dumps(markup, ensure_ascii=False).replace(END, ""))
+        texts = [astuple(each) for each in (format, tags, self._content_tags) if each]
+        texts += [tuple(map(prober.marked, harmony.MARKERS * is_harmony))]
+        controls = CONTROL.findall(json.dumps(texts, ensure_ascii=False).replace(END, ""))
         example = writer.write([_EXAMPLE]) if writer else prober.decode_controls(self._written([_EXAMPLE]))
         history_writer = None if self._writes_calls else writer or HERMES
         return ChatFormat(
@@ -98,15 +94,15 @@ class _TemplateAnalyzer:
 
     def _efforts(self, is_harmony: bool) -> tuple[str, ...]:
         """The usual three levels and any other that the template names, unless it refuses them."""
-        if "reasoning_effort" not in self._source:
+        if "reasoning_effort" not in self._prober.source:
             return ()
-        quoted = () if is_harmony else re.findall(r"['\"](\w+)['\"]", self._source)
+        quoted = () if is_harmony else re.findall(r"['\"](\w+)['\"]", self._prober.source)
         named = (each for each in EFFORTS if each in ("low", "medium", "high", *quoted))
         return tuple(each for each in named if self._prober.tool_prompt(reasoning_effort=each))
 
     def _find_reasoning(self) -> ReasoningTags | None:
         """The reasoning's tags. If both templates agree, the chat template's are kept for their white space."""
-        derived = derive_reasoning(self._prober, self._source, self._codec.added_tokens)
+        derived = text_format.derive_reasoning(self._prober)
         before, after = map(self._prober.marked, self._declared.reasoning)
         opener, closer = before.strip(), after.strip()
         if not (opener and closer) or (derived and derived.closer in closer):
@@ -116,11 +112,11 @@ class _TemplateAnalyzer:
     def _find_content_tags(self) -> ContentTags:
         prober = self._prober
         # Granite 3's template only asks the model for its tags.
-        asked = re.findall(r"<(response|answer)></\1>", self._source)[:1]
+        asked = re.findall(r"<(response|answer)></\1>", self._prober.source)[:1]
         openers = *self._declared.openers, *(f"<{name}>" for name in asked)
         closers = *self._declared.closers, *(f"</{name}>" for name in asked)
-        return with_content_tags(
-            derive_content_tags(prober, self._reasoning),
+        return text_format.with_content_tags(
+            text_format.derive_content_tags(prober, self._reasoning),
             list(map(prober.marked, openers)),
             [prober.up_to_stop(prober.marked(each)) for each in closers],
         )
@@ -144,9 +140,9 @@ class _TemplateAnalyzer:
 
     def _round_trips(self, format: ToolCallFormat) -> bool:
         """Whether whole turns come back as they were given. One tool's name is the beginning of the other's."""
-        calls: list[Call] = [(NAMES[0] + "_more", TRICKY_ARGUMENTS), (NAMES[0], {})]
+        calls: list[Call] = [(probes.NAMES[0] + "_more", TRICKY_ARGUMENTS), (probes.NAMES[0], {})]
         try:
-            parser = RoundTripParser(format, {name: TRICKY_SCHEMA for name, _ in calls})
+            parser = _RoundTripParser(format, {name: TRICKY_SCHEMA for name, _ in calls})
         except RequestError:
             return False
         for sample in calls, calls[::-1], calls[:1], calls[1:]:
@@ -154,43 +150,43 @@ class _TemplateAnalyzer:
             # A template may refuse a second call, or leave it out.
             if not (written := [call for call in sample if re.search(f"{call[0]}(?!_more)", turn)]):
                 continue
-            before, found = parser.read(turn.replace(CONTENT, _SENTENCE).rstrip(), _SENTENCE)
+            before, found = parser.read(turn.replace(probes.CONTENT, _SENTENCE).rstrip(), _SENTENCE)
             lead, _, rest = before.partition(_SENTENCE)
             closers = ContentTags(closers=self._content_tags.closers)
-            if found != written or lead.strip() or strip_content_tags(rest, closers):
+            if found != written or lead.strip() or text_format.strip_content_tags(rest, closers):
                 return False
         return True
 
     def _after_text(self, turn: str) -> str:
-        turn = strip_content_tags(strip_reasoning(turn, self._reasoning), self._content_tags)
-        return self._prober.up_to_stop(turn)
+        turn = text_format.strip_reasoning(turn, self._reasoning)
+        return self._prober.up_to_stop(text_format.strip_content_tags(turn, self._content_tags))
 
     def _written(self, calls: Sequence[Call], has_text: bool = False) -> str:
         return self._after_text(self._prober.turn(calls, has_text=has_text))
 
     def _from_template(self) -> ToolCallFormat | None:
-        prober, alone = self._prober, self._written([SIMPLE_CALL])
+        prober, alone = self._prober, self._written([probes.SIMPLE_CALL])
         ending = prober.up_to_stop(prober.slotted_turn(has_text=True).partition(TEXT)[2])
         follower = MARKER.match(self._after_text(prober.before_result()).removeprefix(alone).lstrip())
         if not (format := derive_call_format(self._written, ending, follower[0] if follower else "")):
             return None
-        start = with_slots(alone).partition(NAME)[0]
+        start = probes.with_slots(alone).partition(NAME)[0]
 
         def added_in(turn: str) -> str:
             """What the template writes before its calls, beyond what it writes when they are alone."""
             before, name, _ = self._after_text(turn).partition(NAME)
             return before.removesuffix(start) if name and before.endswith(start) else ""
 
-        with_text = prober.slotted_turn([SIMPLE_CALL], has_text=True)
-        with_reasoning = prober.slotted_turn([SIMPLE_CALL], has_reasoning=True)
-        self._content_tags = with_content_tags(self._content_tags, [added_in(with_reasoning)])
+        with_text = prober.slotted_turn([probes.SIMPLE_CALL], has_text=True)
+        with_reasoning = prober.slotted_turn([probes.SIMPLE_CALL], has_reasoning=True)
+        self._content_tags = text_format.with_content_tags(self._content_tags, [added_in(with_reasoning)])
         answer = prober.up_to_stop(with_text)
         if re.search(f"(?s){NAME}.*{TEXT}", answer) and (
-            other := derive_call_format(lambda calls: self._written(calls, True).partition(CONTENT)[0])
+            other := derive_call_format(lambda calls: self._written(calls, True).partition(probes.CONTENT)[0])
         ):
             closers = answer.partition(TEXT)[2].rstrip()
             format = with_later_text(format, other, closers)
-            self._content_tags = with_content_tags(self._content_tags, [], [closers])
+            self._content_tags = text_format.with_content_tags(self._content_tags, [], [closers])
         follows_text = bool(re.search(f"(?s){TEXT}.*{NAME}", with_text))
         added = added_in(with_text) * follows_text
         is_first = (added or not follows_text) and _ONLY_JSON.fullmatch(format.starts[0])
@@ -213,9 +209,49 @@ class _TemplateAnalyzer:
         """Writers for a template that writes no calls. If it lists tools, only its markers can tell the format."""
         if not self._lists_tools:
             # One that fails on a call and has code for them has a format that the probes could not bring out.
-            return [] if "tool_calls" in self._source and not self._call else [HERMES]
+            return [] if "tool_calls" in self._prober.source and not self._call else [HERMES]
         if "<tool_call>" in self._tool_prompt and '"arguments"' in self._tool_prompt:
             return [HERMES]
         known = self._tool_prompt.replace("<|tool_list_", "<|tool_call_") + "".join(self._codec.added_tokens)
         matching = (each for each in KNOWN_WRITERS if each[0].opener in known and each[0].closer in known)
         return next(matching, ())
+
+
+class _RoundTripParser:
+    """Parses whole turns under a format's grammar. Its vocabulary is bytes, as the model's is slow to prepare."""
+
+    def __init__(self, format: ToolCallFormat, schemas: dict[str, Json]) -> None:
+        from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+
+        self._format, self._schemas = format, schemas
+        token, plain, first = call_openers(format)
+        self._opener = regex.compile(f"{token}|{plain}|(?<first>{first})")
+        rules, tools = LarkBuilder(), [Tool(name=name, parameters=schema) for name, schema in schemas.items()]
+        source = rules.source(CallRules(rules, format, False, True, True).calls(tools))
+        controls = distinct([END, *(control(int(each)) for each in re.findall(r"<\[(\d+)\]>", source))])
+        self._ids = {each: id for id, each in enumerate(controls, _BYTES)}
+        source = re.sub(r"<\[(\d+)\]>", lambda found: f"<[{self._ids[control(int(found[1]))]}]>", source)
+        tokens = [bytes([byte]) for byte in range(_BYTES)] + [b"<%d>" % id for id in self._ids.values()]
+        vocabulary = MatcherVocabulary(tokens, list(self._ids.values()), self._ids[END])
+        self._matcher = LLMatcher(LLTokenizer(TokenizerWrapper(vocabulary), slices=[]), source, log_level=0)
+        if self._matcher.is_error():
+            raise RequestError(self._matcher.get_error())
+
+    def _allows(self, text: str) -> bool:
+        """Whether the grammar allows the text. A control token that it does not have counts as the answer's end."""
+        tokens: list[int] = []
+        for char in _CHARACTER.findall(text):
+            tokens += [self._ids.get(char, _BYTES)] if len(char) > 1 else char.encode()
+        return self._matcher.validate_tokens(tokens) == len(tokens)
+
+    def read(self, turn: str, text: str) -> tuple[str, list[Call] | None]:
+        """All that precedes the calls, and the calls. `text` is the turn's text."""
+        for place in range(len(turn)):
+            if not (found := self._opener.match(turn, place)) or (found["first"] and text in turn[:place]):
+                continue
+            # An opener may end with the first half of a control token.
+            if self._allows(turn[place : found.end() + bool(CONTROL.match(turn, found.end() - 1))]):
+                if not self._allows(turn[place:] + END):
+                    return turn[:place], None
+                return turn[:place], parse_calls(self._format, self._schemas, _CHARACTER.findall(turn, place))
+        return turn, None

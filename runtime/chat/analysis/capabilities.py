@@ -1,14 +1,12 @@
 """Finds which conversations a chat template can render in full, by trying it on short ones."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 from infc.errors import RequestError
+from infc.runtime.chat.chat_format import ChatFormat
 from infc.runtime.requests.conversation import REASONING_KEYS, Json, Tool, template_call
-
-Render = Callable[[list[Json], list[Json]], str]
-"""Turns messages and tools into the prompt, or raises RequestError."""
+from infc.tokenizer.codec import TextCodec
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
 
@@ -55,9 +53,13 @@ class TemplateCapabilities:
     supports_user_after_result = _renders(_USER, _CALL, _RESULT, _NEXT)
     supports_text_before_calls = _renders(_USER, *_calls(content="mark-w", **_REASONING))
 
-    def __init__(self, render: Render, with_tools: bool, knows_tools: bool) -> None:
-        self.render, self._knows_tools = render, knows_tools
-        self._tools = [Tool(name="probe", parameters=_SCHEMA).for_template()] * (with_tools and knows_tools)
+    def __init__(self, codec: TextCodec, chat_format: ChatFormat, with_tools: bool) -> None:
+        self._codec, self._format = codec, chat_format
+        self._tools = [Tool(name="probe", parameters=_SCHEMA).for_template()] * with_tools
+
+    def render(self, messages: list[Json], tools: list[Json]) -> str:
+        messages, variables = self._format.template_inputs(messages, tools)
+        return self._codec.template.render(messages, variables=variables)
 
     def render_fully(self, *messages: Json) -> str:
         """The prompt, or nothing unless the text and the calls of every message are there in their order."""
@@ -80,7 +82,7 @@ class TemplateCapabilities:
     @cached_property
     def supports_tool_calls(self) -> bool:
         """Whether it writes calls and their results. If not, infc writes them into the text of messages."""
-        return self._knows_tools and (self.supports_tool_role or "mark-r" in self._with_result_inside)
+        return self._format.knows_tools and (self.supports_tool_role or "mark-r" in self._with_result_inside)
 
     @cached_property
     def supports_tool_role(self) -> bool:

@@ -7,18 +7,8 @@ from itertools import chain, product
 from typing import Any, get_args
 
 from infc.errors import RequestError
-from infc.runtime.chat.formats.markup import (
-    CONTROL,
-    ID,
-    KEY,
-    NAME,
-    TEXT,
-    common_start,
-    control,
-    marked,
-    token_of,
-)
-from infc.runtime.chat.formats.messages import MessageFormat, ToolsPlacement
+from infc.runtime.chat.chat_format import MessageFormat, ToolsPlacement
+from infc.runtime.chat.markup import CONTROL, ID, KEY, NAME, TEXT, common_start, control, marked, token_of
 from infc.runtime.requests.conversation import REASONING_KEYS, Json, Tool, template_call
 from infc.tokenizer.codec import TextCodec
 
@@ -54,7 +44,8 @@ class TemplateProber:
     """Renders probes with one template. What the template refuses to render is the empty text."""
 
     def __init__(self, codec: TextCodec, format: MessageFormat) -> None:
-        self._codec, self.message_format = codec, format
+        self.codec, self.message_format = codec, format
+        self.source = (codec.tool_template_source or "") + (codec.template_source or "")
         stops = {text: id for text, id in codec.added_tokens.items() if id in codec.stop_tokens}
         self.controls = codec.control_tokens | stops
         self._stop = re.compile("|".join(map(control, stops.values())) or "(?!)")
@@ -69,14 +60,14 @@ class TemplateProber:
         return marked(text, self.controls)
 
     def decode_controls(self, text: str) -> str:
-        return CONTROL.sub(lambda found: self._codec.tokenizer.id_to_token(token_of(found[0])) or "", text)
+        return CONTROL.sub(lambda found: self.codec.tokenizer.id_to_token(token_of(found[0])) or "", text)
 
     def render(
         self, messages: list[Json], has_tools: bool, add_generation_prompt: bool = True, **variables: Any
     ) -> str:
         messages, tools = self.message_format.apply(messages, TOOLS * has_tools)
         try:
-            return self._codec.template.render(messages, add_generation_prompt, tools | variables)
+            return self.codec.template.render(messages, add_generation_prompt, tools | variables)
         except RequestError:
             return ""
 

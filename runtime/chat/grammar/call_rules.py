@@ -4,21 +4,16 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from infc.errors import RequestError
-from infc.runtime.chat.formats.markup import CONTROL, KEY, NAME, SPACE, TEXT, common_items
-from infc.runtime.chat.formats.output import (
-    CallSuffixes,
-    TaggedArguments,
-    ToolCallFormat,
-    ValueSyntax,
-    ValueTags,
-)
+from infc.runtime.chat.formats import CallSuffixes, TaggedArguments, ToolCallFormat, ValueSyntax, ValueTags
 from infc.runtime.chat.grammar.lark import ANY, LarkBuilder, containing, expression, quoted
 from infc.runtime.chat.grammar.literal_rules import LiteralRules, SchemaRules
 from infc.runtime.chat.grammar.value_rules import INDENTED_CALL, ONE_LINE, BareStringRules, json_rule, part_of
-from infc.runtime.chat.schemas.lookup import properties_of, required_of, types_of
+from infc.runtime.chat.markup import CONTROL, KEY, NAME, SPACE, TEXT
+from infc.runtime.chat.schemas import properties_of, required_of, types_of
 from infc.runtime.requests.conversation import Json, Tool
 
 _ANY_OBJECT: Json = {"type": "object"}
@@ -253,7 +248,7 @@ class _TaggedArgumentRules:
         ]
         # A model that heads for a tag that is ruled out would go on inside the value, with markup in it. So where
         # the closer and the start of a tag stand just as the template writes them, the value ends.
-        start = "".join(common_items(*self._delimiters))
+        start = commonprefix(self._delimiters)  # noqa: RUF071
         exact = tags.trail * (text == ANY) + closer.rstrip(SPACE) + tags.gap + start
         if ruled_out and start and self._tags.has_marked_keys and not re.search("[\ud800-\udfff]", exact):
             rests = [_Branch(delimiter[len(start) :], then) for delimiter, then in branches]

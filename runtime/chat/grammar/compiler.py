@@ -7,13 +7,10 @@ from typing import TYPE_CHECKING
 
 from infc.artifact.schema.program import ModelInfo
 from infc.errors import RequestError
-from infc.runtime.chat.formats import harmony
-from infc.runtime.chat.formats.chat_format import ChatFormat
-from infc.runtime.chat.formats.markup import CONTROL, KEY, NAME, SPACE, token_of
-from infc.runtime.chat.formats.output import ContentTags, ToolCallFormat
+from infc.runtime.chat import harmony
+from infc.runtime.chat.chat_format import ChatFormat
+from infc.runtime.chat.formats import ContentTags, ToolCallFormat
 from infc.runtime.chat.grammar.call_rules import CallRules
-from infc.runtime.chat.grammar.constraints import text_rule
-from infc.runtime.chat.grammar.deep_stack import with_stack_for
 from infc.runtime.chat.grammar.lark import (
     ANY_BYTES,
     LarkBuilder,
@@ -21,7 +18,10 @@ from infc.runtime.chat.grammar.lark import (
     containing,
     expression,
     quoted,
+    with_stack_for,
 )
+from infc.runtime.chat.grammar.value_rules import INDENTED, json_rule
+from infc.runtime.chat.markup import CONTROL, KEY, NAME, SPACE, token_of
 from infc.runtime.chat.prompt import TokenizedPrompt, reasoning_budget
 from infc.runtime.requests.request import Request
 from infc.tokenizer.codec import TextCodec
@@ -29,8 +29,14 @@ from infc.tokenizer.codec import TextCodec
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-BEFORE_REASONING, AFTER_REASONING = "a", "b"
+_BEFORE_REASONING, _AFTER_REASONING = "a", "b"
 """The model never writes these. They let one matcher serve both before the reasoning and after it."""
+_LITERALS = re.compile(r"""(?://|#).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\\n])++/?""")
+"""Lark's comments, strings and regular expressions."""
+_GBNF_PARTS = re.compile(r"""#.*|"(?:\\.|[^"\\])*+"?|\[(?:\\.|[^\]\\])*+\]?|\.|[*+?}]\s*+\)""")
+"""GBNF's comments, strings and classes, which stay as they are, then a dot, and a repetition that ends a group."""
+_MAX_RULES = 1000
+"""The time to read GBNF grows with the square of its rules."""
 
 
 @dataclass(frozen=True)
@@ -42,15 +48,15 @@ class Grammar:
     is_lazy: bool = False
     """Whether the answer is free until it begins a tool call."""
     allows_reasoning: bool = False
-    """If so, the matcher first takes `BEFORE_REASONING` or `AFTER_REASONING`."""
+    """If so, the matcher first takes `_BEFORE_REASONING` or `_AFTER_REASONING`."""
 
-
-def tokens_for(text: str, tokenizer: "LLTokenizer") -> list[int]:
-    """Any tokens that a matcher reads as this text, which is in the notation of markup.py."""
-    tokens = []
-    for index, part in enumerate(re.split(f"({CONTROL.pattern})", text)):
-        tokens += [token_of(part)] if index % 2 else tokenizer.greedy_tokenize(part)
-    return tokens
+    def tokens_for(self, begun: str = "", has_reasoned: bool = False) -> list[int]:
+        """Any tokens that take the matcher from its start through this text, in the notation of markup.py."""
+        start = (_AFTER_REASONING if has_reasoned else _BEFORE_REASONING) * self.allows_reasoning
+        tokens = self.tokenizer.greedy_tokenize(start)
+        for index, part in enumerate(re.split(f"({CONTROL.pattern})", begun)):
+            tokens += [token_of(part)] if index % 2 else self.tokenizer.greedy_tokenize(part)
+        return tokens
 
 
 def matcher_error(matcher: "LLMatcher") -> str:
@@ -113,9 +119,9 @@ class GrammarCompiler:
             calls = CallRules(rules, format, by_schema, parallel, has_text).calls(tools)
         if request.is_constrained and choice.mode == "required":
             # No answer will follow it, but a bad one is still the request's fault.
-            self._grammar(text_rule(request), LarkBuilder())
+            self._grammar(_text_rule(request), LarkBuilder())
         elif request.is_constrained:
-            text = rules.rule(text_rule(request))
+            text = rules.rule(_text_rule(request))
         elif format and not calls:
             text = _text_without_calls(rules, format, request)
         if not (calls or text):
@@ -131,7 +137,7 @@ class GrammarCompiler:
             opener = f"({quoted(tags.lead)})? {rules.sequence(chat_format.marked(tags.opener))}"
         if not (opener and prompt.may_reason and reasoning_budget(request) != 0):
             return self._grammar(start, rules)
-        before, after = quoted(BEFORE_REASONING), quoted(AFTER_REASONING)
+        before, after = quoted(_BEFORE_REASONING), quoted(_AFTER_REASONING)
         start = f"{before} ({start} | {opener} /(?s:.+)/?) | {after} {start}"
         return self._grammar(start, rules, allows_reasoning=True)
 
@@ -143,12 +149,13 @@ class GrammarCompiler:
         source = rules.source(start)
         limits, tokenizer = LLParserLimits(verbose_errors=False), self.tokenizer
         matcher = with_stack_for(source, lambda: LLMatcher(tokenizer, source, log_level=0, limits=limits))
-        matcher.consume_tokens(tokens_for(BEFORE_REASONING * allows_reasoning, tokenizer))
+        grammar = Grammar(matcher, tokenizer, is_lazy, allows_reasoning)
+        matcher.consume_tokens(grammar.tokens_for())
         # The first mask is often the slowest, and shows a grammar that is too complex.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise RequestError(f"Invalid schema, pattern or grammar: {matcher_error(matcher)}")
-        return Grammar(matcher, tokenizer, is_lazy, allows_reasoning)
+        return grammar
 
 
 def _text_without_calls(rules: LarkBuilder, format: ToolCallFormat, request: Request) -> str:
@@ -188,3 +195,53 @@ def _in_channels(rules: LarkBuilder, chat_format: ChatFormat, calls: str, text: 
     ends = " | ".join(rules.sequence(chat_format.marked(each)) for each in harmony.ENDS_OF_HEADER)
     answers = [f'({channel} "commentary")? {calls}'] * bool(calls)
     return rules.rule(*answers, *[f'{channel} "final" ({ends}) {text}'] * bool(text))
+
+
+def _text_rule(request: Request) -> str:
+    """The right side of a Lark rule for the request's JSON schema, regex, choice or grammar."""
+    from llguidance import regex_to_lark
+
+    if (schema := request.json_schema) is not None:
+        options = own if isinstance(own := schema.get("x-guidance"), dict) else {}
+        if request.whitespace_pattern is not None:
+            options = options | {"whitespace_pattern": request.whitespace_pattern}
+        elif options.get("whitespace_flexible") is not False:
+            options = INDENTED | options
+        return json_rule(schema, options.get("lenient") is not True, options)
+    if request.regex is not None:
+        return f"/{regex_to_lark(request.regex, 'dw')}/"
+    if request.choice is not None:
+        return " | ".join(map(quoted, request.choice))
+    return f"%lark {{\n{_as_lark(request.grammar or '')}\n}}"
+
+
+def _as_lark(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+    if is_lark_syntax(grammar):
+        # llguidance cannot take drafts back under the first two, and leaves the third to a sampler of its own.
+        if found := re.search(r"\b(stop|max_tokens|temperature)\s*=", _LITERALS.sub("", grammar)):
+            raise RequestError(
+                f"A grammar's rules cannot have {found[1]}. Use suffix, or the request's own fields."
+            )
+        return grammar
+    if grammar.count("::=") > _MAX_RULES:
+        raise RequestError(f"The grammar has over {_MAX_RULES:,} rules. Shorten it.")
+    try:
+        lark = gbnf_to_lark(_GBNF_PARTS.sub(_rewrite_gbnf_part, grammar))
+    except Exception as error:
+        raise RequestError(
+            f"The grammar is neither GBNF with a root rule nor Lark with a start rule: {str(error)[:200]}."
+        ) from None
+    if re.findall(r"\b[a-z]\w*", _LITERALS.sub("", lark)) != ["llguidance", "start"]:
+        return lark
+    # With no recursion, it can be one terminal. Between terminals the lexer is greedy, and GBNF is not.
+    return re.sub(r"(?m)^start:", "start: INFC_ROOT\nINFC_ROOT:", lark)
+
+
+def _rewrite_gbnf_part(found: re.Match[str]) -> str:
+    """Works around llguidance, which would keep the dot from line breaks, and drop the brackets of `([0-9]+)?`."""
+    part = found[0]
+    if part == ".":
+        return r'([^\n] | "\n")'
+    return f'{part[:-1]} "")' if part[0] in "*+?}" else part

@@ -1,13 +1,17 @@
-"""Collects the rules of a grammar in llguidance's Lark syntax."""
+"""Collects the rules of a grammar in llguidance's Lark syntax, and has what llguidance needs to compile it."""
 
 import json
 import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TypeVar
 
 from infc.errors import RequestError
-from infc.runtime.chat.formats import markup
-from infc.runtime.chat.formats.markup import CONTROL, END, ID, INDEX, KEY, SPACE, TEXT, id_pattern, token_of
+from infc.runtime.chat import markup
+from infc.runtime.chat.markup import CONTROL, END, ID, INDEX, KEY, SPACE, TEXT, id_pattern, token_of
 
 ANY = "/(?s:.*)/"
 ANY_BYTES = r"(~/[^\s\S]/)"
@@ -18,6 +22,10 @@ _MAX_GRAMMAR_LENGTH = 200_000
 _SLOTS = f"[{ID}{INDEX}{KEY}{SPACE}{TEXT}]"
 _LEXEMES = re.compile(rf'(?s){CONTROL.pattern}|"\w+"|\w+|\s+|.')
 _RUNS = re.compile(f"{CONTROL.pattern}|{_SLOTS}|(?:(?!{_SLOTS})[^\ud800-\udfff])+")
+_Result = TypeVar("_Result")
+_USUAL_STACK, _STACK_PER_CHARACTER = 8 << 20, 2048
+_sizing = threading.Lock()
+"""The size of new threads' stacks is one setting of the process."""
 
 
 @dataclass(frozen=True)
@@ -116,3 +124,18 @@ class LarkBuilder:
             return self._named("lazy", f"({value}) {expression(ending, key)}")
         body = f"({value}) {expression(ending[: found.start()], key)}"
         return f"{self.terminal(body)} {self.sequence(ending[found.start() :], key)}"
+
+
+def with_stack_for(source: str, task: Callable[[], _Result]) -> _Result:
+    """Runs a task of llguidance's on a thread with the stack that this grammar can need.
+
+    It recurses along a grammar's references, so a chain of a thousand would overflow a usual stack and end the process.
+    """
+    with ThreadPoolExecutor(1, "infc-grammar") as thread:
+        with _sizing:
+            usual = threading.stack_size(_USUAL_STACK + _STACK_PER_CHARACTER * len(source))
+            try:
+                running = thread.submit(task)
+            finally:
+                threading.stack_size(usual)
+        return running.result()

@@ -5,18 +5,11 @@ import re
 from typing import Any
 
 from infc.errors import RequestError
-from infc.runtime.chat.formats.markup import CONTROL
-from infc.runtime.chat.formats.output import AFTER_STRING, ValueSyntax
+from infc.runtime.chat.formats import AFTER_STRING, ValueSyntax
 from infc.runtime.chat.grammar.lark import ANY, LarkBuilder, containing, quoted
 from infc.runtime.chat.grammar.value_rules import json_rule, text_terminal
-from infc.runtime.chat.schemas.lookup import (
-    enum_of,
-    integer_at,
-    is_of_type,
-    properties_of,
-    required_of,
-    resolve_ref,
-)
+from infc.runtime.chat.markup import CONTROL
+from infc.runtime.chat.schemas import enum_of, integer_at, is_of_type, properties_of, required_of, resolve_ref
 from infc.runtime.requests.conversation import Json
 
 _BARE_KEY = r"""[^\s:,{}\[\]"']([^\n:,{}\[\]]*[^\s:,{}\[\]])?"""

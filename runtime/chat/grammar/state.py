@@ -6,13 +6,7 @@ import numpy as np
 
 from infc.artifact.step import mask_words
 from infc.errors import RequestError
-from infc.runtime.chat.grammar.compiler import (
-    AFTER_REASONING,
-    BEFORE_REASONING,
-    Grammar,
-    matcher_error,
-    tokens_for,
-)
+from infc.runtime.chat.grammar.compiler import Grammar, matcher_error
 from infc.tokenizer.codec import TextCodec
 
 
@@ -70,8 +64,7 @@ class GrammarState:
     def follow(self, begun: str = "", has_reasoned: bool = False) -> bool:
         """Follows the grammar from its start, if the text that has been written of it fits."""
         assert self._grammar and self._matcher
-        start = (AFTER_REASONING if has_reasoned else BEFORE_REASONING) * self.allows_reasoning
-        tokens = tokens_for(start, self._grammar.tokenizer) + tokens_for(begun, self._grammar.tokenizer)
+        tokens = self._grammar.tokens_for(begun, has_reasoned)
         self._matcher.reset()
         self._drafts_taken.clear()
         if self._matcher.validate_tokens(tokens) < len(tokens):

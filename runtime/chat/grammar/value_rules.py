@@ -5,9 +5,8 @@ from typing import Any
 
 from infc.errors import RequestError
 from infc.runtime.chat.grammar.lark import ANY, LarkBuilder, quoted
-from infc.runtime.chat.schemas.lookup import enum_of, integer_at, resolve_ref, types_of
-from infc.runtime.chat.schemas.regexes import whole_match
-from infc.runtime.chat.schemas.string_formats import format_pattern
+from infc.runtime.chat.regexes import whole_match
+from infc.runtime.chat.schemas import enum_of, format_pattern, integer_at, resolve_ref, types_of
 from infc.runtime.requests.conversation import Json
 
 INDENTED = {"whitespace_pattern": r"[ \n\t]{1,24}"}

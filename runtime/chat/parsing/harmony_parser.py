@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterator
 from typing import Literal
 
-from infc.runtime.chat.formats.chat_format import ChatFormat
-from infc.runtime.chat.formats.harmony import MARKERS, RECIPIENT
+from infc.runtime.chat.chat_format import ChatFormat
 from infc.runtime.chat.grammar.state import GrammarState
+from infc.runtime.chat.harmony import MARKERS, RECIPIENT
 from infc.runtime.chat.parsing.scanner import StringScanner
 from infc.runtime.chat.prompt import reasoning_budget
 from infc.runtime.requests.request import Request

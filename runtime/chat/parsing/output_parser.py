@@ -12,12 +12,11 @@ from collections.abc import Callable
 
 from regex import Match, Pattern
 
-from infc.runtime.chat.formats.chat_format import ChatFormat
-from infc.runtime.chat.formats.markup import END, SPACES, control, without_controls
+from infc.runtime.chat.chat_format import ChatFormat
 from infc.runtime.chat.grammar.state import GrammarState
+from infc.runtime.chat.markup import END, SPACES, control, without_controls
 from infc.runtime.chat.parsing.harmony_parser import HarmonyParser
-from infc.runtime.chat.parsing.patterns import patterns_for
-from infc.runtime.chat.parsing.scanner import PatternScanner, StringScanner
+from infc.runtime.chat.parsing.scanner import PatternScanner, StringScanner, patterns_for
 from infc.runtime.chat.parsing.tool_calls import ToolCallParser
 from infc.runtime.chat.prompt import TokenizedPrompt, reasoning_budget
 from infc.runtime.requests.conversation import CallDelta

@@ -3,7 +3,7 @@
 import html
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -11,21 +11,32 @@ from typing import Any
 import regex
 from pydantic_core import from_json
 
-from infc.runtime.chat.formats.markup import END, KEY, NAME, SPACE, SPACES, any_of, to_regex, without_controls
-from infc.runtime.chat.formats.output import (
+from infc.runtime.chat.formats import (
+    AFTER_STRING,
     StringEncoding,
     TaggedArguments,
     ToolCallFormat,
     ValueSyntax,
     ValueTags,
 )
-from infc.runtime.chat.parsing.literals import PYTHON_WORDS, as_json, escaped, read_literal, read_raw_string
+from infc.runtime.chat.markup import END, KEY, NAME, SPACE, SPACES, any_of, to_regex, without_controls
 from infc.runtime.chat.parsing.scanner import ParserInput, ParserStep
-from infc.runtime.chat.schemas.lookup import is_of_type, properties_of, types_of
+from infc.runtime.chat.schemas import is_of_type, properties_of, types_of
 from infc.runtime.requests.conversation import CallDelta, Json
 
 _ANY_SPACE = f"[{SPACES}]*"
 _CDATA = regex.compile(r"(?s)<!\[CDATA\[(.*)\]\]>")
+_Write = Callable[[str], object]
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+"""Templates write earlier calls with these, and so models do."""
+
+
+_NOT_SPACE, _PUNCTUATION = regex.compile(f"[^{SPACES}]"), regex.compile(r"[{}\[\]:,]")
+_END_OF_SCALAR = regex.compile(r"[^\w.+-]")
+_COLON, _QUOTE = regex.compile(":"), regex.compile("[\"']")
+_STOPS = {quote: regex.compile(rf"[\\{quote}]") for quote in "\"'"}
+_ESCAPE = regex.compile(r"\\(?:x(?<code>[0-9a-fA-F]{2})|U(?<code>000[0-9a-fA-F]{5})|[^xU])")
+_CHARACTER = regex.compile("(?s:.)")
 
 
 class _CallPatterns:
@@ -126,7 +137,7 @@ class _ParserState:
             elif isinstance(arguments, TaggedArguments):
                 yield from self._read_tags(arguments, self._schemas[header["name"]])
             else:
-                yield from read_literal(source, arguments, self._written.append)
+                yield from _read_literal(source, arguments, self._written.append)
             if patterns.late_name and (found := (yield from source.take(patterns.late_name))):
                 self._begin(found["name"])
             self.flush()
@@ -137,7 +148,7 @@ class _ParserState:
     def _read_tags(self, tags: TaggedArguments, schema: Json) -> ParserStep[None]:
         source, patterns, lead = self.source, self._patterns, "{"
         while key := (yield from source.take(patterns.key)):
-            self._written.append(f'{lead}"{escaped(name := key[1].rstrip())}": ')
+            self._written.append(f'{lead}"{_escaped(name := key[1].rstrip())}": ')
             for opener, value_tags in patterns.openers:
                 if not (yield from source.take(opener)):
                     continue
@@ -145,7 +156,7 @@ class _ParserState:
                     types = {"string"} if tags.literals else types_of(properties_of(schema).get(name), schema)
                     yield from self._read_bare(tags, value_tags, name, types)
                 else:
-                    yield from read_literal(source, tags.syntax, self._written.append)
+                    yield from _read_literal(source, tags.syntax, self._written.append)
                     yield from source.take(patterns.closer(value_tags))
                 break
             if not (yield from source.take(patterns.separator)):
@@ -159,7 +170,7 @@ class _ParserState:
         source, write, end = self.source, self._written.append, self._patterns.end_of_string(value_tags, key)
         yield from source.take(regex.compile(to_regex([value_tags.lead])))
         if types == {"string"} and tags.encoding == "raw":
-            yield from read_raw_string(source, end, write)
+            yield from _read_raw_string(source, end, write)
             return
         parts: list[str] = []
         yield from source.until(end, parts.append)
@@ -185,9 +196,77 @@ def _typed(text: str, types: set[str], syntax: ValueSyntax) -> Any:
     if types != {"string"}:
         with suppress(ValueError, RecursionError):
             is_nested = not syntax.is_json and text.lstrip().startswith(("[", "{"))
-            written = as_json(text, syntax) if is_nested else PYTHON_WORDS.get(text.strip(), text)
+            written = _as_json(text, syntax) if is_nested else _PYTHON_WORDS.get(text.strip(), text)
             value = from_json(written, allow_inf_nan=False)
             json.dumps(value, allow_nan=False)
             if not isinstance(value, str) and ("string" not in types or is_of_type(value, types)):
                 return value
     return text
+
+
+def _escaped(text: str) -> str:
+    """The text as it is written inside a JSON string."""
+    return json.dumps(without_controls(text), ensure_ascii=False)[1:-1]
+
+
+@lru_cache(16)
+def _raw_quotes(opener: str, closer: str) -> tuple[regex.Pattern[str], regex.Pattern[str]]:
+    return regex.compile(to_regex([opener])), regex.compile(f"{to_regex([closer])}(?={AFTER_STRING}|{END})")
+
+
+def _read_literal(source: ParserInput, syntax: ValueSyntax, write: _Write) -> ParserStep[None]:
+    """Turns one value in JSON, Python's syntax or Gemma's into JSON. It checks nothing, as the grammar has."""
+    depth, raw = 0, _raw_quotes(*syntax.quotes) if syntax.quotes else None
+    while True:
+        yield from source.until(_NOT_SPACE, len)
+        if sign := (yield from source.take(_PUNCTUATION)):
+            write(sign[0] + " " * (sign[0] in ":,"))
+            depth += (sign[0] in "{[") - (sign[0] in "}]")
+        elif raw and (yield from source.take(raw[0])):
+            yield from _read_raw_string(source, raw[1], write)
+        elif quote := (yield from source.take(_QUOTE)):
+            yield from _escaped_string(source, quote[0], write)
+        else:
+            parts: list[str] = []
+            yield from source.until(_PUNCTUATION if depth else _END_OF_SCALAR, parts.append)
+            word = "".join(parts).strip(SPACES)
+            is_key = depth and (yield from source.take(_COLON))
+            write(f'"{_escaped(word)}": ' if is_key else _PYTHON_WORDS.get(word, word))
+        if depth <= 0:
+            return
+
+
+def _read_raw_string(source: ParserInput, closer: regex.Pattern[str], write: _Write) -> ParserStep[None]:
+    """Reads a string in which nothing is escaped, up to and with its closer."""
+    write('"')
+    yield from source.until(closer, lambda text: write(_escaped(text)))
+    yield from source.take(closer)
+    write('"')
+
+
+def _escaped_string(source: ParserInput, quote: str, write: _Write) -> ParserStep[None]:
+    write('"')
+    while True:
+        yield from source.until(_STOPS[quote], lambda text: write(_escaped(text)))
+        if not (escape := (yield from source.take(_ESCAPE))):
+            yield from source.take(_CHARACTER)
+            write('"')
+            return
+        if escape["code"]:
+            write(json.dumps(chr(int(escape["code"], 16)))[1:-1])
+        else:
+            write("'" if escape[0] == "\\'" else escape[0])
+
+
+def _as_json(text: str, syntax: ValueSyntax) -> str:
+    """Converts a whole text to JSON. It raises ValueError unless that is one whole value."""
+    source, parts = ParserInput(text.rstrip(SPACES) + END), list[str]()
+
+    def read() -> ParserStep[None]:
+        yield from _read_literal(source, syntax, parts.append)
+        if not (yield from source.take(regex.compile(END))):
+            yield
+
+    if next(read(), True) is None:
+        raise ValueError("not one value")
+    return "".join(parts)

@@ -2,21 +2,23 @@
 
 import logging
 import secrets
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import takewhile
 
 from infc.errors import PromptTooLong, RequestError
 from infc.runtime.chat.analysis.analyzer import analyze_template
 from infc.runtime.chat.analysis.capabilities import TemplateCapabilities, probe_message
-from infc.runtime.chat.formats.chat_format import ChatFormat
-from infc.runtime.chat.formats.response_template import HERMES
+from infc.runtime.chat.chat_format import ChatFormat
 from infc.runtime.chat.prompt import TokenizedPrompt, reasoning_budget
-from infc.runtime.chat.rendering.checkpoints import CheckpointFinder
 from infc.runtime.chat.rendering.content import ContentReader
 from infc.runtime.chat.rendering.escaping import ControlTokenEscaper
-from infc.runtime.chat.rendering.history import adapt_messages
+from infc.runtime.chat.rendering.history import adapt_messages, count_leading_system
 from infc.runtime.chat.rendering.pdf import PdfCache
 from infc.runtime.chat.rendering.tool_schemas import adapt_tools
+from infc.runtime.chat.response_template import HERMES
 from infc.runtime.requests.conversation import ROLES, SYSTEM_ROLES, Json, Message
 from infc.runtime.requests.request import Request
 from infc.tokenizer.codec import TextCodec
@@ -39,6 +41,8 @@ _INFILL_ENDS = (
     "<file_sep>",
     "\u2581<EOT>",
 )
+_MARK, _OTHER_MARK = secrets.token_hex(8), secrets.token_hex(8)
+_USER: Json = {"role": "user", "content": _MARK}
 
 
 def _newest_question(messages: list[Message]) -> Message | None:
@@ -65,13 +69,7 @@ class PromptBuilder:
     @cached_property
     def _capabilities(self) -> dict[bool, TemplateCapabilities]:
         """The template's capabilities, by whether a request has tools."""
-
-        def render(messages: list[Json], tools: list[Json]) -> str:
-            messages, variables = self.chat_format.template_inputs(messages, tools)
-            return self._codec.template.render(messages, variables=variables)
-
-        knows_tools = self.chat_format.knows_tools
-        return {each: TemplateCapabilities(render, each, knows_tools) for each in (False, True)}
+        return {each: TemplateCapabilities(self._codec, self.chat_format, each) for each in (False, True)}
 
     @cached_property
     def _escaper(self) -> ControlTokenEscaper:
@@ -137,7 +135,9 @@ class PromptBuilder:
         prompt = TokenizedPrompt(tokens, (), chat_format if is_parsed else None, in_reasoning, may_reason)
         if not self._finds_checkpoints:
             return prompt
-        finder = CheckpointFinder(text, closing, tokens, partial(self._render, request), self._escaper.encode)
+        finder = _CheckpointFinder(
+            text, closing, tokens, partial(self._render, request), self._escaper.encode
+        )
         return replace(prompt, checkpoints=finder.find(messages, tools, request.continue_final_message))
 
     def _tools(self, request: Request) -> list[Json]:
@@ -224,3 +224,65 @@ class PromptBuilder:
         if not found:
             raise RequestError("The chat template leaves out the final message, so it cannot be continued.")
         return text
+
+
+def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of their common beginning."""
+    length = min(len(first), len(second))
+    if first[:length] == second[:length]:
+        return length
+    return next(place for place in range(length) if first[place] != second[place])
+
+
+@dataclass(frozen=True)
+class _CheckpointFinder:
+    """Finds a chat prompt's checkpoints: the places up to which a later prompt is likely to be the same.
+
+    A template does not say where a message begins, so short conversations with a mark for a message's text show it.
+    A count leaves out the tokens that end the message before, and so is early by a few.
+    """
+
+    text: str
+    """What the template wrote."""
+    closing: str
+    """What infc added to it."""
+    tokens: list[int]
+    render: Callable[[list[Json], list[Json]], str]
+    """Turns messages and tools into a prompt's text."""
+    encode: Callable[[str], list[int]]
+
+    def find(self, messages: list[Json], tools: list[Json], is_continued: bool) -> tuple[int, ...]:
+        """The checkpoints, as counts of tokens. A place that the template does not show is left out."""
+        counts = set()
+        with suppress(RequestError):
+            counts.add(self._after_system(messages, tools))
+        with suppress(RequestError):
+            counts.add(self._before_last_header(messages, tools, is_continued))
+        return tuple(sorted(count for count in counts if count > 0))
+
+    def _after_system(self, messages: list[Json], tools: list[Json]) -> int:
+        system = messages[: count_leading_system(messages)]
+        if not (system or tools):
+            return 0
+        before, found, _ = self.render([*system, _USER], tools).partition(_MARK)
+        brief = self.render([{"role": "system", "content": _OTHER_MARK}, _USER], [])
+        header = brief.partition(_MARK)[0].rpartition(_OTHER_MARK)[2]
+        before = before[: len(before) - _common_length(header[::-1], before[::-1])]
+        is_prefix = found and self.text.startswith(before)
+        return _common_length(self.encode(before), self.tokens) if is_prefix else 0
+
+    def _before_last_header(self, messages: list[Json], tools: list[Json], is_continued: bool) -> int:
+        if not (complete := messages[:-1] if is_continued else messages):
+            return 0
+        # What follows a tool's result can depend on its call.
+        results = len(list(takewhile(lambda each: each["role"] == "tool", reversed(complete))))
+        turn = [*complete[-results - 1 : -1], complete[-1] | {"content": _MARK}]
+        last = [{"role": "user", "content": _OTHER_MARK}, *turn] if results else [_USER]
+        _, found, header = self.render(last, []).rpartition(_MARK)
+        text = self.render(complete, tools) if is_continued else self.text
+        if not (found and text.endswith(header)):
+            return 0
+        rest = self.encode(self.text[_common_length(text.removesuffix(header), self.text) :] + self.closing)
+        count = len(self.tokens) - len(rest)
+        # A token may lie across the cut.
+        return count - (self.tokens[count:] != rest)

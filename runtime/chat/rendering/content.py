@@ -13,9 +13,8 @@ from urllib.parse import unquote_to_bytes
 
 from infc.errors import RequestError
 from infc.runtime.chat.rendering.pdf import REQUEST_SECONDS, PdfCache, UnreadableFile
+from infc.runtime.requests.client_text import TEXT_TYPES, UnknownNameError, joined, whole_characters
 from infc.runtime.requests.conversation import Json
-from infc.runtime.requests.json_input import UnknownNameError
-from infc.runtime.requests.text_parts import TEXT_TYPES, joined, whole_characters
 from infc.utils.text import decode_text
 
 _ENCRYPTED_TEXT = "[Encrypted text that this server cannot read.]"

@@ -13,8 +13,8 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from infc.runtime.chat.formats.markup import any_of
-from infc.runtime.requests.text_parts import whole_characters
+from infc.runtime.chat.markup import any_of
+from infc.runtime.requests.client_text import whole_characters
 from infc.tokenizer.codec import TextCodec
 
 

@@ -4,22 +4,24 @@ As far as the template allows, a later message never changes how an earlier one 
 """
 
 import hashlib
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from itertools import groupby, takewhile
 
 from infc.runtime.chat.analysis.capabilities import TemplateCapabilities
 from infc.runtime.chat.rendering.content import tagged
-from infc.runtime.chat.rendering.tool_results import merge_messages, pair_results, with_reasoning
-from infc.runtime.requests.conversation import SYSTEM_ROLES, Json
-from infc.runtime.requests.text_parts import paragraphs
+from infc.runtime.requests.client_text import paragraphs, unique_name
+from infc.runtime.requests.conversation import REASONING_KEYS, SYSTEM_ROLES, Json
 
 _EMPTY_USER: Json = {"role": "user", "content": ""}
 _NO_ANSWER = " "
 """The answer for a template that refuses an empty one."""
+_NO_RESULT = "[This call has no result.]"
 
 
 def adapt_messages(messages: list[Json], has_tools: bool, caps: TemplateCapabilities) -> list[Json]:
     messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
-    messages = pair_results(_with_authors(messages, caps))
+    messages = _pair_results(_with_authors(messages, caps))
     has_calls = caps.supports_tool_calls
     messages = _with_accepted_results(messages, caps) if has_calls else _results_as_user_messages(messages)
     if any(map(_is_empty_answer, messages)) and not caps.supports_empty_answer:
@@ -108,14 +110,14 @@ def _user_text_in_results(messages: list[Json]) -> list[Json]:
             runs[-1].append({"content": message["content"]})
         else:
             runs.append([message])
-    return list(map(merge_messages, runs))
+    return list(map(_merge_messages, runs))
 
 
 def _merged(messages: list[Json]) -> list[Json]:
     return [
         message
         for role, run in groupby(messages, lambda each: each["role"])
-        for message in (run if role == "tool" else [merge_messages(list(run))])
+        for message in (run if role == "tool" else [_merge_messages(list(run))])
     ]
 
 
@@ -135,7 +137,7 @@ def _with_call_text_moved(messages: list[Json], caps: TemplateCapabilities) -> l
             message = {name: value for name, value in message.items() if name != "tool_calls"}
         elif text and keeps_reasoning:
             reasoning = paragraphs(message.get("reasoning", ""), text)
-            message = with_reasoning(message | {"content": ""}, reasoning)
+            message = _with_reasoning(message | {"content": ""}, reasoning)
         elif text:
             note = f"[Before this call, the assistant wrote: {text}]"
             backwards[-1] = backwards[-1] | {"content": paragraphs(note, backwards[-1]["content"])}
@@ -182,3 +184,114 @@ def _results_as_user_messages(messages: list[Json]) -> list[Json]:
         else:
             rewritten += run
     return rewritten
+
+
+def _with_reasoning(message: Json, reasoning: str) -> Json:
+    return message | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else message
+
+
+def _merge_messages(messages: list[Json]) -> Json:
+    """One message with the reasoning, text and calls of several."""
+    if len(messages) == 1:
+        return messages[0]
+    merged = {name: value for message in messages for name, value in message.items()}
+    merged["content"] = paragraphs(*(each["content"] for each in messages))
+    if "tool_calls" in merged:
+        merged["tool_calls"] = [call for each in messages for call in each.get("tool_calls", ())]
+    return _with_reasoning(merged, paragraphs(*(each.get("reasoning", "") for each in messages)))
+
+
+def _pair_results(messages: list[Json]) -> list[Json]:
+    """Gives every call an id of its own and, straight after it, one result: most templates pair them only by order.
+
+    A result whose call is not in the assistant's turn before it stays in its place, and is marked `is_lone`.
+    """
+    pairer, rewritten = _ResultPairer(), []
+    for answers, following in _turns(messages):
+        if any(each["role"] == "tool" for each in following):
+            # Some clients send each call, and the text after one, as a message of its own.
+            first = next((place for place, each in enumerate(answers) if "tool_calls" in each), len(answers))
+            answers = [*answers[:first], _merge_messages(answers[first:])] if answers[first:] else answers
+        for message in answers[:-1]:
+            rewritten += pairer.turn(message, [])
+        rewritten += pairer.turn(answers[-1] if answers else None, following)
+    return rewritten
+
+
+def _turns(messages: list[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
+    """Each run of the assistant's messages, with the others that follow it."""
+    answers: list[Json] = []
+    for is_assistant, run in groupby(messages, lambda each: each["role"] == "assistant"):
+        if is_assistant:
+            answers = list(run)
+        else:
+            yield answers, list(run)
+            answers = []
+    if answers:
+        yield answers, []
+
+
+class _ResultPairer:
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        """The names of the calls so far, by the client's ids."""
+        self._uses: Counter[str] = Counter()
+        """The ids given so far. Some clients send none, and some send the same ones in every turn."""
+
+    def turn(self, message: Json | None, following: list[Json]) -> list[Json]:
+        calls = message.get("tool_calls", []) if message else []
+        self._names |= {call["id"]: call["function"]["name"] for call in calls if call["id"]}
+        results, others = _matched(calls, following)
+        others = [self._orphan(each) if each["role"] == "tool" else each for each in others]
+        if not (message and calls):
+            return [message, *others] if message else others
+        calls = [call | {"id": unique_name(call["id"] or "call", self._uses)} for call in calls]
+        answers = [
+            (_merge_messages(own) if own else {"role": "tool", "content": _NO_RESULT})
+            | {"tool_call_id": call["id"], "name": call["function"]["name"]}
+            for call, own in zip(calls, results, strict=True)
+        ]
+        return [message | {"tool_calls": calls}, *answers, *others]
+
+    def _orphan(self, result: Json) -> Json:
+        name = self._names.get(result["tool_call_id"]) or str(result.get("name") or "")
+        label = f"[A result of an earlier call to {name}:]" if name else ""
+        content = paragraphs(label, result["content"], between="\n")
+        id = unique_name(result["tool_call_id"] or "call", self._uses)
+        return result | {"content": content, "name": name, "tool_call_id": id, "is_lone": True}
+
+
+def _matched(calls: list[Json], following: list[Json]) -> tuple[list[list[Json]], list[Json]]:
+    """Each call's results, and the messages that are left. Without ids, they go by name and then by order."""
+    results: list[list[Json]] = [[] for _ in calls]
+    waiting: dict[tuple[str, str], deque[int]] = defaultdict(deque)
+    for place, call in enumerate(calls):
+        waiting["id", call["id"]].append(place)
+        waiting["name", call["function"]["name"]].append(place)
+        waiting["any", ""].append(place)
+    last = {call["id"]: place for place, call in enumerate(calls) if call["id"]}
+
+    def take(result: Json, *keys: tuple[str, str]) -> bool:
+        for queue in (waiting[key] for key in keys):
+            while queue:
+                if not results[place := queue.popleft()]:
+                    results[place].append(result)
+                    return True
+        return False
+
+    def take_by_id(result: Json) -> bool:
+        if (id := result["tool_call_id"]) not in last:
+            return False
+        # A tool that runs for long may report more than once.
+        if not take(result, ("id", id)):
+            results[last[id]].append(result)
+        return True
+
+    def take_by_order(result: Json) -> bool:
+        if result["tool_call_id"]:
+            return take(result, ("id", ""))
+        return take(result, ("name", str(result.get("name"))), ("any", ""))
+
+    for method in take_by_id, take_by_order:
+        following = [each for each in following if not (each["role"] == "tool" and method(each))]
+    return results, following

@@ -10,9 +10,9 @@ from typing import Any
 
 from infc.errors import RequestError
 from infc.runtime.chat.analysis.capabilities import TemplateCapabilities, probe_message
-from infc.runtime.chat.schemas.lookup import properties_of, required_of
+from infc.runtime.chat.schemas import properties_of, required_of
+from infc.runtime.requests.client_text import paragraphs
 from infc.runtime.requests.conversation import Json
-from infc.runtime.requests.text_parts import paragraphs
 
 _MARK = re.compile(r"mark_\d+_")
 _PLAIN_TYPES = "string", "number", "integer", "boolean", "array", "object"

@@ -10,10 +10,9 @@ from infc.errors import RequestError
 from infc.runtime.generation.input_processor import InputProcessor
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.request import Request
-from infc.runtime.server.accounts.keys import Account
+from infc.runtime.server.accounts import Account
 from infc.runtime.server.errors import HttpError
-from infc.runtime.server.fields.body import without_nulls
-from infc.runtime.server.fields.parser import Api, ParsedFields
+from infc.runtime.server.fields.parser import Api, ParsedFields, without_nulls
 from infc.runtime.server.fields.readers import MAX_BIAS
 from infc.runtime.server.fields.table import FIELDS
 from infc.runtime.server.tools.registry import ToolRegistry

@@ -13,8 +13,7 @@ from pydantic_core import from_json
 from infc.artifact.step import MAX_BIASES
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.request import MAX_STOP_STRINGS
-from infc.runtime.server.fields.body import BodyModel
-from infc.runtime.server.fields.parser import FieldReader, Honoured
+from infc.runtime.server.fields.parser import BodyModel, FieldReader, Honoured
 
 _MIN_TOP_P = 1e-6
 _MAX_BIASED_TEXT = 128

@@ -1,29 +1,99 @@
 """Checks every HTTP request's origin, key and quotas, turns its errors into responses, and logs and counts it."""
 
 import asyncio
+import json
 import logging
+import re
+import time
 import traceback
+import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from infc.errors import InfcError
 from infc.host.processor import usable_memory
-from infc.runtime.server.accounts.quotas import Quota, Reservation
+from infc.runtime.server.accounts import Account, Quota, Reservation
 from infc.runtime.server.config import ServerConfig
-from infc.runtime.server.errors import HttpError, error_response, public_error
-from infc.runtime.server.http.body_limiter import MAX_BODY_BYTES
-from infc.runtime.server.http.connections import MAX_HEADER_BYTES, ConnectionLimiter
-from infc.runtime.server.http.context import CLIENT_CLOSED_REQUEST, CONTEXT, RequestContext, printable
+from infc.runtime.server.errors import HttpError, LoggedError, error_response, public_error, redact
+from infc.runtime.server.http.limits import MAX_BODY_BYTES, MAX_HEADER_BYTES, ConnectionLimiter
 from infc.runtime.server.http.origins import OriginPolicy
-from infc.runtime.server.monitoring.redaction import LoggedError, redact
+from infc.runtime.server.http.response_writer import ResponseWriter
+from infc.runtime.timeouts import Timeout
 
+_CLIENT_CLOSED_REQUEST = 499
 Endpoint = Callable[..., Awaitable[web.StreamResponse]]
 """Takes the `Server` and the HTTP request."""
 _MAX_MEMORY, _SMALL_BODY = 1 << 30, 64 << 10
+
+
+def _printable(name: str) -> str:
+    return re.sub(r"[^\w./-]", "?", name[:40], flags=re.ASCII)
+
+
+@dataclass(eq=False)
+class RequestContext:
+    """What the middleware and the endpoint both know of a request. `CONTEXT` has that of the running task."""
+
+    route: str
+    needs_key: bool
+    id: str = field(default_factory=lambda: f"req_{uuid.uuid4().hex[:16]}")
+    start_time: float = field(default_factory=time.monotonic)
+    account: Account | None = None
+    secret: str = field(default="", repr=False)
+    memory: Reservation = field(init=False)
+    cancel_scope: asyncio.Timeout = field(init=False)
+    """The endpoint runs within it, so that it can be interrupted wherever it waits."""
+    interruption: InfcError | None = None
+    upload: Timeout | None = None
+    """The time limit for the body, while that is being read."""
+    ignored_tools: Collection[str] = ()
+    writer: ResponseWriter | None = None
+    error: LoggedError | None = None
+
+    def interrupt(self, error: InfcError) -> None:
+        if self.interruption:
+            return
+        self.interruption = error
+        if self.writer:
+            self.writer.fail(error)
+        # A stream has sent its status, so it ends with an error event.
+        if not (self.writer and self.writer.handler.options.stream):
+            self.cancel_scope.reschedule(0)
+
+    def log_line(self, status: int) -> str:
+        """The request's line in the access log, which never has a user's text."""
+        fields: dict[str, object] = {"status": status, "route": self.route, "id": self.id}
+        if self.account:
+            fields["key"] = self.account.label
+        if self.writer and (status in (200, _CLIENT_CLOSED_REQUEST) or self.writer.error):
+            fields |= _generation_fields(self.writer)
+        if self.ignored_tools:
+            fields["ignored_tools"] = ",".join(sorted(map(_printable, self.ignored_tools))[:8])
+        if error := (self.writer and self.writer.error) or self.error:
+            fields["error"], fields["cause"] = error.kind, json.dumps(error.cause)
+        fields["ms"] = round(1000 * (time.monotonic() - self.start_time))
+        return " ".join(f"{name}={value}" for name, value in fields.items())
+
+
+CONTEXT: ContextVar[RequestContext] = ContextVar("context")
+
+
+def _generation_fields(writer: ResponseWriter) -> dict[str, object]:
+    handler = writer.handler
+    usage, timings, state = handler.usage(), handler.timings(), handler.states[0]
+    fields: dict[str, object] = {"prompt": usage.prompt_tokens, "cached": usage.cached_tokens}
+    if state.request.messages and usage.cached_tokens:
+        tokens, ends = state.prompt.tokens, handler.codec.stop_tokens
+        turn, turns = (1 + sum(map(each.count, ends)) for each in (tokens[: usage.cached_tokens], tokens))
+        fields["left_cache_in_turn"] = f"{turn}/{turns}"
+    fields |= {"answer": usage.completion_tokens, "end": "error" if writer.error else writer.finish_reason}
+    return fields | {name: round(timings[name]) for name in ("queue_ms", "first_token_ms")}
 
 
 @dataclass(frozen=True)
@@ -71,7 +141,7 @@ class Middleware:
         context = RequestContext(resource.canonical if resource else "other", not route or route.needs_key)
         CONTEXT.set(context)
         self._connections.begin_request(request)
-        status = CLIENT_CLOSED_REQUEST
+        status = _CLIENT_CLOSED_REQUEST
         try:
             response = await self._respond(request, context, handler)
             status = response.status
@@ -154,7 +224,7 @@ class Middleware:
                     response.body = None
                 return response
         except web.HTTPError as error:
-            kind = f"no_route:{printable(request.method)}:{printable(request.path)}"
+            kind = f"no_route:{_printable(request.method)}:{_printable(request.path)}"
             context.error = LoggedError(kind, error.reason)
             message = self._no_route(request.path) if error.status == 404 else f"{error.reason}."
             response = error_response(request, HttpError(error.status, message))

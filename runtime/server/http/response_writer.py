@@ -14,11 +14,10 @@ from infc.runtime.core.client import EngineClient
 from infc.runtime.generation.request_state import DeltaOrError
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.outputs import Delta
-from infc.runtime.server.accounts.quotas import Reservation
+from infc.runtime.server.accounts import Reservation
 from infc.runtime.server.api.handler import ApiHandler
-from infc.runtime.server.errors import public_error
-from infc.runtime.server.http.body_limiter import BodyLimiter
-from infc.runtime.server.monitoring.redaction import LoggedError, redact
+from infc.runtime.server.errors import LoggedError, public_error, redact
+from infc.runtime.server.http.limits import BodyLimiter
 
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from infc.errors import RequestError
+from infc.runtime.requests.client_text import paragraphs, unique_name
 from infc.runtime.requests.conversation import MAX_TOOLS, SYSTEM_ROLES, Json, Tool
-from infc.runtime.requests.text_parts import paragraphs, unique_name
 from infc.runtime.server.tools.builtin import RESPONSES_TOOLS
 from infc.runtime.server.tools.definitions import TOP_LEVEL, ClientTool, DefinitionReader, unwrapped
 

@@ -11,10 +11,10 @@ from prometheus_client.parser import text_string_to_metric_families
 import raw_http
 import support
 from infc.errors import DeviceError
-from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.accounts import ApiKey, Keyring
 from infc.runtime.server.config import ServerConfig
-from infc.runtime.server.http.body_limiter import BodyLimiter
-from infc.runtime.server.monitoring.health import HealthCheck
+from infc.runtime.server.http.limits import BodyLimiter
+from infc.runtime.server.monitoring import HealthCheck
 from scripted import serving
 
 ROUTE = "/v1/completions"
@@ -156,9 +156,7 @@ def test_a_revoked_key_loses_its_streams_queued_requests_uploads_and_connections
 
 def test_a_key_whose_bodies_are_slow_to_parse_gets_only_part_of_the_time(keyring, monkeypatch):
     clock = iter([0.0, 100.0, 0.0, 100.0, 0.0, 0.0])
-    monkeypatch.setattr(
-        "infc.runtime.server.http.body_limiter.time", type("", (), {"thread_time": clock.__next__})
-    )
+    monkeypatch.setattr("infc.runtime.server.http.limits.time", type("", (), {"thread_time": clock.__next__}))
 
     async def main():
         limiter, own = BodyLimiter(keyring), Keyring(lambda: KEYS)

@@ -13,7 +13,7 @@ import support
 from infc.cli.server_config import read_keys
 from infc.errors import InfcError
 from infc.runtime.requests.request import Request
-from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.accounts import ApiKey, Keyring
 from infc.runtime.server.app import Server
 from infc.runtime.server.config import ServerConfig
 from infc.runtime.server.routes import ROUTES

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import support
-from infc.runtime.chat.schemas.lark_regex import lark_pattern
-from infc.runtime.server.tools.custom import InputDecoder
+from infc.runtime.server.tools.definitions import InputDecoder
+from infc.runtime.server.tools.lark_regex import lark_pattern
 from scripted import CHAT, MESSAGES, RESPONSES, WEATHER, conforms, user
 from sdk_types import samples
 

@@ -14,7 +14,7 @@ import infc
 import support
 from infc.errors import DeviceError
 from infc.runtime.devices.cuda.discovery import has_nvidia_hardware
-from infc.runtime.server.http.body_limiter import MAX_BODY_BYTES
+from infc.runtime.server.http.limits import MAX_BODY_BYTES
 from infc.runtime.server.launcher import bind, serve
 from scripted import server_process
 from support import infc_command, nvml_stand_in, paused

@@ -29,6 +29,15 @@ def test_a_template_gets_its_tools_in_the_shape_that_it_needs(tools):
     assert "Well?" in ChatTemplate(source, {}).render(QUESTION)
 
 
+@pytest.mark.parametrize(("use", "text"), [("tools | length", "0"), ("'Use ' + functions", "Use []")])
+def test_a_template_gets_tool_variables_that_it_needs_only_after_a_result(use, text):
+    source = "{% for m in messages %}{{ " + use + " if m.role == 'tool' else tools is none }} {% endfor %}"
+    chat = ChatTemplate(source, {})
+    assert chat.render(QUESTION) == "True "
+    assert chat.render([*QUESTION, {"role": "tool", "content": "Snow."}]) == f"False {text} "
+    assert chat.render(QUESTION) == "True "
+
+
 def test_earlier_calls_are_kept_where_a_template_writes_them_only_with_tools():
     call = {"role": "assistant", "tool_calls": [{"id": "a", "name": "get", "arguments": {"at": "Oslo"}}]}
     messages = [*QUESTION, call, {"role": "tool", "tool_call_id": "a", "content": "Snow."}]

@@ -11,7 +11,7 @@ import pytest
 import channel_forms
 from channel_forms import Q
 from infc.errors import RequestError
-from infc.runtime.chat.schemas.regexes import whole_match
+from infc.runtime.chat.regexes import whole_match
 from written_turns import Model
 
 PLACES = {

@@ -8,11 +8,11 @@ import pytest
 from typing_extensions import is_typeddict
 
 import field_docs
-from infc.runtime.server.api.anthropic.messages import MessagesHandler
-from infc.runtime.server.api.openai.chat import ChatHandler
-from infc.runtime.server.api.openai.completions import CompletionsHandler
-from infc.runtime.server.api.openai.responses import ResponsesHandler
+from infc.runtime.server.api.chat import ChatHandler
+from infc.runtime.server.api.completions import CompletionsHandler
+from infc.runtime.server.api.messages import MessagesHandler
 from infc.runtime.server.api.request_builder import RequestBuilder
+from infc.runtime.server.api.responses import ResponsesHandler
 from infc.runtime.server.fields.parser import Api, Honoured, Ignored
 from infc.runtime.server.fields.table import FIELDS, TABLE
 from scripted import CHAT_TOOLS, MESSAGES_TOOLS, RESPONSES_TOOLS, user

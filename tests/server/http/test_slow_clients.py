@@ -10,9 +10,9 @@ import pytest
 
 import raw_http
 import support
-from infc.runtime.server.accounts.keys import ApiKey, Keyring
+from infc.runtime.server.accounts import ApiKey, Keyring
 from infc.runtime.server.config import ServerConfig
-from infc.runtime.server.http import connections, response_writer
+from infc.runtime.server.http import limits, response_writer
 from infc.runtime.server.launcher import bind
 from scripted import server_process, serving
 
@@ -116,7 +116,7 @@ def test_silent_half_sent_answered_and_unread_connections_are_closed(chat_artifa
 
 
 def test_unfinished_headers_and_pipelined_requests_share_a_bound(server, monkeypatch):
-    monkeypatch.setattr(connections, "_MAX_UNREAD_BYTES", 300_000)
+    monkeypatch.setattr(limits, "_MAX_UNREAD_BYTES", 300_000)
     start, headers = b"GET /v1/models HTTP/1.1\r\nHost: localhost\r\n", (b"A: " + b"a" * 8000 + b"\r\n") * 25
     with ExitStack() as stack, support.paused(server.engine):
         pipelined, *unfinished = (stack.enter_context(raw_http.connect(server.url)) for _ in range(4))

@@ -7,7 +7,7 @@ import pytest
 
 import support
 from infc.errors import RequestError
-from infc.runtime.server.monitoring.redaction import own_words, redact
+from infc.runtime.server.errors import own_words, redact
 
 ERRORS = "RequestError", "HttpError", "QueueFull", "PromptTooLong"
 REVIEWED = {
@@ -45,7 +45,7 @@ REVIEWED = {
 MADE_ELSEWHERE = {
     "endpoints.py": "The messages are in the table of routes.",
     "middleware.py": "It names only the server's own routes, and is not logged.",
-    "round_trip.py": "It is about the probes of a template, and is caught.",
+    "analyzer.py": "It is about the probes of a template, and is caught.",
 }
 """The files with a message that is not written where it is raised."""
 

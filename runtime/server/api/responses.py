@@ -8,11 +8,10 @@ from infc.errors import InfcError
 from infc.runtime.requests.conversation import Json
 from infc.runtime.requests.outputs import TokenLogprob
 from infc.runtime.requests.request import Request
-from infc.runtime.server.api.blocks import BlocksHandler, ContentBlock
-from infc.runtime.server.api.openai.responses_input import ResponsesInput, encode_summary
+from infc.runtime.server.api.handler import BlocksHandler, ContentBlock
+from infc.runtime.server.api.responses_input import ResponsesInput, encode_summary
 from infc.runtime.server.errors import status_of
-from infc.runtime.server.fields.body import without_nulls
-from infc.runtime.server.fields.parser import Api
+from infc.runtime.server.fields.parser import Api, without_nulls
 from infc.runtime.server.tools.builtin import item_fields
 
 _ECHOED = "instructions", "max_output_tokens", "metadata", "reasoning", "text", "tool_choice"

@@ -71,7 +71,7 @@ class _LarkConverter:
                 names = _COMMON.keys() & re.findall(r"\w+", line)
                 self._patterns |= {name: _COMMON[name] for name in names}
             elif not line.startswith(("//", "#")):
-                raise ValueError(line)
+                raise ValueError(f"unknown directive: {line}")
         self._gap = ""
         if ignored:
             self._gap = f"(?:{'|'.join(self._expression([each], False, 0) for each in ignored)})*"
@@ -79,7 +79,7 @@ class _LarkConverter:
     def pattern(self, name: str, depth: int) -> str:
         if name not in self._patterns:
             if name not in self._lines or depth > _MAX_DEPTH:
-                raise ValueError(name)
+                raise ValueError(f"undefined or recursive rule: {name}")
             self._patterns[name] = self._expression(self._lines[name], not name.isupper(), depth)
         return self._patterns[name] if depth else f"{self._gap}(?:{self._patterns[name]})"
 
@@ -96,7 +96,7 @@ class _LarkConverter:
             elif not token["skipped"]:
                 pattern += token["repeat"] or _SIGNS.get(token["sign"], "")
             if token["unknown"] or len(pattern) > _MAX_LENGTH:
-                raise ValueError(token[0])
+                raise ValueError(f"unknown sign, or too long at: {token[0]}")
         return pattern
 
 

@@ -6,16 +6,14 @@ from typing import Any
 from pydantic import Field
 
 from infc.errors import RequestError
+from infc.runtime.requests.client_text import TEXT_TYPES, joined
 from infc.runtime.requests.conversation import MAX_MESSAGES, CallDelta, Json, ToolCall, parts_of
 from infc.runtime.requests.outputs import Completion, Delta
 from infc.runtime.requests.request import Request
-from infc.runtime.requests.text_parts import TEXT_TYPES, joined
 from infc.runtime.server.api.handler import ChoicesHandler
 from infc.runtime.server.api.request_builder import RequestBuilder
-from infc.runtime.server.fields.body import BodyModel
-from infc.runtime.server.fields.parser import Api
-from infc.runtime.server.tools.custom import InputDecoder
-from infc.runtime.server.tools.definitions import ToolList
+from infc.runtime.server.fields.parser import Api, BodyModel
+from infc.runtime.server.tools.definitions import InputDecoder, ToolList
 
 
 class _ChatRequest(BodyModel):

@@ -11,7 +11,7 @@ For example, Hermes has the start `<tool_call>{"name": "`, the head `NAME", "arg
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from infc.runtime.chat.formats.markup import END, KEY, MARKER, NAME, SPACE, TEXT, distinct, without_controls
+from infc.runtime.chat.markup import END, KEY, MARKER, NAME, SPACE, TEXT, distinct, without_controls
 
 
 @dataclass(frozen=True)

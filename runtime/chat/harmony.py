@@ -7,8 +7,8 @@ The template has the channel after the name. An answer has one call at most, as 
 
 from collections.abc import Callable
 
-from infc.runtime.chat.formats.markup import END, NAME
-from infc.runtime.chat.formats.output import CallSuffixes, ToolCallFormat, ValueSyntax
+from infc.runtime.chat.formats import CallSuffixes, ToolCallFormat, ValueSyntax
+from infc.runtime.chat.markup import END, NAME
 
 MARKERS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>"
 RECIPIENT, ANALYSIS = " to=functions", "<|channel|>analysis<|message|>"

@@ -6,7 +6,8 @@ with its spelling. The parts of a format that vary, such as a tool's name, are U
 
 import re
 from collections.abc import Iterable, Mapping
-from itertools import groupby, takewhile
+from itertools import groupby
+from os.path import commonprefix
 
 import regex
 
@@ -49,24 +50,18 @@ def without_controls(text: str) -> str:
     return text if text.isascii() else CONTROL.sub("", text)
 
 
-def common_items(*sequences: Iterable[str]) -> list[str]:
-    """The items with which they all begin."""
-    columns = zip(*sequences, strict=False)
-    return [items[0] for items in takewhile(lambda items: len(set(items)) == 1, columns)]
-
-
 def _atoms(text: str) -> list[str]:
     return [found[0] for found in _ATOM.finditer(text)]
 
 
 def common_start(*texts: str) -> str:
     """The text with which they all begin. It never ends inside a marker or a word."""
-    return "".join(common_items(*map(_atoms, texts)))
+    return "".join(commonprefix(list(map(_atoms, texts))))  # noqa: RUF071
 
 
 def common_end(*texts: str) -> str:
     """The text with which they all end. It never begins inside a marker or a word."""
-    return "".join(reversed(common_items(*(reversed(_atoms(text)) for text in texts))))
+    return "".join(reversed(commonprefix([_atoms(text)[::-1] for text in texts])))  # noqa: RUF071
 
 
 def leading_space(text: str) -> str:

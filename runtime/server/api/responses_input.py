@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, Field
 
 from infc.errors import RequestError
 from infc.runtime.chat.rendering.content import ENCRYPTED_REASONING, as_json, summary_note
+from infc.runtime.requests.client_text import paragraphs, text_part
 from infc.runtime.requests.conversation import MAX_MESSAGES, MAX_TOOLS, Json, parts_of
-from infc.runtime.requests.text_parts import paragraphs, text_part
-from infc.runtime.server.fields.body import BodyModel, without_nulls
+from infc.runtime.server.fields.parser import BodyModel, without_nulls
 from infc.runtime.server.tools.builtin import RESPONSES_TOOLS, arguments_of
 from infc.runtime.server.tools.definitions import ToolList
 from infc.runtime.server.tools.registry import ToolRegistry

@@ -15,7 +15,7 @@ from typing import Any
 import regex
 
 from infc.errors import RequestError
-from infc.runtime.chat.schemas.regexes import example
+from infc.runtime.chat.regexes import example
 from infc.runtime.requests.conversation import Json
 
 _NAME, _KEY, _VALUE, _ARGUMENTS = (f"\0{word}\0" for word in ("name", "key", "value", "arguments"))

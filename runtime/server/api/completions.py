@@ -12,8 +12,7 @@ from infc.runtime.requests.outputs import Delta, TokenLogprob
 from infc.runtime.requests.request import MAX_CHOICES, Request, TokenIds
 from infc.runtime.server.api.handler import ChoicesHandler
 from infc.runtime.server.api.request_builder import RequestBuilder
-from infc.runtime.server.fields.body import BodyModel
-from infc.runtime.server.fields.parser import Api
+from infc.runtime.server.fields.parser import Api, BodyModel
 
 _DEFAULT_LENGTH = 16
 _Texts = Annotated[list[str], Field(fail_fast=True)]

@@ -1,20 +1,53 @@
-"""Reads JSON as clients really write it, and finds misspelled keys in it."""
+"""Helpers for the texts and the JSON in a request, which take them as clients really write them."""
 
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from pydantic_core import from_json
 
 from infc.errors import RequestError
 
+TEXT_TYPES = "text", "input_text", "output_text", "reasoning_text", "summary_text"
 _SURROGATES = re.compile(
     rb"(\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2})|\\ud[89a-f][0-9a-f]{2}|\xed[\xa0-\xbf][\x80-\xbf]",
     re.IGNORECASE,
 )
 """An escaped backslash or a whole pair, in the group, or else half a pair: escaped, or encoded as if in UTF-8."""
+
+
+def whole_characters(text: str) -> str:
+    """Replaces half of a surrogate pair, as clients leave when they cut a text inside an emoji, by U+FFFD."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def joined(texts: Iterable[str]) -> str:
+    """Joins texts. One that would run into the one before it starts a new line."""
+    return "".join(
+        "\n" * bool(before[-1:].strip() and text[0].strip()) + text
+        for before, text in pairwise(["", *filter(None, texts)])
+    )
+
+
+def unique_name(name: str, uses: Counter[str]) -> str:
+    """The name, with a number after it if `uses` has it already. The result is added to `uses`."""
+    new = name
+    while uses[new]:
+        uses[name] += 1
+        new = f"{name}_{uses[name]}"
+    uses[new] += 1
+    return new
+
+
+def paragraphs(*texts: str, between: str = "\n\n") -> str:
+    return between.join(filter(None, texts))
 
 
 class UnknownNameError(RequestError):

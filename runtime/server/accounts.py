@@ -1,4 +1,4 @@
-"""API keys. Each is a tenant, and may have caps."""
+"""API keys. Each is a tenant, with its own usage, caps and share of the server."""
 
 import asyncio
 import hashlib
@@ -6,17 +6,84 @@ import hmac
 import math
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveInt
 
 from infc.errors import InfcError, QueueFull, RequestError
+from infc.runtime.core.statistics import Histogram
 from infc.runtime.generation.request_state import RequestState
+from infc.runtime.requests.outputs import Usage
 from infc.runtime.requests.request import Request
-from infc.runtime.server.accounts.usage import KeyUsage
+
+
+@dataclass
+class KeyUsage:
+    """One key's totals, under the names that the engine's `Statistics` has for the whole server."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    computed_prompt_tokens: int = 0
+    answered_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    first_token: Histogram = field(default_factory=Histogram)
+    token_gaps: Histogram = field(default_factory=Histogram)
+    responses: Counter[tuple[str, ...]] = field(default_factory=Counter)
+    open: dict[RequestState, "_Counted"] = field(default_factory=dict)
+
+    @property
+    def running(self) -> int:
+        return sum(state.num_unfinished for state in self.open if state.first_step_time)
+
+    @property
+    def waiting(self) -> int:
+        return sum(state.num_unfinished for state in self.open if not state.first_step_time)
+
+    def track(self, states: Sequence[RequestState]) -> None:
+        self.open.update({state: _Counted() for state in states})
+
+    def settle(self, states: Sequence[RequestState]) -> None:
+        for state in states:
+            self._count(state, self.open.pop(state))
+
+    def update(self) -> None:
+        for state, counted in self.open.items():
+            self._count(state, counted)
+
+    def _count(self, state: RequestState, counted: "_Counted") -> None:
+        """Adds what the request has done since it was last counted."""
+        usage, before, choices = state.usage(), counted.usage, state.request.n
+        prefilled = usage.prompt_tokens if state.first_token_time else state.choices[0].max_computed
+        computed = max(counted.computed, min(prefilled, usage.prompt_tokens) - usage.cached_tokens)
+        self.computed_prompt_tokens += computed - counted.computed
+        counted.computed = computed
+        if not state.first_token_time:
+            return
+        if not counted.time:
+            counted.time = state.first_token_time
+            self.first_token.add(state.first_token_time - state.arrival_time)
+            self.prompt_tokens += usage.prompt_tokens
+            self.cached_tokens += usage.cached_tokens
+        last = max(counted.time, *(each.last_token_time for each in state.choices))
+        # A choice's first token follows no other.
+        gaps = usage.completion_tokens - max(before.completion_tokens, choices)
+        if gaps > 0 and last > counted.time:
+            self.token_gaps.add((last - counted.time) * choices / gaps, gaps)
+        self.answered_tokens += usage.completion_tokens - before.completion_tokens
+        self.drafted_tokens += usage.drafted_tokens - before.drafted_tokens
+        self.accepted_tokens += usage.accepted_tokens - before.accepted_tokens
+        counted.time, counted.usage = last, usage
+
+
+class _Counted:
+    """How much of one open request is in the totals."""
+
+    usage, computed, time = Usage(0, 0, 0, 0, 0), 0, 0.0
 
 
 def _check_secret(secret: str) -> str:
@@ -186,3 +253,47 @@ class Keyring:
         offered = _digest(secret)
         found = [own for digest, own in self._accounts.items() if hmac.compare_digest(digest, offered)]
         return found[0] if found else None
+
+
+@dataclass(frozen=True)
+class Quota:
+    """A resource that keys share. One may use all that is free, and each is sure of its share.
+
+    A key within its share is served even when the quota is full, so twice `size` can be in use.
+    """
+
+    description: str
+    size: int
+    keyring: Keyring
+    min_share: int = 1
+    used: Counter[Account | None] = field(default_factory=Counter)
+
+
+@dataclass
+class Reservation:
+    """What one request holds of a quota, until its `with` block ends."""
+
+    quota: Quota
+    account: Account | None
+    amount: int = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.quota.used[self.account] -= self.amount
+        if not self.quota.used[self.account]:
+            del self.quota.used[self.account]
+
+    def add(self, amount: int) -> None:
+        quota = self.quota
+        if self.amount + amount > quota.size:
+            raise RequestError(
+                f"The request and its answer need over {quota.size >> 20:d} MB of the server's memory. "
+                "Stream the answer, or ask for fewer choices or logprobs."
+            )
+        share = max(quota.min_share, quota.keyring.share_of(quota.size))
+        if quota.used[self.account] + amount > share and quota.used.total() + amount > quota.size:
+            raise QueueFull(f"The server is at its limit of {quota.description}. Try again soon.")
+        quota.used[self.account] += amount
+        self.amount += amount

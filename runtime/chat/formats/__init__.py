@@ -1,1 +1,0 @@
-"""Data that describes how a model writes its reasoning, text and tool calls."""

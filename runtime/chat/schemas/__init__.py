@@ -1,1 +1,0 @@
-"""Helpers that read JSON schemas, regular expressions and Lark grammars."""

@@ -1,1 +1,0 @@
-"""API keys, and each key's limits, usage and share of the server."""

@@ -1,1 +1,0 @@
-"""OpenAI's Chat Completions, Completions and Responses APIs."""
