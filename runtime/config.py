@@ -95,7 +95,7 @@ class EngineConfig:
         self._check_fleet()
 
     def with_options(self, options: Mapping[str, Any]) -> Self:
-        for name in sorted(options.keys() - vars(self).keys()):
+        if name := next((name for name in options if name not in vars(self)), None):
             hint = "".join(f" Did you mean {meant!r}?" for meant in get_close_matches(name, vars(self), 1))
             raise TypeError(f"Engine has no option {name!r}.{hint}")
         return replace(self, **options)
