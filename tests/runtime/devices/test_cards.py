@@ -16,7 +16,7 @@ from infc.compiler import options
 from infc.errors import DeviceError
 from infc.runtime.checks.model import check_model
 from infc.runtime.devices.base import PhysicalCard
-from infc.runtime.devices.cuda import discovery, upload
+from infc.runtime.devices.cuda import discovery, queue
 from infc.runtime.devices.cuda.device import CudaDevice
 from infc.runtime.devices.cuda.driver import CudaError
 from infc.runtime.devices.cuda.platform import CudaPlatform
@@ -80,7 +80,7 @@ def test_cards_in_reverse_order_and_freed_pages_full_of_nan_change_nothing(artif
 
 
 def test_weights_arrive_whole_in_small_pieces_and_the_first_step_captures_no_graph(artifact, monkeypatch):
-    monkeypatch.setattr(upload, "_PIECE_BYTES", 5000)
+    monkeypatch.setattr(queue, "_PIECE_BYTES", 5000)
     with loaded(artifact) as pipeline:
         for stage in pipeline.stages:
             for name in argument_names(stage.program.stage_blocks(*stage.info.layers), "weight"):
