@@ -14,7 +14,7 @@ from pathlib import Path
 from infc.artifact.writer import atomic_folder, check_outside, manifest_text
 from infc.build_cache.store import BuildCache, pinned, size_limit
 from infc.compiler.options import PathLike
-from infc.errors import DamagedArtifact
+from infc.errors import DamagedArtifact, warn
 from infc.files.folders import list_files
 from infc.files.records import FileDigest
 from infc.host.processor import worker_threads
@@ -83,10 +83,10 @@ class CachedBuild(ABC):
     def _choose_caches(self, scratch: BuildCache) -> tuple[BuildCache, BuildCache]:
         """The caches for kernels and for weights. `scratch` lies beside the artifact, and goes with the build."""
         if not self._cache.is_writable():
-            _log.warning("The build cache %s is not writable, so it is not used.", self._cache.folder)
+            warn("The build cache %s is not writable, so it is not used.", self._cache.folder)
             return scratch, scratch
         if not self._cache.has_room_for(size := self._packed_bytes()):
-            _log.warning(
+            warn(
                 "The build cache has no room for %s of weights, so it keeps only the kernels.",
                 format_size(size),
             )
@@ -147,7 +147,7 @@ def entry_with_warnings(
 
     with cache.entry("artifacts", key, make_and_record, again) as folder:
         for warning in () if quiet or shown else json.loads((folder / _WARNINGS_FILE).read_bytes()):
-            _log.warning("%s", warning)
+            warn("%s", warning)
         yield folder
 
 

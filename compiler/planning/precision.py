@@ -1,6 +1,5 @@
 """Turns the options on number formats into the passes' settings and the cards' arithmetic, and warns of losses."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from infc.artifact.schema.program import Program, Task, argument_names
 from infc.compiler.frontend.interface import Checkpoint, ImportedModel, SmallTensorReader
 from infc.compiler.options import CompileOptions, overridden
 from infc.compiler.planning.program import CompiledProgram
+from infc.errors import warn
 from infc.formats.weights import FORMATS, QuantizedFormat, WeightFormat
 from infc.ir.graph import HIDDEN, Module, Op
 from infc.passes.choose_formats import packed_weights, weight_formats
@@ -22,7 +22,6 @@ _FP8_BITS = 5.5
 """Measured: the divergence of fp8 weights lies between those of five and of six bits."""
 _MAX_WEIGHT_BITS = 5.25
 """Measured: eight-bit arithmetic adds as much divergence as weights of 6.3 bits have, which is a quarter of this."""
-_log = logging.getLogger("infc")
 
 
 def pass_options(
@@ -83,13 +82,13 @@ def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None
         if chosen != settings.overrides.get(tensor, chosen):
             narrow[tensor] = f"{tensor} is {chosen}"
     if again:
-        _log.warning(
+        warn(
             f"{len(again)} of the {role}'s matrices are quantised already ({', '.join(sorted({*again.values()}))}), "
             "and quantising them again adds to their error. For the best quality compile the unquantised model, or "
             "a file of the size that you want with no --quant."
         )
     if narrow:
-        _log.warning(
+        warn(
             f"The blocks of a --quant-override format do not divide the rows of {len(narrow)} of its matrices, which "
             f"take the nearest format whose blocks do: for example, {next(iter(narrow.values()))}."
         )
@@ -101,7 +100,7 @@ def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None
         if formats - {settings.kv, "f32"}:
             wide.append(str(index))
     if wide:
-        _log.warning(
+        warn(
             f"The KV cache stays f16 in layer{'s' * (len(wide) > 1)} {', '.join(wide)} of the {role}, where biases or "
             f"norm weights make keys that {settings.kv} would harm. --force-kv uses {settings.kv} there too."
         )

@@ -1,6 +1,5 @@
 """Gives each target its layers, and the CPU the experts that the cards have no room for."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,14 +8,13 @@ from infc.artifact.schema.program import Program
 from infc.artifact.schema.stages import PlannerSettings, StagePlan
 from infc.compiler.planning.fit_errors import advice, shortfall
 from infc.compiler.planning.memory import PlacementProblem
-from infc.errors import InfcError
+from infc.errors import InfcError, warn
 from infc.targets.catalog import TargetDevice
 from infc.targets.memory import layers_with_experts, ram_bytes, reserve
 from infc.targets.placement import DEFAULT_KV_TOKENS, LayerSplit, PreviousPlan
 from infc.utils.sizes import format_size
 
 _POOL_SHARES = 1, 1 / 2, 1 / 4, 1 / 8
-_log = logging.getLogger("infc")
 
 
 def plan_stages(
@@ -44,7 +42,7 @@ def plan_stages(
             holds_enough = planner.tokens(previous.split) >= min(goal_tokens, planner.tokens(split))
             split = previous.split if holds_enough else split
     if (held := planner.tokens(split)) < context:
-        _log.warning(
+        warn(
             "The plan holds about %s tokens of the model's context of %s. For more, try --kv fp8, a smaller --quant%s.",
             f"{held:,.0f}",
             f"{context:,}",
@@ -130,7 +128,7 @@ def _offload(
             f"The model does not fit, by {format_size(size - room)}: the experts of {len(in_ram)} layers take "
             f"{format_size(size)} of RAM, and {host} has room for {format_size(room)}. Try a smaller --quant."
         )
-    _log.warning(
+    warn(
         "The experts of %d of %d layers stay in RAM (%s), and the CPU computes them.",
         *(len(in_ram), len(program.layers), format_size(size)),
     )
