@@ -27,7 +27,9 @@ def test_a_made_up_templates_turns_read_back(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6 * len(LAYOUTS)))
+@pytest.mark.parametrize(
+    "seed", [*range(len(LAYOUTS)), *map(support.exhaustive, range(len(LAYOUTS), 6 * len(LAYOUTS)))]
+)
 def test_many_made_up_templates_read_back_with_every_kind_of_marker(seed):
     case = made_up_case(seed)
     for kind in MARKER_KINDS:
