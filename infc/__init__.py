@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from infc.errors import InfcError, QueueFull
+from infc.version import __version__
 
 if TYPE_CHECKING:
     from infc.compiler.build import compile
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from infc.runtime.requests.outputs import Completion, Delta
     from infc.runtime.requests.request import Request
 
-__version__ = "0.1.0"
 __all__ = [
     "AsyncEngine",
     "Completion",
@@ -21,6 +21,7 @@ __all__ = [
     "InfcError",
     "QueueFull",
     "Request",
+    "__version__",
     "compile",
     "evaluate",
 ]

@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
-import infc
 from infc.artifact.schema.kernels import Rankings
 from infc.build_cache.store import BuildCache, digest
 from infc.compiler.backends.registry import Backends, open_backends
@@ -19,8 +18,8 @@ from infc.passes.options import QUANT_MIXES
 from infc.targets.catalog import TargetDevice
 from infc.targets.placement import PreviousPlan
 from infc.targets.records import rankings_for, read_records
+from infc.version import PACKAGE_FOLDER, __version__
 
-SOURCE = Path(infc.__file__).parent
 _RUNNING_FOLDERS = "bench", "cli", "evaluation", "runtime", "selftest", "simulator"
 """The only folders whose code cannot change an artifact."""
 _KERNEL_PACKAGES = "numpy", "jinja2"
@@ -51,7 +50,7 @@ class BuildSettings:
 
     def toolchain(self) -> dict[str, str]:
         tools = {name: each for backend in self.backends.values() for name, each in backend.toolchain.items()}
-        return {"infc": infc.__version__} | tools | {name: version(name) for name in _KERNEL_PACKAGES}
+        return {"infc": __version__} | tools | {name: version(name) for name in _KERNEL_PACKAGES}
 
     def key(self, cache: BuildCache) -> str:
         return digest(
@@ -117,7 +116,9 @@ class BuildInputs(BuildSettings):
 
 
 def _code_hashes() -> dict[str, str]:
-    folders = (folder for folder in SOURCE.iterdir() if folder.name not in _RUNNING_FOLDERS)
+    folders = (folder for folder in PACKAGE_FOLDER.iterdir() if folder.name not in _RUNNING_FOLDERS)
     paths = (path for folder in folders for path in folder.rglob("*.*"))
     kinds = ".py", ".j2", ".toml", ".jsonl"
-    return {path.relative_to(SOURCE).as_posix(): file_hash(path) for path in paths if path.suffix in kinds}
+    return {
+        path.relative_to(PACKAGE_FOLDER).as_posix(): file_hash(path) for path in paths if path.suffix in kinds
+    }

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 
-from infc import __version__
 from infc.cli.terminal import print_status, show_notices
 from infc.errors import InfcError, StuckError, explain_os_error
+from infc.version import __version__
 
 _COMMANDS = {
     "compile": "Build an artifact from a model, or from another artifact. No GPU is needed.",

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
-import infc
 from infc.artifact.reader import Artifact
 from infc.build_cache.store import digest
 from infc.errors import InfcError
@@ -27,6 +26,7 @@ from infc.selftest.suite import OWN, Suite, matches
 from infc.selftest.tasks import PHASES, DeviceKind, SelftestTask, TaskContext
 from infc.targets.catalog import TargetDevice, parse_targets, targets_of
 from infc.utils.sizes import GB
+from infc.version import PACKAGE_FOLDER, __version__
 
 _MAX_JOBS = 16
 
@@ -114,7 +114,7 @@ class SelftestPlan:
             with suppress(PackageNotFoundError):
                 packages.append(f"{name} {version(name)}")
         facts |= {"Processor": f"{processor_name()}, {usable_cores()} cores", "Packages": ", ".join(packages)}
-        facts["infc"] = infc.__version__
+        facts["infc"] = __version__
         if kit := self._options.kit:
             triton = kit.contents.toolchain["triton"]
             facts["infc"] += f" at {kit.contents.commit}, compiled with Triton {triton}"
@@ -123,7 +123,7 @@ class SelftestPlan:
     def _key(self) -> str:
         """A hash of the code, the artifacts and the kinds of device. Results with the same key can be shared."""
         kit, artifact, source = self._options.kit, self._options.artifact, hashlib.sha256()
-        folders = Path(infc.__file__).parent.iterdir()
+        folders = PACKAGE_FOLDER.iterdir()
         for path in sorted(path for folder in folders for path in (folder, *folder.rglob("*"))):
             if path.suffix in (".py", ".j2", ".toml", ".jsonl"):
                 source.update(path.read_bytes())

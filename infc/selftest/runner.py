@@ -16,13 +16,13 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-import infc
 from infc.selftest.checks.kernels import SANITIZER_PREFIX, SANITIZER_UNSUPPORTED, sanitizer_command
 from infc.selftest.results import SelftestResult, Status, redacted
 from infc.selftest.tasks import CaseSkipped, CheckSummary, SelftestTask, SpeedFigure, TaskContext
 from infc.selftest.worker import run_task
+from infc.version import PACKAGE_FOLDER
 
-_HOME = str(Path(infc.__file__).parent.parent)
+_HOME = str(PACKAGE_FOLDER.parent)
 _SANITIZER_SHARE = 0.25
 """The share of a time budget that the sanitizer may take, when other cases come after it."""
 _OFF_CARD_SLOWDOWN = 20

@@ -7,7 +7,7 @@ from functools import partial
 
 import ray
 
-import infc
+import infc.version
 from infc.artifact.schema.manifest import Manifest
 from infc.errors import InfcError
 from infc.runtime.cluster.actors import ActorRef, on_machine
@@ -44,8 +44,8 @@ class PlatformFactory:
 def _survey_here(
     version: str, platforms: PlatformFactory, taken: Sequence[DeviceAssignment], id: str, name: str
 ) -> Machine:
-    if version != infc.__version__:
-        raise InfcError(f"It has infc {infc.__version__}, and the server has {version}.")
+    if version != infc.version.__version__:
+        raise InfcError(f"It has infc {infc.version.__version__}, and the server has {version}.")
     return survey(platforms.make_all(), taken, id, name)
 
 
@@ -58,7 +58,7 @@ def survey_nodes(
     nodes, machines = [node for node in ray.nodes() if node["Alive"]], []
     results = [
         task.options(**on_machine(node["NodeID"])).remote(
-            infc.__version__, platforms, taken, node["NodeID"], node["NodeName"]
+            infc.version.__version__, platforms, taken, node["NodeID"], node["NodeName"]
         )
         for node in nodes
     ]

@@ -87,9 +87,11 @@ def test_a_weight_byte_a_tokenizer_a_template_and_the_toolchain_change_the_key(
         keys.append(Build(model, "cpu").key)
         return len(set(keys)) == len(keys)
 
-    source = shutil.copytree(inputs.SOURCE, tmp_path / "infc", ignore=shutil.ignore_patterns("__pycache__"))
+    source = shutil.copytree(
+        inputs.PACKAGE_FOLDER, tmp_path / "infc", ignore=shutil.ignore_patterns("__pycache__")
+    )
     assert changed()
-    monkeypatch.setattr(inputs, "SOURCE", source)
+    monkeypatch.setattr(inputs, "PACKAGE_FOLDER", source)
     assert Build(model, "cpu").key == keys[0]
     for file in "model.safetensors", "tokenizer.json", "chat_template.jinja", "generation_config.json":
         if file.endswith(".json"):

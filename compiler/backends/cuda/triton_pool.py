@@ -15,11 +15,11 @@ from dataclasses import astuple, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-import infc
 from infc.build_cache.store import BuildCache, digest
 from infc.errors import InfcError, explain_process_failure
+from infc.version import PACKAGE_FOLDER
 
-_IMPORT_ROOT = str(Path(infc.__file__).parent.parent)
+_IMPORT_ROOT = str(PACKAGE_FOLDER.parent)
 """Workers must find this very infc, which may be a bare checkout."""
 _ASSEMBLERS = "TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"
 _KEPT_VARIABLES = {*_ASSEMBLERS, "TRITON_CACHE_DIR", "TRITON_HOME"}
