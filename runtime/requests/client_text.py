@@ -53,9 +53,10 @@ def paragraphs(*texts: str, between: str = "\n\n") -> str:
 class UnknownNameError(RequestError):
     """An error whose message has a name from the request without quotes. The log has `without_name` instead."""
 
-    def __init__(self, message: str, name: str) -> None:
-        super().__init__(message.format(name))
-        self.without_name = message.format("...")
+    def __init__(self, message: str, name: str = "{}") -> None:
+        """`name` replaces the message's `{}`. `pickle` and `copy` pass only the finished message."""
+        super().__init__(message.replace("{}", name))
+        self.without_name = message.replace("{}", "...")
 
 
 def parse_lenient_json(data: bytes | bytearray) -> Any:

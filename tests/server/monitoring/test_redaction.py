@@ -1,12 +1,14 @@
 """Holds the messages of requests' errors to the rule by which the log leaves out a user's text."""
 
 import ast
+import pickle
 import re
 
 import pytest
 
 import support
 from infc.errors import RequestError
+from infc.runtime.requests.client_text import UnknownNameError
 from infc.runtime.server.errors import own_words, redact
 
 ERRORS = "RequestError", "HttpError", "QueueFull", "PromptTooLong"
@@ -102,3 +104,8 @@ def test_a_message_has_a_users_text_only_in_quotes_or_after_a_colon():
 )
 def test_a_cause_ends_where_a_users_text_may_begin(error, cause):
     assert redact(error) == (type(error).__name__, cause)
+
+
+def test_an_unknown_name_reaches_another_process_and_stays_out_of_its_log():
+    error = pickle.loads(pickle.dumps(UnknownNameError("{} is not a field.", "{zebra}{}")))
+    assert (str(error), redact(error).cause) == ("{zebra}{} is not a field.", "... is not a field.")
