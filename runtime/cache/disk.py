@@ -150,9 +150,9 @@ class DiskTier:
 
     def __init__(self, folder: DiskFolder, cap: int, codec: PageCodec, largest: int) -> None:
         self._folder, self._cap, self._codec = folder, cap, codec
-        if cap < (least := round_up(largest + codec.overhead, _BLOCK_BYTES)):
+        if cap < (min_cap := round_up(largest + codec.overhead, _BLOCK_BYTES)):
             raise InfcError(
-                f"--disk-cache-size is less than one page, which takes {format_size(least)}. Raise it."
+                f"--disk-cache-size is less than one page, which takes {format_size(min_cap)}. Raise it."
             )
         self._sizes = folder.sizes()
         self.used, self.evictions = sum(self._sizes.values()), 0

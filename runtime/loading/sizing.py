@@ -55,9 +55,9 @@ class StageCapacity(NamedTuple):
         if not self.traits.shares_host_memory:
             return self
         usual = host_pool(stage, weights, self.host_memory, self.sharers)
-        most = host_pool(stage, weights, self.host_memory, self.sharers, is_stated=True)
+        stated = host_pool(stage, weights, self.host_memory, self.sharers, is_stated=True)
         scratch = self.host_memory - self.free_bytes
-        return self._replace(free_bytes=weights + usual - scratch, spare_bytes=most - usual)
+        return self._replace(free_bytes=weights + usual - scratch, spare_bytes=stated - usual)
 
 
 def host_pool(stage: StagePlan, weights: int, memory: int, sharers: int, is_stated: bool = False) -> int:
@@ -183,11 +183,11 @@ class LoadPlanner:
         return needed
 
     def _pages_that_fit(self, layers: LayerRange, memory: StageMemory, capacity: StageCapacity) -> int:
-        manifest, most_bytes = self.manifest, capacity.free_bytes + capacity.spare_bytes
-        usual, most = memory.tokens_in(capacity.free_bytes), memory.tokens_in(most_bytes)
+        manifest, max_bytes = self.manifest, capacity.free_bytes + capacity.spare_bytes
+        usual, max_tokens = memory.tokens_in(capacity.free_bytes), memory.tokens_in(max_bytes)
         wanted = self._pages * PAGE_TOKENS
-        least = min(wanted, most, _MIN_POOL_TOKENS, pages_for(self._context) * PAGE_TOKENS)
-        needed = wanted if self._is_size_given and wanted <= most else least
+        min_tokens = min(wanted, max_tokens, _MIN_POOL_TOKENS, pages_for(self._context) * PAGE_TOKENS)
+        needed = wanted if self._is_size_given and wanted <= max_tokens else min_tokens
         if needed > usual:
             _warn(
                 "To hold %d tokens, less than usual is left free on %s for %s.",
@@ -199,7 +199,7 @@ class LoadPlanner:
             )
         if tokens := max(usual, needed):
             return int(tokens) // PAGE_TOKENS
-        free = format_size(max(0, most_bytes))
+        free = format_size(max(0, max_bytes))
         draft = " and the draft" * has_draft(manifest.program, self.draft, layers)
         is_frozen = manifest.deterministic and len(manifest.program.stages) > 1
         frozen = " A deterministic artifact keeps its split." * is_frozen
@@ -219,5 +219,5 @@ def _wanted_pages(pools: PoolSizer, usual: int, kv_memory: int | None) -> int:
             f"--kv-memory is less than one page, which takes {format_size(pools.bytes(1))}{states}. Raise it."
         )
     page_bytes = pools.unit_bytes["pages"]
-    most = kv_memory // page_bytes if page_bytes else pools.pages_for_full_pools(usual)
-    return bisect_right(range(1, most + 1), kv_memory, key=pools.bytes)
+    max_pages = kv_memory // page_bytes if page_bytes else pools.pages_for_full_pools(usual)
+    return bisect_right(range(1, max_pages + 1), kv_memory, key=pools.bytes)
