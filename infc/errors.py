@@ -39,9 +39,9 @@ class RequestError(InfcError):
 class PromptTooLong(RequestError):
     """A prompt exceeds the context. `tokens` is a lower bound if it was far too long to count."""
 
-    def __init__(self, message: str, tokens: int = 0, most: int = 0) -> None:
+    def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
         super().__init__(message)
-        self.tokens, self.most = tokens, most
+        self.tokens, self.limit = tokens, limit
 
 
 class QueueFull(RequestError):

@@ -155,7 +155,7 @@ def _check_count(flag: str, value: int | None, low: int, high: int) -> None:
 
 def _bytes(size: float | str | None) -> int | None:
     if isinstance(size, str):
-        return parse_size(size, least=0)
+        return parse_size(size, minimum=0)
     if size is not None and not 0 <= size < math.inf:
         raise InfcError(f"{size} is not a size. Give a number of bytes, or a text like 20GB.")
     return None if size is None else int(size)

@@ -33,7 +33,7 @@ class DeviceTraits:
     """Stands for the back end in the keys of cached pages. Disk caches depend on it."""
     bytes_per_second: float
     free_rows: int
-    """The rows whose arithmetic hides behind reading the weights. Both are guesses, until steps have been timed."""
+    """The rows whose arithmetic hides behind reading the weights. Both are estimates, until steps have been timed."""
 
     def footprint(self, size: int) -> int:
         """The memory that an allocation takes."""

@@ -86,9 +86,9 @@ def _single_changes(problem: PlacementProblem, formats: Sequence[str]) -> Iterat
 def _changes_together(problem: PlacementProblem, formats: Sequence[str]) -> Iterator[str]:
     """The mildest, with a shorter context only if nothing else will do."""
     held = {quant: _longest_context(problem, quant, fp8_kv=True) for quant in [None, *formats]}
-    for least in problem.min_tokens, MIN_KV_TOKENS, PAGE_TOKENS:
+    for minimum in problem.min_tokens, MIN_KV_TOKENS, PAGE_TOKENS:
         for quant, tokens in held.items():
-            if tokens >= least:
+            if tokens >= minimum:
                 flags = [f"--quant {quant}"] * bool(quant) + ["--kv fp8"]
                 shorter = not problem.fits(quant=quant, fp8_kv=True)
                 yield " ".join(flags + [f"--max-context {tokens}"] * shorter)

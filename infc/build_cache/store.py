@@ -42,7 +42,7 @@ def digest(*facts: object) -> str:
 
 
 def size_limit() -> int:
-    return parse_size(text, least=0) if (text := os.environ.get("INFC_CACHE_SIZE")) else DEFAULT_BYTES
+    return parse_size(text, minimum=0) if (text := os.environ.get("INFC_CACHE_SIZE")) else DEFAULT_BYTES
 
 
 def listed_files(folder: Path) -> dict[str, FileDigest]:

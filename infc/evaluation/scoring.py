@@ -70,7 +70,7 @@ def open_artifacts(
 
 
 def chunks_for(
-    artifacts: Sequence[Artifact], text: Path, context: int | None, most: int | None
+    artifacts: Sequence[Artifact], text: Path, context: int | None, max_chunks: int | None
 ) -> np.ndarray:
     """The text in the first artifact's tokens, which the others must share."""
     shortest = min(artifacts, key=lambda each: each.manifest.model.max_context)
@@ -81,8 +81,8 @@ def chunks_for(
             f"--context must be between {MIN_CONTEXT} and {limit:,}, the context of {shortest.path}, "
             f"not {context:,}."
         )
-    if most is not None and most < 1:
-        raise InfcError(f"--chunks must be at least 1, not {most}.")
+    if max_chunks is not None and max_chunks < 1:
+        raise InfcError(f"--chunks must be at least 1, not {max_chunks}.")
     if (tokenizer := tokenizer_of(first)) is None:
         raise InfcError(f"{first.path} has no tokenizer, so it cannot read a text. Compile a model with one.")
     for other in others:
@@ -92,7 +92,7 @@ def chunks_for(
                 f"{other.path} has other tokens than {first.path}, so their predictions do not compare. "
                 "Give --reference the same model in a wider format."
             )
-    return read_chunks(text, tokenizer, context, most)
+    return read_chunks(text, tokenizer, context, max_chunks)
 
 
 @contextmanager

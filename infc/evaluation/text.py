@@ -47,20 +47,22 @@ def tokenizer_of(artifact: Artifact) -> Tokenizer | None:
     return tokenizer
 
 
-def read_chunks(path: Path, tokenizer: Tokenizer, context: int, most: int | None = None) -> np.ndarray:
+def read_chunks(path: Path, tokenizer: Tokenizer, context: int, max_chunks: int | None = None) -> np.ndarray:
     """A row for each whole chunk. If the tokenizer opens a text with BOS, that replaces each row's first token."""
     probe = tokenizer.encode("a")
     opening = probe.ids[: len(list(takewhile(lambda owner: owner is None, probe.sequence_ids)))]
     with open_text(path) as file:
         stream = chain(opening, _tokens(_blocks(file, path), tokenizer))
-        tokens = np.fromiter(islice(stream, most and most * context), np.int32)
+        tokens = np.fromiter(islice(stream, max_chunks and max_chunks * context), np.int32)
     if not (count := len(tokens) // context):
         shorter = f", or --context {len(tokens)}" * (len(tokens) >= MIN_CONTEXT)
         raise InfcError(
             f"{path} has {len(tokens):,} tokens, and a chunk takes {context:,}. Give a longer text{shorter}."
         )
-    if most and count < most:
-        logging.getLogger("infc").warning("%s fills only %d of the %d chunks asked for.", path, count, most)
+    if max_chunks and count < max_chunks:
+        logging.getLogger("infc").warning(
+            "%s fills only %d of the %d chunks asked for.", path, count, max_chunks
+        )
     chunks = tokens[: count * context].reshape(count, context)
     chunks[:, : len(opening)] = opening
     return chunks

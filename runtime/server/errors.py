@@ -66,7 +66,7 @@ def anthropic_error(error: InfcError) -> Json:
     message = str(error)
     if isinstance(error, PromptTooLong):
         # Agents look for these words, and then compact the conversation.
-        message = f"prompt is too long: {error.tokens} tokens > {error.most} maximum. {message}"
+        message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum. {message}"
     kind = _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message}}
 

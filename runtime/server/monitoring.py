@@ -34,8 +34,8 @@ _SCALARS: tuple[tuple[_Family, str, str, str], ...] = (
     (Total, "cached_tokens", "cached_tokens", "Prompt tokens that came from a cache."),
     (Total, "computed_prompt_tokens", "computed_prompt_tokens", "Prompt tokens in each step."),
     (Total, "output_tokens", "answered_tokens", "Tokens of answers."),
-    (Total, "drafted_tokens", "drafted_tokens", "Tokens that were guessed."),
-    (Total, "accepted_tokens", "accepted_tokens", "Guesses that were right."),
+    (Total, "drafted_tokens", "drafted_tokens", "Draft tokens that were proposed."),
+    (Total, "accepted_tokens", "accepted_tokens", "Draft tokens that were accepted."),
     (Total, "host_seconds", "host_seconds", "Processor time of the engine's thread."),
 )
 

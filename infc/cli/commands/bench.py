@@ -129,8 +129,8 @@ def command(
         run_profile(subject, load, engine_options, as_json)
         return
     plot = _check_plot(plot, sweep)
-    most = load.concurrency
-    levels = [1 << power for power in range((most - 1).bit_length())] * (sweep or bool(plot)) + [most]
+    clients = load.concurrency
+    levels = [1 << power for power in range((clients - 1).bit_length())] * (sweep or bool(plot)) + [clients]
     loads = [replace(load, concurrency=level, requests=requests or max(4, 2 * level)) for level in levels]
     results = asyncio.run(
         _measure_server(subject, model, api_key, loads)

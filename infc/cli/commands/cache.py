@@ -45,7 +45,7 @@ def prune(size: str | None, days: float | None, everything: bool) -> None:
     """Remove the entries that were used longest ago. Artifacts outside the cache stay whole."""
     from infc.build_cache.store import BuildCache, size_limit, total_bytes
 
-    store, kept = BuildCache(), size_limit() if size is None else parse_size(size, least=0)
+    store, kept = BuildCache(), size_limit() if size is None else parse_size(size, minimum=0)
     removed, freed = store.prune(0 if everything else kept, max_days=days)
     click.echo(
         f"Removed {removed} entries of {format_size(freed)}. {format_size(total_bytes(store.usage()))} remain."
