@@ -71,6 +71,14 @@ def test_a_manifest_with_other_line_ends_still_opens(cpu_artifact, copy_of):
     assert Artifact(manifest.parent).manifest == Artifact(cpu_artifact).manifest
 
 
+def test_a_manifest_with_sorted_keys_generates_the_same(whole_artifact, copy_of):
+    manifest = copy_of(whole_artifact) / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()), sort_keys=True))
+    with infc.Engine(whole_artifact) as original, infc.Engine(manifest.parent) as resaved:
+        expected = original.generate("abc", max_tokens=4).token_ids
+        assert resaved.generate("abc", max_tokens=4).token_ids == expected
+
+
 def test_a_killed_writer_leaves_the_old_artifact_and_the_next_one_tidies_up(cpu_artifact, copy_of):
     artifact = copy_of(cpu_artifact)
     script = (

@@ -2,6 +2,8 @@
 
 from typing import Final, Literal, cast
 
+from pydantic import field_validator
+
 from infc.artifact.schema.kernels import HOST, BackendKernels, CpuKernels, CpuLibrary, CudaKernels, Rankings
 from infc.artifact.schema.program import ModelInfo, Program, find_draft
 from infc.artifact.schema.sources import CheckpointRef
@@ -46,6 +48,12 @@ class Manifest(FrozenModel):
     lineage: CacheLineage = CacheLineage()
     source: str | None = None
     """A hash of the checkpoint and adapters that it was compiled from. Format 4 and random weights have none."""
+
+    @field_validator("programs")
+    @classmethod
+    def _main_first(cls, programs: dict[str, Program]) -> dict[str, Program]:
+        """The checksum ignores the order of keys, so a tool may have sorted them."""
+        return dict(sorted(programs.items(), key=lambda item: item[1].task != "generate"))
 
     @property
     def main_name(self) -> str:

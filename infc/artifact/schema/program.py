@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
+from pydantic import field_validator
+
 from infc.artifact.schema.caches import CacheKind, CacheSpec
 from infc.artifact.schema.stages import StagePlan
 from infc.files.records import FrozenModel, RelativePath
@@ -122,6 +124,12 @@ class Program(FrozenModel):
     """The arguments that a built-in draft shares with the model's last stage, beside which it runs."""
     pool_share: float = 1
     """The memory of the window pages and states, over that of the pages."""
+
+    @field_validator("outputs")
+    @classmethod
+    def _tokens_first(cls, outputs: dict[str, BoundaryValue]) -> dict[str, BoundaryValue]:
+        """Stages take a sampler's outputs by position, whatever the order of the manifest's keys."""
+        return dict(sorted(outputs.items(), key=lambda item: item[0] != "tokens"))
 
     @property
     def layers(self) -> tuple[Block, ...]:
