@@ -27,7 +27,7 @@ def random_weight(name: str, format_name: str, shape: tuple[int, ...]) -> Packed
 
 
 def random_fields(
-    generator: np.random.Generator, format: QuantizedFormat, rows: int, columns: int, deviation: float
+    generator: "np.random.Generator", format: QuantizedFormat, rows: int, columns: int, deviation: float
 ) -> QuantizedFields:
     """Fields that use every code, for weights near zero mean with roughly the given deviation."""
     if format.scale_type != "f16" or format.codebook:
@@ -50,7 +50,7 @@ def random_fields(
 
 
 def _random_centred(
-    generator: np.random.Generator, format: QuantizedFormat, rows: int, columns: int, deviation: float
+    generator: "np.random.Generator", format: QuantizedFormat, rows: int, columns: int, deviation: float
 ) -> QuantizedFields:
     """Random fields for a format with no offset. The scales are set from the values that they give."""
     blocks, groups = (rows, -(-columns // format.block)), (rows, -(-columns // format.group))

@@ -49,7 +49,9 @@ def random_step(function: Function, rows: int, max_context: int, vocabulary: int
     return Step(tuple(_with_state(function, index, chunk) for index, chunk in enumerate(chunks)))
 
 
-def _sampling(generator: np.random.Generator, index: int, vocabulary: int, masked: bool) -> SamplingMetadata:
+def _sampling(
+    generator: "np.random.Generator", index: int, vocabulary: int, masked: bool
+) -> SamplingMetadata:
     count = min(vocabulary // 2, 30) * (index % 2 == 0)
     adjusted = generator.permutation(vocabulary)[:count].astype(np.int32)
     penalties, biases = generator.uniform([[0.8], [-3.0]], [[1.5], [3.0]], (2, count)).astype(np.float32)

@@ -24,7 +24,7 @@ def test_run_streams_text_and_imports_no_compiler(cpu_artifact):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "tokenizers" in imported
-    assert not imported & {"torch", "triton", "transformers", "infc.compiler", "ml_dtypes"}
+    assert not imported & {"torch", "triton", "transformers", "infc.compiler", "ml_dtypes", "numpy.random"}
     with infc.Engine(cpu_artifact) as engine:
         expected = engine.generate(messages=[{"role": "user", "content": "hi"}], max_tokens=12).text
     assert done.stdout.splitlines() == (expected + "\n").replace("\r", "\n").splitlines()

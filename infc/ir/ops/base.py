@@ -6,7 +6,6 @@ from enum import Flag, auto
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.random import Generator
 
 from infc.artifact.schema.caches import CacheKind, CacheSpec
 from infc.artifact.step import Step
@@ -77,7 +76,9 @@ class OpDef:
         """The bytes of packed weights and of earlier tokens' pages that it must read, and its multiply-adds."""
         return 0, 0
 
-    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
         """An operand for a kernel check, where normal noise would not be valid. `shape` includes the rows."""
         return None
 

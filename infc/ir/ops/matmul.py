@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
-from numpy.random import Generator
 
 from infc.artifact.step import Step
 from infc.formats.packing import PackedMatrix
@@ -63,7 +62,9 @@ class MatmulOp(OpDef):
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         return _cost(op, rows, share=1)
 
-    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
         return generator.permutation(shape[0]) if index == 2 else None
 
 
@@ -94,7 +95,9 @@ class ExpertMatmulOp(OpDef):
         """Experts are taken to be chosen evenly."""
         return _cost(op, rows, share=1 - (1 - op.operands[1].type.size / op["experts"]) ** rows)
 
-    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
         return random_choices(op["experts"], shape, generator) if index == 1 else None
 
 

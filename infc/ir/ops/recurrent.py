@@ -4,7 +4,6 @@ from itertools import repeat
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 
 from infc.artifact.step import Step
 from infc.ir.graph import STATES, TOKENS, Attributes, Op, Shape, Type
@@ -87,7 +86,9 @@ class DeltaRuleOp(RecurrentOp):
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         return 0, 3 * rows * op.operands[-1].type.size
 
-    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
         """A state stays bounded only with short keys, and with decays and rates below 1."""
         if index == 1:
             return generator.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)

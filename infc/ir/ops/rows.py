@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 import numpy as np
-from numpy.random import Generator
 
 from infc.formats.packing import PackedMatrix
 from infc.ir.graph import SAMPLES, TOKENS, Attributes, Op, Shape, Type
@@ -101,7 +100,9 @@ class TakeOp(OpDef):
             return table[np.arange(len(table))[:, None], choices.astype(int)]
         return table[choices.astype(int)]
 
-    def random_operand(self, op: Op, index: int, shape: Shape, generator: Generator) -> np.ndarray | None:
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
         table = op.operands[0].type
         if index == 1:
             return random_choices(table.shape[0], shape, generator)
@@ -113,6 +114,6 @@ class TakeOp(OpDef):
 register("rows", Trait.GROUP)(OpDef)
 
 
-def random_choices(count: int, shape: Shape, generator: Generator) -> np.ndarray:
+def random_choices(count: int, shape: Shape, generator: "np.random.Generator") -> np.ndarray:
     """Rows of distinct indices below `count`."""
     return generator.random((shape[0], count)).argsort()[:, : shape[1]]
