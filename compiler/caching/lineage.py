@@ -23,11 +23,11 @@ def with_lineage(new: Manifest, source: Artifact) -> Manifest:
 def _page_contents(manifest: Manifest) -> dict[str, object]:
     """A page holds its caches in the order in which the calls name them."""
     return {
-        role: [
+        program_name: [
             [(name, program.caches.get(name)) for name in argument_names((block,), "cache")]
             for block in program.blocks
         ]
-        for role, program in manifest.programs.items()
+        for program_name, program in manifest.programs.items()
     }
 
 

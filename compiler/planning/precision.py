@@ -71,7 +71,7 @@ class FormatChoices:
 
 def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None:
     """Tells the user where a matrix or a cache has not got the format that was asked for, or may lose quality."""
-    program, role, again, narrow = compiled.program, compiled.program.model.name, {}, {}
+    program, model, again, narrow = compiled.program, compiled.program.model.name, {}, {}
     for name, op in compiled.weight_ops.items():
         if (chosen := program.weights[name].format) == "table" or "tensor" not in op.attributes:
             continue
@@ -83,7 +83,7 @@ def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None
             narrow[tensor] = f"{tensor} is {chosen}"
     if again:
         warn(
-            f"{len(again)} of the {role}'s matrices are quantised already ({', '.join(sorted({*again.values()}))}), "
+            f"{len(again)} of the {model}'s matrices are quantised already ({', '.join(sorted({*again.values()}))}), "
             "and quantising them again adds to their error. For the best quality compile the unquantised model, or "
             "a file of the size that you want with no --quant."
         )
@@ -101,7 +101,7 @@ def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None
             wide.append(str(index))
     if wide:
         warn(
-            f"The KV cache stays f16 in layer{'s' * (len(wide) > 1)} {', '.join(wide)} of the {role}, where biases or "
+            f"The KV cache stays f16 in layer{'s' * (len(wide) > 1)} {', '.join(wide)} of the {model}, where biases or "
             f"norm weights make keys that {settings.kv} would harm. --force-kv uses {settings.kv} there too."
         )
 

@@ -24,13 +24,13 @@ _COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV 
 
 
 def summarize(manifest: Manifest) -> dict[str, Any]:
-    program, planning, slots = manifest.program, manifest.planning, targets_of(manifest)
+    program, planning, targets = manifest.program, manifest.planning, targets_of(manifest)
     draft = manifest.draft
     speeds = [
-        SpeedModel(program, slot.throughput, stage.experts_in_ram).of(*stage.layers)
-        for stage, slot in zip(program.stages, slots, strict=True)
+        SpeedModel(program, target.throughput, stage.experts_in_ram).of(*stage.layers)
+        for stage, target in zip(program.stages, targets, strict=True)
     ]
-    stages = [_stage(manifest, *each) for each in zip(program.stages, slots, speeds, strict=True)]
+    stages = [_stage(manifest, *each) for each in zip(program.stages, targets, speeds, strict=True)]
     decode, prefill = tokens_per_second(speeds)
     formats: Counter[str] = Counter()
     for weight in program.weights.values():
@@ -62,8 +62,8 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "kv_formats": sorted(set(paged.values())),
         "kv_layers": kv_layers,
         "links": {
-            role: link.model_dump(exclude={"sources", "format4_recipes"})
-            for role, link in manifest.links.items()
+            name: link.model_dump(exclude={"sources", "format4_recipes"})
+            for name, link in manifest.links.items()
         },
         "split": "hand" if planning.by_hand else planning.goal,
         "kv_tokens": tokens,
@@ -75,10 +75,12 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _stage(manifest: Manifest, stage: StagePlan, slot: TargetDevice, speed: StageTime) -> dict[str, Any]:
+def _stage(manifest: Manifest, stage: StagePlan, target: TargetDevice, speed: StageTime) -> dict[str, Any]:
     program, kernels = manifest.program, manifest.kernels[stage.target]
     words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
-    memory = MemoryModel(program, manifest.draft, words, slot.traits).of(*stage.layers, stage.experts_in_ram)
+    memory = MemoryModel(program, manifest.draft, words, target.traits).of(
+        *stage.layers, stage.experts_in_ram
+    )
     pool = host_pool(stage, program.weight_bytes(*stage.layers), usable_memory(), len(program.stages))
     here = int(memory.tokens_in(memory.total(0) + pool))
     in_ram = ram_bytes(program, stage.experts_in_ram)
@@ -86,7 +88,7 @@ def _stage(manifest: Manifest, stage: StagePlan, slot: TargetDevice, speed: Stag
         "target": stage.target,
         "architecture": kernels.architecture,
         "layers": stage.layers,
-        "memory_bytes": slot.memory,
+        "memory_bytes": target.memory,
         "weight_bytes": program.weight_bytes(*stage.layers) - in_ram,
         "experts_in_ram": stage.experts_in_ram,
         "expert_bytes_in_ram": in_ram,

@@ -57,8 +57,8 @@ def _verify(artifact: "Artifact") -> None:
         for done, name in enumerate(manifest.files, 1):
             artifact.file(name, rehash=True)
             progress("Checking files", done, len(manifest.files))
-        packed = sum(verify_packed(artifact, role, store, progress) for role in manifest.links)
-        unchecked = [role for role in manifest.links if not check_sources(artifact, role, store, progress)]
+        packed = sum(verify_packed(artifact, name, store, progress) for name in manifest.links)
+        unchecked = [name for name in manifest.links if not check_sources(artifact, name, store, progress)]
     cached = f" So do those of the {packed} that the build cache has packed." * bool(packed)
     later = " The checkpoint is checked when it is packed, or here with --weights-from." * bool(unchecked)
     print_status(f"The hashes of all {len(manifest.files)} files match.{cached}{later}")

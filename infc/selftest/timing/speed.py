@@ -28,7 +28,7 @@ _SAMPLINGS = {
     "temperature 0.7, top-k 20, top-p 0.8": SamplingMetadata(0.7, 20, 0.8),
 }
 _KEYS = 64
-_LAUNCHINGS = {
+_LAUNCH_OPTIONS = {
     "no overlap": LaunchOptions(overlap=False),
     "overlap, the driver's carve-outs": LaunchOptions(carveout=DRIVERS_CARVEOUT),
     "overlap, carve-out 50%": LaunchOptions(carveout=50),
@@ -136,8 +136,8 @@ def model(ctx: TaskContext, quant: str, with_sampling: bool = False) -> Iterator
             seconds = timer.step_seconds(shape)
             title = f"{quant} model, {shape.model_work}: {shape.rows / seconds:,.0f} tokens/s"
             yield SpeedFigure("model", title, seconds, read_in(shape), shape.model_work, quant, shape.rows)
-        for name, launching in _LAUNCHINGS.items() if timer.card.overlaps else ():
-            timer.card.set_launch_options(launching)
+        for name, options in _LAUNCH_OPTIONS.items() if timer.card.overlaps else ():
+            timer.card.set_launch_options(options)
             for shape in decodes:
                 work, seconds = f"{quant} {shape.model_work}, {name}", timer.step_seconds(shape)
                 yield SpeedFigure("launching", work, seconds, read_in(shape), format=quant, rows=shape.rows)
