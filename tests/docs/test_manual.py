@@ -1,10 +1,12 @@
 """The manual agrees with the repository and with the command line."""
 
+import inspect
 import os
 import re
 import shlex
 import subprocess
 import sys
+import textwrap
 
 import click
 import pytest
@@ -38,6 +40,14 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if not file.exists() or (anchor and anchor not in anchors(file))
     ]
     assert not broken
+
+
+def test_the_example_of_a_route_imports_names_that_exist():
+    [source] = re.findall(
+        r"```python\n( +\"\"\"A small API.*?) +```", (manual.ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL
+    )
+    exec(textwrap.dedent(source), defined := {})
+    assert not inspect.isabstract(defined["GenerateHandler"])
 
 
 def test_another_page_links_to_each_page():
