@@ -89,9 +89,10 @@ def test_a_migrated_draft_still_drafts(released, answers, name):
     ids=["cpu", "h100"],
 )
 def test_it_gets_the_plan_and_the_kernels_of_a_fresh_build(released, tmp_path, name, target, options):
+    only_migrated = {"links": {"__all__": {"format4_recipes"}}}
     fresh, migrated = (
-        Artifact(each).manifest.model_dump(include={"programs", "cards", "cpu", "links"})
-        | {"kernels": list_files(each / "kernels" / target)}
+        Artifact(each).manifest.model_dump(include={"programs", "kernels", "links"}, exclude=only_migrated)
+        | {"files": list_files(each / "kernels" / target)}
         for each in (
             infc.compile(released / "linked-model", target, tmp_path / "fresh", **options),
             infc.compile(released / name, target, tmp_path / "migrated"),
@@ -124,9 +125,9 @@ PACKED_BY_THE_RELEASE = {
 def test_linked_weights_have_the_bytes_and_the_cache_keys_of_the_release(released):
     """After its first load, a linked artifact may have nothing but the cache."""
     artifact = migration.open_artifact(released / "linked", [released / "linked-model"])
-    hashes = {artifact.stored(name).sha256[:16] for name in pack_linked_weights(artifact, "model")}
+    hashes = {artifact.digest_of(name).sha256[:16] for name in pack_linked_weights(artifact, "model")}
     assert hashes == set(PACKED_BY_THE_RELEASE.values())
-    quantizer = Artifact(released / "linked", to_run=False).stored("kernels/quantizer/avx2.so").sha256
+    quantizer = Artifact(released / "linked", to_run=False).digest_of("kernels/quantizer/avx2.so").sha256
     entries = packed_entries(artifact.manifest.program.weights, artifact.manifest.links["model"], quantizer)
     assert {key for _, key, _ in entries} == PACKED_BY_THE_RELEASE.keys()
 
