@@ -91,7 +91,7 @@ def through_the_sdk(server, monkeypatch, case, kind, turns):
     """Whole, and streamed both a byte at a time and in tokens of random lengths."""
     model, script = case.model(kind), scripted.Script()
     script.install(monkeypatch)
-    for name in "codec", "prompter", "grammars":
+    for name in "codec", "prompt_builder", "grammars":
         monkeypatch.setattr(server.engine.processor, name, getattr(model.setting, name))
     ending = server.engine.processor.model.model_copy(update={"stop_tokens": model.codec.stop_tokens})
     monkeypatch.setattr(server.engine.processor, "model", ending)
@@ -138,7 +138,7 @@ def test_a_custom_tools_grammar_lets_its_text_through_in_a_real_templates_format
     grammar = 'start: "BEGIN\\n" line+ "END" "\\n"?\nline: ("+" | " ") /.*/ "\\n"'
     tools, case = ToolRegistry(), Case.real(path)
     tools.declare([{"type": "custom", "name": "get", "format": {"type": "grammar", "definition": grammar}}])
-    tools, model = tools.fields([], None)["tools"], case.model("added tokens")
+    tools, model = tools.request_fields([], None)["tools"], case.model("added tokens")
 
     def read(text):
         written, expected = case.render(Turn(calls=[("get", {"input": text})]))
