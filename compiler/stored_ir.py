@@ -22,7 +22,7 @@ from infc.passes.rewrite import clone
 
 _CHOICES = {
     "by": {"tokens", "positions", "adapters", "sampled"},
-    "role": {"keys", "values", HIDDEN},
+    "role": {"keys", "values", "index", HIDDEN},
     "format": {*CACHE_FORMATS, "f32"},
     "dtype": {"f32", *(f"packed.{name}" for name in FORMATS)},
     "axis": {*PAGED, STATES},

@@ -1,6 +1,6 @@
 """The pass that fuses row-wise ops into kernels."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from infc.ir.graph import Function, Op, Value, make_group, producers, users
@@ -68,7 +68,7 @@ def fuse_rows(function: Function) -> Function:
 
 
 def _must_be_stored(function: Function) -> set[Value]:
-    producer = producers(function.ops)
+    producer, used_by = producers(function.ops), users(function.ops)
     stored = set(function.results)
     for op in function.ops:
         if op.kind == "linear":
@@ -78,7 +78,47 @@ def _must_be_stored(function: Function) -> set[Value]:
         elif has_trait(op, Trait.LOOKUP) or (op.kind == "reshape" and not _is_addressable(op, producer)):
             # These address their operands' memory.
             stored.update(value for value in op.operands if value.type.axis)
+        elif _inlines(op.operands[:1], _cannot_feed(op, used_by), producer, stored):
+            stored.add(op.operands[0])
     return stored
+
+
+def _cannot_feed(op: Op, used_by: Mapping[Value, list[Op]]) -> tuple[str, ...]:
+    """The kinds of op that cannot be computed at the places where this one asks for its first operand."""
+    if op.kind == "index_select":
+        return "concat", "index_select", "take"
+    # A sum cannot differ from column to column.
+    spreads = op.kind == "reshape" and _ends_in_one(op.operands[0]) and not _ends_in_one(op.result)
+    return ("sum", "max") if spreads and not _is_regrouped(op.result, used_by) else ()
+
+
+def _ends_in_one(value: Value) -> bool:
+    return value.type.shape[-1:] in ((), (1,))
+
+
+def _is_regrouped(value: Value, used_by: Mapping[Value, list[Op]]) -> bool:
+    """Whether all that is computed from a row gets a last axis of length 1 again, as a head norm's factors do."""
+    return value in used_by and all(
+        _ends_in_one(op.result)
+        if op.kind == "reshape"
+        else has_trait(op, Trait.ELEMENTWISE) and _is_regrouped(op.result, used_by)
+        for op in used_by[value]
+    )
+
+
+def _inlines(
+    values: Iterable[Value], kinds: tuple[str, ...], producer: Mapping[Value, Op], stored: set[Value]
+) -> bool:
+    """Whether computing some values inside their user would take ops of these kinds."""
+    waiting, seen = list(values), set(stored)
+    while kinds and waiting:
+        if (each := waiting.pop()) in seen or not each.type.axis or each not in producer:
+            continue
+        seen.add(each)
+        if (op := producer[each]).kind in kinds:
+            return True
+        waiting += op.operands if has_trait(op, Trait.ROW_WISE) else ()
+    return False
 
 
 def _read_by_tiles(linear: Op, producer: Mapping[Value, Op]) -> Iterator[Value]:
@@ -87,9 +127,10 @@ def _read_by_tiles(linear: Op, producer: Mapping[Value, Op]) -> Iterator[Value]:
         if value.type.axis and not (value in producer and producer[value].kind == "take"):
             yield value
     for inner in linear.body:
+        if has_trait(inner, Trait.PACKED_MATMUL) and len(inner.operands[0].type.shape) > 1:
+            yield inner.operands[0]
         if has_trait(inner, Trait.ROUTED):
-            inputs, choices, _ = inner.operands
-            yield from (inputs, choices) if len(inputs.type.shape) > 1 else (choices,)
+            yield inner.operands[1]
 
 
 def _is_addressable(reshape: Op, producer: Mapping[Value, Op]) -> bool:

@@ -1,5 +1,6 @@
 """The pass that gives attention its KV caches, and chooses their formats."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import numpy as np
@@ -8,6 +9,7 @@ from infc.artifact.step import Chunk, Step
 from infc.formats.kv_cache import CACHE_FORMATS
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import Function, Module, Op, Value, producers
+from infc.ir.ops.attention import cached_operands
 from infc.passes.options import PassOptions
 from infc.passes.rewrite import Rewriter, backward_slice, nearest_origins, rewrite
 
@@ -27,40 +29,43 @@ def page_attention(module: Module, options: PassOptions) -> Module:
 
     A cache belongs to a value, so layers that share keys share their pages. A layer whose keys
     the format would harm keeps f16. A cache that is read only through windows keeps no more than the longest.
+    Latent and sparse attention read their caches directly, and an indexer's keys are always f16.
     """
-    attentions = [op for function in module.functions for op in function.ops if op.kind == "attention"]
+    attentions = [op for function in module.functions for op in function.ops if cached_operands(op)]
     read = options.read_weight if options.kv != "f16" else None
     harmed = {
         op.operands[1]
         for op in attentions
-        if read and _score_error(module, op, options.kv, read, options.max_context) > _MAX_SCORE_ERROR
+        if op.kind == "select_tokens"
+        or (read and _score_error(module, op, options.kv, read, options.max_context) > _MAX_SCORE_ERROR)
     }
-    caches: dict[str, dict[Value, Value]] = {"keys": {}, "values": {}}
+    caches: dict[str, dict[Value, Value]] = defaultdict(dict)
+    cached = {op: {op.operands[index] for index in cached_operands(op)} for op in attentions}
 
-    def window(keys: Value, values: Value) -> dict[str, int]:
-        sharers = (op for op in attentions if {keys, values} & set(op.operands[1:3]))
-        longest = max(op["window"] or options.max_context for op in sharers)
+    def window(attention: Op) -> dict[str, int]:
+        sharers = (op for op in attentions if cached[op] & cached[attention])
+        longest = max(op.attributes.get("window") or options.max_context for op in sharers)
         return {"window": longest} if longest < options.max_context and options.frees_windows else {}
 
     # A pattern sees new operands, so this goes by results.
     storage = {
-        op.result: ("f16" if op.operands[1] in harmed else options.kv, window(*op.operands[1:3]))
-        for op in attentions
+        op.result: ("f16" if op.operands[1] in harmed else options.kv, window(op)) for op in attentions
     }
 
     def pattern(rewriter: Rewriter, op: Op) -> Value | None:
-        if op.kind != "attention":
+        if op.result not in storage:
             return None
-        (query, keys, values, *sinks), (format, kept) = op.operands, storage[op.result]
-        contexts = []
-        for role, value in ("keys", keys), ("values", values):
-            if value not in (written := caches[role]):
+        operands, (format, kept), is_plain = list(op.operands), storage[op.result], op.kind == "attention"
+        for index, role in cached_operands(op).items():
+            if (value := operands[index]) not in (written := caches[role]):
                 name = f"{role}.{len(written)}"
                 written[value] = rewriter.emit(
                     "kv_write", value, cache=name, format=format, role=role, **kept
                 )
-            contexts.append(rewriter.emit("dequantize", rewriter.emit("kv_gather", written[value])))
-        return rewriter.emit("attend", query, *contexts, *sinks, **op.attributes)
+            operands[index] = written[value]
+            if is_plain:
+                operands[index] = rewriter.emit("dequantize", rewriter.emit("kv_gather", written[value]))
+        return rewriter.emit("attend" if is_plain else op.kind, *operands, **op.attributes)
 
     return rewrite(module, pattern)
 

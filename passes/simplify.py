@@ -72,11 +72,16 @@ def tabulate_positions(module: Module, options: PassOptions) -> Module:
             return None
         part = Function("table", (), tuple(backward_slice(function.ops, op.results)), op.results)
         table = evaluator.call(part, [], every_position)[0].reshape(options.max_context, -1)
-        halves = np.array_split(table, 2, axis=1)
+        halves, name = np.array_split(table, 2, axis=1), next(names)
         doubled = np.array_equal(halves[0], halves[1])
-        weight = rewriter.new_weight(next(names), np.ascontiguousarray(halves[0] if doubled else table))
-        row = rewriter.emit("gather", weight, by="positions")
-        row = rewriter.emit("concat", row, row) if doubled else row
+        paired = not doubled and np.array_equal(table[:, ::2], table[:, 1::2])
+        kept = halves[0] if doubled else table[:, ::2] if paired else table
+        row = rewriter.emit("gather", rewriter.new_weight(name, np.ascontiguousarray(kept)), by="positions")
+        if doubled:
+            row = rewriter.emit("concat", row, row)
+        elif paired:
+            places = rewriter.new_weight(f"{name}.pairs", np.arange(table.shape[1], dtype=np.float32) // 2)
+            row = rewriter.emit("index_select", row, places, axis=0, limit=kept.shape[1])
         return (
             row if row.type == op.result.type else rewriter.emit("reshape", row, shape=op.result.type.shape)
         )
@@ -93,6 +98,9 @@ def split_matmuls(module: Module, options: PassOptions) -> Module:
         %2 = slice(%1) <start=0, stop=64>    =>   %2 = matmul(%0, %1)
     """
     used_by = users(op for function in module.functions for op in function.ops)
+
+    def is_run(op: Op) -> bool:
+        return op.kind == "slice" and "step" not in op.attributes
 
     def divisible(rewriter: Rewriter, value: Value) -> bool:
         """A matmul, or a matmul with its bias."""
@@ -116,7 +124,7 @@ def split_matmuls(module: Module, options: PassOptions) -> Module:
     def pattern(rewriter: Rewriter, op: Op) -> Value | None:
         if op.kind != "slice" or not divisible(rewriter, whole := op.operands[0]):
             return None
-        only_sliced = whole in used_by and all(user.kind == "slice" for user in used_by[whole])
+        only_sliced = whole in used_by and all(map(is_run, used_by[whole]))
         return part(rewriter, whole, op) if only_sliced else None
 
     return rewrite(module, pattern)

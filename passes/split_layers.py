@@ -26,7 +26,7 @@ def split_layers(module: Module, options: PassOptions) -> Module:
     dependent = forward_slice(model.ops, [*model.parameters, *lookups])
     chain = [op for op in model.ops if op.result in dependent]
     mixers = [index for index, op in enumerate(chain) if has_trait(op, Trait.MIXES_TOKENS)]
-    if not any(op.kind == "attend" for op in chain):
+    if not any(op.kind == "kv_write" for op in chain):
         raise InfcError("This model has no attention layer, so it cannot read a prompt. Choose a decoder.")
     live = _live_after(chain, dependent)
     early = [value for value in live[mixers[0] - 1] if value.type.axis == TOKENS]

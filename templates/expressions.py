@@ -32,6 +32,13 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Address:
+    """The offset that a load would read at, as a number."""
+
+    load: Load
+
+
+@dataclass(frozen=True)
 class Product:
     """The accumulator of one of a linear output's matrices."""
 
@@ -73,7 +80,7 @@ class Sum:
     """Whether it is the largest of the terms instead."""
 
 
-Expression = Constant | Load | Product | Apply | Sum
+Expression = Constant | Load | Address | Product | Apply | Sum
 
 
 @dataclass(frozen=True)
@@ -96,6 +103,8 @@ def varies(expression: Expression) -> bool:
     match expression:
         case Load():
             return expression.column_stride != 0 or bool(expression.pick and varies(expression.pick))
+        case Address(load):
+            return varies(load)
         case Apply():
             return any(map(varies, expression.operands))
     return isinstance(expression, Product)

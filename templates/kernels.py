@@ -71,7 +71,8 @@ def stacked(outputs: Sequence[LinearOutput]) -> list[tuple[int, LinearOutput]]:
 class Routing:
     """The experts of a linear kernel. Each token has `choices` rows of output, each from its expert's matrices."""
 
-    pointer: str
+    pointer: str | None
+    """Holds each token's choices. With None, every token takes all the experts in their order."""
     experts: int
     choices: int
     inputs: int
@@ -144,6 +145,15 @@ class Embedding(Kernel):
 
 
 @dataclass(frozen=True)
+class ExtraScores:
+    """Further queries, and a cache of further keys, whose products add to an attention's scores."""
+
+    queries: str
+    keys: str
+    cache: PageLayout
+
+
+@dataclass(frozen=True)
 class Attention(Kernel):
     """Paged attention. Its last pointer is the output."""
 
@@ -165,6 +175,10 @@ class Attention(Kernel):
     """The soft cap on scores, if not 0."""
     skips_first: bool = False
     """Whether position 0 is hidden from all later ones."""
+    chunked: bool = False
+    """Whether windows start at multiples of their length, in place of sliding."""
+    extra: ExtraScores | None = None
+    """Latent attention has these. Its `keys` are its `values`, and have one head in the layout of values."""
 
     @property
     def output(self) -> str:
@@ -178,6 +192,43 @@ class Attention(Kernel):
         return next((output.row for output in self.outputs if output.pointer == self.queries), stored)
 
 
+@dataclass(frozen=True, kw_only=True)
+class SparseAttention(Attention):
+    """Attention to the positions that an `Indexer` listed for each token. All its caches have the layout of values."""
+
+    selection: str
+    selection_width: int
+    block: int
+
+    def selected_count(self, position: str, least: str, divide: str) -> str:
+        """How many places of a token's list are used, given a language's minimum and its integer division."""
+        blocks = f"{least}(({position} + 1) {divide} {self.block}, {self.selection_width // self.block})"
+        return f"{blocks} * {self.block} + ({position} + 1) % {self.block}"
+
+
+@dataclass(frozen=True)
+class Indexer(Kernel):
+    """Lists the positions of each token's best blocks. Its pointers are the queries, keys, any weights and output."""
+
+    heads: int
+    width: int
+    block: int
+    count: int
+    max_context: int
+
+    @property
+    def has_weights(self) -> bool:
+        return len(self.pointers) > 3
+
+    @property
+    def selection_width(self) -> int:
+        return (self.count + 1) * self.block - 1
+
+    @property
+    def max_blocks(self) -> int:
+        return round_up(self.max_context // self.block + 1, 16)
+
+
 @dataclass(frozen=True)
 class Convolution(Kernel):
     """A causal convolution of each channel. Its pointers are the inputs, taps, states and output."""
@@ -188,12 +239,15 @@ class Convolution(Kernel):
 
 @dataclass(frozen=True)
 class DeltaRule(Kernel):
-    """The gated delta rule. Its pointers are the queries, keys, values, decays, rates, states and output."""
+    """The gated delta rule. Its pointers are the queries, keys, values, decays, any rates, states and output."""
 
     heads: int
     key_heads: int
     key_width: int
     width: int
+    corrects: bool = True
+    """Whether it learns, at a rate, what the state gets wrong. Otherwise it adds each value whole, as Mamba2 does."""
+    decays_by_channel: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,15 @@ order, so a view that only moves the token axis or dimensions of size 1 costs no
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partialmethod
+from functools import partial, partialmethod, reduce
 from typing import Any, ClassVar
 
 import numpy as np
 
+from infc.compiler.frontend.rearranged import Rearranged, materialize
 from infc.ir.graph import STATES, Op, Value
-from infc.ir.ops.base import OPS, make_op
+from infc.ir.ops.base import OPS, Trait, has_trait, make_op
+from infc.ir.ops.elementwise import ElementwiseOp
 from infc.ir.ops.recurrent import RecurrentOp
 
 
@@ -23,6 +25,7 @@ class UnsupportedOp(Exception):
 
 
 MIXES_TOKENS = "mixes tokens outside attention"
+_MAX_UNROLLED = 16
 Shape = tuple[int, ...]
 Rule = Callable[..., Any]
 
@@ -67,6 +70,20 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class HeadStack:
+    """A weight that stacks some rows of each head of a checkpoint's matrix, or their transpose."""
+
+    name: str
+    parameter: str
+    heads: int
+    rows_per_head: int
+    rows: range
+    """Its rows among those of a head."""
+    columns: int
+    transposed: bool
+
+
+@dataclass(frozen=True)
 class TokenIds:
     shape: Shape
 
@@ -79,23 +96,39 @@ class PartialValue:
     problem: ClassVar[str]
 
 
-Operand = TracedTensor | Parameter | TokenIds | PartialValue | np.ndarray | float
+Operand = TracedTensor | Rearranged | Parameter | TokenIds | PartialValue | np.ndarray | float
 
 
 class IRBuilder:
     """Collects the ops of one trace, which has this many tokens."""
 
-    def __init__(self, tokens: int) -> None:
-        self.tokens = tokens
+    def __init__(self, tokens: int, max_context: int | None = None) -> None:
+        self.tokens, self.max_context = tokens, max_context
+        self.head_stacks: dict[str, HeadStack] = {}
+        self._positional: set[Value] = set()
         self.ops: list[Op] = []
+        self.producers: dict[Value, Op] = {}
         self.constants: dict[str, np.ndarray] = {}
         self.positions = self.emit("positions")
         self.topk_indices: set[Value] = set()
         self._states = 0
 
     def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
-        self.ops.append(make_op(kind, *operands, **attributes))
-        return self.ops[-1].result
+        self.ops.append(op := make_op(kind, *operands, **attributes))
+        self.producers[op.result] = op
+        is_given = kind == "positions" or attributes.get("name") in self.constants
+        if is_given or (
+            has_trait(op, Trait.ROW_WISE) and kind != "gather" and self._positional.issuperset(operands)
+        ):
+            self._positional.add(op.result)
+        return op.result
+
+    def match(self, value: Value, kind: str) -> Op | None:
+        """The op that produced a value, if it is of this kind."""
+        return op if (op := self.producers[value]).kind == kind else None
+
+    def constant(self, value: Value) -> float | None:
+        return op["value"] if (op := self.match(value, "constant")) else None
 
     def recurrent(self, kind: str, *operands: Value) -> Value:
         """Emit a recurrent op, with a new cache for the states that its definition asks for."""
@@ -108,6 +141,12 @@ class IRBuilder:
 
     def is_positions(self, operand: object) -> bool:
         return isinstance(operand, TracedTensor) and operand.value is self.positions
+
+    def follows_positions(self, operand: object) -> bool:
+        """Whether it is computed from nothing but the position and constants."""
+        if isinstance(operand, Rearranged):
+            return self._positional.issuperset(operand.used_sources())
+        return isinstance(operand, TracedTensor) and operand.value in self._positional
 
     def is_topk_indices(self, operand: object) -> bool:
         return isinstance(operand, TracedTensor) and operand.value in self.topk_indices
@@ -124,10 +163,13 @@ class IRBuilder:
         """The IR's shape for one token: without the token axis, or any dimension of size 1."""
         return tuple(size for size in shape if size not in (1, self.tokens))
 
-    def weight(self, parameter: Parameter) -> Value:
-        name = parameter.name + ".T" * parameter.transposed
+    def weight(self, parameter: Parameter, rows: range | None = None) -> Value:
+        """A parameter, or some rows of a matrix."""
+        name, first = parameter.name + ".T" * parameter.transposed, 0
         shape = parameter.shape if len(parameter.shape) == 2 else self.row_shape(parameter.shape)
-        source = {"tensor": parameter.name, "transposed": parameter.transposed, "first_row": 0}
+        if rows and len(rows) < shape[0]:
+            name, shape, first = f"{name}[{rows.start}:{rows.stop}]", (len(rows), *shape[1:]), rows.start
+        source = {"tensor": parameter.name, "transposed": parameter.transposed, "first_row": first}
         return self.emit("weight", name=name, dtype="f32", shape=shape, **source)
 
     def traced(self, operand: Operand) -> TracedTensor:
@@ -135,6 +177,11 @@ class IRBuilder:
         match operand:
             case TracedTensor():
                 return operand
+            case Rearranged() if operand.shape.count(self.tokens) > 1:
+                raise UnsupportedOp(MIXES_TOKENS)
+            case Rearranged():
+                places = operand.places.reshape(self.row_shape(operand.shape))
+                return TracedTensor(materialize(self, operand.sources, places), operand.shape)
             case Parameter():
                 return TracedTensor(self.weight(operand), operand.shape)
             case TokenIds():
@@ -147,6 +194,37 @@ class IRBuilder:
         if data.size == 1:
             return TracedTensor(self.emit("constant", value=float(data.item())), data.shape)
         return TracedTensor(self.table(data.reshape(self.row_shape(data.shape))), data.shape)
+
+    def settled(self, operand: Operand) -> Operand:
+        """The operand, with an IR value if it was only rearranged."""
+        return self.traced(operand) if isinstance(operand, Rearranged) else operand
+
+    def one_token(self, shape: Shape) -> Shape:
+        return tuple(1 if size == self.tokens else size for size in shape)
+
+    def rearranged(self, operand: Operand) -> Rearranged:
+        """Any operand in the form that views work on."""
+        if isinstance(operand, Rearranged):
+            return operand
+        traced = self.traced(operand)
+        places = np.arange(traced.value.type.size).reshape(self.one_token(traced.shape))
+        return Rearranged((traced.value,), places, traced.shape)
+
+    def filled(self, shape: Shape, value: float) -> Rearranged:
+        return Rearranged(
+            (self.emit("constant", value=float(value)),), np.zeros(self.one_token(shape), int), shape
+        )
+
+    def fill_value(self, operand: Operand) -> float | None:
+        """The number that fills all of an operand, if one does."""
+        if isinstance(operand, int | float):
+            return operand
+        if isinstance(operand, np.ndarray):
+            return float(operand.flat[0]) if operand.size == 1 else None
+        if isinstance(operand, Rearranged):
+            first, *others = map(self.constant, operand.used_sources())
+            return first if all(each == first for each in others) else None
+        return self.constant(operand.value) if isinstance(operand, TracedTensor) else None
 
     def table(self, data: np.ndarray) -> Value:
         same = (name for name, known in self.constants.items() if np.array_equal(known, data))
@@ -169,28 +247,58 @@ class IRBuilder:
             raise UnsupportedOp("works along a dimension other than the last")
         return self.reshape(traced, (*self.row_shape(traced.shape[:axis]), traced.shape[axis]))
 
-    def apply(self, kind: str, *operands: Operand) -> TracedTensor:
+    def apply(self, kind: str, *operands: Operand) -> TracedTensor | Rearranged:
         """An elementwise op, with PyTorch's broadcasting."""
-        parts = [self.traced(operand) for operand in operands]
-        shape = np.broadcast_shapes(*(part.shape for part in parts))
+        shape = np.broadcast_shapes(*(getattr(operand, "shape", ()) for operand in operands))
         if shape.count(self.tokens) > 1:
             raise UnsupportedOp(MIXES_TOKENS)
-        kept = [axis for axis, size in enumerate(shape) if size not in (1, self.tokens)]
+        fills = [self.fill_value(operand) for operand in operands]
+        if None not in fills:
+            definition = OPS[kind]
+            assert isinstance(definition, ElementwiseOp)
+            with np.errstate(all="ignore"):
+                return self.filled(shape, definition.reference(*np.array(fills, np.float32)))
+        if kind == "where" and fills[0] is not None:
+            return self.expanded(operands[1 if fills[0] > 0 else 2], shape)
+        parts = [
+            self.traced(each if fill is None else fill) for each, fill in zip(operands, fills, strict=True)
+        ]
+        own = np.broadcast_shapes((1,) * len(shape), *(part.shape for part in parts))
+        kept = [axis for axis, size in enumerate(own) if size not in (1, self.tokens)]
         values = []
         for part in parts:
             aligned = (1,) * (len(shape) - len(part.shape)) + part.shape
             scalar = not part.value.type.shape
             values.append(part.value if scalar else self.reshape(part, tuple(aligned[axis] for axis in kept)))
-        return TracedTensor(self.emit(kind, *values), shape)
+        return self.expanded(TracedTensor(self.emit(kind, *values), own), shape)
 
     add, sub = partialmethod(apply, "add"), partialmethod(apply, "sub")
     mul, div = partialmethod(apply, "mul"), partialmethod(apply, "div")
 
+    def expanded(self, operand: Operand, shape: Shape) -> TracedTensor | Rearranged:
+        """The operand, broadcast to a shape."""
+        if isinstance(operand, TracedTensor | Rearranged) and operand.shape == shape:
+            return operand
+        source = self.rearranged(operand)
+        return Rearranged(source.sources, np.broadcast_to(source.places, self.one_token(shape)), shape)
+
     def reduce(self, operand: Operand, axis: int, kind: str = "sum") -> TracedTensor:
+        """The sum or the maximum along an axis, which keeps length 1."""
         traced = self.traced(operand)
-        shape = list(traced.shape)
-        shape[axis] = 1
-        return TracedTensor(self.emit(kind, self.rows(traced, axis)), tuple(shape))
+        axis %= len(traced.shape)
+        shape, size = (*traced.shape[:axis], 1, *traced.shape[axis + 1 :]), traced.shape[axis]
+        if not self.row_shape(traced.shape[axis + 1 :]) or size > _MAX_UNROLLED:
+            return TracedTensor(self.emit(kind, self.rows(traced, axis)), shape)
+        # A few streams or copies are taken one by one.
+        whole, inner_axis = (
+            self.reshape(traced, self.row_shape(traced.shape)),
+            len(self.row_shape(shape[:axis])),
+        )
+        parts = (self.emit("slice", whole, axis=inner_axis, start=at, stop=at + 1) for at in range(size))
+        total = (
+            reduce(partial(self.emit, "add" if kind == "sum" else "maximum"), parts) if size > 1 else whole
+        )
+        return TracedTensor(total, shape)
 
     def check_view(self, old: Shape, new: Shape) -> None:
         """Refuse a reshape that divides the token axis, or changes which elements come before it."""

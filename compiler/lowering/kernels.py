@@ -15,6 +15,8 @@ from infc.templates.kernels import (
     Convolution,
     DeltaRule,
     Embedding,
+    ExtraScores,
+    Indexer,
     Kernel,
     Linear,
     LinearOutput,
@@ -25,6 +27,7 @@ from infc.templates.kernels import (
     RowOutput,
     Rows,
     Sample,
+    SparseAttention,
 )
 
 KERNELS = Lowerings[Kernel]()
@@ -60,6 +63,8 @@ def _linear(kernel: KernelLowering, op: Op) -> Kernel:
     if has_trait(matmul, Trait.ROUTED):
         choices, rows = others[0], inputs.type.size // matrix.shape[1]
         routing = Routing(kernel.pointers[choices], matmul["experts"], choices.type.size, rows)
+    elif groups := inputs.type.shape[:-1]:
+        routing = Routing(None, experts=groups[0], choices=groups[0], inputs=groups[0])
     elif others[1:]:
         places = kernel.pointers[others[1]]
     return Linear(*kernel.signature, prologue, outputs, matrix.shape[1], places, routing)
@@ -77,11 +82,20 @@ def _embedding(kernel: KernelLowering, op: Op) -> Kernel:
     return Embedding(*kernel.signature, format_of(op), op.result.type.size)
 
 
-@KERNELS.register("paged_attention", "rows_attention")
+@KERNELS.register("paged_attention", "rows_attention", "latent_attention", "sparse_attention")
 def _attention(kernel: KernelLowering, op: Op) -> Kernel:
     attention, pointers = (op, *op.body)[-1], kernel.pointers
-    query, keys, values, *sinks = attention.operands
-    return Attention(
+    query, keys, *others = attention.operands
+    settings = {name: attention[name] for name in attention.attributes.keys() - {"buffers"}}
+    kind, extra = Attention, None
+    if "block" in settings:
+        kind, chosen = SparseAttention, others.pop()
+        settings |= {"selection": pointers[chosen], "selection_width": chosen.type.size}
+    if attention.kind == "latent_attention":
+        extra = ExtraScores(pointers[others[0]], pointers[others[1]], page_layout(others[1].type))
+        others = [keys]
+    values, *sinks = others
+    return kind(
         *kernel.signature,
         queries=pointers[query],
         keys=pointers[keys],
@@ -92,8 +106,15 @@ def _attention(kernel: KernelLowering, op: Op) -> Kernel:
         group=query.type.size // keys.type.size,
         max_context=kernel.max_context,
         in_window=keys.type.axis == WINDOW,
-        **{name: attention[name] for name in attention.attributes.keys() - {"buffers"}},
+        extra=extra,
+        **settings,
     )
+
+
+@KERNELS.register("select_tokens")
+def _select_tokens(kernel: KernelLowering, op: Op) -> Kernel:
+    heads, width = op.operands[0].type.shape
+    return Indexer(*kernel.signature, heads, width, op["block"], op["count"], kernel.max_context)
 
 
 @KERNELS.register("convolve")
@@ -102,10 +123,11 @@ def _convolve(kernel: KernelLowering, op: Op) -> Kernel:
     return Convolution(*kernel.signature, channels, taps)
 
 
-@KERNELS.register("delta_rule")
+@KERNELS.register("delta_rule", "ssm_scan")
 def _delta_rule(kernel: KernelLowering, op: Op) -> Kernel:
     heads, key_width, width = op.operands[-1].type.shape
-    return DeltaRule(*kernel.signature, heads, op.operands[0].type.shape[0], key_width, width)
+    sizes = heads, op.operands[0].type.shape[0], key_width, width
+    return DeltaRule(*kernel.signature, *sizes, op.kind == "delta_rule", len(op.operands[3].type.shape) > 1)
 
 
 @KERNELS.register("recall")

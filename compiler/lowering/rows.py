@@ -11,9 +11,20 @@ from typing import NoReturn, TypeVar
 
 from infc.errors import InfcError
 from infc.ir.graph import Function, Op, Shape, Value, producers, walk
-from infc.ir.ops.base import OPS
+from infc.ir.ops.base import OPS, Trait, has_trait
 from infc.ir.ops.elementwise import ElementwiseOp
-from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Row, Span, Sum
+from infc.templates.expressions import (
+    Address,
+    Apply,
+    Constant,
+    Expression,
+    Load,
+    Product,
+    Row,
+    Span,
+    Sum,
+    varies,
+)
 
 _Result = TypeVar("_Result")
 
@@ -43,6 +54,27 @@ class AffineIndex:
     offset: int = 0
     group: int = 0
     column: int = 0
+    pick: Load | None = None
+    """A stored index, which adds `pick_stride` for each one."""
+    pick_stride: int = 0
+
+    def times(self, factor: int) -> "AffineIndex":
+        scaled = (each * factor for each in (self.offset, self.group, self.column))
+        return AffineIndex(*scaled, pick=self.pick, pick_stride=self.pick_stride * factor)
+
+    def __add__(self, other: "AffineIndex") -> "AffineIndex":
+        if self.pick and other.pick:
+            raise unsupported("row that is looked up along two axes at once")
+        terms = self.offset + other.offset, self.group + other.group, self.column + other.column
+        return AffineIndex(*terms, self.pick or other.pick, self.pick_stride + other.pick_stride)
+
+    @property
+    def follows_columns(self) -> bool:
+        return bool(self.column or (self.pick and varies(self.pick)))
+
+    def within(self, pointer: str, row_stride: int = 0, through: str | None = None) -> Load:
+        place = self.offset, self.group, self.column
+        return Load(pointer, row_stride, *place, through, self.pick, self.pick_stride)
 
 
 Index = tuple[AffineIndex, ...]
@@ -93,8 +125,8 @@ class RowLowering:
         if self.is_in_memory(value):
             return self.load(value, _flatten(index, shape))
         op = self.producer[value]
-        if isinstance(definition := OPS[op.kind], ElementwiseOp):
-            return Apply(op.kind, tuple(self.at(each, index, width) for each in op.operands), definition.code)
+        if has_trait(op, Trait.ELEMENTWISE):
+            return _apply(op.kind, *(self.at(each, index, width) for each in op.operands))
         return EXPRESSIONS[op.kind](self, op, index, width)
 
     def is_in_memory(self, value: Value) -> bool:
@@ -105,16 +137,17 @@ class RowLowering:
         gather = self.producer.get(value)
         table, through = (gather.operands[0], gather["by"]) if gather else (value, None)
         row_stride = value.type.size if value.type.axis else 0
-        return Load(self.pointers[table], row_stride, place.offset, place.group, place.column, through)
+        return place.within(self.pointers[table], row_stride, through)
+
+
+def _apply(kind: str, *operands: Expression) -> Apply:
+    definition = OPS[kind]
+    assert isinstance(definition, ElementwiseOp)
+    return Apply(kind, operands, definition.code)
 
 
 def _flatten(index: Index, shape: Shape) -> AffineIndex:
-    terms = [(part, math.prod(shape[axis + 1 :])) for axis, part in enumerate(index)]
-    return AffineIndex(
-        sum(part.offset * stride for part, stride in terms),
-        sum(part.group * stride for part, stride in terms),
-        sum(part.column * stride for part, stride in terms),
-    )
+    return sum((part.times(math.prod(shape[axis + 1 :])) for axis, part in enumerate(index)), AffineIndex())
 
 
 @EXPRESSIONS.register("constant")
@@ -122,7 +155,7 @@ def _constant(rows: RowLowering, op: Op, index: Index, width: int) -> Expression
     return Constant(op["value"])
 
 
-@EXPRESSIONS.register("quantized_matmul", "quantized_expert_matmul")
+@EXPRESSIONS.register("quantized_matmul", "quantized_expert_matmul", "quantized_grouped_matmul")
 def _matmul(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     if op not in rows.matmuls:
         rows.matmuls.append(op)
@@ -132,13 +165,23 @@ def _matmul(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
 @EXPRESSIONS.register("take")
 def _take(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     (table, choices), entry = op.operands, op.result.type.shape[1:]
-    load = rows.load(table, _flatten(index[1:], entry))
-    return replace(load, pick=rows.load(choices, index[0]), pick_stride=math.prod(entry))
+    chosen = AffineIndex(pick=rows.load(choices, index[0]), pick_stride=math.prod(entry))
+    return rows.load(table, chosen + _flatten(index[1:], entry))
+
+
+@EXPRESSIONS.register("scatter")
+def _scatter(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
+    row, choices, values = op.operands
+    result, place = rows.at(row, index, width), Address(index[0].within(""))
+    for choice in ((AffineIndex(number),) for number in range(choices.type.size)):
+        is_chosen = _apply("equal", place, rows.at(choices, choice, width))
+        result = _apply("where", is_chosen, rows.at(values, choice, width), result)
+    return result
 
 
 @EXPRESSIONS.register("sum", "max")
 def _reduce(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
-    if any(part.column for part in index):
+    if any(part.follows_columns for part in index):
         raise unsupported("row made of sums")
     return Sum(rows.spans(op.operands[0], index[:-1]), op.kind == "max")
 
@@ -159,18 +202,30 @@ def _reshape(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
 @EXPRESSIONS.register("slice")
 def _slice(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     axis = op["axis"]
-    moved = replace(index[axis], offset=index[axis].offset + op["start"])
+    moved = index[axis].times(op.attributes.get("step", 1)) + AffineIndex(op["start"])
     return rows.at(op.operands[0], (*index[:axis], moved, *index[axis + 1 :]), width)
+
+
+@EXPRESSIONS.register("broadcast")
+def _broadcast(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
+    return rows.at(op.operands[0], index, width)
+
+
+@EXPRESSIONS.register("index_select")
+def _index_select(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
+    (row, places), axis = op.operands, op["axis"]
+    listed = AffineIndex(pick=rows.load(places, index[axis]), pick_stride=1)
+    return rows.at(row, (*index[:axis], listed, *index[axis + 1 :]), width)
 
 
 @EXPRESSIONS.register("concat")
 def _concat(rows: RowLowering, op: Op, index: Index, width: int) -> Expression:
     *outer, last = index
-    if last.group:
+    if last.group or last.pick:
         raise unsupported("concatenation of heads")
     offset, parts = last.offset, iter(op.operands)
     while offset >= (size := (part := next(parts)).type.shape[-1]):
         offset -= size
-    if last.column and offset + width > size:
-        raise _SpanEnds(size - offset)
+    if last.column and offset + (width - 1) * last.column >= size:
+        raise _SpanEnds(-((offset - size) // last.column))
     return rows.at(part, (*outer, replace(last, offset=offset)), width)

@@ -13,7 +13,7 @@ from infc.compiler.options import CompileOptions, overridden
 from infc.compiler.planning.program import CompiledProgram
 from infc.errors import warn
 from infc.formats.weights import FORMATS, QuantizedFormat, WeightFormat
-from infc.ir.graph import HIDDEN, Module, Op
+from infc.ir.graph import Module, Op
 from infc.passes.choose_formats import packed_weights, weight_formats
 from infc.passes.options import PassOptions
 from infc.passes.page_attention import page_attention
@@ -94,10 +94,8 @@ def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None
         )
     wide = []
     for index, layer in enumerate(program.layers):
-        formats = {
-            program.caches[name].format for name in argument_names((layer,), "cache") if name != HIDDEN
-        }
-        if formats - {settings.kv, "f32"}:
+        names = (name for name in argument_names((layer,), "cache") if name.startswith(("keys.", "values.")))
+        if {program.caches[name].format for name in names} - {settings.kv}:
             wide.append(str(index))
     if wide:
         warn(

@@ -28,7 +28,9 @@ def random_step(function: Function, rows: int, max_context: int, vocabulary: int
     """A ragged batch of decodes, fresh prompts and continued prompts, over shuffled pages."""
     generator = np.random.default_rng(rows)
     by_sample = runs_on_samples(function)
-    longest = min(max_context, _MAX_CONTEXT)
+    # An indexer has a choice only past its budget.
+    budget = sum(op.result.type.size for op in function.ops if op.kind == "select_tokens")
+    longest = min(max_context, _MAX_CONTEXT + budget)
     shapes = cycle([(1, longest), (max(2, rows // 2), longest // 2 + 3), (1, 1), (3, 3), (rows, rows + 21)])
     spans: list[tuple[int, int]] = []
     while left := rows - (len(spans) if by_sample else sum(length for length, _ in spans)):

@@ -17,7 +17,7 @@ from infc.formats.arithmetic import Arithmetic
 from infc.formats.kv_cache import PAGE_TOKENS, PageLayout
 from infc.ir.evaluator import Evaluator
 from infc.ir.graph import PAGED, SLOTS, STATES, Function, Value, producers, row_count, walk
-from infc.ir.ops.attention import attention_in, cached_slots, page_layout
+from infc.ir.ops.attention import attention_in, cached_operands, cached_slots, page_layout
 from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
 from infc.runtime.checks.inputs import axis_length, random_cache, random_input, random_step, step_table
@@ -217,11 +217,9 @@ class KernelCheck(Cleanup):
         return address
 
     def _layout(self, cache: Value) -> PageLayout:
-        write, attention = producers(self.function.ops[0].body).get(cache), self._attention
-        is_keys = (
-            write["role"] == "keys" if write else attention is not None and cache is attention.operands[1]
-        )
-        return page_layout(cache.type, transposed=is_keys and self.device.traits.transposed_keys)
+        write, reader = producers(self.function.ops[0].body).get(cache), self._attention
+        role = write["role"] if write else reader and cached_operands(reader)[reader.operands.index(cache)]
+        return page_layout(cache.type, transposed=role == "keys" and self.device.traits.transposed_keys)
 
     def _encode(self, value: Value, tensor: Any) -> np.ndarray:
         if value.type.axis not in PAGED:

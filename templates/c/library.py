@@ -10,7 +10,7 @@ from infc.formats.weights import DenseFormat, QuantizedFormat, WeightFormat, rou
 from infc.templates.c import printer
 from infc.templates.c.configs import MAX_TASK_ROWS, MAX_TASK_TOKENS
 from infc.templates.jobs import KernelConfig, TuningJob
-from infc.templates.kernels import Attention, DeltaRule, Embedding, Kernel, Linear, Sample
+from infc.templates.kernels import Attention, DeltaRule, Embedding, Indexer, Kernel, Linear, Sample
 from infc.templates.render import power_of_two, render
 
 
@@ -104,6 +104,8 @@ def describe(configured: ConfiguredKernel) -> CpuKernel:
         own = 4 * config["tile_rows"] * score_stride(kernel)
     elif isinstance(kernel, DeltaRule):
         own = 4 * kernel.key_width * kernel.width
+    elif isinstance(kernel, Indexer):
+        own = 4 * kernel.max_blocks
     elif isinstance(kernel, Sample):
         own = 2 * 4 * round_up(kernel.vocabulary, 8)
     return CpuKernel(

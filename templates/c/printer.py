@@ -3,7 +3,18 @@
 import math
 from itertools import count
 
-from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Span, Sum, address, varies
+from infc.templates.expressions import (
+    Address,
+    Apply,
+    Constant,
+    Expression,
+    Load,
+    Product,
+    Span,
+    Sum,
+    address,
+    varies,
+)
 
 
 def fill(target: str, spans: tuple[Span, ...]) -> str:
@@ -50,9 +61,9 @@ class CPrinter:
             case Product(index):
                 return f"products[{index}][token][column - first]"
             case Load():
-                row = f"(long)FIELD({expression.through.upper()}, row)" if expression.through else "row"
-                pick = f"(long){self.name(expression.pick, body, local)}" if expression.pick else ""
-                text = f"{expression.pointer}[{address(expression, row, 'group', 'column', pick)}]"
+                text = f"{expression.pointer}[{self.place(expression, body, local)}]"
+            case Address(load):
+                text = self.place(load, body, local)
             case Apply(_, operands):
                 text = expression.format("c", [self.name(operand, body, local) for operand in operands])
             case Sum(spans, largest):
@@ -63,3 +74,8 @@ class CPrinter:
         known[expression] = f"v{next(self.numbers)}"
         lines.append(f"float {known[expression]} = {text};")
         return known[expression]
+
+    def place(self, load: Load, body: list[str], local: dict[Expression, str]) -> str:
+        row = f"(long)FIELD({load.through.upper()}, row)" if load.through else "row"
+        pick = f"(long){self.name(load.pick, body, local)}" if load.pick else ""
+        return address(load, row, "group", "column", pick)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from infc.errors import InfcError
 from infc.targets.cuda.card import Card
 from infc.templates import kernels
+from infc.templates.triton.attention.indexer import indexer_job
 from infc.templates.triton.attention.launches import attention_jobs
 from infc.templates.triton.jobs import TritonJob
 from infc.templates.triton.matmul.launches import linear_jobs
@@ -25,6 +26,8 @@ def jobs_for(
             yield from linear_jobs(kernel, card, deterministic, activation_bits)
         case kernels.Attention():
             yield from attention_jobs(kernel, card, deterministic)
+        case kernels.Indexer():
+            yield indexer_job(kernel, card)
         case kernels.Rows():
             yield row_ops_job(kernel, card)
         case kernels.Embedding(columns=width) | kernels.Recall(width=width):

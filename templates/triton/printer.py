@@ -5,7 +5,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from infc.templates.expressions import Apply, Constant, Expression, Load, Product, Row, Sum, address, varies
+from infc.templates.expressions import (
+    Address,
+    Apply,
+    Constant,
+    Expression,
+    Load,
+    Product,
+    Row,
+    Sum,
+    address,
+    varies,
+)
 from infc.templates.kernels import RowOutput
 from infc.templates.render import field_address, power_of_two
 
@@ -86,6 +97,8 @@ class TritonPrinter:
                 return f"product{index}"
             case Load():
                 text = self.load(expression, columns)
+            case Address(load):
+                text = f"tl.zeros((1, 1), tl.float32) + ({self.place(load, columns)})"
             case Apply(_, operands):
                 names = [self.name(operand, columns) for operand in operands]
                 if all(isinstance(operand, Constant) for operand in operands):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -12,6 +13,9 @@ from infc.compiler.frontend.builder import TracedTensor
 from infc.compiler.frontend.interface import ReadOptions
 from infc.errors import InfcError
 from infc.ir.graph import HIDDEN, SLOTS
+
+_MAX_BUFFER = 1 << 24
+"""The most numbers in a blank tensor that a model's code may go on to fill, as with a table of positions."""
 
 
 def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
@@ -63,6 +67,20 @@ def choose_context(config: Any, options: ReadOptions) -> int:
     return options.choose_context(usual, limit, ", or extend the model with --rope-scaling" if rope else "")
 
 
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """A parameter moves to the meta device only once it has been made, and a layer's experts can be 30 GB."""
+
+    def __torch_function__(
+        self, function: Any, types: object, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros, torch.ones, torch.full, torch.randn, torch.rand):
+            tensor = function(*args, **kwargs | {"device": "meta"})
+            if tensor.numel() > _MAX_BUFFER:
+                return tensor
+        return function(*args, **kwargs)
+
+
 def meta_model(config: Any, attention: str) -> Any:
     """Build a model with meta tensors for all that a checkpoint holds. Buffers that its code computes stay real."""
 
@@ -75,7 +93,7 @@ def meta_model(config: Any, attention: str) -> Any:
         raise InfcError(
             f"A {config.model_type} model does not generate text. Give a decoder-only language model."
         )
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeTensorsOnMeta():
         try:
             model = transformers.AutoModelForCausalLM.from_config(
                 config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
@@ -88,8 +106,6 @@ def meta_model(config: Any, attention: str) -> Any:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, buffer.to("meta"))
     model.config._attn_implementation = model.config._experts_implementation = attention
-    # Nothing is ever padded, and some models would search the token ids for padding.
-    model.config.pad_token_id = None
     return model.eval()
 
 

@@ -3,16 +3,25 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
-from infc.compiler.frontend.builder import Parameter, TokenIds, TracedTensor, UnsupportedOp, UntracedValue
+from infc.compiler.frontend.builder import (
+    HeadStack,
+    Parameter,
+    TokenIds,
+    TracedTensor,
+    UnsupportedOp,
+    UntracedValue,
+)
 from infc.compiler.frontend.interface import ReadOptions
-from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, CausalMask, custom_ops
+from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, custom_ops
 from infc.compiler.frontend.torch.meta_model import choose_context, meta_draft_head, meta_model
-from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder
+from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder, TracingStopped
 from infc.errors import InfcError
 from infc.ir.graph import Function, Module
 from infc.ir.printer import print_module
+from infc.passes.rewrite import backward_slice
 
 _TOKEN_COUNTS = (10_007, 20_011)
 
@@ -26,6 +35,8 @@ class TracedModel:
     parameters: list[tuple[list[str], tuple[int, ...]]]
     """The names and shape of each parameter but the experts'. The module uses the first name of a tied one."""
     stacks: list[ExpertStack]
+    head_stacks: list[HeadStack]
+    """The weights that are parts of parameters."""
 
 
 def trace_config(config: Any, options: ReadOptions) -> TracedModel:
@@ -35,15 +46,23 @@ def trace_config(config: Any, options: ReadOptions) -> TracedModel:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_meta:
             names.setdefault(tensor, []).append(name)
-    (module, stacks), (second, _) = (_trace_once(model, names, tokens, context) for tokens in _TOKEN_COUNTS)
-    if print_module(module) != print_module(second):
+    (module, recorder), (second, _) = (_trace_once(model, names, tokens, context) for tokens in _TOKEN_COUNTS)
+    same_constants = all(
+        np.array_equal(data, second.constants.get(name)) for name, data in module.constants.items()
+    )
+    if print_module(module) != print_module(second) or not same_constants:
         raise _refusal(model, "its arithmetic depends on how many tokens are in the batch")
+    if not options.max_context:
+        # Some models count positions that they reserve, such as padding's.
+        lookups = (op for op in module.functions[0].ops if op.attributes.get("by") == "positions")
+        context = min([context, *(op.operands[0].type.shape[0] for op in lookups)])
+    stacks = list(recorder.stacks.values())
     stacked = {stack.parameter for stack in stacks}
     parameters = [(own, tuple(tensor.shape)) for tensor, own in names.items() if own[0] not in stacked]
-    return TracedModel(model, context, module, parameters, stacks)
+    return TracedModel(model, context, module, parameters, stacks, list(recorder.build.head_stacks.values()))
 
 
-def _trace_once(model: Any, names: dict, tokens: int, context: int) -> tuple[Module, list[ExpertStack]]:
+def _trace_once(model: Any, names: dict, tokens: int, context: int) -> tuple[Module, TorchRecorder]:
     recorder = TorchRecorder(tokens, context)
     for tensor, own in names.items():
         recorder.bind(tensor, Parameter(own[0], tuple(tensor.shape)))
@@ -56,19 +75,21 @@ def _trace_once(model: Any, names: dict, tokens: int, context: int) -> tuple[Mod
             logits = model(input_ids=token_ids, position_ids=positions, use_cache=False).logits
     except UnsupportedOp as problem:
         raise _refusal(model, f"{recorder.last_op} {problem}") from None
+    except TracingStopped as stop:
+        raise _refusal(model, str(stop)) from None
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
         reason = f"its code failed at {recorder.last_op} without real data ({cause})"
-        if CausalMask.__name__ in cause:
-            reason = f"attention is its own code, which uses the mask after {recorder.last_op}"
         raise _refusal(model, reason) from error
     result = recorder.symbolic(logits)
     if isinstance(result, UntracedValue):
         raise _refusal(model, result.reason)
     build = recorder.build
     results = (build.rows(result),)
-    module = Module((Function("model", (), tuple(build.ops), results),), build.constants)
-    return module, list(recorder.stacks.values())
+    ops = tuple(backward_slice(build.ops, results))
+    used = {op["name"] for op in ops if op.kind == "weight"}
+    constants = {name: data for name, data in build.constants.items() if name in used}
+    return Module((Function("model", (), ops, results),), constants), recorder
 
 
 def _refusal(model: Any, reason: str) -> InfcError:

@@ -109,7 +109,8 @@ class WeightSource(FrozenModel):
 
     @property
     def format(self) -> str | None:
-        return self.encoding.format if self.encoding else None
+        """The quantised format in which its rows can be read, if there is one. Blocks cannot be transposed."""
+        return self.encoding.format if self.encoding and Transpose() not in self.transforms else None
 
     @property
     def tensors(self) -> list[TensorRef]:

@@ -1,13 +1,28 @@
 """Causal attention, and the ops that write and read paged caches."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from infc.artifact.step import Chunk, Step
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout
-from infc.ir.graph import CONTEXT, PAGED, SAMPLES, SLOTS, TOKENS, WINDOW, Attributes, IRError, Op, Type
-from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
+from infc.ir.graph import (
+    CONTEXT,
+    PAGED,
+    SAMPLES,
+    SLOTS,
+    TOKENS,
+    WINDOW,
+    Attributes,
+    IRError,
+    Op,
+    Shape,
+    Type,
+)
+from infc.ir.ops.base import OPS, EvalContext, OpDef, Trait, register, require
+
+_READS_PAGES = Trait.MIXES_TOKENS | Trait.DOT | Trait.DECODES
 
 
 def page_layout(cache: Type, transposed: bool = False) -> PageLayout:
@@ -23,7 +38,33 @@ def cached_slots(chunk: Chunk, cache: Type) -> np.ndarray:
 def attention_in(kernel: Op) -> Op | None:
     """A kernel's attention, which may be all of it or the end of its body."""
     last = (kernel, *kernel.body)[-1]
-    return last if last.kind == "paged_attention" else None
+    return last if last.kind in ("paged_attention", "latent_attention", "sparse_attention") else None
+
+
+def cached_operands(op: Op) -> dict[int, str]:
+    """Which operands of an op come from earlier tokens too, with the role of each one's cache.
+
+    A device may keep "keys" transposed. What is read as values too, or a token at a time, has the role "values".
+    """
+    if op.kind == "select_tokens":
+        return {1: "index"}
+    keys = "values" if "block" in op.attributes else "keys"
+    if op.kind == "latent_attention":
+        return {3: keys, 1: "values"}
+    return {1: keys, 2: "values"} if isinstance(OPS[op.kind], AttentionOp) else {}
+
+
+def selected_counts(positions: np.ndarray, block: int, width: int) -> np.ndarray:
+    """How many places of a selection of this width are used: whole blocks, and the tokens after the last of them."""
+    return np.minimum((positions + 1) // block, width // block) * block + (positions + 1) % block
+
+
+def first_visible(attention: Op, positions: np.ndarray) -> np.ndarray:
+    """The oldest position that a query at each of these sees."""
+    if not (window := attention["window"]):
+        return np.zeros_like(positions)
+    is_chunked = attention.attributes.get("chunked")
+    return positions // window * window if is_chunked else np.maximum(positions + 1 - window, 0)
 
 
 @register("kv_write", Trait.STORE)
@@ -71,12 +112,13 @@ class RecallOp(OpDef):
 
 @register("attention", Trait.MIXES_TOKENS, arity=[3, 4])
 @register("attend", Trait.MIXES_TOKENS, arity=[3, 4])
-@register("paged_attention", Trait.MIXES_TOKENS | Trait.DOT | Trait.DECODES, arity=[3, 4], title="attention")
+@register("paged_attention", _READS_PAGES, arity=[3, 4], title="attention")
 class AttentionOp(OpDef):
     """Causal attention over the step's own keys, as models trace to it, over `kv_gather`'s, or over a cache's pages.
 
-    A `cap` bounds the scores softly. A fourth operand gives each head a sink, which is a score with no value. With
-    `skips_first`, position 0 is seen only by itself.
+    A query sees the last `window` positions, or if it is `chunked`, those of its own run of that many. A `cap` bounds
+    the scores softly. A fourth operand gives each head a sink, which is a score with no value. With `skips_first`,
+    position 0 is seen only by itself.
     """
 
     def infer_type(self, attributes: Attributes, query: Type, keys: Type, values: Type, *sinks: Type) -> Type:
@@ -88,40 +130,141 @@ class AttentionOp(OpDef):
         return replace(query, shape=(query.size // keys.shape[1], keys.shape[1]))
 
     def evaluate(self, op: Op, context: EvalContext, *operands: np.ndarray) -> np.ndarray:
-        (query, keys, values, *sinks), step, cache = operands, context.step, op.operands[1].type
-        if cache.axis in PAGED:
-            keys, values = _gather_contexts(step, keys, cache), _gather_contexts(step, values, cache)
-        elif cache.axis == TOKENS and any(chunk.first_position for chunk in step.chunks):
-            raise IRError("attention without a cache needs whole sequences")
-        heads, width = cache.shape
-        outputs, start = [], 0
-        for chunk, rows in zip(step.chunks, np.split(query, step.starts[1:-1]), strict=True):
-            own, start = slice(start, start + chunk.end), start + chunk.end
-            grouped = rows.reshape(len(rows), heads, -1, width).transpose(1, 2, 0, 3)
-            scores = grouped @ keys[own].transpose(1, 2, 0)[:, None] * np.float32(op["scale"])
-            if cap := op.attributes.get("cap"):
-                scores = np.float32(cap) * np.tanh(scores / np.float32(cap))
-            distance = np.arange(chunk.first_position, chunk.end)[:, None] - np.arange(chunk.end)
-            scores[..., (distance < 0) | (distance >= (op["window"] or chunk.end))] = -np.inf
-            if op.attributes.get("skips_first"):
-                scores[..., distance[:, 0] > 0, 0] = -np.inf
-            top = scores.max(-1, keepdims=True)
-            shares = np.exp(scores - top)
-            sunk = sum(np.exp(sink.reshape(heads, -1, 1, 1) - top) for sink in sinks)
-            mixed = shares / (shares.sum(-1, keepdims=True) + sunk) @ values[own].swapaxes(0, 1)[:, None]
-            outputs.append(mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1, width))
-        return np.concatenate(outputs)
+        query, _, _, *sinks = operands
+        return _attend(op, context.step, query, *contexts_of(op, context.step, operands), sinks)
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
-        window = op["window"] or max(chunk.end for chunk in step.chunks)
-        earlier = sum(min(chunk.first_position, window - 1) for chunk in step.chunks)
-        page_bytes = sum(page_layout(cache.type).page_bytes for cache in op.operands[1:3])
-        pairs = int(np.minimum(step.positions + 1, window).sum())
-        return earlier * page_bytes // PAGE_TOKENS, 2 * op.result.type.size * pairs
+        read, pairs = _reads(op, step)
+        return read, 2 * op.result.type.size * pairs
+
+
+@register("sparse_attention", _READS_PAGES, arity=[4], title="attention")
+class SparseAttentionOp(AttentionOp):
+    """Attention to the positions that `select_tokens` gave as its last operand, in blocks of `block`.
+
+    It reads the step's own keys, or a cache's. A position past the token's own counts as that one.
+    """
+
+    def infer_type(
+        self, attributes: Attributes, query: Type, keys: Type, values: Type, *chosen: Type
+    ) -> Type:
+        _require_selection(attributes, chosen)
+        return OPS["attention" if keys.axis == TOKENS else "paged_attention"].infer_type(
+            {}, query, keys, values
+        )
+
+    def evaluate(self, op: Op, context: EvalContext, *operands: np.ndarray) -> np.ndarray:
+        keys, values = contexts_of(op, context.step, operands)
+        return _attend_selected(op, context.step, operands[0], keys, values, operands[-1])
+
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
+        """Early positions are likelier, so that short sequences see several."""
+        is_selection = "block" in op.attributes and index == len(op.operands) - 1
+        return np.floor(600 ** generator.random(shape)) - 1 if is_selection else None
+
+
+@register("latent_attention", _READS_PAGES, arity=[4, 5], title="attention")
+class LatentAttentionOp(SparseAttentionOp):
+    """Attention in which all heads share one latent, as both key and value. It reads the step's own, or a cache's.
+
+    The other two operands are further queries and one further key, whose products add to the scores. They carry the
+    rotary embedding. With a `block`, it is sparse and has a selection too.
+    """
+
+    def infer_type(self, attributes: Attributes, *operands: Type) -> Type:
+        query, latent, extra, key, *chosen = operands
+        _require_selection(attributes, chosen)
+        require(query.axis == extra.axis == TOKENS, "queries go by tokens")
+        require(latent.axis == key.axis in (TOKENS, *PAGED), "keys go by tokens or by slots")
+        require(len(query.shape) == len(extra.shape) == 2, "queries have heads")
+        require(query.shape[0] == extra.shape[0], "each head has both queries")
+        require((latent.shape, key.shape) == ((1, query.shape[1]), (1, extra.shape[1])), "keys have one head")
+        return query
+
+    def evaluate(self, op: Op, context: EvalContext, *operands: np.ndarray) -> np.ndarray:
+        latents, keys = contexts_of(op, context.step, operands)
+        query, keys = np.concatenate(operands[:3:2], -1), np.concatenate([latents, keys], -1)
+        if "block" in op.attributes:
+            return _attend_selected(op, context.step, query, keys, latents, operands[-1])
+        return _attend(op, context.step, query, keys, latents, [])
+
+    def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
+        read, pairs = _reads(op, step)
+        return read, (2 * op.result.type.size + op.operands[2].type.size) * pairs
 
 
 # Row-wise ops and stores, and then a `paged_attention` that gives the last result.
 register("rows_attention", Trait.GROUP, title="attention")(OpDef)
+
+
+def contexts_of(op: Op, step: Step, operands: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """An op's cached operands, with each chunk's whole context in turn."""
+    places, type = sorted(cached_operands(op)), op.operands[1].type
+    if type.axis in PAGED:
+        return [_gather_contexts(step, operands[index], op.operands[index].type) for index in places]
+    if type.axis == TOKENS and any(chunk.first_position for chunk in step.chunks):
+        raise IRError("attention without a cache needs whole sequences")
+    return [operands[index] for index in places]
+
+
+def _attend(
+    op: Op, step: Step, query: np.ndarray, keys: np.ndarray, values: np.ndarray, sinks: Sequence[np.ndarray]
+) -> np.ndarray:
+    heads, outputs, start = keys.shape[1], [], 0
+    for chunk, rows in zip(step.chunks, np.split(query, step.starts[1:-1]), strict=True):
+        own, start = slice(start, start + chunk.end), start + chunk.end
+        grouped = rows.reshape(len(rows), heads, -1, keys.shape[2]).transpose(1, 2, 0, 3)
+        scores = grouped @ keys[own].transpose(1, 2, 0)[:, None] * np.float32(op["scale"])
+        if cap := op.attributes.get("cap"):
+            scores = np.float32(cap) * np.tanh(scores / np.float32(cap))
+        positions, every = np.arange(chunk.first_position, chunk.end)[:, None], np.arange(chunk.end)
+        scores[..., (every > positions) | (every < first_visible(op, positions))] = -np.inf
+        if op.attributes.get("skips_first"):
+            scores[..., positions[:, 0] > 0, 0] = -np.inf
+        top = scores.max(-1, keepdims=True)
+        shares = np.exp(scores - top)
+        sunk = sum(np.exp(sink.reshape(heads, -1, 1, 1) - top) for sink in sinks)
+        mixed = shares / (shares.sum(-1, keepdims=True) + sunk) @ values[own].swapaxes(0, 1)[:, None]
+        outputs.append(mixed.transpose(2, 0, 1, 3).reshape(len(rows), -1, values.shape[2]))
+    return np.concatenate(outputs)
+
+
+def _require_selection(attributes: Attributes, chosen: Sequence[Type]) -> None:
+    require(len(chosen) == ("block" in attributes), "a sparse attention has a block size and a selection")
+    for type in chosen:
+        require(type == Type("f32", (type.size,), TOKENS), "a selection is a row of positions")
+        require(
+            attributes["block"] > 0 == (type.size + 1) % attributes["block"], "it has room for a block's tail"
+        )
+
+
+def _attend_selected(
+    op: Op, step: Step, query: np.ndarray, keys: np.ndarray, values: np.ndarray, chosen: np.ndarray
+) -> np.ndarray:
+    ends = np.array([chunk.end for chunk in step.chunks])
+    starts, outputs = np.repeat(np.cumsum(ends) - ends, np.diff(step.starts)), []
+    counts = selected_counts(step.positions, op["block"], chosen.shape[1])
+    for own, row, count, start, position in zip(query, chosen, counts, starts, step.positions, strict=True):
+        places = start + row[:count].astype(int).clip(0, position)
+        grouped = own.reshape(keys.shape[1], -1, keys.shape[2])
+        scores = grouped @ keys[places].transpose(1, 2, 0) * np.float32(op["scale"])
+        shares = np.exp(scores - scores.max(-1, keepdims=True))
+        outputs.append(shares / shares.sum(-1, keepdims=True) @ values[places].swapaxes(0, 1))
+    return np.stack(outputs).reshape(len(query), -1, values.shape[2])
+
+
+def _reads(op: Op, step: Step) -> tuple[int, int]:
+    """The bytes of earlier tokens' pages that an attention reads, and its pairs of a token and a visible position."""
+    firsts = np.array([chunk.first_position for chunk in step.chunks])
+    earlier = int((firsts - first_visible(op, firsts)).sum())
+    page_bytes = sum(page_layout(cache.type).page_bytes for cache in op.operands if cache.type.axis in PAGED)
+    pairs = int((step.positions + 1 - first_visible(op, step.positions)).sum())
+    if block := op.attributes.get("block"):
+        pairs = int(selected_counts(step.positions, block, op.operands[-1].type.size).sum())
+        earlier = min(earlier, pairs)
+    return earlier * page_bytes // PAGE_TOKENS, pairs
 
 
 def _gather_contexts(step: Step, cache: np.ndarray, type: Type) -> np.ndarray:

@@ -26,7 +26,7 @@ class ElementwiseOp(OpDef):
             data.reshape(column) if value.type.axis and not value.type.shape else data
             for value, data in zip(op.operands, operands, strict=True)
         )
-        return self.reference(*aligned)
+        return self.reference(*aligned).astype(np.float32, copy=False)
 
 
 def _broadcast(left: Type, right: Type) -> Type:
@@ -55,3 +55,11 @@ define_elementwise("mul", 2, np.multiply, c="{} * {}", triton="{} * {}")
 define_elementwise("div", 2, np.divide, c="{} / {}", triton="{} / {}")
 define_elementwise("maximum", 2, np.maximum, c="larger({}, {})", triton="tl.maximum({}, {})")
 define_elementwise("minimum", 2, np.minimum, c="smaller({}, {})", triton="tl.minimum({}, {})")
+define_elementwise("floor", 1, np.floor, c="floorf({})", triton="tl.floor({})")
+# A comparison gives 1 or 0, and a condition holds if it is positive.
+define_elementwise("less", 2, np.less, c="{} < {}", triton="tl.where({} < {}, 1.0, 0.0)")
+define_elementwise("less_equal", 2, np.less_equal, c="{} <= {}", triton="tl.where({} <= {}, 1.0, 0.0)")
+define_elementwise("equal", 2, np.equal, c="{} == {}", triton="tl.where({} == {}, 1.0, 0.0)")
+define_elementwise(
+    "where", 3, lambda c, a, b: np.where(c > 0, a, b), c="{} > 0 ? {} : {}", triton="tl.where({} > 0, {}, {})"
+)

@@ -82,14 +82,7 @@ class ExpertMatmulOp(OpDef):
     def evaluate(
         self, op: Op, context: EvalContext, inputs: np.ndarray, choices: np.ndarray, stack: Tensor
     ) -> np.ndarray:
-        rows, columns = op["rows"], inputs.shape[-1]
-        inputs = np.broadcast_to(inputs.reshape(len(inputs), -1, columns), (*choices.shape, columns))
-        products = np.empty((*choices.shape, rows), np.float32)
-        for expert in np.unique(choices.astype(int)):
-            own = expert * round_up(rows, ROW_MULTIPLE) + np.arange(rows)
-            weights = stack.take(own) if isinstance(stack, PackedMatrix) else stack[own]
-            products[choices == expert] = _rounded(context, inputs[choices == expert], stack) @ weights.T
-        return products
+        return _stacked_products(context, inputs, choices, stack, op["rows"])
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         """Experts are taken to be chosen evenly."""
@@ -101,12 +94,44 @@ class ExpertMatmulOp(OpDef):
         return random_choices(op["experts"], shape, generator) if index == 1 else None
 
 
+@register("grouped_matmul", arity=[2], packed_form="quantized_grouped_matmul")
+@register("quantized_grouped_matmul", _PACKED, arity=[2])
+class GroupedMatmulOp(OpDef):
+    """A matmul for each of a token's groups, such as heads. One matrix stacks `rows` rows for each group."""
+
+    def infer_type(self, attributes: Attributes, inputs: Type, stack: Type) -> Type:
+        require(inputs.axis and len(inputs.shape) == 2, "each token has a row for each group")
+        (groups, columns), rows = inputs.shape, attributes["rows"]
+        require(stack.shape == (groups * round_up(rows, ROW_MULTIPLE), columns), "a stack holds padded rows")
+        return replace(inputs, shape=(groups, rows))
+
+    def evaluate(self, op: Op, context: EvalContext, inputs: np.ndarray, stack: Tensor) -> np.ndarray:
+        groups = np.broadcast_to(np.arange(inputs.shape[1]), inputs.shape[:2])
+        return _stacked_products(context, inputs, groups, stack, op["rows"])
+
+    def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
+        return _cost(op, rows, share=1)
+
+
 # Matmuls of one input, with row-wise ops before them and elementwise ops after them.
 register("linear", Trait.GROUP)(OpDef)
 
 
 def _require_places(matrix: Type, places: tuple[Type, ...]) -> None:
     require(places in ((), (Type("f32", matrix.shape[1:]),)), "each column has a place in the matrix")
+
+
+def _stacked_products(
+    context: EvalContext, inputs: np.ndarray, choices: np.ndarray, stack: Tensor, rows: int
+) -> np.ndarray:
+    columns = inputs.shape[-1]
+    inputs = np.broadcast_to(inputs.reshape(len(inputs), -1, columns), (*choices.shape, columns))
+    products = np.empty((*choices.shape, rows), np.float32)
+    for matrix in np.unique(choices.astype(int)):
+        own = matrix * round_up(rows, ROW_MULTIPLE) + np.arange(rows)
+        weights = stack.take(own) if isinstance(stack, PackedMatrix) else stack[own]
+        products[choices == matrix] = _rounded(context, inputs[choices == matrix], stack) @ weights.T
+    return products
 
 
 def _rounded(context: EvalContext, inputs: np.ndarray, matrix: Tensor) -> np.ndarray:

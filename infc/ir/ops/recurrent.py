@@ -64,27 +64,34 @@ class ConvolveOp(RecurrentOp):
 
 
 @register("delta_rule", Trait.MIXES_TOKENS | Trait.DOT, arity=[6], kernel_prefix="delta")
+@register("ssm_scan", Trait.MIXES_TOKENS | Trait.DOT, arity=[5])
 class DeltaRuleOp(RecurrentOp):
-    """Gated DeltaNet: a head's state decays, learns to give the value for the key, and then answers the query."""
+    """A head's state decays, learns to give the value for the key, and then answers the query.
+
+    Gated DeltaNet has a decay for each head, and KDA one for each channel of its keys. Both learn, at some rate, what
+    the state gets wrong. Mamba2's `ssm_scan` has no rates, and adds the value itself.
+    """
 
     def infer_shapes(
-        self, query: Type, keys: Type, values: Type, decays: Type, rates: Type
+        self, query: Type, keys: Type, values: Type, decays: Type, *rates: Type
     ) -> tuple[Shape, Shape]:
         (heads, width), (key_heads, key_width) = values.shape, keys.shape
         require(query == keys and heads % key_heads == 0, "each key head serves a whole group of values")
-        require(decays == rates == Type("f32", (heads,), TOKENS), "each head has a decay and a rate")
+        by_head, by_channel = Type("f32", (heads,), TOKENS), Type("f32", (heads, key_width), TOKENS)
+        require(decays in (by_head, by_channel), "each head or each of its channels has a decay")
+        require(rates in ((), (by_head,)), "each head has a rate")
         return (heads, key_width, width), values.shape
 
     def advance(self, state: np.ndarray, *operands: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        query, keys, values, decays, rates = operands
+        query, keys, values, decays, *rates = operands
         query, keys = (each.repeat(len(values) // len(each), 0)[..., None] for each in (query, keys))
-        state = state * decays[:, None, None]
-        change = (values - (state * keys).sum(1)) * rates[:, None]
+        state = state * decays.reshape(len(state), -1, 1)
+        change = (values - (state * keys).sum(1)) * rates[0][:, None] if rates else values
         state = state + keys * change[:, None]
         return state, (state * query).sum(1)
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
-        return 0, 3 * rows * op.operands[-1].type.size
+        return 0, (3 if self.name == "delta_rule" else 2) * rows * op.operands[-1].type.size
 
     def random_operand(
         self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
@@ -92,4 +99,4 @@ class DeltaRuleOp(RecurrentOp):
         """A state stays bounded only with short keys, and with decays and rates below 1."""
         if index == 1:
             return generator.standard_normal(shape, np.float32) * np.float32(shape[-1] ** -0.5)
-        return generator.uniform(0.5, 1, shape) if index in (3, 4) else None
+        return generator.uniform(0.5, 1, shape) if 3 <= index < len(op.operands) - 1 else None

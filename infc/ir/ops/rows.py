@@ -36,24 +36,58 @@ class ReshapeOp(OpDef):
 @register("slice", Trait.ROW_WISE)
 class SliceOp(OpDef):
     def infer_type(self, attributes: Attributes, row: Type) -> Type:
-        axis, start, stop = attributes["axis"], attributes["start"], attributes["stop"]
-        require(0 <= start < stop <= row.shape[axis], "a slice lies inside its operand")
-        return replace(row, shape=(*row.shape[:axis], stop - start, *row.shape[axis + 1 :]))
+        axis, taken = attributes["axis"], sliced_range(attributes)
+        require(0 <= taken.start < taken.stop <= row.shape[axis] and taken, "a slice lies inside its operand")
+        return _resized(row, axis, len(taken))
 
     def evaluate(self, op: Op, context: EvalContext, row: np.ndarray) -> np.ndarray:
-        return row.take(range(op["start"], op["stop"]), bool(op.result.type.axis) + op["axis"])
+        return row.take(sliced_range(op.attributes), bool(op.result.type.axis) + op["axis"])
+
+
+@register("broadcast", Trait.ROW_WISE)
+class BroadcastOp(OpDef):
+    """Repeats an axis of length 1 `count` times."""
+
+    def infer_type(self, attributes: Attributes, row: Type) -> Type:
+        require(
+            row.shape[attributes["axis"]] == 1 <= attributes["count"], "only an axis of length 1 stretches"
+        )
+        return _resized(row, attributes["axis"], attributes["count"])
+
+    def evaluate(self, op: Op, context: EvalContext, row: np.ndarray) -> np.ndarray:
+        return row.repeat(op["count"], bool(op.result.type.axis) + op["axis"])
+
+
+@register("index_select", Trait.ROW_WISE, arity=[2])
+class IndexSelectOp(OpDef):
+    """Takes the places that a fixed table lists, along one axis. All of them are below `limit`."""
+
+    def infer_type(self, attributes: Attributes, row: Type, places: Type) -> Type:
+        require(places.axis is None and len(places.shape) == 1, "the places are a fixed list")
+        require(0 < attributes["limit"] <= row.shape[attributes["axis"]], "the places lie inside the operand")
+        return _resized(row, attributes["axis"], places.size)
+
+    def evaluate(self, op: Op, context: EvalContext, row: np.ndarray, places: np.ndarray) -> np.ndarray:
+        return row.take(places.astype(int), bool(op.result.type.axis) + op["axis"])
+
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
+        return generator.integers(0, op["limit"], shape) if index == 1 else None
 
 
 @register("concat", Trait.ROW_WISE, arity=range(1, 2**31))
 class ConcatOp(OpDef):
-    """Joins its operands along the last axis."""
+    """Joins its operands along the last axis. One with no leading axis is the same in every row."""
 
     def infer_type(self, attributes: Attributes, *parts: Type) -> Type:
-        require(len({(part.axis, part.shape[:-1]) for part in parts}) == 1, "parts differ in shape")
-        return replace(parts[0], shape=(*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)))
+        axis, *others = {part.axis for part in parts if part.axis} or {None}
+        require(not others and len({part.shape[:-1] for part in parts}) == 1, "parts differ in shape")
+        return Type("f32", (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), axis)
 
     def evaluate(self, op: Op, context: EvalContext, *parts: np.ndarray) -> np.ndarray:
-        return np.concatenate(parts, -1)
+        outer = max((part.shape[:-1] for part in parts), key=len)
+        return np.concatenate([np.broadcast_to(part, (*outer, part.shape[-1])) for part in parts], -1)
 
 
 @register("gather", Trait.ROW_WISE | Trait.LOOKUP, packed_form="quantized_gather")
@@ -110,8 +144,39 @@ class TakeOp(OpDef):
         return generator.uniform(0.1, 1, shape) if table.axis else None
 
 
+@register("scatter", Trait.ROW_WISE, arity=[3])
+class ScatterOp(OpDef):
+    """A row with the third operand's numbers at the indices that `top` gave."""
+
+    def infer_type(self, attributes: Attributes, row: Type, choices: Type, values: Type) -> Type:
+        require(choices.axis and len(row.shape) == len(choices.shape) == 1, "choices are a row of indices")
+        require(values.shape in ((), choices.shape), "there is one value, or one for each choice")
+        require({row.axis, values.axis} <= {None, choices.axis}, "the leading axes differ")
+        return replace(row, axis=choices.axis)
+
+    def evaluate(
+        self, op: Op, context: EvalContext, row: np.ndarray, choices: np.ndarray, values: np.ndarray
+    ) -> np.ndarray:
+        result = np.broadcast_to(row, (len(choices), row.shape[-1])).copy()
+        np.put_along_axis(result, choices.astype(int), values.reshape(-1, op.operands[2].type.size), 1)
+        return result
+
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
+        return random_choices(op.result.type.size, shape, generator) if index == 1 else None
+
+
 # A kernel of row-wise ops and stores.
 register("rows", Trait.GROUP)(OpDef)
+
+
+def sliced_range(attributes: Attributes) -> range:
+    return range(attributes["start"], attributes["stop"], attributes.get("step", 1))
+
+
+def _resized(row: Type, axis: int, size: int) -> Type:
+    return replace(row, shape=(*row.shape[:axis], size, *row.shape[axis + 1 :]))
 
 
 def random_choices(count: int, shape: Shape, generator: "np.random.Generator") -> np.ndarray:

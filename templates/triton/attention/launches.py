@@ -13,7 +13,7 @@ from infc.formats.weights import round_up
 from infc.targets.cuda.card import Card
 from infc.targets.cuda.costs import WARP_PRODUCT, LaunchCost
 from infc.templates.jobs import TuningShape
-from infc.templates.kernels import Attention
+from infc.templates.kernels import Attention, SparseAttention
 from infc.templates.render import power_of_two
 from infc.templates.triton.jobs import (
     FEW_TOKENS,
@@ -25,9 +25,10 @@ from infc.templates.triton.jobs import (
 )
 from infc.templates.triton.rows import row_ops_job
 
-AttentionPart = Literal["tokens", "decodes", "prompts", "all"]
-"""What a launch takes: each token of a small step, the sequences with one new token, those with several, or all."""
-_DECODING = "tokens", "decodes"
+AttentionPart = Literal["tokens", "decodes", "prompts", "all", "selected"]
+"""What a launch takes: each token of a small step, the sequences with one new token, those with several, or all.
+Sparse attention has one launch, which takes each token's selection."""
+_DECODING = "tokens", "decodes", "selected"
 _SMALL_STEPS, _LARGE_STEPS = (1, FEW_TOKENS), (FEW_TOKENS + 1, MAX_STEP_TOKENS)
 _PARTS: dict[AttentionPart, tuple[tuple[int, int], list[TuningShape]]] = {
     "tokens": (_SMALL_STEPS, [TuningShape(1, 0, 512), TuningShape(1, 0, 8192), TuningShape(8, 0, 1024)]),
@@ -35,6 +36,7 @@ _PARTS: dict[AttentionPart, tuple[tuple[int, int], list[TuningShape]]] = {
     "decodes": (_LARGE_STEPS, [TuningShape(32, 0, 2048), TuningShape(1, 16, 8192)]),
     "prompts": (_LARGE_STEPS, [TuningShape(0, 256, 4096), TuningShape(0, 2048, 2048)]),
     "all": ((1, MAX_STEP_TOKENS), [TuningShape(8, 0, 1024), TuningShape(0, 512, 2048)]),
+    "selected": ((1, MAX_STEP_TOKENS), [TuningShape(1, 0, 8192), TuningShape(MAX_SEQUENCES, 0, 2048)]),
 }
 """Each launch's range of rows, and the decodes, prompt and context of its typical steps."""
 
@@ -53,6 +55,12 @@ def _tile_width(kernel: Attention) -> int:
     return max(32, power_of_two(kernel.cache.width))
 
 
+def _group(kernel: Attention) -> int:
+    """The query heads that a program takes together. All of a latent's would not fit its registers."""
+    limit = 16 if kernel.extra else kernel.group
+    return max(size for size in range(1, limit + 1) if kernel.group % size == 0)
+
+
 @dataclass
 class AttentionCandidate(Candidate):
     """No grid follows the contexts or the sequences. Programs find their own work in the step table."""
@@ -60,6 +68,7 @@ class AttentionCandidate(Candidate):
     kernel: Attention
     config: AttentionConfig
     part: AttentionPart
+    deterministic: bool = False
 
     template = "attention/attention"
     max_tokens = FEW_TOKENS
@@ -77,12 +86,18 @@ class AttentionCandidate(Candidate):
         """Whether a tile has one token, whose context is split between programs."""
         self.warp_groups = config.warp_groups
         self.tile_width = _tile_width(kernel)
-        self.tile_group = power_of_two(kernel.group)
-        self.tile_tokens = config.tile_rows // kernel.group
+        self.extra_width = max(32, power_of_two(kernel.extra.cache.width)) if kernel.extra else 0
+        self.group = _group(kernel)
+        self.heads = cache.heads * kernel.group // self.group
+        """The groups of query heads. Each reads its own head of the cache, or all read a latent's only one."""
+        self.tile_group = power_of_two(self.group)
+        self.tile_tokens = config.tile_rows // self.group
         self.tile_pages = config.tile_keys // PAGE_TOKENS
         self.is_chained = not (self.is_decoding or cache.format.largest_code or config.warp_groups)
         """With mma.sync, Triton gives each warp whole rows only in chained products no wider than they are high."""
-        self.in_halves = self.is_chained and self.tile_width == 2 * config.tile_rows == config.threads
+        self.in_halves = (
+            self.is_chained and not kernel.extra and self.tile_width == 2 * config.tile_rows == config.threads
+        )
         """Whether values are multiplied in two halves, which makes those products square."""
 
         self.writes = [output for output in kernel.outputs if output.cache and part == "tokens"]
@@ -93,37 +108,43 @@ class AttentionCandidate(Candidate):
         """The new tokens that are cached at once: those that give each thread one 128-bit load."""
         self.merged = min(16, max(2, 64 * config.threads // (self.tile_group * self.tile_width)))
         """The parts that are merged at once: those that give each thread up to 64 numbers."""
-        self.part_floats = kernel.group * cache.width + round_up(kernel.group, 16)
+        self.part_floats = self.group * cache.width + round_up(self.group, 16)
         """A part is each query's result, then each one's log-sum."""
 
-        tokens = {"tokens": 1, "decodes": 0}.get(part, self.tile_tokens)
-        programs = max(1, config.programs * self.card.multiprocessors // cache.heads)
-        self.grid = LaunchGrid(rows_per_program=tokens, programs=programs, second=cache.heads)
+        tokens = {"tokens": 1, "decodes": 0, "selected": 0}.get(part, self.tile_tokens)
+        programs = max(1, config.programs * self.card.multiprocessors // self.heads)
+        self.grid = LaunchGrid(rows_per_program=tokens, programs=programs, second=self.heads)
         if self.is_decoding:
-            self.counters = (FEW_TOKENS if part == "tokens" else MAX_SEQUENCES) * cache.heads
-            self.scratch_bytes = 4 * (programs * cache.heads + self.counters) * self.part_floats
+            self.counters = {"tokens": FEW_TOKENS, "decodes": MAX_SEQUENCES}.get(part, programs) * self.heads
+            self.scratch_bytes = 4 * (programs * self.heads + self.counters) * self.part_floats
 
     def cost(self, shape: TuningShape) -> LaunchCost:
         kernel, config, cache, merged = self.kernel, self.config, self.kernel.cache, self.merged
         rows, keys, width, threads = config.tile_rows, config.tile_keys, self.tile_width, config.threads
-        context = min(shape.context, kernel.window or shape.context)
+        limit = kernel.selection_width if isinstance(kernel, SparseAttention) else kernel.window
+        context = min(shape.context, limit or shape.context)
         if not shape.decodes:
             tiles = programs = -(-shape.prompt // self.tile_tokens)
             turns, parts = max(context - shape.prompt / 2, context / 2) / keys + 0.5, 1.0
         else:
             tiles, length = 1, -(-context // keys)
-            limit = self.grid.programs / shape.decodes if self.is_decoding else 1
-            parts = min(limit, math.sqrt(length * merged), length if length > self.unsplit_tiles else 1)
+            room = max(self.part == "selected", self.grid.programs / shape.decodes)
+            parts = min(
+                room if self.is_decoding else 1,
+                math.sqrt(length * merged),
+                length if length > self.unsplit_tiles else 1,
+            )
             turns = math.ceil(length / (max(1, int(parts)) if self.part == "tokens" else parts))
             programs, parts = math.ceil(shape.decodes * length / turns), math.ceil(length / turns)
-        tile_bytes = 2 * keys * width * cache.format.code_bytes
-        converted = 2 * keys * width / threads * (cache.format.code_bytes == 1)
+        tile_codes = keys * (width + (self.extra_width or width))
+        tile_bytes = tile_codes * cache.format.code_bytes
+        converted = tile_codes / threads * (cache.format.code_bytes == 1)
         # A warp takes at least 8 keys, so with too few the warps repeat each other's scores.
         repeats = max(1, 8 * config.warps * 16 / (rows * keys))
         multiply_adds, sums = (1 + repeats) * rows * keys * width, rows * (width + keys) / threads
         wgmma, stages = config.warp_groups, config.stages
         return LaunchCost(
-            programs=programs * cache.heads,
+            programs=programs * self.heads,
             turns=turns,
             warps=config.warps,
             stages=stages,
@@ -138,7 +159,7 @@ class AttentionCandidate(Candidate):
             + 2 * converted
             + (0.2 if wgmma else 2) * multiply_adds / config.warps / WARP_PRODUCT,
             closing_trips=(parts > 1) * (1 + math.ceil(parts / merged)),
-            closing_bytes=(parts > 1) * 8 * kernel.group * width,
+            closing_bytes=(parts > 1) * 8 * self.group * width,
         )
 
 
@@ -146,11 +167,16 @@ def attention_jobs(kernel: Attention, card: Card, deterministic: bool) -> Iterat
     if kernel.outputs:
         # With few tokens, attention does the row ops itself.
         yield row_ops_job(kernel, card, "rows", 1 if deterministic else FEW_TOKENS + 1)
+    parts = ["all"] if deterministic else ["tokens", "decodes", "prompts"]
+    parts = ["selected"] if isinstance(kernel, SparseAttention) else parts
     for part, (rows, typical) in _PARTS.items():
-        if (part == "all") != deterministic:
+        if part not in parts:
             continue
         shapes = tuple(replace(shape, context=min(shape.context, kernel.max_context)) for shape in typical)
-        candidates = [AttentionCandidate(kernel, card, each, part) for each in _configs(kernel, card, part)]
+        candidates = [
+            AttentionCandidate(kernel, card, each, part, deterministic)
+            for each in _configs(kernel, card, part)
+        ]
         if part == "tokens" and card.overlaps_launches:
             candidates = _fitting_beside_matmuls(candidates, card, shapes[0])
         yield ranked_job(kernel, card, part, rows, shapes, candidates)
@@ -167,7 +193,7 @@ def _fitting_beside_matmuls(
 
 
 def _configs(kernel: Attention, card: Card, part: AttentionPart) -> Iterator[AttentionConfig]:
-    width, min_rows = _tile_width(kernel), max(16, power_of_two(kernel.group))
+    width, min_rows = _tile_width(kernel), max(16, power_of_two(_group(kernel)))
     decoding = part in _DECODING
     # In "all", a lone decode pays for a whole tile.
     heights = (16,) if decoding else (16, 32) if part == "all" else (16, 32, 64, 128)
@@ -181,5 +207,5 @@ def _configs(kernel: Attention, card: Card, part: AttentionPart) -> Iterator[Att
         # A warp takes 16 rows. With too few the warps share rows, which pays only where registers are short.
         is_spread = decoding or rows >= 16 * warps or rows <= 32 or width > 128
         if rows == min_rows or (is_spread and rows * width <= 4096 * warps):
-            for wgmma in sorted({False, can_use_wgmma(card, rows, warps)}):
+            for wgmma in sorted({False, not kernel.extra and can_use_wgmma(card, rows, warps)}):
                 yield AttentionConfig(warps, stages, rows, keys, programs, warp_groups=wgmma)

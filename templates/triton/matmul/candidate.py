@@ -87,6 +87,8 @@ class MatmulCandidate(Candidate):
             choices=routing.choices if routing else 1,
             experts=routing.experts if routing and self.reads_operand else 0,
         )
+        if routing and self.fused and not routing.pointer:
+            self.grid = self.grid.model_copy(update={"rows_per_program": 0, "programs": routing.experts})
 
         self.lists_at = lists_offset(kernel, max_rows(kernel))
         self.parts_at = operand_end(kernel, self.max_tokens)

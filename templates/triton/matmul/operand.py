@@ -81,7 +81,9 @@ class PrologueCandidate(RowCandidate):
 
     def __post_init__(self) -> None:
         kernel, rows = self.kernel, max_rows(self.kernel)
-        self.grid = LaunchGrid(second=1 + bool(kernel.routing), choices=kernel.input_rows)
+        self.grid = LaunchGrid(
+            second=1 + bool(kernel.routing and kernel.routing.pointer), choices=kernel.input_rows
+        )
         self.lists_at = lists_offset(kernel, rows)
         self.scratch_bytes = 4 * (self.low_precision.end if self.low_precision else operand_end(kernel, rows))
 

@@ -101,15 +101,16 @@ class DeltaRuleCandidate(Candidate):
 
 
 def delta_rule_jobs(kernel: DeltaRule, card: Card, deterministic: bool) -> Iterator[TritonJob]:
-    """Tiles of tokens change the order of sums, so a deterministic kernel goes token by token."""
-    candidate = partial(DeltaRuleCandidate, kernel, card, longest=0 if deterministic else FEW_TOKENS)
+    """Tiles of tokens change the order of sums, and need one decay for all of a head's channels."""
+    has_tiles = not (deterministic or kernel.decays_by_channel)
+    candidate = partial(DeltaRuleCandidate, kernel, card, longest=FEW_TOKENS if has_tiles else 0)
     # With no pipeline, Triton gives the state a layout in which every sum crosses all lanes.
     by_token = [
         candidate(RecurrentConfig(warps, stages=3, tile_columns=columns))
         for columns, warps in product((8, 16, 32), (1, 2, 4))
         if kernel.width % columns == 0 and power_of_two(kernel.key_width) * columns <= 64 * 32 * warps
     ]
-    if deterministic:
+    if not has_tiles:
         yield ranked_job(kernel, card, "", _EVERY_STEP, (*_DECODES, _PROMPT), by_token)
         return
     yield ranked_job(kernel, card, "tokens", _EVERY_STEP, _DECODES, by_token)

@@ -25,6 +25,7 @@ from infc.compiler.frontend.onnx.graph import type_name
 from infc.compiler.frontend.onnx.ops.constant_folding import VIEWS, integers, ranges, stand_in
 from infc.compiler.frontend.onnx.ops.symbolic import KVOperand, MergedHeads, OnnxBuilder, PastCache
 from infc.compiler.frontend.torch import aten
+from infc.compiler.frontend.torch.aten import arithmetic, lookups, products, views
 
 RMS_NORMS = "RMSNormalization", "SimplifiedLayerNormalization"
 RULES = RuleTable()
@@ -44,7 +45,7 @@ def view(build: OnnxBuilder, x: Any, shape: Shape) -> Any:
             if size % build.tokens == 0:
                 unmerged = (*shape[:axis], build.tokens, size // build.tokens, *shape[axis + 1 :])
                 return MergedHeads(view(build, x, unmerged), shape)
-    return aten.view(build, shape, x)
+    return build.settled(views.view(build, shape, x))
 
 
 def _view(op: str, build: OnnxBuilder, x: Any, *operands: Any, **attributes: Any) -> Any:
@@ -71,7 +72,7 @@ def transpose(build: OnnxBuilder, x: Any, perm: Shape | None = None) -> Any:
     order = perm or tuple(reversed(range(len(x.shape))))
     if isinstance(x, KVOperand):
         return x.permuted(order)
-    return aten.permute(build, stand_in(x.shape).transpose(order).shape, x, order)
+    return build.settled(views.permute(build, stand_in(x.shape).transpose(order).shape, x, order))
 
 
 def cut(build: OnnxBuilder, x: Any, axis: int, part: slice) -> Any:
@@ -89,7 +90,7 @@ def cut(build: OnnxBuilder, x: Any, axis: int, part: slice) -> Any:
         # The runtime chooses the rows for the head by itself.
         build.last_rows.append(build.emit("reshape", x.value, shape=x.value.type.shape))
         return TracedTensor(build.last_rows[-1], tuple(shape))
-    return aten.slice_(build, tuple(shape), x, axis, start, stop)
+    return views.slice_(build, tuple(shape), x, axis, start, stop)
 
 
 @rule("Slice")
@@ -116,7 +117,7 @@ def concatenate(build: OnnxBuilder, *parts: Any, axis: int) -> Any:
     if isinstance(parts[0], PastCache) and len(parts) == axis == 2:
         return build.append_to_cache(*parts)
     shape[axis] = sum(part.shape[axis] for part in parts)
-    return aten.cat(build, tuple(shape), parts, axis)
+    return build.settled(views.cat(build, tuple(shape), parts, axis))
 
 
 @rule("Gather")
@@ -130,14 +131,14 @@ def gather(build: OnnxBuilder, table: Any, index: Any, axis: int = 0) -> Any:
         raise UnsupportedOp("does not look up rows of a matrix that is raw data in the model's files")
     if isinstance(index, TokenIds):
         build.embedding = table
-    return aten.embedding(build, shape, table, index)
+    return lookups.embedding(build, shape, table, index)
 
 
 def linear(build: OnnxBuilder, x: Any, matrix: Any, bias: Any = None) -> Any:
     """Multiply by a matrix of [outputs, inputs]. One that equals the embedding is replaced by it."""
     if isinstance(matrix, Parameter) and build.embedding and build.weights.are_tied(build.embedding, matrix):
         matrix = build.embedding
-    return aten.linear(build, (*x.shape[:-1], matrix.shape[0]), x, matrix, bias)
+    return products.linear(build, (*x.shape[:-1], matrix.shape[0]), x, matrix, bias)
 
 
 def product(build: OnnxBuilder, left: Any, right: Any) -> Any:
@@ -195,15 +196,15 @@ for _op in ("Exp", "Log", "Erf", "Cos", "Sin", "Neg", "Sqrt", "Relu", "Sigmoid",
     RULES[_op] = partial(_like_aten, _op.lower())
 RULES["Sub"] = lambda build, left, right: build.sub(left, right)
 RULES["Reciprocal"] = lambda build, x: divide(build, np.ones(()), x)
-RULES["Pow"] = lambda build, x, exponent: aten.pow_(build, x.shape, x, scalar(exponent))
-RULES["Clip"] = lambda build, x, low=None, high=None: aten.clamp(build, x.shape, x, low, high)
+RULES["Pow"] = lambda build, x, exponent: arithmetic.pow_(build, x.shape, x, scalar(exponent))
+RULES["Clip"] = lambda build, x, low=None, high=None: arithmetic.clamp(build, x.shape, x, low, high)
 RULES["Swish"] = lambda build, x, alpha=1.0: build.mul(x, _like_aten("sigmoid", build, build.mul(x, alpha)))
 RULES["com.microsoft.QuickGelu"] = partial(RULES["Swish"], alpha=1.702)
 
 
 @rule("Gelu", "com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def gelu(build: OnnxBuilder, x: Any, bias: Any = None, approximate: bytes = b"none") -> Any:
-    return aten.gelu(build, x.shape, x if bias is None else build.add(x, bias), approximate.decode())
+    return arithmetic.gelu(build, x.shape, x if bias is None else build.add(x, bias), approximate.decode())
 
 
 RULES["com.microsoft.FastGelu"] = partial(gelu, approximate=b"tanh")
@@ -235,8 +236,8 @@ def _normalize(
     if isinstance(x, MergedHeads):
         return replace(x, unmerged=_normalize(centred, build, x.unmerged, gain, bias, epsilon=epsilon))
     if centred:
-        return aten.layer_norm(build, x.shape, x, x.shape[-1:], gain, bias, epsilon)
-    return aten.rms_norm(build, x.shape, x, x.shape[-1:], gain, epsilon)
+        return arithmetic.layer_norm(build, x.shape, x, x.shape[-1:], gain, bias, epsilon)
+    return arithmetic.rms_norm(build, x.shape, x, x.shape[-1:], gain, epsilon)
 
 
 def _skip_norm(

@@ -8,7 +8,7 @@ import numpy as np
 
 from infc.compiler.frontend.builder import IRBuilder, Parameter, Shape, TracedTensor, UnsupportedOp
 from infc.compiler.frontend.onnx.ops.initializers import Initializers
-from infc.ir.graph import Op, Value
+from infc.ir.graph import Value
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,6 @@ class OnnxBuilder(IRBuilder):
     """Builds the IR of one pass through a graph, with some new tokens behind some past ones."""
 
     def __init__(self, tokens: int, past: int, weights: Initializers) -> None:
-        self.producers: dict[Value, Op] = {}
         super().__init__(tokens)
         self.past, self.weights = past, weights
         self.embedding: Parameter | None = None
@@ -73,20 +72,12 @@ class OnnxBuilder(IRBuilder):
         self.has_masks = self.trims_cache = False
         self.memo: dict[object, Any] = {}
 
-    def emit(self, kind: str, *operands: Value, **attributes: Any) -> Value:
-        result = super().emit(kind, *operands, **attributes)
-        self.producers[result] = self.ops[-1]
-        return result
-
-    def weight(self, parameter: Parameter) -> Value:
+    def weight(self, parameter: Parameter, rows: range | None = None) -> Value:
         if not self.weights.is_float(parameter):
             raise UnsupportedOp(f"computes with a tensor of {self.weights.stored[parameter.name].dtype}")
         if parameter.transposed and parameter.name in self.weights.quantized:
             raise UnsupportedOp("uses a matrix that is quantised along its outputs")
-        return super().weight(parameter)
-
-    def constant(self, value: Value) -> float | None:
-        return self.producers[value]["value"] if self.producers[value].kind == "constant" else None
+        return super().weight(parameter, rows)
 
     def are_positions(self, data: object) -> bool:
         if not isinstance(data, np.ndarray) or self.tokens not in data.shape:
