@@ -72,7 +72,7 @@ _OWN: dict[str, dict[str, Any]] = {
     "dory": {"num_hidden_layers": 6, "layer_types": None}
     | dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 2),
     "dots1": _EXPERTS,
-    "dots3_note_text": {"per_layer_config": {}, "swa_head_dim": 24, "swa_qk_nope_head_dim": 16},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 24},
     "gemma3n_text": {"intermediate_size": 96},
     "granitemoehybrid": {"num_hidden_layers": 3, "layer_types": _HYBRID},
     "jamba": {"num_hidden_layers": 3, "attn_layer_period": 2, "attn_layer_offset": 1},
