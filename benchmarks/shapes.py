@@ -25,6 +25,11 @@ BUILDS: dict[str, tuple[str, dict[str, Any]]] = {
     "qwen3-235b-a22b": ("rtx4090,cpu:192GB", {"quant": "q4_k"}),
     "qwen3.5-35b-a3b": ("rtx3090,h100", {"quant": "q4_k"}),
     "gpt-oss-20b": ("rtx5090", {}),
+    "glm-4.7-flash": ("rtx4090", {"quant": "q4_k"}),
+    "devstral-2-small": ("rtx3090", {"quant": "q4_k"}),
+    "nemotron-3-nano": ("rtx5090", {"quant": "q4_k"}),
+    "deepseek-v3": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
+    "qwen4-moe": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
 }
 
 

@@ -175,6 +175,18 @@ def window_artifact(once, shared):
 
 
 @pytest.fixture(scope="session")
+def family_artifact(once, shared):
+    """`family_artifact(name)` is the census's small model of a family, on two CPU stages."""
+
+    def build(family, folder):
+        support.family_model(family).save_pretrained(model := shared / f"{family}-model")
+        support.save_tokenizer(model)
+        support.compile_for_here(model, "cpu,cpu", folder)
+
+    return lambda family: once(family, lambda folder: build(family, folder))
+
+
+@pytest.fixture(scope="session")
 def cards_artifact(once, shared):
     """A toy for rtx3090,rtx5090, with q5_k weights and fp8 KV."""
 

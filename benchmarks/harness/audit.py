@@ -62,7 +62,8 @@ def _bulk_bytes(kernel: Linear | Attention, launch: KernelLaunch) -> float:
     """What an iteration reads of the cache, or of the activations and the weights' main planes. The rest is narrow."""
     config = launch.config
     if isinstance(kernel, Attention):
-        return 2 * config["tile_keys"] * kernel.cache.width * kernel.cache.format.code_bytes
+        width = kernel.cache.width + (kernel.extra or kernel).cache.width
+        return config["tile_keys"] * width * kernel.cache.format.code_bytes
     # The main plane has the largest power of two of a code's bits.
     bits = min(
         sum(1 << each.format.bits.bit_length() - 1 for each in output.matrices) for output in kernel.outputs

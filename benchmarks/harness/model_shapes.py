@@ -82,3 +82,48 @@ SHAPES: dict[str, dict[str, Any]] = {
         "quantization_config": {"quant_method": "mxfp4"},
     },
 }
+_YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+SHAPES |= {
+    # transformers' defaults are these two models' sizes.
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        "max_position_embeddings": 163840,
+        "rope_parameters": _YARN
+        | {"rope_theta": 1e4, "factor": 40.0, "original_max_position_embeddings": 4096},
+    },
+    "devstral-2-small": {
+        "model_type": "ministral3",
+        "num_hidden_layers": 40,
+        "hidden_size": 5120,
+        "intermediate_size": 32768,
+        "max_position_embeddings": 393216,
+        "rope_parameters": _YARN
+        | {
+            "rope_theta": 1e8,
+            "factor": 48.0,
+            "original_max_position_embeddings": 8192,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+    "nemotron-3-nano": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "hidden_size": 2688,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "mamba_num_heads": 64,
+        "mamba_head_dim": 64,
+        "n_groups": 8,
+        "ssm_state_size": 128,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "vocab_size": 131072,
+        "max_position_embeddings": 262144,
+    },
+    # These are transformers' defaults too, which may not be those of any published model.
+    "qwen4-moe": {"model_type": "qwen4_moe_text"},
+}

@@ -147,6 +147,13 @@ def random_model(model_type, settings):
     return model
 
 
+def family_model(family, **changes):
+    """The census's small model of a family, with the special tokens of `save_tokenizer`."""
+    from harness.small_models import small_config, small_model
+
+    return small_model(small_config(family, bos_token_id=BEGIN, eos_token_id=END_OF_TEXT, **changes))
+
+
 def save_tokenizer(folder):
     """One token for each byte, and three special ones."""
     import tokenizers
@@ -224,7 +231,7 @@ def reference_logits(model, tokens):
     import torch
 
     with torch.no_grad():
-        return model(torch.tensor([list(map(int, tokens))])).logits[0].numpy()
+        return model(torch.tensor([list(map(int, tokens))]), use_cache=False).logits[0].numpy()
 
 
 def sequences(*lengths):
@@ -265,17 +272,21 @@ def check_artifact(artifact, driver):
 
 
 def without_ties(model, prompt):
-    """The prompt, with other tokens wherever a router nearly ties, since rounding may break that either way."""
+    """The prompt, with other tokens wherever a router or an indexer nearly ties, as rounding would decide."""
     import torch
 
     topk, prompt, tied = torch.topk, prompt.copy(), []
 
-    def watched(scores, k, **options):
-        last, following = topk(scores, k + 1).values[..., -2:].reshape(-1, 2).T
-        tied.extend(torch.nonzero(last - following < 0.02 * scores.std(-1).reshape(-1))[:, 0].tolist())
-        return topk(scores, k, **options)
+    def watched(scores, k, *arguments, **options):
+        # A group's best two are only added up, so their order does not matter.
+        if k < scores.shape[-1] and scores[..., 0].numel() == len(prompt):
+            rows = scores.reshape(len(prompt), -1)
+            last, following = topk(rows, k + 1).values[:, -2:].T
+            spread = torch.stack([row[row.isfinite()].std() for row in rows])
+            tied.extend(torch.nonzero(last - following < 0.02 * spread)[:, 0].tolist())
+        return topk(scores, k, *arguments, **options)
 
-    with patch.object(torch, "topk", watched):
+    with patch.object(torch, "topk", watched), patch.object(torch.Tensor, "topk", watched):
         while reference_logits(model, prompt) is not None and tied:
             prompt[min(tied)] = (prompt[min(tied)] + 1) % 256
             tied.clear()

@@ -30,6 +30,7 @@ from infc.compiler.frontend.huggingface.quantization import (
 )
 from infc.compiler.frontend.interface import FLOAT_FORMATS
 from infc.compiler.frontend.lora.files import MULTIMODAL_MODULES
+from infc.compiler.frontend.torch.meta_model import DRAFT_LAYER_COUNTS
 from infc.compiler.frontend.torch.recorder import ExpertStack
 from infc.compiler.frontend.torch.trace import TracedModel
 from infc.errors import InfcError, warn
@@ -45,7 +46,6 @@ _WITHOUT_EFFECT = (
 )
 """Tables that older models saved and newer ones compute, what training and calibration leave, LLaVA's row
 separator for pictures, and draft heads."""
-_DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 _USE_OWN_CONFIG = "Use the config.json that came with these weights"
 
 
@@ -348,7 +348,7 @@ def _unexpected(names: Iterable[str], model: Any) -> list[str]:
     ignored = [*_WITHOUT_EFFECT, *(model._keys_to_ignore_on_load_unexpected or ())]
     # Some checkpoints store their draft heads as further layers.
     layers = getattr(model.config, "num_hidden_layers", 0)
-    counts = (getattr(model.config, name, 0) for name in _DRAFT_LAYER_COUNTS)
+    counts = (getattr(model.config, name, 0) for name in DRAFT_LAYER_COUNTS)
     drafts = min(64, max((count for count in counts if isinstance(count, int)), default=0))
     ignored += [rf"\.layers\.{layers + each}\." for each in range(drafts)]
     pattern = re.compile("|".join(f"(?:{each})" for each in ignored))

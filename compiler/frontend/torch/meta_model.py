@@ -14,6 +14,7 @@ from infc.compiler.frontend.interface import ReadOptions
 from infc.errors import InfcError
 from infc.ir.graph import HIDDEN, SLOTS
 
+DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 _MAX_BUFFER = 1 << 24
 """The most numbers in a blank tensor that a model's code may go on to fill, as with a table of positions."""
 
@@ -135,15 +136,26 @@ class _InputProjection(torch.nn.Module):
 
 
 def meta_draft_head(config: Any, implementation: str) -> Any:
-    """Build Qwen's multi-token-prediction layer, as a model of one layer that shares the embedding and the head.
+    """Build a multi-token-prediction layer, as a model of one layer that shares the embedding and the head.
 
     It reads a token beside the model's last hidden state for the token before, and predicts the token after.
     """
-    one_layer = config.to_dict() | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    config = construct_config(config.model_type, one_layer, "the draft head's settings")
-    model = meta_model(config, implementation)
-    if not any(pattern.startswith("^mtp") for pattern in model._keys_to_ignore_on_load_unexpected or ()):
-        raise no_draft_head(f"A {config.model_type} model")
+    settings = config.to_dict()
+    own = {"layer_types": ["full_attention"], "mlp_layer_types": ["sparse"], "first_k_dense_replace": 0}
+    one_layer = {name: value for name, value in own.items() if name in settings} | {"num_hidden_layers": 1}
+    refusal = no_draft_head(f"A {config.model_type} model")
+    try:
+        model = meta_model(construct_config(config.model_type, settings | one_layer, ""), implementation)
+    except InfcError:
+        raise refusal from None
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    is_declared = any(settings.get(name) for name in DRAFT_LAYER_COUNTS) or any(
+        each.startswith("^mtp") for each in ignored
+    )
+    # Other heads join their inputs in another way, or take several streams.
+    is_known = hasattr(model.base_model, "norm") and not settings.get("mtp_hidden_states_first")
+    if not (is_declared and is_known and "rms_norm_eps" in settings):
+        raise refusal
     with torch.device("meta"):
         model.mtp = _InputProjection(type(model.model.norm), config)
     model.get_input_embeddings().register_forward_hook(lambda _, given, embedded: model.mtp(embedded))

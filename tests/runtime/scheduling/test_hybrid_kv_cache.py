@@ -13,9 +13,24 @@ CACHEABLE = sum((len(fields["prompt"]) - 1) // 16 * 16 for fields in MIXED)
 SHORT = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
 
 
-@pytest.fixture(scope="module", params=["hybrid_artifact", "window_artifact"])
-def artifact(request):
-    return request.getfixturevalue(request.param)
+OTHER_STATES = "nemotron_h", "kimi_linear", "llama4_text", "qwen4_text", "deepseek_v32"
+"""Mamba2; KDA and latent attention; chunked attention; and sparse attention by blocks and over latents."""
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "hybrid_artifact",
+        "window_artifact",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_STATES),
+    ],
+)
+def artifact(request, family_artifact):
+    return (
+        family_artifact(request.param)
+        if request.param in OTHER_STATES
+        else request.getfixturevalue(request.param)
+    )
 
 
 @pytest.fixture(scope="module")

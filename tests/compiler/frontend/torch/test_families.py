@@ -1,11 +1,21 @@
 """Compiled models against transformers."""
 
-import pytest
-import transformers
+from functools import cache
+from itertools import cycle
 
+import numpy as np
+import pytest
+
+import census
 import infc
 import support
+from harness.small_models import small_config
 from infc.artifact.reader import Artifact
+from infc.compiler.build import create_build
+from infc.compiler.frontend.torch.aten import RULES
+from infc.compiler.lowering.kernels import lower
+from infc.compiler.programs import trace_programs
+from infc.ir.evaluator import Evaluator
 from infc.simulator.driver import SimulatedDriver
 from support import assert_matches
 
@@ -46,50 +56,83 @@ def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_
     assert_matches(path, model, (48, 1, 25), driver=driver, check=False)
 
 
-WINDOW = support.GROUPED | {"head_dim": 16, "sliding_window": 9}
-EXPERTS = support.GROUPED | support.SHARED_EXPERT | {"head_dim": 16, "num_local_experts": 6}
-GROUPS = EXPERTS | {"n_routed_experts": 6, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-OTHERS = {
-    "olmo2": support.GROUPED,
-    "olmo3": WINDOW,
-    "granite": support.GROUPED
-    | {"residual_multiplier": 0.3, "logits_scaling": 2.0, "attention_multiplier": 0.2},
-    "gpt_neox": {"intermediate_size": 96},
-    "starcoder2": WINDOW,
-    "exaone4": WINDOW,
-    "smollm3": support.GROUPED | {"no_rope_layer_interval": 2},
-    "seed_oss": support.GROUPED | {"head_dim": 16},
-    "qwen2_moe": EXPERTS,
-    "olmoe": EXPERTS,
-    "granitemoe": EXPERTS,
-    "minimax_m2": EXPERTS,
-    "lfm2": support.GROUPED | {"layer_types": ["conv", "full_attention"], "conv_bias": True},
-}
+NEW_STATES = "glm4_moe_lite", "nemotron_h", "kimi_linear", "llama4_text", "qwen4_text", "deepseek_v32"
+"""Latent attention, Mamba2, KDA, chunked attention, and sparse attention by blocks and over latents."""
+LIKE_THOSE = "qwen4_moe_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
+OTHERS = (
+    "olmo2 olmo3 granite gpt_neox starcoder2 exaone4 smollm3 seed_oss qwen2_moe olmoe granitemoe minimax_m2 lfm2 "
+    "deepseek_v2 glm4 mimo_v2_flash olmo_hybrid sarvam_moe opt roberta xglm"
+)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", OTHERS)
-def test_other_decoders_need_no_code_either(tmp_path, model_type):
-    model = support.random_model(model_type, OTHERS[model_type])
-    model.save_pretrained(tmp_path / "model")
-    assert_matches(support.compile_for_here(tmp_path / "model", "cpu,cpu", tmp_path / "out"), model)
+@pytest.mark.parametrize("family", NEW_STATES)
+def test_each_kind_of_state_matches_on_the_cpu(family_artifact, family):
+    assert_matches(family_artifact(family), support.family_model(family))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "target"),
+    zip([*NEW_STATES, *LIKE_THOSE.split()], cycle(["rtx4090", "rtx5090", "rtx3090", "h100"])),
+)
+def test_a_newer_family_matches_on_a_card_and_on_the_cpu(tmp_path, family, target):
+    (model := support.family_model(family)).save_pretrained(tmp_path / "model")
+    path = support.compile_for_here(tmp_path / "model", target, tmp_path / "out", candidates=1)
+    assert_matches(path, model, device="cpu")
+    assert_matches(path, model, (48, 1, 25), driver=SimulatedDriver.for_artifact(Artifact(path)), check=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [*LIKE_THOSE.split(), *OTHERS.split()])
+def test_other_decoders_trace_to_the_same_logits_and_every_kernel_has_a_lowering(tmp_path, family):
+    (model := support.family_model(family)).save_pretrained(tmp_path / "model")
+    prompt = support.without_ties(model, support.sequences(70)[0])
+    traced = trace_programs(create_build(tmp_path / "model", target="cpu").inputs, None)["model"]
+    assert all(lower(kernel, support.CONTEXT).name == kernel.name for kernel in traced.kernels.functions)
+
+    @cache
+    def weight(op):
+        known = traced.module.constants.get(op["name"])
+        return support.source_values(tmp_path / "model", traced.source, op) if known is None else known
+
+    evaluator, expected = Evaluator(weight, 96), support.reference_logits(model, prompt)
+    for _, step in support.ragged_steps([prompt], 23):
+        logits = evaluator.run(traced.module, step)[1][0]
+        np.testing.assert_allclose(logits, expected[step.chunks[0].end - 1], atol=2e-2)
+
+
+@pytest.mark.slow
+def test_latent_attention_caches_the_latent_and_the_rotated_key_alone(family_artifact):
+    config, program = (
+        support.family_model("glm4_moe_lite").config,
+        Artifact(family_artifact("glm4_moe_lite")).manifest.program,
+    )
+    token_bytes = sum(each.page_bytes for each in program.caches.values()) / 16
+    assert token_bytes == 2 * (config.kv_lora_rank + config.qk_rope_head_dim) * config.num_hidden_layers
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "named"),
+    ("family", "named"),
     [
-        ("cohere2", WINDOW, "aten.slice in Cohere2Attention"),
-        ("glm4_moe", GROUPS, "in Glm4MoeTopkRouter"),
-        ("phimoe", EXPERTS, "aten.max in PhimoeTopKRouter"),
-        ("llama4_text", EXPERTS, "aten.view_as_complex in Llama4TextAttention"),
-        ("mamba2", {"num_heads": 4, "head_dim": 32, "n_groups": 1}, "aten.* in Mamba2Mixer"),
-        ("bloom", {}, "attention is its own code"),
+        ("phimoe", "routing in PhimoeExperts"),
+        ("jamba", "aten.select in JambaMambaMixer mixes tokens"),
+        ("bloom", "aten.baddbmm in BloomAttention adds a bias"),
     ],
 )
-def test_the_rest_are_refused_with_the_op_named(tmp_path, model_type, settings, named):
-    transformers.AutoConfig.for_model(model_type, **support.COMMON | settings).save_pretrained(tmp_path)
+def test_the_rest_are_refused_with_the_op_named(tmp_path, family, named):
+    small_config(family).save_pretrained(tmp_path)
     with pytest.raises(infc.InfcError, match=f"Unsupported op .*{named}"):
         support.read_source(tmp_path, with_weights=False)
+
+
+@pytest.mark.slow
+def test_the_census_tells_a_wrong_family_from_a_matching_one(tmp_path, monkeypatch):
+    assert census.examine(tmp_path, "ministral3").outcome == "matches"
+    # Its scale by position is then another.
+    monkeypatch.setitem(RULES, "floor", RULES["relu"])
+    assert census.examine(tmp_path / "again", "ministral3").outcome == "wrong"
 
 
 def test_rope_scaling_extends_the_context_as_the_same_config_would(checkpoint, llama, tmp_path):

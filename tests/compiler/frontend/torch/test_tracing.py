@@ -158,9 +158,9 @@ def test_a_faulty_checkpoint_is_refused_with_its_cause(checkpoint, copy_of, dama
         read_source(folder)
 
 
-def write_through_a_view(x):
+def write_to_one_token(x):
     x = x + 1
-    x[..., :8].mul_(2)
+    x[:, :1].mul_(2)
     return x
 
 
@@ -171,11 +171,22 @@ def write_through_a_view(x):
         (lambda x: x - x.mean(1, keepdim=True), "aten.mean in LlamaMLP mixes tokens"),
         (lambda x: torch.cat([x[:, :1], x[:, :-1]], 1), "aten.slice in LlamaMLP mixes tokens"),
         (lambda x: x.reshape(1, 64, -1).transpose(1, 2), "merges the token axis"),
-        (lambda x: x * torch.arange(x.shape[1], device=x.device)[:, None], "place in the batch"),
+        (
+            lambda x: x * torch.arange(x.shape[1], device=x.device).flip(0)[:, None],
+            "aten.flip .* mixes tokens",
+        ),
+        (lambda x: x * torch.linspace(0, 1, x.shape[1])[:, None], "aten.linspace in LlamaMLP has no kernel"),
+        (lambda x: x * (torch.arange(64.0) / x.shape[1]), "depends on how many tokens"),
+        (lambda x: x.roll(1, 1), "aten.roll in LlamaMLP mixes tokens"),
+        (lambda x: (x @ x.mT).softmax(-1) @ x, "no causal mask"),
+        (
+            lambda x: torch.stack([x[0, token] for token in range(x.shape[1])])[None],
+            "aten.select .* mixes tokens",
+        ),
         (lambda x: x / x.shape[1], "depends on how many tokens"),
         (lambda x: x if x.sum() > 0 else -x, "without real data"),
-        (lambda x: x.long().float(), "rounds to integers"),
-        (write_through_a_view, "writes through a view"),
+        (lambda x: x.long() // 3, "rounds a quotient"),
+        (write_to_one_token, "aten.slice in LlamaMLP mixes tokens"),
     ],
 )
 def test_an_op_that_would_be_wrong_on_ragged_batches_is_named(checkpoint, monkeypatch, forward, message):
@@ -183,6 +194,21 @@ def test_an_op_that_would_be_wrong_on_ragged_batches_is_named(checkpoint, monkey
     monkeypatch.setattr(LlamaMLP, "forward", lambda self, x: forward(x))
     with pytest.raises(InfcError, match=f"Unsupported op in LlamaForCausalLM: .*{message}"):
         read_source(folder)
+
+
+@pytest.mark.slow
+def test_tracing_deepseek_v3_takes_no_memory_for_its_weights(tmp_path):
+    """One layer's experts are 45 GB of floats."""
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "deepseek_v3", "num_hidden_layers": 4}))
+    script = (
+        "import resource, sys, support; resource.setrlimit(resource.RLIMIT_DATA, (3 << 30,) * 2); "
+        "print(support.read_source(sys.argv[1], with_weights=False).architecture)"
+    )
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script, tmp_path], env=os.environ | paths, capture_output=True, text=True
+    )
+    assert done.stdout == "deepseek_v3\n", done.stderr
 
 
 def test_generation_stops_at_the_token_that_the_template_ends_turns_with(checkpoint):
