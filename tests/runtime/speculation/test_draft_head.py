@@ -61,7 +61,7 @@ def test_the_drafts_are_those_of_transformers_cold_and_from_the_disk(hybrid_arti
     "family", ["deepseek_v3", support.exhaustive("glm4_moe"), support.exhaustive("ernie4_5_moe")]
 )
 def test_other_families_heads_give_transformers_drafts(family, monkeypatch, tmp_path):
-    model, [prompt] = support.family_model(family, num_mtp_layers=1), support.sequences(27)
+    model, [prompt] = support.family_model(family, num_nextn_predict_layers=1), support.sequences(27)
     head, last = MtpModel(model, 1).eval(), f"model.layers.{model.config.num_hidden_layers}"
     names = {"mtp_block": last, "post_norm": f"{last}.shared_head.norm"}
     names |= {part: f"{last}.{part}" for part in ("eh_proj", "enorm", "hnorm")}
