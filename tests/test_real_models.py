@@ -121,7 +121,7 @@ def test_a_linked_artifact_is_small_compiles_without_the_weights_and_finds_them_
     )
 
 
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2"])
+@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", GRANITE])
 def test_each_of_200_greedy_tokens_is_within_a_tenth_of_the_best_fp32_logit(tmp_path, name):
     text = "The history of the printing press begins in"
     with infc.Engine(support.compile_for_here(name, "cpu", tmp_path / "out")) as engine:

@@ -257,7 +257,7 @@ class IRBuilder:
             definition = OPS[kind]
             assert isinstance(definition, ElementwiseOp)
             with np.errstate(all="ignore"):
-                return self.filled(shape, definition.reference(*np.array(fills, np.float32)))
+                return self.filled(shape, float(definition.reference(*np.array(fills, np.float32))))
         if kind == "where" and fills[0] is not None:
             return self.expanded(operands[1 if fills[0] > 0 else 2], shape)
         parts = [

@@ -87,9 +87,9 @@ def _attention(kernel: KernelLowering, op: Op) -> Kernel:
     attention, pointers = (op, *op.body)[-1], kernel.pointers
     query, keys, *others = attention.operands
     settings = {name: attention[name] for name in attention.attributes.keys() - {"buffers"}}
-    kind, extra = Attention, None
-    if "block" in settings:
-        kind, chosen = SparseAttention, others.pop()
+    kind, extra = SparseAttention if "block" in settings else Attention, None
+    if kind is SparseAttention:
+        chosen = others.pop()
         settings |= {"selection": pointers[chosen], "selection_width": chosen.type.size}
     if attention.kind == "latent_attention":
         extra = ExtraScores(pointers[others[0]], pointers[others[1]], page_layout(others[1].type))

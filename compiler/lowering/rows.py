@@ -59,8 +59,8 @@ class AffineIndex:
     pick_stride: int = 0
 
     def times(self, factor: int) -> "AffineIndex":
-        scaled = (each * factor for each in (self.offset, self.group, self.column))
-        return AffineIndex(*scaled, pick=self.pick, pick_stride=self.pick_stride * factor)
+        terms = self.offset * factor, self.group * factor, self.column * factor
+        return AffineIndex(*terms, self.pick, self.pick_stride * factor)
 
     def __add__(self, other: "AffineIndex") -> "AffineIndex":
         if self.pick and other.pick:

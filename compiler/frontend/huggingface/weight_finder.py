@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,8 +14,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
-from infc.artifact.schema.sources import Concatenate, Encoding, Slice, Stack, Transpose, WeightSource
-from infc.compiler.frontend.builder import HeadStack
+from infc.artifact.schema.sources import Encoding, Slice, Stack, Transpose, WeightSource
+from infc.compiler.frontend.huggingface.derived_weights import find_converted, head_format, stacked_by_head
 from infc.compiler.frontend.huggingface.quantization import (
     ACTIVATION_SCALES,
     QUANT_REMEDY,
@@ -96,7 +95,7 @@ class WeightFinder:
             if name in formats and (scheme := self._quantization.declared(module.name, module.role)):
                 formats[name] = scheme.format(module.inputs, "F16" if scheme.by_input else dtype.upper())
         for stack in traced.head_stacks:
-            formats[stack.name] = _head_format(stack, formats[stack.parameter])
+            formats[stack.name] = head_format(stack, formats[stack.parameter])
         return formats
 
     def find_all(self, traced: TracedModel, is_draft_head: bool) -> dict[str, FoundWeight]:
@@ -124,7 +123,9 @@ class WeightFinder:
                 "The checkpoint's scales for activations or the KV cache are not used: infc finds its own for each "
                 "token."
             )
-        return weights | {stack.name: _heads(stack, weights[stack.parameter]) for stack in traced.head_stacks}
+        return weights | {
+            stack.name: stacked_by_head(stack, weights[stack.parameter]) for stack in traced.head_stacks
+        }
 
     def _plain(self, names: list[str], shape: tuple[int, ...]) -> FoundWeight:
         """Find an unquantised parameter. A tied one has several names."""
@@ -152,40 +153,9 @@ class WeightFinder:
             if found := self._quantized(replace(module, role=self._matrices.get(names[0], module).role)):
                 return found
         if not any(map(self._stored.get, names)):
-            return self._converted(names[0], shape) or self._plain(names, shape)
+            converted = find_converted(self._model, self._stored, self._plain, names[0], shape)
+            return converted or self._plain(names, shape)
         return self._plain(names, shape)
-
-    def _converted(self, name: str, shape: tuple[int, ...]) -> FoundWeight | None:
-        """Find a parameter that transformers makes by joining or dividing the rows of the checkpoint's tensors."""
-        for converter in get_model_conversion_mapping(self._model):
-            operations = [
-                (type(each).__name__, getattr(each, "dim", None))
-                for each in getattr(converter, "operations", ())
-            ]
-            if not (target := next((each for each in converter.target_patterns if each in name), None)):
-                continue
-            sources = [name.replace(target, pattern) for pattern in converter.source_patterns]
-            tensors = [tensor for tensor in map(self._stored.get, sources) if tensor and tensor.shape]
-            if len(tensors) < len(sources):
-                continue
-            if operations == [("Concatenate", 0)] and sum(tensor.shape[0] for tensor in tensors) == shape[0]:
-                counts = [tensor.shape[0] for tensor in tensors]
-                (format, source, _), *others = (
-                    self._plain([each], (count, *shape[1:]))
-                    for each, count in zip(sources, counts, strict=True)
-                )
-                for before, other in zip(accumulate(counts), others, strict=False):
-                    source = source.then(Concatenate(rows=before, other=other.source))
-                return FoundWeight(format, source)
-            if operations in ([("Split", 0)], [("Chunk", 0)]):
-                counts = [
-                    len(self._model.get_parameter(name.replace(target, each)))
-                    for each in converter.target_patterns
-                ]
-                format, source, _ = self._plain(sources, (sum(counts), *shape[1:]))
-                first = sum(counts[: converter.target_patterns.index(target)])
-                return FoundWeight(format, source.then(Slice(start=first)))
-        return None
 
     def _experts(self, stack: ExpertStack) -> FoundWeight:
         """Find a layer's experts: in gpt-oss's MXFP4 blocks, in a module each, or in one tensor."""
@@ -230,21 +200,6 @@ class WeightFinder:
             refs[suffix] = tensor_ref(tensor)
         encoding = Encoding(name="fp4", format="mxfp4", columns=columns, parts={"scales": refs["scales"]})
         return WeightSource(tensor=refs["blocks"], encoding=encoding)
-
-
-def _head_format(stack: HeadStack, whole: str) -> str:
-    """Quantised blocks cannot be transposed, so those matrices are kept as floats."""
-    return "f16" if stack.transposed and whole not in FLOAT_FORMATS.values() else whole
-
-
-def _heads(stack: HeadStack, whole: FoundWeight) -> FoundWeight:
-    starts = range(stack.rows.start, stack.heads * stack.rows_per_head, stack.rows_per_head)
-    parts = [whole.source.then(Slice(start=start)) for start in starts]
-    first, *others = [part.then(Transpose()) for part in parts] if stack.transposed else parts
-    source = first.then(
-        Stack(rows=stack.columns if stack.transposed else len(stack.rows), others=tuple(others))
-    )
-    return FoundWeight(_head_format(stack, whole.format) if whole.column_places is None else "f16", source)
 
 
 def _expert_module(stack: ExpertStack, expert: int, word: str = "") -> MatrixModule:

@@ -78,7 +78,7 @@ def _attention(
 ) -> tuple[Any, None]:
     """Record attention. It takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
     recorder, (_, heads, tokens, width) = _get_current_dispatch_mode(), query.shape
-    *operands, mask, sinks = map(
+    queries, keys, values, mask, sinks = map(
         recorder.symbolic, (query, key, value, attention_mask, options.pop("s_aux", None))
     )
     if isinstance(mask, UntracedValue) or getattr(mask, "selection", None):
@@ -94,8 +94,8 @@ def _attention(
         if not isinstance(mask, CausalMask | UntracedValue):
             raise UnsupportedOp("is not causal")
         scale = options.get("scaling") or width**-0.5
-        result = first_untraced([*operands, mask, sinks]) or emit_attention(
-            recorder.build, *operands, mask, scale, sinks, **settings
+        result = first_untraced([queries, keys, values, mask, sinks]) or emit_attention(
+            recorder.build, queries, keys, values, mask, scale, sinks, **settings
         )
     except UnsupportedOp as problem:
         result = untraced("attention", str(problem))
@@ -112,7 +112,7 @@ def _count_from_padding(module: Any, args: tuple, kwargs: dict) -> tuple[tuple, 
 def _tabulate(module: Any, args: tuple, kwargs: dict, outputs: Any) -> Any:
     """Replace an untraceable module that reads only positions, such as a rotary embedding, by a table."""
     recorder = _get_current_dispatch_mode()
-    build, context = recorder.build, recorder.build.max_context
+    build, context = recorder.build, recorder.max_context
     if not first_untraced(map(recorder.symbolic, tree_leaves(outputs))):
         return None
 

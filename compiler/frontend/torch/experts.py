@@ -26,8 +26,6 @@ def record_experts(module: Any, hidden: Any, top_k_index: Any, top_k_weights: An
         result: TracedTensor | UntracedValue = failure
     elif not recorder.build.is_topk_indices(operands[1]):
         result = untraced("routing", "chooses experts by something other than topk")
-    elif getattr(module, "has_post_expert_norm", False):
-        result = untraced("a norm", "for each expert has no kernel")
     elif len(module.down_proj) > _MAX_EXPERTS or top_k_index.shape[-1] > _MAX_TOP_K:
         result = untraced("routing", f"has over {_MAX_EXPERTS} experts or {_MAX_TOP_K} choices")
     else:
@@ -71,9 +69,17 @@ class _ExpertsBuilder:
         inner = self.recorder.symbolic(self._activations(build.rows(hidden)))
         if isinstance(inner, UntracedValue):
             return inner
-        outputs = self._product(
-            "down", "down_proj", build.reshape(build.traced(inner), inner.shape[1:])
-        ).value
+        products = self._product("down", "down_proj", build.reshape(build.traced(inner), inner.shape[1:]))
+        if getattr(self.module, "has_post_expert_norm", False):
+            shape = products.shape[:2]
+            experts = self.recorder.new_tensor(TracedTensor(self.choices, shape), *shape, dtype=torch.long)
+            normed = self.module._apply_post_expert_norm(
+                self.recorder.new_tensor(products, *products.shape), experts
+            )
+            if isinstance(result := self.recorder.symbolic(normed), UntracedValue):
+                return result
+            products = build.traced(result)
+        outputs = build.reshape(products, products.shape[1:])
         router_weights = build.reshape(weights, (count, 1))
 
         def choice(index: int) -> Value:

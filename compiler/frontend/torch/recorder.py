@@ -91,6 +91,7 @@ class TorchRecorder(TorchDispatchMode):
     def __init__(self, tokens: int, max_context: int) -> None:
         super().__init__()
         self.build = IRBuilder(tokens, max_context)
+        self.max_context = max_context
         self.last_op = ""
         self.attention_attributes: dict[str, object] = {}
         self.stacks: dict[str, ExpertStack] = {}
@@ -101,10 +102,10 @@ class TorchRecorder(TorchDispatchMode):
         self._tensors.bind(tensor, symbolic)
         return tensor
 
-    def new_tensor(self, symbolic: Operand | UntracedValue, *shape: int) -> Any:
+    def new_tensor(self, symbolic: Operand | UntracedValue, *shape: int, dtype: Any = None) -> Any:
         """A tensor for the result of an op that is not recorded from the inside."""
         with _disable_current_modes():
-            return self.bind(torch.empty(shape, device="meta"), symbolic)
+            return self.bind(torch.empty(shape, dtype=dtype, device="meta"), symbolic)
 
     def symbolic(self, argument: Any) -> Any:
         """What a tensor stands for in the IR. Any other argument stays as it is."""
@@ -127,7 +128,7 @@ class TorchRecorder(TorchDispatchMode):
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         if name == "max" and len(args) == 1 and self.build.is_positions(self.symbolic(args[0])):
             # Rope types that choose their table by the largest position choose it once, for the longest context.
-            return torch.tensor(self.build.max_context - 1)
+            return torch.tensor(self.max_context - 1)
         has_data = not any(tensor.is_meta for tensor in tensors) and self._runs_with_data(name, args, tensors)
         if name not in _NAMES and (not has_data or any(map(self._has_tokens, tensors))):
             with self:

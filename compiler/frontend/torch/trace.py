@@ -48,7 +48,7 @@ def trace_config(config: Any, options: ReadOptions) -> TracedModel:
             names.setdefault(tensor, []).append(name)
     (module, recorder), (second, _) = (_trace_once(model, names, tokens, context) for tokens in _TOKEN_COUNTS)
     same_constants = all(
-        np.array_equal(data, second.constants.get(name)) for name, data in module.constants.items()
+        np.array_equal(data, second.constants.get(name, ())) for name, data in module.constants.items()
     )
     if print_module(module) != print_module(second) or not same_constants:
         raise _refusal(model, "its arithmetic depends on how many tokens are in the batch")

@@ -130,8 +130,8 @@ class AttentionOp(OpDef):
         return replace(query, shape=(query.size // keys.shape[1], keys.shape[1]))
 
     def evaluate(self, op: Op, context: EvalContext, *operands: np.ndarray) -> np.ndarray:
-        query, _, _, *sinks = operands
-        return _attend(op, context.step, query, *contexts_of(op, context.step, operands), sinks)
+        keys, values = contexts_of(op, context.step, operands)
+        return _attend(op, context.step, operands[0], keys, values, operands[3:])
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         read, pairs = _reads(op, step)

@@ -60,6 +60,10 @@ define_elementwise("floor", 1, np.floor, c="floorf({})", triton="tl.floor({})")
 define_elementwise("less", 2, np.less, c="{} < {}", triton="tl.where({} < {}, 1.0, 0.0)")
 define_elementwise("less_equal", 2, np.less_equal, c="{} <= {}", triton="tl.where({} <= {}, 1.0, 0.0)")
 define_elementwise("equal", 2, np.equal, c="{} == {}", triton="tl.where({} == {}, 1.0, 0.0)")
-define_elementwise(
-    "where", 3, lambda c, a, b: np.where(c > 0, a, b), c="{} > 0 ? {} : {}", triton="tl.where({} > 0, {}, {})"
-)
+
+
+def _where(condition: np.ndarray, chosen: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.where(condition > 0, chosen, other)
+
+
+define_elementwise("where", 3, _where, c="{} > 0 ? {} : {}", triton="tl.where({} > 0, {}, {})")

@@ -81,9 +81,11 @@ class ConcatOp(OpDef):
     """Joins its operands along the last axis. One with no leading axis is the same in every row."""
 
     def infer_type(self, attributes: Attributes, *parts: Type) -> Type:
-        axis, *others = {part.axis for part in parts if part.axis} or {None}
-        require(not others and len({part.shape[:-1] for part in parts}) == 1, "parts differ in shape")
-        return Type("f32", (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), axis)
+        axes = {part.axis for part in parts if part.axis}
+        require(len(axes) <= 1 and len({part.shape[:-1] for part in parts}) == 1, "parts differ in shape")
+        return Type(
+            "f32", (*parts[0].shape[:-1], sum(part.shape[-1] for part in parts)), min(axes, default=None)
+        )
 
     def evaluate(self, op: Op, context: EvalContext, *parts: np.ndarray) -> np.ndarray:
         outer = max((part.shape[:-1] for part in parts), key=len)

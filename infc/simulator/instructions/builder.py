@@ -158,6 +158,8 @@ class MicroOpBuilder:
         if isinstance(operand, str):
             if operand in THREAD_REGISTERS or operand in LAUNCH_REGISTERS:
                 return [self.slot(operand), 0][:words]
+            if operand in self.kernel.parameters:
+                return self.read(8 * self.kernel.parameters.index(operand), kind)
             if operand not in self.addresses and operand not in _FIXED_REGISTERS:
                 raise PtxError(f"{operand} is not declared")
             operand = (_FIXED_REGISTERS | self.addresses)[operand]

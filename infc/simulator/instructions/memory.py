@@ -73,10 +73,21 @@ def _take_vector(b: MicroOpBuilder, operand: Operand, bits: int = 0, space: str 
 
 def _load_parameter(b: MicroOpBuilder, kind: PtxType) -> None:
     target, address = b.operands
-    if not isinstance(address, Address) or address.base not in b.kernel.parameters or address.offset:
+    if (
+        not isinstance(address, Address)
+        or address.offset
+        or not (isinstance(address.base, Register) or address.base in b.kernel.parameters)
+    ):
         raise PtxError("it needs a parameter of the kernel")
-    index = b.kernel.parameters.index(str(address.base))
-    write_integer(b, target, [b.slot(("parameter", 2 * index + half)) for half in (0, 1)], kind)
+    # LLVM turns a choice between two parameters into a choice between their addresses.
+    chosen = b.value("mov", b.read(address.base, B64)[0]) if isinstance(address.base, Register) else None
+    for index, name in enumerate(b.kernel.parameters):
+        halves = [("parameter", 2 * index + half) for half in (0, 1)]
+        if chosen is not None:
+            with b.only_where(b.value("compare_u", chosen, b.read(name, B64)[0], p=[EQUAL])):
+                write_integer(b, target, list(map(b.slot, halves)), kind)
+        elif name == address.base:
+            write_integer(b, target, list(map(b.slot, halves)), kind)
 
 
 @lowers("ld", "ldu")

@@ -67,7 +67,7 @@ def attend(
     scale = next((each for each in usual if math.isclose(scale, each, rel_tol=3e-7)), scale)
     queries = build.reshape(TracedTensor(queries, ()), (heads, width))
     result = TracedTensor(build.emit("attention", queries, *cached, scale=scale, window=window), query.shape)
-    return build.mul(result, values.scale)
+    return build.traced(build.mul(result, values.scale))
 
 
 def _grouped(build: OnnxBuilder, kv: KVOperand, heads: int, width: int) -> Value:

@@ -26,7 +26,7 @@ rule = RULES.register
 
 def applies_to(build: IRBuilder, operands: tuple) -> bool:
     """Whether an op on pairs of tokens takes such scores, or makes them of [1, tokens, heads, width] and one key."""
-    shapes = [getattr(operand, "shape", ()) for operand in operands]
+    shapes: list[Shape] = [getattr(operand, "shape", ()) for operand in operands]
     starts = len(shapes) == 2 and shapes[0][:2] == (1, build.tokens) and len(shapes[0]) == 4
     is_product = starts and shapes[1] == (1, 1, shapes[0][-1], build.tokens)
     return is_product or any(isinstance(operand, IndexScores) for operand in operands)

@@ -88,8 +88,8 @@ def index_select(build: IRBuilder, shape: Shape, x: Any, dim: int, index: Any) -
         return build.rearranged(x).moved(shape, lambda places: places.take(index.astype(int), dim))
     if dim % len(x.shape):
         raise UnsupportedOp("picks along a dimension other than the first, by indices that are computed")
-    if build.is_topk_indices(index) and len(x.shape) == 1:
-        return take(build, shape, x, 0, index)
+    if build.is_topk_indices(index) and build.tokens not in x.shape:
+        return TracedTensor(build.emit("take", build.reshape(build.traced(x), x.shape), index.value), shape)
     return embedding(build, shape, x, index)
 
 

@@ -72,7 +72,7 @@ def conv1d(
     if not 2 <= taps <= MAX_TAPS:
         raise UnsupportedOp(f"has {taps} taps, not 2 to {MAX_TAPS}")
     inputs, weights = build.reshape(build.traced(x), (channels,)), build.traced(weights).value
-    whole = TracedTensor(build.recurrent("convolve", inputs, weights), x.shape)
+    whole: Operand = TracedTensor(build.recurrent("convolve", inputs, weights), x.shape)
     if bias is not None:
         whole = build.add(whole, replace(build.traced(bias), shape=(channels, 1)))
     return PaddedConvolution(shape, whole)

@@ -174,9 +174,21 @@ def cat(build: IRBuilder, shape: Shape, parts: Sequence[Any], dim: int = 0) -> O
         and len(build.row_shape(shape)) <= 2
         and not any(isinstance(each, Rearranged) for each in parts)
     ):
-        return TracedTensor(build.emit("concat", *(build.rows(part, dim) for part in parts)), shape)
+        joined = build.emit("concat", *(build.rows(part, dim) for part in parts))
+        if len(parts) == 2 and all(map(build.is_topk_indices, parts)) and _excludes(build, *parts):
+            build.topk_indices.add(joined)
+        return TracedTensor(joined, shape)
     sources, places = with_common_sources([_within_rows(build, part, dim) for part in parts])
     return Rearranged(sources, np.concatenate(places, dim), shape)
+
+
+def _excludes(build: IRBuilder, first: TracedTensor, second: TracedTensor) -> bool:
+    """Whether a second choice is among scores from which the first was struck, so that the two differ."""
+    scores = build.producers[second.value].operands[0]
+    struck = build.match(scores, "scatter")
+    return bool(
+        struck and struck.operands[1] is first.value and build.constant(struck.operands[2]) == -math.inf
+    )
 
 
 @rule("stack")

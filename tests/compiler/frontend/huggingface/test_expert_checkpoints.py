@@ -12,6 +12,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import infc
 import support
+from infc.artifact.reader import Artifact
 from infc.formats.packing import pack
 from infc.formats.weights import FORMATS
 from infc.ir.evaluator import Evaluator
@@ -105,6 +106,33 @@ def test_experts_in_one_tensor_or_in_a_module_each(tmp_path, family):
         model.save_pretrained(folder := tmp_path / str(apart), save_original_format=apart)
         assert any(".experts.3." in name for name in load_file(folder / "model.safetensors")) == apart
         assert_traces_to(folder, model)
+
+
+@pytest.mark.slow
+def test_latent_attention_from_fp8_blocks_as_deepseek_publishes_it(tmp_path):
+    """A head's rows straddle the blocks that share a scale, and the keys' matrices are transposed."""
+    sizes = {"kv_lora_rank": 256, "qk_nope_head_dim": 64, "v_head_dim": 32, "num_hidden_layers": 1}
+    (model := support.family_model("deepseek_v3", **sizes)).save_pretrained(folder := tmp_path / "model")
+    name, matrix = (
+        "model.layers.0.self_attn.kv_b_proj.weight",
+        model.model.layers[0].self_attn.kv_b_proj.weight,
+    )
+    scales = torch.tensor([[1.0, 2.0], [0.5, 1.5], [3.0, 0.25]]) / 2048
+    codes = (matrix.data * 1024).clamp(-448, 448).to(torch.float8_e4m3fn)
+    matrix.data = codes.float() * scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    settings = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
+    rewrite(
+        folder,
+        lambda tensors: tensors.update({name: codes, f"{name}_scale_inv": scales}),
+        quantization_config=settings,
+    )
+    for weights in "copy", "link":
+        artifact = Artifact(support.compile_for_here(folder, "cpu", tmp_path / weights, weights=weights))
+        formats = {
+            part: artifact.manifest.program.weights[f"{name}.{part}"].format for part in ("keys", "values")
+        }
+        assert formats == {"keys": "f16", "values": "fp8"}
+        support.assert_matches(artifact.path, model)
 
 
 def test_experts_quantised_one_by_one(tmp_path):

@@ -61,7 +61,7 @@ NEW_STATES = "glm4_moe_lite", "nemotron_h", "kimi_linear", "llama4_text", "qwen4
 LIKE_THOSE = "qwen4_moe_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
 OTHERS = (
     "olmo2 olmo3 granite gpt_neox starcoder2 exaone4 smollm3 seed_oss qwen2_moe olmoe granitemoe minimax_m2 lfm2 "
-    "deepseek_v2 glm4 mimo_v2_flash olmo_hybrid sarvam_moe opt roberta xglm"
+    "deepseek_v2 glm4 mimo_v2_flash olmo_hybrid sarvam_moe opt roberta xglm phimoe ergo"
 )
 
 
@@ -116,7 +116,7 @@ def test_latent_attention_caches_the_latent_and_the_rotated_key_alone(family_art
 @pytest.mark.parametrize(
     ("family", "named"),
     [
-        ("phimoe", "routing in PhimoeExperts"),
+        ("longcat_flash", "aten.floor_divide in LongcatFlashMoE"),
         ("jamba", "aten.select in JambaMambaMixer mixes tokens"),
         ("bloom", "aten.baddbmm in BloomAttention adds a bias"),
     ],
