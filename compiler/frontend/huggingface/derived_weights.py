@@ -15,7 +15,7 @@ from infc.compiler.frontend.interface import FLOAT_FORMATS
 def find_converted(
     model: Any, stored: Tensors, plain: Callable[[list[str], Shape], FoundWeight], name: str, shape: Shape
 ) -> FoundWeight | None:
-    """Find a parameter that transformers converts as it loads. `plain` finds a tensor of floats, and checks its shape."""
+    """Find a parameter that transformers converts as it loads. `plain` finds a tensor of floats by its shape."""
     for converter in get_model_conversion_mapping(model):
         target = next((each for each in converter.target_patterns if each in name), None)
         if not target or len(operations := getattr(converter, "operations", ())) != 1:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -173,6 +174,8 @@ class TorchRecorder(TorchDispatchMode):
         is_merged = any(len(build.unflattened(tensor.shape)) > tensor.ndim for tensor in tensors)
         if is_merged and not _works_along_rows(op, name, args):
             return untraced(self.last_op, "works on tokens that are merged with another dimension")
+        if results[0].dtype in (torch.int32, torch.int64) and self._is_too_large(name, operands):
+            return untraced(self.last_op, "has integers that fp32 does not hold exactly")
         if not (rule := self._rule(name, tensors, results, operands)):
             return untraced(self.last_op, "has no kernel")
         shapes = [build.unflattened(result.shape) for result in results]
@@ -184,6 +187,12 @@ class TorchRecorder(TorchDispatchMode):
             return untraced(self.last_op, str(problem))
         except (TypeError, IRError):
             return untraced(self.last_op, "has arguments that no kernel takes")
+
+    def _is_too_large(self, name: str, operands: tuple) -> bool:
+        """Whether a constant, or its product with a position, is past fp32's integers."""
+        numbers = (each for each in operands if isinstance(each, int | np.ndarray))
+        limit = (1 << 24) // (self.max_context if name == "mul" else 1)
+        return name in ("add", "sub", "mul") and any(np.abs(each).max(initial=0) > limit for each in numbers)
 
     def _rule(self, name: str, tensors: list[Any], results: list[Any], operands: tuple) -> Rule | None:
         """An op's rule, which for a few depends on the kind of numbers."""

@@ -64,8 +64,9 @@ def test_hints_orders_prefetches_and_fences_change_no_value(recent_card, load, s
 
 
 def test_a_parameter_may_be_chosen_by_its_address(card):
-    body = """and.b32 %r0, %t, 1; setp.eq.u32 %p0, %r0, 0; mov.b64 %d0, p1; mov.b64 %d1, p2; selp.b64 %d2, %d0, %d1, %p0;
-    ld.param.b64 %d3, [%d2]; ld.global.b32 %r1, [%d3]; mad.wide.u32 %d4, %t, 4, %a0; st.global.b32 [%d4], %r1;"""
+    body = """and.b32 %r0, %t, 1; setp.eq.u32 %p0, %r0, 0; mov.b64 %d0, p1; mov.b64 %d1, p2;
+    selp.b64 %d2, %d0, %d1, %p0; ld.param.b64 %d3, [%d2]; ld.global.b32 %r1, [%d3];
+    mad.wide.u32 %d4, %t, 4, %a0; st.global.b32 [%d4], %r1;"""
     found, _, _ = card.run(body, np.zeros(32, "u4"), np.uint32([5]), np.uint32([9]))
     assert found.tolist() == [5, 9] * 16
 

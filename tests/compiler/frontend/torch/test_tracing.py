@@ -185,6 +185,7 @@ def write_to_one_token(x):
         ),
         (lambda x: x / x.shape[1], "depends on how many tokens"),
         (lambda x: x if x.sum() > 0 else -x, "without real data"),
+        (lambda x: x * (torch.arange(x.shape[1]) * 2654435761 % 7)[:, None], "fp32 does not hold"),
         (lambda x: x.long() // 3, "rounds a quotient"),
         (write_to_one_token, "aten.slice in LlamaMLP mixes tokens"),
     ],
