@@ -58,6 +58,7 @@ def logits_of(artifact, driver, tokens, prompt_length):
         "device": "auto" if driver else "cpu",
         "driver": driver,
         "max_batch": 1,
+        "threads": 1,
         "kv_memory": 64 << 20,
         "check": False,
     }
@@ -113,7 +114,7 @@ def test_a_linked_artifact_is_small_compiles_without_the_weights_and_finds_them_
     assert done.returncode == 0, done.stderr
     assert list(tmp_path.glob("hub/**/config.json")) and not list(tmp_path.glob("hub/**/*.safetensors"))
     assert sum(file.bytes for file in Artifact(tmp_path / "out").manifest.files.values()) < 50e6
-    question = "-p", QUESTION, "-n", 20, "--logprobs", 0, "--speculate", "off"
+    question = "-p", QUESTION, "-n", 20, "--logprobs", 0, "--speculate", "off", "--threads", 1
     linked = support.infc_command("run", tmp_path / "out", *question, "--cache-dir", tmp_path / "cache")
     assert (
         "Packing weights" in linked.stderr
@@ -121,10 +122,10 @@ def test_a_linked_artifact_is_small_compiles_without_the_weights_and_finds_them_
     )
 
 
-@pytest.mark.parametrize("name", [SMOL, "openai-community/gpt2", GRANITE])
+@pytest.mark.parametrize("name", [SMOL, GRANITE, support.exhaustive("openai-community/gpt2")])
 def test_each_of_200_greedy_tokens_is_within_a_tenth_of_the_best_fp32_logit(tmp_path, name):
     text = "The history of the printing press begins in"
-    with infc.Engine(support.compile_for_here(name, "cpu", tmp_path / "out")) as engine:
+    with infc.Engine(support.compile_for_here(name, "cpu", tmp_path / "out"), threads=1) as engine:
         answer = engine.generate(text, max_tokens=200, ignore_eos=True)
     prompt = transformers.AutoTokenizer.from_pretrained(name).encode(text)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -114,6 +114,7 @@ def write_deep_model(folder, layers):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_peak_memory_does_not_grow_with_the_number_of_layers(tmp_path):
     script = (
         "import sys, infc; infc.compile(sys.argv[1], 'cpu', sys.argv[2], quant='q8_0')\n"

@@ -159,6 +159,7 @@ def test_an_encoder_takes_a_mix_of_formats(checkpoint, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_encoder_alone_runs_on_a_simulated_card(checkpoint, tmp_path):
     inputs = Build(checkpoint("llama"), "rtx3090", quant="f16", candidates=1, cpu_libraries=False).inputs
     programs = {"tower": compile_tower(inputs.checkpoints["model"], tmp_path / "tower", inputs.options)}

@@ -66,7 +66,7 @@ def test_a_layer_decodes_in_five_launches(layer, target):
 
 @pytest.mark.parametrize(
     ("turn", "target"),
-    [support.exhaustive(0, "rtx3090"), (1, "rtx4090"), support.exhaustive(2, "h100"), (3, "rtx5090")],
+    [support.exhaustive(0, "rtx3090"), (1, "rtx4090"), *map(support.exhaustive, (2, 3), TARGETS[2:])],
 )
 def test_matmuls_pass(layer, triton, tmp_path, turn, target):
     """Between them, the targets take each format through each matrix."""

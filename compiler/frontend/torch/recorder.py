@@ -139,7 +139,7 @@ class TorchRecorder(TorchDispatchMode):
             raise UnsupportedOp("writes activations into a constant")
         outputs = op(*tree_map(place := _on_cpu if has_data else _on_meta, args), **tree_map(place, kwargs))
         results = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
-        if has_data and not any(map(self._has_tokens, results)) and not op._schema.is_mutable:
+        if not op._schema.is_mutable and not (any(map(self._has_tokens, results)) if has_data else results):
             return outputs
         if has_data and op._schema.is_mutable and not self._has_tokens(args[0]):
             self._tensors.forget(args[0])

@@ -138,6 +138,7 @@ def assert_cards_match(artifact, models):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_two_different_simulated_cards_match_peft(checkpoint, llama, tmp_path):
     targets = {"one": ["q_proj", "v_proj"], "two": ["v_proj", "lm_head"]}
     tuned = [save_adapter(llama, tmp_path / name, target_modules=each) for name, each in targets.items()]
