@@ -1,44 +1,19 @@
-"""Reads the settings that a GGUF file declares, which llama.cpp calls `hparams`, and refuses those that infc lacks."""
+"""Reads the settings that a GGUF file declares, which llama.cpp calls `hparams`."""
 
-import math
-import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NoReturn, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, InstanceOf, PositiveFloat
 
 from infc.compiler.frontend.config_files import AS_LIST
-from infc.compiler.frontend.gguf.model import GgufModel, abbreviate
+from infc.compiler.frontend.gguf.model import GgufModel
 from infc.errors import InfcError
 
-ARCHITECTURES = (
-    *("llama", "qwen2", "qwen3", "qwen3moe", "qwen3next", "qwen35", "qwen35moe"),
-    *("gemma2", "gemma3", "gemma4", "gpt-oss", "phi3", "gpt2"),
-)
+Settings = dict[str, Any]
+"""As config.json would have them."""
 EMBEDDING = "token_embd.weight"
-_WITH_EXPERTS = "qwen3moe", "qwen3next", "qwen35moe", "gpt-oss"
-_MAY_HAVE_EXPERTS = "llama", "gemma4"
 UNEVEN = "layers of different sizes are not supported"
 _Item = TypeVar("_Item")
-_GEMMAS = "gemma2", "gemma3", "gemma4"
-_SWA_WIDTHS = "attention.key_length_swa", "attention.value_length_swa"
-_APPLIED = {
-    "attention.sliding_window": ("llama", "qwen2", "qwen3", "phi3", "gpt-oss", *_GEMMAS),
-    "attn_logit_softcapping": ("gemma2",),
-    "final_logit_softcapping": _GEMMAS,
-    "rope.freq_base_swa": ("gemma3", "gemma4"),
-    **dict.fromkeys(["attention.shared_kv_layers", "rope.dimension_count_swa", *_SWA_WIDTHS], ("gemma4",)),
-}
-"""The architectures for which a key is applied."""
-_FACTORS = (
-    *("logit_scale", "residual_scale", "attention.output_scale", "attention.value_scale"),
-    *("expert_weights_scale", "expert_group_count", "rope.scaling.alpha", "num_loops"),
-)
-_SWITCHES = (
-    *("attention.max_alibi_bias", "attention.clamp_kqv", "attention.temperature_scale"),
-    *("attn_logit_softcapping", "final_logit_softcapping", "router_logit_softcapping"),
-    *("swiglu_clamp_shexp", "swin_norm", "attention.shared_kv_layers"),
-)
 
 
 def _same_in_every_layer(value: object) -> object:
@@ -59,7 +34,12 @@ class MetadataGroup(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
 
+_Group = TypeVar("_Group", bound=MetadataGroup)
+
+
 class Hyperparameters(MetadataGroup):
+    """The keys that most architectures share. What a file leaves out has the value that llama.cpp assumes."""
+
     model: InstanceOf[GgufModel]
     block_count: Size
     draft_layers: Count = Field(0, alias="nextn_predict_layers")
@@ -104,8 +84,30 @@ class Hyperparameters(MetadataGroup):
     def head_width(self) -> int:
         return self.key_length or self.embedding_length // self.heads
 
+    def group(self, schema: type[_Group]) -> _Group:
+        """Parse further keys of the file's architecture."""
+        return self.model.section(self.model.architecture, schema)
+
+    def has(self, *tensors: str) -> bool:
+        """Whether any layer has one of these tensors, which are named without their layer."""
+        names = (f"blk.{layer}.{tensor}" for layer in range(self.layers) for tensor in tensors)
+        return any(name in self.model.tensors for name in names)
+
+    @property
+    def has_query_bias(self) -> bool:
+        return self.has("attn_q.bias", "attn_qkv.bias")
+
+    def required(self, key: str, value: _Item | None) -> _Item:
+        """The value of a key that other architectures may leave out."""
+        if not value:
+            self.mismatch(f"lacks {self.model.architecture}.{key}")
+        return value
+
     def refuse(self, feature: str) -> NoReturn:
-        _refuse(self.model, feature)
+        raise InfcError(
+            f"{self.model.label} {feature}, which infc does not compile from GGUF. Give the model's safetensors "
+            "checkpoint."
+        )
 
     def mismatch(self, cause: str) -> NoReturn:
         self.model.mismatch(cause)
@@ -127,110 +129,7 @@ class Hyperparameters(MetadataGroup):
         pattern = (stated or usual) if size else [False]
         return self.layer_types("attention.sliding_window_pattern", pattern, "sliding_attention")
 
-    def refuse_unsupported_keys(self, settings: dict[str, Any]) -> None:
-        """Refuse the keys that would change the answers, and that the model of `settings` does not apply.
-
-        Keys of no known meaning are ignored, as llama.cpp ignores them.
-        """
-        model, architecture = self.model, self.model.architecture
-        stated = []
-        for key, harmless in _harmless_values(self, settings).items():
-            value = model.metadata.get(f"{architecture}.{key}", [])
-            items = value if isinstance(value, list) else [value]
-            is_harmless = all(_is_among(item, harmless) for item in items)
-            if architecture not in _APPLIED.get(key, ()) and not is_harmless:
-                stated.append(f"{architecture}.{key} = {value}")
-        if stated:
-            model.mismatch(
-                f"has {abbreviate(stated)}, which infc does not apply to a {architecture} model. Ignoring that would "
-                "change its answers"
-            )
-
-
-def read_hyperparameters(model: GgufModel) -> Hyperparameters:
-    if problem := model.side_file_problem():
-        raise InfcError(problem)
-    if (architecture := model.architecture) not in ARCHITECTURES:
-        _refuse(model, f"has the architecture {architecture[:80]!r}")
-    if "prism.hadamard.version" in model.metadata:
-        _refuse(model, "has weights with a Hadamard transform folded in")
-    hparams = model.section(architecture, Hyperparameters, model=model)
-    _check_sizes(hparams)
-    _check_experts(hparams)
-    return hparams
-
-
-def _check_sizes(hparams: Hyperparameters) -> None:
-    tensors, architecture = hparams.model.tensors, hparams.model.architecture
-    if not hparams.causal:
-        hparams.refuse("has attention that is not causal")
-    if EMBEDDING not in tensors or tensors[EMBEDDING].shape[1:] != (hparams.embedding_length,):
-        hparams.mismatch(f"lacks the tensor {EMBEDDING} with {hparams.embedding_length} columns")
-    if not 0 < hparams.layers >= hparams.draft_layers:
-        hparams.mismatch(f"declares {hparams.draft_layers} of its {hparams.block_count} layers to be drafts")
-    layers = {match[0] for name in tensors if (match := re.match(r"blk\.\d+\.", name))}
-    if len(layers) < hparams.layers:
-        hparams.mismatch(f"declares {hparams.layers} layers, and has tensors for {len(layers)}")
-    is_uneven = len(set(hparams.feed_forward_lengths)) > 1 or len(set(hparams.kv_heads)) > 1
-    if is_uneven and architecture != "gemma4":
-        hparams.mismatch(f"has unusable {architecture} metadata: {UNEVEN}")
-    if not hparams.head_width or any(hparams.heads % (count or hparams.heads) for count in hparams.kv_heads):
-        hparams.mismatch("has head counts that do not fit each other or its width")
-    if not hparams.feed_forward_lengths[0] and architecture not in _WITH_EXPERTS:
-        hparams.mismatch(f"lacks {architecture}.feed_forward_length")
-
-
-def _check_experts(hparams: Hyperparameters) -> None:
-    architecture = hparams.model.architecture
-    if not hparams.experts and architecture not in _WITH_EXPERTS:
-        return
-    if architecture not in _WITH_EXPERTS + _MAY_HAVE_EXPERTS:
-        hparams.refuse(f"is a {architecture} model with {hparams.experts} experts")
-    if not 0 < hparams.experts_used <= hparams.experts:
-        hparams.mismatch(f"chooses {hparams.experts_used} of its {hparams.experts} experts")
-    if not hparams.expert_length and architecture != "llama":
-        hparams.mismatch(f"lacks {architecture}.expert_feed_forward_length")
-    has_shared_length = hparams.shared_expert_length or hparams.feed_forward_lengths[0]
-    if architecture in ("qwen3next", "qwen35moe") and not has_shared_length:
-        hparams.mismatch(f"lacks {architecture}.expert_shared_feed_forward_length")
-
-
-def _harmless_values(hparams: Hyperparameters, settings: dict[str, Any]) -> dict[str, tuple[Any, ...]]:
-    """For each key, the values that say what infc does anyway."""
-    architecture = hparams.model.architecture
-    width = 1 if architecture == "gemma4" else settings.get("query_pre_attn_scalar", hparams.head_width)
-    gelus = "gelu_pytorch_tanh", "gelu_new", "gelu", "geglu"
-    values: dict[str, tuple[Any, ...]] = dict.fromkeys(_FACTORS, (0, 1)) | dict.fromkeys(_SWITCHES, (0,))
-    values |= {
-        "attention.scale": (0, width**-0.5),
-        "attention.sliding_window": (0, max(hparams.window, hparams.context_length)),
-        "attention.rope_pattern": (1,),
-        "embedding_scale": (0, hparams.embedding_length**0.5 if architecture in _GEMMAS else 1),
-        "hidden_activation": gelus if architecture in (*_GEMMAS, "gpt2") else ("silu", "swiglu"),
-        "swiglu_clamp_exp": (0, 7) if architecture == "gpt-oss" else (0,),
-        "rope.scaling.yarn_ext_factor": (-1, 1),
-        # Ollama's own spelling, in files that have other faults too.
-        "rope.global.freq_base": (hparams.theta,),
-    }
-    if hparams.experts:
-        # 1 and 3 are a softmax before and after the choice, which are equal once the shares are normalised.
-        is_after = architecture == "gpt-oss"
-        values |= {"expert_gating_func": (0, 1, 3), "expert_weights_norm": (True, not is_after)}
-    if "sliding_attention" in settings.get("layer_types", ()) or settings.get("sliding_window"):
-        values |= dict.fromkeys(_SWA_WIDTHS, (hparams.head_width,))
-        values["rope.freq_base_swa"] = (hparams.theta,)
-        values["rope.dimension_count_swa"] = (hparams.rotated or hparams.head_width,)
-    return values
-
-
-def _is_among(value: Any, values: tuple[Any, ...]) -> bool:
-    """Whether a value is one of these, given that a file rounds its numbers to fp32."""
-    is_close = (math.isclose(value, each, rel_tol=1e-6) for each in values if not isinstance(each, str))
-    return value in values or (isinstance(value, float) and any(is_close))
-
-
-def _refuse(model: GgufModel, feature: str) -> NoReturn:
-    raise InfcError(
-        f"{model.label} {feature}, which infc does not compile. From GGUF it takes the architectures "
-        f"{', '.join(ARCHITECTURES)}. For another model, give its safetensors checkpoint."
-    )
+    def mixers(self, recurrent: str) -> list[str]:
+        """The layer types of a hybrid, whose recurrent layers have no heads for keys and values."""
+        key = "attention.head_count_kv"
+        return self.layer_types(key, [not count for count in self.kv_heads], recurrent)

@@ -7,9 +7,10 @@ from typing import Any
 
 from infc.artifact.schema.sources import Permute
 from infc.compiler.frontend.chat_templates import PROBE_TOOLS, PROBE_TURNS, choose_templates
-from infc.compiler.frontend.gguf.config import ROPE_TENSORS, read_gguf_config
+from infc.compiler.frontend.gguf.config import read_gguf_config
 from infc.compiler.frontend.gguf.model import GgufModel, GgufTensor, abbreviate, read_gguf_model
-from infc.compiler.frontend.gguf.tensors import DRAFT_INPUT, TensorFinder, gguf_names
+from infc.compiler.frontend.gguf.names import DRAFT_INPUT, gguf_names
+from infc.compiler.frontend.gguf.tensors import TensorFinder
 from infc.compiler.frontend.gguf.tokenizer import build_tokenizer
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
 from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions, TextFiles
@@ -35,17 +36,18 @@ def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
     draft = f"blk.{settings['num_hidden_layers']}."
     if options.draft_head and draft + DRAFT_INPUT not in model.tensors:
         raise no_draft_head(model.label)
+    if options.draft_head and not config.family.has_draft:
+        raise no_draft_head(f"The {architecture} file {model.label}")
     text = read_text(model, settings["vocab_size"], options)
     parsed = construct_config(settings["model_type"], settings, f"the metadata of {model.label}")
-    is_scaled = ROPE_TENSORS[0] in model.tensors and architecture != "gemma4"
-    if scaling and is_scaled and "original_max_position_embeddings" not in scaling:
+    if scaling and config.has_fixed_factors and "original_max_position_embeddings" not in scaling:
         raise InfcError(
             f"{model.label} is scaled already, and does not say from what context. Add that to --rope-scaling, "
             'as in "original_max_position_embeddings": 8192.'
         )
     traced = trace_config(scale_rope(parsed, scaling), options)
-    aliases = gguf_names(model, settings["num_hidden_layers"], traced, options.draft_head)
-    sources = (tensors := TensorFinder(model, settings)).find_all(traced, aliases)
+    aliases = gguf_names(model, config, traced, options.draft_head)
+    sources = (tensors := TensorFinder(model, config)).find_all(traced, aliases)
     if options.draft_head:
         # A layer may carry copies of the embedding and the head, and the draft uses the model's.
         copies = draft + "nextn.embed_tokens.", draft + "nextn.shared_head_head."
@@ -60,7 +62,8 @@ def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
     _report_widening(tensor for name, tensor in model.tensors.items() if name not in tensors.unused)
     formats, column_places = {}, {}
     for name, source in sources.items():
-        formats[name] = source.format or FLOAT_FORMATS[model.tensors[source.tensor.name].kind]
+        # Quantised blocks cannot be transposed, so such a matrix is kept as floats.
+        formats[name] = source.format or FLOAT_FORMATS.get(model.tensors[source.tensor.name].kind, "f16")
         aliases[name] = [*dict.fromkeys([*aliases[name], source.tensor.name])]
         for each in source.transforms:
             if source.format and isinstance(each, Permute) and each.axis:

@@ -10,14 +10,15 @@ int main(int argc, char **argv) {
   struct llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
   if (!model) return 1;
 
+  int count = argc - 2;
   struct llama_context_params options = llama_context_default_params();
+  if (count > (int)options.n_ctx) options.n_ctx = options.n_batch = count;
   options.n_threads = options.n_threads_batch = 1;
   options.type_k = options.type_v = GGML_TYPE_F32;
   options.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_DISABLED;
   struct llama_context *context = llama_init_from_model(model, options);
   if (!context) return 1;
 
-  int count = argc - 2;
   struct llama_batch batch = llama_batch_init(count, 0, 1);
   batch.n_tokens = count;
   for (int row = 0; row < count; row++) {
