@@ -85,6 +85,10 @@ def _from_sources(build: Emitter, sources: Sequence[Value], grid: np.ndarray) ->
     if len(cuts) < min(_MAX_RUNS, 2 * len(used)):
         runs = pairwise([0, *cuts, grid.shape[1]])
         return build.emit("concat", *(part(owners[0, start], own[:, start:end]) for start, end in runs))
+    # DeepSeek-V2's keys are each head's own numbers, and then interleaved pairs that all heads share.
+    if outer and owners[0, 0] not in owners[0, cuts[0] :] and ((rest := grid[:, cuts[0] :]) == rest[0]).all():
+        shared = build.emit("broadcast", materialize(build, sources, rest[:1]), axis=0, count=len(grid))
+        return build.emit("concat", part(owners[0, 0], own[:, : cuts[0]]), shared)
     result = None
     for owner in used:
         # Where another source will be taken, this one repeats a place of its own.
