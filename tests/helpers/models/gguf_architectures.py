@@ -84,6 +84,7 @@ def _with_pairs_apart(tensors, model):
 _ROUTER = {"routed_scaling_factor": 1.7, "num_experts_per_tok": 3, "n_shared_experts": 2}
 _UNGROUPED = {"n_group": 1, "topk_group": 1}
 _WIDTHS = {"v_head_dim": 24}
+_V2_LITE = _ROUTER | _WIDTHS | _yarn(mscale=0.707, mscale_all_dim=0.707) | {"q_lora_rank": None}
 _WHOLE_KV = {
     "attention.head_count_kv": 4,
     "attention.key_length": 24,
@@ -127,9 +128,10 @@ CASES = {
         _UNGROUPED | _yarn(partial_rotary_factor=1.0) | {"first_k_dense_replace": 0, "norm_topk_prob": False},
     ),
     "deepseek-v3": Case("deepseek_v3", _ROUTER | _WIDTHS | _yarn(mscale=1.0, mscale_all_dim=1.0)),
-    "deepseek-v2-lite": Case(
+    "deepseek-v2-lite": Case("deepseek_v2", _V2_LITE),
+    "early-deepseek-v2-lite": Case(
         "deepseek_v2",
-        _ROUTER | _WIDTHS | _yarn(mscale=0.707, mscale_all_dim=0.707) | {"q_lora_rank": None},
+        _V2_LITE,
         _WHOLE_KV,
         with_whole_kv,
     ),
@@ -195,6 +197,7 @@ CASES = {
             "moe_layer_end_index": 3,
             "moe_layer_interval": 2,
         },
+        differs="It wants experts in every layer after the dense ones.",
     ),
     "kimi-linear": Case(
         "kimi_linear",
@@ -225,6 +228,12 @@ CASES = {
     "exaone-4": Case("exaone4", _EXAONE | _LLAMA3, rewrite=_with_llama3_factors),
     "exaone-4-32b": Case("exaone4", _FOUR_LAYERS, differs="It has windows only with 64 layers."),
     "smollm3": Case("smollm3", _FOUR_LAYERS | {"no_rope_layers": None}),
+    "smollm3-with-pattern": Case(
+        "smollm3",
+        {"no_rope_layers": [0, 1, 0]},
+        {"attention.rope_pattern": [False, True, False]},
+        differs="It does not read the pattern.",
+    ),
     "seed-oss": Case("seed_oss", {"head_dim": 32}),
     "qwen2-moe": Case("qwen2_moe", {"shared_expert_intermediate_size": 48}),
     "minimax-m2": Case("minimax_m2", _rope(partial_rotary_factor=0.5)),

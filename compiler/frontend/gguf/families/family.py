@@ -11,11 +11,11 @@ from infc.compiler.frontend.gguf.rope import whole_rope
 
 Shape = tuple[int, ...]
 Harmless = dict[str, tuple[Any, ...]]
-WINDOW, GATING = "attention.sliding_window", "expert_gating_func"
+WINDOW, ROPE_PATTERN, GATING = "attention.sliding_window", "attention.rope_pattern", "expert_gating_func"
 SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
 """The values of `GATING`. A 0 leaves the choice to the architecture."""
 GELU: Harmless = {"hidden_activation": ("gelu_pytorch_tanh", "gelu_new", "gelu", "geglu")}
-FIXED_ROPE_PATTERN: Harmless = {"attention.rope_pattern": ()}
+FIXED_ROPE_PATTERN: Harmless = {ROPE_PATTERN: ()}
 """For a model that rotates only in some layers, which a file cannot choose."""
 
 

@@ -52,9 +52,8 @@ def _deepseek2(hparams: Hyperparameters, common: Settings) -> Settings:
         return settings | {"first_k_dense_replace": hparams.layers}
     settings |= deepseek_experts(hparams)
     # V2's files and the first of GLM-4.7-Flash state no function. Only routers with a sigmoid have this bias.
-    if (
-        hparams.group(RouterKeys).gating or (SIGMOID if hparams.has("exp_probs_b.bias") else SOFTMAX)
-    ) == SIGMOID:
+    usual = SIGMOID if hparams.has("exp_probs_b.bias") else SOFTMAX
+    if (hparams.group(RouterKeys).gating or usual) != SOFTMAX:
         return settings
     if settings["norm_topk_prob"]:
         hparams.refuse("has a softmax router with expert_weights_norm")

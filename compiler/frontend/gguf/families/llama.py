@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from infc.compiler.frontend.gguf.families.family import (
-    FIXED_ROPE_PATTERN,
+    ROPE_PATTERN,
     WINDOW,
     Family,
     restore_rotated_halves,
@@ -13,7 +13,7 @@ from infc.compiler.frontend.gguf.hyperparameters import Hyperparameters, Metadat
 from infc.compiler.frontend.gguf.rope import whole_rope, yarn_mscale
 
 _CHUNK, _TEMPERATURE, _ROPE_PERIOD, _EXPERTS_OF_MAVERICK = 8192, 0.1, 4, 128
-"""No Llama 4 file holds its chunk, its temperature, its layers without rope, or that Maverick norms no heads."""
+"""Llama 4's files leave out its chunk, its temperature, its layers without rope, and that Maverick norms no heads."""
 
 
 def biases(hparams: Hyperparameters) -> Settings:
@@ -76,15 +76,20 @@ def _mistral3_rope(hparams: Hyperparameters) -> Settings:
     return rope
 
 
-def _rotating_layers(hparams: Hyperparameters) -> Settings:
-    """Every fourth layer has no rope, which transformers marks with a 0."""
-    return {"no_rope_layers": [int((layer + 1) % _ROPE_PERIOD > 0) for layer in range(hparams.layers)]}
+class _RopePatternKeys(MetadataGroup):
+    rotates: list[bool] | None = Field(None, alias=ROPE_PATTERN)
+
+
+def _rotating_layers(hparams: Hyperparameters) -> list[bool]:
+    """transformers calls these flags `no_rope_layers`, though a layer without rope has a 0."""
+    usual = [(layer + 1) % _ROPE_PERIOD > 0 for layer in range(hparams.layers)]
+    return hparams.by_layer(ROPE_PATTERN, hparams.group(_RopePatternKeys).rotates or usual)
 
 
 def _llama4(hparams: Hyperparameters, common: Settings) -> Settings:
     step = hparams.required("interleave_moe_layer_step", hparams.group(RouterKeys).step)
-    kinds = hparams.windows(_ROPE_PERIOD, _CHUNK)
-    return _rotating_layers(hparams) | {
+    kinds = hparams.windows(rotates := _rotating_layers(hparams), _CHUNK)
+    return {
         "model_type": "llama4_text",
         "intermediate_size": hparams.required("expert_feed_forward_length", hparams.expert_length),
         "intermediate_size_mlp": common["intermediate_size"],
@@ -93,6 +98,7 @@ def _llama4(hparams: Hyperparameters, common: Settings) -> Settings:
         "moe_layers": list(range(step - 1, hparams.layers, step)),
         "use_qk_norm": hparams.experts != _EXPERTS_OF_MAVERICK,
         "layer_types": [kind.replace("sliding", "chunked") for kind in kinds],
+        "no_rope_layers": list(map(int, rotates)),
         "attention_chunk_size": _CHUNK,
         "attn_temperature_tuning": True,
         "floor_scale": _CHUNK,
@@ -101,7 +107,9 @@ def _llama4(hparams: Hyperparameters, common: Settings) -> Settings:
 
 
 def _smollm3(hparams: Hyperparameters, common: Settings) -> Settings:
-    return {"model_type": "smollm3"} | biases(hparams) | _rotating_layers(hparams)
+    return {"model_type": "smollm3", "no_rope_layers": list(map(int, _rotating_layers(hparams)))} | biases(
+        hparams
+    )
 
 
 FAMILIES = {
@@ -115,10 +123,10 @@ FAMILIES = {
     "llama4": Family(
         _llama4,
         experts="always",
+        applied=(ROPE_PATTERN,),
         harmless=ONLY_SIGMOID
-        | FIXED_ROPE_PATTERN
         | dict.fromkeys([WINDOW, "attention.temperature_length"], (_CHUNK,))
         | {"attention.temperature_scale": (_TEMPERATURE,), "expert_weights_norm": (False,)},
     ),
-    "smollm3": Family(_smollm3, harmless=FIXED_ROPE_PATTERN, restore=restore_rotated_halves),
+    "smollm3": Family(_smollm3, applied=(ROPE_PATTERN,), restore=restore_rotated_halves),
 }

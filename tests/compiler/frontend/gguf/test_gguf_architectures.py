@@ -87,7 +87,7 @@ def test_a_deepseek_file_that_llama_cpp_quantised_keeps_its_types_and_has_its_lo
 @pytest.mark.parametrize(
     ("name", "words", "formats"),
     [
-        ("deepseek-v2-lite", ["attn_kv_b"], {"f32", "f16", "q8_0"}),
+        ("early-deepseek-v2-lite", ["attn_kv_b"], {"f32", "f16", "q8_0"}),
         ("granite-4-h", ["ffn_gate_shexp", "ffn_up_shexp", "attn_q", "ssm_in"], {"f32", "q8_0"}),
         ("gpt-neox", ["attn_qkv"], {"f32", "q8_0"}),
     ],
@@ -143,7 +143,7 @@ def test_a_model_with_no_rope_has_its_files_context(tmp_path):
         ("olmoe", {"expert_weights_norm": True}, "expert_weights_norm"),
         ("olmoe", {"attention.clamp_kqv": 8.0}, "attention.clamp_kqv"),
         ("olmo-3", {"rope.scaling.yarn_truncate": False}, "yarn_truncate"),
-        ("smollm3", {"attention.rope_pattern": [True] * 4}, "attention.rope_pattern"),
+        ("command-r7b", {"attention.rope_pattern": [True] * 4}, "attention.rope_pattern"),
         ("minimax-m2", {"expert_weights_scale": 2.0}, "expert_weights_scale"),
         ("lfm2", {"attention.sliding_window": 8}, "attention.sliding_window"),
     ],
