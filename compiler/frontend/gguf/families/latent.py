@@ -47,7 +47,7 @@ def _copies(settings: Settings) -> list[str]:
 
 
 def _deepseek2(hparams: Hyperparameters, common: Settings) -> Settings:
-    settings = _latent_attention(hparams) | {"model_type": "deepseek_v3"}
+    settings: Settings = _latent_attention(hparams) | {"model_type": "deepseek_v3"}
     if not hparams.experts:
         return settings | {"first_k_dense_replace": hparams.layers}
     settings |= deepseek_experts(hparams)

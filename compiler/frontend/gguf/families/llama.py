@@ -77,7 +77,7 @@ def _mistral3_rope(hparams: Hyperparameters) -> Settings:
 
 
 class _RopePatternKeys(MetadataGroup):
-    rotates: list[bool] | None = Field(None, alias=ROPE_PATTERN)
+    rotates: list[bool] | None = Field(None, alias="attention.rope_pattern")
 
 
 def _rotating_layers(hparams: Hyperparameters) -> list[bool]:
