@@ -62,7 +62,8 @@ def _bulk_bytes(kernel: Linear | Attention, launch: KernelLaunch) -> float:
     """What an iteration reads of the cache, or of the activations and the weights' main planes. The rest is narrow."""
     config = launch.config
     if isinstance(kernel, Attention):
-        width = kernel.cache.width + (kernel.extra or kernel).cache.width
+        # A latent is both key and value, and its rotated key is narrow.
+        width = kernel.cache.width * (1 if kernel.extra else 2)
         return config["tile_keys"] * width * kernel.cache.format.code_bytes
     # The main plane has the largest power of two of a code's bits.
     bits = min(

@@ -14,6 +14,11 @@ from infc.compiler.frontend.interface import ReadOptions
 from infc.errors import InfcError
 from infc.ir.graph import HIDDEN, SLOTS
 
+_NOT_SCALING = (
+    *("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
+    *("llama_4_scaling_beta", "mscale", "mscale_all_dim"),
+)
+"""The rope parameters that belong to the model, and so outlast `--rope-scaling`."""
 DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 _MAX_BUFFER = 1 << 24
 """The most numbers in a blank tensor that a model's code may go on to fill, as with a table of positions."""
@@ -27,8 +32,7 @@ def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
         raise InfcError(f"A {kind} model has no rotary embedding to scale. Leave out --rope-scaling.")
     # Where kinds of layer differ, those with a window never see far.
     by_layer, old = old if "full_attention" in old else None, old.get("full_attention", old)
-    kept = "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"
-    new = {name: old[name] for name in kept if name in old}
+    new = {name: old[name] for name in _NOT_SCALING if name in old}
     new |= rope_scaling
     new["rope_type"] = new.pop("type", new.get("rope_type"))
     if new["rope_type"] not in (known := ["default", *ROPE_INIT_FUNCTIONS]):

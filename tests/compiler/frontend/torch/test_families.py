@@ -13,6 +13,7 @@ from harness.small_models import small_config
 from infc.artifact.reader import Artifact
 from infc.compiler.build import create_build
 from infc.compiler.frontend.torch.aten import RULES
+from infc.compiler.frontend.torch.meta_model import scale_rope
 from infc.compiler.lowering.kernels import lower
 from infc.compiler.programs import trace_programs
 from infc.ir.evaluator import Evaluator
@@ -151,6 +152,18 @@ def test_rope_scaling_extends_the_context_as_the_same_config_would(checkpoint, l
     )
     scaled.load_state_dict(llama.state_dict())
     assert_matches(artifact, scaled, lengths=(300,))
+
+
+def test_rope_scaling_keeps_a_scale_of_queries_by_position(tmp_path):
+    (config := small_config("ministral3")).save_pretrained(tmp_path)
+    scaled = scale_rope(config, {"rope_type": "yarn", "factor": 8}).rope_parameters
+    assert (scaled["factor"], scaled["llama_4_scaling_beta"]) == (8, 0.1)
+    assert (
+        support.read_source(
+            tmp_path, with_weights=False, rope_scaling={"rope_type": "yarn", "factor": 8}
+        ).max_context
+        == 320
+    )
 
 
 @pytest.mark.slow
