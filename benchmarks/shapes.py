@@ -29,7 +29,7 @@ BUILDS: dict[str, tuple[str, dict[str, Any]]] = {
     "devstral-2-small": ("rtx3090", {"quant": "q4_k"}),
     "nemotron-3-nano": ("rtx5090", {"quant": "q4_k"}),
     "deepseek-v3": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
-    "qwen4-moe": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
+    "qwen3.8-flash-next": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
 }
 
 

@@ -28,6 +28,8 @@ _CHOICES = {
     "axis": {*PAGED, STATES},
 }
 """The texts that an attribute may have."""
+_INTEGERS = "shape", "multipliers", "lengths", "sizes", "offsets"
+"""They are tuples of integers."""
 _NAMES = "name", "tensor", "cache"
 """They may be any text. They name memory in the manifest, and a kernel's pointers are only numbered."""
 
@@ -90,7 +92,7 @@ def _is_allowed(name: str, value: Any) -> bool:
         return name in _NAMES or value in _CHOICES.get(name, ())
     if isinstance(value, tuple):
         # Buffers are planned again.
-        return name == "buffers" or (name == "shape" and all(isinstance(size, int) for size in value))
+        return name == "buffers" or (name in _INTEGERS and all(isinstance(size, int) for size in value))
     return isinstance(value, int | float)
 
 

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from infc.artifact.schema.caches import CacheKind
@@ -156,8 +157,9 @@ class MemoryModel:
         weights, buffers, caches = (argument_names(blocks, kind) for kind in ("weight", "buffer", "cache"))
         own = [name for name in caches if "cache:" + name not in program.borrowed]
         footprint = self._traits.footprint
+        size = attrgetter("host_bytes" if self._traits.shares_host_memory else "bytes")
         return _Allocations(
-            {name: footprint(program.weights[name].bytes) for name in weights},
+            {name: footprint(size(program.weights[name])) for name in weights},
             {name: footprint(self._traits.buffer_bytes(program.buffers[name])) for name in buffers},
             {name: (program.caches[name].kind, program.caches[name].page_bytes) for name in own},
         )
@@ -194,9 +196,9 @@ def layers_with_experts(program: Program) -> tuple[int, ...]:
 
 
 def ram_bytes(program: Program, layers: Sequence[int]) -> int:
-    """The weights of these layers' experts."""
+    """The RAM that these layers' experts take."""
     blocks = tuple(program.layers[index].split_experts()[1] for index in layers)
-    return sum(program.weights[name].bytes for name in argument_names(blocks, "weight"))
+    return sum(program.weights[name].host_bytes for name in argument_names(blocks, "weight"))
 
 
 def has_draft(model: Program, draft: Program | None, layers: tuple[int, int]) -> bool:

@@ -138,10 +138,27 @@ class Rows(Kernel):
 
 @dataclass(frozen=True)
 class Embedding(Kernel):
-    """Looks up each token's row of a matrix. Its pointers are the matrix and the output."""
+    """Looks up each token's row of a matrix. Its last pointers are the matrix and the output."""
 
     format: WeightFormat
     columns: int
+    listed: int = 0
+    """If not 0, each token takes this many rows, which the first pointer lists, in place of its id's."""
+
+
+@dataclass(frozen=True)
+class NgramHash(Kernel):
+    """Hashes each token's latest ids to a row for each head. Its pointers are the ids and the output."""
+
+    multipliers: tuple[int, ...]
+    lengths: tuple[int, ...]
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+
+    def heads_of_length(self, length: int) -> list[tuple[int, int, int]]:
+        """The number, size and offset of each head that hashes this many ids."""
+        heads = zip(range(len(self.sizes)), self.sizes, self.offsets, strict=True)
+        return [head for head in heads if self.lengths[head[0]] == length]
 
 
 @dataclass(frozen=True)
@@ -235,6 +252,12 @@ class Convolution(Kernel):
 
     channels: int
     taps: int
+    dilation: int = 1
+
+    @property
+    def reach(self) -> int:
+        """The earlier tokens that its state holds."""
+        return (self.taps - 1) * self.dilation
 
 
 @dataclass(frozen=True)

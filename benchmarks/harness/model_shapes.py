@@ -124,6 +124,19 @@ SHAPES |= {
         "vocab_size": 131072,
         "max_position_embeddings": 262144,
     },
-    # These are transformers' defaults too, which may not be those of any published model.
-    "qwen4-moe": {"model_type": "qwen4_moe_text"},
+    # Its depth, width, experts and table are the published ones. The rest are transformers' defaults.
+    "qwen3.8-flash-next": {
+        "model_type": "qwen4_exp_text",
+        "num_hidden_layers": 48,
+        "hidden_size": 2560,
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [2],
+        "eos_token_id": 1,
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
+    },
 }

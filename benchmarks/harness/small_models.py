@@ -82,7 +82,14 @@ _OWN: dict[str, dict[str, Any]] = {
     "llama4_text": {"moe_layers": [0, 2], "num_experts_per_tok": 1},
     "mamba2": {"head_dim": 32},
     "nemotron": {"num_key_value_heads": 2},
-    "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 4, "ple_layer_ids": [1], "eos_token_id": 2},
+    "qwen4_exp_text": _INDEXER
+    | {
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "layer_types": ["linear_attention"] * 2 + ["indexed_attention"],
+        "eos_token_id": 9,
+        "split_ngram_parts": 8,
+    },
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "num_hidden_layers": 2},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}

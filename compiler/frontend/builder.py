@@ -130,14 +130,14 @@ class IRBuilder:
     def constant(self, value: Value) -> float | None:
         return op["value"] if (op := self.match(value, "constant")) else None
 
-    def recurrent(self, kind: str, *operands: Value) -> Value:
+    def recurrent(self, kind: str, *operands: Value, **attributes: Any) -> Value:
         """Emit a recurrent op, with a new cache for the states that its definition asks for."""
         definition = OPS[kind]
         assert isinstance(definition, RecurrentOp)
-        shape, _ = definition.infer_shapes(*(operand.type for operand in operands))
+        shape, _ = definition.infer_shapes(*(operand.type for operand in operands), **attributes)
         states = self.emit("cache", cache=f"state.{self._states}", format="f32", shape=shape, axis=STATES)
         self._states += 1
-        return self.emit(kind, *operands, states)
+        return self.emit(kind, *operands, states, **attributes)
 
     def is_positions(self, operand: object) -> bool:
         return isinstance(operand, TracedTensor) and operand.value is self.positions

@@ -21,6 +21,7 @@ from infc.templates.kernels import (
     Linear,
     LinearOutput,
     MatrixPointer,
+    NgramHash,
     Pointer,
     Recall,
     Routing,
@@ -82,6 +83,17 @@ def _embedding(kernel: KernelLowering, op: Op) -> Kernel:
     return Embedding(*kernel.signature, format_of(op), op.result.type.size)
 
 
+@KERNELS.register("quantized_lookup")
+def _lookup(kernel: KernelLowering, op: Op) -> Kernel:
+    rows, table = op.operands
+    return Embedding(*kernel.signature, format_of(op), table.type.shape[1], rows.type.size)
+
+
+@KERNELS.register("hash_ngrams")
+def _hash_ngrams(kernel: KernelLowering, op: Op) -> Kernel:
+    return NgramHash(*kernel.signature, op["multipliers"], op["lengths"], op["sizes"], op["offsets"])
+
+
 @KERNELS.register("paged_attention", "rows_attention", "latent_attention", "sparse_attention")
 def _attention(kernel: KernelLowering, op: Op) -> Kernel:
     attention, pointers = (op, *op.body)[-1], kernel.pointers
@@ -120,7 +132,7 @@ def _select_tokens(kernel: KernelLowering, op: Op) -> Kernel:
 @KERNELS.register("convolve")
 def _convolve(kernel: KernelLowering, op: Op) -> Kernel:
     channels, taps = op.operands[1].type.shape
-    return Convolution(*kernel.signature, channels, taps)
+    return Convolution(*kernel.signature, channels, taps, op.attributes.get("dilation", 1))
 
 
 @KERNELS.register("delta_rule", "ssm_scan")

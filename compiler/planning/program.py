@@ -85,14 +85,18 @@ def _boundary(value: Value, locations: Mapping[Value, str]) -> BoundaryValue:
 
 
 def _experts(function: Function, locations: Mapping[Value, str]) -> Iterator[ExpertCalls]:
-    """The runs of expert matmuls. Each includes the sum over a token's experts, so that less crosses the bus."""
+    """The runs of expert matmuls, and the lookups in large tables.
+
+    A run includes the sum over a token's experts, so that less crosses the bus.
+    """
     kernels = [op for op in function.ops if not has_trait(op, Trait.DECLARATION)]
     routed = producers(op for op in kernels if any(has_trait(inner, Trait.ROUTED) for inner in op.body))
 
     def belongs(index: int) -> bool:
         op = kernels[index]
         adds_up = op.kind == "rows" and not routed.keys().isdisjoint(op.operands)
-        return op.results[0] in routed or (adds_up and all(value.type.axis == TOKENS for value in op.results))
+        is_own = op.results[0] in routed or has_trait(op, Trait.READS_FEW_ROWS)
+        return is_own or (adds_up and all(value.type.axis == TOKENS for value in op.results))
 
     for is_run, indices in groupby(range(len(kernels)), belongs):
         first, *others = indices
@@ -150,9 +154,9 @@ class _ProgramBuilder:
         random = self.random_weights and "tensor" in op.attributes
         stem = block if "tensor" in op.attributes else CONSTANTS
         file = None if random else f"{self.folder}/{stem}.safetensors"
-        share = op.attributes.get("share", 1.0)
+        usage = {key: op[key] for key in ("share", "is_mapped") if key in op.attributes}
         self.weights.setdefault(
-            name, WeightSpec(format=type.weight_format, shape=type.shape, file=file, share=share)
+            name, WeightSpec(format=type.weight_format, shape=type.shape, file=file, **usage)
         )
         self.weight_ops.setdefault(name, op)
         return "weight:" + name

@@ -8,8 +8,9 @@ from infc.artifact.step import MAX_FIXED_WORDS, Chunk, SamplingMetadata, Step, h
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, pages_for
 from infc.ir.graph import PAGED, SAMPLES, SLOTS, STATES, WINDOW, Function, Type, runs_on_samples, users, walk
 from infc.ir.ops.attention import attention_in, cached_slots
-from infc.ir.ops.base import OPS, Tensor
+from infc.ir.ops.base import OPS, Tensor, Trait, has_trait
 from infc.ir.ops.matmul import packed_matmuls
+from infc.ir.ops.tables import CHECKED_ROWS
 from infc.weights.random_weights import random_weight
 
 _MAX_CONTEXT = 600
@@ -115,7 +116,9 @@ def random_input(function: Function, index: int, rows: int, scale: float, int8_a
     shape = (rows, *type.shape) if type.axis else type.shape
     for op in users(walk(function.ops)).get(value, ()):
         if (own := OPS[op.kind].random_operand(op, op.operands.index(value), shape, generator)) is not None:
-            return own.astype(np.float32)
+            return own.astype(np.int32 if type.dtype == "i32" else np.float32)
+    if type.axis is None and has_trait(function.ops[0], Trait.READS_FEW_ROWS):
+        return random_weight("table", type.weight_format, (min(CHECKED_ROWS, shape[0]), shape[1]))
     if type.axis is None:
         return random_weight(f"input{index}", type.weight_format, type.shape or (1,))
     values = generator.standard_normal(shape, np.float32)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.program import argument_names
 from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import table_words
 from infc.errors import DeviceError, InfcError
@@ -125,7 +126,8 @@ class LoadPlanner:
             model = MemoryModel(program, self.draft, self.table_words, capacity.traits, self._pools)
             in_ram = self._experts_in_ram(stage, model, capacity)
             fitted.append(stage.model_copy(update={"experts_in_ram": in_ram}))
-            share = capacity.share_for(stage, program.weight_bytes(*layers))
+            names = argument_names(program.stage_blocks(*layers), "weight")
+            share = capacity.share_for(stage, sum(program.weights[name].host_bytes for name in names))
             pages = min(pages, self._pages_that_fit(layers, model.of(*layers, in_ram), share))
         if (held := pages * PAGE_TOKENS) < self._context:
             _warn(

@@ -32,6 +32,8 @@ def jobs_for(
             yield row_ops_job(kernel, card)
         case kernels.Embedding(columns=width) | kernels.Recall(width=width):
             yield lookup_job(kernel, card, width)
+        case kernels.NgramHash():
+            yield lookup_job(kernel, card, width=1)
         case kernels.Convolution():
             yield convolution_job(kernel, card)
         case kernels.DeltaRule():

@@ -1,4 +1,4 @@
-"""The launches that give each row of a step its own programs: row ops, the embedding and recall."""
+"""The launches that give each row of a step its own programs: row ops, lookups, hashes and recall."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from infc.artifact.schema.kernels import LaunchGrid
 from infc.targets.cuda.card import Card
 from infc.targets.cuda.costs import LaunchCost
 from infc.templates.jobs import TuningShape, shape_of
-from infc.templates.kernels import Attention, Embedding, Recall, Rows
+from infc.templates.kernels import Attention, Embedding, NgramHash, Recall, Rows
 from infc.templates.triton.jobs import Candidate, LaunchConfig, TritonJob, max_rows, ranked_job
 from infc.templates.triton.printer import RowPartition, partition_of
 
@@ -72,8 +72,9 @@ class LookupCandidate(RowCandidate):
 
     def __post_init__(self) -> None:
         self.template = self.kernel.kind
-        self.grid = LaunchGrid(second=-(-self.width // self.config.tile_columns))
+        listed = self.kernel.listed if isinstance(self.kernel, Embedding) else 0
+        self.grid = LaunchGrid(second=-(-self.width // self.config.tile_columns), choices=listed or 1)
 
 
-def lookup_job(kernel: Embedding | Recall, card: Card, width: int) -> TritonJob:
+def lookup_job(kernel: Embedding | Recall | NgramHash, card: Card, width: int) -> TritonJob:
     return row_job([LookupCandidate(kernel, card, config, width) for config in row_configs(512)])

@@ -1,12 +1,11 @@
 """Weights that no one tensor of a checkpoint holds as it is: joined, divided, transposed, or stacked by head."""
 
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from infc.artifact.schema.sources import Concatenate, Slice, Stack, Transpose
+from infc.artifact.schema.sources import Concatenate, Slice, Stack, Transpose, WeightSource
 from infc.compiler.frontend.builder import HeadStack, Shape
 from infc.compiler.frontend.huggingface.quantization import FoundWeight, Tensors
 from infc.compiler.frontend.interface import FLOAT_FORMATS
@@ -21,18 +20,21 @@ def find_converted(
         if not target or len(operations := getattr(converter, "operations", ())) != 1:
             continue
         sources = [name.replace(target, pattern.replace("\\.", ".")) for pattern in converter.source_patterns]
+        if attribute := getattr(operations[0], "num_shards_attribute", None):
+            shards = range(getattr(model.config, attribute))
+            sources = [sources[0].replace("*", str(shard)) for shard in shards]
         if not all(each in stored and stored[each].shape for each in sources):
             continue
         counts = [stored[each].shape[0] for each in sources]
         match type(operations[0]).__name__, getattr(operations[0], "dim", 0):
             case "Concatenate", 0 if sum(counts) == shape[0] and len(shape) > 1:
-                parts = (
+                parts = [
                     plain([each], (count, *shape[1:])) for each, count in zip(sources, counts, strict=True)
+                ]
+                format, *others = {part.format for part in parts}
+                return FoundWeight(
+                    "f32" if others else format, _joined([part.source for part in parts], counts)
                 )
-                (format, source, _), *others = parts
-                for before, other in zip(accumulate(counts), others, strict=False):
-                    source = source.then(Concatenate(rows=before, other=other.source))
-                return FoundWeight(format if all(each.format == format for each in others) else "f32", source)
             case "Split" | "Chunk", 0:
                 targets = converter.target_patterns
                 counts = [len(model.get_parameter(name.replace(target, each))) for each in targets]
@@ -42,6 +44,14 @@ def find_converted(
                 format, source, _ = plain(sources, shape[::-1])
                 return FoundWeight(format, source.then(Transpose()))
     return None
+
+
+def _joined(sources: list[WeightSource], counts: list[int]) -> WeightSource:
+    """A table may have hundreds of shards, so they are joined in halves."""
+    if not (half := len(sources) // 2):
+        return sources[0]
+    second = _joined(sources[half:], counts[half:])
+    return _joined(sources[:half], counts[:half]).then(Concatenate(rows=sum(counts[:half]), other=second))
 
 
 def head_format(stack: HeadStack, whole: str) -> str:

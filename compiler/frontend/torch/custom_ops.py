@@ -22,6 +22,7 @@ from infc.compiler.frontend.torch import recurrences, sparse
 from infc.compiler.frontend.torch.aten.views import MultiAxisPositions
 from infc.compiler.frontend.torch.attention import CausalMask, emit_attention
 from infc.compiler.frontend.torch.experts import computes_every_expert, record_experts, record_scaled_inputs
+from infc.compiler.frontend.torch.ngrams import hashes_ngrams, record_ngrams
 from infc.compiler.frontend.torch.recorder import untraced
 
 IMPLEMENTATION = "infc"
@@ -52,6 +53,8 @@ def custom_ops(model: Any) -> Iterator[None]:
                 undo.enter_context(module.register_forward_hook(_tabulate, with_kwargs=True))
             if hasattr(module, "create_position_ids_from_input_ids"):
                 undo.enter_context(module.register_forward_pre_hook(_count_from_padding, with_kwargs=True))
+            if hashes_ngrams(module):
+                undo.enter_context(patch.object(module, "forward", partial(record_ngrams, module)))
             if computes_every_expert(module):
                 undo.enter_context(patch.object(module, "forward", partial(record_scaled_inputs, module)))
         yield

@@ -29,12 +29,18 @@ class WeightSpec(FrozenModel):
     """None for a weight that is filled with random numbers at load. A linked weight's file is made at load."""
     share: float = 1.0
     """The fraction that one token reads, which is below 1 for a stack of experts."""
+    is_mapped: bool = False
+    """Whether so little of it is read that a host leaves it in its file, and keeps no RAM for it."""
 
     @property
     def bytes(self) -> int:
         if self.format == "table":
             return 4 * math.prod(self.shape)
         return packed_bytes(FORMATS[self.format], *self.shape)
+
+    @property
+    def host_bytes(self) -> int:
+        return 0 if self.is_mapped else self.bytes
 
 
 class BufferSpec(FrozenModel):
@@ -59,7 +65,7 @@ class BoundaryValue(FrozenModel):
 
 
 class ExpertCalls(FrozenModel):
-    """The calls of a layer that may run on the CPU while the rest run on a card, and what then crosses the bus."""
+    """A layer's experts or lookups, which may run on the CPU beside a card, and what then crosses the bus."""
 
     calls: tuple[int, int]
     inputs: tuple[BoundaryValue, ...]

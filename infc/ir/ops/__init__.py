@@ -1,3 +1,3 @@
 """The definition of every op, in one module for each family. Importing this package registers them all."""
 
-from infc.ir.ops import attention, elementwise, inputs, matmul, recurrent, rows, sampling, selection  # noqa: F401
+from infc.ir.ops import attention, elementwise, inputs, matmul, recurrent, rows, sampling, selection, tables  # noqa: F401

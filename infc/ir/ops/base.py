@@ -32,6 +32,7 @@ class Trait(Flag):
     MIXES_TOKENS = auto()  # A token's result depends on the tokens before it.
     PACKED_MATMUL = auto()  # It multiplies by a packed matrix.
     ROUTED = auto()  # Its second operand chooses the experts whose matrices it multiplies by.
+    READS_FEW_ROWS = auto()  # It reads a few rows of a table, which may stay in a mapped file on the host.
     DOT = auto()  # It runs on tensor cores where a device has them, and so in less than fp32.
     DECODES = auto()  # Its operands need not be f32.
 

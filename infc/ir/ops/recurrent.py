@@ -10,6 +10,10 @@ from infc.ir.graph import STATES, TOKENS, Attributes, Op, Shape, Type
 from infc.ir.ops.base import EvalContext, OpDef, Trait, register, require
 
 
+def _settings(attributes: Attributes) -> Attributes:
+    return {name: value for name, value in attributes.items() if name != "buffers"}
+
+
 class RecurrentOp(OpDef):
     """An op whose last operand is a cache of f32 states, which it reads and writes.
 
@@ -25,7 +29,7 @@ class RecurrentOp(OpDef):
         raise NotImplementedError
 
     def infer_type(self, attributes: Attributes, *operands: Type) -> Type:
-        state, result = self.infer_shapes(*operands[:-1])
+        state, result = self.infer_shapes(*operands[:-1], **_settings(attributes))
         require(operands[-1] == (states := Type("f32", state, STATES)), f"the states should be {states}")
         return Type("f32", result, TOKENS)
 
@@ -41,7 +45,7 @@ class RecurrentOp(OpDef):
             state = states[chunk.state].copy() if chunk.first_position else np.zeros_like(states[0])
             saves = dict(chunk.saved_states)
             for count in range(chunk.first_position + 1, chunk.end + 1):
-                state, output = self.advance(state, *next(tokens))
+                state, output = self.advance(state, *next(tokens), **_settings(op.attributes))
                 outputs.append(output)
                 if count in saves:
                     states[saves[count]] = state
@@ -50,17 +54,20 @@ class RecurrentOp(OpDef):
 
 @register("convolve", Trait.MIXES_TOKENS, arity=[3])
 class ConvolveOp(RecurrentOp):
-    """A causal convolution of each channel, whose state is the latest inputs. The last tap is the newest."""
+    """A causal convolution of each channel, whose state is the latest inputs. The last tap is the newest.
 
-    def infer_shapes(self, inputs: Type, taps: Type) -> tuple[Shape, Shape]:
+    With a `dilation`, the taps lie that many tokens apart.
+    """
+
+    def infer_shapes(self, inputs: Type, taps: Type, dilation: int = 1) -> tuple[Shape, Shape]:
         require(inputs.axis == TOKENS and inputs.shape == taps.shape[:1], "each channel has its taps")
-        return (taps.shape[1] - 1, inputs.size), inputs.shape
+        return ((taps.shape[1] - 1) * dilation, inputs.size), inputs.shape
 
     def advance(
-        self, state: np.ndarray, inputs: np.ndarray, taps: np.ndarray
+        self, state: np.ndarray, inputs: np.ndarray, taps: np.ndarray, dilation: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         latest = np.concatenate([state, inputs[None]])
-        return latest[1:], (latest * taps.T).sum(0)
+        return latest[1:], (latest[::dilation] * taps.T).sum(0)
 
 
 @register("delta_rule", Trait.MIXES_TOKENS | Trait.DOT, arity=[6], kernel_prefix="delta")

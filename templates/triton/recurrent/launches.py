@@ -47,7 +47,7 @@ class ConvolutionCandidate(Candidate):
             warps=config.warps,
             registers=48 + 2 * tile // config.threads,
             memory_bytes=8 * tile,
-            loaded_bytes=(8 + 4 * self.kernel.taps) * tile,
+            loaded_bytes=(8 + 4 * (self.kernel.reach + 1)) * tile,
             instructions=100 + 8 * tile / config.threads,
         )
 
@@ -57,6 +57,7 @@ def convolution_job(kernel: Convolution, card: Card) -> TritonJob:
     configs = [
         RecurrentConfig(warps=4, stages=1, tile_columns=columns, tile_tokens=tokens)
         for columns, tokens in ((32, 16), (64, 8), (128, 8), (32, 32))
+        if tokens >= kernel.reach
     ]
     candidates = [ConvolutionCandidate(kernel, card, config) for config in configs]
     return ranked_job(kernel, card, "", _EVERY_STEP, (*_DECODES, _PROMPT), candidates)

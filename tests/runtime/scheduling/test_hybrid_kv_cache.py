@@ -13,8 +13,8 @@ CACHEABLE = sum((len(fields["prompt"]) - 1) // 16 * 16 for fields in MIXED)
 SHORT = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
 
 
-OTHER_STATES = "nemotron_h", "kimi_linear", "llama4_text", "qwen4_text", "deepseek_v32"
-"""Mamba2; KDA and latent attention; chunked attention; and sparse attention by blocks and over latents."""
+OTHER_STATES = "nemotron_h", "kimi_linear", "llama4_text", "qwen4_exp_text", "deepseek_v32"
+"""Mamba2; KDA and latent attention; chunked attention; n-grams and sparse attention by blocks; and that over latents."""
 
 
 @pytest.fixture(

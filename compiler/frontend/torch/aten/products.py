@@ -16,7 +16,7 @@ from infc.compiler.frontend.builder import (
 )
 from infc.compiler.frontend.torch.aten.views import PaddedConvolution, transpose, view
 
-MAX_TAPS = 8
+MAX_TAPS, _MAX_REACH = 8, 16
 _MAX_MIXED = 8
 """The most streams that a product of two activations may add up."""
 RULES = RuleTable()
@@ -66,13 +66,17 @@ def conv1d(
     groups: int = 1,
 ) -> Operand:
     channels, _, taps = weights.shape
-    is_causal = (*stride, *padding, *dilation) == (1, taps - 1, 1)
+    reach = (taps - 1) * dilation[0]
+    is_causal = (*stride, *padding) == (1, reach)
     if not is_causal or x.shape != (1, groups, build.tokens) or channels != groups:
         raise UnsupportedOp(f"{MIXES_TOKENS} in a way other than a causal convolution of each channel")
-    if not 2 <= taps <= MAX_TAPS:
-        raise UnsupportedOp(f"has {taps} taps, not 2 to {MAX_TAPS}")
+    if not 2 <= taps <= MAX_TAPS or reach > _MAX_REACH:
+        raise UnsupportedOp(
+            f"has {taps} taps over {reach} earlier tokens, not 2 to {MAX_TAPS} over up to {_MAX_REACH}"
+        )
+    settings = {"dilation": dilation[0]} if dilation[0] > 1 else {}
     inputs, weights = build.reshape(build.traced(x), (channels,)), build.traced(weights).value
-    whole: Operand = TracedTensor(build.recurrent("convolve", inputs, weights), x.shape)
+    whole: Operand = TracedTensor(build.recurrent("convolve", inputs, weights, **settings), x.shape)
     if bias is not None:
         whole = build.add(whole, replace(build.traced(bias), shape=(channels, 1)))
     return PaddedConvolution(shape, whole)

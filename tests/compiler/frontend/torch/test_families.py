@@ -59,7 +59,9 @@ def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_
 
 NEW_STATES = "glm4_moe_lite", "nemotron_h", "kimi_linear", "llama4_text", "qwen4_text", "deepseek_v32"
 """Latent attention, Mamba2, KDA, chunked attention, and sparse attention by blocks and over latents."""
-LIKE_THOSE = "qwen4_moe_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
+LIKE_THOSE = (
+    "qwen4_moe_text qwen4_exp_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
+)
 OTHERS = (
     "olmo2 olmo3 granite gpt_neox starcoder2 exaone4 smollm3 seed_oss qwen2_moe olmoe granitemoe minimax_m2 lfm2 "
     "deepseek_v2 glm4 mimo_v2_flash olmo_hybrid sarvam_moe opt roberta xglm phimoe ergo"

@@ -1,0 +1,68 @@
+"""Qwen4's table of n-grams, against transformers."""
+
+import json
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+import support
+from infc.artifact.reader import Artifact
+from infc.compiler.build import create_build
+from infc.compiler.programs import trace_programs
+from infc.runtime.loading.loader import load_executor
+from infc.simulator.driver import SimulatedDriver
+from infc.targets.memory import ram_bytes
+from infc.utils.sizes import GB
+
+pytestmark = pytest.mark.slow
+FAMILY = "qwen4_exp_text"
+
+
+def assert_matches_across_ends_of_text(artifact, model, **placement):
+    [prompt] = support.sequences(30)
+    prompt[[4, 9, 10, 18]] = support.END_OF_TEXT
+    expected = support.reference_logits(model, prompt := support.without_ties(model, prompt))
+    assert (prompt == support.END_OF_TEXT).sum() >= 3
+    with closing(load_executor(artifact, max_batch=1, **placement)) as executor:
+        for _, step in support.ragged_steps([prompt], 2):
+            executor.run(step)
+            np.testing.assert_allclose(executor.logits(0), expected[step.chunks[0].end - 1], atol=2e-2)
+
+
+def test_an_n_gram_stops_at_an_end_of_text(family_artifact):
+    assert_matches_across_ends_of_text(Artifact(family_artifact(FAMILY)), support.family_model(FAMILY))
+
+
+@pytest.mark.exhaustive
+def test_a_table_that_does_not_fit_the_card_is_read_on_the_host(tmp_path):
+    sizes = {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "indexed_attention"],
+        "ple_layer_ids": [1],
+    }
+    model = support.family_model(FAMILY, ngram_vocab_size_base=2_000_000, **sizes)
+    model.save_pretrained(tmp_path / "model")
+    # The table has 512 MB of floats.
+    path = support.compile_for_here(
+        tmp_path / "model", "rtx4090:0.8GB,cpu:1GB", tmp_path / "out", candidates=1
+    )
+    artifact = Artifact(path)
+    [stage] = artifact.manifest.program.stages
+    assert stage.experts_in_ram == (0,)
+    assert_matches_across_ends_of_text(artifact, model, driver=SimulatedDriver.for_artifact(artifact))
+
+
+def test_a_table_of_billions_of_weights_takes_no_memory_to_trace_and_no_ram_in_the_plan(tmp_path):
+    settings = {"model_type": FAMILY, "num_hidden_layers": 4, "ple_layer_ids": [2], "eos_token_id": 1}
+    settings |= {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128}
+    settings |= {"indexer_budget": 2048, "indexer_compress_ratio": 4, "head_dim": 128}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    program = trace_programs(create_build(tmp_path, target="cpu:64GB", weights="random").inputs, None)[
+        "model"
+    ].program
+    [table] = (weight for weight in program.weights.values() if weight.is_mapped)
+    [layer] = (
+        index for index, each in enumerate(program.layers) if each.experts and not ram_bytes(program, [index])
+    )
+    assert table.bytes > 64 * GB and program.weight_bytes(layer, layer + 1) > table.bytes
