@@ -99,7 +99,7 @@ def test_avx512_gives_the_bits_of_avx2(cpu_artifact, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("index", "name"),
-    list(enumerate((*SAMPLE, "q6_k"))),
+    [case if case[0] % 3 == 2 else support.exhaustive(*case) for case in enumerate((*SAMPLE, "q6_k"))],
 )
 def test_on_a_simulated_card(cpu_artifact, tmp_path, index, name):
     """Each width of tile takes another path through a record."""

@@ -14,7 +14,7 @@ SHORT = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
 
 
 OTHER_STATES = "nemotron_h", "kimi_linear", "llama4_text", "qwen4_exp_text", "deepseek_v32"
-"""Mamba2; KDA and latent attention; chunked attention; n-grams and sparse attention by blocks; and that over latents."""
+"""Mamba2; KDA and latent attention; chunked attention; n-grams and sparse blocks; and sparse latents."""
 
 
 @pytest.fixture(

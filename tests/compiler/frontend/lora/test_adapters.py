@@ -168,7 +168,7 @@ def test_over_quantised_weights_cards_match_peft_over_their_values(
 
 
 @slow
-@pytest.mark.parametrize("family", ["gemma4_shared", "qwen3_5_moe", "gpt2"])
+@pytest.mark.parametrize("family", ["qwen3_5_moe", *map(support.exhaustive, ["gemma4_shared", "gpt2"])])
 def test_a_family_compiled_for_the_cpu_matches_peft_and_keeps_the_bases_bits(checkpoint, tmp_path, family):
     models, lora = two_adapters(support.random_model(*support.FAMILIES[family]), tmp_path)
     adapted, plain = (

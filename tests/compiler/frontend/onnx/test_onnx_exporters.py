@@ -130,7 +130,7 @@ def test_a_genai_export_has_its_checkpoints_logits_past_the_sliding_window(tmp_p
 
 @pytest.mark.parametrize(
     ("family", "dynamo"),
-    [("mistral", True), ("llama3", False), ("phi3", False), ("gpt2", False)],
+    [("mistral", True), ("gpt2", False), *(support.exhaustive(name, False) for name in ("llama3", "phi3"))],
 )
 def test_torchs_graphs_match_onnx_runtime_and_fuse_as_their_checkpoints(tmp_path, checkpoint, family, dynamo):
     assert_same_model(export_with_torch(family, tmp_path / "model.onnx", dynamo), checkpoint(family))

@@ -44,7 +44,7 @@ def test_a_family_matches_on_the_cpu(checkpoint, tmp_path, family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", [name if name in ("qwen3_5_moe", "gpt_oss") else support.exhaustive(name) for name in NOT_DENSE]
+    "family", [name if name == "qwen3_5_moe" else support.exhaustive(name) for name in NOT_DENSE]
 )
 def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_path, family):
     path = support.compile_for_here(checkpoint(family), "rtx3090,rtx5090", tmp_path / "out", candidates=1)
