@@ -30,6 +30,8 @@ BUILDS: dict[str, tuple[str, dict[str, Any]]] = {
     "nemotron-3-nano": ("rtx5090", {"quant": "q4_k"}),
     "deepseek-v3": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
     "qwen3.8-flash-next": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
+    "deepseek-v4-flash": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
+    "glm-5.3-flash": ("rtx4090,cpu:512GB", {"quant": "q4_k"}),
 }
 
 

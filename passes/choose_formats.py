@@ -52,7 +52,8 @@ def packed_weights(module: Module) -> list[Op]:
 def weight_formats(module: Module, options: PassOptions) -> dict[str, str]:
     """Each packed weight's format, by its name. A tied embedding and head are the same rows, and get one format.
 
-    Routers keep their file's format: they are small, and a rounding there picks another expert.
+    Routers keep their file's format: they are small, and a rounding there picks another expert. So do the
+    small matrices that say how residual streams mix.
     """
     [model] = module.functions
     producer = producers(model.ops)
@@ -65,10 +66,18 @@ def weight_formats(module: Module, options: PassOptions) -> dict[str, str]:
     routers = rows_read_by(
         origin for op in model.ops if op.kind == "top" for origin in nearest_origins(producer, op.operands[0])
     )
+    mixers = rows_read_by(
+        origin
+        for op in model.ops
+        if op.kind == "sinkhorn"
+        for origin in nearest_origins(producer, op.operands[0])
+    )
+    mixing = {tensor for tensor, _ in mixers}
 
     def chosen(weight: Op) -> str:
         stored = options.source_formats.get(weight["tensor"], "f32")
         general = None if _rows_of(weight) in routers else wide if _rows_of(weight) in sensitive else usual
+        general = None if weight["tensor"] in mixing else general
         wanted = options.overrides.get(weight["tensor"]) or general or stored
         return stored if wanted == stored else format_for(wanted, weight["shape"][1]).name
 

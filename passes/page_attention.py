@@ -59,9 +59,9 @@ def page_attention(module: Module, options: PassOptions) -> Module:
         for index, role in cached_operands(op).items():
             if (value := operands[index]) not in (written := caches[role]):
                 name = f"{role}.{len(written)}"
-                written[value] = rewriter.emit(
-                    "kv_write", value, cache=name, format=format, role=role, **kept
-                )
+                # Pooled entries outlast the window.
+                own = {} if (op.kind, index) == ("pooled_attention", 3) else kept
+                written[value] = rewriter.emit("kv_write", value, cache=name, format=format, role=role, **own)
             operands[index] = written[value]
             if is_plain:
                 operands[index] = rewriter.emit("dequantize", rewriter.emit("kv_gather", written[value]))

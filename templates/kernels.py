@@ -117,6 +117,14 @@ class Linear(Kernel):
 
 
 @dataclass(frozen=True)
+class Sinkhorn:
+    """Divisions of a square row by its columns' sums and by its groups' in turn, each plus `epsilon`."""
+
+    steps: int
+    epsilon: float
+
+
+@dataclass(frozen=True)
 class RowOutput:
     """One result of fused row ops, which is stored in a buffer or in the pages of a cache."""
 
@@ -127,6 +135,7 @@ class RowOutput:
     in_window: bool = False
     top: int = 0
     """If not 0, what is stored is the indices of that many of the row's largest values."""
+    sinkhorn: Sinkhorn | None = None
 
 
 @dataclass(frozen=True)
@@ -195,7 +204,12 @@ class Attention(Kernel):
     chunked: bool = False
     """Whether windows start at multiples of their length, in place of sliding."""
     extra: ExtraScores | None = None
-    """Latent attention has these. Its `keys` are its `values`, and have one head in the layout of values."""
+    """Latent attention has these, if it has a rotary embedding."""
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether its `keys` are its `values`. They then have one head, in the layout of values."""
+        return self.keys == self.values
 
     @property
     def output(self) -> str:
@@ -217,10 +231,44 @@ class SparseAttention(Attention):
     selection_width: int
     block: int
 
+    @property
+    def longest_list(self) -> int:
+        return self.selection_width
+
     def selected_count(self, position: str, least: str, divide: str) -> str:
         """How many places of a token's list are used, given a language's minimum and its integer division."""
         blocks = f"{least}(({position} + 1) {divide} {self.block}, {self.selection_width // self.block})"
         return f"{blocks} * {self.block} + ({position} + 1) % {self.block}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PooledAttention(SparseAttention):
+    """Latent attention whose list is a window's tokens, and then the entries of blocks: all, or those selected."""
+
+    entries: str | None
+    """A cache like the latents', in which a block's entry is at its last token. It is never in the window pool."""
+
+    @property
+    def max_entries(self) -> int:
+        return (self.selection_width or self.max_context) // self.block if self.entries else 0
+
+    @property
+    def longest_list(self) -> int:
+        return min(self.window, self.max_context) + self.max_entries
+
+    def selected_count(self, position: str, least: str, divide: str) -> str:
+        entries = f" + {least}(({position} + 1) {divide} {self.block}, {self.max_entries})"
+        return f"{least}({position} + 1, {self.window}){entries if self.entries else ''}"
+
+
+@dataclass(frozen=True)
+class PoolBlocks(Kernel):
+    """Pools blocks of tokens by a softmax. Its pointers are the values, gates, biases, states and output."""
+
+    width: int
+    block: int
+    halves: int
+    """With 2, the inputs are twice as wide, and their first half goes to the next block's result."""
 
 
 @dataclass(frozen=True)

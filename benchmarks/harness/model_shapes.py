@@ -139,4 +139,7 @@ SHAPES |= {
         "indexer_compress_ratio": 4,
         "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]},
     },
+    # transformers' defaults are these two's published shapes, but for the size of GLM's blocks.
+    "deepseek-v4-flash": {"model_type": "deepseek_v4"},
+    "glm-5.3-flash": {"model_type": "glm5_next_text", "index_kpool": 4},
 }

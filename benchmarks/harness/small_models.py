@@ -69,11 +69,21 @@ _OWN: dict[str, dict[str, Any]] = {
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": _EXPERTS,
+    "deepseek_v4": {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["hash_moe", "moe", "hash_moe"],
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 12},
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "index_topk": 5,
+    },
     "dory": {"num_hidden_layers": 6, "layer_types": None}
     | dict.fromkeys(["n_input_layers", "n_recurrent_layers", "n_output_layers"], 2),
     "dots1": _EXPERTS,
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 24},
     "gemma3n_text": {"intermediate_size": 96},
+    "glm5_next_text": {"index_kpool": 4, "n_group": 1, "topk_group": 1, "head_dim": 0},
     "granitemoehybrid": {"num_hidden_layers": 3, "layer_types": _HYBRID},
     "jamba": {"num_hidden_layers": 3, "attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"index_layers": [1], "kv_source_layers": [0, 1, 2], "index_num_heads": 2},
@@ -98,6 +108,8 @@ _OWN: dict[str, dict[str, Any]] = {
     "zaya": {"num_experts_per_tok": 1},
 } | {name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")}
 """What some families need beside the usual sizes."""
+_ONLY_MULTIMODAL = {"glm5_next": {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64}}
+"""The families that have a head only beside a vision tower, with the settings of a small one."""
 
 
 def causal_families() -> list[str]:
@@ -110,11 +122,15 @@ def causal_families() -> list[str]:
                 text = kind().text_config.model_type
         if kind.model_type == name and text not in known:
             found.append(name)
-    return found
+    return sorted([*found, *_ONLY_MULTIMODAL])
 
 
 def small_config(family: str, **changes: Any) -> Any:
     config = transformers.CONFIG_MAPPING[family]()
+    if tower := _ONLY_MULTIMODAL.get(family):
+        text = small_config(config.text_config.model_type, **changes)
+        tower = _small_settings(config.vision_config) | {"projection_intermediate_size": 32} | tower
+        return type(config)(text_config=text, vision_config=tower)
     return type(config)(**copy.deepcopy(_small_settings(config) | _OWN.get(family, {}) | changes))
 
 
@@ -151,7 +167,9 @@ def _is_token(name: str, value: object) -> bool:
 
 def small_model(config: Any) -> Any:
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").float().eval()
+    is_multimodal = config.model_type in _ONLY_MULTIMODAL
+    kind = transformers.AutoModelForImageTextToText if is_multimodal else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, attn_implementation="eager").float().eval()
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
             # Norms start at one and biases and gates at zero, where leaving them out would go unseen.
@@ -163,6 +181,9 @@ def small_model(config: Any) -> Any:
             ):
                 # Its scores have no other scale.
                 tensor *= 0.3
+            if name.endswith("tid2eid"):
+                # Each token's experts.
+                tensor.copy_(torch.rand(len(tensor), config.num_local_experts).topk(tensor.shape[1])[1])
             if name.endswith("A_log"):
                 # States that last.
                 tensor -= 3

@@ -99,6 +99,11 @@ class PartialValue:
 Operand = TracedTensor | Rearranged | Parameter | TokenIds | PartialValue | np.ndarray | float
 
 
+def are_choices(table: np.ndarray, count: int) -> bool:
+    """Whether each row has distinct whole numbers from 0 to below `count`."""
+    return table.ndim == 2 and bool(np.isin(table, np.arange(count)).all() and np.diff(np.sort(table)).all())
+
+
 class IRBuilder:
     """Collects the ops of one trace, which has this many tokens."""
 
@@ -150,6 +155,13 @@ class IRBuilder:
 
     def is_topk_indices(self, operand: object) -> bool:
         return isinstance(operand, TracedTensor) and operand.value in self.topk_indices
+
+    def is_choice(self, operand: object, count: int) -> bool:
+        """Whether it is distinct places among `count`: topk's, or a token's row of a fixed table that has only such."""
+        if not isinstance(operand, TracedTensor) or not (lookup := self.match(operand.value, "gather")):
+            return self.is_topk_indices(operand)
+        table = self.constants.get(self.producers[lookup.operands[0]].attributes.get("name", ""))
+        return lookup["by"] == "tokens" and table is not None and are_choices(table, count)
 
     def unflattened(self, shape: Sequence[int]) -> Shape:
         """The shape in which a dimension that holds several rows of every token counts as two."""

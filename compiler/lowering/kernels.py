@@ -23,11 +23,14 @@ from infc.templates.kernels import (
     MatrixPointer,
     NgramHash,
     Pointer,
+    PoolBlocks,
+    PooledAttention,
     Recall,
     Routing,
     RowOutput,
     Rows,
     Sample,
+    Sinkhorn,
     SparseAttention,
 )
 
@@ -104,7 +107,8 @@ def _attention(kernel: KernelLowering, op: Op) -> Kernel:
         chosen = others.pop()
         settings |= {"selection": pointers[chosen], "selection_width": chosen.type.size}
     if attention.kind == "latent_attention":
-        extra = ExtraScores(pointers[others[0]], pointers[others[1]], page_layout(others[1].type))
+        if others:
+            extra = ExtraScores(pointers[others[0]], pointers[others[1]], page_layout(others[1].type))
         others = [keys]
     values, *sinks = others
     return kind(
@@ -121,6 +125,35 @@ def _attention(kernel: KernelLowering, op: Op) -> Kernel:
         extra=extra,
         **settings,
     )
+
+
+@KERNELS.register("pooled_attention")
+def _pooled_attention(kernel: KernelLowering, op: Op) -> Kernel:
+    (query, latents, sinks, *others), pointers = op.operands, kernel.pointers
+    return PooledAttention(
+        *kernel.signature,
+        queries=pointers[query],
+        keys=pointers[latents],
+        values=pointers[latents],
+        sinks=pointers[sinks],
+        outputs=(),
+        cache=page_layout(latents.type),
+        group=query.type.shape[0],
+        scale=op["scale"],
+        window=op["window"],
+        max_context=kernel.max_context,
+        in_window=latents.type.axis == WINDOW,
+        entries=pointers[others[0]] if others else None,
+        selection=pointers[others[1]] if others[1:] else "",
+        selection_width=others[1].type.size if others[1:] else 0,
+        block=op["block"],
+    )
+
+
+@KERNELS.register("pool", "overlapped_pool")
+def _pool(kernel: KernelLowering, op: Op) -> Kernel:
+    (block, channels), width = op.operands[2].type.shape, op.result.type.size
+    return PoolBlocks(*kernel.signature, width, block, channels // width)
 
 
 @KERNELS.register("select_tokens")
@@ -187,6 +220,13 @@ def _output(kernel: KernelLowering, result: Value) -> RowOutput:
 @STORES.register("top")
 def _top(op: Op, operand: RowOutput) -> RowOutput:
     return replace(operand, top=op["count"])
+
+
+@STORES.register("sinkhorn")
+def _sinkhorn(op: Op, operand: RowOutput) -> RowOutput:
+    if len(operand.row.spans) > 1:
+        raise unsupported("Sinkhorn iteration over a concatenation")
+    return replace(operand, sinkhorn=Sinkhorn(op["steps"], float(op["epsilon"])))
 
 
 @STORES.register("kv_write")

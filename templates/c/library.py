@@ -10,7 +10,16 @@ from infc.formats.weights import DenseFormat, QuantizedFormat, WeightFormat, rou
 from infc.templates.c import printer
 from infc.templates.c.configs import MAX_TASK_ROWS, MAX_TASK_TOKENS
 from infc.templates.jobs import KernelConfig, TuningJob
-from infc.templates.kernels import Attention, DeltaRule, Embedding, Indexer, Kernel, Linear, Sample
+from infc.templates.kernels import (
+    Attention,
+    DeltaRule,
+    Embedding,
+    Indexer,
+    Kernel,
+    Linear,
+    PooledAttention,
+    Sample,
+)
 from infc.templates.render import power_of_two, render
 
 
@@ -81,7 +90,8 @@ class ConfiguredKernel:
 
 def score_stride(kernel: Attention) -> int:
     """The floats of one row of scores. The spare page keeps rows from competing for the same cache sets."""
-    return round_up(kernel.max_context, PAGE_TOKENS) + PAGE_TOKENS
+    longest = kernel.longest_list if isinstance(kernel, PooledAttention) else kernel.max_context
+    return round_up(longest, PAGE_TOKENS) + PAGE_TOKENS
 
 
 def row_scratch_bytes(kernel: Kernel) -> int:

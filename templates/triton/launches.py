@@ -7,6 +7,7 @@ from infc.targets.cuda.card import Card
 from infc.templates import kernels
 from infc.templates.triton.attention.indexer import indexer_job
 from infc.templates.triton.attention.launches import attention_jobs
+from infc.templates.triton.attention.pool_blocks import pool_job
 from infc.templates.triton.jobs import TritonJob
 from infc.templates.triton.matmul.launches import linear_jobs
 from infc.templates.triton.recurrent.launches import convolution_job, delta_rule_jobs
@@ -28,6 +29,8 @@ def jobs_for(
             yield from attention_jobs(kernel, card, deterministic)
         case kernels.Indexer():
             yield indexer_job(kernel, card)
+        case kernels.PoolBlocks():
+            yield pool_job(kernel, card)
         case kernels.Rows():
             yield row_ops_job(kernel, card)
         case kernels.Embedding(columns=width) | kernels.Recall(width=width):

@@ -1,4 +1,4 @@
-"""The kernels of latent, sparse and chunked attention, Mamba2 and KDA at published widths, against the evaluator."""
+"""The kernels of latent, sparse, pooled and chunked attention, recurrences and Sinkhorn's iteration, at published widths."""
 
 import pytest
 
@@ -46,6 +46,27 @@ def chunked(name, kv):
     return kernel(name, op, "f32[T,6,64]", "f32[T,6,64]", f"{kv}[W,2,64]", f"{kv}[W,2,64]")
 
 
+def pooled(name, kv, heads, block, *selection, window="W"):
+    queries, entries = f"f32[T,{heads},512]", [f"{kv}[P,1,512]"] * (block > 1)
+    op, latents = f"pooled_attention <scale=0.044, window=128, block={block}>", f"{kv}[{window},1,512]"
+    return kernel(name, op, queries, queries, latents, f"f32[{heads}]", *entries, *selection)
+
+
+def pool(kind, block, width, halves):
+    inputs, channels = f"f32[T,{halves * width}]", halves * width
+    return kernel(
+        kind, kind, f"f32[T,{width}]", inputs, inputs, f"f32[{block},{channels}]", f"f32[Q,2,{channels}]"
+    )
+
+
+def sinkhorn(name, size, steps):
+    type = f"f32[T,{size},{size}]"
+    body = f"%1 = rows {{\n%1 = sinkhorn(%0) <steps={steps}, epsilon=0.000001> : {type}\n}}"
+    verify(module := parse_module(f"func {name}(%0: {type}) {{\n{body}\nreturn %1\n}}"))
+    return module.functions[0]
+
+
+_LATENTS = "f32[T,4,512]"
 _KEYS, _VALUES, _STATES = "f32[T,2,128]", "f32[T,4,64]", "f32[Q,4,128,64]"
 PAGED = {
     each.name: each
@@ -65,11 +86,26 @@ PAGED = {
             "f32[T,20]",
         ),
         chunked("chunked", "f16"),
+        kernel(
+            "unrotated",
+            "latent_attention <scale=0.06, window=0, block=4>",
+            _LATENTS,
+            _LATENTS,
+            "fp8[P,1,512]",
+            "f32[T,131]",
+        ),
+        pooled("pooled", "f16", 32, 4, "f32[T,83]"),
+        pooled("all_entries", "fp8", 4, 128),
+        pooled("no_entries", "int8", 4, 1, window="P"),
     )
 }
 RECURRENT = {
     "mamba2": kernel("mamba2", "ssm_scan", _VALUES, _KEYS, _KEYS, _VALUES, "f32[T,4]", _STATES),
     "kda": kernel("kda", "delta_rule", _VALUES, _KEYS, _KEYS, _VALUES, "f32[T,4,128]", "f32[T,4]", _STATES),
+    "pool": pool("pool", 128, 512, 1),
+    "overlapped_pool": pool("overlapped_pool", 4, 136, 2),
+    "sinkhorn": sinkhorn("sinkhorn", 4, 39),
+    "odd_sinkhorn": sinkhorn("odd_sinkhorn", 3, 2),
 }
 STEPS = *FEW_TOKENS[:3], *MANY_TOKENS[:2]
 
@@ -95,6 +131,10 @@ def test_on_the_cpu(cpu_artifact, tmp_path):
         ("sparse", "h100", False),
         ("indexer", "h100", False),
         ("chunked", "rtx3090", False),
+        support.exhaustive("pooled", "rtx4090", False),
+        support.exhaustive("all_entries", "h100", False),
+        support.exhaustive("no_entries", "rtx3090", True),
+        support.exhaustive("unrotated", "rtx5090", False),
         support.exhaustive("latent", "h100", True),
         support.exhaustive("latent_fp8", "rtx5090", False),
         support.exhaustive("sparse_latent", "rtx3090", False),
@@ -110,7 +150,16 @@ def test_a_kernel_that_reads_pages_on_a_card(cpu_artifact, tmp_path, name, targe
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [("mamba2", "rtx5090"), ("kda", "rtx4090"), support.exhaustive("mamba2", "h100")]
+    ("name", "target"),
+    [
+        ("mamba2", "rtx5090"),
+        ("kda", "rtx4090"),
+        ("overlapped_pool", "h100"),
+        ("sinkhorn", "rtx4090"),
+        support.exhaustive("mamba2", "h100"),
+        support.exhaustive("pool", "rtx3090"),
+        support.exhaustive("odd_sinkhorn", "rtx5090"),
+    ],
 )
 def test_a_recurrence_on_a_card(cpu_artifact, tmp_path, name, target):
     """Nothing bounds Mamba2's values, so its state passes fp16's range."""

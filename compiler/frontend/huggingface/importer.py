@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 
 from infc.compiler.frontend.config_files import read_json
+from infc.compiler.frontend.huggingface.expert_tables import fill_expert_tables
 from infc.compiler.frontend.huggingface.quantization import QuantizationConfig
 from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
@@ -16,6 +17,7 @@ from infc.compiler.frontend.huggingface.weight_finder import WeightFinder
 from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
 from infc.compiler.frontend.text_files import read_text_files
 from infc.compiler.frontend.torch.meta_model import construct_config, meta_model, no_draft_head, scale_rope
+from infc.compiler.frontend.torch.text_models import generates_text
 from infc.compiler.frontend.torch.trace import trace_config
 from infc.errors import InfcError, warn
 from infc.files.safetensors import StoredTensor
@@ -43,7 +45,7 @@ def import_huggingface(checkpoint: Checkpoint, options: ReadOptions) -> Imported
     finder = partial(WeightFinder, stored, is_multimodal, quantization, checkpoint.reader())
     if getattr(config, "tie_word_embeddings", False) and (stored or quantization.rules):
         config.tie_word_embeddings = finder(meta_model(config, "eager")).stays_tied()
-    traced = trace_config(config, options)
+    traced = trace_config(config, options, lambda model: fill_expert_tables(model, finder))
     if options.with_weights:
         weights = finder(traced.model).find_all(traced, options.draft_head)
         formats = {name: found.format for name, found in weights.items()}
@@ -100,7 +102,7 @@ def _refuse_own_code(settings: Mapping[str, Any]) -> None:
 def text_config(config: Any) -> Any:
     """The config of the language model inside a multimodal one, or else the config itself."""
     inner = getattr(config, "text_config", None)
-    if inner is None or type(inner) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if inner is None or not generates_text(inner):
         return config
     warn(
         "This %s checkpoint is multimodal. Its text model is compiled, so it takes no images or sound.",

@@ -127,6 +127,12 @@ class WeightFinder:
             stack.name: stacked_by_head(stack, weights[stack.parameter]) for stack in traced.head_stacks
         }
 
+    def table(self, name: str) -> np.ndarray | None:
+        """The data of one of the model's buffers, or None where there are no tensors."""
+        if self._stored and name not in self._stored:
+            _refuse_missing([name], {}, self._model)
+        return self._reader.fetch(self._stored[name]) if self._stored else None
+
     def _plain(self, names: list[str], shape: tuple[int, ...]) -> FoundWeight:
         """Find an unquantised parameter. A tied one has several names."""
         if (name := next(filter(self._stored.get, names), None)) is None:

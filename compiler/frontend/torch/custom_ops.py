@@ -18,10 +18,11 @@ from transformers import masking_utils
 from transformers.integrations.moe import ExpertsInterface
 
 from infc.compiler.frontend.builder import TracedTensor, UnsupportedOp, UntracedValue, first_untraced
-from infc.compiler.frontend.torch import recurrences, sparse
+from infc.compiler.frontend.torch import pooling, recurrences, sparse
 from infc.compiler.frontend.torch.aten.views import MultiAxisPositions
 from infc.compiler.frontend.torch.attention import CausalMask, emit_attention
 from infc.compiler.frontend.torch.experts import computes_every_expert, record_experts, record_scaled_inputs
+from infc.compiler.frontend.torch.grouped import is_grouped_linear, record_grouped_linear
 from infc.compiler.frontend.torch.ngrams import hashes_ngrams, record_ngrams
 from infc.compiler.frontend.torch.recorder import untraced
 
@@ -45,8 +46,9 @@ def custom_ops(model: Any) -> Iterator[None]:
         undo.enter_context(patch.object(logger, "disabled", True))
         modules = list(model.modules())
         for owner in (*{sys.modules[type(module).__module__] for module in modules}, *modules):
-            for name in _STAND_INS.keys() & vars(owner):
-                undo.enter_context(patch.object(owner, name, _STAND_INS[name]))
+            stand_ins = _STAND_INS | (pooling.STAND_INS if _pools(owner) else {})
+            for name in stand_ins.keys() & vars(owner):
+                undo.enter_context(patch.object(owner, name, stand_ins[name]))
         for module in modules:
             has_weights = bool(list(module.parameters()))
             if not has_weights and "position_ids" in inspect.signature(module.forward).parameters:
@@ -57,7 +59,15 @@ def custom_ops(model: Any) -> Iterator[None]:
                 undo.enter_context(patch.object(module, "forward", partial(record_ngrams, module)))
             if computes_every_expert(module):
                 undo.enter_context(patch.object(module, "forward", partial(record_scaled_inputs, module)))
+            if is_grouped_linear(module):
+                undo.enter_context(patch.object(module, "forward", partial(record_grouped_linear, module)))
+            if pooling.is_compressor(module) and _pools(sys.modules[type(module).__module__]):
+                undo.enter_context(module.register_forward_hook(pooling.mark_entries))
         yield
+
+
+def _pools(owner: object) -> bool:
+    return pooling.STAND_INS.keys() <= vars(owner).keys()
 
 
 def _mask(mask_function: Any, local_size: int | None = None, **unused: object) -> Any:

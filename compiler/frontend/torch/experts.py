@@ -24,7 +24,7 @@ def record_experts(module: Any, hidden: Any, top_k_index: Any, top_k_weights: An
     ]
     if failure := first_untraced(operands):
         result: TracedTensor | UntracedValue = failure
-    elif not recorder.build.is_topk_indices(operands[1]):
+    elif not recorder.build.is_choice(operands[1], len(module.down_proj)):
         result = untraced("routing", "chooses experts by something other than topk")
     elif len(module.down_proj) > _MAX_EXPERTS or top_k_index.shape[-1] > _MAX_TOP_K:
         result = untraced("routing", f"has over {_MAX_EXPERTS} experts or {_MAX_TOP_K} choices")

@@ -11,6 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from infc.compiler.frontend.builder import TracedTensor
 from infc.compiler.frontend.interface import ReadOptions
+from infc.compiler.frontend.torch.text_models import causal_model, generates_text
 from infc.errors import InfcError
 from infc.ir.graph import HIDDEN, SLOTS
 
@@ -32,6 +33,7 @@ def scale_rope(config: Any, rope_scaling: Mapping[str, Any] | None) -> Any:
         raise InfcError(f"A {kind} model has no rotary embedding to scale. Leave out --rope-scaling.")
     # Where kinds of layer differ, those with a window never see far.
     by_layer, old = old if "full_attention" in old else None, old.get("full_attention", old)
+    old = old.get("compress", old)
     new = {name: old[name] for name in _NOT_SCALING if name in old}
     new |= rope_scaling
     new["rope_type"] = new.pop("type", new.get("rope_type"))
@@ -94,13 +96,13 @@ def meta_model(config: Any, attention: str) -> Any:
             parameter if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
         )
 
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not generates_text(config):
         raise InfcError(
             f"A {config.model_type} model does not generate text. Give a decoder-only language model."
         )
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta), _LargeTensorsOnMeta():
         try:
-            model = transformers.AutoModelForCausalLM.from_config(
+            model = causal_model(
                 config, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
             )
         except Exception as error:

@@ -23,7 +23,7 @@ from infc.compiler.frontend.builder import (
     UntracedValue,
     first_untraced,
 )
-from infc.compiler.frontend.torch.aten import RULES, complex_numbers, indexer, scores
+from infc.compiler.frontend.torch.aten import RULES, complex_numbers, entries, indexer, scores
 from infc.compiler.frontend.torch.aten.lookups import LOOKUPS
 from infc.compiler.frontend.torch.aten.selection import ON_BOOLEANS
 from infc.compiler.frontend.torch.aten.views import FILLS, view
@@ -141,6 +141,8 @@ class TorchRecorder(TorchDispatchMode):
         results = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
         if not op._schema.is_mutable and not (any(map(self._has_tokens, results)) if has_data else results):
             return outputs
+        if op._schema.is_mutable and not args[0].numel():
+            return outputs
         if has_data and op._schema.is_mutable and not self._has_tokens(args[0]):
             self._tensors.forget(args[0])
             return outputs
@@ -198,6 +200,8 @@ class TorchRecorder(TorchDispatchMode):
         """An op's rule, which for a few depends on the kind of numbers."""
         if name in FILLS:
             return RULES[name]
+        if entries.applies_to(tree_leaves(operands)):
+            return entries.RULES.get(name)
         if any(list(each.shape).count(self.build.tokens) > 1 for each in (*tensors, *results)):
             rules = indexer.RULES if indexer.applies_to(self.build, operands) else scores.RULES
             return rules.get(name, _mixes_tokens)

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from infc.compiler.frontend.builder import PartialValue, UntracedValue
 from infc.compiler.frontend.torch.aten.indexer import IndexScores
+from infc.compiler.frontend.torch.aten.products import MAX_TAPS
 from infc.compiler.frontend.torch.attention import CausalMask, Selection
 from infc.compiler.frontend.torch.recorder import untraced
 
@@ -23,14 +24,20 @@ class SelectedTokens(PartialValue):
 def _blocks(states: Any, attention_mask: Any, group_size: int, **unused: object) -> tuple[Any, None]:
     """For every token, the block that would end with it. Only those that end at a multiple of the size are read."""
     _, tokens, width = states.shape
-    taps = torch.eye(group_size).repeat_interleave(width, 0)[:, None]
+    delays = torch.arange(group_size - 1, -1, -1)
     copies = states.repeat(1, 1, group_size).transpose(1, 2)
-    if group_size > 1:
-        copies = torch.conv1d(copies, taps, padding=group_size - 1, groups=len(taps))[..., :tokens]
+    # A long block takes several convolutions, each of which delays a copy as far as it can.
+    while longest := min(int(delays[0]), MAX_TAPS - 1):
+        now = delays.clamp(max=longest)
+        taps, delays = (
+            torch.eye(longest + 1)[longest - now].repeat_interleave(width, 0)[:, None],
+            delays - now,
+        )
+        copies = torch.conv1d(copies, taps, padding=longest, groups=len(taps))[..., :tokens]
     return copies.transpose(1, 2).unflatten(-1, (group_size, width)), None
 
 
-def _select(
+def select(
     scores: Any,
     attention_mask: Any,
     budget: int,
@@ -69,7 +76,7 @@ def _mask(config: Any, topk_indices: Any, **unused: object) -> Any:
 STAND_INS = {
     "prepare_compression_groups": _blocks,
     "prepare_indexer_keys": lambda keys, attention_mask, **unused: keys,
-    "select_compression_indices": _select,
-    "select_indexer_tokens": _select,
+    "select_compression_indices": select,
+    "select_indexer_tokens": select,
     "build_attention_mask_from_topk": _mask,
 }

@@ -1,5 +1,6 @@
 """Traces a transformers model into the IR, at two token counts, whose traces must be equal."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,9 +40,14 @@ class TracedModel:
     """The weights that are parts of parameters."""
 
 
-def trace_config(config: Any, options: ReadOptions) -> TracedModel:
+def trace_config(
+    config: Any, options: ReadOptions, prepare: Callable[[Any], None] | None = None
+) -> TracedModel:
+    """`prepare` may fill the model's buffers, which become constants, before it is traced."""
     context = choose_context(config, options)
     model = (meta_draft_head if options.draft_head else meta_model)(config, IMPLEMENTATION)
+    if prepare:
+        prepare(model)
     names: dict[Any, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_meta:

@@ -22,7 +22,7 @@ from infc.ir.graph import (
 )
 from infc.ir.ops.base import OPS, EvalContext, OpDef, Trait, register, require
 
-_READS_PAGES = Trait.MIXES_TOKENS | Trait.DOT | Trait.DECODES
+READS_PAGES = Trait.MIXES_TOKENS | Trait.DOT | Trait.DECODES
 
 
 def page_layout(cache: Type, transposed: bool = False) -> PageLayout:
@@ -38,7 +38,8 @@ def cached_slots(chunk: Chunk, cache: Type) -> np.ndarray:
 def attention_in(kernel: Op) -> Op | None:
     """A kernel's attention, which may be all of it or the end of its body."""
     last = (kernel, *kernel.body)[-1]
-    return last if last.kind in ("paged_attention", "latent_attention", "sparse_attention") else None
+    kinds = "paged_attention", "latent_attention", "sparse_attention", "pooled_attention"
+    return last if last.kind in kinds else None
 
 
 def cached_operands(op: Op) -> dict[int, str]:
@@ -49,8 +50,8 @@ def cached_operands(op: Op) -> dict[int, str]:
     if op.kind == "select_tokens":
         return {1: "index"}
     keys = "values" if "block" in op.attributes else "keys"
-    if op.kind == "latent_attention":
-        return {3: keys, 1: "values"}
+    if op.kind in ("latent_attention", "pooled_attention"):
+        return {3: keys, 1: "values"} if len(op.operands) > 3 else {1: "values"}
     return {1: keys, 2: "values"} if isinstance(OPS[op.kind], AttentionOp) else {}
 
 
@@ -112,7 +113,7 @@ class RecallOp(OpDef):
 
 @register("attention", Trait.MIXES_TOKENS, arity=[3, 4])
 @register("attend", Trait.MIXES_TOKENS, arity=[3, 4])
-@register("paged_attention", _READS_PAGES, arity=[3, 4], title="attention")
+@register("paged_attention", READS_PAGES, arity=[3, 4], title="attention")
 class AttentionOp(OpDef):
     """Causal attention over the step's own keys, as models trace to it, over `kv_gather`'s, or over a cache's pages.
 
@@ -138,7 +139,7 @@ class AttentionOp(OpDef):
         return read, 2 * op.result.type.size * pairs
 
 
-@register("sparse_attention", _READS_PAGES, arity=[4], title="attention")
+@register("sparse_attention", READS_PAGES, arity=[4], title="attention")
 class SparseAttentionOp(AttentionOp):
     """Attention to the positions that `select_tokens` gave as its last operand, in blocks of `block`.
 
@@ -165,15 +166,18 @@ class SparseAttentionOp(AttentionOp):
         return np.floor(600 ** generator.random(shape)) - 1 if is_selection else None
 
 
-@register("latent_attention", _READS_PAGES, arity=[4, 5], title="attention")
+@register("latent_attention", READS_PAGES, arity=[3, 4, 5], title="attention")
 class LatentAttentionOp(SparseAttentionOp):
     """Attention in which all heads share one latent, as both key and value. It reads the step's own, or a cache's.
 
     The other two operands are further queries and one further key, whose products add to the scores. They carry the
-    rotary embedding. With a `block`, it is sparse and has a selection too.
+    rotary embedding. With a `block`, it is sparse and has a selection too, and may lack those two.
     """
 
     def infer_type(self, attributes: Attributes, *operands: Type) -> Type:
+        if len(operands) == 3:
+            require(operands[0].shape[1:] == (operands[1].size,), "all heads share the latent")
+            return super().infer_type(attributes, operands[0], operands[1], *operands[1:])
         query, latent, extra, key, *chosen = operands
         _require_selection(attributes, chosen)
         require(query.axis == extra.axis == TOKENS, "queries go by tokens")
@@ -184,15 +188,17 @@ class LatentAttentionOp(SparseAttentionOp):
         return query
 
     def evaluate(self, op: Op, context: EvalContext, *operands: np.ndarray) -> np.ndarray:
-        latents, keys = contexts_of(op, context.step, operands)
-        query, keys = np.concatenate(operands[:3:2], -1), np.concatenate([latents, keys], -1)
+        latents, *extra = contexts_of(op, context.step, operands)
+        query = np.concatenate(operands[:3:2], -1) if extra else operands[0]
+        keys = np.concatenate([latents, *extra], -1)
         if "block" in op.attributes:
             return _attend_selected(op, context.step, query, keys, latents, operands[-1])
         return _attend(op, context.step, query, keys, latents, [])
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
         read, pairs = _reads(op, step)
-        return read, (2 * op.result.type.size + op.operands[2].type.size) * pairs
+        extra = op.operands[2].type.size if len(op.operands) > 3 else 0
+        return read, (2 * op.result.type.size + extra) * pairs
 
 
 # Row-wise ops and stores, and then a `paged_attention` that gives the last result.

@@ -122,6 +122,26 @@ class TopOp(OpDef):
         return np.argsort(-scores, kind="stable")[:, : op["count"]].astype(np.float32)
 
 
+@register("sinkhorn", Trait.STORE)
+class SinkhornOp(OpDef):
+    """Divides a square matrix by its columns' sums, then by its rows', and so on. Each sum has `epsilon` added."""
+
+    def infer_type(self, attributes: Attributes, matrix: Type) -> Type:
+        require(matrix.axis and matrix.shape == matrix.shape[:1] * 2, "each token has a square matrix")
+        require(attributes["steps"] > 0 <= attributes["epsilon"], "it divides at least once")
+        return matrix
+
+    def evaluate(self, op: Op, context: EvalContext, matrix: np.ndarray) -> np.ndarray:
+        for step in range(op["steps"]):
+            matrix = matrix / (matrix.sum(1 + step % 2, keepdims=True) + np.float32(op["epsilon"]))
+        return matrix
+
+    def random_operand(
+        self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
+    ) -> np.ndarray | None:
+        return generator.uniform(0.01, 1, shape)
+
+
 @register("take", Trait.ROW_WISE | Trait.LOOKUP, arity=[2])
 class TakeOp(OpDef):
     """Looks up the indices that `top` gave, in the token's own row or in a table."""

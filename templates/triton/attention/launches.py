@@ -57,7 +57,7 @@ def _tile_width(kernel: Attention) -> int:
 
 def _group(kernel: Attention) -> int:
     """The query heads that a program takes together. All of a latent's would not fit its registers."""
-    limit = 16 if kernel.extra else kernel.group
+    limit = 16 if kernel.is_latent else kernel.group
     return max(size for size in range(1, limit + 1) if kernel.group % size == 0)
 
 
@@ -121,7 +121,7 @@ class AttentionCandidate(Candidate):
     def cost(self, shape: TuningShape) -> LaunchCost:
         kernel, config, cache, merged = self.kernel, self.config, self.kernel.cache, self.merged
         rows, keys, width, threads = config.tile_rows, config.tile_keys, self.tile_width, config.threads
-        limit = kernel.selection_width if isinstance(kernel, SparseAttention) else kernel.window
+        limit = kernel.longest_list if isinstance(kernel, SparseAttention) else kernel.window
         context = min(shape.context, limit or shape.context)
         if not shape.decodes:
             tiles = programs = -(-shape.prompt // self.tile_tokens)
@@ -136,7 +136,7 @@ class AttentionCandidate(Candidate):
             )
             turns = math.ceil(length / (max(1, int(parts)) if self.part == "tokens" else parts))
             programs, parts = math.ceil(shape.decodes * length / turns), math.ceil(length / turns)
-        tile_codes = keys * (width + (self.extra_width or width))
+        tile_codes = keys * (width + (self.extra_width if kernel.is_latent else width))
         tile_bytes = tile_codes * cache.format.code_bytes
         converted = tile_codes / threads * (cache.format.code_bytes == 1)
         # A warp takes at least 8 keys, so with too few the warps repeat each other's scores.
@@ -207,5 +207,5 @@ def _configs(kernel: Attention, card: Card, part: AttentionPart) -> Iterator[Att
         # A warp takes 16 rows. With too few the warps share rows, which pays only where registers are short.
         is_spread = decoding or rows >= 16 * warps or rows <= 32 or width > 128
         if rows == min_rows or (is_spread and rows * width <= 4096 * warps):
-            for wgmma in sorted({False, not kernel.extra and can_use_wgmma(card, rows, warps)}):
+            for wgmma in sorted({False, not kernel.is_latent and can_use_wgmma(card, rows, warps)}):
                 yield AttentionConfig(warps, stages, rows, keys, programs, warp_groups=wgmma)

@@ -13,8 +13,16 @@ CACHEABLE = sum((len(fields["prompt"]) - 1) // 16 * 16 for fields in MIXED)
 SHORT = {"max_tokens": 12, "ignore_eos": True, "logprobs": True}
 
 
-OTHER_STATES = "nemotron_h", "kimi_linear", "llama4_text", "qwen4_exp_text", "deepseek_v32"
-"""Mamba2; KDA and latent attention; chunked attention; n-grams and sparse blocks; and sparse latents."""
+OTHER_STATES = (
+    "nemotron_h",
+    "kimi_linear",
+    "llama4_text",
+    "qwen4_exp_text",
+    "deepseek_v32",
+    "glm5_next",
+    "deepseek_v4",
+)
+"""Mamba2; KDA and latent attention; chunked attention; n-grams and sparse blocks; sparse latents; and pooling."""
 
 
 @pytest.fixture(

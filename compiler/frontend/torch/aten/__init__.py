@@ -4,6 +4,6 @@ To support another op, add one rule to the file of its kind. It takes the builde
 op's own arguments, and returns what stands for the result. The ONNX frontend uses these rules too.
 """
 
-from infc.compiler.frontend.torch.aten import arithmetic, lookups, products, selection, views
+from infc.compiler.frontend.torch.aten import arithmetic, lookups, products, selection, sinkhorn, views
 
-RULES = arithmetic.RULES | views.RULES | selection.RULES | lookups.RULES | products.RULES
+RULES = arithmetic.RULES | views.RULES | selection.RULES | lookups.RULES | products.RULES | sinkhorn.RULES

@@ -40,6 +40,7 @@ def _require(condition: object) -> None:
 @rule("matmul")
 def product(build: IRBuilder, shape: Shape, left: Any, right: Any) -> Operand:
     if isinstance(right, IndexScores):
+        _require(not right.weights)
         _require(right.rectified and not right.summed and left.shape[1:-1] == (build.tokens, 1))
         return replace(
             right, shape=shape, weights=build.reshape(build.traced(left), left.shape[-1:]), summed=True
@@ -58,7 +59,16 @@ def rectify(build: IRBuilder, shape: Shape, scores: IndexScores) -> Operand:
     return replace(scores, rectified=True)
 
 
-@rule("mul", "div")
+@rule("mul")
+def weigh(build: IRBuilder, shape: Shape, scores: Any, factor: Any) -> Operand:
+    if not isinstance(scores, IndexScores) or build.fill_value(factor) is not None:
+        return scale(build, shape, scores, factor)
+    _require(scores.rectified and not scores.summed and not scores.weights)
+    _require(factor.shape == (*scores.shape[:-1], 1))
+    return replace(scores, weights=build.reshape(build.traced(factor), factor.shape[2:3]))
+
+
+@rule("div")
 def scale(build: IRBuilder, shape: Shape, scores: Any, factor: Any) -> Operand:
     _require(isinstance(scores, IndexScores) and (build.fill_value(factor) or 0) > 0)
     return scores

@@ -90,9 +90,9 @@ def max_(build: IRBuilder, shapes: Any, x: Any, dim: Any, keepdim: bool = False)
     ]
 
 
-def take(build: IRBuilder, shape: Shape, x: Operand, dim: int, index: Any) -> Operand:
+def take(build: IRBuilder, shape: Shape, x: Any, dim: int, index: Any) -> Operand:
     """Looks up the results of topk in each token's row, or in a list."""
-    if not build.is_topk_indices(index) or len((row := build.rows(x, dim)).type.shape) != 1:
+    if not build.is_choice(index, x.shape[dim]) or len((row := build.rows(x, dim)).type.shape) != 1:
         raise UnsupportedOp("picks by something other than the results of topk")
     return TracedTensor(build.emit("take", row, index.value), shape)
 

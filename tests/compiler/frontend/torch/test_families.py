@@ -57,11 +57,19 @@ def test_a_family_matches_on_two_different_cards_and_on_the_cpu(checkpoint, tmp_
     assert_matches(path, model, (48, 1, 25), driver=driver, check=False)
 
 
-NEW_STATES = "glm4_moe_lite", "nemotron_h", "kimi_linear", "llama4_text", "qwen4_text", "deepseek_v32"
-"""Latent attention, Mamba2, KDA, chunked attention, and sparse attention by blocks and over latents."""
-LIKE_THOSE = (
-    "qwen4_moe_text qwen4_exp_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
+NEW_STATES = (
+    "glm4_moe_lite",
+    "nemotron_h",
+    "kimi_linear",
+    "llama4_text",
+    "qwen4_text",
+    "deepseek_v32",
+    "glm5_next",
+    "deepseek_v4",
 )
+"""Latent attention, Mamba2, KDA, chunked attention, sparse attention by blocks and over latents, and two kinds of
+pooling between mixed streams."""
+LIKE_THOSE = "qwen4_moe_text qwen4_exp_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
 OTHERS = (
     "olmo2 olmo3 granite gpt_neox starcoder2 exaone4 smollm3 seed_oss qwen2_moe olmoe granitemoe minimax_m2 lfm2 "
     "deepseek_v2 glm4 mimo_v2_flash olmo_hybrid sarvam_moe opt roberta xglm phimoe ergo"
@@ -114,6 +122,35 @@ def test_latent_attention_caches_the_latent_and_the_rotated_key_alone(family_art
     )
     token_bytes = sum(each.page_bytes for each in program.caches.values()) / 16
     assert token_bytes == 2 * (config.kv_lora_rank + config.qk_rope_head_dim) * config.num_hidden_layers
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("glm5_next", {"index_kpool": 16, "index_topk": 32, "hc_mult": 3, "hc_sinkhorn_iters": 2}),
+        ("deepseek_v4", {"sliding_window": 160, "hc_sinkhorn_iters": 1, "tie_word_embeddings": True}),
+    ],
+)
+def test_other_blocks_windows_and_streams_match_over_two_stages(tmp_path, family, changes):
+    (model := support.family_model(family, **changes)).save_pretrained(tmp_path / "model")
+    assert_matches(
+        support.compile_for_here(tmp_path / "model", "cpu,cpu", tmp_path / "out"), model, (160, 34)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("experts", [(3, 3), (0, 16), (-1, 2)])
+def test_a_table_that_repeats_an_expert_or_names_none_is_refused(tmp_path, experts):
+    model = support.family_model("deepseek_v4")
+    table = model.model.layers[2].mlp.gate.tid2eid
+    table[77] = table.new_tensor(experts)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(
+        infc.InfcError, match=r"layers\.2\.mlp\.gate\.tid2eid should give .* 2 different experts"
+    ):
+        support.read_source(tmp_path)
 
 
 @pytest.mark.parametrize(
