@@ -35,6 +35,12 @@ TOLERANCE = 0.02
 CHUNK_ENDS = 1, 24, 25, 26, 49, 70, 71
 PROMPTS = 3
 """A router that nearly ties may choose either way, so a family matches if any one prompt does throughout."""
+HEADING = """# Families
+
+`python benchmarks/census.py` writes this page. It builds a small random model of every causal family in transformers {version},
+compiles it for the CPU, and runs {tokens} tokens in ragged chunks. The error is the largest of any logit, as a share of the logits'
+deviation, and a family matches if that is at most {tolerance}. "Not built" means that transformers could not make or run a small one.
+"""
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def main(names: tuple[str, ...], threads: int) -> None:
     logging.disable(logging.WARNING)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
-    print(f"transformers {transformers.__version__}\n")
+    print(HEADING.format(version=transformers.__version__, tokens=CHUNK_ENDS[-1], tolerance=TOLERANCE))
     print_heading("Family | Outcome | Error, or cause")
     counts: Counter[str] = Counter()
     # A process for each family gives its memory back.

@@ -1,177 +1,100 @@
-"""A mixture of experts and a hybrid on the CPU, taking turns with llama.cpp as in cpu.py. Needs the bench extra.
+"""Experts, recurrences and latent attention on the CPU, in turns with llama.cpp as in cpu.py. Needs the bench extra.
 
-The models are random Q4_K_M files of about 1 GB, with a few layers of the widths of Qwen3-30B-A3B and of
-Qwen3.5-4B. Making one needs 4.5 GB of disk. Exits 1 if infc is the slower in any row.
+The models are random Q4_K_M files of about 1 GB, with a few layers of the widths of Qwen3-30B-A3B, Qwen3.5-4B,
+GLM-4.7-Flash and Granite-4.0-H-Micro. Making one needs 4.5 GB of disk. Exits 1 if infc is the slower in any row.
 """
 
-import json
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
-import gguf
-import numpy as np
-import tokenizers
 
 import cpu
 from harness import llama_peer
-from harness.models import PROSE
+from harness.random_gguf import STATE, TAPS, GgufShape, RandomTensors, Tensors, write_random
 from harness.script import keep_option, names_argument, threads_option, work_folder
 
-QUANT, END = "q4_k_m", "<|endoftext|>"
-Tensors = Iterator[tuple[str, np.ndarray]]
+QUANT = "q4_k_m"
 
 
-@dataclass(frozen=True)
-class GgufShape:
-    architecture: str
-    layers: int
-    width: int
-    inner: int
-    """Of the feed-forward network, or of each expert."""
-    heads: int
-    kv_heads: int
-    head_width: int
-    experts: int = 0
-    choices: int = 0
-    key_heads: int = 0
-    value_heads: int = 0
-    """These two count the Gated DeltaNet's heads."""
-    state: int = 128
-    period: int = 4
-    taps: int = 4
-    vocabulary: int = 32_768
+def _heads(count: int, kv: int | list[int], width: int) -> dict[str, Any]:
+    sizes = {"head_count": count, "head_count_kv": kv, "key_length": width, "value_length": width}
+    return {f"attention.{name}": size for name, size in sizes.items()}
 
 
-SHAPES = {
-    "experts": GgufShape("qwen3moe", 5, 2048, 768, 32, 4, 128, experts=64, choices=8),
-    "hybrid": GgufShape("qwen35", 12, 2560, 9216, 16, 4, 256, key_heads=16, value_heads=32),
+def _experts(count: int, used: int, inner: int) -> dict[str, Any]:
+    return {"expert_count": count, "expert_used_count": used, "expert_feed_forward_length": inner}
+
+
+def _recurrence(heads: int, groups: int, inner: int) -> dict[str, Any]:
+    sizes = {"time_step_rank": heads, "group_count": groups, "inner_size": inner}
+    return {
+        f"ssm.{name}": size for name, size in (sizes | {"conv_kernel": TAPS, "state_size": STATE}).items()
+    }
+
+
+def _qwen3_moe(draw: RandomTensors, index: int) -> Tensors:
+    yield from draw.norms("attn_norm", "ffn_norm")
+    yield from draw.attention()
+    yield from draw.experts()
+
+
+def _qwen35(draw: RandomTensors, index: int) -> Tensors:
+    yield from draw.norms("attn_norm", "post_attention_norm")
+    yield from draw.attention(has_gate=True) if index % 4 == 3 else draw.delta_net()
+    yield from draw.mlp()
+
+
+def _glm(draw: RandomTensors, index: int) -> Tensors:
+    yield from draw.norms("attn_norm", "ffn_norm")
+    yield from draw.latent_attention()
+    yield from draw.experts() if index else draw.mlp()
+
+
+def _granite(draw: RandomTensors, index: int) -> Tensors:
+    yield from draw.norms("attn_norm", "ffn_norm")
+    yield from draw.attention(has_norms=False) if index % 10 == 5 else draw.mamba2()
+    yield from draw.mlp()
+
+
+_QWEN3_MOE = _heads(32, 4, 128) | _experts(64, 8, 768) | {"feed_forward_length": 6144}
+_QWEN35 = {
+    **_heads(16, 4, 256),
+    **_recurrence(32, 16, 4096),
+    "feed_forward_length": 9216,
+    "rope.dimension_count": 64,
+    "rope.dimension_sections": [11, 11, 10, 0],
+    "full_attention_interval": 4,
 }
-
-
-def add_settings(writer: gguf.GGUFWriter, shape: GgufShape) -> None:
-    writer.add_block_count(shape.layers)
-    writer.add_context_length(8192)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.inner * (shape.choices or 1))
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_width)
-    writer.add_value_length(shape.head_width)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_rope_freq_base(1e7)
-    if shape.experts:
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.choices)
-        writer.add_expert_feed_forward_length(shape.inner)
-    if shape.value_heads:
-        writer.add_rope_dimension_count(shape.head_width // 4)
-        writer.add_rope_dimension_sections([11, 11, 10, 0])
-        writer.add_ssm_conv_kernel(shape.taps)
-        writer.add_ssm_state_size(shape.state)
-        writer.add_ssm_group_count(shape.key_heads)
-        writer.add_ssm_time_step_rank(shape.value_heads)
-        writer.add_ssm_inner_size(shape.value_heads * shape.state)
-        writer.add_full_attention_interval(shape.period)
-
-
-def add_vocabulary(writer: gguf.GGUFWriter, rows: int) -> None:
-    """The end of text, the 256 bytes, the words of the prompts, and made-up words."""
-    tokenizer = tokenizers.ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([PROSE], rows, min_frequency=1, show_progress=False, special_tokens=[END])
-    learnt = json.loads(tokenizer.to_str())["model"]
-    words = sorted(learnt["vocab"], key=learnt["vocab"].get)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(words + [f"word{token}" for token in range(len(words), rows)])
-    writer.add_token_types([gguf.TokenType.CONTROL] + [gguf.TokenType.NORMAL] * (rows - 1))
-    writer.add_token_merges([" ".join(pair) for pair in learnt["merges"]])
-    writer.add_eos_token_id(0)
-    writer.add_add_bos_token(False)
-
-
-class RandomTensors:
-    """The tensors of a random model.
-
-    Products keep their inputs' size, and the layers together add less than the embedding holds.
-    A router then sees mostly its own token, and so spreads tokens over its experts.
-    """
-
-    def __init__(self, shape: GgufShape) -> None:
-        self.shape, self._generator = shape, np.random.default_rng(0)
-        self._share = (2 * shape.layers) ** -0.5
-
-    def tensors(self) -> Tensors:
-        shape = self.shape
-        yield "token_embd.weight", self._matrix(shape.vocabulary, shape.width, gain=shape.width**0.5)
-        yield "output_norm.weight", np.ones(shape.width, np.float32)
-        head = self._matrix(shape.vocabulary, shape.width)
-        # A token is timed by its text, which the end of text and half a character do not have.
-        head[:257] = 0
-        yield "output.weight", head
-        for layer in range(shape.layers):
-            is_recurrent = shape.value_heads and (layer + 1) % shape.period
-            mixer = self._recurrence() if is_recurrent else self._attention()
-            for name, data in (*mixer, *self._feed_forward()):
-                yield f"blk.{layer}.{name}", data
-
-    def _matrix(self, *sizes: int, gain: float = 1, dtype: type = np.float16) -> np.ndarray:
-        return (self._generator.standard_normal(sizes, np.float32) * (gain * sizes[-1] ** -0.5)).astype(dtype)
-
-    def _attention(self) -> Tensors:
-        shape = self.shape
-        queries, keys = shape.heads * shape.head_width, shape.kv_heads * shape.head_width
-        yield "attn_norm.weight", np.ones(shape.width, np.float32)
-        # A hybrid has a gate beside each query.
-        yield "attn_q.weight", self._matrix(queries * (2 if shape.value_heads else 1), shape.width)
-        for part in "kv":
-            yield f"attn_{part}.weight", self._matrix(keys, shape.width)
-        for part in "qk":
-            yield f"attn_{part}_norm.weight", np.ones(shape.head_width, np.float32)
-        yield "attn_output.weight", self._matrix(shape.width, queries, gain=self._share)
-
-    def _recurrence(self) -> Tensors:
-        shape = self.shape
-        values = shape.value_heads * shape.state
-        channels = 2 * shape.key_heads * shape.state + values
-        yield "attn_norm.weight", np.ones(shape.width, np.float32)
-        yield "attn_qkv.weight", self._matrix(channels, shape.width)
-        yield "attn_gate.weight", self._matrix(values, shape.width)
-        yield "ssm_conv1d.weight", self._matrix(channels, shape.taps, dtype=np.float32)
-        for part in "alpha", "beta":
-            yield f"ssm_{part}.weight", self._matrix(shape.value_heads, shape.width)
-        yield "ssm_a", -np.geomspace(1e-3, 1, shape.value_heads, dtype=np.float32)
-        yield "ssm_dt.bias", np.zeros(shape.value_heads, np.float32)
-        yield "ssm_norm.weight", np.ones(shape.state, np.float32)
-        yield "ssm_out.weight", self._matrix(shape.width, values, gain=self._share)
-
-    def _feed_forward(self) -> Tensors:
-        shape = self.shape
-        stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
-        norm = "post_attention" if shape.value_heads else "ffn"
-        yield f"{norm}_norm.weight", np.ones(shape.width, np.float32)
-        if shape.experts:
-            yield "ffn_gate_inp.weight", self._matrix(shape.experts, shape.width, dtype=np.float32)
-        for part in "gate", "up":
-            yield f"ffn_{part}{suffix}.weight", self._matrix(*stack, shape.inner, shape.width)
-        yield f"ffn_down{suffix}.weight", self._matrix(*stack, shape.width, shape.inner, gain=self._share)
-
-
-def write_random(shape: GgufShape, path: Path) -> None:
-    writer = gguf.GGUFWriter(path, shape.architecture)
-    add_settings(writer, shape)
-    add_vocabulary(writer, shape.vocabulary)
-    # The header comes first, and drawing the tensors twice spares holding them all.
-    for name, data in RandomTensors(shape).tensors():
-        writer.add_tensor_info(name, data.shape, data.dtype, data.nbytes)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for _, data in RandomTensors(shape).tensors():
-        writer.write_tensor_data(data)
-    writer.close()
+_GLM = {
+    **_heads(20, 1, 576),
+    **_experts(16, 4, 1536),
+    "attention.value_length": 512,
+    "attention.q_lora_rank": 768,
+    "attention.kv_lora_rank": 512,
+    "attention.key_length_mla": 256,
+    "attention.value_length_mla": 256,
+    "rope.dimension_count": 64,
+    "feed_forward_length": 10240,
+    "leading_dense_block_count": 1,
+    "expert_shared_count": 1,
+    "expert_gating_func": 2,
+    "expert_weights_norm": True,
+    "expert_weights_scale": 1.8,
+}
+_GRANITE = {
+    **_heads(32, [8 * (index % 10 == 5) for index in range(20)], 64),
+    **_recurrence(64, 1, 4096),
+    "feed_forward_length": 8192,
+    "rope.scaling.finetuned": False,
+}
+SHAPES = {
+    "experts": GgufShape("qwen3moe", 5, 2048, _QWEN3_MOE, _qwen3_moe),
+    "hybrid": GgufShape("qwen35", 12, 2560, _QWEN35, _qwen35),
+    "latent": GgufShape("deepseek2", 9, 2048, _GLM, _glm),
+    "mamba2": GgufShape("granitehybrid", 20, 2048, _GRANITE, _granite),
+}
 
 
 def random_file(shape: GgufShape, folder: Path, threads: int) -> Path:

@@ -106,7 +106,8 @@ _OWN: dict[str, dict[str, Any]] = {
     | {"attention_hidden_size": 128, "attention_head_dim": 32},
     "zamba2": {"attention_hidden_size": 128, "attention_head_dim": 32, "hybrid_layer_ids": [1]},
     "zaya": {"num_experts_per_tok": 1},
-} | {name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")}
+    **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+}
 """What some families need beside the usual sizes."""
 _ONLY_MULTIMODAL = {"glm5_next": {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 64}}
 """The families that have a head only beside a vision tower, with the settings of a small one."""

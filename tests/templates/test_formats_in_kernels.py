@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 
+import support
 from declared_skips import NO_INSTRUCTION_SET
 from infc.artifact.libraries import usable_libraries
 from infc.artifact.reader import Artifact

@@ -1,4 +1,4 @@
-"""The kernels of latent, sparse, pooled and chunked attention, recurrences and Sinkhorn's iteration, at published widths."""
+"""The kernels of the newer kinds of attention, recurrences and Sinkhorn's iteration, at published widths."""
 
 import pytest
 

@@ -17,7 +17,7 @@ def find_converted(
     """Find a parameter that transformers converts as it loads. `plain` finds a tensor of floats by its shape."""
     for converter in get_model_conversion_mapping(model):
         target = next((each for each in converter.target_patterns if each in name), None)
-        if not target or len(operations := getattr(converter, "operations", ())) != 1:
+        if not target or len(operations := getattr(converter, "operations", [])) != 1:
             continue
         sources = [name.replace(target, pattern.replace("\\.", ".")) for pattern in converter.source_patterns]
         if attribute := getattr(operations[0], "num_shards_attribute", None):

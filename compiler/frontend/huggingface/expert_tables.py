@@ -25,6 +25,7 @@ def fill_expert_tables(model: Any, finder: Callable[[Any], WeightFinder]) -> Non
         if table.shape != (tokens, count) or not are_choices(table, experts):
             raise InfcError(
                 f"The tensor {name} should give each of {tokens} tokens {count} different experts from 0 to "
-                f"{experts - 1}, but does not. Use the config.json that came with these weights, or download them again."
+                f"{experts - 1}, but does not. Use the config.json that came with these weights, or download "
+                "them again."
             )
         buffer.copy_(torch.from_numpy(table.astype(np.int64)))

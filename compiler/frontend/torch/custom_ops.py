@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -108,7 +108,7 @@ def _attention(
             raise UnsupportedOp("is not causal")
         scale = options.get("scaling") or width**-0.5
         result = first_untraced([queries, keys, values, mask, sinks]) or emit_attention(
-            recorder.build, queries, keys, values, mask, scale, sinks, **settings
+            recorder.build, queries, keys, values, cast(CausalMask, mask), scale, sinks, **settings
         )
     except UnsupportedOp as problem:
         result = untraced("attention", str(problem))

@@ -69,7 +69,9 @@ NEW_STATES = (
 )
 """Latent attention, Mamba2, KDA, chunked attention, sparse attention by blocks and over latents, and two kinds of
 pooling between mixed streams."""
-LIKE_THOSE = "qwen4_moe_text qwen4_exp_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
+LIKE_THOSE = (
+    "qwen4_moe_text qwen4_exp_text glm4_moe deepseek_v3 ministral3 granitemoehybrid cohere2 ernie4_5_moe"
+)
 OTHERS = (
     "olmo2 olmo3 granite gpt_neox starcoder2 exaone4 smollm3 seed_oss qwen2_moe olmoe granitemoe minimax_m2 lfm2 "
     "deepseek_v2 glm4 mimo_v2_flash olmo_hybrid sarvam_moe opt roberta xglm phimoe ergo"
