@@ -37,9 +37,10 @@ PROMPTS = 3
 """A router that nearly ties may choose either way, so a family matches if any one prompt does throughout."""
 HEADING = """# Families
 
-`python benchmarks/census.py` writes this page. It builds a small random model of every causal family in transformers {version},
-compiles it for the CPU, and runs {tokens} tokens in ragged chunks. The error is the largest of any logit, as a share of the logits'
-deviation, and a family matches if that is at most {tolerance}. "Not built" means that transformers could not make or run a small one.
+`python benchmarks/census.py` writes this page. It builds a small random model of every causal family in transformers
+{version}, compiles it for the CPU, and runs {tokens} tokens in ragged chunks. The error is the largest of any logit, as
+a share of the logits' deviation, and a family matches if that is at most {tolerance}. "Not built" means that
+transformers could not make or run a small one.
 """
 
 
