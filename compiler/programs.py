@@ -56,10 +56,15 @@ def trace_programs(inputs: BuildInputs, dump: Path | None) -> dict[str, TracedPr
     model = read_model(checkpoint := inputs.checkpoints["model"], reading)
     for adapter in inputs.adapters:
         check_prompts(adapter, model.text, is_chosen=inputs.chat_template is not None)
-    main = compile_program("model", Signature(), checkpoint, model, options, dump, adapters=inputs.adapters)
+    # The model's warnings have been given.
+    with record_warnings(quiet=True):
+        head = read_model(checkpoint, replace(reading, draft_head=True)) if options.builtin_draft else None
+    main = compile_program(
+        "model", Signature(), checkpoint, model, options, dump, adapters=inputs.adapters, draft_head=head
+    )
     programs = {"model": main}
-    if options.builtin_draft:
-        programs["draft"] = _builtin_draft(main, replace(reading, draft_head=True), options)
+    if head:
+        programs["draft"] = _builtin_draft(main, head, options)
     elif small := inputs.checkpoints.get("draft"):
         programs["draft"] = _draft_model(main, small, options)
     return programs
@@ -86,16 +91,18 @@ def _draft_model(main: TracedProgram, checkpoint: Checkpoint, options: CompileOp
     return draft
 
 
-def _builtin_draft(main: TracedProgram, reading: ReadOptions, options: CompileOptions) -> TracedProgram:
+def _builtin_draft(main: TracedProgram, head: ImportedModel, options: CompileOptions) -> TracedProgram:
     """Compiles the model's multi-token-prediction layer, which borrows the matrices of its embedding and head."""
     ends = argument_names((block for block in main.program.blocks if block.kind != "layer"), "weight")
-    stored = (name for name in ends if "tensor" in main.weight_ops[name].attributes)
+    # The head has its own matrices where it has other values under the model's names.
+    sources = main.source.weight_sources
+    same = {tensor for tensor in head.formats if head.weight_sources.get(tensor) == sources.get(tensor)}
+    stored = (name for name in ends if main.weight_ops[name].attributes.get("tensor") in same)
     shared = {name: weight for name in stored if (weight := main.program.weights[name]).format != "table"}
     formats = {main.weight_ops[name]["tensor"]: weight.format for name, weight in shared.items()}
-    # The model's warnings have been given.
-    with record_warnings(quiet=True):
-        source = read_model(main.checkpoint, reading)
-    draft = compile_program("draft", Signature("draft"), main.checkpoint, source, options, formats=formats)
+    draft = compile_program(
+        "draft", Signature("draft"), main.checkpoint, head, options, formats=formats, draft_head=head
+    )
     borrowed = (*(f"weight:{name}" for name in shared), f"cache:{HIDDEN}")
     program = draft.program.model_copy(
         update={"weights": draft.program.weights | shared, "borrowed": borrowed}
@@ -113,11 +120,15 @@ def compile_program(
     dump: Path | None = None,
     formats: Mapping[str, str] | None = None,
     adapters: Sequence[LoraAdapter] = (),
+    draft_head: ImportedModel | None = None,
 ) -> TracedProgram:
     """Runs the passes of the signature's task. `formats` fixes those of some tensors, whatever the options say."""
     settings = pass_options(signature.task, checkpoint, source, options)
     updates = [updates_for(adapter, checkpoint, source) for adapter in adapters]
     settings = replace(settings, overrides=formats or settings.overrides, adapters=updates)
+    if draft_head:
+        [recall] = (op for op in draft_head.module.functions[0].ops if op.kind == "recall")
+        settings = replace(settings, hidden_width=recall.result.type.size)
     for number, (last_pass, module) in enumerate(run_passes(source.module, settings, signature.task)):
         if last_pass == LAST_SIMPLIFICATION:
             choices = FormatChoices(module, settings)

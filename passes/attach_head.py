@@ -16,13 +16,16 @@ def keep_hidden(module: Module, options: PassOptions) -> Module:
           %2 = matmul(%1, %w)                   %8 = mul(%7, %gain)
                                                 %9 = kv_write(%8) <cache="hidden">
 
+    A wider draft reads the residual streams, as the last layer leaves them.
     The draft writes there too, for its next token. It does so in its head, and thus only for the rows that it samples,
     which the model has not reached.
     """
     *earlier, last, head = module.functions
-    if not options.keeps_hidden:
+    if not options.hidden_width:
         return module
     hidden = [op for op in head.ops if op.kind == "matmul"][-1].operands[0]
+    if hidden.type.size != options.hidden_width:
+        [hidden] = head.parameters
     row = make_op("reshape", hidden, shape=(1, hidden.type.size))
     ops = [row, make_op("kv_write", row.result, cache=HIDDEN, format="f16", role=HIDDEN)]
     if any(op.kind == "recall" for op in earlier[0].ops):

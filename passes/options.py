@@ -47,8 +47,8 @@ class PassOptions:
     """Gives the values of small tensors. Without it, every layer's cache has the format `kv`."""
     frees_windows: bool = True
     """Whether pages behind a window are freed. A draft has no pool for them, and so keeps every page."""
-    keeps_hidden: bool = False
-    """Whether the head's input is cached, as it is for a model with a built-in draft, and for that draft."""
+    hidden_width: int = 0
+    """The numbers that a built-in draft reads for each token. The model caches them, and so does that draft."""
     adapters: Sequence[AdapterUpdates] = ()
     low_precision: bool = False
     """Whether cards may multiply quantised weights in fewer than 16 bits."""

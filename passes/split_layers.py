@@ -66,5 +66,8 @@ def _cuts(
     joins = [
         place for place in after if chain[place].kind == "add" and dependent.issuperset(chain[place].operands)
     ]
+    # A sum of several residual streams belongs to the head.
+    [residual] = {*live[before[-1][-1]]} - {carried}
+    joins = [place for place in joins if chain[place].result.type.size == residual.type.size] or joins
     places = {*(each[-1] for each in before), joins[-1] if joins else after[0]}
     return [tuple(sorted(live[place], key=lambda value: value is carried)) for place in sorted(places)]

@@ -48,7 +48,6 @@ def pass_options(
         overridden(options.quant_override if task == "generate" else (), names),
         read if source.weight_sources and not options.force_kv else None,
         frees_windows=task == "generate",
-        keeps_hidden=options.builtin_draft,
         low_precision=options.activation_bits != 16 and not options.deterministic,
     )
 

@@ -15,7 +15,8 @@ from infc.compiler.frontend.gguf.tokenizer import build_tokenizer
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
 from infc.compiler.frontend.interface import FLOAT_FORMATS, Checkpoint, ImportedModel, ReadOptions, TextFiles
 from infc.compiler.frontend.text_files import generation_config, stop_tokens, text_files
-from infc.compiler.frontend.torch.meta_model import construct_config, no_draft_head, scale_rope
+from infc.compiler.frontend.torch.draft_head import no_draft_head
+from infc.compiler.frontend.torch.meta_model import construct_config, scale_rope
 from infc.compiler.frontend.torch.trace import trace_config
 from infc.errors import InfcError, RequestError, warn
 from infc.formats.weights import FORMATS, packed_bytes

@@ -1,6 +1,5 @@
 """Imports a Hugging Face folder: traces the model of its config.json, and pairs the tensors with the parameters."""
 
-import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import transformers
 
 from infc.compiler.frontend.config_files import read_json
+from infc.compiler.frontend.huggingface.draft_tensors import as_draft_head
 from infc.compiler.frontend.huggingface.expert_tables import fill_expert_tables
 from infc.compiler.frontend.huggingface.quantization import QuantizationConfig
 from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
@@ -16,21 +16,12 @@ from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
 from infc.compiler.frontend.huggingface.weight_finder import WeightFinder
 from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
 from infc.compiler.frontend.text_files import read_text_files
-from infc.compiler.frontend.torch.meta_model import construct_config, meta_model, no_draft_head, scale_rope
+from infc.compiler.frontend.torch.meta_model import construct_config, meta_model, scale_rope
 from infc.compiler.frontend.torch.text_models import generates_text
 from infc.compiler.frontend.torch.trace import trace_config
 from infc.errors import InfcError, warn
-from infc.files.safetensors import StoredTensor
 
 _DECLARED_FORMATS = {"torch.float32": "f32", "torch.float16": "f16", "torch.bfloat16": "bf16"}
-_DRAFT_NAMES = {
-    r"(mtp\.fc|model\.layers\.{0}\.eh_proj|model\.mtp_linear_proj\.0)\.": "mtp.fc.",
-    r"(model\.layers\.{0}\.enorm|model\.mtp_emb_norm\.0)\.": "mtp.pre_fc_norm_embedding.",
-    r"(model\.layers\.{0}\.hnorm|model\.mtp_hidden_norm\.0)\.": "mtp.pre_fc_norm_hidden.",
-    r"(mtp|model\.layers\.{0}\.shared_head)\.norm\.": "model.norm.",
-    r"(mtp\.layers\.0|model\.layers\.{0}|model\.mtp_block\.0)\.": "model.layers.0.",
-}
-"""Where the parts of Qwen's, DeepSeek's and ERNIE's draft heads go. DeepSeek's is the layer after the last."""
 
 
 def import_huggingface(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
@@ -40,7 +31,7 @@ def import_huggingface(checkpoint: Checkpoint, options: ReadOptions) -> Imported
     quantization = read_quantization(folder) or QuantizationConfig(folder / "config.json", ())
     stored = list_tensors(checkpoint.folder, checkpoint.main) if options.with_weights else {}
     if options.draft_head and options.with_weights:
-        stored = _as_draft_head(stored, config.num_hidden_layers, checkpoint.name)
+        stored = as_draft_head(stored, config.num_hidden_layers, checkpoint.name)
     config = scale_rope(config, options.rope_scaling)
     finder = partial(WeightFinder, stored, is_multimodal, quantization, checkpoint.reader())
     if getattr(config, "tie_word_embeddings", False) and (stored or quantization.rules):
@@ -113,20 +104,3 @@ def text_config(config: Any) -> Any:
     inner.dtype = inner.dtype or config.dtype
     config.eos_token_id = getattr(config, "eos_token_id", None) or getattr(inner, "eos_token_id", None)
     return inner
-
-
-def _as_draft_head(
-    stored: Mapping[str, StoredTensor], layers: int, model_name: str
-) -> dict[str, StoredTensor]:
-    """A checkpoint's tensors, with those of its multi-token-prediction layer in the places of the model's own."""
-    stored = {name.replace("language_model.", "", 1): tensor for name, tensor in stored.items()}
-    head = {}
-    for name, tensor in stored.items():
-        for pattern, place in _DRAFT_NAMES.items():
-            if match := re.match(pattern.format(layers), name):
-                head[place + name[match.end() :]] = tensor
-                break
-    if not any(name.startswith("mtp.fc.") for name in head):
-        raise no_draft_head(model_name)
-    # ERNIE's has no last norm of its own.
-    return {name: tensor for name, tensor in stored.items() if not name.startswith("model.layers.")} | head

@@ -29,7 +29,7 @@ from infc.compiler.frontend.huggingface.quantization import (
 )
 from infc.compiler.frontend.interface import FLOAT_FORMATS
 from infc.compiler.frontend.lora.files import MULTIMODAL_MODULES
-from infc.compiler.frontend.torch.meta_model import DRAFT_LAYER_COUNTS
+from infc.compiler.frontend.torch.draft_head import DRAFT_LAYER_COUNTS
 from infc.compiler.frontend.torch.recorder import ExpertStack
 from infc.compiler.frontend.torch.trace import TracedModel
 from infc.errors import InfcError, warn

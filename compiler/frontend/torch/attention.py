@@ -80,11 +80,14 @@ def emit_attention(
         | settings
     )
     shape, selected = (1, tokens, heads, value_width), [mask.selection.positions] if mask.selection else []
-    if mask.selection:
+    if mask.selection and "skips_first" in settings:
+        # A draft has no state in which to pool an indexer's keys, so it sees every token.
+        selected = []
+    elif mask.selection:
         if sinks is not None or settings.keys() - {"scale", "window"}:
-            raise UnsupportedOp("is sparse, and has sinks or a soft cap or belongs to a draft head")
+            raise UnsupportedOp("is sparse, and has sinks or a soft cap")
         settings["block"] = mask.selection.block
-    if sinks is None and (latent := _find_latent(build, keys, values, is_sparse=bool(selected))):
+    if sinks is None and (latent := _find_latent(build, keys, values, is_sparse=bool(mask.selection))):
         return TracedTensor(_absorbed(build, queries, latent, selected, settings), shape)
     if width % 8 or not value_width <= width <= _MAX_WIDTH:
         raise UnsupportedOp(
@@ -182,5 +185,8 @@ def _absorbed(
         extras = [build.emit("slice", queries, axis=1, start=own_width, stop=width), latent.shared_key]
     cached = build.emit("reshape", latent.value, shape=(1, size))
     absorbed = product(own, "keys", latent.key_rows, transposed=True)
-    mixed = build.emit("latent_attention", absorbed, cached, *extras, *selected, **settings)
+    if extras or selected:
+        mixed = build.emit("latent_attention", absorbed, cached, *extras, *selected, **settings)
+    else:
+        mixed = build.emit("attention", absorbed, cached, cached, **settings)
     return product(mixed, "values", latent.value_rows, transposed=False)

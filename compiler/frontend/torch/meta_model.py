@@ -1,4 +1,4 @@
-"""Makes a transformers config, applies `--rope-scaling` to it, and builds its model or draft head with no weights."""
+"""Makes a transformers config, applies `--rope-scaling` to it, and builds its model with no weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,21 +6,17 @@ from typing import Any
 import torch
 import transformers
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from infc.compiler.frontend.builder import TracedTensor
 from infc.compiler.frontend.interface import ReadOptions
 from infc.compiler.frontend.torch.text_models import causal_model, generates_text
 from infc.errors import InfcError
-from infc.ir.graph import HIDDEN, SLOTS
 
 _NOT_SCALING = (
     *("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"),
     *("llama_4_scaling_beta", "mscale", "mscale_all_dim"),
 )
 """The rope parameters that belong to the model, and so outlast `--rope-scaling`."""
-DRAFT_LAYER_COUNTS = "num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules"
 _MAX_BUFFER = 1 << 24
 """The most numbers in a blank tensor that a model's code may go on to fill, as with a table of positions."""
 
@@ -114,55 +110,3 @@ def meta_model(config: Any, attention: str) -> Any:
             setattr(model.get_submodule(owner), attribute, buffer.to("meta"))
     model.config._attn_implementation = model.config._experts_implementation = attention
     return model.eval()
-
-
-def no_draft_head(name: str) -> InfcError:
-    return InfcError(
-        f"{name} has no multi-token-prediction layer that infc knows, so there is no built-in draft. Leave out "
-        "--draft, or give it a smaller model of the same family."
-    )
-
-
-class _InputProjection(torch.nn.Module):
-    """Joins a token's embedding with the hidden state before it. Its names are those of Qwen's checkpoints."""
-
-    def __init__(self, norm: type, config: Any) -> None:
-        super().__init__()
-        self.pre_fc_norm_embedding = norm(config.hidden_size, eps=config.rms_norm_eps)
-        self.pre_fc_norm_hidden = norm(config.hidden_size, eps=config.rms_norm_eps)
-        self.fc = torch.nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
-
-    def forward(self, embedded: Any) -> Any:
-        recorder, shape = _get_current_dispatch_mode(), tuple(embedded.shape)
-        # The first token has no hidden state before it, and training left it out.
-        recorder.attention_attributes["skips_first"] = True
-        cache = recorder.build.emit("cache", cache=HIDDEN, format="f16", shape=(1, shape[-1]), axis=SLOTS)
-        hidden = recorder.new_tensor(TracedTensor(recorder.build.emit("recall", cache), shape), *shape)
-        return self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), self.pre_fc_norm_hidden(hidden)], -1))
-
-
-def meta_draft_head(config: Any, implementation: str) -> Any:
-    """Build a multi-token-prediction layer, as a model of one layer that shares the embedding and the head.
-
-    It reads a token beside the model's last hidden state for the token before, and predicts the token after.
-    """
-    settings = config.to_dict()
-    own = {"layer_types": ["full_attention"], "mlp_layer_types": ["sparse"], "first_k_dense_replace": 0}
-    one_layer = {name: value for name, value in own.items() if name in settings} | {"num_hidden_layers": 1}
-    refusal = no_draft_head(f"A {config.model_type} model")
-    try:
-        model = meta_model(construct_config(config.model_type, settings | one_layer, ""), implementation)
-    except InfcError:
-        raise refusal from None
-    ignored = model._keys_to_ignore_on_load_unexpected or ()
-    is_declared = any(settings.get(name) for name in DRAFT_LAYER_COUNTS) or any(
-        each.startswith("^mtp") for each in ignored
-    )
-    # Other heads join their inputs in another way, or take several streams.
-    is_known = hasattr(model.base_model, "norm") and not settings.get("mtp_hidden_states_first")
-    if not (is_declared and is_known and "rms_norm_eps" in settings):
-        raise refusal
-    with torch.device("meta"):
-        model.mtp = _InputProjection(type(model.model.norm), config)
-    model.get_input_embeddings().register_forward_hook(lambda _, given, embedded: model.mtp(embedded))
-    return model

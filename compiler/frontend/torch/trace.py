@@ -17,7 +17,8 @@ from infc.compiler.frontend.builder import (
 )
 from infc.compiler.frontend.interface import ReadOptions
 from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, custom_ops
-from infc.compiler.frontend.torch.meta_model import choose_context, meta_draft_head, meta_model
+from infc.compiler.frontend.torch.draft_head import meta_draft_head
+from infc.compiler.frontend.torch.meta_model import choose_context, meta_model
 from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder, TracingStopped
 from infc.errors import InfcError
 from infc.ir.graph import Function, Module

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers.modeling_layers import MtpModel
 
 import infc
 import support
+from draft_heads import HEADS
 from harness.small_models import small_config
 from infc.artifact.reader import Artifact
 from infc.runtime.loading.loader import load_executor
@@ -58,36 +57,34 @@ def test_the_drafts_are_those_of_transformers_cold_and_from_the_disk(hybrid_arti
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", ["deepseek_v3", support.exhaustive("glm4_moe"), support.exhaustive("ernie4_5_moe")]
+    "family",
+    [name if name in ("deepseek_v3", "qwen4_text") else support.exhaustive(name) for name in HEADS],
 )
-def test_other_families_heads_give_transformers_drafts(family, monkeypatch, tmp_path):
-    model, [prompt] = support.family_model(family, num_nextn_predict_layers=1), support.sequences(27)
-    head, last = MtpModel(model, 1).eval(), f"model.layers.{model.config.num_hidden_layers}"
-    names = {"mtp_block": last, "post_norm": f"{last}.shared_head.norm"}
-    names |= {part: f"{last}.{part}" for part in ("eh_proj", "enorm", "hnorm")}
-    if family == "ernie4_5_moe":
-        names = {"mtp_block": "block", "eh_proj": "linear_proj", "enorm": "emb_norm", "hnorm": "hidden_norm"}
-        names, head.layers[0].post_norm = (
-            {part: f"model.mtp_{name}.0" for part, name in names.items()},
-            model.model.norm,
-        )
-    model.save_pretrained(folder := tmp_path / "model")
-    tensors = load_file(folder / "model.safetensors")
-    for name, tensor in head.layers[0].state_dict().items():
-        if (parts := name.partition("."))[0] in names:
-            tensors[f"{names[parts[0]]}.{parts[2]}"] = tensor.normal_(float(tensor.ndim == 1), 0.15)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    artifact = support.compile_for_here(folder, "cpu", tmp_path / "out", draft="builtin")
+def test_other_families_heads_give_their_references_drafts(family, monkeypatch, tmp_path):
+    reference, [prompt] = HEADS[family](family, tmp_path / "model"), support.sequences(27)
+    artifact = support.compile_for_here(tmp_path / "model", "cpu", tmp_path / "out", draft="builtin")
     with infc.Engine(artifact, speculate="draft") as engine:
         seen = drafts_of(engine, monkeypatch, prompt.tolist(), 6)
     assert len({token for _, drafts in seen for token in drafts}) > 6
-    assert [drafts for _, drafts in seen] == [
-        reference_drafts(model, head, known, len(drafts)) for known, drafts in seen
-    ]
+    assert [drafts for _, drafts in seen] == [reference.drafts(known, len(drafts)) for known, drafts in seen]
 
 
-@pytest.mark.parametrize("family", ["qwen4_text", "nemotron_h"])
-def test_a_head_of_another_kind_is_refused(tmp_path, family):
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("family", "card"), [("deepseek_v4", "rtx4090"), ("glm5_next", "rtx5090")])
+def test_a_head_with_one_vector_as_key_and_value_on_a_card(family, card, monkeypatch, tmp_path):
+    reference, [prompt] = HEADS[family](family, tmp_path / "model"), support.sequences(27)
+    artifact = support.compile_for_here(
+        tmp_path / "model", card, tmp_path / "out", draft="builtin", candidates=1
+    )
+    driver = SimulatedDriver.for_artifact(Artifact(artifact))
+    with infc.Engine(artifact, speculate="draft", driver=driver, max_batch=1) as engine:
+        seen = drafts_of(engine, monkeypatch, prompt.tolist(), 4)
+    assert seen and all(drafts == reference.drafts(known, len(drafts)) for known, drafts in seen)
+
+
+@pytest.mark.parametrize("family", ["kimi_linear", "nemotron_h"])
+def test_a_config_that_declares_no_head_is_refused(tmp_path, family):
     small_config(family).save_pretrained(tmp_path)
     with pytest.raises(infc.InfcError, match="no multi-token-prediction layer that infc knows"):
         support.read_source(tmp_path, with_weights=False, draft_head=True)
