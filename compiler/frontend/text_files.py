@@ -202,11 +202,15 @@ def load_tokenizer(folder: Path, config: Any = None) -> tuple[Any, Tokenizer | N
         return None, None
     import transformers
 
+    from infc.compiler.frontend.tiktoken_files import load_kimi_tokenizer
+
     try:
-        # Where mistral-common is installed, transformers would prefer its tokenizer, which cannot be saved as JSON.
-        loaded = transformers.AutoTokenizer.from_pretrained(
-            folder, config=config, trust_remote_code=False, mistral_format=False
-        )
+        loaded = None if "tokenizer.json" in files else load_kimi_tokenizer(folder)
+        if loaded is None:
+            # Where mistral-common is installed, transformers would prefer its tokenizer, which has no JSON form.
+            loaded = transformers.AutoTokenizer.from_pretrained(
+                folder, config=config, trust_remote_code=False, mistral_format=False
+            )
         tokenizer = loaded.backend_tokenizer
     except Exception as error:
         cause = " ".join(str(error).split())[:200]

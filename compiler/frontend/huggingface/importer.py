@@ -51,7 +51,9 @@ def import_huggingface(checkpoint: Checkpoint, options: ReadOptions) -> Imported
 
 def load_config(folder: Path) -> Any:
     settings = read_json(folder / "config.json")
-    kind = settings.get("model_type")
+    # transformers knows this name for DeepSeek-V3's architecture only inside Kimi K2.5.
+    if (kind := settings.get("model_type")) == "kimi_k2":
+        kind = settings["model_type"] = "deepseek_v3"
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise InfcError(
             f"transformers {transformers.__version__} has no model type {kind!r}, and infc never runs "

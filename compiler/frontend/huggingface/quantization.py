@@ -78,6 +78,9 @@ class QuantScheme:
         return min(holders, key=lambda format: packed_bytes(format, 1, columns)).name
 
 
+FP8_BY_TENSOR = QuantScheme("fp8", 8, 0, 0)
+
+
 @dataclass(frozen=True)
 class SchemeRule:
     pattern: str
@@ -173,9 +176,9 @@ class _MatchedTensors:
         self._take("zeros", "qzeros", ("I32",), (self._groups, self._words(outputs)))
 
     def _take_fp4(self) -> None:
-        self._take("codes", "weight_packed weight", ("U8",), (self.outputs, -(-self.inputs // 2)))
+        self._take("codes", "weight_packed weight", ("U8", "I8"), (self.outputs, -(-self.inputs // 2)))
         dtypes = ("F8_E4M3",) if self.scheme.kind == "nvfp4" else ("U8", "F8_E8M0")
-        self._take("scales", "weight_scale", dtypes, (self.outputs, self._groups))
+        self._take("scales", "weight_scale weight_scale_inv", dtypes, (self.outputs, self._groups))
         if self.scheme.kind == "nvfp4":
             name = "weight_global_scale" if self.found["codes"].name.endswith("packed") else "weight_scale_2"
             self._take("global", name, ("F32",), (1,), ())

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt
 
 from infc.compiler.frontend.config_files import found_at, read_json, validate
 from infc.compiler.frontend.huggingface.quantization import (
+    FP8_BY_TENSOR,
     QUANT_REMEDY,
     QuantizationConfig,
     QuantScheme,
@@ -149,12 +150,18 @@ class _Fp8(_MethodConfig):
     weight_block_size: _BlockSize | None = None
     skipped: list[str] = found_at("modules_to_not_convert", "ignored_layers", default=[])
     weight_scale_semantics: str = ""
+    expert_dtype: Literal["fp8", "fp4"] = "fp8"
+    modules_to_convert: list[str] = []
 
     def rules(self) -> Iterator[SchemeRule]:
         # GPTQModel divides by a `weight_scale_inv`, where every other library multiplies.
         if self.weight_scale_semantics:
             raise _UnsupportedFeature(f"{self.weight_scale_semantics} scales")
         yield from (SchemeRule(rf"(.*\.)?{re.escape(name)}\b", None) for name in self.skipped)
+        if self.expert_dtype == "fp4":
+            yield SchemeRule(r".*\.experts\.", QuantScheme("mxfp4", 4, 32), _LINEAR)
+        for name in self.modules_to_convert:
+            yield SchemeRule(".*" + _exactly(name), FP8_BY_TENSOR, ("embedding",))
         blocks = [self.weight_block_size] if self.weight_block_size else [(0, 0), (1, 0), (128, 128)]
         for band, group in blocks:
             yield SchemeRule("", QuantScheme("fp8", 8, group, band), _LINEAR)
@@ -305,7 +312,8 @@ def _find(folder: Path) -> tuple[Path, str, dict[str, Any]] | None:
     if not isinstance(settings, dict):
         raise InfcError(f"The quantization_config of {file} should be a JSON object. Mend it.")
     if method := settings.get("quant_method"):
-        return file, str(method).lower(), settings
+        # DeepSeek-V4 states its experts' type outside.
+        return file, str(method).lower(), {"expert_dtype": config.get("expert_dtype")} | settings
     for name, method in _SIDE_FILES.items():
         if (folder / name).is_file():
             document = read_json(folder / name)

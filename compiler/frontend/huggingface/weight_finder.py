@@ -18,11 +18,13 @@ from infc.artifact.schema.sources import Encoding, Slice, Stack, Transpose, Weig
 from infc.compiler.frontend.huggingface.derived_weights import find_converted, head_format, stacked_by_head
 from infc.compiler.frontend.huggingface.quantization import (
     ACTIVATION_SCALES,
+    FP8_BY_TENSOR,
     QUANT_REMEDY,
     FoundWeight,
     MatrixModule,
     QuantizationConfig,
     Role,
+    SchemeRule,
     Tensors,
     find_quantized,
     is_quantized,
@@ -37,6 +39,8 @@ from infc.files.safetensors import StoredTensor
 from infc.weights.checkpoint_reader import CheckpointReader, are_equal, tensor_ref
 
 _MIXTRAL_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
+_OTHER_SCALE_NAMES = "scale", "qscale_weight"
+"""DeepSeek-V4's and Mistral's."""
 _WITHOUT_EFFECT = (
     r"\.(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask|_extra_state)$",
     r"_quantizer\.(_amax|_scale|_bias_value|qscale_act)$",
@@ -70,7 +74,9 @@ class WeightFinder:
         """Tensors by their module's name, then by the last word of their own."""
         for name, tensor in self._stored.items():
             module, _, word = name.rpartition(".")
-            self._modules[module][word] = tensor
+            codes = self._stored.get(f"{module}.weight") if word in _OTHER_SCALE_NAMES else None
+            is_scale = codes and codes.dtype not in FLOAT_FORMATS
+            self._modules[module]["weight_scale_inv" if is_scale else word] = tensor
 
     def stays_tied(self) -> bool:
         """Whether the head equals the embedding. As in transformers, one that differs is used, whatever the config."""
@@ -148,8 +154,17 @@ class WeightFinder:
             )
         return FoundWeight(FLOAT_FORMATS[tensor.dtype], WeightSource(tensor=tensor_ref(tensor)))
 
+    def _piece(self, names: list[str], shape: tuple[int, ...]) -> FoundWeight:
+        """Find a part of a parameter. The shards of a table in FP8 share its one scale."""
+        table, is_shard, _ = names[0].rpartition(".shard_")
+        if not (is_shard and is_quantized(scales := self._modules[table])):
+            return self._plain(names, shape)
+        by_tensor = replace(self._quantization, rules=(SchemeRule("", FP8_BY_TENSOR),))
+        module = MatrixModule(table, "embedding", shape[0], shape[1])
+        return find_quantized(module, scales | {"weight": self._stored[names[0]]}, by_tensor, self._reader)
+
     def _quantized(self, module: MatrixModule) -> FoundWeight | None:
-        if not is_quantized(tensors := self._modules[module.name]):
+        if not is_quantized(tensors := self._modules[module.name]) or self._modules[f"{module.name}.shard_0"]:
             return None
         return find_quantized(module, tensors, self._quantization, self._reader)
 
@@ -159,7 +174,7 @@ class WeightFinder:
             if found := self._quantized(replace(module, role=self._matrices.get(names[0], module).role)):
                 return found
         if not any(map(self._stored.get, names)):
-            converted = find_converted(self._model, self._stored, self._plain, names[0], shape)
+            converted = find_converted(self._model, self._stored, self._piece, names[0], shape)
             return converted or self._plain(names, shape)
         return self._plain(names, shape)
 
@@ -231,7 +246,8 @@ def _by_parameter_name(stored: Tensors, model: Any, is_multimodal: bool) -> dict
     """Give tensors the model's names. Those in a file may be an older transformers', or lack the base's prefix."""
     renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     state, prefix = model.state_dict(), model.base_model_prefix
-    base_parts = dict(model.base_model.named_children())
+    # Llama 4's text model names a base that it does not have.
+    base_parts = {} if model.base_model is model else dict(model.base_model.named_children())
 
     def renamed(name: str) -> str:
         new, _ = rename_source_key(name, renamings, [], prefix, state)
