@@ -82,6 +82,11 @@ class HeadStack:
     columns: int
     transposed: bool
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has all of the matrix, as it is."""
+        return len(self.rows) == self.rows_per_head and not self.transposed
+
 
 @dataclass(frozen=True)
 class TokenIds:

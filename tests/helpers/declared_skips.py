@@ -9,6 +9,7 @@ SAMPLE_DATA = Path(__file__).parents[3] / "shared" / "data"
 """Other projects' chat templates and vocabularies, which may lie beside the repository but are not part of it."""
 NO_SAMPLE_DATA = "The sample data is not here."
 NO_INSTRUCTION_SET = "This processor lacks the instruction set."
+NO_BENCH_EXTRA = "It needs the newer llama.cpp of the bench extra, which takes too long to build in CI."
 OUT_OF_TIME = "This exhaustive test could not start before the deadline."
 
 
@@ -17,7 +18,7 @@ def declared_reasons():
 
     No test needs a GPU, and those that need a network namespace are selected by their mark, so neither is listed.
     """
-    reasons = [NO_INSTRUCTION_SET, OUT_OF_TIME]
+    reasons = [NO_INSTRUCTION_SET, NO_BENCH_EXTRA, OUT_OF_TIME]
     if not SAMPLE_DATA.is_dir():
         # The second is pytest's own, for a test that takes each sample file in turn.
         reasons += [NO_SAMPLE_DATA, r"got empty parameter set for \(path\)"]

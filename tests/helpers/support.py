@@ -282,7 +282,8 @@ def without_ties(model, prompt):
         if k < scores.shape[-1] and scores[..., 0].numel() == len(prompt):
             rows = scores.reshape(len(prompt), -1)
             last, following = topk(rows, k + 1).values[:, -2:].T
-            spread = torch.stack([row[row.isfinite()].std() for row in rows])
+            finite = (row[row.isfinite()] for row in rows)
+            spread = torch.tensor([float(row.std()) if len(row) > 1 else 0 for row in finite])
             tied.extend(torch.nonzero(last - following < 0.02 * spread)[:, 0].tolist())
         return topk(scores, k, *arguments, **options)
 

@@ -31,6 +31,9 @@ def read_gguf_config(model: GgufModel) -> GgufConfig:
     family, hparams = _family(model), model.section(model.architecture, Hyperparameters, model=model)
     if "prism.hadamard.version" in model.metadata:
         hparams.refuse("has weights with a Hadamard transform folded in")
+    if family.may_lack_draft and not any(".nextn." in name for name in model.tensors):
+        last_is_stored = any(name.startswith(f"blk.{hparams.block_count - 1}.") for name in model.tensors)
+        hparams = hparams.model_copy(update={"draft_layers": 0}) if last_is_stored else hparams
     check_sizes(hparams, family)
     check_experts(hparams, family)
     common = _common_settings(hparams, family)

@@ -16,7 +16,7 @@ UNEVEN = "layers of different sizes are not supported"
 _Item = TypeVar("_Item")
 
 
-def _same_in_every_layer(value: object) -> object:
+def same_in_every_layer(value: object) -> object:
     if not isinstance(value, list):
         return value
     if not value or value.count(value[0]) < len(value):
@@ -24,8 +24,8 @@ def _same_in_every_layer(value: object) -> object:
     return value[0]
 
 
-Size = Annotated[int, BeforeValidator(_same_in_every_layer), Field(gt=0, le=1 << 24)]
-Count = Annotated[int, BeforeValidator(_same_in_every_layer), Field(ge=0, le=1 << 24)]
+Size = Annotated[int, BeforeValidator(same_in_every_layer), Field(gt=0, le=1 << 24)]
+Count = Annotated[int, BeforeValidator(same_in_every_layer), Field(ge=0, le=1 << 24)]
 Sizes = Annotated[list[Count], AS_LIST, Field(min_length=1)]
 """One for each layer, or one for all."""
 
@@ -63,7 +63,7 @@ class Hyperparameters(MetadataGroup):
     """For each layer, or a period whose last layer has no window. With a period of 0, every layer has one."""
     score_cap: float = Field(50, ge=0, alias="attn_logit_softcapping")
     logit_cap: float | None = Field(None, ge=0, alias="final_logit_softcapping")
-    rotated: Size | None = Field(None, alias="rope.dimension_count")
+    rotated: Count | None = Field(None, alias="rope.dimension_count")
     theta: PositiveFloat = Field(10_000, alias="rope.freq_base")
     window_theta: PositiveFloat | None = Field(None, alias="rope.freq_base_swa")
     scaling: Literal["none", "linear", "yarn", "longrope"] = Field("linear", alias="rope.scaling.type")

@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from infc.artifact.schema.sources import Permute
 from infc.compiler.frontend.chat_templates import PROBE_TOOLS, PROBE_TURNS, choose_templates
 from infc.compiler.frontend.gguf.config import read_gguf_config
+from infc.compiler.frontend.gguf.integer_tables import read_integer_table
 from infc.compiler.frontend.gguf.model import GgufModel, GgufTensor, abbreviate, read_gguf_model
 from infc.compiler.frontend.gguf.names import DRAFT_INPUT, gguf_names
 from infc.compiler.frontend.gguf.tensors import TensorFinder
@@ -40,13 +42,14 @@ def import_gguf(checkpoint: Checkpoint, options: ReadOptions) -> ImportedModel:
     if options.draft_head and not config.family.has_draft:
         raise no_draft_head(f"The {architecture} file {model.label}")
     text = read_text(model, settings["vocab_size"], options)
+    settings = settings | ({"num_nextn_predict_layers": 1} if options.draft_head else {})
     parsed = construct_config(settings["model_type"], settings, f"the metadata of {model.label}")
     if scaling and config.has_fixed_factors and "original_max_position_embeddings" not in scaling:
         raise InfcError(
             f"{model.label} is scaled already, and does not say from what context. Add that to --rope-scaling, "
             'as in "original_max_position_embeddings": 8192.'
         )
-    traced = trace_config(scale_rope(parsed, scaling), options)
+    traced = trace_config(scale_rope(parsed, scaling), options, lambda _: partial(read_integer_table, model))
     aliases = gguf_names(model, config, traced, options.draft_head)
     sources = (tensors := TensorFinder(model, config)).find_all(traced, aliases)
     if options.draft_head:

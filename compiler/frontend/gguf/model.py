@@ -29,6 +29,9 @@ REMEDY = "Download or copy it again."
 RECONVERT = "Use a file from a current llama.cpp's converter, or the model's safetensors checkpoint."
 """The remedy for a file that is whole, and so would be the same if it were downloaded again."""
 
+EXPERT_TABLE = "ffn_gate_tid2eid.weight"
+"""The one tensor of integers, which gives each token id its experts in a layer."""
+
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _MAX_HEADER_BYTES, _MAX_LIST_LENGTH, _MAX_LIST_DEPTH = 1 << 28, 1 << 21, 4
@@ -128,7 +131,8 @@ class GgufModel:
         return None
 
     def check_types(self) -> None:
-        if unread := [tensor for tensor in self.tensors.values() if tensor.kind not in _READABLE_TYPES]:
+        weights = (tensor for name, tensor in self.tensors.items() if not name.endswith(EXPERT_TABLE))
+        if unread := [tensor for tensor in weights if tensor.kind not in _READABLE_TYPES]:
             lists = (
                 f"{kind} ({abbreviate(tensor.name for tensor in unread if tensor.kind == kind)})"
                 for kind in dict.fromkeys(tensor.kind for tensor in unread)

@@ -1,12 +1,14 @@
 """Finds a traced model's weights among a GGUF file's tensors, in whichever layout the file has."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 from infc.artifact.schema.sources import (
     Concatenate,
     Encoding,
     MapValues,
+    Permute,
     Slice,
     Stack,
     TensorExtent,
@@ -64,8 +66,16 @@ class TensorFinder(Tensors):
 
     def _parameter(self, name: str) -> WeightSource:
         """Every architecture's `ssm_a` is -exp(A_log). The converter's other changes are each family's own."""
+        if half := re.fullmatch(r"(.*\.eh_proj)\.([01])\.weight", name):
+            return self._half_of_columns(f"{half[1]}.weight", self._wanted[name], int(half[2]))
         source = self._family.restore(self, name)
         return source.then(MapValues(scale=-1, log=True)) if layer_word(name) == "ssm_a" else source
+
+    def _half_of_columns(self, name: str, shape: Shape, half: int) -> WeightSource:
+        """A file joins a draft head's two projections by their inputs. Blocks cannot be divided so, but floats can."""
+        rows, columns = shape
+        own = Permute(ranges=((half * columns, (half + 1) * columns, 1),))
+        return self.take(name, (rows, 2 * columns)).then(Transpose()).then(own).then(Transpose())
 
     def _experts(self, name: str, stack: ExpertStack) -> WeightSource:
         """The source of a layer's experts. The first Mixtral files have a tensor for each."""
@@ -85,6 +95,9 @@ class TensorFinder(Tensors):
     def _heads(self, name: str, stack: HeadStack) -> WeightSource:
         """The source of MLA's matrices for keys or values, which older files hold together in `attn_kv_b`."""
         shape = (stack.columns, len(stack.rows)) if stack.transposed else (len(stack.rows), stack.columns)
+        if stack.is_whole:
+            stored = stack.heads * shape[0], shape[1]
+            return self.take(name, (stack.heads, *shape), stored).then(Stack(rows=shape[0]))
         whole = name.replace(layer_word(name), "attn_kv_b")
         if whole not in self._stored or (name in self._stored and len(self._stored[name].shape) == 3):
             return self.take(name, (stack.heads, *shape)).then(Stack(rows=shape[0]))
@@ -98,16 +111,18 @@ class TensorFinder(Tensors):
     def shape(self, name: str) -> Shape:
         return self._wanted[name]
 
-    def join(self, names: Sequence[str], shape: Shape) -> WeightSource:
-        rows = shape[0] // len(names)
-        source, *others = (self.take(name, (rows, *shape[1:])) for name in names)
+    def join(self, names: Sequence[str], shape: Shape, counts: Sequence[int] = ()) -> WeightSource:
+        counts = counts or [shape[0] // len(names)] * len(names)
+        source, *others = (
+            self.take(name, (rows, *shape[1:])) for name, rows in zip(names, counts, strict=True)
+        )
         if len(kinds := {self._stored[name].kind for name in names}) > 1 or "NVFP4" in kinds:
             raise InfcError(
                 f"In {self.model.label}, {' and '.join(names)} are {' and '.join(sorted(kinds))}. infc joins them, so "
                 "they need one type other than NVFP4. Choose a file in one of llama.cpp's usual types, such as Q4_K_M."
             )
         for index, other in enumerate(others, 1):
-            source = source.then(Concatenate(rows=index * rows, other=other))
+            source = source.then(Concatenate(rows=sum(counts[:index]), other=other))
         return source
 
     def find(self, name: str) -> WeightSource:

@@ -9,7 +9,6 @@ import transformers
 
 from infc.compiler.frontend.config_files import read_json
 from infc.compiler.frontend.huggingface.draft_tensors import as_draft_head
-from infc.compiler.frontend.huggingface.expert_tables import fill_expert_tables
 from infc.compiler.frontend.huggingface.quantization import QuantizationConfig
 from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import list_tensors
@@ -36,7 +35,7 @@ def import_huggingface(checkpoint: Checkpoint, options: ReadOptions) -> Imported
     finder = partial(WeightFinder, stored, is_multimodal, quantization, checkpoint.reader())
     if getattr(config, "tie_word_embeddings", False) and (stored or quantization.rules):
         config.tie_word_embeddings = finder(meta_model(config, "eager")).stays_tied()
-    traced = trace_config(config, options, lambda model: fill_expert_tables(model, finder))
+    traced = trace_config(config, options, lambda model: finder(model).table)
     if options.with_weights:
         weights = finder(traced.model).find_all(traced, options.draft_head)
         formats = {name: found.format for name, found in weights.items()}

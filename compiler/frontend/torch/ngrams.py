@@ -12,11 +12,11 @@ from infc.compiler.frontend.torch.recorder import untraced
 from infc.ir.graph import Value
 from infc.ir.ops.tables import MAX_TOKEN_ID
 
-_CONSTANTS = "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
+HASH_CONSTANTS = "layer_multipliers", "ngram_heads_vocab_sizes", "ngram_heads_offsets"
 
 
 def hashes_ngrams(module: Any) -> bool:
-    return all(hasattr(module, name) for name in (*_CONSTANTS, "ngram_embedding", "heads_per_ngram"))
+    return all(hasattr(module, name) for name in (*HASH_CONSTANTS, "ngram_embedding", "heads_per_ngram"))
 
 
 def record_ngrams(module: Any, input_ids: Any, *unused: object, **options: object) -> Any:
@@ -27,7 +27,7 @@ def record_ngrams(module: Any, input_ids: Any, *unused: object, **options: objec
         module.unigram_vocab_size,
     )
     with _disable_current_modes():
-        multipliers, sizes, offsets = (tuple(getattr(module, name).tolist()) for name in _CONSTANTS)
+        multipliers, sizes, offsets = (tuple(getattr(module, name).tolist()) for name in HASH_CONSTANTS)
     build, shape = recorder.build, (*input_ids.shape, len(sizes) * table.shape[1])
     # transformers' hash is signed, so it is the same only while no product overflows.
     fits = vocabulary <= MAX_TOKEN_ID and max(multipliers) * vocabulary < 1 << 63 and len(table) < 1 << 31

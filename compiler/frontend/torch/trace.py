@@ -18,6 +18,7 @@ from infc.compiler.frontend.builder import (
 from infc.compiler.frontend.interface import ReadOptions
 from infc.compiler.frontend.torch.custom_ops import IMPLEMENTATION, custom_ops
 from infc.compiler.frontend.torch.draft_head import meta_draft_head
+from infc.compiler.frontend.torch.integer_tables import TableReader, fill_integer_tables
 from infc.compiler.frontend.torch.meta_model import choose_context, meta_model
 from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder, TracingStopped
 from infc.errors import InfcError
@@ -42,13 +43,12 @@ class TracedModel:
 
 
 def trace_config(
-    config: Any, options: ReadOptions, prepare: Callable[[Any], None] | None = None
+    config: Any, options: ReadOptions, tables: Callable[[Any], TableReader] | None = None
 ) -> TracedModel:
-    """`prepare` may fill the model's buffers, which become constants, before it is traced."""
+    """`tables` takes the model, and gives the reader of its buffers of integers, which become constants."""
     context = choose_context(config, options)
     model = (meta_draft_head if options.draft_head else meta_model)(config, IMPLEMENTATION)
-    if prepare:
-        prepare(model)
+    fill_integer_tables(model, lambda name: tables(model)(name) if tables else None)
     names: dict[Any, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_meta:

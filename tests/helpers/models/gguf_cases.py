@@ -57,7 +57,7 @@ def evaluated(path, tokens, **reading):
         return support.source_values(path.parent, source, op).astype("f4") if known is None else known
 
     [(_, step)] = support.ragged_steps([np.int32(tokens)], len(tokens))
-    return Evaluator(weight, 128).run(source.module, step)[-1]
+    return Evaluator(weight, max(128, 2 * len(tokens))).run(source.module, step)[-1]
 
 
 def compiled(artifact, tokens, chunk):

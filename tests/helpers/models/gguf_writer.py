@@ -43,11 +43,13 @@ _NAMES = {
 
 
 def write(path, metadata, tensors=(), **options):
-    """A tensor is an array, or bytes with their type. Metadata of None is left out."""
+    """A tensor is an array, or bytes with their type. Metadata of None is left out, and an array's is 64 bits."""
     writer = gguf.GGUFWriter(path, metadata.get("general.architecture", "llama"), **options)
     for key, value in metadata.items():
         if key == "general.alignment":
             writer.add_custom_alignment(value)
+        elif isinstance(value, np.ndarray):
+            writer.add_key_value(key, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
         elif value is not None and key != "general.architecture":
             is_count = type(value) is int
             writer.add_key_value(

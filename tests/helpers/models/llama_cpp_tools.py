@@ -1,5 +1,6 @@
 """Runs an installed llama.cpp as the reference for GGUF files. Without its programs, a test is skipped."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
+from declared_skips import NO_BENCH_EXTRA
 
 
 def find(program):
@@ -32,9 +35,15 @@ def quantize(source, target, quant):
     return target
 
 
-def build_logits_program(program):
+def bench_extra():
+    """The prefix of the newer llama.cpp that `pip install ".[bench]"` builds."""
+    spec = importlib.util.find_spec("llama_cpp") or pytest.skip(NO_BENCH_EXTRA)
+    return Path(spec.origin).parents[1]
+
+
+def build_logits_program(program, prefix=None):
     """None of llama.cpp's programs gives the logits of chosen tokens, so a small one is linked to its library."""
-    prefix, source = find("llama-tokenize").parents[1], Path(__file__).with_name("llama_logits.c")
+    prefix, source = prefix or find("llama-tokenize").parents[1], Path(__file__).with_name("llama_logits.c")
     libraries = prefix / "lib"
     run(
         "cc",

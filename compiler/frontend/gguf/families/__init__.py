@@ -14,8 +14,13 @@ from infc.compiler.frontend.gguf.families import (
     olmo,
     others,
     qwen,
+    qwen4,
+    sparse,
 )
 
-_GROUPS = cohere, delta_net, ernie, gemma, glm, gpt, granite, hybrids, latent, llama, olmo, others, qwen
+_GROUPS = (
+    *(cohere, delta_net, ernie, gemma, glm, gpt, granite, hybrids),
+    *(latent, llama, olmo, others, qwen, qwen4, sparse),
+)
 FAMILIES = {name: family for group in _GROUPS for name, family in group.FAMILIES.items()}
 """By `general.architecture`."""

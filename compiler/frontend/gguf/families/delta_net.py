@@ -13,7 +13,7 @@ from infc.compiler.frontend.gguf.model import GgufModel
 from infc.compiler.frontend.gguf.rope import partial_rope
 from infc.weights.checkpoint_reader import permute
 
-_MODEL_TYPES = {"qwen3next": "qwen3_next", "qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text"}
+_MODEL_TYPES = {"qwen3next": "qwen3_next", "qwen35": "qwen3_5_text"}
 
 
 class _DeltaNetKeys(MetadataGroup):
@@ -34,7 +34,7 @@ def _hybrid(hparams: Hyperparameters, common: Settings) -> Settings:
     is_apart = architecture == "qwen3next" and not _can_be_joined(model)
     return (qwen_experts(hparams, shared=True) if hparams.experts else {}) | {
         # Qwen3.5's layer is Qwen3-Next's with its projections apart, so that each can keep its own type.
-        "model_type": _MODEL_TYPES["qwen35moe" if is_apart else architecture],
+        "model_type": _MODEL_TYPES.get("" if is_apart else architecture, "qwen3_5_moe_text"),
         "layer_types": hparams.layer_types("attention.recurrent_layers", pattern, "linear_attention"),
         "linear_conv_kernel_dim": own.taps,
         "linear_key_head_dim": own.key_width,

@@ -12,7 +12,7 @@ from infc.compiler.frontend.gguf.rope import whole_rope
 Shape = tuple[int, ...]
 Harmless = dict[str, tuple[Any, ...]]
 WINDOW, ROPE_PATTERN, GATING = "attention.sliding_window", "attention.rope_pattern", "expert_gating_func"
-SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN = 1, 2, 3
+SOFTMAX, SIGMOID, SOFTMAX_OF_CHOSEN, SQRT_SOFTPLUS = 1, 2, 3, 4
 """The values of `GATING`. A 0 leaves the choice to the architecture."""
 GELU: Harmless = {"hidden_activation": ("gelu_pytorch_tanh", "gelu_new", "gelu", "geglu")}
 FIXED_ROPE_PATTERN: Harmless = {ROPE_PATTERN: ()}
@@ -34,8 +34,8 @@ class Tensors(Protocol):
     def take(self, name: str, shape: Shape, stored: Shape | None = None) -> WeightSource:
         """One of the file's tensors, which must have this shape, or the shape `stored` if that is given."""
 
-    def join(self, names: Sequence[str], shape: Shape) -> WeightSource:
-        """The rows of equally large tensors, one after another, which together have this shape."""
+    def join(self, names: Sequence[str], shape: Shape, counts: Sequence[int] = ()) -> WeightSource:
+        """The rows of some tensors, which together have this shape. Without `counts` they are equally many."""
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,18 @@ class Family:
     """Whether attention is MLA, whose keys and values may differ in width."""
     has_draft: bool = False
     """Whether its multi-token-prediction layer can be the built-in draft."""
+    may_lack_draft: bool = False
+    """Whether a file may declare such a layer and leave it out, even of `block_count`."""
     scales_embedding: bool = False
     """By the root of its width."""
     applied: tuple[str, ...] = ()
     """The keys that it applies, among those that `checks.py` refuses."""
     harmless: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)
     """The values of keys that say what its model does anyway, where those differ from most models'."""
+    named_like: str = ""
+    """For an architecture that the gguf package does not know: one that has most of its tensors' names."""
     renamed: Mapping[str, str] = field(default_factory=dict)
-    """GGUF's names for the modules and parameters of a layer that the gguf package does not know."""
+    """GGUF's names for the modules and parameters that the gguf package does not know. A layer's go without it."""
     restore: Callable[[Tensors, str], WeightSource] = lambda tensors, name: tensors.find(name)
     """Gives a parameter by its name in GGUF, with the transforms that undo the converter's."""
     ignored: Callable[[Settings], Iterable[str]] = lambda settings: ()

@@ -53,5 +53,7 @@ def _glm4_moe(hparams: Hyperparameters, common: Settings) -> Settings:
 
 FAMILIES = {
     "glm4": Family(_glm4, rope=_rope, restore=_restore_glm4),
-    "glm4moe": Family(_glm4_moe, rope=_rope, experts="always", applied=ROUTER_KEYS, harmless=ONLY_SIGMOID),
+    "glm4moe": Family(
+        _glm4_moe, rope=_rope, experts="always", has_draft=True, applied=ROUTER_KEYS, harmless=ONLY_SIGMOID
+    ),
 }

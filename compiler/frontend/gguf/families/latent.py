@@ -17,13 +17,13 @@ from infc.compiler.frontend.gguf.rope import scaling_factor, whole_rope
 class _LatentKeys(MetadataGroup):
     query_rank: Count = Field(0, alias="attention.q_lora_rank")
     rank: Size = Field(alias="attention.kv_lora_rank")
-    rotated: Size = Field(alias="rope.dimension_count")
+    rotated: Count = Field(alias="rope.dimension_count")
     key_length: Count = Field(0, alias="attention.key_length_mla")
     value_length: Count = Field(0, alias="attention.value_length_mla")
     """In a file with these two, the usual keys have the widths of the cache instead."""
 
 
-def _latent_attention(hparams: Hyperparameters) -> Settings:
+def latent_attention(hparams: Hyperparameters) -> Settings:
     own = hparams.group(_LatentKeys)
     if (width := own.key_length or hparams.head_width) <= own.rotated or own.rotated % 2:
         hparams.refuse(f"rotates {own.rotated} of each head's {width} numbers")
@@ -40,14 +40,14 @@ def _latent_attention(hparams: Hyperparameters) -> Settings:
     }
 
 
-def _copies(settings: Settings) -> list[str]:
+def copies(settings: Settings) -> list[str]:
     """Some files hold `attn_kv_b` beside its two parts, and one layout is enough."""
     layers = range(settings["num_hidden_layers"])
     return [f"blk.{layer}.attn_{part}_b.weight" for layer in layers for part in ("k", "v", "kv")]
 
 
 def _deepseek2(hparams: Hyperparameters, common: Settings) -> Settings:
-    settings: Settings = _latent_attention(hparams) | {"model_type": "deepseek_v3"}
+    settings: Settings = latent_attention(hparams) | {"model_type": "deepseek_v3"}
     if not hparams.experts:
         return settings | {"first_k_dense_replace": hparams.layers}
     settings |= deepseek_experts(hparams)
@@ -63,7 +63,8 @@ def _deepseek2(hparams: Hyperparameters, common: Settings) -> Settings:
 
 def _deepseek2_rope(hparams: Hyperparameters) -> Settings:
     """YaRN scales whole scores here, not the rotated part. `yarn_log_multiplier` is a tenth of `mscale_all_dim`."""
-    rotated, weight = hparams.group(_LatentKeys).rotated, 10 * hparams.yarn_log_multiplier
+    rotated = hparams.required("rope.dimension_count", hparams.group(_LatentKeys).rotated)
+    weight = 10 * hparams.yarn_log_multiplier
     rope = whole_rope(hparams.model_copy(update={"key_length": rotated, "yarn_log_multiplier": 0}))
     is_yarn = rope["rope_type"] == "yarn"
     if hparams.gain != 1:
@@ -92,7 +93,7 @@ def _kimi_linear(hparams: Hyperparameters, common: Settings) -> Settings:
         "num_experts": hparams.experts,
         "norm_topk_prob": True,
     }
-    return _latent_attention(hparams) | experts | settings
+    return latent_attention(hparams) | experts | settings
 
 
 def _restore_kimi_linear(tensors: Tensors, name: str) -> WeightSource:
@@ -108,9 +109,10 @@ FAMILIES = {
         rope=_deepseek2_rope,
         experts="optional",
         has_latent=True,
+        has_draft=True,
         applied=ROUTER_KEYS,
         harmless={GATING: (0, SOFTMAX, SIGMOID), "attention.scale": (0,)},
-        ignored=_copies,
+        ignored=copies,
     ),
     "kimi-linear": Family(
         _kimi_linear,
@@ -128,6 +130,6 @@ FAMILIES = {
             "self_attn.forget_gate.f_b_proj": "ssm_f_b",
         },
         restore=_restore_kimi_linear,
-        ignored=_copies,
+        ignored=copies,
     ),
 }

@@ -170,10 +170,3 @@ def test_a_key_that_an_architecture_cannot_follow_is_named(tmp_path, name, keys,
 def test_a_tensor_that_does_not_fit_an_architecture_is_named(tmp_path, name, tensors, message):
     with pytest.raises(InfcError, match=message):
         support.read_source(written(tmp_path, name, tensors=tensors))
-
-
-def test_a_prediction_layer_other_than_qwens_is_refused_as_a_draft(tmp_path):
-    with pytest.raises(
-        InfcError, match=r"glm4moe file .* has no multi-token-prediction layer that infc knows"
-    ):
-        support.read_source(written(tmp_path, "glm-4.5"), draft_head=True)
