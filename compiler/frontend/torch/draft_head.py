@@ -44,7 +44,7 @@ def meta_draft_head(config: Any, implementation: str) -> Any:
     )
     if not (layer and norm) or settings.get("mtp_hidden_states_first"):
         raise refusal
-    make_norm = partial(type(norm), eps=settings.get("rms_norm_eps") or config.layer_norm_epsilon)
+    make_norm = partial(norm.__class__, eps=settings.get("rms_norm_eps") or config.layer_norm_epsilon)
     has_streams = config.model_type not in _ONE_STREAM and settings.keys() & {"hc_count", "hc_mult"}
     if config.model_type in _ONE_STREAM:
         del layer.attn_hc, layer.ffn_hc

@@ -70,8 +70,8 @@ class _StreamKeys(MetadataGroup):
     hc_mult: Size = Field(alias="hyper_connection.count", le=8)
     hc_sinkhorn_iters: Size = Field(alias="hyper_connection.sinkhorn_iterations", le=256)
     hc_eps: PositiveFloat = Field(alias="hyper_connection.epsilon")
-    swiglu_limit: _Limit = Field(alias=_CLAMPS[0])
-    shared_limit: _Limit | None = Field(None, alias=_CLAMPS[1], exclude=True)
+    swiglu_limit: _Limit = Field(alias="swiglu_clamp_exp")
+    shared_limit: _Limit | None = Field(None, alias="swiglu_clamp_shexp", exclude=True)
 
 
 def _streams(hparams: Hyperparameters) -> Settings:
