@@ -118,6 +118,8 @@ def test_every_op_has_a_lowering_unless_it_never_reaches_one():
         "positions",
         "matmul",
         "expert_matmul",
+        "grouped_matmul",
+        "lookup",
         "dequantize",
         "attention",
         "attend",
@@ -175,6 +177,42 @@ func convolve(%0: f32[T,64], %1: f32[64,4], %2: f32[Q,3,64]) {
 func delta(%0: f32[T,2,16], %1: f32[T,2,16], %2: f32[T,2,16], %3: f32[T,2], %4: f32[T,2], %5: f32[Q,2,16,16]) {
   %6 = delta_rule(%0, %1, %2, %3, %4, %5) : f32[T,2,16]
   return %6
+}
+func ssm(%0: f32[T,2,16], %1: f32[T,2,16], %2: f32[T,2,16], %3: f32[T,2], %4: f32[Q,2,16,16]) {
+  %5 = ssm_scan(%0, %1, %2, %3, %4) : f32[T,2,16]
+  return %5
+}
+func latent(%0: f32[T,2,32], %1: f16[P,1,32], %2: f32[T,2,16], %3: f16[P,1,16]) {
+  %4 = latent_attention(%0, %1, %2, %3) <scale=0.25, window=0> : f32[T,2,32]
+  return %4
+}
+func indexer(%0: f32[T,2,16], %1: f16[P,1,16]) {
+  %2 = select_tokens(%0, %1) <block=4, count=2> : f32[T,11]
+  return %2
+}
+func sparse(%0: f32[T,2,16], %1: f16[P,2,16], %2: f16[P,2,16], %3: f32[T,11]) {
+  %4 = sparse_attention(%0, %1, %2, %3) <scale=0.25, window=0, block=4> : f32[T,2,16]
+  return %4
+}
+func pooled(%0: f32[T,2,32], %1: f16[W,1,32], %2: f32[2], %3: f16[P,1,32]) {
+  %4 = pooled_attention(%0, %1, %2, %3) <scale=0.25, window=16, block=4> : f32[T,2,32]
+  return %4
+}
+func pool(%0: f32[T,32], %1: f32[T,32], %2: f32[4,32], %3: f32[Q,2,32]) {
+  %4 = pool(%0, %1, %2, %3) : f32[T,32]
+  return %4
+}
+func overlapped(%0: f32[T,32], %1: f32[T,32], %2: f32[4,32], %3: f32[Q,2,32]) {
+  %4 = overlapped_pool(%0, %1, %2, %3) : f32[T,16]
+  return %4
+}
+func hash(%0: f32[T,2]) {
+  %1 = hash_ngrams(%0) <multipliers=[3,5], lengths=[2,2], sizes=[7,11], offsets=[0,7]> : i32[T,2]
+  return %1
+}
+func lookup(%0: i32[T,2], %1: packed.f16[64,64]) {
+  %2 = quantized_lookup(%0, %1) : f32[T,128]
+  return %2
 }
 func recall(%0: f16[P,1,64]) {
   %1 = recall(%0) : f32[T,64]

@@ -39,13 +39,15 @@ def _fill_experts(name: str, buffer: Any, experts: int, read: TableReader) -> No
 
 
 def _fill_hashes(name: str, module: Any, read: TableReader) -> None:
-    _, sizes, offsets = buffers = [getattr(module, word) for word in HASH_CONSTANTS]
+    multipliers, sizes, offsets = buffers = [getattr(module, word) for word in HASH_CONSTANTS]
     for word, buffer in zip(HASH_CONSTANTS, buffers, strict=True):
         if (table := read(f"{name}.{word}")) is None:
             continue
         if table.shape != buffer.shape or table.dtype.kind not in "iu" or table.astype(np.int64).min() < 0:
             raise InfcError(f"{name}.{word} should be {len(buffer)} whole numbers, none negative. {_REMEDY}")
         buffer.copy_(torch.from_numpy(table.astype(np.int64)))
+    if not multipliers.all():
+        raise InfcError(f"{name}.{HASH_CONSTANTS[0]} should have no zero. {_REMEDY}")
     rows = len(module.ngram_embedding.weight)
     if sizes.min() < 1 or (offsets > rows - sizes).any():
         raise InfcError(f"The heads of {name} should each have some of its table's {rows:,} rows. {_REMEDY}")

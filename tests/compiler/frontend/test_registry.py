@@ -38,8 +38,8 @@ class RawFrontend(Frontend):
 
     def read(self, checkpoint, options):
         build, table = IRBuilder(7), Parameter("table", (TOKENS, WIDTH))
-        hidden = aten.embedding(build, (1, 7, WIDTH), table, TokenIds((1, 7)))
-        logits = aten.linear(build, (1, 7, TOKENS), hidden, table)
+        hidden = aten.RULES["embedding"](build, (1, 7, WIDTH), table, TokenIds((1, 7)))
+        logits = aten.RULES["linear"](build, (1, 7, TOKENS), hidden, table)
         module = Module((Function("model", (), tuple(build.ops), (logits.value,)),))
         stored = StoredTensor("table", checkpoint.folder.path / checkpoint.main, 0, "F32", (WIDTH, TOKENS))
         source = WeightSource(tensor=tensor_ref(stored, with_extent=True)).then(Transpose())

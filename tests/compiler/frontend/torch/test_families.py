@@ -88,7 +88,7 @@ def test_each_kind_of_state_matches_on_the_cpu(family_artifact, family):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("family", "target"),
-    zip([*NEW_STATES, *LIKE_THOSE.split()], cycle(["rtx4090", "rtx5090", "rtx3090", "h100"])),
+    list(zip([*NEW_STATES, *LIKE_THOSE.split()], cycle(["rtx4090", "rtx5090", "rtx3090", "h100"]))),
 )
 def test_a_newer_family_matches_on_a_card_and_on_the_cpu(tmp_path, family, target):
     (model := support.family_model(family)).save_pretrained(tmp_path / "model")
