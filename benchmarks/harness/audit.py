@@ -63,7 +63,7 @@ def _bulk_bytes(kernel: Linear | Attention, launch: KernelLaunch) -> float:
     config = launch.config
     if isinstance(kernel, Attention):
         # A latent is both key and value, and its rotated key is narrow.
-        width = kernel.cache.width * (1 if kernel.extra else 2)
+        width = kernel.cache.width * (1 if kernel.is_latent else 2)
         return config["tile_keys"] * width * kernel.cache.format.code_bytes
     # The main plane has the largest power of two of a code's bits.
     bits = min(
@@ -72,6 +72,11 @@ def _bulk_bytes(kernel: Linear | Attention, launch: KernelLaunch) -> float:
     # A lone token's activations stay in the program.
     activations = (config["tile_tokens"] > 1) * config["tile_tokens"] * ARITHMETIC_BITS[launch.arithmetic]
     return config["tile_columns"] * config["warp_splits"] * (config["tile_rows"] * bits + activations) / 8
+
+
+def _has_one_turn(kernel: Linear | Attention, launch: KernelLaunch) -> bool:
+    """Whether one tile holds all of a matmul's columns, so that no load could overlap a product."""
+    return isinstance(kernel, Linear) and kernel.columns <= launch.config["tile_columns"]
 
 
 def _decodes_in_registers(kernel: Linear | Attention, launch: KernelLaunch) -> bool:
@@ -87,7 +92,7 @@ def _loop_faults(loop: list[str], kernel: Linear | Attention, launch: KernelLaun
     if not any(re.match(_PRODUCTS[launch.arithmetic], name) for name in loop):
         yield f"its main loop does not multiply in {launch.arithmetic}"
     wide = 16 * 32 * launch.warps * sum(bool(re.fullmatch(r"LDGSTS\S*\.128", name)) for name in loop)
-    if wide < (needed := _bulk_bytes(kernel, launch)):
+    if wide < (needed := _bulk_bytes(kernel, launch)) and not _has_one_turn(kernel, launch):
         yield f"only {wide:,} of a turn's {needed:,.0f} bytes come by asynchronous 128-bit loads"
     if ARITHMETIC_BITS[launch.arithmetic] == 16 and _decodes_in_registers(kernel, launch):
         # A loop may store the operand that it makes, which is smaller than its weights.

@@ -116,6 +116,9 @@ def _from_source(build: Emitter, source: Value, grid: np.ndarray) -> Value:
                     break
                 value = _reshape(build, source, (size // width, width))
                 return _take(build, _take(build, value, 1, columns[0]), 0, groups[:, 0])
+    copies, rest = divmod(grid.size, size)
+    if size > 1 and not rest and (grid.reshape(copies, size) == np.arange(size)).all():
+        return build.emit("broadcast", _reshape(build, source, (1, size)), axis=0, count=copies)
     return _take(build, _reshape(build, source, (size,)), 0, grid.ravel())
 
 

@@ -170,9 +170,7 @@ def test_a_damaged_artifact_exits_2(cpu_artifact, copy_of):
 
 @pytest.mark.slow
 def test_an_unsupported_op_and_a_truncated_checkpoint_exit_2(checkpoint, copy_of, tmp_path):
-    (tmp_path / "config.json").write_text(
-        json.dumps(support.COMMON | {"model_type": "bloom"})
-    )
+    (tmp_path / "config.json").write_text(json.dumps(support.COMMON | {"model_type": "bloom"}))
     done = infc_command("compile", tmp_path, "--weights", "random", "--target", "cpu", "-o", tmp_path / "out")
     assert_refused(done, "Unsupported op", "BloomAttention", "docs/models.md")
     os.truncate((model := copy_of(checkpoint("llama"))) / "model.safetensors", 50_000)
