@@ -5,6 +5,7 @@ import logging
 
 from pydantic import BaseModel
 
+import support
 from scripted import ANSWER, CALLS, REASONED, RESPONSES_TOOLS, THOUGHT, WRITTEN_CALLS, conforms, user
 
 TOOLS = [tool | {"strict": False} for tool in RESPONSES_TOOLS]
@@ -72,7 +73,7 @@ def test_other_kinds_of_tool_are_logged_and_functions_still_work(server, script,
     tools = [{"type": "web_search"}, *TOOLS, {"type": "image_generation"}]
     with caplog.at_level(logging.INFO, "infc.requests"):
         assert gist(server.openai.responses.create(model="any", input="Hello", tools=tools)) == CALLS
-    assert "ignored_tools=image_generation,web_search" in caplog.text
+        support.wait_until(lambda: "ignored_tools=image_generation,web_search" in caplog.text)
 
 
 def test_an_answer_cut_by_its_limit_says_so(server, script):
