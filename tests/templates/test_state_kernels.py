@@ -169,9 +169,9 @@ def test_a_recurrence_on_a_card(cpu_artifact, tmp_path, name, target):
 
 @pytest.mark.exhaustive
 def test_with_ten_times_the_context_sparse_attention_reads_only_more_of_its_index(cpu_artifact, tmp_path):
-    grown = {}
+    grown, settings = {}, {"context": 80_000, "stages": 2, "tile_keys": 32}
     for function in sparse("sparse", "f16", 2051), indexer("indexer", 512):
-        with on_card(cpu_artifact, tmp_path / function.name, function, "rtx4090", context=80_000) as device:
+        with on_card(cpu_artifact, tmp_path / function.name, function, "rtx4090", **settings) as device:
             totals = [0]
             for context in 8000, 80_000:
                 with KernelCheck(function, step_of(function, [(1, context)]), device) as trial:
