@@ -42,6 +42,8 @@ class Kernel:
 class MatrixPointer:
     pointer: str
     format: WeightFormat
+    places: str | None = None
+    """A table of where each expert starts, in a stack that may lack some."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,10 @@ class Linear(Kernel):
     routing: Routing | None = None
 
     @property
+    def lacks_experts(self) -> bool:
+        return self.outputs[0].matrices[0].places is not None
+
+    @property
     def input_rows(self) -> int:
         return self.routing.inputs if self.routing else 1
 
@@ -153,6 +159,8 @@ class Embedding(Kernel):
     columns: int
     listed: int = 0
     """If not 0, each token takes this many rows, which the first pointer lists, in place of its id's."""
+    held: range | None = None
+    """The ids whose rows it has, if not all. The others get zeros."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from infc.artifact.step import MASKED, MAX_SEQUENCES, MAX_STEP_TOKENS, RECORD_WORDS, RecordField, TableHeader
 from infc.formats.arithmetic import FP4_STEPS
 from infc.formats.kv_cache import LARGEST_VALUE, PAGE_TOKENS
-from infc.formats.weights import ACTIVATION_SHIFT, DenseFormat, round_up
+from infc.formats.messages import FLAG_WORDS, Control
+from infc.formats.weights import ACTIVATION_SHIFT, PLACE_BYTES, DenseFormat, round_up
 from infc.templates.kernels import stacked
 
 
@@ -38,6 +39,9 @@ _ENVIRONMENT.globals.update(
     MAX_SEQUENCES=MAX_SEQUENCES,
     RECORD_WORDS=RECORD_WORDS,
     MASKED=MASKED,
+    FLAG_WORDS=FLAG_WORDS,
+    CONTROL={word.name: int(word) for word in Control},
+    PLACE_BYTES=PLACE_BYTES,
     power_of_two=power_of_two,
     round_up=round_up,
     stacked=stacked,

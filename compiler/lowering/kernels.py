@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from infc.artifact.schema.program import RowAxis
+from infc.compiler.lowering.exchange import lower_exchange
 from infc.compiler.lowering.rows import Lowerings, RowLowering, unsupported
 from infc.formats.weights import round_up
 from infc.ir.graph import PAGED, WINDOW, Function, Op, Type, Value, runs_on_samples
@@ -83,13 +84,17 @@ def _rows(kernel: KernelLowering, op: Op) -> Kernel:
 def _embedding(kernel: KernelLowering, op: Op) -> Kernel:
     if op["by"] != "tokens":
         raise unsupported(f"{op.kind} that no pass could fuse")
-    return Embedding(*kernel.signature, format_of(op), op.result.type.size)
+    return Embedding(*kernel.signature, format_of(op), op.result.type.size, held=_held_rows(op))
 
 
 @KERNELS.register("quantized_lookup")
 def _lookup(kernel: KernelLowering, op: Op) -> Kernel:
     rows, table = op.operands
-    return Embedding(*kernel.signature, format_of(op), table.type.shape[1], rows.type.size)
+    return Embedding(*kernel.signature, format_of(op), table.type.shape[1], rows.type.size, _held_rows(op))
+
+
+def _held_rows(op: Op) -> range | None:
+    return range(op["first"], op["first"] + matrix_of(op).type.shape[0]) if "first" in op.attributes else None
 
 
 @KERNELS.register("hash_ngrams")
@@ -180,6 +185,11 @@ def _recall(kernel: KernelLowering, op: Op) -> Kernel:
     return Recall(*kernel.signature, op.result.type.size)
 
 
+@KERNELS.register("send", "receive")
+def _exchange(kernel: KernelLowering, op: Op) -> Kernel:
+    return lower_exchange(Kernel(*kernel.signature), op, kernel.pointers)
+
+
 @KERNELS.register("sample")
 def _sample(kernel: KernelLowering, op: Op) -> Kernel:
     return Sample(*kernel.signature, op.operands[0].type.size)
@@ -206,7 +216,12 @@ def _section(kernel: KernelLowering, result: Value) -> LinearOutput:
     span, *others = kernel.row(result).spans
     if others:
         raise unsupported("concatenated bias")
-    matrices = (MatrixPointer(kernel.pointers[matrix_of(op)], format_of(op)) for op in kernel.matmuls)
+    matrices = (
+        MatrixPointer(
+            kernel.pointers[matrix_of(op)], format_of(op), *map(kernel.pointers.get, op.operands[3:])
+        )
+        for op in kernel.matmuls
+    )
     return LinearOutput(kernel.pointers[result], span.width, tuple(matrices), span.value)
 
 

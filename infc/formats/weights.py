@@ -17,6 +17,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
+PLACE_BYTES = 256
+"""The unit in which a table says where an expert's matrix starts. Every matrix is a whole number of them."""
 LANES = 8
 """The number of rows in a record."""
 ROW_MULTIPLE = 64

@@ -16,8 +16,9 @@ from infc.errors import StuckError
 from infc.formats.arithmetic import Arithmetic
 from infc.formats.kv_cache import PAGE_TOKENS, PageLayout
 from infc.ir.evaluator import Evaluator
-from infc.ir.graph import PAGED, SLOTS, STATES, Function, Value, producers, row_count, walk
+from infc.ir.graph import PAGED, SLOTS, Function, Value, producers, row_count, walk
 from infc.ir.ops.attention import attention_in, cached_operands, cached_slots, page_layout
+from infc.ir.ops.base import OPS
 from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
 from infc.runtime.checks.inputs import axis_length, random_cache, random_input, random_step, step_table
@@ -113,8 +114,8 @@ class KernelCheck(Cleanup):
         self.function, self.step, self.device, self.rows = function, step, device, row_count(function, step)
         self.time_limit: float = KERNEL_TIMEOUT_SECONDS
         self._attention = attention_in(function.ops[0])
-        states = (value for value in function.parameters if value.type.axis == STATES)
-        self._written = *states, *function.results
+        self._updated = OPS[function.ops[0].kind].updated(function.ops[0])
+        self._written = *self._updated, *function.results
         self._references: dict[Arithmetic, dict[Value, Any]] = {}
         self.table = self._place(step_table(step))
         self.arguments: dict[Value, KernelArgument] = {
@@ -187,7 +188,7 @@ class KernelCheck(Cleanup):
         self, value: Value, actual: np.ndarray, expected: np.ndarray, arithmetic: Arithmetic
     ) -> CheckResult:
         type, traits = value.type, self.device.traits
-        if type.axis not in (STATES, *PAGED):
+        if type.axis not in PAGED and value not in self._updated:
             blank = np.full_like(actual[:1], -1 if type.dtype == "i32" else np.nan)
             expected = np.concatenate([expected.reshape(self.rows, -1), blank])
         error = relative_error(actual, expected, type, self.rows, traits)
@@ -235,7 +236,7 @@ class KernelCheck(Cleanup):
         if value.type.axis in PAGED:
             with np.errstate(invalid="ignore"):
                 return self._layout(value).read(data)
-        if value.type.axis == STATES:
+        if value in self._updated:
             return data
         return data.view("i4" if value.type.dtype == "i32" else "f4").reshape(self.rows + 1, -1)
 

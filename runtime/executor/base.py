@@ -25,6 +25,8 @@ class StageInfo:
     step_tokens: int
     layers: tuple[int, int]
     experts_in_ram: tuple[int, ...]
+    expert_miss_seconds: float = 0.0
+    """An estimate of what a step that reaches every expert spends on those that the card lacks."""
 
 
 class StepHandle(Protocol):

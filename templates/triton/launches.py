@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from infc.errors import InfcError
 from infc.targets.cuda.card import Card
 from infc.templates import kernels
+from infc.templates.exchange import Exchange
 from infc.templates.triton.attention.indexer import indexer_job
 from infc.templates.triton.attention.launches import attention_jobs
 from infc.templates.triton.attention.pool_blocks import pool_job
+from infc.templates.triton.exchange import exchange_job
 from infc.templates.triton.jobs import TritonJob
 from infc.templates.triton.matmul.launches import linear_jobs
 from infc.templates.triton.recurrent.launches import convolution_job, delta_rule_jobs
@@ -43,6 +45,8 @@ def jobs_for(
             yield from delta_rule_jobs(kernel, card, deterministic)
         case kernels.Sample():
             yield from sample_jobs(kernel, card)
+        case Exchange():
+            yield exchange_job(kernel, card)
         case _:
             raise InfcError(
                 f"The kernel {kernel.kind} has no launches. Add them in templates/triton/launches.py."

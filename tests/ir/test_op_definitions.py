@@ -143,6 +143,14 @@ def test_every_elementwise_op_has_code_for_every_back_end():
 
 
 EVERY_KERNEL = """
+func send(%0: f32[T,64], %1: i32[T,1], %2: i32[T,1,160]) {
+  %3 = send(%0, %1, %2) <values=1, routed=false> : i32[T]
+  return %3
+}
+func receive(%0: f32[T,64], %1: i32[4], %2: i32[T,1], %3: i32[T,1,160]) {
+  %4 = receive(%0, %1, %2, %3) <values=1, routed=false, widths=[64], place=0, mean=true> : f32[T,64]
+  return %4
+}
 func linear(%0: f32[T,64], %1: packed.f16[64,64]) {
   %2 = linear {
     %2 = quantized_matmul(%0, %1) : f32[T,64]

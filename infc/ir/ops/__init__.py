@@ -3,6 +3,7 @@
 from infc.ir.ops import (  # noqa: F401
     attention,
     elementwise,
+    exchange,
     inputs,
     matmul,
     pooling,

@@ -1,6 +1,6 @@
 """What an op's definition holds, and the registry of definitions."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Any, TypeVar
@@ -35,6 +35,7 @@ class Trait(Flag):
     READS_FEW_ROWS = auto()  # It reads a few rows of a table, which may stay in a mapped file on the host.
     DOT = auto()  # It runs on tensor cores where a device has them, and so in less than fp32.
     DECODES = auto()  # Its operands need not be f32.
+    EXCHANGES = auto()  # It writes to another device of its stage, or waits for one.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ class OpDef:
     ) -> np.ndarray | None:
         """An operand for a kernel check, where normal noise would not be valid. `shape` includes the rows."""
         return None
+
+    def updated(self, op: Op) -> Sequence[Value]:
+        """The operands that it changes in place."""
+        return [value for value in op.operands if value.type.axis == STATES]
 
     def cache_spec(self, op: Op) -> CacheSpec:
         """The shape, format and retention of the cache that is its result, for an op with a `cache` attribute."""

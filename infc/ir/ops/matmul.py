@@ -7,7 +7,15 @@ import numpy as np
 
 from infc.artifact.step import Step
 from infc.formats.packing import PackedMatrix
-from infc.formats.weights import FORMATS, ROW_MULTIPLE, QuantizedFormat, WeightFormat, packed_bytes, round_up
+from infc.formats.weights import (
+    FORMATS,
+    PLACE_BYTES,
+    ROW_MULTIPLE,
+    QuantizedFormat,
+    WeightFormat,
+    packed_bytes,
+    round_up,
+)
 from infc.ir.graph import Attributes, Op, Shape, Type, Value, walk
 from infc.ir.ops.base import OPS, EvalContext, OpDef, Tensor, Trait, has_trait, register, require
 from infc.ir.ops.rows import random_choices
@@ -69,19 +77,35 @@ class MatmulOp(OpDef):
 
 
 @register("expert_matmul", Trait.ROUTED, arity=[3], packed_form="quantized_expert_matmul")
-@register("quantized_expert_matmul", Trait.ROUTED | _PACKED, arity=[3])
+@register("quantized_expert_matmul", Trait.ROUTED | _PACKED, arity=[3, 4], weight_index=2)
 class ExpertMatmulOp(OpDef):
-    """A matmul for each expert that a token chose. One matrix stacks `rows` rows for each of the `experts`."""
+    """A matmul for each expert that a token chose. One matrix stacks `rows` rows for each of the `experts`.
 
-    def infer_type(self, attributes: Attributes, inputs: Type, choices: Type, stack: Type) -> Type:
-        rows = attributes["experts"] * round_up(attributes["rows"], ROW_MULTIPLE)
-        require(stack.shape == (rows, inputs.shape[-1]), "a stack holds each expert's rows, padded")
+    A device that holds only some of them has a fourth operand. It gives each expert's place after the start of the
+    stack, or -1 for one that is not there, whose products are zero.
+    """
+
+    def infer_type(
+        self, attributes: Attributes, inputs: Type, choices: Type, stack: Type, *places: Type
+    ) -> Type:
+        experts, rows = attributes["experts"], round_up(attributes["rows"], ROW_MULTIPLE)
+        require(places in ((), (Type("i32", (experts,)),)), "each expert may have a place")
+        held = stack.shape[0] // rows if places else experts
+        require(stack.shape == (held * rows, inputs.shape[-1]), "a stack holds each expert's rows, padded")
         require(inputs.shape[:-1] in ((), choices.shape), "the choices share a row, or have one each")
         return replace(choices, shape=(*choices.shape, attributes["rows"]))
 
     def evaluate(
-        self, op: Op, context: EvalContext, inputs: np.ndarray, choices: np.ndarray, stack: Tensor
+        self,
+        op: Op,
+        context: EvalContext,
+        inputs: np.ndarray,
+        choices: np.ndarray,
+        stack: Tensor,
+        *places: np.ndarray,
     ) -> np.ndarray:
+        if places:
+            choices = places[0][choices.astype(int)] // _place_stride(op)
         return _stacked_products(context, inputs, choices, stack, op["rows"])
 
     def cost(self, op: Op, step: Step, rows: int) -> tuple[int, int]:
@@ -91,7 +115,15 @@ class ExpertMatmulOp(OpDef):
     def random_operand(
         self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
     ) -> np.ndarray | None:
+        if index == 3:
+            held = op.operands[2].type.shape[0] // round_up(op["rows"], ROW_MULTIPLE)
+            places = generator.permutation(op["experts"])
+            return np.where(places % 3 == 2, -1, places % held * _place_stride(op))
         return random_choices(op["experts"], shape, generator) if index == 1 else None
+
+
+def _place_stride(op: Op) -> int:
+    return packed_bytes(format_of(op), op["rows"], matrix_of(op).type.shape[1]) // PLACE_BYTES
 
 
 @register("grouped_matmul", arity=[2], packed_form="quantized_grouped_matmul")
@@ -126,8 +158,8 @@ def _stacked_products(
 ) -> np.ndarray:
     columns = inputs.shape[-1]
     inputs = np.broadcast_to(inputs.reshape(len(inputs), -1, columns), (*choices.shape, columns))
-    products = np.empty((*choices.shape, rows), np.float32)
-    for matrix in np.unique(choices.astype(int)):
+    products = np.zeros((*choices.shape, rows), np.float32)
+    for matrix in np.unique(choices[choices >= 0].astype(int)):
         own = matrix * round_up(rows, ROW_MULTIPLE) + np.arange(rows)
         weights = stack.take(own) if isinstance(stack, PackedMatrix) else stack[own]
         products[choices == matrix] = _rounded(context, inputs[choices == matrix], stack) @ weights.T

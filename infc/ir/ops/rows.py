@@ -95,7 +95,10 @@ class ConcatOp(OpDef):
 @register("gather", Trait.ROW_WISE | Trait.LOOKUP, packed_form="quantized_gather")
 @register("quantized_gather", Trait.DECODES, title="embedding")
 class GatherOp(OpDef):
-    """Looks up a table's rows by the field of the step that `by` names, such as the token ids."""
+    """Looks up a table's rows by the field of the step that `by` names, such as the token ids.
+
+    A table with a `first` holds the rows from that one on, and gives zeros for those that it lacks.
+    """
 
     def infer_type(self, attributes: Attributes, table: Type) -> Type:
         if attributes["by"] == "sampled":
@@ -106,8 +109,16 @@ class GatherOp(OpDef):
         return Type("f32", table.shape[1:], TOKENS)
 
     def evaluate(self, op: Op, context: EvalContext, table: Tensor) -> np.ndarray:
-        rows = getattr(context.step, op["by"])
-        return table.take(rows) if isinstance(table, PackedMatrix) else table[rows]
+        return table_rows(op, table, getattr(context.step, op["by"]))
+
+
+def table_rows(op: Op, table: Tensor, rows: np.ndarray) -> np.ndarray:
+    """The rows of a table that is an op's last operand, and that may start at the op's `first`."""
+    rows = rows - op.attributes.get("first", 0)
+    held = rows.clip(0, op.operands[-1].type.shape[0] - 1) if "first" in op.attributes else rows
+    found = table.take(held) if isinstance(table, PackedMatrix) else table[held]
+    found[held != rows] = 0
+    return found
 
 
 @register("top", Trait.STORE)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from infc.formats.packing import PackedMatrix
 from infc.ir.graph import TOKENS, Attributes, Op, Shape, Type
 from infc.ir.ops.base import EvalContext, OpDef, Tensor, Trait, register, require
+from infc.ir.ops.rows import table_rows
 
 MAX_TOKEN_ID = 1 << 24
 CHECKED_ROWS = 4096
@@ -44,7 +44,7 @@ class HashNgramsOp(OpDef):
 @register("lookup", Trait.DECODES, arity=[2], packed_form="quantized_lookup")
 @register("quantized_lookup", Trait.DECODES | Trait.READS_FEW_ROWS, arity=[2], title="embedding")
 class LookupOp(OpDef):
-    """The rows of a table that each token lists, joined."""
+    """The rows of a table that each token lists, joined. Like `gather`, it may have only those from `first` on."""
 
     def infer_type(self, attributes: Attributes, rows: Type, table: Type) -> Type:
         require(rows == Type("i32", (rows.size,), TOKENS), "each token lists some rows")
@@ -52,12 +52,10 @@ class LookupOp(OpDef):
         return Type("f32", (rows.size * table.shape[1],), TOKENS)
 
     def evaluate(self, op: Op, context: EvalContext, rows: np.ndarray, table: Tensor) -> np.ndarray:
-        found = table.take(rows.ravel()) if isinstance(table, PackedMatrix) else table[rows]
-        return found.reshape(len(rows), -1)
+        return table_rows(op, table, rows.ravel()).reshape(len(rows), -1)
 
     def random_operand(
         self, op: Op, index: int, shape: Shape, generator: "np.random.Generator"
     ) -> np.ndarray | None:
-        return (
-            None if index else generator.integers(0, min(CHECKED_ROWS, op.operands[1].type.shape[0]), shape)
-        )
+        first, rows = op.attributes.get("first", 0), min(CHECKED_ROWS, op.operands[1].type.shape[0])
+        return None if index else generator.integers(max(0, first - rows), first + rows, shape)
