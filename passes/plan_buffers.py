@@ -16,15 +16,22 @@ def plan_buffers(module: Module, options: PassOptions) -> Module:
     Functions hand their results on through two alternating buffers, so any layer can start a stage.
     A value that is only passed on stays where it is. A result that is a cache has no buffer.
     """
-    functions = [_plan(function, index % 2) for index, function in enumerate(module.functions)]
+    functions, held = [], list[str]()
+    for index, function in enumerate(module.functions):
+        handed_on = dict(zip(function.parameters, held, strict=False))
+        for place, value in enumerate(function.results):
+            # A value that was passed on for some layers may still be in the buffer whose turn it is.
+            names = (
+                f"{value.type.axis}.boundary{(index + turn) % 2}.{place + turn // 2}" for turn in count()
+            )
+            handed_on.setdefault(value, next(name for name in names if name not in handed_on.values()))
+        functions.append(_plan(function, handed_on))
+        held = [handed_on[value] for value in function.results]
     return replace(module, functions=tuple(functions))
 
 
-def _plan(function: Function, parity: int) -> Function:
+def _plan(function: Function, handed_on: dict[Value, str]) -> Function:
     last_user = {value: ops[-1] for value, ops in users(function.ops).items()}
-    handed_on = {
-        value: f"{value.type.axis}.boundary{parity}.{index}" for index, value in enumerate(function.results)
-    }
     live: dict[Value, str] = {}
 
     def buffer_for(value: Value) -> str | None:

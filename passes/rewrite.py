@@ -6,7 +6,7 @@ from functools import wraps
 
 import numpy as np
 
-from infc.ir.graph import HIDDEN, Function, Module, Op, Value, producers
+from infc.ir.graph import Function, Module, Op, Value, producers
 from infc.ir.ops.base import Trait, has_trait, make_op
 
 
@@ -68,7 +68,8 @@ def _rewritten(function: Function, pattern: RewritePattern, constants: dict[str,
         op = replace(old, operands=tuple(renamed.get(value, value) for value in old.operands))
         renamed[op.result] = pattern(rewriter, op) or rewriter.add(op)
     results = tuple(renamed.get(value, value) for value in function.results)
-    kept = (op.result for op in rewriter.ops if op.attributes.get("role") == HIDDEN)
+    # A cache may be written for a draft to read.
+    kept = (op.result for op in rewriter.ops if op.kind == "kv_write")
     return replace(function, ops=tuple(backward_slice(rewriter.ops, (*results, *kept))), results=results)
 
 

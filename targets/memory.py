@@ -155,6 +155,7 @@ class MemoryModel:
 
     def _allocations(self, program: Program, blocks: Sequence[Block]) -> _Allocations:
         weights, buffers, caches = (argument_names(blocks, kind) for kind in ("weight", "buffer", "cache"))
+        buffers += [value.buffer for block in blocks for value in block.outputs]
         own = [name for name in caches if "cache:" + name not in program.borrowed]
         footprint = self._traits.footprint
         size = attrgetter("host_bytes" if self._traits.shares_host_memory else "bytes")

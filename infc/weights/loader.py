@@ -34,8 +34,10 @@ def open_weight_file(artifact: Artifact, name: str, program: str) -> WeightFile 
     """The file that holds a weight, or None for a random one."""
     if (file := artifact.manifest.programs[program].weights[name].file) is None:
         return None
-    if not artifact.digest_of(file):
-        pack_linked_weights(artifact, program)
+    # A model also runs some weights of its drafter's checkpoint.
+    for owner in program, *artifact.manifest.links:
+        if not artifact.digest_of(file):
+            pack_linked_weights(artifact, owner)
     return artifact.mapped(file)
 
 

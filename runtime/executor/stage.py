@@ -75,8 +75,10 @@ class Stage:
                     if name.startswith("weight:") and name not in rank.addresses
                 }
                 rank.load_weights(weights, uploads, on_loaded)
+                # A value may cross a stage that never reads it.
+                crossing = [value.buffer for value in self.inputs if index == 0]
                 for name, buffer in program.buffers.items():
-                    if "buffer:" + name in used:
+                    if "buffer:" + name in used or name in crossing:
                         rank.allocate_buffer(name, buffer, host_allocator(devices))
             self.ranks[0].allocate_caches(program.cache_groups(first, end), pools)
             # Graphs need only addresses, so they are captured while the weights are on their way.

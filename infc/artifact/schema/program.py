@@ -111,6 +111,9 @@ class ModelInfo(FrozenModel):
     """What the model's makers advise, by the names of a request's fields."""
     adapters: tuple[str, ...] = ()
     """The names of the LoRA adapters. In a step, the first has the number 1."""
+    block_size: int = 0
+    """For a draft that predicts a block in one step: the most rows of one, which are a known token and then masks."""
+    mask_token: int = 0
 
 
 class Program(FrozenModel):

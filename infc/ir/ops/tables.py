@@ -47,9 +47,9 @@ class LookupOp(OpDef):
     """The rows of a table that each token lists, joined. Like `gather`, it may have only those from `first` on."""
 
     def infer_type(self, attributes: Attributes, rows: Type, table: Type) -> Type:
-        require(rows == Type("i32", (rows.size,), TOKENS), "each token lists some rows")
+        require(rows.axis and rows == Type("i32", (rows.size,), rows.axis), "each token lists some rows")
         require(table.axis is None and len(table.shape) == 2, "a table has fixed rows")
-        return Type("f32", (rows.size * table.shape[1],), TOKENS)
+        return Type("f32", (rows.size * table.shape[1],), rows.axis)
 
     def evaluate(self, op: Op, context: EvalContext, rows: np.ndarray, table: Tensor) -> np.ndarray:
         return table_rows(op, table, rows.ravel()).reshape(len(rows), -1)
