@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,14 @@ from infc.compiler.caching.cached_build import (
 from infc.compiler.caching.inputs import BuildInputs, BuildSettings, read_rankings
 from infc.compiler.frontend.lora.files import Lora, named_paths, open_adapter, refuse_unused_adapter
 from infc.compiler.frontend.registry import open_model
+from infc.compiler.machine import MACHINE_OPTIONS, describe_machine
 from infc.compiler.options import (
     CompileOptions,
     PathLike,
     QuantOverrides,
     as_rules,
     check_memory_is_known,
+    is_auto,
     resolve_targets,
 )
 from infc.compiler.rebuild import Rebuild
@@ -48,6 +51,9 @@ def compile(
     max_context: int | None = None,
     split: Sequence[int] | None = None,
     optimize: OptimizationGoal | None = None,
+    cpu_cores: int | None = None,
+    ram_bandwidth: float | str | None = None,
+    bus: float | str | None = None,
     rope_scaling: Mapping[str, Any] | None = None,
     chat_template: PathLike | None = None,
     override_generation_config: Mapping[str, Any] | None = None,
@@ -105,12 +111,15 @@ class Build(CachedBuild):
         progress: Progress = silent,
         **options: Any,
     ) -> None:
+        stated = {name: options.pop(name, None) for name in MACHINE_OPTIONS}
         parsed = CompileOptions(**options, builtin_draft=draft == "builtin")
         draft = None if parsed.builtin_draft else draft
         self._models = {"model": os.fspath(model)} | ({"draft": os.fspath(draft)} if draft else {})
         self._adapters = named_paths(lora)
         self._chat_template = Path(chat_template) if chat_template else None
         check_memory_is_known(targets := resolve_targets(target), parsed)
+        machine = describe_machine(targets, is_auto(target), **stated)
+        parsed = replace(parsed, machine=machine, may_join=is_auto(target) and len(targets) > 1)
         self._settings = BuildSettings(targets, parsed, read_rankings(tuning, targets))
         self._sources = WatchedBuildCache(cache_dir)
         super().__init__(cache_dir, progress)

@@ -3,11 +3,12 @@
 import platform
 import shutil
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
 
 from infc.artifact.layout import CHAT_TEMPLATES, KERNEL_IR, RESPONSE_TEMPLATE, TOKENIZER, program_ir
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import CpuLibrary
-from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.manifest import Manifest, called_kernels
 from infc.artifact.schema.sources import CheckpointRef
 from infc.artifact.writer import write_manifest
 from infc.compiler.backends.base import BuildContext
@@ -19,7 +20,7 @@ from infc.compiler.lowering.kernels import lower
 from infc.compiler.planning.memory import PlacementProblem
 from infc.compiler.planning.precision import default_activation_bits
 from infc.compiler.planning.program import CompiledProgram
-from infc.compiler.planning.stages import plan_stages
+from infc.compiler.planning.shards import ShardPlanner
 from infc.compiler.programs import TracedProgram, trace_programs
 from infc.compiler.stored_ir import stored_programs
 from infc.compiler.write_weights import build_quantizers, write_weights
@@ -88,13 +89,21 @@ def _compile_programs(
     functions = {kernel.name: kernel for each in programs.values() for kernel in each.kernels.functions}
     kernels = [lower(function, main.model.max_context) for function in functions.values()]
     bits = 16 if options.deterministic else options.activation_bits or default_activation_bits(main)
-    builder = KernelBuilder(settings.backends, kernels, settings.targets, options, bits, settings.rankings)
-    tuning = builder.used_rankings()
+    builder = KernelBuilder(settings.backends, settings.targets, options, bits, settings.rankings)
 
     unplaced = {name: each.program for name, each in programs.items()}
     choices = {name: each.choices for name, each in programs.items() if isinstance(each, TracedProgram)}
+    # A shard's kernels are taken to need the scratch memory of the whole ones.
+    builder.choose(lambda target: kernels)
     problem = PlacementProblem(unplaced, settings.targets, options, builder.scratch_bytes(), choices)
-    placed, planning = plan_stages(problem, settings.previous)
+    placed = ShardPlanner(next(iter(programs.values())), settings.previous).place(problem)
+    shards = {name: each.program for name, each in placed.shards.items()}
+    for function in (function for each in placed.shards.values() for function in each.kernels.functions):
+        if functions.setdefault(function.name, function) is function:
+            kernels.append(lower(function, main.model.max_context))
+    needed = cache(partial(called_kernels, placed.programs, shards))
+    builder.choose(lambda target: [kernel for kernel in kernels if kernel.name in needed(target)])
+    tuning = builder.used_rankings()
 
     with worker_threads() as pool:
         context = BuildContext(work.cache, pool, work.progress)
@@ -112,8 +121,9 @@ def _compile_programs(
         toolchain=settings.toolchain(),
         deterministic=options.deterministic,
         activation_bits=bits,
-        programs=placed,
-        planning=planning,
+        programs=placed.programs,
+        shards=shards,
+        planning=placed.planning,
         kernels=built,
         links=links,
         quantizers=quantizers,

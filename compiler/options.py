@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, get_args
@@ -48,6 +48,10 @@ class CompileOptions:
     builtin_draft: bool = False
     cpu_libraries: bool = True
     """Whether to build kernels for the CPU. The artifacts that check a card need none."""
+    machine: Mapping[str, Any] = field(default_factory=dict)
+    """The fields of a `HostMachine`."""
+    may_join: bool = False
+    """Whether the planner chooses between tensor parallel and a pipeline."""
 
     def __post_init__(self) -> None:
         for flag, value, known in (
@@ -68,13 +72,22 @@ class CompileOptions:
             raise InfcError(f"--candidates must be between 1 and {MAX_CANDIDATES}, not {self.candidates}.")
 
 
+def _entries(target: str | Sequence[str | TargetDevice]) -> Sequence[str | TargetDevice]:
+    return target.split(",") if isinstance(target, str) else target
+
+
+def is_auto(target: str | Sequence[str | TargetDevice]) -> bool:
+    """Whether a build is for this very machine."""
+    return any(str(entry).strip().lower() == "auto" for entry in _entries(target))
+
+
 def resolve_targets(target: str | Sequence[str | TargetDevice]) -> tuple[TargetDevice, ...]:
     """Parses --target. `auto` in a list stands for the cards here, as in `auto,cpu`."""
     targets: list[TargetDevice] = []
-    for entry in target.split(",") if isinstance(target, str) else target:
+    for entry in _entries(target):
         if isinstance(entry, TargetDevice):
             targets.append(entry)
-        elif str(entry).strip().lower() == "auto":
+        elif is_auto([entry]):
             targets += local_targets()
         else:
             targets += parse_targets(str(entry))

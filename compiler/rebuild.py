@@ -10,11 +10,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from infc.artifact.reader import REMEDY, Artifact
+from infc.artifact.schema.stages import HostMachine, by_stage
 from infc.artifact.writer import check_outside
 from infc.build_cache.store import BuildCache, digest
 from infc.compiler.caching.cached_build import CachedBuild, Exporter, Workspace, keep_entry
 from infc.compiler.caching.inputs import BuildSettings, read_rankings
-from infc.compiler.options import CompileOptions, PathLike, check_memory_is_known, resolve_targets
+from infc.compiler.machine import MACHINE_OPTIONS, describe_machine
+from infc.compiler.options import CompileOptions, PathLike, check_memory_is_known, is_auto, resolve_targets
 from infc.errors import InfcError, explain_validation_error
 from infc.targets.catalog import TargetDevice, targets_of
 from infc.targets.placement import PreviousPlan
@@ -38,6 +40,7 @@ class Rebuild(CachedBuild):
         progress: Progress = silent,
         **given: Any,
     ) -> None:
+        stated = {name: given.pop(name) for name in MACHINE_OPTIONS if name in given}
         if refused := ["--" + name.replace("_", "-") for name in given if name not in _CHANGEABLE_OPTIONS]:
             raise InfcError(
                 f"{source.path} is an artifact, which keeps its weights, caches, context and template. Leave out "
@@ -45,8 +48,11 @@ class Rebuild(CachedBuild):
             )
         manifest, planning, own = source.manifest, source.manifest.planning, _own_targets(source)
         targets = own if target is None else resolve_targets(target)
-        is_planned_anew = target is not None or "optimize" in given
-        split = None if is_planned_anew else tuple(stage.layers for stage in manifest.program.stages)
+        is_planned_anew = target is not None or "optimize" in given or bool(stated)
+        is_here = target is not None and is_auto(target)
+        split = (
+            None if is_planned_anew else tuple(each[0].layers for each in by_stage(manifest.program.stages))
+        )
         # Format 4 has 8 bits for any weights, unless another number was asked for.
         has_old_default = (manifest.format_version, manifest.activation_bits) == (4, 8)
         kept: dict[str, Any] = {
@@ -55,6 +61,11 @@ class Rebuild(CachedBuild):
             "deterministic": manifest.deterministic,
             "activation_bits": None if has_old_default else manifest.activation_bits,
             "candidates": manifest.candidates,
+            # New targets are in another machine.
+            "machine": describe_machine(
+                targets, is_here, HostMachine() if target else planning.machine, **stated
+            ),
+            "may_join": is_here and len(targets) > 1,
         }
         options = CompileOptions(**kept | given)
         if is_planned_anew:
@@ -66,7 +77,7 @@ class Rebuild(CachedBuild):
             if stored and (device.card and device.card.kind) in own_kinds:
                 rankings[device.name] = stored | rankings.get(device.name, {})
         self._source = source
-        previous = PreviousPlan(planning.tokens, split)
+        previous = PreviousPlan(planning.tokens, split, "" if is_planned_anew else planning.reason)
         self._settings = BuildSettings(targets, options, rankings, previous=previous)
         super().__init__(cache_dir, progress)
 

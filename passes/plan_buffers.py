@@ -1,5 +1,6 @@
 """The pass that assigns memory to the values between kernels."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import count
 
@@ -8,13 +9,14 @@ from infc.ir.ops.base import Trait, has_trait
 from infc.passes.options import PassOptions
 
 
-def plan_buffers(module: Module, options: PassOptions) -> Module:
+def plan_buffers(module: Module, options: PassOptions, fixed: Mapping[Value, str] | None = None) -> Module:
     """Name the buffer of every kernel's results. A buffer is reused once its value is dead.
 
         %4 = linear { ... }              =>   %4 = linear <buffers=["T.0"]> { ... }
 
     Functions hand their results on through two alternating buffers, so any layer can start a stage.
     A value that is only passed on stays where it is. A result that is a cache has no buffer.
+    `fixed` names the buffers of some values.
     """
     functions, held = [], list[str]()
     for index, function in enumerate(module.functions):
@@ -25,7 +27,7 @@ def plan_buffers(module: Module, options: PassOptions) -> Module:
                 f"{value.type.axis}.boundary{(index + turn) % 2}.{place + turn // 2}" for turn in count()
             )
             handed_on.setdefault(value, next(name for name in names if name not in handed_on.values()))
-        functions.append(_plan(function, handed_on))
+        functions.append(_plan(function, handed_on | dict(fixed or {})))
         held = [handed_on[value] for value in function.results]
     return replace(module, functions=tuple(functions))
 

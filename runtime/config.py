@@ -32,6 +32,7 @@ class EngineOptions(TypedDict, total=False):
     max_queue: int
     step_budget: float | None
     kv_memory: float | str | None
+    expert_cache: float | str | None
     ram_cache: float | str | None
     disk_cache: PathLike | None
     disk_cache_size: float | str | None
@@ -63,6 +64,8 @@ class EngineConfig:
     """In milliseconds."""
 
     kv_memory: int | None = None
+    expert_cache: int | None = None
+    """On each card that has one."""
     ram_cache: int | None = None
     disk_cache: PathLike | None = None
     disk_cache_size: int | None = None
@@ -82,7 +85,7 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         normalize = partial(object.__setattr__, self)
-        for name in "kv_memory", "ram_cache", "disk_cache_size":
+        for name in "kv_memory", "expert_cache", "ram_cache", "disk_cache_size":
             normalize(name, _bytes(getattr(self, name)))
         for name in "weights_from", "ngram_corpus":
             paths = getattr(self, name)

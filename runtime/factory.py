@@ -24,5 +24,12 @@ def make_client(
         cluster = open_cluster([each.artifact for each in supervisors], config, driver, progress)
         return launch_fleet(cluster, supervisors, config, progress)
     platform = open_cluster([artifact], config, driver, progress).platform(artifact)
-    load = partial(load_executor, artifact, platform, threads=config.threads, progress=progress)
+    load = partial(
+        load_executor,
+        artifact,
+        platform,
+        threads=config.threads,
+        expert_cache=config.expert_cache,
+        progress=progress,
+    )
     return build_core(artifact, config, load, corpus)

@@ -1,21 +1,25 @@
 """The shipped cards, and the `--target` list."""
 
 import difflib
+import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from infc.artifact.schema.kernels import HOST
 from infc.artifact.schema.manifest import Manifest
+from infc.artifact.schema.stages import HostMachine, by_stage
 from infc.errors import InfcError
 from infc.targets.accelerator import Accelerator
 from infc.targets.cuda.card import Card, plain_name, read_card
-from infc.targets.traits import CPU_THROUGHPUT, TRAITS, DeviceTraits, Throughput
+from infc.targets.traits import TRAITS, DeviceTraits, Throughput, cpu_throughput
 from infc.utils.paths import user_path
 from infc.utils.sizes import GB, parse_size
 
 FOLDER = Path(__file__).parent
+MAX_RANKS = 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class TargetDevice:
     card: Accelerator | None = None
     cap: int | None = None
     """The memory that it may use, which is the size after the colon in `--target`."""
+    rank: int = 0
+    """How many devices come before it in its tensor-parallel stage."""
 
     def __str__(self) -> str:
         return self.name + (f":{self.cap / GB:g}GB" if self.cap else "")
@@ -42,9 +48,11 @@ class TargetDevice:
     def traits(self) -> DeviceTraits:
         return TRAITS[self.backend]
 
-    @property
-    def throughput(self) -> Throughput:
-        return self.card.throughput if self.card else CPU_THROUGHPUT
+    def throughput(self, machine: HostMachine, ranks: int = 1) -> Throughput:
+        """`ranks` are the devices of its stage. CPUs divide one machine between them."""
+        if not self.card:
+            return cpu_throughput(machine, ranks)
+        return replace(self.card.throughput, link_bytes_per_second=machine.bus_gb_per_second * 1e9)
 
     @property
     def memory(self) -> int | None:
@@ -85,18 +93,43 @@ def find_target(spelled: str, cap: int | None = None) -> TargetDevice:
 
 
 def parse_targets(text: str) -> tuple[TargetDevice, ...]:
+    """Commas separate the stages of a pipeline, and a plus joins devices into one stage."""
+    return tuple(target for entry in text.split(",") for target in _parse_stage(entry))
+
+
+def _parse_stage(entry: str) -> list[TargetDevice]:
+    # A file's name may have a plus of its own.
+    parts = [entry] if os.path.isfile(user_path(entry.partition(":")[0].strip())) else entry.split("+")  # noqa: PTH113
     targets = []
-    for entry in text.split(","):
-        spelled, colon, size = (part.strip() for part in entry.partition(":"))
-        targets.append(find_target(spelled, parse_size(size) if colon else None))
-    return tuple(targets)
+    for rank, part in enumerate(parts):
+        spelled, colon, size = (each.strip() for each in part.partition(":"))
+        if parts[1:] and spelled.lower() in ("", "auto"):
+            raise InfcError(
+                f"A + joins two named devices, as in rtx3090+rtx3090, unlike the one in {entry.strip()!r}."
+            )
+        targets.append(replace(find_target(spelled, parse_size(size) if colon else None), rank=rank))
+    if len({target.backend for target in targets}) > 1:
+        raise InfcError(
+            f"A + joins cards with cards, or cpu with cpu, unlike {entry.strip()!r}. To give the CPU the experts or "
+            "layers that do not fit, use a comma."
+        )
+    if len(targets) > MAX_RANKS:
+        raise InfcError(
+            f"A + joins up to {MAX_RANKS} devices, not {len(targets)}. Use commas between the groups."
+        )
+    return targets
+
+
+def target_flag(targets: Iterable[TargetDevice]) -> str:
+    """The reverse of `parse_targets`."""
+    return ",".join("+".join(map(str, stage)) for stage in by_stage(targets))
 
 
 def targets_of(manifest: Manifest) -> list[TargetDevice]:
-    """The target of each of an artifact's stages."""
+    """The target of each of an artifact's devices."""
     kinds = {kind.backend: kind for kind in Accelerator.__subclasses__()}
     targets = []
     for card, stage in zip(manifest.planning.cards, manifest.program.stages, strict=True):
         kind = kinds.get(manifest.kernels[stage.target].backend, Card)
-        targets.append(TargetDevice(kind.model_validate(card) if card else None, stage.memory))
+        targets.append(TargetDevice(kind.model_validate(card) if card else None, stage.memory, stage.rank))
     return targets

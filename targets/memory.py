@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from infc.artifact.schema.caches import CacheKind
-from infc.artifact.schema.program import Block, Program, argument_names
+from infc.artifact.schema.program import Block, BufferSpec, Program, argument_names
 from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.targets.traits import DeviceTraits
@@ -142,15 +142,13 @@ class MemoryModel:
         table_words: int,
         traits: DeviceTraits,
         pools: PoolSizer | None = None,
+        rank: int = 0,
     ) -> None:
+        """For a shard, `pools` are those of the whole program. A draft runs on the first device of its stage."""
+        self._rank, draft = rank, None if rank else draft
         self._traits, self._table = traits, traits.footprint(4 * table_words)
         self._model, self._draft, self._pools = model, draft, pools or PoolSizer(model, draft)
         self._blocks = [self._allocations(model, [block]) for block in model.blocks]
-        # What each block keeps on the device when its experts are in RAM.
-        self._kept_weights = [
-            self._allocations(model, block.split_experts()[:1]).weights if block.experts else {}
-            for block in model.blocks
-        ]
         self._draft_blocks = self._allocations(draft, draft.blocks) if draft else _Allocations({}, {}, {})
 
     def _allocations(self, program: Program, blocks: Sequence[Block]) -> _Allocations:
@@ -159,17 +157,28 @@ class MemoryModel:
         own = [name for name in caches if "cache:" + name not in program.borrowed]
         footprint = self._traits.footprint
         size = attrgetter("host_bytes" if self._traits.shares_host_memory else "bytes")
+        # What it receives lies in its own memory if the sender can reach that. A host beside a card holds it all.
+        mailboxes = {name: program.mailboxes[name] for name in argument_names(blocks, "mailbox")}
+        rows: dict[str, BufferSpec] = {name: program.buffers[name] for name in buffers}
+        rows |= {
+            name: each
+            for name, each in mailboxes.items()
+            if each.target == self._rank and not each.for_experts
+        }
         return _Allocations(
             {name: footprint(size(program.weights[name])) for name in weights},
-            {name: footprint(self._traits.buffer_bytes(program.buffers[name])) for name in buffers},
+            {name: footprint(each.size(self._traits.max_step_tokens)) for name, each in rows.items()},
             {name: (program.caches[name].kind, program.caches[name].page_bytes) for name in own},
         )
 
-    def of(self, first: int, end: int, experts_in_ram: tuple[int, ...] = ()) -> StageMemory:
-        parts, skipped = [held := _Allocations({}, {}, {})], self._model.blocks[0].kind == "embedding"
+    def of(self, first: int, end: int, with_experts: bool = True) -> StageMemory:
+        """Without its experts, a device holds none of the weights that may stay in RAM."""
+        parts, specs = [held := _Allocations({}, {}, {})], self._model.weights
         for index in self._model.block_range(first, end):
             weights, buffers, caches = self._blocks[index]
-            held.weights.update(self._kept_weights[index] if index - skipped in experts_in_ram else weights)
+            held.weights.update(
+                each for each in weights.items() if with_experts or not specs[each[0]].may_stay_in_ram
+            )
             held.buffers.update(buffers)
             held.caches.update(caches)
         if self._draft and has_draft(self._model, self._draft, (first, end)):
@@ -184,22 +193,6 @@ class MemoryModel:
             tuple((kind, size * count) for (kind, size), count in sizes),
             self._pools,
         )
-
-    def experts_to_move(self, layers: tuple[int, int], budget: float, tokens: int) -> tuple[int, ...]:
-        """The fewest layers, from the first on, whose experts must stay in RAM for these tokens to fit, or else all."""
-        movable = tuple(index for index in layers_with_experts(self._model) if index in range(*layers))
-        choices = (movable[:count] for count in range(len(movable)))
-        return next((moved for moved in choices if self.of(*layers, moved).total(tokens) <= budget), movable)
-
-
-def layers_with_experts(program: Program) -> tuple[int, ...]:
-    return tuple(index for index, layer in enumerate(program.layers) if layer.experts)
-
-
-def ram_bytes(program: Program, layers: Sequence[int]) -> int:
-    """The RAM that these layers' experts take."""
-    blocks = tuple(program.layers[index].split_experts()[1] for index in layers)
-    return sum(program.weights[name].host_bytes for name in argument_names(blocks, "weight"))
 
 
 def has_draft(model: Program, draft: Program | None, layers: tuple[int, int]) -> bool:

@@ -3,70 +3,22 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from infc.artifact.schema.program import Block, Program, argument_names
-from infc.artifact.schema.stages import OptimizationGoal
+from infc.artifact.schema.program import Program
+from infc.artifact.schema.stages import HostMachine, OptimizationGoal, by_stage
 from infc.errors import InfcError
-from infc.formats.kv_cache import pages_for
 from infc.targets.catalog import TargetDevice
-from infc.targets.memory import MemoryModel, StageMemory
-from infc.targets.traits import CPU_THROUGHPUT, Throughput
+from infc.targets.memory import MemoryModel, PoolSizer, StageMemory
+from infc.targets.speed import SpeedModel, StageTime, slowest
 
-TYPICAL_CONTEXT = 1024
 DEFAULT_KV_TOKENS = 32768
 """With no --max-context, speed is not given up to hold more than this."""
 LayerRange = tuple[int, int]
 LayerSplit = tuple[LayerRange, ...]
 """Each stage's first layer, and the one after its last."""
-
-
-class StageTime(NamedTuple):
-    decode_seconds: float
-    """For a step of one token."""
-    prefill_seconds: float
-    """For each token of a long prompt."""
-
-
-def _block_time(program: Program, block: Block, rates: Throughput) -> StageTime:
-    weights = (program.weights[name] for name in argument_names((block,), "weight"))
-    matrices = [weight for weight in weights if weight.format != "table"]
-    read = sum(matrix.bytes * matrix.share for matrix in matrices)
-    for spec in (program.caches[name] for name in argument_names((block,), "cache")):
-        # A state is read and written.
-        context = min(TYPICAL_CONTEXT, spec.window or TYPICAL_CONTEXT)
-        read += spec.page_bytes * (2 if spec.kind == "state" else pages_for(context))
-    operations = 2 * sum(math.prod(matrix.shape) * matrix.share for matrix in matrices)
-    decode = read / rates.bytes_per_second + rates.call_seconds * len(block.calls)
-    return StageTime(decode, operations / rates.operations_per_second)
-
-
-class SpeedModel:
-    """The estimated time of any run of a model's layers on one device. `infc inspect` shows it too."""
-
-    def __init__(self, program: Program, rates: Throughput, experts_in_ram: Sequence[int] = ()) -> None:
-        def layer_time(index: int, block: Block) -> StageTime:
-            if index not in experts_in_ram:
-                return _block_time(program, block, rates)
-            parts = map(_block_time, (program, program), block.split_experts(), (rates, CPU_THROUGHPUT))
-            return StageTime(*map(sum, zip(*parts, strict=True)))
-
-        layers = [layer_time(index, block) for index, block in enumerate(program.layers)]
-        self._decode, self._prefill = ([0.0, *accumulate(times)] for times in zip(*layers, strict=True))
-        # The embedding reads one row, and a prompt passes the head only with its last token.
-        if program.head:
-            self._decode[-1] += _block_time(program, program.head, rates).decode_seconds
-
-    def of(self, first: int, end: int) -> StageTime:
-        return StageTime(self._decode[end] - self._decode[first], self._prefill[end] - self._prefill[first])
-
-
-def tokens_per_second(stages: Sequence[StageTime]) -> tuple[float, float]:
-    """Of one decoding stream, which passes the stages in turn, and of a long prompt, which keeps all busy."""
-    decode, prefill = zip(*stages, strict=True)
-    return 1 / sum(decode), 1 / max(prefill)
 
 
 class PreviousPlan(NamedTuple):
@@ -76,6 +28,7 @@ class PreviousPlan(NamedTuple):
     """What it had to hold, if it could."""
     split: LayerSplit | None
     """None if the targets or the goal are new."""
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -84,6 +37,8 @@ class DeviceBudget:
 
     target: TargetDevice
     bytes: float
+    shard: Program | None = None
+    """What it runs, if it is one of a tensor-parallel stage."""
 
 
 def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> LayerSplit | None:
@@ -103,7 +58,7 @@ def split_by_counts(counts: Sequence[int] | None, stages: int, layers: int) -> L
 
 
 class SplitPlanner:
-    """Chooses which layers each device takes. It considers only `fixed`, if given, and leaves out `experts_in_ram`."""
+    """Chooses which layers each stage takes. It considers only `fixed`, if given, and may leave the experts out."""
 
     def __init__(
         self,
@@ -111,34 +66,49 @@ class SplitPlanner:
         draft: Program | None,
         table_words: int,
         budgets: Sequence[DeviceBudget],
+        machine: HostMachine,
         fixed: LayerSplit | None = None,
-        experts_in_ram: tuple[int, ...] = (),
+        with_experts: bool = True,
     ) -> None:
-        self.budgets, self._model, self._fixed = budgets, model, fixed
-        self.memory_model = cache(partial(MemoryModel, model, draft, table_words))
+        self.stages, self._model, self._fixed = by_stage(budgets, lambda each: each.target.rank), model, fixed
+        pools, self._memories, self._speeds = PoolSizer(model, draft), [], []
+        for stage in self.stages:
+            ranks = [(each.shard or model, each.target) for each in stage]
+            self._memories.append(
+                [MemoryModel(own, draft, table_words, on.traits, pools, on.rank) for own, on in ranks]
+            )
+            self._speeds.append([SpeedModel(own, on.throughput(machine, len(stage))) for own, on in ranks])
         self._memory = cache(
-            lambda traits, layers: self.memory_model(traits).of(layers[0], layers[1], experts_in_ram)
+            lambda stage, layers: [
+                each.of(layers[0], layers[1], with_experts) for each in self._memories[stage]
+            ]
         )
-        self._tokens = cache(lambda stage, layers: self.memory(stage, layers).tokens_in(budgets[stage].bytes))
+        self._tokens = cache(lambda stage, layers: min(self.device_tokens(stage, layers)))
 
-    def memory(self, stage: int, layers: LayerRange) -> StageMemory:
-        return self._memory(self.budgets[stage].target.traits, layers)
+    def memories(self, stage: int, layers: LayerRange) -> list[tuple[DeviceBudget, StageMemory]]:
+        """Each of a stage's devices, with what it needs for these layers."""
+        return list(zip(self.stages[stage], self._memory(stage, layers), strict=True))
 
-    def stage_tokens(self, split: LayerSplit) -> list[float]:
-        return [self._tokens(stage, layers) for stage, layers in enumerate(split)]
+    def device_tokens(self, stage: int, layers: LayerRange) -> list[float]:
+        return [memory.tokens_in(budget.bytes) for budget, memory in self.memories(stage, layers)]
+
+    def spare_bytes(self, stage: int, layers: LayerRange, tokens: int) -> float:
+        """What the fullest of a stage's devices has left."""
+        return min(budget.bytes - memory.total(tokens) for budget, memory in self.memories(stage, layers))
+
+    def time(self, stage: int, layers: LayerRange) -> StageTime:
+        return slowest(speed.of(*layers) for speed in self._speeds[stage])
 
     def tokens(self, split: LayerSplit) -> float:
-        """The tokens of KV that a split holds. Every stage keeps a share of each, so the fullest one decides."""
-        return min(self.stage_tokens(split))
+        """The tokens of KV that a split holds. Every device keeps a share of each, so the fullest one decides."""
+        return min(self._tokens(stage, layers) for stage, layers in enumerate(split))
 
     def max_tokens(self) -> float:
-        return self.tokens(self._maximize_worst_stage(self._tokens))
+        return self.tokens(self.maximize_worst_stage(self._tokens))
 
     def closest_split(self, tokens: int) -> LayerSplit:
         """The split that comes nearest to holding some tokens."""
-        return self._maximize_worst_stage(
-            lambda stage, layers: self.budgets[stage].bytes - self.memory(stage, layers).total(tokens)
-        )
+        return self.maximize_worst_stage(lambda stage, layers: self.spare_bytes(stage, layers, tokens))
 
     def choose(self, goal: OptimizationGoal, tokens: int) -> LayerSplit:
         """The fastest split that holds these tokens, or for "context", or when none does, the most that any holds.
@@ -148,8 +118,7 @@ class SplitPlanner:
         with memory.
         """
         needed = min(self.max_tokens(), tokens if goal == "speed" else math.inf)
-        speeds = [SpeedModel(self._model, budget.target.throughput) for budget in self.budgets]
-        count = len(speeds)
+        count = len(self.stages)
 
         @cache
         def pareto_front(stage: int, first: int) -> list[tuple[float, float, LayerSplit]]:
@@ -160,7 +129,7 @@ class SplitPlanner:
             for layers in self._choices(stage, first):
                 if self._tokens(stage, layers) >= needed:
                     # Rounded, so that the last bit of a sum does not choose between like splits.
-                    own = round(speeds[stage].of(*layers).decode_seconds * 1e9)
+                    own = round(self.time(stage, layers).decode_seconds * 1e9)
                     rest = pareto_front(stage + 1, layers[1])
                     ways += [(max(own, worst), own + total, (layers, *split)) for worst, total, split in rest]
             kept: list[tuple[float, float, LayerSplit]] = []
@@ -172,14 +141,14 @@ class SplitPlanner:
         return min(pareto_front(0, 0), key=lambda way: count * way[0] + way[1])[2]
 
     def _choices(self, stage: int, first: int) -> Iterator[LayerRange]:
-        later, layers = len(self.budgets) - stage - 1, len(self._model.layers)
+        later, layers = len(self.stages) - stage - 1, len(self._model.layers)
         ends = range(first + 1 if later else layers, layers - later + 1)
         return iter([self._fixed[stage]] if self._fixed else ((first, end) for end in ends))
 
-    def _maximize_worst_stage(self, score: Callable[[int, LayerRange], float]) -> LayerSplit:
+    def maximize_worst_stage(self, score: Callable[[int, LayerRange], float]) -> LayerSplit:
         @cache
         def best(stage: int, first: int) -> tuple[float, LayerSplit]:
-            if stage == len(self.budgets):
+            if stage == len(self.stages):
                 return math.inf, ()
             options = ((layers, *best(stage + 1, layers[1])) for layers in self._choices(stage, first))
             return max(

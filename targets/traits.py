@@ -1,9 +1,10 @@
 """What differs between the back ends' devices. The planner and the runtime ask this, never a back end's name."""
 
+import math
 from dataclasses import dataclass
 
-from infc.artifact.schema.program import BufferSpec
-from infc.artifact.step import MAX_SEQUENCES, MAX_STEP_TOKENS
+from infc.artifact.schema.stages import HostMachine
+from infc.artifact.step import MAX_STEP_TOKENS
 from infc.formats.weights import round_up
 
 LARGE_PAGE = 2 << 20
@@ -39,9 +40,6 @@ class DeviceTraits:
         """The memory that an allocation takes."""
         small, large = self.alignments
         return round_up(size, large if size > large // 2 else small)
-
-    def buffer_bytes(self, buffer: BufferSpec) -> int:
-        return buffer.row_bytes * (self.max_step_tokens if buffer.axis == "tokens" else MAX_SEQUENCES)
 
 
 CPU_TRAITS = DeviceTraits(
@@ -83,7 +81,15 @@ class Throughput:
     bytes_per_second: float
     operations_per_second: float
     call_seconds: float = 0.0
+    link_bytes_per_second: float = math.inf
+    """Of messages to the other devices of its stage."""
 
 
-CPU_THROUGHPUT = Throughput(16e9, 0.28e12)
-"""What two Zen 3 cores reach in q5_k. A build does not know the processor that will run it."""
+_CORE_OPERATIONS_PER_SECOND, _SHARE_OF_RAM_BANDWIDTH = 0.14e12, 0.8
+"""What a Zen 3 core reaches in q5_k, and what decoding reaches of a plain read's rate."""
+
+
+def cpu_throughput(machine: HostMachine, sharers: int = 1) -> Throughput:
+    """The CPU's rates, or those of one of the devices that it is divided into."""
+    bandwidth = _SHARE_OF_RAM_BANDWIDTH * machine.ram_gb_per_second * 1e9
+    return Throughput(bandwidth / sharers, _CORE_OPERATIONS_PER_SECOND * machine.cores / sharers)

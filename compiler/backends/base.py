@@ -76,6 +76,10 @@ class TuningHarness(Protocol[Job]):
     toolchain: str
     budget: TimingBudget
 
+    def has_kernel(self, name: str) -> bool:
+        """Whether its device runs that one of the artifact's kernels."""
+        return True
+
     def jobs(self, kernel: Kernel) -> Iterable[Job]: ...
 
     def open(

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +12,44 @@ from infc.compiler.backends.registry import Backends
 from infc.compiler.options import CompileOptions
 from infc.targets.catalog import TargetDevice
 from infc.targets.records import rankings_for, shipped_records
+from infc.templates.jobs import TuningJob
 from infc.templates.kernels import Kernel
 
 _log = logging.getLogger("infc")
 
 
 class KernelBuilder:
-    """Making one lists every target's jobs, and `build` compiles them. The host is always among the targets."""
+    """`choose` lists every target's jobs, and `build` compiles them. The host is always among the targets."""
 
     def __init__(
         self,
         backends: Backends,
-        kernels: Sequence[Kernel],
         targets: Iterable[TargetDevice],
         options: CompileOptions,
         activation_bits: int,
         rankings: Rankings,
     ) -> None:
         self._backends, self._given = backends, rankings
-        self._work: dict[str, TargetJobs[Any]] = {}
-        shipped = shipped_records()
-        for name, target in {each.name: each for each in (*targets, TargetDevice())}.items():
-            backend, deterministic = backends[target.backend], options.deterministic
-            listed = [backend.jobs(kernel, target, deterministic, activation_bits) for kernel in kernels]
-            own = rankings_for(shipped, target.card) | rankings.get(name, {})
-            self._work[name] = TargetJobs(target, kernels, list(chain(*listed)), own, options)
+        self._options, self._activation_bits, shipped = options, activation_bits, shipped_records()
+        self._work: dict[str, TargetJobs[Any]] = {
+            name: TargetJobs(
+                target, (), (), rankings_for(shipped, target.card) | rankings.get(name, {}), options
+            )
+            for name, target in {each.name: each for each in (*targets, TargetDevice())}.items()
+        }
+        self._jobs: dict[tuple[str, str], list[TuningJob]] = {}
+
+    def choose(self, kernels_of: Callable[[str], Sequence[Kernel]]) -> None:
+        """Sets the kernels to build, for each target by its name."""
+        settings = self._options.deterministic, self._activation_bits
+        for name, work in self._work.items():
+            for kernel in (kernels := tuple(kernels_of(name))):
+                if (name, kernel.name) not in self._jobs:
+                    self._jobs[name, kernel.name] = list(
+                        self._backend_of(name).jobs(kernel, work.target, *settings)
+                    )
+            jobs = [job for kernel in kernels for job in self._jobs[name, kernel.name]]
+            self._work[name] = replace(work, kernels=kernels, jobs=jobs)
 
     def _backend_of(self, target: str) -> Backend[Any]:
         return self._backends[self._work[target].target.backend]

@@ -13,9 +13,11 @@ def with_lineage(new: Manifest, source: Artifact) -> Manifest:
         return unchanged
     if _page_contents(old) != _page_contents(new):
         return new
+    in_ram = tuple(layer for stage in old.program.stages for layer in stage.experts_in_ram)
     lineage = CacheLineage(
         cpu=source.identity(batch_invariant=True),
         cards=source.identity(batch_invariant=False) if _cards_agree(old, new) else None,
+        experts_in_ram=in_ram if old.lineage.experts_in_ram is None else old.lineage.experts_in_ram,
     )
     return new.model_copy(update={"lineage": lineage})
 

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from infc.artifact.schema.program import find_draft
 from infc.compiler.planning.memory import MIN_KV_TOKENS, PlacementProblem
 from infc.formats.kv_cache import PAGE_TOKENS
-from infc.targets.memory import has_draft, layers_with_experts
+from infc.targets.catalog import target_flag
+from infc.targets.experts import layers_with_experts
+from infc.targets.memory import has_draft
 from infc.targets.placement import SplitPlanner
 from infc.utils.sizes import format_size
 
@@ -19,17 +22,19 @@ def shortfall(problem: PlacementProblem, planner: SplitPlanner) -> str:
     """Says by how much the closest split misses, and what each of its stages needs."""
     lines, lacking, draft_program = [], 0.0, problem.programs.get(find_draft(problem.programs) or "")
     for stage, (first, end) in enumerate(planner.closest_split(problem.min_tokens)):
-        memory, room = planner.memory(stage, (first, end)), planner.budgets[stage]
-        total = memory.total(problem.min_tokens)
-        lacking += max(0, total - room.bytes)
-        has = "" if room.bytes == math.inf else f", and has room for {format_size(room.bytes)}"
-        draft = " and the draft" * has_draft(problem.main, draft_program, (first, end))
-        lines.append(
-            f"  {room.target.name}, with layers {first} to {end - 1}"
-            f"{draft}, needs {format_size(total)}{has}: "
-            f"{format_size(memory.weights)} of weights, {format_size(memory.buffers)} of buffers and "
-            f"{format_size(total - memory.total(0))} of KV for {problem.min_tokens:,} tokens."
-        )
+        for room, memory in planner.memories(stage, (first, end)):
+            total = memory.total(problem.min_tokens)
+            lacking += max(0, total - room.bytes)
+            has = "" if room.bytes == math.inf else f", and has room for {format_size(room.bytes)}"
+            draft = " and the draft" * (
+                has_draft(problem.main, draft_program, (first, end)) and not room.target.rank
+            )
+            lines.append(
+                f"  {room.target.name}, with {'its share of ' * bool(room.shard)}layers {first} to {end - 1}"
+                f"{draft}, needs {format_size(total)}{has}: "
+                f"{format_size(memory.weights)} of weights, {format_size(memory.buffers)} of buffers and "
+                f"{format_size(total - memory.total(0))} of KV for {problem.min_tokens:,} tokens."
+            )
     return "\n".join([f"The model does not fit, by {format_size(lacking)}.", *lines])
 
 
@@ -42,12 +47,8 @@ def advice(problem: PlacementProblem) -> str:
         f"No --quant, --kv or --max-context would fit: in {_LAST_RESORTS[-1]}"
         f"{', with the overrides,' * bool(problem.options.quant_override)} the weights alone take "
         f"{format_size(_weight_bytes(problem, _LAST_RESORTS[-1]))}. Add a card, or a cpu stage as in "
-        f"--target {_target_flag(problem)},cpu."
+        f"--target {target_flag(problem.targets)},cpu."
     )
-
-
-def _target_flag(problem: PlacementProblem) -> str:
-    return ",".join(map(str, problem.targets))
 
 
 def _longest_context(problem: PlacementProblem, quant: str | None = None, fp8_kv: bool = False) -> int:
@@ -69,8 +70,9 @@ def _smaller_formats(problem: PlacementProblem, names: Sequence[str]) -> list[st
 def _single_changes(problem: PlacementProblem, formats: Sequence[str]) -> Iterator[str]:
     movable = layers_with_experts(problem.main)
     has_cpu = any(target.traits.shares_host_memory for target in problem.targets)
-    if movable and not has_cpu and problem.fits(experts_in_ram=movable):
-        yield f"--target {_target_flag(problem)},cpu, which keeps some experts in RAM"
+    apart = replace(problem, targets=[replace(target, rank=0) for target in problem.targets], shards={})
+    if movable and not has_cpu and apart.fits(with_experts=False, by_hand=not problem.shards):
+        yield f"--target {target_flag(apart.targets)},cpu, which keeps some experts in RAM"
     if problem.options.split and problem.fits(by_hand=False):
         yield "no --split"
     for quant in formats:

@@ -1,9 +1,8 @@
 """Reads the runtime's `Program`, and the distinct kernels that it calls, off the final IR."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 from infc.artifact.schema.caches import CacheSpec
 from infc.artifact.schema.program import (
@@ -12,14 +11,16 @@ from infc.artifact.schema.program import (
     BlockKind,
     BoundaryValue,
     BufferSpec,
-    ExpertCalls,
     KernelCall,
+    MailboxSpec,
     ModelInfo,
+    PlacesSpec,
     Program,
+    RowAxis,
     Task,
     WeightSpec,
 )
-from infc.ir.graph import SAMPLES, TOKENS, Function, Module, Op, Value, producers, users, walk
+from infc.ir.graph import SAMPLES, Function, Module, Op, Value, producers, walk
 from infc.ir.ops.base import OPS, Trait, has_trait
 from infc.ir.printer import print_function
 
@@ -80,35 +81,32 @@ def plan_program(
     return CompiledProgram(module, program, Module(tuple(builder.kernels.values())), builder.weight_ops)
 
 
+def plan_shard(module: Module, whole: Program) -> CompiledProgram:
+    """The same for what one device runs of a program. Its weights lie in that program's files."""
+    builder = _ProgramBuilder(random_weights=False, folder="weights")
+    blocks = tuple(map(builder.block, module.functions, (block.kind for block in whole.blocks)))
+    weights = {}
+    for name, op in builder.weight_ops.items():
+        own = {"shape": op["shape"], "whole": op["whole"], "cut": op["cut"]} if "cut" in op.attributes else {}
+        weights[name] = whole.weights[own.get("whole", name)].model_copy(update=own)
+    parts = {name: getattr(builder, name) for name in ("buffers", "caches", "mailboxes", "places")}
+    outputs = dict(zip(whole.outputs, blocks[-1].outputs, strict=False))
+    program = whole.model_copy(
+        update={"blocks": blocks, "outputs": outputs, "weights": weights, "stages": (), **parts}
+    )
+    return CompiledProgram(module, program, Module(tuple(builder.kernels.values())), builder.weight_ops)
+
+
 def _boundary(value: Value, locations: Mapping[Value, str]) -> BoundaryValue:
     return BoundaryValue(buffer=locations[value].removeprefix("buffer:"), row_bytes=4 * value.type.size)
 
 
-def _experts(function: Function, locations: Mapping[Value, str]) -> Iterator[ExpertCalls]:
-    """The runs of expert matmuls, and the lookups in large tables.
+def _without(op: Op, attribute: str) -> Op:
+    return replace(op, attributes={name: value for name, value in op.attributes.items() if name != attribute})
 
-    A run includes the sum over a token's experts, so that less crosses the bus.
-    """
-    kernels = [op for op in function.ops if not has_trait(op, Trait.DECLARATION)]
-    routed = producers(op for op in kernels if any(has_trait(inner, Trait.ROUTED) for inner in op.body))
 
-    def belongs(index: int) -> bool:
-        op = kernels[index]
-        adds_up = op.kind == "rows" and not routed.keys().isdisjoint(op.operands)
-        is_own = op.results[0] in routed or has_trait(op, Trait.READS_FEW_ROWS)
-        return is_own or (adds_up and all(value.type.axis == TOKENS for value in op.results))
-
-    for is_run, indices in groupby(range(len(kernels)), belongs):
-        first, *others = indices
-        end = first + 1 + len(others)
-        producer, later = producers(kernels[first:end]), {*users(kernels[end:]), *function.results}
-        read = (value for value in users(kernels[first:end]) if value.type.axis and value not in producer)
-        if is_run:
-            yield ExpertCalls(
-                calls=(first, end),
-                inputs=tuple(_boundary(value, locations) for value in read),
-                outputs=tuple(_boundary(value, locations) for value in producer if value in later),
-            )
+def _row_axis(value: Value) -> RowAxis:
+    return "samples" if value.type.axis == SAMPLES else "tokens"
 
 
 class _ProgramBuilder:
@@ -120,6 +118,8 @@ class _ProgramBuilder:
         self.weight_ops: dict[str, Op] = {}
         self.buffers: dict[str, BufferSpec] = {}
         self.caches: dict[str, CacheSpec] = {}
+        self.mailboxes: dict[str, MailboxSpec] = {}
+        self.places: dict[str, PlacesSpec] = {}
         self.kernels: dict[str, Function] = {}
         self.live_outputs: list[str] = []
 
@@ -134,9 +134,7 @@ class _ProgramBuilder:
         producer, calls = producers(walk(function.ops)), []
         for op in function.ops:
             if has_trait(op, Trait.DECLARATION):
-                locations[op.result] = (
-                    self.weight(op, function.name) if op.kind == "weight" else self.cache(op)
-                )
+                locations[op.result] = self.declared(op, function.name)
                 continue
             for result, buffer in zip(op.results, op["buffers"], strict=True):
                 locations[result] = self.buffer(buffer, result) if buffer else self.cache(producer[result])
@@ -144,9 +142,19 @@ class _ProgramBuilder:
             calls.append(KernelCall(kernel=self.kernel(op), arguments=arguments))
         self.live_outputs = [locations[result] for result in function.results]
         outputs = tuple(_boundary(result, locations) for result in function.results)
-        return Block(
-            kind=kind, calls=tuple(calls), outputs=outputs, experts=tuple(_experts(function, locations))
-        )
+        return Block(kind=kind, calls=tuple(calls), outputs=outputs)
+
+    def declared(self, op: Op, block: str) -> str:
+        if op.kind in ("weight", "cache"):
+            return self.weight(op, block) if op.kind == "weight" else self.cache(op)
+        name, type = op.attributes.get("name", ""), op.result.type
+        if op.kind == "mailbox":
+            ends = {key: op[key] for key in ("source", "target", "for_experts")}
+            self.mailboxes[name] = MailboxSpec(axis=_row_axis(op.result), row_bytes=4 * type.size, **ends)
+        elif op.kind == "places":
+            choices = op.attributes.get("choices")
+            self.places[name] = PlacesSpec(experts=type.size, held=op["held"], choices=choices)
+        return f"{op.kind}:{name}"
 
     def weight(self, op: Op, block: str) -> str:
         type, name = op.result.type, op["name"]
@@ -163,9 +171,7 @@ class _ProgramBuilder:
 
     def buffer(self, name: str, value: Value) -> str:
         row_bytes = max(4 * value.type.size, self.buffers[name].row_bytes if name in self.buffers else 0)
-        self.buffers[name] = BufferSpec(
-            axis="samples" if value.type.axis == SAMPLES else "tokens", row_bytes=row_bytes
-        )
+        self.buffers[name] = BufferSpec(axis=_row_axis(value), row_bytes=row_bytes)
         return "buffer:" + name
 
     def cache(self, op: Op) -> str:
@@ -175,13 +181,12 @@ class _ProgramBuilder:
     def kernel(self, op: Op) -> str:
         """Names come from a hash of the op, so no text from a model reaches generated source."""
         body = tuple(
-            inner.with_attributes(cache=f"cache{index}") if "cache" in inner.attributes else inner
+            _without(inner.with_attributes(cache=f"cache{index}"), "cut")
+            if "cache" in inner.attributes
+            else inner
             for index, inner in enumerate(op.body)
         )
-        attributes = {name: value for name, value in op.attributes.items() if name != "buffers"}
-        function = Function(
-            "kernel", op.operands, (replace(op, attributes=attributes, body=body),), op.results
-        )
+        function = Function("kernel", op.operands, (replace(_without(op, "buffers"), body=body),), op.results)
         digest = hashlib.sha256(print_function(function).encode()).hexdigest()[:8]
         name = f"{OPS[op.kind].kernel_prefix or OPS[op.kind].title or op.kind}_{digest}"
         self.kernels.setdefault(name, replace(function, name=name))

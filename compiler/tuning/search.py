@@ -61,7 +61,7 @@ def tune(
     context = artifact.manifest.model.max_context
     every = [
         (function, job)
-        for function in kernel_functions(artifact)
+        for function in kernel_functions(artifact, harness.has_kernel)
         for job in harness.jobs(lower(function, context))
     ]
     templates = {job.name: job.templates for _, job in every}

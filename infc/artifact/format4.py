@@ -78,6 +78,8 @@ def read_format4(document: Json) -> Manifest:
 def _upgrade_program(program: Json, task: Task, model: Json) -> None:
     """Format 4 has a field for each kind of block, and keeps a program's `model` at the top of the manifest."""
     embedding, head = (program.pop(kind) | {"kind": kind} for kind in ("embedding", "head"))
+    for block in embedding, *program["layers"], head:
+        block.pop("experts", None)
     outputs = dict(zip(SAMPLER_OUTPUTS, head["outputs"], strict=True))
     program.update(task=task, model=model, blocks=[embedding, *program.pop("layers"), head], outputs=outputs)
 

@@ -18,7 +18,7 @@ from pydantic import ValidationError
 from infc.artifact.format4 import read_format4
 from infc.artifact.layout import refuse_archive
 from infc.artifact.schema.kernels import HOST, KernelLaunch
-from infc.artifact.schema.manifest import FORMAT_VERSION, Manifest
+from infc.artifact.schema.manifest import FORMAT_VERSION, Manifest, called_kernels
 from infc.build_cache.store import BuildCache
 from infc.errors import DamagedArtifact, InfcError, explain_validation_error
 from infc.files.records import FileDigest
@@ -118,10 +118,12 @@ class Artifact:
 
     def _check_kernel_lists(self) -> None:
         manifest = self.manifest
-        blocks = (block for each in manifest.programs.values() for block in each.blocks)
-        called = {call.kernel for block in blocks for call in block.calls}
-        staged = (stage.target for each in manifest.programs.values() for stage in each.stages)
-        for target in dict.fromkeys([*staged, *manifest.kernels, HOST]):
+        staged = [stage for each in manifest.programs.values() for stage in each.stages]
+        named = {shard for stage in staged for shard in (stage.shard, stage.host_shard) if shard}
+        if lacking := sorted(named - manifest.shards.keys()):
+            raise InfcError(f"The artifact is damaged: it lacks the shard {lacking[0]!r}. {REMEDY}")
+        for target in dict.fromkeys([*(stage.target for stage in staged), *manifest.kernels, HOST]):
+            called = called_kernels(manifest.programs, manifest.shards, target)
             listed = manifest.kernels[target].kernels if target in manifest.kernels else {}
             if lacking := sorted(name for name in called if not listed.get(name)):
                 raise InfcError(

@@ -79,26 +79,32 @@ def profile(
 ) -> Iterator[KernelTime]:
     """Time each kernel over every layer's own weights and pages, so that they come from memory as in a real step."""
     functions = {function.name: function for function in kernel_functions(artifact)}
-    peaks = [stage.device.peak_rates() for stage in executor.stages]
+    ranks = [
+        (index, rank, rank.device.peak_rates())
+        for index, stage in enumerate(executor.stages)
+        for rank in stage.members
+    ]
     for stage in executor.stages:
         pages = max(sum(len(chunk.pages) for chunk in step.chunks) for step in steps.values())
         fill_caches(stage, pages, max(len(step.chunks) for step in steps.values()))
     for title, step in steps.items():
         executor.run(step)
-        for index, (stage, peak) in enumerate(zip(executor.stages, peaks, strict=True)):
+        for index, rank, peak in ranks:
             by_kernel: dict[str, list[KernelCall]] = {}
-            for call in stage.calls:
-                by_kernel.setdefault(call.kernel, []).append(call)
+            for call in rank.calls:
+                # Alone, it would wait for ever, or put the devices out of step.
+                if not has_trait(functions[call.kernel].ops[0], Trait.EXCHANGES):
+                    by_kernel.setdefault(call.kernel, []).append(call)
             for name, calls in by_kernel.items():
                 function = functions[name]
                 rows = row_count(function, step)
-                with closing(stage.segment(calls)) as segment:
-                    seconds = median(time_segment(stage.device, segment, rows, rounds))
+                with closing(rank.segment(calls)) as segment:
+                    seconds = median(time_segment(rank.device, segment, rows, rounds))
                 size, multiply_adds = (len(calls) * each for each in kernel_cost(function, step))
                 floor = limit = None
                 if peak:
-                    kind = _number_type(function, stage.device, rows)
+                    kind = _number_type(function, rank.device, rows)
                     floors = size / peak.bytes_per_second, multiply_adds / peak.multiply_adds_per_second[kind]
                     floor, limit = max(zip(floors, ("bytes", kind), strict=True))
-                where = title, index, stage.device.name, name, _title(function)
+                where = title, index, rank.device.name, name, _title(function)
                 yield KernelTime(*where, len(calls), seconds, size, multiply_adds, floor, limit)

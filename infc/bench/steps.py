@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from infc.artifact.schema.program import argument_names
 from infc.artifact.step import Chunk, SamplingMetadata, Step
 from infc.formats.kv_cache import CACHE_FORMATS, PAGE_TOKENS, PageLayout, pages_for
 from infc.runtime.executor.stage import Stage
@@ -19,8 +18,7 @@ def synthetic_step(streams: int, tokens: int, context: int, vocabulary: int, tem
 
 def fill_caches(stage: Stage, pages: int, states: int = 1) -> None:
     """With plausible numbers. Pages that were never written would cost no reading on the CPU."""
-    for name in argument_names(stage.program.stage_blocks(*stage.info.layers), "cache"):
-        cache = stage.program.caches[name]
+    for rank, name, cache in [(member, *each) for member in stage.members for each in member.caches]:
         if cache.kind == "state":
             data = np.zeros(states * cache.page_bytes, np.uint8)
         else:
@@ -28,5 +26,5 @@ def fill_caches(stage: Stage, pages: int, states: int = 1) -> None:
             values = np.random.default_rng(0).standard_normal((4 * PAGE_TOKENS, *shape), np.float32)
             some = PageLayout(CACHE_FORMATS[cache.format], *shape).write(values)
             data = np.resize(some, pages * cache.page_bytes)
-        stage.device.write(stage.addresses["cache:" + name], data)
-        stage.device.synchronize()
+        rank.device.write(rank.addresses["cache:" + name], data)
+        rank.device.synchronize()

@@ -14,8 +14,13 @@ def cache_folder() -> Path:
     return Path(os.environ.get("INFC_CACHE") or caches / "infc")
 
 
+def record_path(kind: str, facts: tuple[object, ...]) -> Path:
+    """The file for what this machine has learnt about the thing that these facts identify."""
+    return cache_folder() / kind / hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
 def _path(facts: tuple[object, ...]) -> Path:
-    return cache_folder() / "passed-v1" / hashlib.sha256(repr(facts).encode()).hexdigest()
+    return record_path("passed-v1", facts)
 
 
 def has_passed(*facts: object) -> bool:

@@ -24,8 +24,8 @@ def _not_for_eval(
 def _complete_target(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     from infc.targets.catalog import cards
 
-    earlier, comma, last = typed.rpartition(",")
-    return [earlier + comma + name for name in ("auto", "cpu", *cards()) if name.startswith(last)]
+    last = typed.replace("+", ",").rpartition(",")[2]
+    return [typed.removesuffix(last) + name for name in ("auto", "cpu", *cards()) if name.startswith(last)]
 
 
 def _complete_quant(context: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
@@ -40,8 +40,9 @@ BUILD_OPTIONS = (
         "--target",
         metavar="DEVICES",
         shell_complete=_complete_target,
-        help="A card, a .toml file, cpu, or a list of them for a pipeline. A size after a colon, as in "
-        "rtx4090:20GB, is that device's memory.  [default: auto, the cards here or else cpu]",
+        help="A card, a .toml file, cpu, or a list of them for a pipeline. A plus, as in rtx3090+rtx3090, "
+        "joins devices for tensor parallel. A size after a colon, as in rtx4090:20GB, is that device's memory.  "
+        "[default: auto, the cards here or else cpu]",
     ),
     option(
         "--quant",

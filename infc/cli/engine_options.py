@@ -46,6 +46,11 @@ _OPTIONS = (
         help="Memory for the KV cache over all stages, like 4GB.  [default: what is free on cards, or half the RAM]",
     ),
     option(
+        "--expert-cache",
+        metavar="SIZE",
+        help="Memory on each card for the experts of a model that has others in RAM.  [default: what KV leaves]",
+    ),
+    option(
         "--ram-cache",
         metavar="SIZE",
         help="RAM for evicted KV pages, or 0.  [default: an eighth of the RAM with cards, else 0]",

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import click
@@ -9,15 +10,16 @@ import click
 from infc.artifact.schema.kernels import HOST
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.program import argument_names
-from infc.artifact.schema.stages import StagePlan
+from infc.artifact.schema.stages import StagePlan, by_stage
 from infc.artifact.step import table_words
 from infc.cli.terminal import print_table
 from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
 from infc.runtime.loading.sizing import host_pool
 from infc.targets.catalog import TargetDevice, targets_of
-from infc.targets.memory import MAX_KV_TOKENS, MemoryModel, PoolSizer, ram_bytes
-from infc.targets.placement import SpeedModel, StageTime, tokens_per_second
+from infc.targets.experts import ExpertSizes
+from infc.targets.memory import MAX_KV_TOKENS, MemoryModel, PoolSizer
+from infc.targets.speed import SpeedModel, StageTime, slowest, tokens_per_second
 from infc.utils.sizes import format_size
 
 _COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV tokens", "ms/token", "Kernels"
@@ -26,12 +28,10 @@ _COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV 
 def summarize(manifest: Manifest) -> dict[str, Any]:
     program, planning, targets = manifest.program, manifest.planning, targets_of(manifest)
     draft = manifest.draft
-    speeds = [
-        SpeedModel(program, target.throughput, stage.experts_in_ram).of(*stage.layers)
-        for stage, target in zip(program.stages, targets, strict=True)
-    ]
-    stages = [_stage(manifest, *each) for each in zip(program.stages, targets, speeds, strict=True)]
-    decode, prefill = tokens_per_second(speeds)
+    groups = by_stage(zip(program.stages, targets, strict=True), lambda each: each[0].rank)
+    speeds = [[_speed(manifest, stage, target, len(group)) for stage, target in group] for group in groups]
+    stages = [_stage(manifest, *each) for each in zip(program.stages, targets, chain(*speeds), strict=True)]
+    decode, prefill = tokens_per_second(list(map(slowest, speeds)))
     formats: Counter[str] = Counter()
     for weight in program.weights.values():
         formats[weight.format] += weight.bytes
@@ -66,6 +66,8 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
             for name, link in manifest.links.items()
         },
         "split": "hand" if planning.by_hand else planning.goal,
+        "reason": planning.reason,
+        "machine": planning.machine.model_dump(),
         "kv_tokens": tokens,
         "window": program.window,
         "pools": PoolSizer(program, draft).counts(pages_for(tokens)),
@@ -75,24 +77,41 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def _stage(manifest: Manifest, stage: StagePlan, target: TargetDevice, speed: StageTime) -> dict[str, Any]:
-    program, kernels = manifest.program, manifest.kernels[stage.target]
-    words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
-    memory = MemoryModel(program, manifest.draft, words, target.traits).of(
-        *stage.layers, stage.experts_in_ram
+def _speed(manifest: Manifest, stage: StagePlan, target: TargetDevice, ranks: int) -> StageTime:
+    machine, is_shared = manifest.planning.machine, bool(stage.experts_in_ram)
+    model = SpeedModel(
+        manifest.program if stage.host_shard else manifest.program_of(stage),
+        target.throughput(machine, ranks),
     )
-    pool = host_pool(stage, program.weight_bytes(*stage.layers), usable_memory(), len(program.stages))
-    here = int(memory.tokens_in(memory.total(0) + pool))
-    in_ram = ram_bytes(program, stage.experts_in_ram)
+    return (
+        model.with_expert_cache(stage.layers, stage.expert_cache, machine)
+        if is_shared
+        else model.of(*stage.layers)
+    )
+
+
+def _stage(manifest: Manifest, stage: StagePlan, target: TargetDevice, speed: StageTime) -> dict[str, Any]:
+    whole, program, kernels = manifest.program, manifest.program_of(stage), manifest.kernels[stage.target]
+    words = table_words(manifest.model.max_context, manifest.model.vocabulary, bool(program.window))
+    model = MemoryModel(
+        program, manifest.draft, words, target.traits, PoolSizer(whole, manifest.draft), stage.rank
+    )
+    memory, weights = model.of(*stage.layers), program.weight_bytes(*stage.layers)
+    pool = host_pool(stage, weights, usable_memory(), len(whole.stages))
+    here, experts = int(memory.tokens_in(memory.total(0) + pool)), ExpertSizes.of(whole, stage.layers)
+    lacking = experts.lacking(stage.expert_cache) if stage.host_shard else 0
     return {
         "target": stage.target,
         "architecture": kernels.architecture,
         "layers": stage.layers,
         "memory_bytes": target.memory,
-        "weight_bytes": program.weight_bytes(*stage.layers) - in_ram,
+        "rank": stage.rank,
+        "weight_bytes": weights + stage.expert_cache,
+        "expert_cache_bytes": stage.expert_cache,
+        "cached_experts": 1 - lacking,
         "experts_in_ram": stage.experts_in_ram,
-        "expert_bytes_in_ram": in_ram,
-        "fixed_bytes": memory.total(0) + kernels.scratch_bytes,
+        "expert_bytes_in_ram": int(lacking * experts.bytes),
+        "fixed_bytes": memory.total(0) + stage.expert_cache + kernels.scratch_bytes,
         "kv_bytes_per_token": memory.unit_bytes("pages") // PAGE_TOKENS,
         "window_bytes_per_token": memory.unit_bytes("window") // PAGE_TOKENS,
         "state_bytes": memory.unit_bytes("state"),
@@ -150,10 +169,13 @@ def _origin(summary: dict[str, Any]) -> str:
 def _plan_lines(summary: dict[str, Any]) -> Iterator[str]:
     stages, speed = summary["stages"], summary["estimated_tokens_per_second"]
     for stage in stages:
-        if layers := stage["experts_in_ram"]:
-            size = format_size(stage["expert_bytes_in_ram"])
-            yield f"The experts of layers {layers[0]}-{layers[-1]} stay in RAM ({size}), and the CPU computes them."
-    how = summary["split"] if len(stages) > 1 else None
+        if in_ram := stage["expert_bytes_in_ram"]:
+            yield (
+                f"The expert cache of {stage['target']} has {format_size(stage['expert_cache_bytes'])}, for "
+                f"{stage['cached_experts']:.0%} of its experts. The other {format_size(in_ram)} stay in RAM."
+            )
+    yield from filter(None, [summary["reason"]])
+    how = summary["split"] if sum(not stage["rank"] for stage in stages) > 1 else None
     plan = {None: "", "hand": "Split by hand. "}.get(how, f"Split for {how}. ")
     counted = {"window": f"pages for windows of {summary['window']:,}", "state": "recurrent states"}
     pools = "".join(
@@ -161,11 +183,25 @@ def _plan_lines(summary: dict[str, Any]) -> Iterator[str]:
     )
     tokens = summary["kv_tokens"]
     room = f"room for {tokens:,} tokens" if tokens < MAX_KV_TOKENS else "no limit on tokens"
-    uses_cpu = any(stage["target"] == HOST or stage["experts_in_ram"] for stage in stages)
     yield (
         f"\n{plan}Estimates: {room}{pools}; {speed['decode']:,.0f} tokens/s for one "
-        f"stream, {speed['prefill']:,.0f} for a prompt.{' A cpu is taken to be two Zen 3 cores.' * uses_cpu}"
+        f"stream, {speed['prefill']:,.0f} for a prompt.{_machine(summary)}"
     )
+
+
+def _machine(summary: dict[str, Any]) -> str:
+    """The figures of the machine on which the estimates depend."""
+    stages, machine = summary["stages"], summary["machine"]
+    has_experts = any(stage["expert_bytes_in_ram"] for stage in stages)
+    uses_cpu = has_experts or any(stage["target"] == HOST for stage in stages)
+    uses_bus = has_experts or any(stage["rank"] and stage["target"] != HOST for stage in stages)
+    phrases = {"cores": "{:g} cores", "ram_gb_per_second": "RAM of {:g} GB/s"} if uses_cpu else {}
+    phrases |= {"bus_gb_per_second": "a bus of {:g} GB/s"} if uses_bus else {}
+    said = [
+        f"{text.format(machine[name])} ({machine['origins'].get(name, 'assumed')})"
+        for name, text in phrases.items()
+    ]
+    return f" The machine has {', '.join(said)}." if said else ""
 
 
 def _kernel_row(kernel: dict[str, Any]) -> list[str]:
@@ -177,7 +213,7 @@ def _row(stage: dict[str, Any]) -> list[str]:
     (first, end), tuned = stage["layers"], Counter(kernel["tuned"] for kernel in stage["kernels"])
     sizes = stage["memory_bytes"], stage["weight_bytes"], stage["fixed_bytes"]
     return [
-        stage["target"],
+        "+ " * bool(stage["rank"]) + stage["target"],
         stage["architecture"],
         f"{first}-{end - 1}",
         *(format_size(size) if size else "" for size in sizes),

@@ -3,7 +3,7 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
@@ -33,6 +33,28 @@ def usable_cores() -> int:
     ]
     cores = len({path.read_text() if path.exists() else path for path in siblings})
     return math.ceil(min(cores, cgroups.cpu_limit()))
+
+
+def sockets() -> list[set[int]]:
+    """The processors that this process may use, by the package that they are in."""
+    found: dict[str, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        package = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/physical_package_id")
+        found.setdefault(package.read_text() if package.exists() else "", set()).add(cpu)
+    return list(found.values())
+
+
+@contextmanager
+def running_on(cpus: Collection[int]) -> Iterator[None]:
+    """Keeps the calling thread on some processors, if any are given. Threads that it starts meanwhile stay there."""
+    usual = os.sched_getaffinity(0)
+    if cpus:
+        os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        if cpus:
+            os.sched_setaffinity(0, usual)
 
 
 def usable_memory() -> int:

@@ -1,6 +1,7 @@
 """The part of the simulated driver that every call goes through: contexts, sticky errors, and their objects."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from infc.runtime.devices.cuda.driver import CudaError, Driver
 
 Work = Callable[[], None]
 """An operation that is queued on a stream."""
+_CPU_TURN_SECONDS = 1e-4
 _Object = TypeVar("_Object")
 _CALLS = {name for name in vars(Driver) if not name.startswith("_")}
 
@@ -30,20 +32,48 @@ class SimulatedStream:
     done: int = 0
     captured: list[Work] | None = None
     """The graph that is being captured, if one is."""
+    is_busy: bool = False
+    shared: set[int] = field(default_factory=set)
+    """The host memory that its kernels use, through which they may wait for another stream's."""
 
     def add(self, work: Work) -> None:
         (self.pending if self.captured is None else self.captured).append(work)
 
-    def marker(self) -> Work:
-        """Work that finishes everything queued here so far."""
-        goal = self.done + len(self.pending)
+    def marker(self) -> "Marker":
+        return Marker(self, self.done + self.is_busy + len(self.pending))
 
-        def catch_up() -> None:
-            while self.done < goal:
-                self.done += 1
-                self.pending.popleft()()
+    def run_next(self) -> None:
+        require(
+            not self.is_busy,
+            "LAUNCH_TIMEOUT",
+            "a kernel waits for work that cannot start until it has ended.",
+        )
+        self.is_busy = True
+        try:
+            self.pending.popleft()()
+        finally:
+            self.is_busy, self.done = False, self.done + 1
 
-        return catch_up
+    def advance(self) -> bool:
+        """Runs one operation that brings it further, which may be another stream's. Returns whether there was one."""
+        if self.is_busy or not self.pending:
+            return False
+        if isinstance(wait := self.pending[0], Marker) and wait.stream.done < wait.goal:
+            return wait.stream.advance()
+        self.run_next()
+        return True
+
+
+@dataclass(frozen=True)
+class Marker:
+    """Work that finishes all that was queued on a stream before it."""
+
+    stream: SimulatedStream
+    goal: int
+
+    def __call__(self) -> None:
+        while self.stream.done < self.goal:
+            self.stream.run_next()
 
 
 @dataclass(eq=False)
@@ -74,10 +104,12 @@ class ContextState:
         # A context's handle is its card's ordinal plus one.
         self._retained = dict.fromkeys(range(1, len(found) + 1), 0)
         self._objects: dict[int, Any] = {}
-        self._numbers = count(100)
+        self._numbers, self._turns = count(100), count()
         self._thread = threading.local()
         self._lock = threading.RLock()
         self._fault: CudaError | None = None
+        self.runs_first: int | None = None
+        """The ordinal of a card that runs all that it can, before any other that is waited for."""
 
     def __getattribute__(self, name: str) -> Any:
         """Any thread may call the driver, and one at a time does."""
@@ -126,15 +158,28 @@ class ContextState:
     def _finish(self, work: Work) -> None:
         self._enter(while_capturing=False)
         try:
+            for stream in self._streams() if self.runs_first is not None else ():
+                if stream.context - 1 == self.runs_first:
+                    stream.marker()()
             work()
         except CudaError as fault:
             self._fault = fault
             raise
 
+    def _streams(self) -> list[SimulatedStream]:
+        return [item for item in self._objects.values() if isinstance(item, SimulatedStream)]
+
     def _finish_context(self) -> None:
-        for item in list(self._objects.values()):
-            if isinstance(item, SimulatedStream) and item.context == self._context:
-                self._finish(item.marker())
+        for stream in self._streams():
+            if stream.context == self._context:
+                self._finish(stream.marker())
+
+    def _let_others_run(self, waiting: SimulatedStream) -> None:
+        """A kernel waits for another device. Those of its stage take turns at one operation, or the CPU gets time."""
+        others = [each for each in self._streams() if each is not waiting and each.shared & waiting.shared]
+        turn = next(self._turns) % max(1, len(others))
+        if not any(each.advance() for each in others[turn:] + others[:turn]):
+            time.sleep(_CPU_TURN_SECONDS)
 
     def version(self) -> int:
         return self._version

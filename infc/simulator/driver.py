@@ -3,14 +3,15 @@
 import time
 from collections import ChainMap
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 
 from infc.artifact.reader import Artifact
-from infc.runtime.devices.base import PhysicalCard
-from infc.runtime.devices.cuda.driver import MAX_PITCH, host_bytes
+from infc.runtime.devices.base import PhysicalCard, host_bytes
+from infc.runtime.devices.cuda.driver import MAX_PITCH
 from infc.simulator.contexts import (
     ContextState,
     SimulatedEvent,
@@ -52,6 +53,10 @@ class SimulatedDriver(ContextState):
         self.images = {data: image for artifact in artifacts for data, image in images_of(artifact).items()}
         self._memory: dict[int, dict[int, Allocation]] = {context: {} for context in self._retained}
         self._pinned: dict[int, np.ndarray] = {}
+        self._mapped: dict[int, dict[int, Allocation]] = {context: {} for context in self._retained}
+        self._peers: dict[int, set[int]] = {context: set() for context in self._retained}
+        self.peer_memory: Literal["absent", "working", "broken"] = "absent"
+        """Whether the driver lets cards write to each other, and whether those writes then arrive."""
         self._order = np.random.default_rng(0)
         self._nanoseconds = count(0, 10**9 + 1)
         self.counters = Counters()
@@ -100,6 +105,40 @@ class SimulatedDriver(ContextState):
     def free_pinned(self, address: int) -> None:
         self._finish_context()
         require(self._pinned.pop(address, None) is not None, "INVALID_VALUE", "not a pinned allocation.")
+        for mapped in self._mapped.values():
+            for base in [base for base, each in mapped.items() if each.pointers[0] == address]:
+                del mapped[base]
+
+    def map_pinned(self, address: int) -> int:
+        """Each context has an address of its own for it."""
+        self._enter()
+        require(address in self._pinned, "INVALID_VALUE", "not a pinned allocation.")
+        mapped = next(self._numbers) << SPACING_BITS
+        self._mapped[self._context][mapped] = Allocation(self._pinned[address])
+        return mapped
+
+    def can_access_peer(self, ordinal: int, peer: int) -> bool:
+        cards = self._cards[ordinal], self._cards[peer]
+        return self.peer_memory != "absent" and cards[0] is not cards[1]
+
+    def enable_peer_access(self, context: int) -> None:
+        card = self._enter(while_capturing=False)
+        require(
+            self.can_access_peer(card.ordinal, context - 1),
+            "PEER_ACCESS_UNSUPPORTED",
+            "there is no such link.",
+        )
+        self._peers[self._context].add(context)
+
+    def _reachable(self, context: int, addresses: Sequence[int]) -> dict[int, Allocation]:
+        """The allocations of a launch's arguments. What it writes over a broken link goes to a copy."""
+        own, found = ChainMap(self._memory[context], self._mapped[context]), {}
+        peers = ChainMap(*(self._memory[peer] for peer in self._peers[context]))
+        for base in map(base_of, addresses):
+            if base in own or base in peers:
+                is_lost = base not in own and self.peer_memory == "broken"
+                found[base] = Allocation(peers[base].data.copy()) if is_lost else own.get(base) or peers[base]
+        return found
 
     def device_bytes(self, address: int, size: int) -> np.ndarray:
         """A view of any card's memory, for planting faults."""
@@ -237,18 +276,28 @@ class SimulatedDriver(ContextState):
         overlapping: bool = False,
     ) -> None:
         module, queue = self._find(function, SimulatedModule), self._find(stream, SimulatedStream)
-        image, cubin, memory = module.image, module.image.cubin, self._memory[self._context]
+        image, cubin, context = module.image, module.image.cubin, self._context
         how = SimulatedLaunch(grid, threads, shared, tuple(arguments), overlapping)
         module.check_launch(how, self._version)
         card = self._enter()
         program = load_program(image.ptx, card.capability, cubin.entry)
 
         def run() -> None:
-            reachable = {base: memory[base] for base in map(base_of, how.arguments) if base in memory}
+            reachable, clock = self._reachable(context, how.arguments), next(self._nanoseconds)
             self.counters.kernels[cubin.entry] += program.run(
-                how, card, reachable, self._order, next(self._nanoseconds), self.instruction_limit
+                how,
+                card,
+                reachable,
+                self._order,
+                clock,
+                self.instruction_limit,
+                partial(self._let_others_run, queue),
             )
 
+        mapped = self._mapped[context]
+        queue.shared.update(
+            mapped[base].pointers[0] for base in map(base_of, how.arguments) if base in mapped
+        )
         queue.add(run)
 
     # Graphs.

@@ -5,7 +5,7 @@ import math
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from ctypes import c_char, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -35,6 +35,9 @@ _IDLE_WORKERS: dict[ctypes.CDLL, list[int]] = defaultdict(list)
 _OP = np.dtype([("run", "u8"), ("fields", "u4", 14)])
 
 
+_Callback = ctypes.CFUNCTYPE(ctypes.c_int)
+
+
 def _declare(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
@@ -44,6 +47,7 @@ class _CoreLaunch(ctypes.Structure):
 
     _fields_ = (
         *_declare(c_void_p, "ops operands constants unset allocations order"),
+        ("let_others_run", _Callback),
         *_declare(c_int64, "constant_count unset_count allocation_count programs registers"),
         ("grid", c_int64 * 3),
         *_declare(c_int64, "threads shared_bytes local_bytes multiprocessors overlapping"),
@@ -107,7 +111,8 @@ class PtxProgram:
         halves = (("parameter", index) for index in range(2 * len(built.kernel.parameters)))
         names = enumerate((*LAUNCH_REGISTERS, *halves))
         self._given = [(built.slots[name], index) for index, name in names if name in built.slots]
-        self._space_bytes, self._is_ordered = built.space_bytes, built.is_ordered
+        self._space_bytes, self._is_ordered = built.space_bytes, built.is_ordered or built.waits_for_others
+        self._waits_for_others = built.waits_for_others
         self._variables = Allocation(np.zeros(built.space_bytes["global"], np.uint8))
         for name, variable in built.kernel.variables.items():
             if variable.data:
@@ -122,8 +127,21 @@ class PtxProgram:
         random: np.random.Generator,
         clock: int,
         instruction_limit: int,
+        let_others_run: Callable[[], None] = lambda: None,
     ) -> KernelCounts:
-        """Runs a launch. Its thread blocks start in a shuffled order, and can reach only the allocations given."""
+        """Runs a launch. Its thread blocks start in a shuffled order, and can reach only the allocations given.
+
+        A kernel that reads at the system's scope may wait for another device. Each of its sleeps calls the function.
+        """
+        faults: list[BaseException] = []
+
+        def callback() -> bool:
+            try:
+                let_others_run()
+            except BaseException as fault:
+                faults.append(fault)
+            return not faults
+
         words = (word for address in how.arguments for word in (address % 2**32, address >> 32))
         values = [how.threads, *how.grid, card.multiprocessors, how.shared_bytes, *words]
         constants = np.array(
@@ -136,6 +154,7 @@ class PtxProgram:
         counts = len(constants), len(self._unset), len(table), len(order), self._registers
         launch = _CoreLaunch(
             *(array.ctypes.data for array in arrays),
+            _Callback(callback) if self._waits_for_others else _Callback(),
             *counts,
             grid=how.grid,
             threads=how.threads,
@@ -158,6 +177,8 @@ class PtxProgram:
             self._work(launch, 0)
             for helper in helpers:
                 helper.join()
+        if faults:
+            raise faults[0]
         self._raise_fault(launch, how)
         return KernelCounts(1, launch.programs, launch.instructions, launch.loaded, launch.stored)
 

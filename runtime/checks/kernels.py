@@ -1,7 +1,6 @@
 """Runs an artifact's kernels on random inputs, and compares them with the IR evaluator."""
 
-import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass
@@ -23,9 +22,8 @@ from infc.ir.parser import parse_module
 from infc.ir.rounding import round_to_int8_blocks, tensor_core_rounding
 from infc.runtime.checks.inputs import axis_length, random_cache, random_input, random_step, step_table
 from infc.runtime.checks.tolerance import allowed_error, relative_error
-from infc.runtime.devices.base import BoundCall, Cleanup, Device, DriverError, Event
+from infc.runtime.devices.base import BoundCall, Cleanup, Device, DriverError
 from infc.runtime.executor.stage import weight_data
-from infc.runtime.timeouts import Timeout
 from infc.utils.progress import Progress, silent
 
 KERNEL_TIMEOUT_SECONDS = 30
@@ -55,8 +53,11 @@ def worst_of(results: Iterable[CheckResult]) -> CheckResult:
     return max(results, key=lambda result: result.error / result.allowed)
 
 
-def kernel_functions(artifact: Artifact) -> tuple[Function, ...]:
-    return parse_module(artifact.read(KERNEL_IR).decode()).functions
+def kernel_functions(artifact: Artifact, has_kernel: Callable[[str], bool] = bool) -> tuple[Function, ...]:
+    """All of an artifact's kernels, or those that one device or target has."""
+    return tuple(
+        each for each in parse_module(artifact.read(KERNEL_IR).decode()).functions if has_kernel(each.name)
+    )
 
 
 def step_limits(artifact: Artifact) -> tuple[int, int]:
@@ -69,7 +70,7 @@ def step_limits(artifact: Artifact) -> tuple[int, int]:
 def check_kernels(
     artifact: Artifact, device: Device, progress: Progress = silent
 ) -> Generator[CheckResult, None, None]:
-    functions = kernel_functions(artifact)
+    functions = kernel_functions(artifact, device.has_kernel)
     for done, function in enumerate(functions, 1):
         with Cleanup() as held:
             for each in kernel_checks(artifact, function, device, device.check_sizes(function.name), held):
@@ -138,7 +139,7 @@ class KernelCheck(Cleanup):
                 end = device.event()
                 held.enter_context(closing(device.segment(self.table, calls))).run(self.rows)
                 end.record()
-                if device.traits.can_hang and not _ends_within(end, self.time_limit):
+                if device.traits.can_hang and not end.wait(self.time_limit):
                     raise StuckError(
                         f"The kernel {self.function.name} hangs on {device.name}: with {self.rows} rows it has not "
                         f"ended after {self.time_limit:g} s. Try --no-overlap, and run `infc selftest`."
@@ -239,13 +240,3 @@ class KernelCheck(Cleanup):
         if value in self._updated:
             return data
         return data.view("i4" if value.type.dtype == "i32" else "f4").reshape(self.rows + 1, -1)
-
-
-def _ends_within(event: Event, seconds: float) -> bool:
-    """Polls an event, since the driver's own waits have no time limit."""
-    timeout = Timeout(seconds)
-    while not event.done():
-        if (waited := timeout.elapsed()) > seconds:
-            return False
-        time.sleep(min(waited / 4, 0.05))
-    return True

@@ -61,10 +61,11 @@ def check_model(
 def _allowed_error(executor: LocalExecutor, step_sizes: list[int]) -> float:
     program, stages = executor.program, executor.stages
     arithmetics = {
-        stage.device.arithmetic(call.kernel, rows)
+        rank.device.arithmetic(call.kernel, rows)
         for stage in stages
-        if stage.device.traits.f16_dots
-        for call, rows in product(stage.calls, step_sizes)
+        for rank in stage.members
+        if rank.device.traits.f16_dots
+        for call, rows in product(rank.calls, step_sizes)
     }
     if any(ARITHMETIC_BITS[each] < 16 for each in arithmetics):
         return _LOW_PRECISION

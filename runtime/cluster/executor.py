@@ -12,16 +12,17 @@ import ray
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.manifest import Manifest
 from infc.artifact.schema.program import Program
-from infc.artifact.schema.stages import StagePlan
+from infc.artifact.schema.stages import StagePlan, by_stage
 from infc.artifact.step import Step, token_words
 from infc.errors import InfcError
 from infc.runtime.cache.base import PageCopier, PageCopy
 from infc.runtime.cluster.actors import SIDE_THREADS, ActorRef, MonitoredActor
 from infc.runtime.cluster.files import RemoteArtifact
 from infc.runtime.cluster.machines import PlatformFactory
-from infc.runtime.devices.base import Platform, StageCards
+from infc.runtime.devices.base import Device, Platform, StageCards
 from infc.runtime.devices.registry import open_device
 from infc.runtime.executor.base import StageInfo, input_rows
+from infc.runtime.executor.experts.statistics import ExpertStatistics
 from infc.runtime.fleet.placement import DeviceAssignment
 from infc.runtime.loading.loader import load_stages
 from infc.runtime.loading.sizing import LoadPlanner, StageCapacity
@@ -45,9 +46,9 @@ def load_remote_executor(
     def load() -> RemoteExecutor:
         # A load that ran out of memory has left its devices open.
         _call_each(actors, "unload")
-        capacities = _call_each(actors, "open", [(stage, cards, overlap) for stage in planned])
-        stages, pools = planner.fit(planned, capacities)
-        loaded = _call_each(actors, "load", [(planner, stage, pools) for stage in stages])
+        opened = _call_each(actors, "open", [(stage, cards, overlap) for stage in by_stage(planned)])
+        stages, pools = planner.fit(planned, [capacity for own in opened for capacity in own])
+        loaded = _call_each(actors, "load", [(planner, stage, pools) for stage in by_stage(stages)])
         draft, words = None, planner.table_words
         for actor, (_, *drafts) in zip(actors, loaded, strict=True):
             if drafts and planner.draft:
@@ -80,6 +81,8 @@ class RemoteExecutor:
         # A step is sent as a copy of its table, so all steps are prepared in one.
         self._table, self._copier_numbers = np.zeros(table_words, np.int32), count()
         self._table_parts = bool(program.window), program.has_states
+        self.experts = ExpertStatistics()
+        """As the last step brought them."""
 
     def prepare(
         self, step: Step, logit_rows: Sequence[int] = (), inputs: Mapping[str, np.ndarray] | None = None
@@ -89,8 +92,11 @@ class RemoteExecutor:
         return RemoteStepHandle(self, self._table, words, logit_rows, values)
 
     def page_copier(self, slots: int, kind: CacheKind) -> "RemotePageCopier":
-        sizes = [self.program.page_bytes(*stage.layers, kind) for stage in self.stage_infos]
+        sizes = [stage.page_bytes(kind) for stage in self.stage_infos]
         return RemotePageCopier(self.actors, next(self._copier_numbers), slots, kind, sizes)
+
+    def expert_statistics(self) -> ExpertStatistics:
+        return self.experts
 
     def check_weights(self) -> None:
         _call_each(self.actors, "check_weights")
@@ -124,6 +130,7 @@ class RemoteStepHandle:
             for actor, result in zip(actors, self._results, strict=True):
                 actor.get(result)
             raise
+        self.executor.experts = self._finished.experts
         return self._finished.tokens
 
     def logits(self) -> dict[int, np.ndarray]:
@@ -192,49 +199,60 @@ class StagePayload:
     """The next stage's inputs, or after a head the rows of logits."""
     seconds: list[float] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    experts: ExpertStatistics = field(default_factory=ExpertStatistics)
 
 
 class StageActor(MonitoredActor):
     """Holds one stage, on any machine. Its calls run in the order in which the engine made them."""
 
     def __init__(
-        self, artifact: RemoteArtifact, platforms: PlatformFactory, assignment: DeviceAssignment
+        self, artifact: RemoteArtifact, platforms: PlatformFactory, assignments: Sequence[DeviceAssignment]
     ) -> None:
         super().__init__()
         self._artifact, self._platform = artifact, platforms.make(artifact.manifest)
-        self._assignment, self._held = assignment, ExitStack()
+        self._assignments, self._held = assignments, ExitStack()
         self._copiers: dict[int, PageCopier] = {}
 
     def unload(self) -> None:
         self._held.close()
 
-    def open(self, stage: StagePlan, cards: StageCards, overlap: bool) -> StageCapacity:
-        own = self._assignment
-        device = open_device(self._platform, self._artifact, stage, cards, own.threads, overlap)
-        self._device = self._held.enter_context(closing(device))
-        self._name = f"{device.name} on {own.machine_name}"
-        return StageCapacity.of(device, own.sharers)._replace(device=self._name)
+    def open(self, plans: Sequence[StagePlan], cards: StageCards, overlap: bool) -> list[StageCapacity]:
+        self._devices: list[Device] = []
+        capacities = []
+        for plan, own in zip(plans, self._assignments, strict=True):
+            device = open_device(self._platform, self._artifact, plan, cards, own.threads, overlap)
+            self._devices.append(self._held.enter_context(closing(device)))
+            capacities.append(StageCapacity.of(device, own.sharers)._replace(device=self._named(device.name)))
+        return capacities
 
-    def load(self, planner: LoadPlanner, stage: StagePlan, pools: Mapping[CacheKind, int]) -> list[StageInfo]:
+    def _named(self, device: str) -> str:
+        return f"{device} on {self._assignments[0].machine_name}"
+
+    def load(
+        self, planner: LoadPlanner, plans: Sequence[StagePlan], pools: Mapping[CacheKind, int]
+    ) -> list[StageInfo]:
         """Returns the model's stage, and the draft's if that is here too."""
-        threads = self._assignment.threads
+        threads = self._assignments[0].threads
         self._executor = executor = load_stages(
-            self._artifact, planner, [stage], [self._device], pools, threads, self._held, True, self.report
+            self._artifact, planner, plans, self._devices, pools, threads, self._held, True, self.report
         )
         infos = executor.stage_infos + (executor.draft.stage_infos if executor.draft else [])
-        return [replace(info, device=self._name) for info in infos]
+        return [replace(info, device=self._named(info.device)) for info in infos]
 
     def run(self, is_draft: bool, step: StagePayload) -> StagePayload:
         executor = self._executor.draft if is_draft else self._executor
         assert executor
         handle, table = executor.idle_handle(), np.frombuffer(step.table, np.int32)
-        has_head = bool(executor.stages[0].head)
+        has_head = executor.stages[0].has_head
         inputs = [np.frombuffer(value, np.float32) for value in step.values]
         handle.table[: len(table)] = table
         handle.begin(len(table), step.logit_rows * has_head, inputs).submit()
         tokens, seconds = handle.wait(), step.seconds + handle.stage_seconds()
         values = [array.tobytes() for array in (handle.logits().values() if has_head else handle.outputs())]
-        return StagePayload(b"" if has_head else step.table, step.logit_rows, values, seconds, tokens)
+        experts = step.experts + executor.expert_statistics()
+        return StagePayload(
+            b"" if has_head else step.table, step.logit_rows, values, seconds, tokens, experts
+        )
 
     def check_weights(self) -> None:
         self._executor.check_weights()

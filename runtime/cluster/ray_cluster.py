@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import AuthenticationError
 
 from infc.artifact.reader import Artifact
+from infc.artifact.schema.stages import by_stage
 from infc.errors import InfcError
 from infc.runtime.cluster.actors import SIDE_THREADS, ActorRef, on_machine
 from infc.runtime.cluster.executor import StageActor
@@ -107,8 +108,8 @@ class RayCluster:
         assignments, remote = config.assignments, self._remote[artifact]
         is_spread = len({assignment.machine for assignment in assignments}) > 1
         stages = [
-            self._actor(_Stage, f"Stage {index + 1}", assignment, remote, self._platforms, assignment)
-            for index, assignment in enumerate(assignments if is_spread else ())
+            self._actor(_Stage, f"Stage {index + 1}", own[0], remote, self._platforms, own)
+            for index, own in enumerate(by_stage(assignments) if is_spread else ())
         ]
         worker = RemoteWorker(self._actor(_Worker, "The engine", assignments[0]), stages)
         with ExitStack() as undo:

@@ -44,6 +44,7 @@ class WorkerActor(MonitoredActor):
         load = local_loader(artifact, config, platform, self.report)
         if stages:
             load = partial(load_remote_executor, artifact.manifest, platform, stages, config.assignments)
+            load = partial(load, expert_cache=config.engine.expert_cache)
         self._worker = Worker(artifact, config, load)
         return self._worker.info()
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from infc.artifact.schema.caches import CacheKind
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.runtime.executor.base import Executor, slot_bytes
+from infc.runtime.executor.experts.statistics import ExpertStatistics
 from infc.runtime.generation.request_state import ChoiceState, RequestState
 from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
 
@@ -76,6 +77,7 @@ class Statistics:
     page_evictions: dict[str, int] = field(default_factory=dict)
     """By tier, as are the hits: "device", "ram" and "disk". Pages from a prefill worker are "prefill" hits."""
     disk_bytes: int = 0
+    experts: ExpertStatistics = field(default_factory=ExpertStatistics)
     stages: list[StageStatistics] = field(default_factory=list)
     first_token: Histogram = field(default_factory=Histogram)
     token_gaps: Histogram = field(default_factory=Histogram)
@@ -107,12 +109,13 @@ class StatsCollector:
     """Counts what an `EngineCore` does, in `totals`. Only the engine's thread uses it."""
 
     def __init__(self, executor: Executor, kv_manager: KVCacheManager) -> None:
-        self._kv_manager, self.seconds_waited, program = kv_manager, 0.0, executor.program
+        self._executor, self._kv_manager, self.seconds_waited = executor, kv_manager, 0.0
         self._unit_bytes = {kind: slot_bytes(executor, kind) for kind in executor.pools}
         self.totals = Statistics()
         for stage in executor.stage_infos:
-            sizes = program.weight_bytes(*stage.layers), program.page_bytes(*stage.layers)
-            self.totals.stages.append(StageStatistics(stage.device, 0.0, *sizes))
+            self.totals.stages.append(
+                StageStatistics(stage.device, 0.0, stage.weight_bytes, stage.page_bytes())
+            )
 
     def record_step(self, stage_seconds: list[float]) -> None:
         for stage, seconds in zip(self.totals.stages, stage_seconds, strict=True):
@@ -154,6 +157,7 @@ class StatsCollector:
             page_evictions={tier: cache.evictions[tier] for tier in ("device", "ram")}
             | {"disk": cache.disk.evictions if cache.disk else 0},
             disk_bytes=cache.disk.used if cache.disk else 0,
+            experts=self._executor.expert_statistics(),
             other_pools={kind: self._pool(kind) for kind in manager.caches if kind != "pages"},
         )
 

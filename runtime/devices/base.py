@@ -4,6 +4,7 @@ A queue's calls take effect in order, at some time before `synchronize` returns,
 to them must be left alone until then. Queues run beside each other and beside the host.
 """
 
+import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -21,6 +22,11 @@ from infc.formats.arithmetic import Arithmetic
 from infc.targets.catalog import TargetDevice
 from infc.targets.traits import DeviceTraits
 from infc.utils.sizes import format_size
+
+
+def host_bytes(address: int, size: int) -> np.ndarray:
+    """A view of host memory that something else owns."""
+    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 class DriverError(DeviceError, ABC):
@@ -91,6 +97,8 @@ class StoredWeight:
     read: Callable[[], np.ndarray]
     open: Callable[[], WeightFile | None]
     """Opens its file, unless the weight is random."""
+    is_share: bool = False
+    """Whether it is one device's part of a weight, which a host then keeps near that device's cores."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,9 @@ class Event(Protocol):
         """Move to the end of the work queued so far."""
 
     def done(self) -> bool: ...
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it is done within that time. The wait keeps no core busy."""
 
     def synchronize(self) -> None: ...
 
@@ -157,6 +168,8 @@ class Device(Queue, Protocol):
 
     def peak_rates(self) -> PeakRates | None: ...
 
+    def has_kernel(self, kernel: str) -> bool: ...
+
     def check_sizes(self, kernel: str) -> list[int]:
         """Step sizes that between them reach all of a kernel's code."""
 
@@ -182,6 +195,12 @@ class Device(Queue, Protocol):
 
     def allocate_host(self, size: int, must_pin: bool = False) -> np.ndarray:
         """Bytes that any device can copy from and to. Where they can be pinned, the host does other work meanwhile."""
+
+    def map_host(self, memory: np.ndarray) -> int:
+        """The address at which its kernels find a whole array from any device's `allocate_host`, which is pinned."""
+
+    def reach(self, other: "Device") -> bool:
+        """Lets its kernels use another device's addresses. Returns whether they can."""
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> Segment: ...
 
@@ -223,6 +242,10 @@ class Platform(ABC):
     def targets(self) -> list[TargetDevice]:
         """This machine's cards, as the targets of a build."""
         return []
+
+    def bus_bytes_per_second(self) -> float | None:
+        """Measures how fast the slowest of this machine's cards takes copies from its RAM."""
+        return None
 
     def stages(self, manifest: Manifest) -> tuple[StagePlan, ...]:
         """The stages that an artifact has when it runs here."""

@@ -71,3 +71,8 @@ def open_device(
 def local_targets() -> list[TargetDevice]:
     """This machine's cards, as the targets of a build."""
     return [target for platform in _ACCELERATORS.values() for target in platform(None).targets()]
+
+
+def local_bus_bytes_per_second() -> float | None:
+    rates = (platform(None).bus_bytes_per_second() for platform in _ACCELERATORS.values())
+    return min(filter(None, rates), default=None)

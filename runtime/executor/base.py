@@ -8,17 +8,18 @@ from typing import Protocol
 import numpy as np
 
 from infc.artifact.reader import Artifact
-from infc.artifact.schema.caches import CacheKind
+from infc.artifact.schema.caches import CacheKind, CacheSpec
 from infc.artifact.schema.program import Program
 from infc.artifact.step import Step
 from infc.errors import InfcError
 from infc.runtime.cache.base import PageCopier
+from infc.runtime.executor.experts.statistics import ExpertStatistics
 from infc.targets.traits import DeviceTraits
 
 
 @dataclass(frozen=True)
 class StageInfo:
-    """A loaded stage, as the engine sees it. `device` and `traits` are those of its first device."""
+    """A loaded stage, as the engine sees it. `traits` are those of its first device."""
 
     device: str
     traits: DeviceTraits
@@ -27,6 +28,15 @@ class StageInfo:
     experts_in_ram: tuple[int, ...]
     expert_miss_seconds: float = 0.0
     """An estimate of what a step that reaches every expert spends on those that the card lacks."""
+    caches: tuple[tuple[str, CacheSpec], ...] = ()
+    """In the order in which its pages hold them. Each device of a tensor-parallel stage has its own part of one."""
+    sharding: str = ""
+    """A hash of how its devices share the weights, on which the last bits of its sums depend."""
+    weight_bytes: int = 0
+    """On all its devices, with a card's expert cache."""
+
+    def page_bytes(self, kind: CacheKind = "pages") -> int:
+        return sum(cache.page_bytes for _, cache in self.caches if cache.kind == kind)
 
 
 class StepHandle(Protocol):
@@ -73,6 +83,9 @@ class Executor(Protocol):
 
     def page_copier(self, slots: int, kind: CacheKind) -> PageCopier: ...
 
+    def expert_statistics(self) -> ExpertStatistics:
+        """The sums over the stages that have an expert cache."""
+
     def check_weights(self) -> None:
         """Hash the mapped files that have changed, and raise if one is no longer right."""
 
@@ -91,12 +104,15 @@ def input_rows(program: Program, step: Step, inputs: Mapping[str, np.ndarray] | 
 
 def slot_bytes(executor: Executor, kind: CacheKind) -> int:
     """The size of one page or state, over all the stages."""
-    return sum(executor.program.page_bytes(*stage.layers, kind) for stage in executor.stage_infos)
+    return sum(stage.page_bytes(kind) for stage in executor.stage_infos)
 
 
 def page_identity(artifact: Artifact, executor: Executor) -> bytes:
     """All that a page's bytes depend on, beside its tokens. The artifact's identity covers weights and settings."""
     stages = executor.stage_infos
-    own = artifact.identity(all(stage.traits.batch_invariant for stage in stages))
+    is_invariant, lineage = all(stage.traits.batch_invariant for stage in stages), artifact.manifest.lineage
     in_ram = [layer for stage in stages for layer in stage.experts_in_ram]
-    return json.dumps([own, [[stage.traits.page_tag, *stage.layers] for stage in stages], *in_ram]).encode()
+    if lineage.cards and lineage.experts_in_ram is not None and not is_invariant:
+        in_ram = list(lineage.experts_in_ram)
+    placed = [[stage.traits.page_tag, *stage.layers, *filter(None, [stage.sharding])] for stage in stages]
+    return json.dumps([artifact.identity(is_invariant), placed, *in_ram]).encode()

@@ -1,9 +1,11 @@
-"""The executor for stages in this process. Stages pass values through pinned host memory, never by peer copies."""
+"""The executor for stages in this process. One stage passes its values to the next through pinned host memory."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,13 +14,26 @@ from infc.artifact.step import MAX_SEQUENCES, Step, token_words
 from infc.errors import DeviceError
 from infc.files.weight_files import WeightFileWatcher
 from infc.runtime.cache.base import PageCopy
-from infc.runtime.devices.base import Event
+from infc.runtime.devices.base import DriverError, Event
 from infc.runtime.executor.base import input_rows, slot_bytes
-from infc.runtime.executor.stage import Stage, host_allocator
+from infc.runtime.executor.experts.statistics import ExpertStatistics
+from infc.runtime.executor.stage import HostRows, Stage, host_allocator
 from infc.utils.sizes import format_size
 
 _BLOCK_BYTES = 32 << 20
 """Pinning is slow, so RAM is taken a block at a time, as it fills."""
+_STUCK_SECONDS = 2
+
+
+class _StageStep(NamedTuple):
+    """A stage, with the arrays that it reads and writes, and the events around its work."""
+
+    stage: Stage
+    inputs: Sequence[np.ndarray]
+    outputs: HostRows
+    begin: Event
+    ends: Sequence[Event]
+    """One for each of its devices."""
 
 
 class LocalStepHandle:
@@ -35,20 +50,25 @@ class LocalStepHandle:
         rows = executor.step_tokens
         arrays = [
             [allocate(rows * value.row_bytes).view(np.float32).reshape(rows, -1) for value in values]
-            for values in (*(stage.inputs for stage in stages), () if self._last.head else self._last.outputs)
+            for values in (
+                *(stage.inputs for stage in stages),
+                () if self._last.has_head else self._last.outputs,
+            )
         ]
         self._inputs, self._outputs = arrays[0], arrays[-1]
-        self._events = [(stage.device.event(), stage.device.event()) for stage in stages]
-        # Each stage, with the arrays that it reads and writes, and the events around its work.
+        self._dispatcher, self._dispatched = executor.dispatcher, Future[None]()
         self._stages = [
-            (
+            _StageStep(
                 stage,
-                list(zip(map(stage.address, stage.inputs), inputs, strict=True)),
+                inputs,
                 list(zip(map(stage.address, stage.outputs), outputs, strict=False)),
-                *events,
+                stage.device.event(),
+                [device.event() for device in stage.devices],
             )
-            for stage, (inputs, outputs), events in zip(stages, pairwise(arrays), self._events, strict=True)
+            for stage, (inputs, outputs) in zip(stages, pairwise(arrays), strict=True)
         ]
+        self.ends = [end for each in self._stages for end in each.ends]
+        self._groups = [each for each in self._stages if each.stage.mailboxes]
 
     def begin(self, words: int, logit_rows: Sequence[int], inputs: Sequence[np.ndarray]) -> "LocalStepHandle":
         """Take up the step in the first `words` of the table. `inputs` are the first stage's."""
@@ -66,25 +86,42 @@ class LocalStepHandle:
         self._input_tokens[row] = token
 
     def submit(self) -> None:
-        self.in_flight, table, previous = True, self.table[: self._words], None
-        for stage, inputs, outputs, begin, end in self._stages:
-            device = stage.device
-            if previous:
-                device.wait(previous)
-            begin.record()
-            stage.run(table, self._rows, inputs, outputs)
-            if stage.head and self._samples:
-                stage.head(self._samples)
-                tokens, logits = stage.outputs
-                device.read(stage.address(tokens), self._tokens[: self._samples])
-                for index, row in enumerate(self._logit_rows):
-                    device.read(stage.address(logits) + row * logits.row_bytes, self._logits[index])
-            end.record()
-            previous = end
+        self.in_flight = True
+        if self._dispatcher:
+            self._dispatched = self._dispatcher.submit(self._queue)
+        else:
+            self._queue()
+
+    def _queue(self) -> None:
+        table, previous = self.table[: self._words], None
+        try:
+            for stage, inputs, outputs, begin, ends in self._stages:
+                if previous:
+                    for rank in stage.members:
+                        rank.device.wait(previous)
+                begin.record()
+                stage.run(table, self._rows, inputs, outputs)
+                if stage.has_head and self._samples:
+                    stage.head(self._samples)
+                    tokens, logits = stage.outputs
+                    stage.device.read(stage.address(tokens), self._tokens[: self._samples])
+                    for index, row in enumerate(self._logit_rows):
+                        stage.device.read(stage.address(logits) + row * logits.row_bytes, self._logits[index])
+                for end in ends:
+                    end.record()
+                previous = ends[0]
+        except BaseException:
+            if stage.mailboxes:
+                stage.mailboxes.abort()
+            raise
 
     def wait(self) -> list[int]:
+        if self._dispatcher:
+            self._dispatched.result()
+        for group in self._groups:
+            group.stage.finish(group.ends)
         # The last stage has waited for all the others.
-        self._events[-1][1].synchronize()
+        self._stages[-1].ends[0].synchronize()
         self.in_flight = False
         self._watcher.check()
         return self._output_tokens[: self._samples].tolist()
@@ -96,7 +133,7 @@ class LocalStepHandle:
         return [array[: self._rows] for array in self._outputs]
 
     def stage_seconds(self) -> list[float]:
-        return [end.seconds_since(begin) for begin, end in self._events]
+        return [each.ends[0].seconds_since(each.begin) for each in self._stages]
 
 
 class LocalExecutor:
@@ -119,6 +156,9 @@ class LocalExecutor:
         self.watcher = WeightFileWatcher(file for rank in self._ranks for file in rank.mapped_files)
         self._table_parts = bool(self.program.window), self.program.has_states
         self._handles: list[LocalStepHandle] = []
+        self._experts = [stage.experts for stage in stages if stage.experts]
+        self.dispatcher = ThreadPoolExecutor(1, "infc-dispatch") if self._experts else None
+        """Queues the steps of stages with an expert cache, which may wait for their card meanwhile."""
 
     def idle_handle(self) -> LocalStepHandle:
         for handle in self._handles:
@@ -139,6 +179,11 @@ class LocalExecutor:
 
     def check_weights(self) -> None:
         self.watcher.check_again()
+        for experts in self._experts:
+            experts.cache.reload()
+
+    def expert_statistics(self) -> ExpertStatistics:
+        return sum((experts.statistics() for experts in self._experts), ExpertStatistics())
 
     def run(self, step: Step, inputs: Mapping[str, np.ndarray] | None = None) -> list[int]:
         """Run one step from start to end."""
@@ -162,15 +207,32 @@ class LocalExecutor:
     def close(self) -> None:
         stages, self.stages = self.stages, []
         self.watcher.close()
-        # Any queue may still use the pinned memory of another device.
         devices = dict.fromkeys(device for stage in stages for device in reversed(stage.devices))
+        # Each driver call would wait for a card that hangs, so only the end of the process frees those.
+        if (
+            any(stage.mailboxes and stage.mailboxes.has_failed for stage in stages)
+            and not self._cards_are_idle()
+        ):
+            return
+        if self.dispatcher:
+            self.dispatcher.shutdown()
+        for stage in stages:
+            stage.close()
+        # Any queue may still use the pinned memory of another device.
         for device in devices:
             device.drain()
         for device in reversed(devices):
             device.close()
         for rank in self._ranks:
             rank.mapped_files.clear()
-            rank.host_buffers.clear()
+            rank.host_weights.clear()
+
+    def _cards_are_idle(self) -> bool:
+        ends = (end for handle in self._handles for end in handle.ends)
+        try:
+            return all(end.wait(_STUCK_SECONDS) for end in ends)
+        except DriverError:
+            return True
 
 
 @dataclass(frozen=True)

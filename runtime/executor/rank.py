@@ -1,16 +1,16 @@
 """One device's share of a stage: its step table, weights, buffers and caches."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 import numpy as np
 
 from infc.artifact.schema.caches import CacheKind
-from infc.artifact.schema.program import BufferSpec, KernelCall
+from infc.artifact.schema.program import BoundaryValue, KernelCall, Program, argument_names
 from infc.files.weight_files import WeightFile
-from infc.formats.weights import round_up
-from infc.runtime.devices.base import BoundCall, Device, Segment, StoredWeight
+from infc.formats.weights import PLACE_BYTES, round_up
+from infc.runtime.devices.base import BoundCall, Device, Segment, StoredWeight, host_bytes
 from infc.targets.traits import LARGE_PAGE
 
 
@@ -27,40 +27,62 @@ class CacheGroup:
 
 
 class Rank:
-    """A device as a member of a stage's group, with the address of each argument that it uses."""
+    """A device as a member of a stage's group, with its calls and the address of each argument that they use."""
 
-    def __init__(self, device: Device, table_words: int) -> None:
-        self.device, self.table = device, device.allocate(4 * table_words)
+    def __init__(self, device: Device, program: Program, layers: tuple[int, int], table_words: int) -> None:
+        self.device, self.program, self.table = device, program, device.allocate(4 * table_words)
+        self._blocks, self._cache_groups = program.stage_blocks(*layers), program.cache_groups(*layers)
+        self.body = [call for block in self._blocks if block.kind != "head" for call in block.calls]
+        self.head = [call for block in self._blocks if block.kind == "head" for call in block.calls]
+        self.calls = self.body + self.head
+        self.mailboxes = {name: program.mailboxes[name] for name in argument_names(self._blocks, "mailbox")}
+        self.caches = [
+            (name, program.caches[name]) for names in self._cache_groups.values() for name in names
+        ]
+        """In the order in which a page holds them."""
         self.addresses: dict[str, int] = {}
-        self.host_buffers: dict[str, np.ndarray] = {}
-        """The buffers that lie in host memory, which other devices copy from and to directly."""
         self.cache_groups: list[CacheGroup] = []
+        self.host_weights: dict[str, np.ndarray] = {}
+        """The bytes of the weights that lie in host memory."""
         self.mapped_files: list[WeightFile | None] = []
         """The files that its kernels read in every step."""
 
+    def _lacking(self, kind: str) -> list[str]:
+        return [name for name in argument_names(self._blocks, kind) if f"{kind}:{name}" not in self.addresses]
+
     def load_weights(
-        self, weights: Mapping[str, StoredWeight], uploads: ExitStack, on_loaded: Callable[[int], None]
+        self, find: Callable[[str], StoredWeight], uploads: ExitStack, on_loaded: Callable[[int], None]
     ) -> None:
         """The weights have their addresses at once, and have arrived when `uploads` ends."""
-        if self.device.traits.shares_host_memory:
-            self.mapped_files += [weight.open() for weight in weights.values()]
+        weights = {"weight:" + name: find(name) for name in self._lacking("weight")}
         addresses = uploads.enter_context(self.device.loading(list(weights.values()), on_loaded))
         self.addresses.update(zip(weights, addresses, strict=True))
+        if self.device.traits.shares_host_memory:
+            self.mapped_files += [weight.open() for weight in weights.values()]
+            self.host_weights = {
+                name: host_bytes(self.addresses[name], each.bytes) for name, each in weights.items()
+            }
 
-    def allocate_buffer(
-        self, name: str, buffer: BufferSpec, allocate_host: Callable[[int], np.ndarray]
+    def allocate(
+        self, inputs: Iterable[BoundaryValue], step_tokens: int, pools: Mapping[CacheKind, int]
     ) -> None:
-        device, size = self.device, self.device.traits.buffer_bytes(buffer)
-        if device.traits.shares_host_memory:
-            self.host_buffers[name] = allocate_host(size)
-            self.addresses["buffer:" + name] = device.place(self.host_buffers[name])
-        else:
-            self.addresses["buffer:" + name] = device.allocate(size)
+        """Allocates the buffers, tables and caches that have no address yet. An input may cross the stage unread."""
+        program, device = self.program, self.device
+        for name in dict.fromkeys([*self._lacking("buffer"), *(value.buffer for value in inputs)]):
+            self.addresses["buffer:" + name] = device.allocate(program.buffers[name].size(step_tokens))
+        for name in self._lacking("places"):
+            (first, end), table = (
+                program.places[name].held,
+                np.full(program.places[name].experts, -1, np.int32),
+            )
+            table[first:end] = np.arange(end - first) * (
+                program.weights[name].bytes // (end - first) // PLACE_BYTES
+            )
+            self.addresses["places:" + name] = device.place(table)
+        self._allocate_caches(pools)
 
-    def allocate_caches(
-        self, groups: Mapping[tuple[CacheKind, int], list[str]], pools: Mapping[CacheKind, int]
-    ) -> None:
-        for (kind, page_bytes), names in groups.items():
+    def _allocate_caches(self, pools: Mapping[CacheKind, int]) -> None:
+        for (kind, page_bytes), names in self._cache_groups.items():
             pitch = pools[kind] * page_bytes
             if self.device.traits.shares_host_memory and pitch > 8 * LARGE_PAGE:
                 # Host memory is taken in large pages as it is used, so each cache starts on one.
@@ -75,3 +97,11 @@ class Rank:
             BoundCall(call.kernel, tuple(self.addresses[name] for name in call.arguments)) for call in calls
         ]
         return self.device.segment(self.table, bound)
+
+    def prepared(self, calls: Sequence[KernelCall], max_rows: int) -> Callable[[int], None]:
+        """The function that queues some calls, for a step of up to this many rows."""
+        if not calls:
+            return lambda rows: None
+        segment = self.segment(calls)
+        segment.prepare(max_rows)
+        return segment.run

@@ -1,25 +1,30 @@
 """A stage is some consecutive layers of a program, loaded on a group of devices."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import numpy as np
 
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.caches import CacheKind
-from infc.artifact.schema.program import BoundaryValue
+from infc.artifact.schema.program import BoundaryValue, Program
 from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import MAX_SEQUENCES
+from infc.errors import WeightsChanged
+from infc.files.weight_files import WeightFileWatcher
 from infc.formats.packing import PackedMatrix
-from infc.runtime.devices.base import Device, StoredWeight
-from infc.runtime.executor.actions import RunSegment, plan_actions
+from infc.runtime.devices.base import Device, Event, StoredWeight
 from infc.runtime.executor.base import StageInfo
+from infc.runtime.executor.experts.runner import ExpertRunner
+from infc.runtime.executor.mailboxes import Mailboxes
 from infc.runtime.executor.rank import Rank
+from infc.weights.cuts import cut_weight
 from infc.weights.loader import load_weight, open_weight_file
 
 HostRows = Sequence[tuple[int, np.ndarray]]
-"""For each of some values: its address on a stage's first device, and a host array with its rows."""
+"""For each of some values: its address on a device, and a host array with its rows."""
 
 
 def weight_data(weight: PackedMatrix | np.ndarray) -> np.ndarray:
@@ -32,80 +37,133 @@ def host_allocator(devices: Iterable[Device]) -> Callable[..., np.ndarray]:
 
 
 class Stage:
-    """Runs a list of actions on its devices. The first device takes its inputs, and has its caches and outputs."""
+    """Each device runs its own shard of the layers, and they meet through mailboxes. The first has the outputs.
+
+    The members of a tensor-parallel stage all take its inputs. The CPU beside a card's expert cache is no member.
+    """
 
     def __init__(
         self,
         artifact: Artifact,
         program_name: str,
-        plan: StagePlan,
+        plans: Sequence[StagePlan],
         devices: Sequence[Device],
         pools: Mapping[CacheKind, int],
         table_words: int,
         on_loaded: Callable[[int], None],
         lender: "Stage | None" = None,
     ) -> None:
-        """A built-in draft borrows weights and caches from its `lender`. `on_loaded` is told of each weight's bytes."""
-        self.program = program = artifact.manifest.programs[program_name]
-        self.devices, self.device = devices, devices[0]
-        self.ranks = [Rank(device, table_words) for device in devices]
+        """`plans` are the members'. A built-in draft borrows weights and caches from its `lender`."""
+        manifest, plan = artifact.manifest, plans[0]
+        self.program = program = manifest.programs[program_name]
+        shards = [manifest.shards[each.shard] if each.shard else program for each in plans]
+        shards += [manifest.shards[plan.host_shard]] if plan.host_shard else []
+        self.ranks = [Rank(*each, plan.layers, table_words) for each in zip(devices, shards, strict=True)]
+        self.devices, self.device, self.members = devices, devices[0], self.ranks[: len(plans)]
         self.addresses, self.segment = self.ranks[0].addresses, self.ranks[0].segment
         if lender:
             self.addresses |= {name: at for name, at in lender.addresses.items() if name in program.borrowed}
-        step_tokens = min(device.traits.max_step_tokens for device in devices)
-        self.info = StageInfo(
-            self.device.name, self.device.traits, step_tokens, plan.layers, plan.experts_in_ram
-        )
-
-        (first, end), blocks = plan.layers, list(program.stage_blocks(*plan.layers))
+        first, end = plan.layers
         self.inputs = program.stage_inputs(first)
-        self.outputs = tuple(program.outputs.values()) if end == len(program.layers) else blocks[-1].outputs
-        head = [RunSegment(0, blocks.pop().calls)] if blocks[-1].kind == "head" else []
-        numbered = enumerate(blocks, first - (blocks[0].kind == "embedding"))
-        body = plan_actions((block, layer in plan.experts_in_ram) for layer, block in numbered)
-        segments = [action for action in (*body, *head) if isinstance(action, RunSegment)]
-        self.calls = [call for segment in segments if segment.rank == 0 for call in segment.calls]
-        """All that the first device runs."""
-        with ExitStack() as uploads:
-            for index, rank in enumerate(self.ranks):
-                used = dict.fromkeys(name for action in (*body, *head) for name in action.arguments(index))
-                weights = {
-                    name: _stored_weight(artifact, program_name, name)
-                    for name in used
-                    if name.startswith("weight:") and name not in rank.addresses
-                }
-                rank.load_weights(weights, uploads, on_loaded)
-                # A value may cross a stage that never reads it.
-                crossing = [value.buffer for value in self.inputs if index == 0]
-                for name, buffer in program.buffers.items():
-                    if "buffer:" + name in used or name in crossing:
-                        rank.allocate_buffer(name, buffer, host_allocator(devices))
-            self.ranks[0].allocate_caches(program.cache_groups(first, end), pools)
-            # Graphs need only addresses, so they are captured while the weights are on their way.
-            self.actions = [action.bind(self.ranks, step_tokens) for action in body]
-            self.head = head[0].bind(self.ranks, MAX_SEQUENCES) if head else None
-            """Runs on a step's sampled rows."""
+        is_last = end == len(program.layers)
+        self.outputs = tuple(program.outputs.values()) if is_last else program.layers[end - 1].outputs
+        self.has_head = is_last and program.head is not None
+        self.experts: ExpertRunner | None = None
+        self.mailboxes: Mailboxes | None = None
+
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            with ExitStack() as uploads:
+                for rank in self.ranks:
+                    rank.load_weights(
+                        partial(_stored_weight, artifact, program_name, rank.program), uploads, on_loaded
+                    )
+                if plan.host_shard:
+                    self.experts = ExpertRunner(artifact, plan, *self.ranks)
+                rows = self.experts.step_tokens if self.experts else self.device.traits.max_step_tokens
+                if devices[1:]:
+                    self.mailboxes = Mailboxes(self.ranks, host_allocator(devices), rows)
+                for rank in self.ranks:
+                    rank.allocate(self.inputs if rank in self.members else (), rows, pools)
+                # Graphs need only addresses, so they are captured while the weights are on their way.
+                self._prepare(rows)
+            undo.pop_all()
+        self.info = self._describe(plan, rows)
+
+    def _prepare(self, rows: int) -> None:
+        if self.experts:
+            self.experts.prepare()
+        self._bodies = (
+            [self.experts.run] if self.experts else [each.prepared(each.body, rows) for each in self.ranks]
+        )
+        self._heads = [rank.prepared(rank.head, MAX_SEQUENCES) for rank in self.members if rank.head]
+
+    def _describe(self, plan: StagePlan, rows: int) -> StageInfo:
+        cuts = [[name for name, each in rank.program.weights.items() if each.cut] for rank in self.members]
+        return StageInfo(
+            " + ".join(rank.device.name for rank in self.members),
+            self.device.traits,
+            rows,
+            plan.layers,
+            plan.experts_in_ram,
+            self.experts.miss_seconds if self.experts else 0.0,
+            tuple(cache for rank in self.members for cache in rank.caches),
+            hashlib.sha256(repr(cuts).encode()).hexdigest() if cuts[1:] else "",
+            sum(rank.program.weight_bytes(*plan.layers) for rank in self.members) + plan.expert_cache,
+        )
 
     def address(self, value: BoundaryValue) -> int:
         return self.addresses["buffer:" + value.buffer]
 
-    def run(self, table: np.ndarray, rows: int, inputs: HostRows, outputs: HostRows) -> None:
-        """Queue a step. A card cannot wait for the CPU, so this blocks until the last experts in RAM are done."""
+    def run(self, table: np.ndarray, rows: int, inputs: Sequence[np.ndarray], outputs: HostRows) -> None:
+        """Queues a step's layers on every device."""
         for rank in self.ranks:
             rank.device.write(rank.table, table)
-        for address, array in inputs:
-            self.device.write(address, array[:rows])
-        for action in self.actions:
-            action(rows)
+        for value, array in zip(self.inputs, inputs, strict=True):
+            for rank in self.members:
+                rank.device.write(rank.addresses["buffer:" + value.buffer], array[:rows])
+        for body in self._bodies:
+            body(rows)
         for address, array in outputs:
             self.device.read(address, array[:rows])
 
+    def head(self, samples: int) -> None:
+        """Queues the head, which runs on a step's sampled rows."""
+        for head in self._heads:
+            head(samples)
 
-def _stored_weight(artifact: Artifact, program_name: str, argument: str) -> StoredWeight:
-    program, name = artifact.manifest.programs[program_name], argument.removeprefix("weight:")
-    weight = program.weights[name]
-    owner = artifact.manifest.main_name if argument in program.borrowed else program_name
-    open_file = partial(open_weight_file, artifact, name, owner)
+    def finish(self, ends: Sequence[Event]) -> None:
+        """Waits for the oldest step of a stage of several devices, given each one's event at its end."""
+        assert self.mailboxes
+        self.mailboxes.wait(ends)
+        if self.experts:
+            self.experts.finish()
+
+    def close(self) -> None:
+        """Ends its threads. Its devices stay open."""
+        if self.experts:
+            self.experts.cache.close()
+        if self.mailboxes:
+            self.mailboxes.close()
+
+
+def _stored_weight(artifact: Artifact, program_name: str, program: Program, name: str) -> StoredWeight:
+    weight, whole = program.weights[name], program.weights[name].whole or name
+    owner = artifact.manifest.main_name if "weight:" + name in program.borrowed else program_name
+    open_file = partial(open_weight_file, artifact, whole, owner)
+
+    def read() -> np.ndarray:
+        while weight.cut:
+            # A cut may be a copy, which must not be of a file in mid-write.
+            watcher, part = (
+                WeightFileWatcher([open_file()]),
+                cut_weight(load_weight(artifact, whole, owner), weight.cut),
+            )
+            with suppress(WeightsChanged):
+                watcher.check()
+                return weight_data(part)
+        return weight_data(load_weight(artifact, name, owner))
+
     return StoredWeight(
-        weight.file or name, weight.bytes, lambda: weight_data(load_weight(artifact, name, owner)), open_file
+        weight.file or name, weight.bytes, read, open_file, bool(weight.cut) and not weight.is_mapped
     )

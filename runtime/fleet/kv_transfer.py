@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import takewhile
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +36,13 @@ _Call = Callable[[Callable[[], Any]], Any]
 
 
 class _CacheSpan(NamedTuple):
-    """Where one cache's part of a page lies in a RAM slot."""
+    """Where one device's part of one cache's page lies in a RAM slot, and where the whole lies in a file."""
 
     cache: CacheSpec
     start: int
     is_transposed: bool
+    whole: CacheSpec
+    whole_start: int
 
 
 class PagePacker:
@@ -50,14 +52,19 @@ class PagePacker:
     """
 
     def __init__(self, executor: Executor, kind: CacheKind) -> None:
-        spans, self.bytes, program = {}, 0, executor.program
-        for stage in executor.stage_infos:
-            for (own, size), names in program.cache_groups(*stage.layers).items():
-                for name in names if own == kind else ():
-                    is_transposed = stage.traits.transposed_keys and name.startswith("keys.")
-                    spans[name] = _CacheSpan(program.caches[name], self.bytes, is_transposed)
-                    self.bytes += size
-        self._spans, self._codec = [spans[name] for name in sorted(spans)], ChecksumCodec()
+        caches, self._spans, self._slot_bytes = executor.program.caches, list[_CacheSpan](), 0
+        held = [
+            (stage, *each) for stage in executor.stage_infos for each in stage.caches if each[1].kind == kind
+        ]
+        names = sorted({name for _, name, _ in held})
+        *starts, self.bytes = accumulate((caches[name].page_bytes for name in names), initial=0)
+        for stage, name, cache in held:
+            is_transposed = stage.traits.transposed_keys and "keys" in name.split(".")
+            self._spans.append(
+                _CacheSpan(cache, self._slot_bytes, is_transposed, caches[name], starts[names.index(name)])
+            )
+            self._slot_bytes += cache.page_bytes
+        self._codec = ChecksumCodec()
 
     def pack(self, keys: Sequence[bytes], slots: Sequence[np.ndarray]) -> np.ndarray:
         """A file in each row. One array crosses between processes with far fewer copies than many would."""
@@ -73,24 +80,32 @@ class PagePacker:
         page = self._codec.decode(key, file.data)
         if page is None or len(page) != self.bytes:
             return None
-        self._copy(slot := np.empty(self.bytes, np.uint8), np.frombuffer(page, np.uint8), to_slot=True)
+        self._copy(slot := np.empty(self._slot_bytes, np.uint8), np.frombuffer(page, np.uint8), to_slot=True)
         return slot
 
     def _copy(self, slot: np.ndarray, page: np.ndarray, to_slot: bool) -> None:
-        at = 0
-        for cache, start, is_transposed in self._spans:
-            parts = slot[start : start + cache.page_bytes], page[at : (at := at + cache.page_bytes)]
-            target, source = parts if to_slot else parts[::-1]
-            target[:] = source
-            if is_transposed:
-                _transpose(target, cache, PAGE_TOKENS if to_slot else cache.width)
+        for cache, start, is_transposed, whole, at in self._spans:
+            index: Any = (*[slice(None)] * cache.cut.axis, cache.cut.places) if cache.cut else (slice(None),)
+            for own, every in zip(
+                _by_head(slot[start:], cache, is_transposed), _by_head(page[at:], whole), strict=True
+            ):
+                if to_slot:
+                    own[:] = every[index]
+                else:
+                    every[index] = own
 
 
-def _transpose(page: np.ndarray, cache: CacheSpec, rows: int) -> None:
-    """Transpose each head's codes, which now lie in that many rows. The scales after them stay."""
+def _by_head(page: np.ndarray, cache: CacheSpec, is_transposed: bool = False) -> list[np.ndarray]:
+    """Views of a state as [head, width], or of a page's codes as [head, token, width] and of its scales."""
+    if cache.kind == "state":
+        return [page[: cache.page_bytes].view("u4").reshape(cache.heads, -1)]
     size = CACHE_FORMATS[cache.format].code_bytes
-    codes = page[: cache.heads * cache.width * PAGE_TOKENS * size].view(f"u{size}")
-    codes[:] = codes.reshape(cache.heads, rows, -1).swapaxes(1, 2).flatten()
+    end, shape = cache.heads * cache.width * PAGE_TOKENS * size, (cache.heads, PAGE_TOKENS, cache.width)
+    codes = page[:end].view(f"u{size}")
+    codes = (
+        codes.reshape(cache.heads, cache.width, -1).swapaxes(1, 2) if is_transposed else codes.reshape(shape)
+    )
+    return [codes, page[end : cache.page_bytes].reshape(cache.heads, -1)]
 
 
 class KVExporter:

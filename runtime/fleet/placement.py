@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from infc.artifact.schema.manifest import Manifest
-from infc.artifact.schema.stages import StagePlan
+from infc.artifact.schema.stages import StagePlan, by_stage
 from infc.errors import DeviceError
 from infc.host.processor import usable_cores, usable_memory
 from infc.runtime.devices.base import CardsMissing, PhysicalCard, Platform
-from infc.targets.memory import ram_bytes
+from infc.targets.experts import ExpertSizes
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class DeviceAssignment:
-    """Where one stage runs."""
+    """Where one device of a stage is."""
 
     machine: str
     machine_name: str
@@ -36,6 +36,7 @@ class DeviceAssignment:
     threads: int = 1
     sharers: int = 1
     """The stages on its machine, which divide the RAM."""
+    rank: int = 0
 
 
 class ResourceRequest(NamedTuple):
@@ -84,12 +85,16 @@ def place(
 def _place_one(
     request: ResourceRequest, machines: Sequence[Machine], taken: Sequence[DeviceAssignment]
 ) -> list[DeviceAssignment]:
-    stages, program = request.platform.stages(request.manifest), request.manifest.program
+    stages, manifest = request.platform.stages(request.manifest), request.manifest
     own = _assign_cards(request, machines, taken)
-    for stage in (stage for stage in stages if stage not in own):
-        weights, near = program.weight_bytes(*stage.layers), {each.machine for each in own.values()}
-        machine = _machine_for_cpu(stage.memory or weights, machines, [*taken, *own.values()], near)
-        own[stage] = DeviceAssignment(machine.id, machine.name, None, weights)
+    for group in (group for group in by_stage(stages) if group[0] not in own):
+        weights = [manifest.program_of(stage).weight_bytes(*stage.layers) for stage in group]
+        size = sum(stage.memory or each for stage, each in zip(group, weights, strict=True))
+        machine = _machine_for_cpu(
+            size, machines, [*taken, *own.values()], {each.machine for each in own.values()}
+        )
+        for stage, each in zip(group, weights, strict=True):
+            own[stage] = DeviceAssignment(machine.id, machine.name, None, each, rank=stage.rank)
     return [own[stage] for stage in stages]
 
 
@@ -106,10 +111,12 @@ def _assign_cards(
             f"{request.name} needs {required}, and the free cards are: {left}. Add cards, ask for fewer "
             "workers, or compile it for the cards that there are."
         ) from None
+
+    def in_ram(stage: StagePlan) -> int:
+        return ExpertSizes.of(program, stage.layers).bytes if stage.host_shard else 0
+
     return {
-        stage: DeviceAssignment(
-            card.machine, card.machine_name, card, ram_bytes(program, stage.experts_in_ram)
-        )
+        stage: DeviceAssignment(card.machine, card.machine_name, card, in_ram(stage), rank=stage.rank)
         for stage, card in cards.items()
     }
 

@@ -38,6 +38,7 @@ class FleetStatistics:
         found = dict(zip(running, self._askers.map(_ask, running.values()), strict=True))
         for each, (connection, last) in self._last.items():
             last = replace(last, **{name: getattr(Statistics(), name) for name in _GAUGES})
+            last.experts = replace(last.experts, cached=0, slots=0, experts=0)
             if (now := found.get(each)) and running[each] is not connection:
                 self._past[each] = _sum(self._past[each], last)
             self._last[each] = (running[each], now) if now else (connection, last)

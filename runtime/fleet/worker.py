@@ -219,4 +219,9 @@ def local_loader(
     ordinals = {each.card.ordinal for each in own if each.card}
     threads = sum(each.threads for each in own if not each.card) or own[0].threads
     load = partial(load_executor, artifact, platform, threads=threads, progress=progress)
-    return partial(load, ordinals=ordinals, sharers=-(-own[0].sharers // len(own)))
+    return partial(
+        load,
+        expert_cache=config.engine.expert_cache,
+        ordinals=ordinals,
+        sharers=-(-own[0].sharers // len(own)),
+    )

@@ -7,7 +7,7 @@ from functools import cache
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.caches import CacheKind
 from infc.artifact.schema.manifest import Manifest
-from infc.artifact.schema.stages import StagePlan
+from infc.artifact.schema.stages import StagePlan, by_stage
 from infc.artifact.step import MAX_SEQUENCES
 from infc.build_cache.check_cache import has_passed, mark_passed
 from infc.errors import DeviceError, InfcError
@@ -40,6 +40,7 @@ def load_executor(
     ordinals: Collection[int] | None = None,
     sharers: int = 1,
     overlap: bool = True,
+    expert_cache: int | None = None,
 ) -> LocalExecutor:
     """Load the main program, or the named one. Without a `platform`, `device` and `driver` select one.
 
@@ -50,7 +51,7 @@ def load_executor(
     manifest = artifact.manifest if program is None else _with_only(artifact.manifest, program)
     threads = threads or usable_cores()
     platform = platform or select_platform(artifact, device, driver)
-    planner = LoadPlanner(manifest, max_batch, kv_memory, with_draft, scheduled, context)
+    planner = LoadPlanner(manifest, max_batch, kv_memory, with_draft, scheduled, context, expert_cache)
 
     def load() -> LocalExecutor:
         planned, cards = platform.stages(manifest), platform.local_cards(manifest, ordinals)
@@ -98,13 +99,13 @@ def load_stages(
     host = cache(
         lambda: undo.enter_context(closing(HOST_PLATFORM.open(artifact, plans[0], {}, threads, False)))
     )
-    groups = []
-    for plan, device in zip(plans, devices, strict=True):
-        groups.append([device, host()] if plan.experts_in_ram else [device])
-        if check:
-            _check_first_load(artifact, plan.target, device, progress)
-    beside_draft = [index for index, plan in enumerate(plans) if has_draft(program, draft, plan.layers)]
-    done, total = 0, sum(program.weight_bytes(*plan.layers) for plan in plans)
+    groups = by_stage(zip(plans, devices, strict=True), lambda each: each[0].rank)
+    for plan, device in zip(plans, devices, strict=True) if check else ():
+        _check_first_load(artifact, plan.target, device, progress)
+    beside_draft = [group[0] for group in groups if has_draft(program, draft, group[0][0].layers)]
+    shards = [(manifest.program_of(plan), plan) for plan in plans]
+    shards += [(manifest.shards[plan.host_shard], plan) for plan in plans if plan.host_shard]
+    done, total = 0, sum(shard.weight_bytes(*plan.layers) for shard, plan in shards)
     pack_linked_weights(artifact, name, progress)
     if draft and beside_draft:
         pack_linked_weights(artifact, draft_name, progress)
@@ -114,15 +115,26 @@ def load_stages(
         nonlocal done
         progress("Loading weights", done := done + size, total)
 
-    stages = [
-        Stage(artifact, name, plan, group, pools, words, on_loaded)
-        for plan, group in zip(plans, groups, strict=True)
-    ]
+    stages = []
+    for group in groups:
+        own, members = map(list, zip(*group, strict=True))
+        members += [host()] if own[0].host_shard else []
+        stages.append(
+            undo.enter_context(closing(Stage(artifact, name, own, members, pools, words, on_loaded)))
+        )
     if not (draft and beside_draft):
         return LocalExecutor(stages, pools, words)
-    draft_stage = beside_draft[0]
-    whole = plans[draft_stage].model_copy(update={"layers": (0, len(draft.layers)), "experts_in_ram": ()})
-    stage = Stage(artifact, draft_name, whole, [devices[draft_stage]], pools, words, on_loaded, stages[-1])
+    plan, device = beside_draft[0]
+    stage = Stage(
+        artifact,
+        draft_name,
+        [plan.for_whole(len(draft.layers))],
+        [device],
+        pools,
+        words,
+        on_loaded,
+        stages[-1],
+    )
     on_loaded(total - done)
     return LocalExecutor(stages, pools, words, LocalExecutor([stage], pools, words))
 

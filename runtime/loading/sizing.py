@@ -16,6 +16,7 @@ from infc.formats.kv_cache import PAGE_TOKENS, pages_for
 from infc.host.processor import usable_memory
 from infc.runtime.devices.base import Device, DriverError
 from infc.targets.catalog import targets_of
+from infc.targets.experts import ExpertSizes
 from infc.targets.memory import MemoryModel, PoolSizer, StageMemory, has_draft, reserve
 from infc.targets.placement import DeviceBudget, LayerRange, LayerSplit, SplitPlanner
 from infc.targets.traits import DeviceTraits
@@ -82,6 +83,7 @@ class LoadPlanner:
         with_draft: bool,
         scheduled: bool,
         context: int | None = None,
+        expert_cache: int | None = None,
     ) -> None:
         model, program = manifest.model, manifest.program
         self.manifest, self._context = manifest, context or model.max_context
@@ -90,6 +92,13 @@ class LoadPlanner:
         self._pools = PoolSizer(program, self.draft, max_batch, scheduled)
         self._pages = _wanted_pages(self._pools, max_batch * pages_for(self._context), kv_memory)
         self._is_size_given, self._fitted_pages = kv_memory is not None, 0
+        self._expert_cache, self._cache_share = expert_cache, 1.0
+        """The size that was asked for, and the share of a cache that a load tries."""
+        if expert_cache is not None and not manifest.planning.hosts_experts:
+            raise InfcError(
+                "--expert-cache needs a mixture of experts that was compiled for cards and the CPU, as with "
+                "--target rtx4090,cpu."
+            )
 
     def retrying(self, load: Callable[[], _Loaded]) -> _Loaded:
         """Run `load` with smaller pools until the driver has the memory. It calls `fit`, and frees all if it fails."""
@@ -109,6 +118,7 @@ class LoadPlanner:
                         "the card, or compile with a smaller --quant or another --split."
                     ) from None
             self._pages = smaller.pop(0)
+            self._cache_share *= self._pages / tried
             _warn(
                 "The driver ran out of memory with a KV memory of %d tokens, so the load starts again with %d.",
                 tried * PAGE_TOKENS,
@@ -118,17 +128,23 @@ class LoadPlanner:
     def fit(
         self, planned: Sequence[StagePlan], capacities: Sequence[StageCapacity]
     ) -> tuple[list[StagePlan], dict[CacheKind, int]]:
-        """The stages, with the layers and the experts in RAM that suit their devices, and the size of each pool."""
-        program, fitted, pages = self.manifest.program, [], self._pages
-        split = self._split(planned, capacities)
-        for stage, layers, capacity in zip(planned, split, capacities, strict=True):
-            stage = stage.model_copy(update={"layers": layers})
-            model = MemoryModel(program, self.draft, self.table_words, capacity.traits, self._pools)
-            in_ram = self._experts_in_ram(stage, model, capacity)
-            fitted.append(stage.model_copy(update={"experts_in_ram": in_ram}))
-            names = argument_names(program.stage_blocks(*layers), "weight")
+        """The stages, with the layers and the expert caches that suit their devices, and the size of each pool."""
+        manifest, pages = self.manifest, self._pages
+        sized: list[tuple[StagePlan, StageMemory, StageCapacity]] = []
+        split = iter(self._split(planned, capacities))
+        for stage, capacity in zip(planned, capacities, strict=True):
+            layers = sized[-1][0].layers if stage.rank else next(split)
+            stage, program = stage.model_copy(update={"layers": layers}), manifest.program_of(stage)
+            model = MemoryModel(
+                program, self.draft, self.table_words, capacity.traits, self._pools, stage.rank
+            )
+            names, memory = argument_names(program.stage_blocks(*layers), "weight"), model.of(*layers)
             share = capacity.share_for(stage, sum(program.weights[name].host_bytes for name in names))
-            pages = min(pages, self._pages_that_fit(layers, model.of(*layers, in_ram), share))
+            sized.append((stage, memory, share))
+            if stage.host_shard:
+                share = share._replace(free_bytes=share.free_bytes - self._least_cache(stage, memory, share))
+            pages = min(pages, self._pages_that_fit(layers, memory, share))
+        fitted = [self._with_cache(*each, pages) if each[0].host_shard else each[0] for each in sized]
         if (held := pages * PAGE_TOKENS) < self._context:
             _warn(
                 "The KV memory holds %d tokens, so requests are limited to that, not %d.", held, self._context
@@ -139,17 +155,17 @@ class LoadPlanner:
     def _split(self, stages: Sequence[StagePlan], capacities: Sequence[StageCapacity]) -> LayerSplit:
         """The planned split, or a better one if a card has less memory free than the plan counted on."""
         manifest, planning, wanted = self.manifest, self.manifest.planning, self._pages * PAGE_TOKENS
-        planned = tuple(stage.layers for stage in stages)
+        planned = tuple(stage.layers for stage in stages if not stage.rank)
         all_in_ram = all(each.traits.shares_host_memory for each in capacities)
         # The kind of device decides a layer's arithmetic.
-        if manifest.deterministic or len(stages) == 1 or planning.hosts_experts or all_in_ram:
+        if manifest.deterministic or len(planned) == 1 or planning.hosts_experts or all_in_ram:
             return planned
         budgets = []
-        for target, capacity in zip(targets_of(manifest), capacities, strict=True):
+        for target, stage, capacity in zip(targets_of(manifest), stages, capacities, strict=True):
             stated = target.cap - reserve(target.cap) if target.cap else math.inf
             size = stated if target.traits.shares_host_memory else capacity.free_bytes
-            budgets.append(DeviceBudget(target, size))
-        planner = SplitPlanner(manifest.program, self.draft, self.table_words, budgets)
+            budgets.append(DeviceBudget(target, size, manifest.program_of(stage)))
+        planner = SplitPlanner(manifest.program, self.draft, self.table_words, budgets, planning.machine)
         held = planner.tokens(planned)
         expected = min([wanted, *(stage.kv_tokens for stage in stages if stage.kv_tokens is not None)])
         # A split that is the user's own gives way only if it cannot run.
@@ -165,24 +181,46 @@ class LoadPlanner:
         )
         return split
 
-    def _experts_in_ram(
-        self, stage: StagePlan, model: MemoryModel, capacity: StageCapacity
-    ) -> tuple[int, ...]:
-        """The planned layers, or more if the card has less memory free than the plan counted on."""
-        manifest, planned, wanted = self.manifest, stage.experts_in_ram, self._pages * PAGE_TOKENS
-        if capacity.traits.shares_host_memory:
-            return ()
-        if manifest.deterministic or not manifest.planning.hosts_experts:
-            return planned
-        tokens = int(_ACCEPTED_SHARE * min(wanted, manifest.planning.tokens, stage.kv_tokens or wanted))
-        needed = model.experts_to_move(stage.layers, capacity.free_bytes, tokens)
-        if len(needed) <= len(planned):
-            return planned
-        _warn(
-            "Less memory is free on %s than planned, so the experts of %d of its layers stay in RAM, not %d.",
-            *(stage.target, len(needed), len(planned)),
+    def _least_cache(self, stage: StagePlan, memory: StageMemory, capacity: StageCapacity) -> int:
+        """What KV has to leave for a card's experts: the size that was asked for, or all beyond the planned tokens."""
+        manifest, wanted = self.manifest, self._pages * PAGE_TOKENS
+        sizes = ExpertSizes.of(manifest.program, stage.layers)
+        least, room = (
+            sizes.layer_bytes * manifest.deterministic,
+            capacity.free_bytes - memory.total(PAGE_TOKENS),
         )
-        return needed
+        if self._expert_cache is None:
+            tokens = wanted if self._is_size_given else min(wanted, stage.kv_tokens or wanted)
+            size = max(least, min(sizes.whole_cache, capacity.free_bytes - memory.total(tokens)))
+        elif (size := min(sizes.whole_cache, self._expert_cache)) < least:
+            raise InfcError(
+                f"A deterministic artifact computes every expert on the card, so --expert-cache has to hold one "
+                f"layer's, which take {format_size(least)}. Raise it."
+            )
+        if size > max(0, room):
+            raise DeviceError(
+                f"An expert cache of {format_size(size)} does not fit {capacity.device}, which has room for "
+                f"{format_size(max(0, room))}. Lower --expert-cache, or stop other programs on the card."
+            )
+        return size
+
+    def _with_cache(
+        self, stage: StagePlan, memory: StageMemory, capacity: StageCapacity, pages: int
+    ) -> StagePlan:
+        """Unless its size was given, the cache also takes what another stage's smaller pool leaves."""
+        sizes, size = (
+            ExpertSizes.of(self.manifest.program, stage.layers),
+            self._least_cache(stage, memory, capacity),
+        )
+        if self._expert_cache is None:
+            left = int((capacity.free_bytes - memory.total(pages * PAGE_TOKENS)) * self._cache_share)
+            size = min(sizes.whole_cache, max(left, sizes.layer_bytes * self.manifest.deterministic))
+            if size < _ACCEPTED_SHARE * stage.expert_cache and not self._is_size_given:
+                _warn(
+                    "Less memory is free on %s than planned, so its expert cache has %s, not %s.",
+                    *(capacity.device, format_size(size), format_size(stage.expert_cache)),
+                )
+        return stage.model_copy(update={"expert_cache": size})
 
     def _pages_that_fit(self, layers: LayerRange, memory: StageMemory, capacity: StageCapacity) -> int:
         manifest, max_bytes = self.manifest, capacity.free_bytes + capacity.spare_bytes

@@ -15,6 +15,7 @@ from infc.errors import InfcError
 from infc.formats.kv_cache import PAGE_TOKENS
 from infc.runtime.core.client import EngineClient
 from infc.runtime.core.statistics import HISTOGRAM_BOUNDS, Histogram, Statistics, WorkerStatistics
+from infc.runtime.executor.experts.statistics import ExpertStatistics
 from infc.runtime.generation.request_state import DeltaOrError, RequestState
 from infc.runtime.requests.request import Request
 from infc.runtime.server.accounts import KeyUsage
@@ -123,8 +124,20 @@ def _engine(stats: Statistics) -> Iterator[Metric]:
     yield _labelled(
         Total, "kv_evictions", "Cached pages that made room for others.", "tier", stats.page_evictions
     )
+    yield from _experts(stats.experts) if stats.experts.experts else ()
     yield from _stages(stats)
     yield from _workers(stats.workers) if stats.workers else ()
+
+
+def _experts(own: ExpertStatistics) -> Iterator[Metric]:
+    yield Total("infc_expert_hits", "Experts that a step chose, and found on the card.", value=own.hits)
+    misses = {"cpu": own.computed_on_cpu, "card": own.misses - own.computed_on_cpu}
+    yield _labelled(
+        Total, "expert_misses", "Experts that a step chose, and the card lacked.", "computed_on", misses
+    )
+    yield Total("infc_expert_moved_bytes", "Experts that were copied to cards.", value=own.bytes_moved)
+    places = {"card": own.cached, "ram": own.experts - own.cached}
+    yield _labelled(Gauge, "experts", "The model's experts, by where a step finds them.", "place", places)
 
 
 def _slots(size: int, in_use: int, cached: int, in_ram: int = 0) -> dict[tuple[str, str], int]:

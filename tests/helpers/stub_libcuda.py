@@ -127,7 +127,19 @@ FUNCTIONS = {
     "cuMemFree": ("p", driver.free),
     "cuMemHostAlloc": (
         "ppi",
-        lambda out, size, flags: (expect(flags, 1), put(out, driver.allocate_pinned(size))),
+        lambda out, size, flags: (expect(flags, 3), put(out, driver.allocate_pinned(size))),
+    ),
+    "cuMemHostGetDevicePointer": (
+        "ppi",
+        lambda out, host, flags: (expect(flags, 0), put(out, driver.map_pinned(host))),
+    ),
+    "cuDeviceCanAccessPeer": (
+        "pii",
+        lambda out, device, peer: put(out, driver.can_access_peer(device, peer), c_int),
+    ),
+    "cuCtxEnablePeerAccess": (
+        "pi",
+        lambda context, flags: (expect(flags, 0), driver.enable_peer_access(context)),
     ),
     "cuMemFreeHost": ("p", driver.free_pinned),
     "cuMemcpyHtoDAsync": ("pppp", driver.copy_to_device),
@@ -189,6 +201,7 @@ def instantiate_graph(out, graph, flags):
     return put(out, driver.instantiate_graph(graph))
 
 
+driver.peer_memory = os.environ.get("STUB_PEER_MEMORY", "absent")
 if os.environ["STUB_FAULT"] == "hang":
     kernels.KERNEL_TIMEOUT_SECONDS, FUNCTIONS["cuEventQuery"] = 0.01, ("p", hang)
 if os.environ["STUB_FAULT"] == "memory":

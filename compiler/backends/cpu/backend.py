@@ -39,6 +39,9 @@ class CpuHarness(TuningHarness[TuningJob]):
         self.toolchain = builder.compiler.version
         self.budget = TimingBudget(3, 1, 2 * last_level_cache_bytes())
 
+    def has_kernel(self, name: str) -> bool:
+        return name in self._artifact.manifest.cpu.kernels
+
     def jobs(self, kernel: Kernel) -> Iterator[TuningJob]:
         return cpu_jobs_for(kernel)
 

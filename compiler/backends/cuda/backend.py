@@ -72,6 +72,11 @@ class CudaHarness(TuningHarness[TritonJob]):
         cold_bytes = 2 * int(self.card.l2_mb * 2**20)
         self.budget = TimingBudget(1, 1, 0) if self.simulated else TimingBudget(5, 32, cold_bytes)
 
+    def has_kernel(self, name: str) -> bool:
+        cards = self.artifact.manifest.cards
+        own = [cards[self.card.name]] if self.card.name in cards else cards.values()
+        return any(name in each.kernels for each in own)
+
     def jobs(self, kernel: Kernel) -> Iterator[TritonJob]:
         manifest = self.artifact.manifest
         return jobs_for(kernel, self.card, manifest.deterministic, manifest.activation_bits)

@@ -1,5 +1,6 @@
 """The schema of `manifest.json`: the plan, the kernels and the hash of every file."""
 
+from collections.abc import Mapping
 from typing import Final, Literal, cast
 
 from pydantic import field_validator
@@ -7,7 +8,7 @@ from pydantic import field_validator
 from infc.artifact.schema.kernels import HOST, BackendKernels, CpuKernels, CpuLibrary, CudaKernels, Rankings
 from infc.artifact.schema.program import ModelInfo, Program, find_draft
 from infc.artifact.schema.sources import CheckpointRef
-from infc.artifact.schema.stages import PlannerSettings
+from infc.artifact.schema.stages import PlannerSettings, StagePlan
 from infc.files.records import FileDigest, FrozenModel, RelativePath
 
 FORMAT_VERSION = 5
@@ -20,6 +21,8 @@ class CacheLineage(FrozenModel):
     cpu: str | None = None
     cards: str | None = None
     """The one for pages that any card had a part in."""
+    experts_in_ram: tuple[int, ...] | None = None
+    """The layers that the keys of those pages name, which an older plan chose."""
 
 
 class Manifest(FrozenModel):
@@ -30,6 +33,8 @@ class Manifest(FrozenModel):
     weight_layout: Literal["interleaved8"] = WEIGHT_LAYOUT
     programs: dict[RelativePath, Program]
     """The main program comes first. Each of the others runs whole on the device of one of its stages."""
+    shards: dict[str, Program] = {}
+    """What the devices of a stage run of the main program, where they share its layers. Each has all its blocks."""
     kernels: dict[str, BackendKernels]
     """By target. The host is always among them."""
     files: dict[RelativePath, FileDigest]
@@ -67,6 +72,10 @@ class Manifest(FrozenModel):
     def model(self) -> ModelInfo:
         return self.program.model
 
+    def program_of(self, stage: StagePlan) -> Program:
+        """What one device of the main program runs."""
+        return self.shards[stage.shard] if stage.shard else self.program
+
     @property
     def draft_name(self) -> str | None:
         return find_draft(self.programs)
@@ -87,3 +96,14 @@ class Manifest(FrozenModel):
     @property
     def weight_files(self) -> list[str]:
         return [name for name in self.files if name.startswith("weights/")]
+
+
+def called_kernels(programs: Mapping[str, Program], shards: Mapping[str, Program], target: str) -> set[str]:
+    """The kernels that a target needs. The CPU can run the main program whole, and a card with a shard need not."""
+    run: list[Program] = []
+    for program in programs.values():
+        own = [stage.shard for stage in program.stages if stage.target == target]
+        hosted = [stage.host_shard for stage in program.stages if target == HOST]
+        run += [shards[name] for name in (*own, *hosted) if name]
+        run += [program] * (target == HOST or not (own and all(own)))
+    return {call.kernel for program in run for block in program.blocks for call in block.calls}

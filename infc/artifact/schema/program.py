@@ -6,8 +6,9 @@ from typing import Literal
 
 from pydantic import field_validator
 
-from infc.artifact.schema.caches import CacheKind, CacheSpec
+from infc.artifact.schema.caches import CacheKind, CacheSpec, Cut
 from infc.artifact.schema.stages import StagePlan
+from infc.artifact.step import MAX_SEQUENCES
 from infc.files.records import FrozenModel, RelativePath
 from infc.formats.weights import FORMATS, packed_bytes
 
@@ -31,6 +32,14 @@ class WeightSpec(FrozenModel):
     """The fraction that one token reads, which is below 1 for a stack of experts."""
     is_mapped: bool = False
     """Whether so little of it is read that a host leaves it in its file, and keeps no RAM for it."""
+    whole: str | None = None
+    cut: Cut | None = None
+    """In a shard, the main program's weight from which a load cuts this one, and how."""
+
+    @property
+    def may_stay_in_ram(self) -> bool:
+        """Whether it is a stack of experts or a large table, which the CPU can serve beside a card."""
+        return self.share < 1 or self.is_mapped
 
     @property
     def bytes(self) -> int:
@@ -49,9 +58,15 @@ class BufferSpec(FrozenModel):
     axis: RowAxis
     row_bytes: int
 
+    def size(self, step_tokens: int) -> int:
+        return self.row_bytes * (step_tokens if self.axis == "tokens" else MAX_SEQUENCES)
+
 
 class KernelCall(FrozenModel):
-    """One fused op, on any device. Each argument is `weight:NAME`, `buffer:NAME` or `cache:NAME`."""
+    """One fused op, on any device. Each argument is `weight:NAME`, `buffer:NAME` or `cache:NAME`.
+
+    A shard also has `mailbox:NAME`, `control:`, and for a stack of experts `places:NAME` and a card's `slots:NAME`.
+    """
 
     kernel: str
     arguments: tuple[str, ...]
@@ -64,12 +79,23 @@ class BoundaryValue(FrozenModel):
     row_bytes: int
 
 
-class ExpertCalls(FrozenModel):
-    """A layer's experts or lookups, which may run on the CPU beside a card, and what then crosses the bus."""
+class MailboxSpec(BufferSpec):
+    """Memory that one device of a stage writes, and another waits on. With one rank at both ends, it holds counts."""
 
-    calls: tuple[int, int]
-    inputs: tuple[BoundaryValue, ...]
-    outputs: tuple[BoundaryValue, ...]
+    source: int
+    target: int
+    for_experts: bool = False
+    """Whether it serves only the steps in which the CPU computes experts."""
+
+
+class PlacesSpec(FrozenModel):
+    """The table of where each expert of a stack lies."""
+
+    experts: int
+    held: tuple[int, int]
+    """The experts that the stack has. An expert cache changes the table as it goes."""
+    choices: str | None = None
+    """In a shard with an expert cache, the buffer in which the card keeps the routing's choices."""
 
 
 class Block(FrozenModel):
@@ -79,14 +105,6 @@ class Block(FrozenModel):
     kind: BlockKind = "layer"
     calls: tuple[KernelCall, ...]
     outputs: tuple[BoundaryValue, ...]
-    experts: tuple[ExpertCalls, ...] = ()
-
-    def split_experts(self) -> tuple["Block", "Block"]:
-        """Two blocks: one with the calls that are not the experts', and one with those that are."""
-        theirs = {index for run in self.experts for index in range(*run.calls)}
-        rest = tuple(call for index, call in enumerate(self.calls) if index not in theirs)
-        experts = tuple(self.calls[index] for index in sorted(theirs))
-        return Block(calls=rest, outputs=()), Block(calls=experts, outputs=())
 
 
 def argument_names(blocks: Iterable[Block], kind: str) -> list[str]:
@@ -128,7 +146,10 @@ class Program(FrozenModel):
     weights: dict[str, WeightSpec]
     buffers: dict[str, BufferSpec]
     caches: dict[str, CacheSpec]
+    mailboxes: dict[str, MailboxSpec] = {}
+    places: dict[str, PlacesSpec] = {}
     stages: tuple[StagePlan, ...]
+    """One for each device. Those of a tensor-parallel stage follow each other."""
     borrowed: tuple[str, ...] = ()
     """The arguments that a built-in draft shares with the model's last stage, beside which it runs."""
     pool_share: float = 1

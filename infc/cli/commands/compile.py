@@ -16,7 +16,7 @@ def _counts(context: click.Context, parameter: click.Parameter, text: str | None
     try:
         return None if text is None else [int(count) for count in text.split(",")]
     except ValueError:
-        raise click.BadParameter("give one layer count for each target, like 12,18.") from None
+        raise click.BadParameter("give one layer count for each stage, like 12,18.") from None
 
 
 @command_with(
@@ -27,13 +27,28 @@ def _counts(context: click.Context, parameter: click.Parameter, text: str | None
         "--split",
         callback=_counts,
         metavar="N,N",
-        help="How many layers each target gets.  [default: planned]",
+        help="How many layers each stage gets.  [default: planned]",
     ),
     option(
         "--optimize",
         default="speed",
         metavar="speed|context",
         help="Split the layers for the most speed, or for the most tokens of KV cache.",
+    ),
+    option(
+        "--cpu-cores",
+        type=int,
+        help="The cores of the machine that will run it.  [default: 8, or for auto these]",
+    ),
+    option(
+        "--ram-bandwidth",
+        metavar="GB/s",
+        help="The rate at which its CPU reads RAM.  [default: 60GB/s, or for auto as measured]",
+    ),
+    option(
+        "--bus",
+        metavar="LINK",
+        help="Its slowest link to a card, like pcie3x8 or 12GB/s.  [default: pcie4x16, or for auto as measured]",
     ),
     option("--rope-scaling", callback=json_object, metavar="JSON", help="Replaces the model's rope scaling."),
     option(

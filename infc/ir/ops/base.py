@@ -92,8 +92,10 @@ class OpDef:
         """The shape, format and retention of the cache that is its result, for an op with a `cache` attribute."""
         type, window = op.result.type, op.attributes.get("window", 0)
         kind: CacheKind = "state" if type.axis == STATES else "window" if window else "pages"
-        heads = type.shape[0]
-        return CacheSpec(kind=kind, format=type.dtype, heads=heads, width=type.size // heads, window=window)
+        heads, cut = type.shape[0], op.attributes.get("cut")
+        return CacheSpec(
+            kind=kind, format=type.dtype, heads=heads, width=type.size // heads, window=window, cut=cut
+        )
 
 
 OPS: dict[str, OpDef] = {}

@@ -43,11 +43,13 @@ def each_check(
 ) -> Iterator[KernelCheck]:
     """Each kernel's check at each step size. It logs them, so that a killed process shows where it was."""
     held.enter_context(closing(device))
-    for function in functions:
+    for function in (each for each in functions if device.has_kernel(each.name)):
         sizes = device.check_sizes(function.name)
         if largest:
             cards = artifact.manifest.cards.values()
-            sizes.append(max(each.rows[1] for card in cards for each in card.kernels[function.name]) - 1)
+            sizes.append(
+                max(each.rows[1] for card in cards for each in card.kernels.get(function.name, ())) - 1
+            )
         buffers = held.enter_context(Cleanup())
         for check in kernel_checks(artifact, function, device, sizes, buffers):
             launches = ", ".join(device.launch_names(function.name, check.rows))

@@ -21,7 +21,7 @@ from infc.runtime.requests.outputs import Completion
 from infc.selftest.checks.kernels import summarize
 from infc.selftest.fixtures.artifacts import RepeatedLayers, driver_for, open_executor
 from infc.selftest.tasks import CheckSummary, TaskContext
-from infc.targets.catalog import targets_of
+from infc.targets.catalog import target_flag, targets_of
 from infc.weights.loader import load_weight
 
 _CONTEXT = 150
@@ -45,7 +45,7 @@ def model(ctx: TaskContext) -> Iterator[CheckSummary]:
         # The evaluator's whole model does not round activations, and four bits would hide any fault.
         if artifact.manifest.activation_bits > 4:
             results.append(check_model(artifact, executor, LONG_STEPS))
-        yield summarize(f"end to end on {','.join(map(str, targets_of(artifact.manifest)))}", results)
+        yield summarize(f"end to end on {target_flag(targets_of(artifact.manifest))}", results)
 
 
 def sampling(ctx: TaskContext) -> Iterator[CheckSummary]:

@@ -62,6 +62,7 @@ typedef struct {
     const s32 *unset;     /* Registers that may be read before they are written. */
     const Allocation *allocations;
     const s64 *order;
+    int (*let_others_run)(void); /* For a kernel that waits for other devices. Gives 0 if one has faulted. */
     s64 constant_count, unset_count, allocation_count, programs, registers, grid[3];
     s64 threads, shared_bytes, local_bytes, multiprocessors, overlapping, instruction_limit, clock;
     /* The workers share the rest. */

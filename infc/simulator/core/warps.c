@@ -58,6 +58,14 @@ OP(clock) {
     fill(R(0), now), fill(R(1), now >> 32);
 }
 
-OP(sleep) { w->block->clock += R(0)[__builtin_ctz(lanes)], w->yielded = true; }
+OP(sleep) {
+    Block *b = w->block;
+    b->clock += R(0)[__builtin_ctz(lanes)], w->yielded = true;
+    /* One warp gives the turns, so that it looks again after each. Such a wait has a time limit of its own. */
+    if (!b->launch->let_others_run || w->id) return;
+    b->polls = b->executed = 0;
+    if (!b->launch->let_others_run()) fail(w, "LAUNCH_FAILED", "another device has faulted");
+}
+
 OP(nothing) {}
 OP(trap) { fail(w, "LAUNCH_FAILED", "the kernel trapped"); }

@@ -69,7 +69,7 @@ class MicroOpBuilder:
         self.slots: dict[object, int] = {name: Slot(slot) for slot, name in enumerate(THREAD_REGISTERS)}
         self.unset: set[int] = set()
         """Slots of registers that the text reads before it has surely written them."""
-        self.is_ordered = False
+        self.is_ordered = self.waits_for_others = False
         """Whether results depend on the order of programs, as a sum of floats by atomics does."""
         self.space_bytes = {"shared": 0, "local": 0, "global": 0}
         self.addresses: dict[str, int] = {}

@@ -96,6 +96,7 @@ def _load(b: MicroOpBuilder) -> None:
     if space == "param":
         _load_parameter(b, kind)
         return
+    b.waits_for_others |= bool(b.take("sys"))
     is_ordered = _take_order(b, "acquire") | (b.take("ca", "cg", "cs", "lu", "cv") == "cv")
     b.take("nc")
     operand, address = _take_hints(b)

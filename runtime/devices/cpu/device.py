@@ -2,7 +2,7 @@
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from ctypes import c_int, c_size_t, c_void_p
 from functools import partial
@@ -17,8 +17,16 @@ from infc.artifact.schema.stages import StagePlan
 from infc.artifact.step import TableHeader
 from infc.formats.arithmetic import Arithmetic
 from infc.formats.weights import round_up
-from infc.host.processor import last_level_cache_bytes, usable_cores, usable_memory
-from infc.runtime.devices.base import BoundCall, PeakRates, Platform, StageCards, StoredWeight, time_segment
+from infc.host.processor import last_level_cache_bytes, running_on, sockets, usable_cores, usable_memory
+from infc.runtime.devices.base import (
+    BoundCall,
+    Device,
+    PeakRates,
+    Platform,
+    StageCards,
+    StoredWeight,
+    time_segment,
+)
 from infc.runtime.devices.cpu.queue import CpuQueue
 from infc.targets.traits import CPU_TRAITS
 
@@ -30,7 +38,11 @@ _PROBE_ROUNDS, _ARITHMETIC_TASKS = 5, 400
 class CpuDevice(CpuQueue):
     traits, spare_bytes = CPU_TRAITS, 0
 
-    def __init__(self, artifact: Artifact, threads: int, library: CpuLibrary | None = None) -> None:
+    def __init__(
+        self, artifact: Artifact, threads: int, library: CpuLibrary | None = None, cpus: Collection[int] = ()
+    ) -> None:
+        """With `cpus`, its threads stay on those, and its share of the weights in the memory nearest to them."""
+        self._cpus, self._kernels = cpus, artifact.manifest.cpu.kernels
         library = library or usable_libraries(artifact.manifest.cpu.libraries)[0]
         self.name = f"cpu ({library.name})"
         self.free_bytes = usable_memory()
@@ -40,12 +52,13 @@ class CpuDevice(CpuQueue):
         self._library.infc_run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_void_p]
         self._library.infc_close.argtypes = [c_void_p]
         self._held: dict[int, np.ndarray] = {}
-        kernels = artifact.manifest.cpu.kernels.values()
+        kernels = self._kernels.values()
         thread_bytes = round_up(max(kernel.thread_scratch_bytes for kernel in kernels), 64)
         row_bytes = max(kernel.row_scratch_bytes for kernel in kernels)
         self._scratch = self.allocate(self.traits.max_step_tokens * row_bytes)
-        self._pool = self._library.infc_open(threads, self.allocate(threads * thread_bytes), thread_bytes)
-        super().__init__()
+        with running_on(cpus):
+            self._pool = self._library.infc_open(threads, self.allocate(threads * thread_bytes), thread_bytes)
+            super().__init__()
         self._queues: list[CpuQueue] = [self]
 
     def fingerprint(self) -> tuple[object, ...]:
@@ -70,6 +83,9 @@ class CpuDevice(CpuQueue):
         finally:
             for address in addresses:
                 self.free(address)
+
+    def has_kernel(self, kernel: str) -> bool:
+        return kernel in self._kernels
 
     def launch_names(self, kernel: str, rows: int) -> list[str]:
         return [kernel]
@@ -101,9 +117,16 @@ class CpuDevice(CpuQueue):
     ) -> Iterator[list[int]]:
         addresses = []
         for weight in weights:
-            addresses.append(self.place(weight.read()))
+            addresses.append(self.place(self._near_copy(weight) if weight.is_share else weight.read()))
             on_loaded(weight.bytes)
         yield addresses
+
+    def _near_copy(self, weight: StoredWeight) -> np.ndarray:
+        """A page lies in the memory of the socket that first writes it."""
+        with running_on(self._cpus):
+            copy = self.allocate_host(weight.bytes)
+            copy[:] = np.ascontiguousarray(weight.read()).reshape(-1).view(np.uint8)
+        return copy
 
     def free(self, address: int) -> None:
         self.free_bytes += self._held.pop(address).nbytes
@@ -116,6 +139,12 @@ class CpuDevice(CpuQueue):
             with suppress(OSError):
                 memory.madvise(mmap.MADV_HUGEPAGE)
         return np.frombuffer(memory, np.uint8)
+
+    def map_host(self, memory: np.ndarray) -> int:
+        return self.place(memory)
+
+    def reach(self, other: Device) -> bool:
+        return isinstance(other, CpuDevice)
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "CpuSegment":
         return CpuSegment(self, table, calls)
@@ -170,7 +199,11 @@ class CpuPlatform(Platform):
     def open(
         self, artifact: Artifact, stage: StagePlan, cards: StageCards, threads: int, overlap: bool
     ) -> CpuDevice:
-        return CpuDevice(artifact, threads)
+        ranks, found = 1 + max(each.rank for each in artifact.manifest.program.stages), sockets()
+        is_spread = stage.shard and len(found) % ranks == 0
+        return CpuDevice(
+            artifact, threads, cpus=set[int]().union(*found[stage.rank :: ranks]) if is_spread else ()
+        )
 
     def open_all(self, artifact: Artifact) -> Iterator[CpuDevice]:
         for library in usable_libraries(artifact.manifest.cpu.libraries):

@@ -91,6 +91,11 @@ class _CpuEvent:
     def done(self) -> bool:
         return not self._lock.locked()
 
+    def wait(self, seconds: float) -> bool:
+        if is_done := (lock := self._lock).acquire(timeout=seconds):
+            lock.release()
+        return is_done
+
     def synchronize(self) -> None:
         self._wait_for(self._lock)
 

@@ -30,7 +30,8 @@ class BindingsDriver:
     free_memory = _method(cu.cuMemGetInfo)
     allocate = _method(cu.cuMemAlloc)
     free = _method(cu.cuMemFree)
-    allocate_pinned = _method(cu.cuMemHostAlloc, cu.CU_MEMHOSTALLOC_PORTABLE)
+    allocate_pinned = _method(cu.cuMemHostAlloc, cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP)
+    map_pinned = _method(cu.cuMemHostGetDevicePointer, 0)
     free_pinned = _method(cu.cuMemFreeHost)
     copy_to_device = _method(cu.cuMemcpyHtoDAsync)
     copy_to_host = _method(cu.cuMemcpyDtoHAsync)
@@ -90,6 +91,16 @@ class BindingsDriver:
 
     def release_context(self, ordinal: int) -> None:
         _call(cu.cuDevicePrimaryCtxRelease, _call(cu.cuDeviceGet, ordinal))
+
+    def can_access_peer(self, ordinal: int, peer: int) -> bool:
+        return bool(
+            _call(cu.cuDeviceCanAccessPeer, _call(cu.cuDeviceGet, ordinal), _call(cu.cuDeviceGet, peer))
+        )
+
+    def enable_peer_access(self, context: int) -> None:
+        (status,) = cu.cuCtxEnablePeerAccess(context, 0)
+        if status not in (cu.CUresult.CUDA_SUCCESS, cu.CUresult.CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED):
+            raise CudaError(status.name, "cuCtxEnablePeerAccess failed.")
 
     def copy_rows(
         self, to_device: bool, address: int, pitch: int, host: int, shape: tuple[int, ...], stream: int

@@ -12,7 +12,7 @@ from infc.artifact.reader import Artifact
 from infc.artifact.schema.kernels import KernelLaunch
 from infc.artifact.step import MAX_STEP_TOKENS
 from infc.formats.arithmetic import Arithmetic
-from infc.runtime.devices.base import BoundCall, PeakRates, PhysicalCard, StoredWeight
+from infc.runtime.devices.base import BoundCall, Device, PeakRates, PhysicalCard, StoredWeight
 from infc.runtime.devices.cuda.discovery import describe_card, desktop_headroom
 from infc.runtime.devices.cuda.driver import MIN_OVERLAP_DRIVER, CudaError, Driver
 from infc.runtime.devices.cuda.queue import CudaQueue, uploading
@@ -120,6 +120,9 @@ class CudaDevice(CudaQueue):
         rates = {kind: card.fp16_tflops * 1e12 / 2 * card.speedup(kind) for kind in get_args(Arithmetic)}
         return PeakRates(card.bandwidth_gb_per_second * 1e9, rates)
 
+    def has_kernel(self, kernel: str) -> bool:
+        return kernel in self._kernels.kernels
+
     def launch_names(self, kernel: str, rows: int) -> list[str]:
         return [launch.name for launch in self.launches(kernel, rows)]
 
@@ -188,6 +191,21 @@ class CudaDevice(CudaQueue):
             )
         self._has_pinned_all = False
         return np.empty(size, np.uint8)
+
+    def map_host(self, memory: np.ndarray) -> int:
+        return self.current.map_pinned(memory.ctypes.data)
+
+    def reach(self, other: Device) -> bool:
+        if not isinstance(other, CudaDevice):
+            return False
+        if other.card.ordinal == self.card.ordinal:
+            return True
+        # A driver may run out of peers, or of the memory that maps them.
+        with suppress(CudaError):
+            if self.driver.can_access_peer(self.card.ordinal, other.card.ordinal):
+                self.current.enable_peer_access(other._context)
+                return True
+        return False
 
     def segment(self, table: int, calls: Sequence[BoundCall]) -> "CudaSegment":
         self._segments.add(segment := CudaSegment(self, table, calls))

@@ -3,17 +3,20 @@
 import ctypes
 import logging
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from infc.errors import DeviceError
 from infc.runtime.devices.base import PhysicalCard
 from infc.runtime.devices.cuda.driver import CudaError, Driver
+from infc.runtime.devices.cuda.queue import CudaQueue
 from infc.targets.catalog import cards
 from infc.targets.cuda.card import ARCHITECTURES, Card, plain_name
 from infc.targets.cuda.cubin import runs_on
 from infc.utils.sizes import GB
 
 _NO_CARD_CODES = "CUDA_ERROR_NO_DEVICE", "CUDA_ERROR_STUB_LIBRARY"
+_TIMED_BYTES, _TIMED_COPIES = 32 << 20, 8
 
 
 def has_nvidia_hardware() -> bool:
@@ -53,6 +56,25 @@ def free_memory(driver: Driver, card: PhysicalCard) -> int:
         return driver.free_memory()
     finally:
         driver.release_context(card.ordinal)
+
+
+def copy_rate(driver: Driver, card: PhysicalCard) -> float | None:
+    """The bytes a second of copies from pinned RAM. An idle link reports a lower speed than it has, so it is timed."""
+    with suppress(CudaError), ExitStack() as held:
+        context = driver.retain_context(card.ordinal)
+        held.callback(driver.release_context, card.ordinal)
+        queue = CudaQueue(driver, context, held)
+        held.callback(driver.free, address := driver.allocate(_TIMED_BYTES))
+        data, begin, end, seconds = queue.pin(_TIMED_BYTES, held, True), queue.event(), queue.event(), []
+        assert data is not None
+        for _ in range(_TIMED_COPIES):
+            begin.record()
+            queue.write(address, data)
+            end.record()
+            end.synchronize()
+            seconds.append(end.seconds_since(begin))
+        return _TIMED_BYTES / max(min(seconds), 1e-9)
+    return None
 
 
 def desktop_headroom(card: PhysicalCard) -> int:

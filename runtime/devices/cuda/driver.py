@@ -1,21 +1,13 @@
 """The part of the CUDA driver API that infc uses, call for call. Handles and addresses are integers."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Protocol
-
-import numpy as np
 
 from infc.runtime.devices.base import DriverError, PhysicalCard
 
 MAX_PITCH = 2**31 - 1
 MIN_OVERLAP_DRIVER = 12030
 """The first driver whose graphs let a launch start before the one before it ends."""
-
-
-def host_bytes(address: int, size: int) -> np.ndarray:
-    """A view of host memory that something else owns."""
-    return np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(address)), np.uint8)
 
 
 class CudaError(DriverError):
@@ -44,6 +36,9 @@ class Driver(Protocol):
     def free(self, address: int) -> None: ...
     def allocate_pinned(self, size: int) -> int: ...
     def free_pinned(self, address: int) -> None: ...
+    def map_pinned(self, address: int) -> int: ...
+    def can_access_peer(self, ordinal: int, peer: int) -> bool: ...
+    def enable_peer_access(self, context: int) -> None: ...
     def copy_to_device(self, address: int, host: int, size: int, stream: int) -> None: ...
     def copy_to_host(self, host: int, address: int, size: int, stream: int) -> None: ...
     def copy_on_device(self, target: int, source: int, size: int, stream: int) -> None: ...

@@ -12,7 +12,13 @@ from infc.artifact.schema.stages import StagePlan
 from infc.errors import DeviceError
 from infc.runtime.devices.base import CardsMissing, PhysicalCard, Platform, StageCards
 from infc.runtime.devices.cuda.device import CudaDevice, LaunchOptions
-from infc.runtime.devices.cuda.discovery import describe_cards, free_memory, open_driver
+from infc.runtime.devices.cuda.discovery import (
+    copy_rate,
+    describe_card,
+    describe_cards,
+    free_memory,
+    open_driver,
+)
 from infc.runtime.devices.cuda.driver import Driver
 from infc.targets.accelerator import Accelerator
 from infc.targets.catalog import TargetDevice, targets_of
@@ -74,6 +80,10 @@ class CudaPlatform(Platform):
     def targets(self) -> list[TargetDevice]:
         return list(map(TargetDevice, describe_cards(self._cards()).values()))
 
+    def bus_bytes_per_second(self) -> float | None:
+        rates = (copy_rate(self._driver, card) for card in self._cards() if describe_card(card))
+        return min(filter(None, rates), default=None)
+
     def free_cards(self, machine: str, name: str, taken: Collection[object]) -> dict[PhysicalCard, int]:
         cards = (replace(card, machine=machine, machine_name=name) for card in self._cards())
         return {card: free_memory(self._driver, card) for card in cards if card not in taken}
@@ -109,12 +119,16 @@ class CudaPlatform(Platform):
                 place = card.machine if is_near else machine_figures[card.machine]
                 kind = (figures[card], place) if alone else card
                 capped = all(other.memory for other in sharers)
-                if kind not in tried and (alone or capped) and suits(built[stage], card):
+                is_apart = stage.rank and card.machine != chosen[stages[len(chosen) - 1]].machine
+                if kind not in tried and (alone or capped) and not is_apart and suits(built[stage], card):
                     tried.add(kind)
                     yield from assignments({**chosen, stage: card})
 
         def score(chosen: StageCards) -> tuple[float, ...]:
-            spare = [free[card] - program.weight_bytes(*stage.layers) for stage, card in chosen.items()]
+            spare = [
+                free[card] - manifest.program_of(stage).weight_bytes(*stage.layers)
+                for stage, card in chosen.items()
+            ]
             exact = sum(built[stage].capability == card.capability for stage, card in chosen.items())
             unlike = sum(_difference(planned[stage].card, card) for stage, card in chosen.items())
             machines = len({card.machine for card in chosen.values()})
@@ -123,7 +137,8 @@ class CudaPlatform(Platform):
 
         if (best := max(assignments({}), key=score, default=None)) is None:
             listed = " and ".join(f"{each.target} (sm_{built[each].capability})" for each in stages)
-            raise CardsMissing(f"a card for {'each of ' * (len(stages) > 1)}{listed}")
+            together = ", with those that + joins in one machine" * any(each.rank for each in stages)
+            raise CardsMissing(f"a card for {'each of ' * (len(stages) > 1)}{listed}{together}")
         for stage, card in best.items():
             _check_driver(stage.target, built[stage].min_driver, card)
         return best
@@ -147,7 +162,11 @@ class CudaPlatform(Platform):
         # Stages that share a card split what is free by their caps. The earlier ones hold only their scratch so far.
         card = cards[stage]
         share = (stage.memory or 1) / sum(other.memory or 1 for other in cards if cards[other] == card)
-        options = LaunchOptions(overlap)
+        # On one card, a launch that started early could fill it while it waits for the other half of its stage.
+        is_crowded = any(
+            cards[other] == card for other in cards if other != stage and other.layers == stage.layers
+        )
+        options = LaunchOptions(overlap and not is_crowded)
         return CudaDevice(self._driver, card, artifact, stage.target, stage.memory, share, options=options)
 
     def open_all(self, artifact: Artifact) -> Iterator[CudaDevice]:

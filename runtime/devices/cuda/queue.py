@@ -1,5 +1,6 @@
 """A card's queue, which is one CUDA stream, its events, and the upload of weights on several streams at once."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager, suppress
@@ -9,8 +10,9 @@ import numpy as np
 
 from infc.errors import WeightsChanged
 from infc.files.weight_files import WeightFileWatcher
-from infc.runtime.devices.base import Event, StoredWeight
-from infc.runtime.devices.cuda.driver import MAX_PITCH, CudaError, Driver, host_bytes
+from infc.runtime.devices.base import Event, StoredWeight, host_bytes
+from infc.runtime.devices.cuda.driver import MAX_PITCH, CudaError, Driver
+from infc.runtime.timeouts import Timeout
 
 _READERS = 4
 """A fast disk needs several reads under way, and one thread hashes more slowly than it delivers."""
@@ -91,6 +93,17 @@ class _CudaEvent:
 
     def done(self) -> bool:
         return self._queue.current.query_event(self.handle)
+
+    def wait(self, seconds: float) -> bool:
+        """It polls, since the driver's own waits have no time limit."""
+        if self.done():
+            return True
+        timeout = Timeout(seconds)
+        while not self.done():
+            if (waited := timeout.elapsed()) > seconds:
+                return False
+            time.sleep(min(waited / 16, 0.05))
+        return True
 
     def synchronize(self) -> None:
         self._queue.current.synchronize_event(self.handle)

@@ -1,0 +1,1 @@
+"""The cache of single experts on a card, and the steps that it shares with the CPU or streams experts for."""
