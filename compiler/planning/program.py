@@ -90,6 +90,7 @@ def plan_shard(module: Module, whole: Program) -> CompiledProgram:
         own = {"shape": op["shape"], "whole": op["whole"], "cut": op["cut"]} if "cut" in op.attributes else {}
         weights[name] = whole.weights[own.get("whole", name)].model_copy(update=own)
     parts = {name: getattr(builder, name) for name in ("buffers", "caches", "mailboxes", "places")}
+    parts["model"] = whole.model.model_copy(update={"name": ""})
     outputs = dict(zip(whole.outputs, blocks[-1].outputs, strict=False))
     program = whole.model_copy(
         update={"blocks": blocks, "outputs": outputs, "weights": weights, "stages": (), **parts}

@@ -33,6 +33,7 @@ class SimulatedStream:
     captured: list[Work] | None = None
     """The graph that is being captured, if one is."""
     is_busy: bool = False
+    has_kernels: bool = False
     shared: set[int] = field(default_factory=set)
     """The host memory that its kernels use, through which they may wait for another stream's."""
 

@@ -57,6 +57,8 @@ class SimulatedDriver(ContextState):
         self._peers: dict[int, set[int]] = {context: set() for context in self._retained}
         self.peer_memory: Literal["absent", "working", "broken"] = "absent"
         """Whether the driver lets cards write to each other, and whether those writes then arrive."""
+        self.copies_run_at_once = False
+        """Whether a stream with no kernels copies as early as its waits allow. Otherwise it is as late as can be."""
         self._order = np.random.default_rng(0)
         self._nanoseconds = count(0, 10**9 + 1)
         self.counters = Counters()
@@ -162,6 +164,8 @@ class SimulatedDriver(ContextState):
             self.counters.bytes_to_device += size
 
         queue.add(copy)
+        if self.copies_run_at_once and not queue.has_kernels:
+            self.synchronize_stream(stream)
 
     def copy_to_host(self, host: int, address: int, size: int, stream: int) -> None:
         queue, source = self._find(stream, SimulatedStream), span(self._memory[self._context], address, size)
@@ -294,7 +298,7 @@ class SimulatedDriver(ContextState):
                 partial(self._let_others_run, queue),
             )
 
-        mapped = self._mapped[context]
+        mapped, queue.has_kernels = self._mapped[context], True
         queue.shared.update(
             mapped[base].pointers[0] for base in map(base_of, how.arguments) if base in mapped
         )

@@ -68,6 +68,6 @@ def test_what_does_not_fit_says_what_would(plan):
 
 
 def test_a_deterministic_plan_needs_room_for_one_layers_experts(plan):
-    with pytest.raises(infc.InfcError, match="needs room for one layer's, which take 1.3 GB"):
+    with pytest.raises(infc.InfcError, match=r"needs room for one layer's, which take 1\.3 GB"):
         plan("rtx4090:5GB,cpu", deterministic=True)
     assert plan("rtx4090:5GB,cpu")[0].expert_cache < 1.3 * GB

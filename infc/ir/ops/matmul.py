@@ -117,8 +117,9 @@ class ExpertMatmulOp(OpDef):
     ) -> np.ndarray | None:
         if index == 3:
             held = op.operands[2].type.shape[0] // round_up(op["rows"], ROW_MULTIPLE)
-            places = generator.permutation(op["experts"])
-            return np.where(places % 3 == 2, -1, places % held * _place_stride(op))
+            # The stacks of one kernel lack the same experts.
+            places = generator.permutation(op["experts"]) % held * _place_stride(op)
+            return np.where(np.arange(op["experts"]) % 3 == 2, -1, places)
         return random_choices(op["experts"], shape, generator) if index == 1 else None
 
 

@@ -11,6 +11,7 @@ import infc
 import support
 from infc.artifact.reader import Artifact
 from infc.artifact.step import Chunk, SamplingMetadata, Step
+from infc.errors import DeviceError
 from infc.runtime.executor.experts.mover import ExpertMover
 from infc.runtime.executor.experts.runner import ExpertRunner
 from infc.runtime.loading.loader import load_executor
@@ -97,8 +98,10 @@ def test_each_kernel_with_a_table_of_places_gives_the_evaluators_numbers(built):
 
 
 @pytest.mark.parametrize("slots", [EXPERTS, 20])
-def test_streamed_steps_and_shared_ones_take_turns(built, slots):
-    with loaded(built(), slots, break_even=5) as (executor, _, _):
+@pytest.mark.parametrize("at_once", [False, True])
+def test_streamed_steps_and_shared_ones_take_turns_however_early_or_late_copies_run(built, slots, at_once):
+    with loaded(built(), slots, break_even=5) as (executor, _, driver):
+        driver.copies_run_at_once = at_once
         # Two sequences make a step that streams, and one alone a step that does not.
         assert largest_error(executor, (30, 9)) < 2e-2 > largest_error(executor, (9, 21))
         counts = executor.expert_statistics()
@@ -138,7 +141,8 @@ def test_a_step_of_2048_tokens_moves_each_missing_expert_once_and_the_cpu_comput
 
 
 def test_a_ring_slot_that_is_reused_early_is_caught(built):
-    with loaded(built(), 16, break_even=1) as (executor, experts, _):
+    with loaded(built(), 16, break_even=1) as (executor, experts, driver):
+        driver.copies_run_at_once = True
         assert largest_error(executor, chunk=23) < 2e-2
         for event in experts._ring_read:
             event.record = lambda: None
@@ -223,7 +227,7 @@ def test_the_cache_takes_what_the_kv_cache_leaves_and_a_size_overrides_that(buil
     fewer, same, _ = sizes(GB - free - 20 * SLOT)
     assert 10 <= fewer <= 24 and same == pages and "so its expert cache has" in caplog.text
     assert sizes(GB, expert_cache=5 * SLOT)[:2] == (5, pages)
-    with pytest.raises(infc.DeviceError, match="Lower --expert-cache"):
+    with pytest.raises(DeviceError, match="Lower --expert-cache"):
         sizes(GB - free - 20 * SLOT, expert_cache=GB)
 
 
