@@ -34,6 +34,8 @@ class StageInfo:
     """A hash of how its devices share the weights, on which the last bits of its sums depend."""
     weight_bytes: int = 0
     """On all its devices, with a card's expert cache."""
+    ranks: int = 1
+    """The devices that share its layers."""
 
     def page_bytes(self, kind: CacheKind = "pages") -> int:
         return sum(cache.page_bytes for _, cache in self.caches if cache.kind == kind)

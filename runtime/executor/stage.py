@@ -110,6 +110,7 @@ class Stage:
             tuple(cache for rank in self.members for cache in rank.caches),
             hashlib.sha256(repr(cuts).encode()).hexdigest() if cuts[1:] else "",
             sum(rank.program.weight_bytes(*plan.layers) for rank in self.members) + plan.expert_cache,
+            len(self.members),
         )
 
     def address(self, value: BoundaryValue) -> int:
