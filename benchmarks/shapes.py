@@ -16,7 +16,7 @@ from harness.audit import audit_card, summarize
 from harness.model_shapes import SHAPES
 from harness.script import keep_option, names_argument, print_heading, print_row, work_folder
 from infc.artifact.reader import Artifact
-from infc.targets.memory import ram_bytes
+from infc.cli import summary
 from infc.utils.sizes import format_size
 
 BUILDS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -56,13 +56,15 @@ def main(names: tuple[str, ...], only_target: str | None, keep: Path | None) -> 
             seconds, program = time.monotonic() - began, built.manifest.program
             reports = [report for card in built.manifest.cards for report in audit_card(built, card)]
             instructions, faults = summarize(reports)
-            in_ram = [layer for stage in program.stages for layer in stage.experts_in_ram]
+            in_ram = sum(
+                stage["expert_bytes_in_ram"] for stage in summary.summarize(built.manifest)["stages"]
+            )
             print_row(
                 name,
                 target,
                 f"{seconds:.0f}",
                 ", ".join(str(stage.layers[1] - stage.layers[0]) for stage in program.stages),
-                f"{len(in_ram)} layers, {format_size(ram_bytes(program, in_ram))}" if in_ram else "",
+                format_size(in_ram) if in_ram else "",
                 f"{min(stage.kv_tokens or 0 for stage in program.stages):,}",
                 len(reports),
                 instructions,

@@ -99,7 +99,8 @@ def _compile_programs(
     placed = ShardPlanner(next(iter(programs.values())), settings.previous).place(problem)
     shards = {name: each.program for name, each in placed.shards.items()}
     for function in (function for each in placed.shards.values() for function in each.kernels.functions):
-        if functions.setdefault(function.name, function) is function:
+        if function.name not in functions:
+            functions[function.name] = function
             kernels.append(lower(function, main.model.max_context))
     needed = cache(partial(called_kernels, placed.programs, shards))
     builder.choose(lambda target: [kernel for kernel in kernels if kernel.name in needed(target)])

@@ -142,7 +142,7 @@ def audit_card(artifact: Artifact, target: str) -> list[AuditReport]:
     own, context = artifact.manifest.cards[target], artifact.manifest.model.max_context
     return [
         audit(lower(function, context), launch, artifact.read(launch.cubin), cards()[target])
-        for function in kernel_functions(artifact)
+        for function in kernel_functions(artifact, own.kernels.__contains__)
         for launch in own.kernels[function.name]
     ]
 

@@ -33,6 +33,7 @@ def kit_suite(card: Card, real: bool, real_model: str | None, ordinal: int = 0) 
     suite = Suite()
     suite.add_timed(card, real)
     suite.add_shapes([card], real)
+    suite.add_shared_layers([card], timed=True, real=real)
     suite.add_older_cards([card], ordinal, wide=real)
     if real_model:
         suite.add_known_answer(card, real_model)

@@ -91,6 +91,8 @@ class SelftestPlan:
             self._ordinal = next(iter(described)).ordinal
             suite.add_timed(kinds[0], real)
         suite.add_shapes(kinds, real, options.quick)
+        if not options.quick:
+            suite.add_shared_layers(kinds, timed="speed" in phases, real=real)
         if described:
             suite.add_older_cards(kinds, max(described, key=lambda each: each.capability).ordinal, wide=False)
         return suite

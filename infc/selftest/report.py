@@ -18,6 +18,7 @@ _VERDICTS = {"passed": "ok", "failed": "FAILED", "timed out": "TIMED OUT"}
 _MAX_FAILURES = 12
 _SECTIONS: dict[str, tuple[FigureGroup, ...]] = {
     "Whole model": ("model",),
+    "Joined cards and the expert cache": ("stage",),
     "Overlap and carve-out": ("launching",),
     "Sampling": ("sampling",),
     "Attention": ("attention",),

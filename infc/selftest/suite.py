@@ -9,7 +9,15 @@ from typing import Any
 from infc.selftest.checks import known_answer
 from infc.selftest.checks.kernels import SANITIZER_TOOLS
 from infc.selftest.fixtures.artifacts import ArtifactSpec
-from infc.selftest.fixtures.model_cases import CASES, ModelCase
+from infc.selftest.fixtures.model_cases import (
+    ALL_CHOSEN,
+    CASES,
+    JOINED,
+    ROUTED,
+    WIDE_DENSE,
+    WIDE_MIXTURE,
+    ModelCase,
+)
 from infc.selftest.tasks import PHASES, SelftestTask
 from infc.targets.catalog import TargetDevice, cards
 from infc.targets.cuda.card import Card
@@ -51,6 +59,7 @@ _ENGINE = _kind("checks.models.engine")
 _OVERLAP = _kind("checks.cuda.overlap")
 _SANITIZER = _kind("checks.kernels.sanitized", seconds=60, card_gb=3)
 _MODEL_SPEED = _kind("timing.speed.model", seconds=180)
+_STAGE_SPEED = _kind("timing.stages.steps")
 _TUNING = _kind("timing.tuning.jobs", seconds=600, card_gb=4, packages=("triton",))
 _PYTORCH = _kind("timing.pytorch.kernels", seconds=180, card_gb=5, packages=("torch",))
 _TRANSFORMERS = _kind("timing.pytorch.model", seconds=180, card_gb=19, packages=("torch", "transformers"))
@@ -138,6 +147,38 @@ class Suite:
             self._add(f"correctness/{name}/engine", _ENGINE, model)
             if on_cards:
                 self._add(f"correctness/{name}/overlap", _OVERLAP, model)
+
+    def add_shared_layers(self, kinds: Sequence[Card], timed: bool, real: bool) -> None:
+        """Adds the stages of several devices. Two of one kind run on two such cards, or else on one with caps."""
+        halves = [TargetDevice(card, _SHARED_CARD_BYTES) for card in kinds] or [TargetDevice()]
+        pair = halves[0], replace(halves[-1], rank=1)
+        model = self._model("joined", ArtifactSpec(JOINED, pair))
+        self._kernels("joined", model, wide=False)
+        self._add("correctness/joined/model", _MODEL, model)
+        self._add("correctness/joined/engine", _ENGINE, model)
+        if not kinds:
+            return
+        beside = TargetDevice(kinds[0]), TargetDevice()
+        cached = self._model("cached-experts", ArtifactSpec(ALL_CHOSEN, beside))
+        self._kernels("cached-experts", cached, wide=False)
+        self._add("correctness/cached-experts/model", _kind("checks.experts.cache"), cached)
+        exact = self._model(
+            "cached-experts-deterministic", ArtifactSpec(ROUTED, beside, {"deterministic": True})
+        )
+        self._add("correctness/cached-experts/equality", _kind("checks.experts.equality"), exact)
+        if real:
+            self._sanitize("joined", model)
+            self._sanitize("cached-experts", cached)
+        if timed:
+            if real:
+                model = self._model("joined-8b", ArtifactSpec(WIDE_DENSE, pair, {"candidates": 1}))
+                cached = self._model(
+                    "cached-experts-30b", ArtifactSpec(WIDE_MIXTURE, beside, {"candidates": 1})
+                )
+            self._add("speed/joined/model", _at_8b(_STAGE_SPEED, 7), model)
+            self._add(
+                "speed/cached-experts/model", _at_8b(_STAGE_SPEED, 6), cached, cache_shares=(1, 0.5, 0.25)
+            )
 
     def add_older_cards(self, kinds: Sequence[Card], ordinal: int, wide: bool) -> None:
         """Adds the PTX of older cards, to run on the card `ordinal`. With `wide`, the last also has an 8B's tiles."""

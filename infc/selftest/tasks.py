@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 PHASES = "correctness", "sanitizer", "speed", "tuning"
 DeviceKind = Literal["cards", "cpu", "simulated"]
 FigureGroup = Literal[
-    "bandwidth", "model", "launching", "matmul", "kernel", "attention", "sampling", "peer", "tuning"
+    "bandwidth", "model", "launching", "matmul", "kernel", "attention", "sampling", "stage", "peer", "tuning"
 ]
 
 

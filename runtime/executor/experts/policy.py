@@ -6,9 +6,9 @@ import numpy as np
 
 Move = tuple[int, int]
 """An expert, by its number over all layers, and the slot that it goes to."""
-_RECENT_DECAY, _LASTING_DECAY = 0.9, 0.998
+_RECENT_DECAY, _LASTING_DECAY = 0.95, 0.998
 """For each token. An expert's heat is the sum of two moving averages of its use."""
-_MARGIN = 0.2
+_MARGIN = 0.1
 """An expert replaces one only if it is this much hotter, since a move costs the RAM as much as three misses."""
 _MAX_WEIGHT = 16
 """A step counts for at most this many tokens, so that one prompt does not undo what the answers have shown."""

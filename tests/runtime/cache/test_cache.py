@@ -101,7 +101,7 @@ def test_a_prompt_that_turns_nan_midway_shares_nothing(cpu_artifact):
         weights.reshape(-1)[: 8 * 64] = 0xFFFFFFFF
         stage.addresses[table] = stage.device.place(weights)
         program = stage.program
-        stage.actions = [stage.segment(call for block in program.blocks[:-1] for call in block.calls).run]
+        stage._bodies = [stage.segment(call for block in program.blocks[:-1] for call in block.calls).run]
         results = together(engine, [{"prompt": [20] * 40 + [3] + [20] * 40}] * 2)
         assert all(isinstance(result, RequestError) for result in results)
         assert engine.statistics().pages_cached == 0

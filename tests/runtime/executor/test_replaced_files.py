@@ -62,7 +62,7 @@ def around_step(monkeypatch, number, before, after=lambda: None):
             before()
         submit(flight)
         if is_chosen:
-            flight._events[-1][1].synchronize()
+            flight.ends[-1].synchronize()
             after()
 
     with monkeypatch.context() as patch:

@@ -165,11 +165,8 @@ def test_a_page_means_the_same_on_a_card_and_on_the_cpu(format):
     )
 
     def side(traits, names):
-        program = SimpleNamespace(
-            caches=dict.fromkeys(names, cache),
-            cache_groups=lambda *layers: {("pages", cache.page_bytes): names},
-        )
-        stage = SimpleNamespace(traits=traits, layers=(0, 1))
+        program = SimpleNamespace(caches=dict.fromkeys(names, cache))
+        stage = SimpleNamespace(traits=traits, caches=program.caches.items())
         layouts = {
             name: PageLayout(CACHE_FORMATS[format], 3, 32, traits is CPU_TRAITS and "keys" in name)
             for name in names

@@ -12,7 +12,8 @@ from infc.compiler.build import create_build
 from infc.compiler.programs import trace_programs
 from infc.runtime.loading.loader import load_executor
 from infc.simulator.driver import SimulatedDriver
-from infc.targets.memory import ram_bytes
+from infc.targets.memory import MemoryModel
+from infc.targets.traits import CPU_TRAITS
 from infc.utils.sizes import GB
 
 pytestmark = pytest.mark.slow
@@ -48,9 +49,11 @@ def test_a_table_that_does_not_fit_the_card_is_read_on_the_host(tmp_path):
         tmp_path / "model", "rtx4090:0.8GB,cpu:1GB", tmp_path / "out", candidates=1
     )
     artifact = Artifact(path)
-    [stage] = artifact.manifest.program.stages
-    assert stage.experts_in_ram == (0,)
-    assert_matches_across_ends_of_text(artifact, model, driver=SimulatedDriver.for_artifact(artifact))
+    assert not any(weight.is_mapped for weight in artifact.manifest.shards["card"].weights.values())
+    # With every expert on the card, and with some on the CPU beside the table.
+    for size in None, 1 << 20:
+        driver = SimulatedDriver.for_artifact(artifact)
+        assert_matches_across_ends_of_text(artifact, model, driver=driver, expert_cache=size)
 
 
 def test_a_table_of_billions_of_weights_takes_no_memory_to_trace_and_no_ram_in_the_plan(tmp_path):
@@ -62,7 +65,6 @@ def test_a_table_of_billions_of_weights_takes_no_memory_to_trace_and_no_ram_in_t
         "model"
     ].program
     [table] = (weight for weight in program.weights.values() if weight.is_mapped)
-    [layer] = (
-        index for index, each in enumerate(program.layers) if each.experts and not ram_bytes(program, [index])
-    )
-    assert table.bytes > 64 * GB and program.weight_bytes(layer, layer + 1) > table.bytes
+    assert table.bytes > 64 * GB
+    in_ram = MemoryModel(program, None, 0, CPU_TRAITS).of(0, 4).weights
+    assert in_ram == program.weight_bytes(0, 4) - table.bytes
