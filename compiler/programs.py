@@ -8,10 +8,16 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from infc.artifact.schema.program import ModelInfo, argument_names
+from infc.artifact.schema.program import ModelInfo, WeightSpec, argument_names
 from infc.compiler.caching.cached_build import record_warnings
 from infc.compiler.caching.inputs import BuildInputs
-from infc.compiler.frontend.interface import Checkpoint, ImportedModel, ReadOptions
+from infc.compiler.frontend.interface import (
+    Checkpoint,
+    DraftTarget,
+    ImportedDrafter,
+    ImportedModel,
+    ReadOptions,
+)
 from infc.compiler.frontend.lora.files import LoraAdapter
 from infc.compiler.frontend.lora.updates import check_prompts, updates_for
 from infc.compiler.frontend.registry import read_model
@@ -22,9 +28,14 @@ from infc.compiler.planning.program import CompiledProgram, Signature, plan_prog
 from infc.errors import InfcError
 from infc.ir.graph import HIDDEN
 from infc.ir.printer import print_module
+from infc.passes.attach_taps import with_cache_writes
+from infc.passes.options import DRAFTER, TapReader
+from infc.passes.page_attention import page_attention
 from infc.passes.pipeline import LAST_SIMPLIFICATION, run_passes
 from infc.tokenizer.codec import same_tokens
 from infc.utils.paths import writing_to
+
+_READER_WEIGHTS = "weights/draft/taps.safetensors"
 
 
 @dataclass(frozen=True)
@@ -53,9 +64,13 @@ def trace_programs(inputs: BuildInputs, dump: Path | None) -> dict[str, TracedPr
     options, real = inputs.options, inputs.options.weights != "random"
     generation = options.override_generation_config
     reading = ReadOptions(real, options.max_context, options.rope_scaling, inputs.chat_template, generation)
-    model = read_model(checkpoint := inputs.checkpoints["model"], reading)
+    checkpoint, second = inputs.checkpoints["model"], inputs.checkpoints.get("draft")
+    has_drafter = bool(second and second.frontend.is_drafter(second))
+    model = read_model(checkpoint, replace(reading, taps=has_drafter))
     for adapter in inputs.adapters:
         check_prompts(adapter, model.text, is_chosen=inputs.chat_template is not None)
+    if second and has_drafter:
+        return _with_drafter(inputs, model, dump)
     # The model's warnings have been given.
     with record_warnings(quiet=True):
         head = read_model(checkpoint, replace(reading, draft_head=True)) if options.builtin_draft else None
@@ -65,8 +80,8 @@ def trace_programs(inputs: BuildInputs, dump: Path | None) -> dict[str, TracedPr
     programs = {"model": main}
     if head:
         programs["draft"] = _builtin_draft(main, head, options)
-    elif small := inputs.checkpoints.get("draft"):
-        programs["draft"] = _draft_model(main, small, options)
+    elif second:
+        programs["draft"] = _draft_model(main, second, options)
     return programs
 
 
@@ -103,11 +118,52 @@ def _builtin_draft(main: TracedProgram, head: ImportedModel, options: CompileOpt
     draft = compile_program(
         "draft", Signature("draft"), main.checkpoint, head, options, formats=formats, draft_head=head
     )
-    borrowed = (*(f"weight:{name}" for name in shared), f"cache:{HIDDEN}")
-    program = draft.program.model_copy(
-        update={"weights": draft.program.weights | shared, "borrowed": borrowed}
+    return _borrowing(draft, shared, [HIDDEN])
+
+
+def _with_drafter(inputs: BuildInputs, model: ImportedModel, dump: Path | None) -> dict[str, TracedProgram]:
+    """Compiles a model that feeds a drafter its hidden states, and that drafter."""
+    options, checkpoint, files = inputs.options, inputs.checkpoints["model"], inputs.checkpoints["draft"]
+    drafter = files.frontend.read_drafter(files, DraftTarget(checkpoint, model, options.weights == "copy"))
+    settings = pass_options("draft", files, drafter, options)
+    stages = run_passes(drafter.module, settings, "draft")
+    paged = next(module for last_pass, module in stages if last_pass == page_attention.__name__)
+    reader = with_cache_writes(drafter.reader, paged, settings)
+    main = compile_program(
+        "model", Signature(), checkpoint, model, options, dump, adapters=inputs.adapters, reader=reader
     )
-    own_ops = {name: op for name, op in draft.weight_ops.items() if name not in shared}
+
+    # The drafter's tensors that the model's steps read are packed with its others, from its checkpoint.
+    tensors = {name: op["tensor"] for name, op in main.weight_ops.items() if "tensor" in op.attributes}
+    read = {name: main.weight_ops[name] for name, tensor in tensors.items() if tensor.startswith(DRAFTER)}
+    weights = {
+        name: weight.model_copy(update={"file": _READER_WEIGHTS}) if name in read and weight.file else weight
+        for name, weight in main.program.weights.items()
+    }
+    main = replace(
+        main,
+        program=main.program.model_copy(update={"weights": weights}),
+        weight_ops={name: op for name, op in main.weight_ops.items() if name not in read},
+    )
+    lent = {op["name"] for op in drafter.module.functions[0].ops if op.attributes.get("name") in tensors}
+    formats = {tensors[name]: weights[name].format for name in lent if weights[name].format != "table"}
+    draft = compile_program(
+        "draft", Signature("draft"), files, drafter, options, formats=formats, draft_head=drafter
+    )
+    shared = {name: weight for name, weight in weights.items() if name in lent or name.startswith(DRAFTER)}
+    draft = _borrowing(draft, shared, [name for name in draft.program.caches if name in main.program.caches])
+    return {"model": main, "draft": replace(draft, weight_ops=draft.weight_ops | read)}
+
+
+def _borrowing(
+    draft: TracedProgram, weights: Mapping[str, WeightSpec], caches: Sequence[str]
+) -> TracedProgram:
+    """The draft, with these weights and caches taken from the model's last stage."""
+    borrowed = (*(f"weight:{name}" for name in weights), *(f"cache:{name}" for name in caches))
+    program = draft.program.model_copy(
+        update={"weights": {**draft.program.weights, **weights}, "borrowed": borrowed}
+    )
+    own_ops = {name: op for name, op in draft.weight_ops.items() if name not in weights}
     return replace(draft, program=program, weight_ops=own_ops)
 
 
@@ -121,14 +177,15 @@ def compile_program(
     formats: Mapping[str, str] | None = None,
     adapters: Sequence[LoraAdapter] = (),
     draft_head: ImportedModel | None = None,
+    reader: TapReader | None = None,
 ) -> TracedProgram:
     """Runs the passes of the signature's task. `formats` fixes those of some tensors, whatever the options say."""
     settings = pass_options(signature.task, checkpoint, source, options)
     updates = [updates_for(adapter, checkpoint, source) for adapter in adapters]
-    settings = replace(settings, overrides=formats or settings.overrides, adapters=updates)
-    if draft_head:
-        [recall] = (op for op in draft_head.module.functions[0].ops if op.kind == "recall")
-        settings = replace(settings, hidden_width=recall.result.type.size)
+    settings = replace(settings, overrides=formats or settings.overrides, adapters=updates, reader=reader)
+    for op in draft_head.module.functions[0].ops if draft_head else ():
+        if op.kind == "recall":
+            settings = replace(settings, hidden_width=op.result.type.size)
     for number, (last_pass, module) in enumerate(run_passes(source.module, settings, signature.task)):
         if last_pass == LAST_SIMPLIFICATION:
             choices = FormatChoices(module, settings)
@@ -145,6 +202,8 @@ def compile_program(
         sampling=source.text.sampling,
         adapters=tuple(adapter.name for adapter in adapters),
     )
+    if isinstance(source, ImportedDrafter):
+        model = model.model_copy(update={"block_size": source.block_size, "mask_token": source.mask_token})
     folder = "weights" if signature.task == "generate" else f"weights/{name}"
     compiled = plan_program(module, signature, model, folder, options.weights == "random")
     warn_about_formats(compiled, settings)

@@ -18,12 +18,13 @@ def keep_hidden(module: Module, options: PassOptions) -> Module:
 
     A wider draft reads the residual streams, as the last layer leaves them.
     The draft writes there too, for its next token. It does so in its head, and thus only for the rows that it samples,
-    which the model has not reached.
+    which the model has not reached. A drafter marks what it writes with a `tap`.
     """
     *earlier, last, head = module.functions
     if not options.hidden_width:
         return module
-    hidden = [op for op in head.ops if op.kind == "matmul"][-1].operands[0]
+    marked = [op for op in head.ops if op.kind == "tap"] or [op for op in head.ops if op.kind == "matmul"]
+    hidden = marked[-1].operands[0]
     if hidden.type.size != options.hidden_width:
         [hidden] = head.parameters
     row = make_op("reshape", hidden, shape=(1, hidden.type.size))
@@ -44,6 +45,8 @@ def attach_sampling(module: Module, options: PassOptions) -> Module:
       return %1                             %2 = matmul(%1, %w) : f32[S,49152]
     }                                       %3 = sample(%2)
                                             return %3, %2
+
+    A head with a second result chooses its tokens itself.
     """
     *layers, head = module.functions
     rewriter = Rewriter(head, {})
@@ -55,7 +58,7 @@ def attach_sampling(module: Module, options: PassOptions) -> Module:
     for op in head.ops:
         operands = (renamed[value] for value in op.operands)
         renamed[op.result] = sampled(rewriter.emit(op.kind, *operands, **op.attributes))
-    logits = renamed[head.results[0]]
-    tokens = rewriter.emit("sample", logits)
+    logits, *chosen = (renamed[result] for result in head.results)
+    tokens = chosen[0] if chosen else rewriter.emit("sample", logits)
     head = replace(head, ops=tuple(rewriter.ops), results=(tokens, logits))
     return replace(module, functions=(*layers, head))

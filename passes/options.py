@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from infc.ir.graph import Op
+from infc.ir.graph import Module, Op
 
 QUANT_MIXES = {"q5_k_m": ("q5_k", "q6_k"), "q4_k_m": ("q4_k", "q6_k")}
 """The format of most matrices, and that of the sensitive ones."""
+DRAFTER = "draft."
+"""How the names of a drafter's weights and caches start, since its model's program uses some of them too."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,16 @@ AdapterUpdates = Mapping[AdapterTarget, LowRankUpdate]
 
 
 @dataclass(frozen=True)
+class TapReader:
+    """What a drafter computes of a model's hidden states. The model's own steps run it."""
+
+    layers: tuple[int, ...]
+    """The layers whose inputs it reads."""
+    module: Module
+    """Two functions. The first takes those states and gives sums over them, and the second finishes the sums."""
+
+
+@dataclass(frozen=True)
 class PassOptions:
     max_context: int
     quant: str | None = None
@@ -49,6 +61,9 @@ class PassOptions:
     """Whether pages behind a window are freed. A draft has no pool for them, and so keeps every page."""
     hidden_width: int = 0
     """The numbers that a built-in draft reads for each token. The model caches them, and so does that draft."""
+    reader: TapReader | None = None
+    prefix: str = ""
+    """It starts the names of the tables and caches that passes add."""
     adapters: Sequence[AdapterUpdates] = ()
     low_precision: bool = False
     """Whether cards may multiply quantised weights in fewer than 16 bits."""

@@ -58,7 +58,7 @@ def page_attention(module: Module, options: PassOptions) -> Module:
         operands, (format, kept), is_plain = list(op.operands), storage[op.result], op.kind == "attention"
         for index, role in cached_operands(op).items():
             if (value := operands[index]) not in (written := caches[role]):
-                name = f"{role}.{len(written)}"
+                name = f"{options.prefix}{role}.{len(written)}"
                 # Pooled entries outlast the window.
                 own = {} if (op.kind, index) == ("pooled_attention", 3) else kept
                 written[value] = rewriter.emit("kv_write", value, cache=name, format=format, role=role, **own)

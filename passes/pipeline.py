@@ -7,6 +7,7 @@ from infc.ir.graph import Module
 from infc.ir.verifier import verify
 from infc.passes.attach_adapters import attach_adapters
 from infc.passes.attach_head import attach_sampling, keep_hidden
+from infc.passes.attach_taps import attach_taps
 from infc.passes.choose_formats import choose_formats
 from infc.passes.fuse_attention import fuse_attention, fuse_attention_rows
 from infc.passes.fuse_matmuls import fuse_dequantization, fuse_epilogues
@@ -22,7 +23,7 @@ Pass = Callable[[Module, PassOptions], Module]
 LATE_PASSES = fuse_attention_rows, plan_buffers
 """They also take finished IR, and so bring an older artifact's up to date."""
 _SIMPLIFY = canonicalize, tabulate_positions, split_matmuls
-_DECODER = page_attention, split_layers, keep_hidden, attach_adapters, attach_sampling
+_DECODER = page_attention, split_layers, keep_hidden, attach_taps, attach_adapters, attach_sampling
 """They give a causal model its KV cache, its layers and its sampler."""
 _FUSE = fuse_attention, fuse_dequantization, fuse_epilogues, fuse_rows, *LATE_PASSES
 PASSES: dict[Task, tuple[Pass, ...]] = {

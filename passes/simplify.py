@@ -60,7 +60,7 @@ def tabulate_positions(module: Module, options: PassOptions) -> Module:
     used_by = users(function.ops)
     every_position = Step((Chunk(np.zeros(options.max_context, np.int32), 0, np.empty(0, np.int32)),))
     evaluator = Evaluator(lambda op: module.constants[op["name"]])
-    names = (f"positions.{number}" for number in count())
+    names = (f"{options.prefix}positions.{number}" for number in count())
 
     def pattern(rewriter: Rewriter, op: Op) -> Value | None:
         is_lookup = op.attributes.get("by") == "positions"

@@ -211,6 +211,8 @@ class Attention(Kernel):
     """Whether position 0 is hidden from all later ones."""
     chunked: bool = False
     """Whether windows start at multiples of their length, in place of sliding."""
+    bidirectional: bool = False
+    """Whether a token also sees the later ones of its chunk."""
     extra: ExtraScores | None = None
     """Latent attention has these, if it has a rotary embedding."""
 
@@ -334,6 +336,31 @@ class Recall(Kernel):
     """Reads what was cached for the position before each token. Its pointers are the cache and the output."""
 
     width: int
+
+
+@dataclass(frozen=True)
+class Shift(Kernel):
+    """Copies the row that lies `distance` before each token's in its chunk. Its pointers are the rows and the output."""
+
+    width: int
+    distance: int
+
+
+@dataclass(frozen=True)
+class TopTokens(Kernel):
+    """Lists a row's likeliest tokens, then its chunk's first. Its pointers are the logits and the list."""
+
+    vocabulary: int
+    count: int
+
+
+@dataclass(frozen=True)
+class ChoosePath(Kernel):
+    """Chooses among listed tokens. Its pointers are the logits, list, gates, predecessors, successors and output."""
+
+    vocabulary: int
+    count: int
+    rank: int
 
 
 @dataclass(frozen=True)

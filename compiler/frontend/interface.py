@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from infc.hub.folder import ModelFolder
 from infc.hub.names import HubName
 from infc.ir.graph import Module, Op
 from infc.ir.ops.base import make_op
+from infc.passes.options import TapReader
 from infc.utils.progress import Progress
 from infc.weights.checkpoint_reader import CheckpointReader
 
@@ -44,6 +45,8 @@ class ReadOptions:
     """A draft needs no more context than its model has."""
     draft_head: bool = False
     """Whether to read the model's multi-token-prediction layer in place of the model."""
+    taps: bool = False
+    """Whether to mark the hidden states between the layers, for a drafter."""
 
     def choose_context(self, usual: int | None, limit: int | None, remedy: str = "") -> int:
         """The context to compile, given the one that the model's files advise and the most that they allow."""
@@ -105,7 +108,7 @@ class ImportedModel:
         source = source.then(Transpose()) if attributes.get("transposed") else source
         return source.then(Slice(start=attributes.get("first_row", 0)))
 
-    def with_suppressed_tokens(self) -> "ImportedModel":
+    def with_suppressed_tokens(self) -> Self:
         """Add a bias to the logits of suppressed tokens, which then holds for every way of sampling and for drafts."""
         [function] = self.module.functions
         [logits] = function.results
@@ -116,6 +119,24 @@ class ImportedModel:
         lowered = make_op("add", logits, weight.result)
         function = replace(function, ops=(*function.ops, weight, lowered), results=lowered.results)
         return replace(self, module=Module((function,), {**self.module.constants, weight["name"]: bias}))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportedDrafter(ImportedModel):
+    """A draft that works on a model's hidden states. Its own names start with `DRAFTER`, and others are the model's."""
+
+    reader: TapReader
+    block_size: int
+    mask_token: int
+
+
+class DraftTarget(NamedTuple):
+    """The model that a drafter is read for, with its taps marked."""
+
+    checkpoint: "Checkpoint"
+    model: ImportedModel
+    may_compare: bool
+    """Whether the build reads all the weights anyway, so that a drafter's may be compared with the model's."""
 
 
 class ModelLocation(NamedTuple):
@@ -143,6 +164,14 @@ class Frontend(Protocol):
 
     def read(self, checkpoint: "Checkpoint", options: ReadOptions) -> ImportedModel:
         """Turn the model into IR, and say where each weight lies."""
+
+    def is_drafter(self, checkpoint: "Checkpoint") -> bool:
+        """Whether it works only on another model's hidden states."""
+        return False
+
+    def read_drafter(self, checkpoint: "Checkpoint", target: DraftTarget) -> ImportedDrafter:
+        """The same as `read`, for such a checkpoint."""
+        raise NotImplementedError
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
         """The model's `tokenizers.Tokenizer`, or None if it has none."""

@@ -13,6 +13,7 @@ from infc.ir.ops.matmul import format_of, matrix_of, packed_matmuls
 from infc.templates.expressions import Constant, Load, Row, Span
 from infc.templates.kernels import (
     Attention,
+    ChoosePath,
     Convolution,
     DeltaRule,
     Embedding,
@@ -31,8 +32,10 @@ from infc.templates.kernels import (
     RowOutput,
     Rows,
     Sample,
+    Shift,
     Sinkhorn,
     SparseAttention,
+    TopTokens,
 )
 
 KERNELS = Lowerings[Kernel]()
@@ -188,6 +191,20 @@ def _recall(kernel: KernelLowering, op: Op) -> Kernel:
 @KERNELS.register("send", "receive")
 def _exchange(kernel: KernelLowering, op: Op) -> Kernel:
     return lower_exchange(Kernel(*kernel.signature), op, kernel.pointers)
+@KERNELS.register("shift")
+def _shift(kernel: KernelLowering, op: Op) -> Kernel:
+    return Shift(*kernel.signature, op.result.type.size, op["distance"])
+
+
+@KERNELS.register("top_tokens")
+def _top_tokens(kernel: KernelLowering, op: Op) -> Kernel:
+    return TopTokens(*kernel.signature, op.operands[0].type.size, op["count"])
+
+
+@KERNELS.register("choose_path")
+def _choose_path(kernel: KernelLowering, op: Op) -> Kernel:
+    vocabulary, listed, rank = (value.type.size for value in op.operands[:3])
+    return ChoosePath(*kernel.signature, vocabulary, listed - 1, rank)
 
 
 @KERNELS.register("sample")

@@ -8,14 +8,14 @@ from functools import cached_property
 import numpy as np
 
 from infc.artifact.schema.program import Program, Task, argument_names
-from infc.compiler.frontend.interface import Checkpoint, ImportedModel, SmallTensorReader
+from infc.compiler.frontend.interface import Checkpoint, ImportedDrafter, ImportedModel, SmallTensorReader
 from infc.compiler.options import CompileOptions, overridden
 from infc.compiler.planning.program import CompiledProgram
 from infc.errors import warn
 from infc.formats.weights import FORMATS, QuantizedFormat, WeightFormat
 from infc.ir.graph import Module, Op
 from infc.passes.choose_formats import packed_weights, weight_formats
-from infc.passes.options import PassOptions
+from infc.passes.options import DRAFTER, PassOptions
 from infc.passes.page_attention import page_attention
 
 _FP8_BITS = 5.5
@@ -48,6 +48,7 @@ def pass_options(
         overridden(options.quant_override if task == "generate" else (), names),
         read if source.weight_sources and not options.force_kv else None,
         frees_windows=task == "generate",
+        prefix=DRAFTER if isinstance(source, ImportedDrafter) else "",
         low_precision=options.activation_bits != 16 and not options.deterministic,
     )
 
@@ -91,9 +92,9 @@ def warn_about_formats(compiled: CompiledProgram, settings: PassOptions) -> None
             f"The blocks of a --quant-override format do not divide the rows of {len(narrow)} of its matrices, which "
             f"take the nearest format whose blocks do: for example, {next(iter(narrow.values()))}."
         )
-    wide = []
+    wide, roles = [], (f"{settings.prefix}keys.", f"{settings.prefix}values.")
     for index, layer in enumerate(program.layers):
-        names = (name for name in argument_names((layer,), "cache") if name.startswith(("keys.", "values.")))
+        names = (name for name in argument_names((layer,), "cache") if name.startswith(roles))
         if {program.caches[name].format for name in names} - {settings.kv}:
             wide.append(str(index))
     if wide:

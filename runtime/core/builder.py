@@ -25,6 +25,7 @@ from infc.runtime.scheduling.cost_model import CostModel
 from infc.runtime.scheduling.hybrid_kv_cache_manager import HybridKVCacheManager
 from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
 from infc.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
+from infc.runtime.speculation.block_proposer import BlockProposer
 from infc.runtime.speculation.draft_model_proposer import DraftModelProposer
 from infc.runtime.speculation.ngram_index import NgramIndex
 from infc.runtime.speculation.ngram_proposer import NgramProposer
@@ -93,7 +94,9 @@ def _build_scheduler(
         else KVCacheManager(caches, config.max_batch)
     )
     proposers: list[Proposer] = [NgramProposer(corpus)] if config.speculate in ("auto", "ngram") else []
-    if draft := executor.draft:
+    if (draft := executor.draft) and draft.program.model.block_size:
+        proposers.append(BlockProposer(draft, _cost_model(draft)))
+    elif draft:
         vocabulary = executor.program.model.vocabulary
         proposers.append(DraftModelProposer(draft, _cost_model(draft), costs, kv_manager.pool, vocabulary))
     speculation = SpeculationPolicy(proposers, costs, is_forced=config.speculate != "auto")

@@ -150,6 +150,10 @@ class ChoiceState(Sequence):
             mask = self._filter.mask(position - self.prompt_length, self.tokens, drafts, mask)
         return sampling if mask is None else sampling._replace(mask=mask)
 
+    def unmasked_sampling_at(self, position: int) -> SamplingMetadata:
+        """How to draft for a position, while the tokens between it and the accepted ones are not known."""
+        return self._sampler.at(position)
+
     def add_prompt_logprobs(self, start: int, rows: Iterable[np.ndarray]) -> None:
         """Take the logits of the prompt's positions from `start` on."""
         assert self.prompt_logprobs is not None

@@ -15,6 +15,7 @@ from infc.templates.triton.matmul.launches import linear_jobs
 from infc.templates.triton.recurrent.launches import convolution_job, delta_rule_jobs
 from infc.templates.triton.rows import lookup_job, row_ops_job
 from infc.templates.triton.sampling.launches import sample_jobs
+from infc.templates.triton.sampling.selector import choose_path_job, top_tokens_job
 
 
 def jobs_for(
@@ -35,7 +36,7 @@ def jobs_for(
             yield pool_job(kernel, card)
         case kernels.Rows():
             yield row_ops_job(kernel, card)
-        case kernels.Embedding(columns=width) | kernels.Recall(width=width):
+        case kernels.Embedding(columns=width) | kernels.Recall(width=width) | kernels.Shift(width=width):
             yield lookup_job(kernel, card, width)
         case kernels.NgramHash():
             yield lookup_job(kernel, card, width=1)
@@ -47,6 +48,10 @@ def jobs_for(
             yield from sample_jobs(kernel, card)
         case Exchange():
             yield exchange_job(kernel, card)
+        case kernels.TopTokens():
+            yield top_tokens_job(kernel, card)
+        case kernels.ChoosePath():
+            yield choose_path_job(kernel, card)
         case _:
             raise InfcError(
                 f"The kernel {kernel.kind} has no launches. Add them in templates/triton/launches.py."

@@ -8,7 +8,7 @@ from infc.artifact.schema.kernels import LaunchGrid
 from infc.targets.cuda.card import Card
 from infc.targets.cuda.costs import LaunchCost
 from infc.templates.jobs import TuningShape, shape_of
-from infc.templates.kernels import Attention, Embedding, NgramHash, Recall, Rows
+from infc.templates.kernels import Attention, Embedding, NgramHash, Recall, Rows, Shift
 from infc.templates.triton.jobs import Candidate, LaunchConfig, TritonJob, max_rows, ranked_job
 from infc.templates.triton.printer import RowPartition, partition_of
 
@@ -76,5 +76,5 @@ class LookupCandidate(RowCandidate):
         self.grid = LaunchGrid(second=-(-self.width // self.config.tile_columns), choices=listed or 1)
 
 
-def lookup_job(kernel: Embedding | Recall | NgramHash, card: Card, width: int) -> TritonJob:
+def lookup_job(kernel: Embedding | Recall | Shift | NgramHash, card: Card, width: int) -> TritonJob:
     return row_job([LookupCandidate(kernel, card, config, width) for config in row_configs(512)])

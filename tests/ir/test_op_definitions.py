@@ -124,6 +124,7 @@ def test_every_op_has_a_lowering_unless_it_never_reaches_one():
         "attention",
         "attend",
         "kv_gather",
+        "tap",
     }
     addressing = {"gather"}
     lacking = {
@@ -150,6 +151,17 @@ func send(%0: f32[T,64], %1: i32[T,1], %2: i32[T,1,160]) {
 func receive(%0: f32[T,64], %1: i32[4], %2: i32[T,1], %3: i32[T,1,160]) {
   %4 = receive(%0, %1, %2, %3) <values=1, routed=false, widths=[64], place=0, mean=true> : f32[T,64]
   return %4
+func shift(%0: f32[T,64]) {
+  %1 = shift(%0) <distance=1> : f32[T,64]
+  return %1
+}
+func top_tokens(%0: f32[S,64]) {
+  %1 = top_tokens(%0) <count=4> : i32[S,5]
+  return %1
+}
+func choose_path(%0: f32[S,64], %1: i32[S,5], %2: f32[S,8], %3: f32[S,40], %4: f32[S,40]) {
+  %5 = choose_path(%0, %1, %2, %3, %4) : i32[S]
+  return %5
 }
 func linear(%0: f32[T,64], %1: packed.f16[64,64]) {
   %2 = linear {

@@ -6,10 +6,19 @@ from typing import Any
 
 from infc.artifact.layout import MODEL_IR, refuse_archive
 from infc.build_cache.store import BuildCache
-from infc.compiler.frontend.config_files import TEXT_FILES, check_text_files
+from infc.compiler.frontend.config_files import TEXT_FILES, check_text_files, read_json
+from infc.compiler.frontend.drafters.settings import is_drafter
 from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
 from infc.compiler.frontend.huggingface.safetensors_files import checked_files, main_file
-from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
+from infc.compiler.frontend.interface import (
+    Checkpoint,
+    DraftTarget,
+    Frontend,
+    ImportedDrafter,
+    ImportedModel,
+    ModelLocation,
+    ReadOptions,
+)
 from infc.compiler.frontend.lora.config import ADAPTER_CONFIG, read_adapter_config
 from infc.errors import InfcError
 from infc.hub.folder import ModelFolder
@@ -62,6 +71,15 @@ class HuggingFaceFrontend(Frontend):
         from infc.compiler.frontend.huggingface.importer import import_huggingface
 
         return import_huggingface(checkpoint, options)
+
+    def is_drafter(self, checkpoint: Checkpoint) -> bool:
+        return is_drafter(read_json(checkpoint.folder.path / "config.json"))
+
+    def read_drafter(self, checkpoint: Checkpoint, target: DraftTarget) -> ImportedDrafter:
+        from infc.compiler.frontend.drafters.importer import import_drafter
+        from infc.compiler.frontend.huggingface.drafter_files import HuggingFaceDrafter
+
+        return import_drafter(checkpoint, HuggingFaceDrafter(checkpoint), target)
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
         folder = self.open(at, False, BuildCache(), silent).folder

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 
 from infc.compiler.frontend.config_files import read_json
+from infc.compiler.frontend.drafters.settings import is_drafter
 from infc.compiler.frontend.huggingface.draft_tensors import as_draft_head
 from infc.compiler.frontend.huggingface.quantization import QuantizationConfig
 from infc.compiler.frontend.huggingface.quantization_configs import read_quantization
@@ -40,16 +41,23 @@ def import_huggingface(checkpoint: Checkpoint, options: ReadOptions) -> Imported
         weights = finder(traced.model).find_all(traced, options.draft_head)
         formats = {name: found.format for name, found in weights.items()}
     else:
-        declared = _DECLARED_FORMATS.get(str(config.dtype), "f16")
-        weights, formats = {}, finder(traced.model).declared_formats(traced, declared)
+        weights, formats = {}, finder(traced.model).declared_formats(traced, declared_format(config))
     sources = {name: found.source for name, found in weights.items()}
     places = {name: found.column_places for name, found in weights.items() if found.column_places is not None}
     text = read_text_files(folder, whole, options)
     return ImportedModel(config.model_type, traced.context, traced.module, text, formats, sources, places)
 
 
+def declared_format(config: Any) -> str:
+    return _DECLARED_FORMATS.get(str(config.dtype), "f16")
+
+
 def load_config(folder: Path) -> Any:
-    settings = read_json(folder / "config.json")
+    if is_drafter(settings := read_json(folder / "config.json")):
+        raise InfcError(
+            f"{folder / 'config.json'} is of a drafter, which works only on another model's hidden states. Compile "
+            "that model, and give this one to --draft."
+        )
     # transformers knows this name for DeepSeek-V3's architecture only inside Kimi K2.5.
     if (kind := settings.get("model_type")) == "kimi_k2":
         kind = settings["model_type"] = "deepseek_v3"

@@ -73,7 +73,7 @@ def _head_settings(settings: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def _hidden_before(shape: Shape) -> Any:
+def hidden_before(shape: Shape) -> Any:
     """What the model, or the head itself, kept for the position before each token's."""
     recorder = _get_current_dispatch_mode()
     # The first token has no hidden state before it, and training left it out.
@@ -100,7 +100,7 @@ class _JoinedInputs(torch.nn.Module):
         model.get_input_embeddings().register_forward_hook(lambda _, given, embedded: self(embedded))
 
     def forward(self, embedded: Any) -> Any:
-        hidden = self.pre_fc_norm_hidden(_hidden_before(tuple(embedded.shape)))
+        hidden = self.pre_fc_norm_hidden(hidden_before(tuple(embedded.shape)))
         return self.fc(torch.cat([self.pre_fc_norm_embedding(embedded), hidden], -1))
 
 
@@ -122,7 +122,7 @@ class _StreamInputs(torch.nn.Module):
     def forward(self, copies: Any) -> Any:
         """It takes the streams that a model starts with, each of which is the embedding."""
         embedded = self.fc_embedding(self.pre_fc_norm_embedding(copies.flatten(2)[..., : self._width]))
-        streams = self.pre_fc_norm_hidden(_hidden_before(tuple(copies.shape))).flatten(2)
+        streams = self.pre_fc_norm_hidden(hidden_before(tuple(copies.shape))).flatten(2)
         parts = [self.fc_hidden(stream) + embedded for stream in streams.split(self._width, -1)]
         return torch.cat(parts, -1).view(copies.shape)
 

@@ -1,7 +1,8 @@
 """Traces a transformers model into the IR, at two token counts, whose traces must be equal."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from infc.compiler.frontend.torch.draft_head import meta_draft_head
 from infc.compiler.frontend.torch.integer_tables import TableReader, fill_integer_tables
 from infc.compiler.frontend.torch.meta_model import choose_context, meta_model
 from infc.compiler.frontend.torch.recorder import ExpertStack, RealLiterals, TorchRecorder, TracingStopped
+from infc.compiler.frontend.torch.taps import with_taps
 from infc.errors import InfcError
 from infc.ir.graph import Function, Module
 from infc.ir.printer import print_module
@@ -49,6 +51,17 @@ def trace_config(
     context = choose_context(config, options)
     model = (meta_draft_head if options.draft_head else meta_model)(config, IMPLEMENTATION)
     fill_integer_tables(model, lambda name: tables(model)(name) if tables else None)
+    with with_taps(model) if options.taps else nullcontext():
+        traced = trace_model(model, context)
+    if options.max_context:
+        return traced
+    # Some models count positions that they reserve, such as padding's.
+    lookups = (op for op in traced.module.functions[0].ops if op.attributes.get("by") == "positions")
+    return replace(traced, context=min([context, *(op.operands[0].type.shape[0] for op in lookups)]))
+
+
+def trace_model(model: Any, context: int) -> TracedModel:
+    """Trace a causal model whose parameters are meta tensors."""
     names: dict[Any, list[str]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_meta:
@@ -59,10 +72,6 @@ def trace_config(
     )
     if print_module(module) != print_module(second) or not same_constants:
         raise _refusal(model, "its arithmetic depends on how many tokens are in the batch")
-    if not options.max_context:
-        # Some models count positions that they reserve, such as padding's.
-        lookups = (op for op in module.functions[0].ops if op.attributes.get("by") == "positions")
-        context = min([context, *(op.operands[0].type.shape[0] for op in lookups)])
     stacks = list(recorder.stacks.values())
     stacked = {stack.parameter for stack in stacks}
     parameters = [(own, tuple(tensor.shape)) for tensor, own in names.items() if own[0] not in stacked]

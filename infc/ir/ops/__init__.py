@@ -2,6 +2,7 @@
 
 from infc.ir.ops import (  # noqa: F401
     attention,
+    drafting,
     elementwise,
     exchange,
     inputs,

@@ -119,7 +119,7 @@ class AttentionOp(OpDef):
 
     A query sees the last `window` positions, or if it is `chunked`, those of its own run of that many. A `cap` bounds
     the scores softly. A fourth operand gives each head a sink, which is a score with no value. With `skips_first`,
-    position 0 is seen only by itself.
+    position 0 is seen only by itself. If it is `bidirectional`, a query also sees the later tokens of its chunk.
     """
 
     def infer_type(self, attributes: Attributes, query: Type, keys: Type, values: Type, *sinks: Type) -> Type:
@@ -226,7 +226,8 @@ def _attend(
         if cap := op.attributes.get("cap"):
             scores = np.float32(cap) * np.tanh(scores / np.float32(cap))
         positions, every = np.arange(chunk.first_position, chunk.end)[:, None], np.arange(chunk.end)
-        scores[..., (every > positions) | (every < first_visible(op, positions))] = -np.inf
+        last = chunk.end if op.attributes.get("bidirectional") else positions
+        scores[..., (every > last) | (every < first_visible(op, positions))] = -np.inf
         if op.attributes.get("skips_first"):
             scores[..., positions[:, 0] > 0, 0] = -np.inf
         top = scores.max(-1, keepdims=True)
