@@ -191,6 +191,8 @@ def _recall(kernel: KernelLowering, op: Op) -> Kernel:
 @KERNELS.register("send", "receive")
 def _exchange(kernel: KernelLowering, op: Op) -> Kernel:
     return lower_exchange(Kernel(*kernel.signature), op, kernel.pointers)
+
+
 @KERNELS.register("shift")
 def _shift(kernel: KernelLowering, op: Op) -> Kernel:
     return Shift(*kernel.signature, op.result.type.size, op["distance"])

@@ -151,6 +151,7 @@ func send(%0: f32[T,64], %1: i32[T,1], %2: i32[T,1,160]) {
 func receive(%0: f32[T,64], %1: i32[4], %2: i32[T,1], %3: i32[T,1,160]) {
   %4 = receive(%0, %1, %2, %3) <values=1, routed=false, widths=[64], place=0, mean=true> : f32[T,64]
   return %4
+}
 func shift(%0: f32[T,64]) {
   %1 = shift(%0) <distance=1> : f32[T,64]
   return %1

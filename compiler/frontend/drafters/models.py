@@ -23,10 +23,12 @@ from infc.compiler.frontend.torch.meta_model import construct_config, meta_model
 from infc.compiler.frontend.torch.taps import record_op
 from infc.errors import InfcError
 
+_NOT_FOR_LAYERS = "quantization_config", "is_causal"
+
 
 def meta_drafter(settings: DrafterSettings, taps: int, tap_width: int, file: str) -> Any:
     """`taps` hidden states of the model, each of `tap_width`, are its input."""
-    plain = {key: value for key, value in settings.decoder.items() if key != "quantization_config"}
+    plain = {key: value for key, value in settings.decoder.items() if key not in _NOT_FOR_LAYERS}
     config = construct_config(plain["model_type"], plain | {"tie_word_embeddings": False}, file)
     rope = config.rope_parameters
     if "rope_type" not in rope or rope.get("partial_rotary_factor", 1) != 1:

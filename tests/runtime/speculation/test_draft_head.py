@@ -9,8 +9,8 @@ from draft_heads import HEADS
 from harness.small_models import small_config
 from infc.artifact.reader import Artifact
 from infc.runtime.loading.loader import load_executor
-from infc.runtime.speculation.policy import SpeculationPolicy
 from infc.simulator.driver import SimulatedDriver
+from draft_records import drafts_of
 from support import MIXED, alone, answers, together, total
 
 
@@ -27,19 +27,6 @@ def reference_drafts(model, head, known, count):
                 torch.cat([tokens, model.lm_head(own).argmax(-1)], 1),
             )
     return tokens[0, len(known) :].tolist()
-
-
-def drafts_of(engine, monkeypatch, prompt, new):
-    seen, observe = [], SpeculationPolicy.observe
-
-    def note(self, chunk, accepted):
-        seen.append((chunk.sequence.tokens[: chunk.end].tolist(), chunk.draft.tokens))
-        observe(self, chunk, accepted)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(SpeculationPolicy, "observe", note)
-        engine.generate(prompt, max_tokens=new, ignore_eos=True)
-    return seen
 
 
 def test_the_drafts_are_those_of_transformers_cold_and_from_the_disk(hybrid_artifact, monkeypatch, tmp_path):

@@ -1,0 +1,206 @@
+"""Small EAGLE-3, DFlash and DFlash2 drafters, made and run by their reference implementations.
+
+Those are the packages `speculators` and `dflash`, which `make setup` installs without their dependencies.
+"""
+
+import json
+import sys
+from functools import cache
+from unittest.mock import MagicMock
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import support
+
+LAYERS = support.COMMON | support.GROUPED | {"head_dim": 16, "rope_theta": 500.0, "rms_norm_eps": 1e-5}
+SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 24, "selector_top_k": 5}
+MASK_TOKEN = 299
+
+
+@cache
+def _speculators():
+    """Only its loader of training data needs the two packages that are left out."""
+    absent = {name: MagicMock() for name in ("datasets", "hs_connectors") if name not in sys.modules}
+    sys.modules.update(absent)
+    try:
+        return pytest.importorskip("speculators")
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+def _randomize(module):
+    torch.manual_seed(1)
+    for name, tensor in module.named_parameters():
+        tensor.data.normal_(float(name.endswith("weight") and tensor.ndim == 1), 0.15)
+    return module.eval()
+
+
+def _save(folder, config, tensors):
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: each.clone() for name, each in tensors.items()}, folder / "model.safetensors")
+    return folder
+
+
+def _fit(parameters, loss, steps):
+    optimizer = torch.optim.Adam([each.requires_grad_() for each in parameters], lr=0.01)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+class _Drafter:
+    def __init__(self, target):
+        self.target = target.requires_grad_(False)
+
+    def taps(self, tokens, layers):
+        states = self.target(torch.tensor([tokens]), use_cache=False, output_hidden_states=True).hidden_states
+        return torch.cat([states[layer] for layer in layers], -1)
+
+
+class Eagle3(_Drafter):
+    """`tokens` are those that it can draft. With `own_embedding`, its embedding is not the model's."""
+
+    def __init__(self, target, tokens=None, layers=None, own_embedding=False, **settings):
+        super().__init__(target)
+        package, vocabulary = _speculators(), target.config.vocab_size
+        self.tokens = torch.tensor(sorted(tokens or range(vocabulary)))
+        own = LAYERS | {"model_type": "llama", "num_hidden_layers": 1} | (layers or {})
+        config = package.Eagle3SpeculatorConfig(
+            transformer_layer_config=own, draft_vocab_size=len(self.tokens), **settings
+        )
+        config.transformer_layer_config._attn_implementation = "eager"
+        self.model = model = _randomize(package.Eagle3DraftModel(config))
+        if not own_embedding:
+            model.embed_tokens.weight.data = target.get_input_embeddings().weight.clone()
+        if model.d2t is not None:
+            model.d2t[:], model.t2d[self.tokens] = self.tokens - torch.arange(len(self.tokens)), True
+        count = target.config.num_hidden_layers
+        self.layers = config.eagle_aux_hidden_state_layer_ids or [2, count // 2, count - 3]
+        self._own, self._settings = own, settings
+
+    def save(self, folder):
+        self.model.save_pretrained(folder)
+        return folder
+
+    def save_original(self, folder):
+        """As EAGLE's authors and SpecForge do: a Llama's config, a `midlayer`, and no embedding."""
+        config = self._own | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": len(self.tokens)}
+        tensors = {
+            name.replace("layers.0.", "midlayer."): tensor
+            for name, tensor in self.model.state_dict().items()
+            if not name.startswith(("verifier_", "embed_tokens."))
+        }
+        return _save(folder, config | {"eagle_config": self._settings}, tensors)
+
+    def _unrolled(self, tokens, hidden, steps):
+        """For each step, each row's logits. Row t of step s has read the model up to t, and the token t + s + 1."""
+        ids, found = torch.tensor([tokens[1:]]), []
+        with self.model.lm_head.register_forward_hook(lambda _, given, logits: found.append(logits[0])):
+            self.model(hidden[:, :-1], ids, torch.zeros_like(ids), ttt_steps=steps)
+        return found
+
+    @torch.no_grad()
+    def logits(self, known, drafts):
+        """The logits after the known tokens and after each draft, with -inf for the tokens that it lacks."""
+        tokens = [*known, *drafts]
+        steps = self._unrolled(tokens, self.taps(tokens, self.layers), len(drafts) + 1)
+        logits = np.full((len(steps), self.target.config.vocab_size), -np.inf, np.float32)
+        logits[:, self.tokens] = torch.stack([step[len(known) - 2] for step in steps])
+        return logits
+
+    def drafts(self, known, count):
+        drafts = []
+        for _ in range(count):
+            drafts.append(int(self.logits(known, drafts)[-1].argmax()))
+        return drafts
+
+    def train(self, tokens, first, steps):
+        """Teach it to draft a text from the position `first` on."""
+        hidden, own = self.taps(tokens, self.layers), torch.searchsorted(self.tokens, torch.tensor(tokens))
+
+        def loss():
+            unrolled = enumerate(self._unrolled(tokens, hidden, 4))
+            cross_entropy = torch.nn.functional.cross_entropy
+            return sum(
+                cross_entropy(rows[first - 2 : -1 - step], own[first + step :]) for step, rows in unrolled
+            )
+
+        _fit([each for name, each in self.model.named_parameters() if "embed" not in name], loss, steps)
+        return self
+
+
+class DFlash(_Drafter):
+    """With the keys of `SELECTOR` it is DFlash2."""
+
+    def __init__(self, target, layers=None, **settings):
+        super().__init__(target)
+        self.package, self.has_selector = pytest.importorskip("dflash.model"), "selector_rank" in settings
+        kind = self.package.DFlash2DraftModel if self.has_selector else self.package.DFlashDraftModel
+        own = {"mask_token_id": MASK_TOKEN, "block_size": 6} | settings
+        config = transformers.Qwen3Config(
+            **LAYERS | (layers or {}), num_target_layers=target.config.num_hidden_layers, dflash_config=own
+        )
+        self.model, self._scale = _randomize(kind(config)), settings.get("input_embedding_scale", 1)
+
+    def save(self, folder):
+        self.model.save_pretrained(folder)
+        return folder
+
+    def _context(self, tokens):
+        return self.taps(tokens, [layer + 1 for layer in self.model.target_layer_ids])
+
+    def _hidden(self, context, anchors, positions, mask=None):
+        """The last states of a block after each anchor. `positions` are those of the context and the block."""
+        blocks = torch.full((len(anchors), positions.shape[1] - context.shape[1]), MASK_TOKEN)
+        blocks[:, 0] = anchors
+        embedded = self.target.get_input_embeddings().weight[blocks] * self._scale
+        return self.model(positions, mask, embedded, context.expand(len(anchors), -1, -1))[:, 1:]
+
+    def _block(self, known, count):
+        return self._hidden(
+            self._context(known[:-1]), torch.tensor(known[-1:]), torch.arange(len(known) + count)[None]
+        )
+
+    @torch.no_grad()
+    def logits(self, known, drafts):
+        """The logits of a block with one mask more than there are drafts."""
+        return self.model.compute_logits(self._block(known, len(drafts) + 1), self.target.lm_head)[0].numpy()
+
+    @torch.no_grad()
+    def drafts(self, known, count):
+        if not self.has_selector:
+            return self.logits(known, [0] * (count - 1)).argmax(-1).tolist()
+        tokens, *_ = self.model.propose(
+            self._block(known, count), torch.tensor(known[-1:]), self.target.lm_head, 0
+        )
+        return tokens[0].tolist()
+
+    def train(self, tokens, first, steps):
+        """Teach it to draft a text from the position `first` on. Its layers have to be alike and bidirectional."""
+        text, size, context = torch.tensor(tokens), self.model.block_size, self._context(tokens)
+        blocks = torch.arange(first - 1, len(tokens) - size)[:, None] + torch.arange(size)
+        earlier = torch.arange(len(tokens)).expand(len(blocks), -1)
+        positions, window = torch.cat([earlier, blocks], 1), self.model.config.sliding_window or len(tokens)
+        is_known = torch.cat([earlier < blocks[:, :1], blocks >= 0], 1)[:, None]
+        mask = (is_known & (blocks[..., None] - positions[:, None] < window))[:, None]
+
+        def loss():
+            hidden = self._hidden(context, text[blocks[:, 0]], positions, mask)
+            logits = self.model.compute_logits(hidden, self.target.lm_head)
+            if self.has_selector:
+                selector = self.model.candidate_selector
+                before = selector.predecessor_codebook(text[blocks[:, :-1]]) * selector.hidden_projection(
+                    hidden
+                )
+                logits = logits + before @ selector.successor_codebook.weight.T
+            return torch.nn.functional.cross_entropy(logits.mT, text[blocks[:, 1:]])
+
+        _fit(self.model.parameters(), loss, steps)
+        return self
