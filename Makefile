@@ -9,6 +9,8 @@ ONLY ?=
 MOST_MB ?= 55
 # For make test-all: the Unix time after which no exhaustive test starts.
 DEADLINE ?= 9999999999
+# Tests compare the drafters with these. They pin other versions of torch and transformers, and run with ours.
+DRAFTER_REFERENCES := dflash==0.1.0 speculators==0.9.0
 BIN := .venv/bin
 READY := .venv/ready
 FREEZER := build/freezer
@@ -18,9 +20,10 @@ CONFINED := $(BIN)/python benchmarks/local_cluster.py
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt runtime/requirements.txt compiler/requirements.txt
+$(READY): Makefile pyproject.toml constraints.txt runtime/requirements.txt compiler/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps $(DRAFTER_REFERENCES)
 	touch $@
 
 demo: $(READY)

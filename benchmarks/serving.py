@@ -7,15 +7,16 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import click
 
 import infc
-from harness.models import LARGE, SMALL
+from harness.models import LARGE, PROSE, SMALL
 from harness.script import keep_option, names_argument, work_folder
+from harness.turns import seconds_in_turns
 from harness.workloads import (
     FORMS,
     LONG,
@@ -32,6 +33,7 @@ from harness.workloads import (
     tokens,
 )
 from infc.artifact.reader import Artifact
+from infc.formats.kv_cache import PAGE_TOKENS
 
 TO_EDIT = '''def summarize(orders, limit=10):
     """Return the customers who spent the most."""
@@ -160,23 +162,45 @@ def acceptance(answers: list[infc.Completion]) -> str:
 
 
 def auto_against_off(bench: Bench) -> None:
-    """The worst case for `auto`: hot sampling, so that few drafts are accepted, with a draft model to tempt it."""
-    questions = [form.format(topic) for topic in TOPICS for form in FORMS]
-    with bench.engine("drafted", speculate="off") as off, bench.engine("drafted") as auto:
-        for streams in 1, 2, 4, 8, 16, 32:
-            ratios, answers = [], list[Any]()
-            sampling = {"max_tokens": max(16, 64 // streams), "temperature": 1.3, "ignore_eos": True}
-            for turn in range(2 * bench.rounds):
-                fields = sampling | {"seed": turn, "tenant": f"{streams}, {turn}"}
-                requests = [chat(text, **fields) for text in random_tokens.sample(questions, streams)]
-                taken = {}
-                for engine in (off, auto) if turn % 2 else (auto, off):
-                    # The prompts are cached first, so that the time is nearly all decoding.
-                    list(engine.generate_batch(request | {"max_tokens": 1} for request in requests))
-                    taken[engine] = seconds(answers.extend, engine.generate_batch(requests))
-                ratios.append(taken[off] / taken[auto])
-            title = f"`auto`, times the speed of `off`, {streams} at once ({acceptance(answers)})"
-            print_spread(title, ratios, goal="0.95")
+    """The worst cases for `auto`, in which drafts look better than they are. A second `off` is the control."""
+    # With four tokens to choose from, every few have been seen before, and seldom with the one that follows.
+    few_tokens = {"temperature": 2.0, "logit_bias": dict.fromkeys(tokens(4), 100)}
+    for what, model, sampling, length in (
+        ("1.7B and its draft, at temperature 1.3", "drafted", {"temperature": 1.3}, 12),
+        ("135M, almost repeating itself", "small", few_tokens, 48),
+    ):
+        with ExitStack() as stack:
+            engines = [
+                stack.enter_context(bench.engine(model, speculate=how)) for how in ("off", "off", "auto")
+            ]
+            # All but the last token of this prompt stay cached, so that the time is nearly all decoding.
+            prompt = engines[0].processor.codec.encode(PROSE[:400])[: PAGE_TOKENS + 1]
+            for engine in engines:
+                engine.generate(prompt, max_tokens=4, ignore_eos=True)
+            for streams in 1, 2, 4, 8, 16, 32:
+                request = {"prompt": prompt, "n": streams, "max_tokens": max(length, 4 * length // streams)}
+                compare_with_off(f"{what}, {streams} at once", engines, request | sampling, bench.rounds)
+
+
+def compare_with_off(title: str, engines: list[infc.Engine], request: dict[str, Any], rounds: int) -> None:
+    """The engines are `off`, its control and `auto`. Their counts of steps and drafts have no noise."""
+    before = [engine.statistics() for engine in engines]
+    seeds = (random_tokens.getrandbits(32) for _ in range(rounds))
+    times = [seconds_in_turns(engines, request | {"seed": seed, "ignore_eos": True}) for seed in seeds]
+    after = [engine.statistics() for engine in engines]
+
+    def count(name: str, index: int = -1) -> Any:
+        return getattr(after[index], name) - getattr(before[index], name)
+
+    host = [f"{1000 * count('host_seconds', index) / count('steps', index):.2f}" for index in (-1, 0)]
+    counts = (
+        f"{count('accepted_tokens')} of {count('drafted_tokens')} drafts accepted, {count('steps')} steps for "
+        f"{count('steps', 0)}, {host[0]} ms of host time a step for {host[1]}"
+    )
+    print_spread(
+        f"{title}: `auto`, times `off` ({counts})", [off / auto for off, _, auto in times], goal="0.97"
+    )
+    print_spread("The control: `off`, times `off`", [off / control for off, control, _ in times], goal="1.00")
 
 
 def kv_use(bench: Bench) -> None:

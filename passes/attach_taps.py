@@ -59,7 +59,7 @@ def _taps(function: Function) -> dict[int, Value]:
 
 
 def with_cache_writes(reader: TapReader, drafter: Module, options: PassOptions) -> TapReader:
-    """Choose a reader's formats, and end it with the writes that a drafter needs. That has been through `page_attention`.
+    """Choose a reader's formats, and end it with the writes that a drafter needs, whose attention is paged by now.
 
     A drafter that recalls hidden states gets those. Any other attends to the keys and values that its own matrices
     make of them, so the reader repeats the ops from those matrices to the drafter's caches.

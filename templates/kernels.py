@@ -340,7 +340,7 @@ class Recall(Kernel):
 
 @dataclass(frozen=True)
 class Shift(Kernel):
-    """Copies the row that lies `distance` before each token's in its chunk. Its pointers are the rows and the output."""
+    """Copies the row `distance` before each token's in its chunk. Its pointers are the rows and the output."""
 
     width: int
     distance: int

@@ -171,7 +171,7 @@ class Frontend(Protocol):
 
     def read_drafter(self, checkpoint: "Checkpoint", target: DraftTarget) -> ImportedDrafter:
         """The same as `read`, for such a checkpoint."""
-        raise NotImplementedError
+        raise InfcError(f"{checkpoint.name} is not a drafter.")
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
         """The model's `tokenizers.Tokenizer`, or None if it has none."""

@@ -7,7 +7,6 @@ from functools import partial
 
 from infc.artifact.reader import Artifact
 from infc.artifact.schema.caches import CacheKind
-from infc.artifact.schema.program import argument_names
 from infc.artifact.step import MAX_FIXED_WORDS
 from infc.errors import InfcError
 from infc.formats.kv_cache import PAGE_TOKENS
@@ -18,10 +17,10 @@ from infc.runtime.cache.receiver import KVReceiver
 from infc.runtime.cache.tiers import MAX_COPIES, TieredCache
 from infc.runtime.config import EngineConfig
 from infc.runtime.core.client import InputQueue
+from infc.runtime.core.cost_estimates import estimate_costs
 from infc.runtime.core.engine_core import EngineCore
-from infc.runtime.executor.base import Executor, StageInfo, page_identity, slot_bytes
+from infc.runtime.executor.base import Executor, page_identity, slot_bytes
 from infc.runtime.generation.input_processor import InputProcessor
-from infc.runtime.scheduling.cost_model import CostModel
 from infc.runtime.scheduling.hybrid_kv_cache_manager import HybridKVCacheManager
 from infc.runtime.scheduling.kv_cache_manager import KVCacheManager
 from infc.runtime.scheduling.scheduler import Scheduler, SchedulerLimits
@@ -87,7 +86,7 @@ def build_core(
 def _build_scheduler(
     config: EngineConfig, executor: Executor, caches: dict[CacheKind, TieredCache], corpus: NgramIndex | None
 ) -> tuple[Scheduler, SpeculationPolicy]:
-    window, costs = executor.program.window, _cost_model(executor)
+    window, costs = executor.program.window, estimate_costs(executor)
     kv_manager = (
         HybridKVCacheManager(caches, config.max_batch, lookback_pages(window))
         if len(caches) > 1
@@ -95,10 +94,10 @@ def _build_scheduler(
     )
     proposers: list[Proposer] = [NgramProposer(corpus)] if config.speculate in ("auto", "ngram") else []
     if (draft := executor.draft) and draft.program.model.block_size:
-        proposers.append(BlockProposer(draft, _cost_model(draft)))
+        proposers.append(BlockProposer(draft, estimate_costs(draft)))
     elif draft:
         vocabulary = executor.program.model.vocabulary
-        proposers.append(DraftModelProposer(draft, _cost_model(draft), costs, kv_manager.pool, vocabulary))
+        proposers.append(DraftModelProposer(draft, estimate_costs(draft), costs, kv_manager.pool, vocabulary))
     speculation = SpeculationPolicy(proposers, costs, is_forced=config.speculate != "auto")
     budget = config.step_budget and config.step_budget / 1000
     heap_words = (executor.table_words - MAX_FIXED_WORDS) // (2 if window else 1)
@@ -123,22 +122,3 @@ def _ram_slots(
         return {kind: 1 + (size - page) * count // on_devices for kind, count in executor.pools.items()}
     # Pages reach the disk, and come from a prefill worker, only through RAM.
     return {kind: (2 if kind == "state" else MAX_COPIES) * is_staging for kind in units}
-
-
-def _cost_model(executor: Executor) -> CostModel:
-    """Start a cost model from the time that the slowest stage takes to read its weights and pages."""
-    program = executor.program
-
-    def weight_bytes(stage: StageInfo, with_layers: bool = True) -> float:
-        first, end = stage.layers
-        blocks = program.layers[first:end] * with_layers + program.blocks[-1:] * (end == len(program.layers))
-        weights = (program.weights[name] for name in argument_names(blocks, "weight"))
-        return sum(weight.bytes * weight.share for weight in weights)
-
-    slowest = max(executor.stage_infos, key=lambda stage: weight_bytes(stage) / stage.traits.bytes_per_second)
-    return CostModel(
-        weight_bytes(slowest) / slowest.traits.bytes_per_second,
-        weight_bytes(slowest, with_layers=False) / weight_bytes(slowest),
-        max(1, program.page_bytes(*slowest.layers)) / PAGE_TOKENS / slowest.traits.bytes_per_second,
-        slowest.traits.free_rows,
-    )

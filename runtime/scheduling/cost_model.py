@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import OrderedDict
 from dataclasses import dataclass, replace
 from operator import mul
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ _REFIT_EVERY = 32
 _HALF_LIFE = 500
 """In measurements. One unlucky measurement must not rule a kind of step out for ever."""
 _PRIOR_WEIGHT = 0.003
+_STALE_AFTER = 100
 
 
 @dataclass(slots=True)
@@ -47,32 +49,54 @@ class _Bucket:
     last_seen: int
 
 
-def _bucket_key(shape: BatchShape) -> tuple[int, ...]:
-    return (shape.rows**2).bit_length(), shape.samples.bit_length(), (shape.context >> 8).bit_length()
+class ExpertCost(NamedTuple):
+    """The share of a mixture's experts that one token takes, and the seconds of a step that reads all of them."""
+
+    share: float = 1
+    seconds: float = 0
+
+
+_NO_EXPERTS = ExpertCost()
+
+
+def _bucket_key(shape: BatchShape, drafts: int = 0) -> tuple[int, ...]:
+    # Kernels change after a power of two of rows, so a bucket ends there.
+    rows, samples = shape.rows + drafts, shape.samples + drafts
+    return (rows**2 - 1).bit_length(), (samples - 1).bit_length(), (shape.context >> 8).bit_length()
 
 
 class CostModel:
-    """A linear model of a step's seconds in six terms. Its weights start from a prior and are fitted to steps."""
+    """A linear model of a step's seconds in seven terms. Its weights start from a prior and are fitted to steps."""
 
     def __init__(
-        self, weight_seconds: float, head_share: float, token_seconds: float, free_rows: int
+        self,
+        weight_seconds: float,
+        head_share: float,
+        token_seconds: float,
+        free_rows: int,
+        experts: ExpertCost = _NO_EXPERTS,
     ) -> None:
-        """The prior is the time to read the weights, the head's share of it, and the time to read a cached token."""
+        """The prior is the time to read one token's weights, the head's share of it, and that of a cached token."""
         row = weight_seconds / free_rows
-        self._free_rows = free_rows
+        self._free_rows, self._missed = free_rows, 1 - experts.share
         per_row = 0.4 * row, 0.6 * row, head_share * row + 1e-7
-        self._prior = np.array([weight_seconds, *per_row, token_seconds, 4 * token_seconds / free_rows])
+        attention = token_seconds, 4 * token_seconds / free_rows
+        self._prior = np.array([weight_seconds, *per_row, *attention, experts.seconds])
         self._weights: list[float] = self._prior.tolist()
         self._buckets: OrderedDict[tuple[int, ...], _Bucket] = OrderedDict()
         self._steps = self._run_length = self._last_rows = 0
 
     def _terms(self, shape: BatchShape) -> list[float]:
         paid_rows = max(0, shape.rows - self._free_rows)
-        return [1, shape.rows, paid_rows, shape.samples, shape.context, shape.pairs]
+        return [1, shape.rows, paid_rows, shape.samples, shape.context, shape.pairs, self._woken(shape.rows)]
+
+    def _woken(self, rows: int) -> float:
+        """The share of the experts that the rows after the first add, if all are as likely. Each adds fewer."""
+        return self._missed - self._missed ** max(1, rows)
 
     def seconds(self, shape: BatchShape, drafts: int = 0, depth: float = 0) -> float:
         """The predicted time, with `drafts` more sampled rows in sequences that are `depth` tokens long."""
-        fixed, row, paid_row, sample, token, pair = self._weights
+        fixed, row, paid_row, sample, token, pair, experts = self._weights
         rows = shape.rows + drafts
         return (
             fixed
@@ -81,6 +105,7 @@ class CostModel:
             + sample * (shape.samples + drafts)
             + token * shape.context
             + pair * (shape.pairs + drafts * depth)
+            + (experts and experts * self._woken(rows))
         )
 
     def typical_seconds(self, shape: BatchShape) -> float:
@@ -89,6 +114,25 @@ class CostModel:
         if not bucket or bucket.count < 2:
             return self.seconds(shape)
         return self.seconds(shape) * bucket.seconds / sum(map(mul, self._weights, bucket.terms))
+
+    def draft_seconds(self, shape: BatchShape, drafts: int) -> float:
+        """The time of a step of decodes with that many draft tokens, less the error on such steps of late.
+
+        No line fits the jumps from one class of kernels to the next, and a few draft tokens often cross one.
+        """
+        seconds = self.seconds(shape, drafts, shape.context / shape.rows)
+        bucket = self._buckets.get(_bucket_key(shape, drafts))
+        if not bucket or bucket.count < 2:
+            return seconds
+        error = bucket.seconds / sum(map(mul, self._weights, bucket.terms))
+        return seconds * error ** (0.5 ** ((self._steps - bucket.last_seen) / _HALF_LIFE))
+
+    def needs_measuring(self, shape: BatchShape) -> bool:
+        """Whether steps are being measured, and too few of this kind have been of late."""
+        bucket = self._buckets.get(_bucket_key(shape))
+        if not bucket or bucket.count < 2:
+            return self._steps > 0
+        return self._steps - bucket.last_seen > _STALE_AFTER
 
     def max_chunk(self, shape: BatchShape, start: int, limit: int, budget: float) -> int:
         """The longest chunk from position `start` that keeps the step within the budget."""

@@ -1,24 +1,35 @@
 """Chooses, for each sequence and step, whether to draft, with which proposer and how far.
 
 It looks for the least time per token, summed over the step's sequences. So a sequence that could gain does not
-slow many others by more than it saves.
+slow many others by more than it saves. Predictions can be wrong, so each proposer also has a `DraftBudget`.
 """
 
 import math
 from collections import Counter
+from copy import copy
+from functools import partial
 from itertools import zip_longest
 from typing import NamedTuple
 
+from infc.formats.kv_cache import PAGE_TOKENS
+from infc.runtime.executor.base import StepHandle
 from infc.runtime.scheduling.cost_model import BatchShape, CostModel
 from infc.runtime.scheduling.scheduler import DecodeBatch
 from infc.runtime.scheduling.sequence import Draft, ScheduledChunk, Sequence
-from infc.runtime.speculation.proposer import COST_MARGIN, HOST_SECONDS, Offers, Proposer, Wait
+from infc.runtime.speculation.budget import DraftBudget
+from infc.runtime.speculation.proposer import COST_MARGIN, HOST_SECONDS, DraftCost, Offers, Proposer, Wait
 
 _HOST_SECONDS_PER_ROW = 3e-5
 _PAID_MUST_SAVE = 0.88
 """A proposer with a cost is paid before its acceptance rate is known, so a narrow gain is not worth the risk."""
 _PATIENCE = 8
-"""The search ends after this many extensions in a row that gain nothing."""
+"""The search ends after this many extensions in a row that gain nothing, and two more for each sequence if they
+are of one token each."""
+_LONG_DRAFT = 15
+_UNEVEN_GAINS = 0.5
+"""In a large batch, drafts must still pay if they add this much more to the step."""
+_REST = 8
+"""A proposer with a cost learns nothing while it is not used, so it is asked only once in this many steps."""
 
 _Token = tuple[float, int]
 """What a draft token adds to the steps per token, which is negative, and the index of its sequence."""
@@ -34,62 +45,113 @@ class DraftDecision(NamedTuple):
 class SpeculationPolicy:
     def __init__(self, proposers: list[Proposer], costs: CostModel, is_forced: bool = False) -> None:
         """Cheaper proposers come first. If `is_forced`, there is one, and it drafts whatever that costs."""
-        self._proposers, self._costs, self._is_forced = proposers, costs, is_forced
+        self._costs, self._is_forced = costs, is_forced
+        self._budgets = {proposer: DraftBudget() for proposer in proposers}
+        self._shape, self._plain, self._turn = BatchShape(1, 1), 0.0, 0
+        """The last proposal's step and its seconds, both without drafts, and the count of proposals."""
+        self._token_seconds = 0.0
+        """What an accepted token saves."""
+        self._refused: dict[Proposer, int] = {}
+        """For one that was too dear, the count of sequences that there were."""
 
     def propose(self, batch: DecodeBatch) -> dict[Sequence, Draft]:
         if self._is_forced:
-            [proposer] = self._proposers
+            [proposer] = self._budgets
             offers = proposer.offer(batch, None)
             lengths = {each: min(len(own), batch.max_rows // len(offers)) for each, own in offers.items()}
             return proposer.propose({each: length for each, length in lengths.items() if length}, batch)
 
-        shape, count = batch.shape, len(batch.sequences)
-        plain = self._costs.seconds(shape)
-        row_share = self._added_seconds(shape, plain, 1) / plain * count
+        # Drafts are judged against the step without them, which would never be measured if they went on.
+        if self._costs.needs_measuring(batch.shape) and not batch.is_growing:
+            return {}
+        count, plain = len(batch.sequences), self._costs.draft_seconds(batch.shape, 0)
+        self._shape, self._plain, self._turn = copy(batch.shape), plain, self._turn + 1
+        # Each row wakes fewer experts than the one before, so those of a long draft may be the cheapest.
+        row_seconds = min(self._added_seconds(rows) / rows for rows in (1, _LONG_DRAFT * count))
+        # A stream that ends early spares the others only its row, so in a batch a token counts for less than its share.
+        self._token_seconds = plain if count == 1 else (plain / count + min(row_seconds, plain / count)) / 2
+        row_share = count * COST_MARGIN * row_seconds / (plain + COST_MARGIN * row_seconds)
         # A sequence's first draft token takes chance / (1 + chance) off its time per token, which is at most a half.
         if row_share >= 0.48:
             return {}
         best, min_chance = DraftDecision(plain * count, {}, {}), max(0.03, row_share / (1 - row_share))
-        for proposer in self._proposers:
+        host = HOST_SECONDS + _HOST_SECONDS_PER_ROW * count
+        for proposer, budget in self._budgets.items():
+            is_resting = self._refused.get(proposer) == count and self._turn % _REST
+            if (credit := budget.credit(plain)) < host + row_seconds or is_resting:
+                continue
             # A proposer serves the sequences for which it promises more than the ones before it.
             offers = proposer.offer(batch, min_chance)
             offers = {each: own for each, own in offers.items() if sum(own[:2]) > best.gains.get(each, 0)}
-            if offers:
-                best = self._improve(best, proposer, offers, batch)
+            if not offers:
+                continue
+            cost = proposer.cost(offers)
+            better = self._improve(best, proposer, offers, cost, batch, credit)
+            # Only drafting can show that its last tokens were unlucky, so spare credit goes to a hopeful try.
+            # That takes two turns, since a step that is scheduled ahead is scheduled again if it has drafts.
+            if cost and better is best and budget.has_spare and self._turn % _REST < 2:
+                hoped = {each: list(map(math.sqrt, own)) for each, own in offers.items()}
+                better = self._improve(best, proposer, hoped, cost, batch, credit)
+            self._refused[proposer] = count if cost and better is best else 0
+            best = better
+        drafting = {draft.proposer for draft in best.drafts.values()}
+        for proposer, budget in self._budgets.items():
+            if proposer in drafting:
+                # The step cannot be prepared while the one before runs, even if it has no drafts in the end.
+                budget.spend(host / len(drafting))
+            else:
+                budget.allow()
         return best.drafts
 
     def fill(self, chunks: list[ScheduledChunk], wait: Wait) -> None:
-        for proposer in self._proposers:
-            proposer.fill([chunk for chunk in chunks if chunk.draft.proposer is proposer], wait)
+        """Complete the drafts of the last proposal, and charge each proposer for its steps and its rows."""
+        rows = sum(len(chunk.draft.tokens) for chunk in chunks)
+        row_seconds = self._added_seconds(rows) / rows if rows and not self._is_forced else 0
+        for proposer, budget in self._budgets.items():
+            own = [chunk for chunk in chunks if chunk.draft.proposer is proposer]
+            behind = [each.sequence for each in own if _catches_up(each)]
+            budget.spend(row_seconds * sum(len(chunk.draft.tokens) for chunk in own))
+            proposer.fill(own, partial(_charging, wait, budget, behind))
 
     def observe(self, chunk: ScheduledChunk, accepted: int) -> None:
-        if chunk.draft.proposer:
-            chunk.draft.proposer.observe(chunk, accepted)
+        if proposer := chunk.draft.proposer:
+            proposer.observe(chunk, accepted)
+            self._budgets[proposer].save(chunk.sequence, accepted * self._token_seconds)
 
     def release(self, sequence: Sequence) -> None:
-        for proposer in self._proposers:
+        for proposer, budget in self._budgets.items():
             proposer.release(sequence)
+            budget.release(sequence)
 
     def _improve(
-        self, best: DraftDecision, proposer: Proposer, offers: Offers, batch: DecodeBatch
+        self,
+        best: DraftDecision,
+        proposer: Proposer,
+        offers: Offers,
+        cost: DraftCost | None,
+        batch: DecodeBatch,
+        credit: float,
     ) -> DraftDecision:
         """Take as many of a proposer's offered tokens as give the least time per token, if that beats `best`."""
-        sequences, cost = list(offers), proposer.cost(offers)
+        sequences = list(offers)
         extensions, (fixed, per_token) = _extensions(offers, is_batched=bool(cost)), cost or (0.0, 0.0)
         drafts = {each: draft for each, draft in best.drafts.items() if each not in offers}
         gains = {each: gain for each, gain in best.gains.items() if each not in offers}
         rows = sum(len(draft.tokens) for draft in drafts.values())
         steps_per_token = len(batch.sequences) + sum(1 / (1 + gain) - 1 for gain in gains.values())
         lowest, taken = best.seconds_per_token * (_PAID_MUST_SAVE if cost else 1), 0
-        plain = self._costs.seconds(batch.shape)
-        fixed += plain + HOST_SECONDS + _HOST_SECONDS_PER_ROW * batch.shape.rows
+        limit = min(
+            batch.budget or math.inf, self._plain + COST_MARGIN * (self._added_seconds(rows) + credit)
+        )
+        patience = _PATIENCE if cost else _PATIENCE + 2 * len(sequences)
+        fixed += self._plain + HOST_SECONDS + _HOST_SECONDS_PER_ROW * batch.shape.rows
         for count, tokens in enumerate(extensions, 1):
             rows += len(tokens)
             steps_per_token += sum([change for change, _ in tokens])
-            seconds = fixed + per_token * count + self._added_seconds(batch.shape, plain, rows)
-            if rows > batch.max_rows or seconds > (batch.budget or math.inf) or count > taken + _PATIENCE:
+            seconds = fixed + per_token * count + COST_MARGIN * self._added_seconds(rows)
+            if rows > batch.max_rows or seconds > limit or count > taken + patience:
                 break
-            if seconds * steps_per_token < lowest:
+            if seconds * steps_per_token < lowest and self._helps_most(seconds, steps_per_token):
                 lowest, taken = seconds * steps_per_token, count
         if not taken:
             return best
@@ -97,9 +159,32 @@ class SpeculationPolicy:
         gains |= {each: sum(offers[each][:length]) for each, length in lengths.items()}
         return DraftDecision(lowest, drafts | proposer.propose(lengths, batch), gains)
 
-    def _added_seconds(self, shape: BatchShape, plain: float, drafts: int) -> float:
-        """A cautious estimate of what that many draft tokens add to a step that takes `plain` seconds."""
-        return COST_MARGIN * (self._costs.seconds(shape, drafts, shape.context / shape.rows) - plain)
+    def _helps_most(self, seconds: float, steps_per_token: float) -> bool:
+        """Every stream of a batch pays for a longer step, and some gain nothing. So a narrow gain is not taken."""
+        count = self._shape.rows
+        cautious = seconds + _UNEVEN_GAINS * (1 - 1 / count) * (seconds - self._plain)
+        return cautious * steps_per_token < self._plain * count
+
+    def _added_seconds(self, drafts: int) -> float:
+        """What that many draft tokens add to the step of the last proposal. A lucky measurement makes none free."""
+        shape, costs = self._shape, self._costs
+        fitted = costs.seconds(shape, drafts, shape.context / shape.rows) - costs.seconds(shape)
+        return max(costs.draft_seconds(shape, drafts) - self._plain, fitted / 2)
+
+
+def _catches_up(chunk: ScheduledChunk) -> bool:
+    return chunk.draft.prefill_end - chunk.sequence.num_draft_computed > PAGE_TOKENS
+
+
+def _charging(wait: Wait, budget: DraftBudget, behind: list[Sequence], handle: StepHandle) -> list[int]:
+    """Wait for a proposer's step, and charge for it. Its first is the one that catches up."""
+    tokens, seconds = wait(handle), max(handle.stage_seconds()) + HOST_SECONDS
+    if behind:
+        budget.lend(behind, seconds)
+        behind.clear()
+    else:
+        budget.spend(seconds)
+    return tokens
 
 
 def _extensions(offers: Offers, is_batched: bool) -> list[list[_Token]]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple, NoReturn, Protocol
+from functools import partial
+from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from infc.passes.options import DRAFTER
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _ROWS_AT_ONCE = 256
+_Item = TypeVar("_Item")
 
 
 class FoundTensors(NamedTuple):
@@ -90,15 +92,14 @@ def import_drafter(checkpoint: Checkpoint, files: DrafterFiles, target: DraftTar
     module = graphs.with_own_names(traced.module, borrowed, bias)
     if (tokens := _draft_tokens(files, rows, ends.vocabulary, bool(found.weight_sources))) is not None:
         module = graphs.in_model_vocabulary(module, tokens, ends.vocabulary)
-    formats, sources, places = ({DRAFTER + name: each for name, each in part.items()} for part in found)
     drafter = ImportedDrafter(
         settings.kind,
         theirs.max_context,
         module,
         TextFiles((), suppressed=theirs.text.suppressed),
-        {**theirs.formats, **formats},
-        sources,
-        {**theirs.column_places, **places},
+        {**theirs.formats, **_prefixed(found.formats)},
+        _prefixed(found.weight_sources),
+        {**theirs.column_places, **_prefixed(found.column_places)},
         reader=graphs.tap_reader(settings, layers, tap_width, width, model.config.rms_norm_eps),
         block_size=block.block_size if block else 0,
         mask_token=block.mask_token_id if block else 0,
@@ -106,6 +107,10 @@ def import_drafter(checkpoint: Checkpoint, files: DrafterFiles, target: DraftTar
     if isinstance(settings, DFlash2Settings):
         return replace(drafter, module=graphs.with_selector(drafter.module, settings))
     return drafter
+
+
+def _prefixed(by_tensor: Mapping[str, _Item]) -> dict[str, _Item]:
+    return {DRAFTER + name: each for name, each in by_tensor.items()}
 
 
 def _ends_of(target: DraftTarget) -> _ModelEnds:
@@ -168,13 +173,10 @@ def _is_copy(checkpoint: Checkpoint, source: WeightSource, target: DraftTarget, 
     """Whether the drafter's matrix has the values of the model's. Trainers save the frozen embedding with the rest."""
     if not target.may_compare:
         return False
-    pairs = (checkpoint.reader(), source), (target.checkpoint.reader(), target.model.weight_source(weight))
-    return all(
-        np.array_equal(
-            *(reader.values(own, weight["shape"], first, first + _ROWS_AT_ONCE) for reader, own in pairs)
-        )
-        for first in range(0, weight["shape"][0], _ROWS_AT_ONCE)
-    )
+    shape, starts = weight["shape"], range(0, weight["shape"][0], _ROWS_AT_ONCE)
+    own = partial(checkpoint.reader().values, source, shape)
+    theirs = partial(target.checkpoint.reader().values, target.model.weight_source(weight), shape)
+    return all(np.array_equal(own(at, at + _ROWS_AT_ONCE), theirs(at, at + _ROWS_AT_ONCE)) for at in starts)
 
 
 def _draft_tokens(files: DrafterFiles, rows: int, vocabulary: int, has_weights: bool) -> np.ndarray | None:

@@ -131,7 +131,7 @@ def _dflash2_layer(layer: Any, hidden: Any, **inputs: Any) -> Any:
 
 
 class _BlockConvolution(Module):
-    """Convolves a branch's input and its output along the block. The input adds to the taps of each group of channels."""
+    """Convolves a branch's input and its output along the block, with taps that partly follow the input."""
 
     def __init__(self, width: int, settings: DFlash2Settings) -> None:
         super().__init__()

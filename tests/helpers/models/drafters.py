@@ -148,6 +148,10 @@ class DFlash(_Drafter):
             **LAYERS | (layers or {}), num_target_layers=target.config.num_hidden_layers, dflash_config=own
         )
         self.model, self._scale = _randomize(kind(config)), settings.get("input_embedding_scale", 1)
+        # DFlash2's convolutions multiply its states by themselves. With larger matrices, rounding them to fp16 moves
+        # even the reference's logits by 0.05. Its codebooks are large enough to overrule the logits.
+        for name, tensor in self.model.named_parameters() if self.has_selector else ():
+            tensor.data *= 4 if "codebook" in name else 0.4 if tensor.ndim == 2 else 1
 
     def save(self, folder):
         self.model.save_pretrained(folder)

@@ -6,11 +6,11 @@ import torch
 import infc
 import support
 from draft_heads import HEADS
+from draft_records import drafts_of
 from harness.small_models import small_config
 from infc.artifact.reader import Artifact
 from infc.runtime.loading.loader import load_executor
 from infc.simulator.driver import SimulatedDriver
-from draft_records import drafts_of
 from support import MIXED, alone, answers, together, total
 
 

@@ -87,11 +87,20 @@ def draft_logits(executor, prompts, drafts):
         blocks = (np.array([prompt[-1], *[MASK_TOKEN] * rows], np.int32) for prompt in prompts)
         starts = (len(prompt) - 1 for prompt in prompts)
         tokens = draft.run(
-            Step([Chunk(*each, GREEDY, [GREEDY] * (rows - 1)) for each in zip(blocks, starts, pages)])
+            Step(
+                [
+                    Chunk(*each, GREEDY, [GREEDY] * (rows - 1))
+                    for each in zip(blocks, starts, pages, strict=True)
+                ]
+            )
         )
         logits = list(map(draft.logits, range(len(tokens))))
         return np.reshape(logits, (len(prompts), rows, -1)), np.reshape(tokens, (len(prompts), rows))
-    chunks, logits, tokens = [Chunk(prompt, 0, own, GREEDY) for prompt, own in zip(prompts, pages)], [], []
+    chunks, logits, tokens = (
+        [Chunk(prompt, 0, own, GREEDY) for prompt, own in zip(prompts, pages, strict=True)],
+        [],
+        [],
+    )
     for token in [*drafts, 0]:
         tokens.append(draft.run(Step(chunks)))
         logits.append(list(map(draft.logits, range(len(prompts)))))
@@ -118,6 +127,8 @@ def assert_matches(folder, drafter, lengths=(40, 2, 19), **placement):
         assert (logits[~is_known] < -900).all()
         if isinstance(drafter, DFlash):
             assert tokens.tolist() == drafter.drafts(prompt.tolist(), len(tokens))
+    if getattr(drafter, "has_selector", False):
+        assert (found[0].argmax(-1) != found[1]).any()
 
 
 PAIRS = [("hybrid", "eagle3"), ("dense", "eagle3, original"), ("dense", "dflash"), ("hybrid", "dflash2")]
@@ -200,3 +211,16 @@ def test_a_drafter_that_has_learnt_the_answer_has_its_drafts_accepted(artifact, 
             drafted = engine.generate(**request, temperature=temperature)
             assert drafted.token_ids == plain.token_ids
             assert drafted.usage.accepted_tokens >= 20
+
+
+def test_linked_weights_come_from_both_checkpoints_and_survive_a_rebuild(tmp_path, monkeypatch):
+    drafter = reference(*PAIRS[2])
+    compile_pair(drafter, tmp_path, weights="link")
+    rebuilt = support.compile_for_here(tmp_path / "out", "cpu,cpu", tmp_path / "again", split=[2, 3])
+    [prompt], folders = support.sequences(9), [tmp_path / "model", tmp_path / "drafter"]
+    monkeypatch.setenv("INFC_CACHE", str(tmp_path / "cache"))
+    with infc.Engine(rebuilt, speculate="off", weights_from=folders) as engine:
+        assert engine.generate(prompt.tolist(), max_tokens=1).token_ids
+    with infc.Engine(rebuilt, speculate="draft", weights_from=folders) as engine:
+        seen = drafts_of(engine, monkeypatch, prompt.tolist(), 6)
+    assert seen and all(drafts == drafter.drafts(known, len(drafts)) for known, drafts in seen)

@@ -47,7 +47,8 @@ def test_a_new_proposer_drafts_when_its_cost_pays_and_hears_what_was_accepted(
     proposer = BlockProposer(expected.token_ids, seconds)
     monkeypatch.setattr("infc.runtime.core.builder.NgramProposer", lambda corpus: proposer)
     # Every step is taken to last a second, so that the clock decides nothing.
-    monkeypatch.setattr("infc.runtime.core.builder.CostModel.seconds", lambda *arguments: 1.0)
+    monkeypatch.setattr("infc.runtime.scheduling.cost_model.CostModel.seconds", lambda *arguments: 1.0)
+    monkeypatch.setattr("infc.runtime.scheduling.cost_model.CostModel.observe", lambda *arguments: None)
     with infc.Engine(cpu_artifact) as engine:
         answer = engine.generate(**FIELDS)
     assert answer.token_ids == expected.token_ids

@@ -145,7 +145,9 @@ def test_auto_gives_up_on_matches_that_keep_failing():
 def test_auto_picks_the_source_for_each_stream():
     copying, fresh = drafts_over(CARD, [TEXT, [1, 2, 3]], TEXT, draft_seconds=0.001, steps=40)
     assert copying.tokens and not copying.prefill_end and fresh.prefill_end and len(fresh.tokens) >= 3
-    assert drafts_over(CARD, [[1, 2, 3]], TEXT, draft_seconds=0.001, draft_is_right=False, steps=40) == [None]
+    assert drafts_over(CARD, [[1, 2, 3]], TEXT, draft_seconds=0.001, draft_is_right=False, steps=200) == [
+        None
+    ]
     assert drafts_over(CARD, [[1, 2, 3]], TEXT, draft_seconds=0.009) == [None]
 
 
