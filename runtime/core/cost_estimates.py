@@ -19,15 +19,15 @@ def estimate_costs(executor: Executor) -> CostModel:
         stacks = [weight for weight in weights(stage) if weight.share < 1 and not weight.is_mapped]
         if not (size := sum(weight.bytes for weight in stacks)):
             return ExpertCost()
-        seconds = size / stage.traits.bytes_per_second + stage.expert_miss_seconds
+        seconds = size / _speed(stage) + stage.expert_miss_seconds
         return ExpertCost(_token_bytes(stacks) / size, seconds)
 
     def token_seconds(stage: StageInfo) -> float:
         misses = experts(stage).share * stage.expert_miss_seconds
-        return _token_bytes(weights(stage)) / stage.traits.bytes_per_second + misses
+        return _token_bytes(weights(stage)) / _speed(stage) + misses
 
     slowest = max(executor.stage_infos, key=token_seconds)
-    seconds, speed = token_seconds(slowest), slowest.traits.bytes_per_second
+    seconds, speed = token_seconds(slowest), _speed(slowest)
     return CostModel(
         seconds,
         _token_bytes(weights(slowest, with_layers=False)) / speed / seconds,
@@ -35,6 +35,11 @@ def estimate_costs(executor: Executor) -> CostModel:
         slowest.traits.free_rows,
         experts(slowest),
     )
+
+
+def _speed(stage: StageInfo) -> float:
+    """The bytes that all its devices read in a second."""
+    return stage.traits.bytes_per_second * stage.ranks
 
 
 def _token_bytes(weights: list[WeightSpec]) -> float:

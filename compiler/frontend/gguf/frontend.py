@@ -8,9 +8,25 @@ from typing import Any
 
 from infc.build_cache.store import BuildCache
 from infc.compiler.frontend.gguf.config import read_gguf_config
-from infc.compiler.frontend.gguf.model import MAGIC, SHARD, UnreadableGguf, abbreviate, read_gguf_model
+from infc.compiler.frontend.gguf.model import (
+    DRAFTERS,
+    MAGIC,
+    SHARD,
+    UnreadableGguf,
+    abbreviate,
+    read_gguf_model,
+)
+from infc.compiler.frontend.gguf.rope import ROPE_TENSORS
 from infc.compiler.frontend.gguf.vocabulary import read_vocabulary
-from infc.compiler.frontend.interface import Checkpoint, Frontend, ImportedModel, ModelLocation, ReadOptions
+from infc.compiler.frontend.interface import (
+    Checkpoint,
+    DraftTarget,
+    Frontend,
+    ImportedDrafter,
+    ImportedModel,
+    ModelLocation,
+    ReadOptions,
+)
 from infc.errors import InfcError, warn
 from infc.files.records import FileDigest
 from infc.hub.folder import ModelFolder
@@ -60,8 +76,11 @@ class GgufFrontend(Frontend):
         model = read_gguf_model(*at)
         model.check_types()
         # The settings include the rotary factors, which are tensors.
-        shape = repr(read_gguf_config(model)).encode() + model.raw
-        read_vocabulary(model)
+        if model.architecture in DRAFTERS:
+            shape = repr(list(map(model.vector, ROPE_TENSORS))).encode() + model.raw
+        else:
+            shape = repr(read_gguf_config(model)).encode() + model.raw
+            read_vocabulary(model)
         names = [file.name for file in model.files]
         small_files = {"headers": FileDigest(bytes=len(shape), sha256=hashlib.sha256(shape).hexdigest())}
         weight_files = {name: at.folder.describe(name, store, progress) for name in names if with_weights}
@@ -71,6 +90,15 @@ class GgufFrontend(Frontend):
         from infc.compiler.frontend.gguf.importer import import_gguf
 
         return import_gguf(checkpoint, options)
+
+    def is_drafter(self, checkpoint: Checkpoint) -> bool:
+        return read_gguf_model(checkpoint.folder, checkpoint.main, first_only=True).architecture in DRAFTERS
+
+    def read_drafter(self, checkpoint: Checkpoint, target: DraftTarget) -> ImportedDrafter:
+        from infc.compiler.frontend.drafters.importer import import_drafter
+        from infc.compiler.frontend.gguf.drafter_files import GgufDrafter
+
+        return import_drafter(checkpoint, GgufDrafter(checkpoint), target)
 
     def read_tokenizer(self, at: ModelLocation) -> Any:
         """This imports neither torch nor transformers."""

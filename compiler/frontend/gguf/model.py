@@ -30,7 +30,11 @@ RECONVERT = "Use a file from a current llama.cpp's converter, or the model's saf
 """The remedy for a file that is whole, and so would be the same if it were downloaded again."""
 
 EXPERT_TABLE = "ffn_gate_tid2eid.weight"
-"""The one tensor of integers, which gives each token id its experts in a layer."""
+"""A tensor of integers, which gives each token id its experts in a layer."""
+DRAFT_TOKENS = "d2t"
+"""The other one, which gives the model's token for each of a drafter's."""
+DRAFTERS = "dflash", "eagle3"
+"""The architectures that --draft takes."""
 
 _SCALARS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -119,7 +123,8 @@ class GgufModel:
         kind = "adapter" if "adapter.type" in self.metadata else str(self.metadata.get("general.type"))
         known = (what for name, what in _SIDE_ARCHITECTURES.items() if re.fullmatch(name, self.architecture))
         if what := _SIDE_TYPES.get(kind) or next(known, None):
-            return f"{self.label} is {what}, not a language model. Give the model's own file."
+            usage = ", and name this one in --draft" * (self.architecture in DRAFTERS)
+            return f"{self.label} is {what}, not a language model. Give the model's own file{usage}."
         if not self.tensors:
             return f"{self.label} has no tensors. A vocabulary alone serves only `infc tokenize`."
         has_layers = any(name.startswith("blk.0.") for name in self.tensors)
@@ -131,7 +136,9 @@ class GgufModel:
         return None
 
     def check_types(self) -> None:
-        weights = (tensor for name, tensor in self.tensors.items() if not name.endswith(EXPERT_TABLE))
+        weights = (
+            tensor for name, tensor in self.tensors.items() if not name.endswith((EXPERT_TABLE, DRAFT_TOKENS))
+        )
         if unread := [tensor for tensor in weights if tensor.kind not in _READABLE_TYPES]:
             lists = (
                 f"{kind} ({abbreviate(tensor.name for tensor in unread if tensor.kind == kind)})"

@@ -3,6 +3,8 @@
 import json
 import shutil
 
+import gguf
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -136,3 +138,27 @@ def test_random_weights_need_only_the_drafters_config(folders, tmp_path, drafter
     shutil.copy(folders / drafter / "config.json", tmp_path)
     _, draft = programs(folders / "model", tmp_path, weights="random")
     assert draft.model.vocabulary == 300 and draft.weights["draft.model.fc.weight.0"].file is None
+
+
+def test_a_quantised_gguf_drafter_keeps_its_blocks_and_its_fc_is_divided_exactly(folders, tmp_path):
+    drafter = DFlash(support.random_model(*TARGET), target_layer_ids=[2, 0])
+    path = drafter.save_gguf(tmp_path / "drafter.gguf", quantized=True)
+    traced = trace_programs(Build(folders / "model", "cpu", draft=path, quant="q8_0").inputs, None)["draft"]
+    assert traced.source.weight_sources["draft.model.layers.0.self_attn.k_proj.weight"].format == "q8_0"
+    kind, whole = gguf.GGMLQuantizationType.Q8_0, drafter.model.fc.weight.detach().numpy()
+    for index, expected in enumerate(np.split(gguf.dequantize(gguf.quantize(whole, kind), kind), 2, axis=1)):
+        weight = traced.weight_ops[f"draft.model.fc.weight.{index}"]
+        assert traced.source.weight_source(weight).format is None
+        np.testing.assert_array_equal(support.source_values(tmp_path, traced.source, weight), expected)
+
+
+@pytest.mark.parametrize(
+    ("tensor", "message"), [("markov_w1.weight", "DSpark"), ("blk.0.attn_sinks.weight", "attn_sinks")]
+)
+def test_a_gguf_drafter_with_further_tensors_is_refused(folders, tmp_path, tensor, message):
+    drafter = DFlash(support.random_model(*TARGET))
+    path = drafter.save_gguf(tmp_path / "drafter.gguf", **{tensor: np.ones(4, np.float32)})
+    with pytest.raises(infc.InfcError, match=message):
+        programs(folders / "model", path)
+    with pytest.raises(infc.InfcError, match="name this one in --draft"):
+        infc.compile(path, "cpu", tmp_path / "out")

@@ -6,19 +6,34 @@ Those are the packages `speculators` and `dflash`, which `make setup` installs w
 import json
 import sys
 from functools import cache
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
+import gguf
 import numpy as np
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
 
+import gguf_writer
 import support
 
 LAYERS = support.COMMON | support.GROUPED | {"head_dim": 16, "rope_theta": 500.0, "rms_norm_eps": 1e-5}
 SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 24, "selector_top_k": 5}
 MASK_TOKEN = 299
+_GGUF_NAMES = {
+    "layers.": "blk.",
+    "norm.": "output_norm.",
+    "hidden_norm.": "enc.output_norm.",
+    ".hidden_norm.": ".attn_norm_2.",
+    ".attention_conv.base_kernel": ".attn_conv_base",
+    ".attention_conv.kernel_projection": ".attn_conv_proj",
+    ".mlp_conv.base_kernel": ".ffn_conv_base",
+    ".mlp_conv.kernel_projection": ".ffn_conv_proj",
+    "candidate_selector.predecessor_codebook": "selector_predecessor",
+    "candidate_selector.successor_codebook": "selector_successor",
+    "candidate_selector.hidden_projection": "selector_hidden",
+}
 
 
 @cache
@@ -53,6 +68,20 @@ def _fit(parameters, loss, steps):
         optimizer.zero_grad()
         loss().backward()
         optimizer.step()
+
+
+def _save_gguf(path, architecture, model, layers, keys, quantized=False, **tensors):
+    """With the names and keys of llama.cpp's converter. `layers` is their config."""
+    own = {"block_count": layers.num_hidden_layers, "attention__key_length": 16, "rope__freq_base": 500.0}
+    metadata = gguf_writer.metadata_of(architecture, **own, attention__layer_norm_rms_epsilon=1e-5, **keys)
+    for name, data in gguf_writer.tensors_of(model, "llama" if architecture == "eagle3" else "qwen3").items():
+        for theirs, ours in _GGUF_NAMES.items():
+            name = name.replace(theirs, ours) if name.startswith(theirs) or theirs[0] == "." else name
+        if quantized and data.ndim == 2 and data.shape[1] % 32 == 0:
+            data = gguf.quantize(data, kind := gguf.GGMLQuantizationType.Q8_0), kind
+        if not name.startswith(("verifier_", "embed_tokens")):
+            tensors[name] = data
+    return gguf_writer.write(path, metadata | {"tokenizer.ggml.mask_token_id": MASK_TOKEN}, tensors)
 
 
 class _Drafter:
@@ -98,6 +127,14 @@ class Eagle3(_Drafter):
             if not name.startswith(("verifier_", "embed_tokens."))
         }
         return _save(folder, config | {"eagle_config": self._settings}, tensors)
+
+    def save_gguf(self, path, **options):
+        layers, keys = (
+            self.model.config.transformer_layer_config,
+            {"target_layers": self.layers} | self._settings,
+        )
+        with patch.object(self.model.config, "head_dim", layers.head_dim, create=True):
+            return _save_gguf(path, "eagle3", self.model, layers, keys, d2t=self.tokens.numpy(), **options)
 
     def _unrolled(self, tokens, hidden, steps):
         """For each step, each row's logits. Row t of step s has read the model up to t, and the token t + s + 1."""
@@ -156,6 +193,22 @@ class DFlash(_Drafter):
     def save(self, folder):
         self.model.save_pretrained(folder)
         return folder
+
+    def save_gguf(self, path, **options):
+        config, names = (
+            self.model.config,
+            {"input_embedding_scale": "embedding_scale", "output_multiplier": "logit_scale"},
+        )
+        keys = {
+            names.get(name, name): value for name, value in config.dflash_config.items() if "_id" not in name
+        }
+        keys |= {
+            "target_layers": [layer + 1 for layer in self.model.target_layer_ids],
+            "attention__causal": getattr(config, "is_causal", None),
+            "attention__sliding_window": config.sliding_window,
+            "attention__sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+        }
+        return _save_gguf(path, "dflash", self.model, config, keys, **options)
 
     def _context(self, tokens):
         return self.taps(tokens, [layer + 1 for layer in self.model.target_layer_ids])

@@ -21,6 +21,12 @@ TARGETS = {
     "dense": ("llama", support.GROUPED | {"num_hidden_layers": 5}),
     "short": ("llama", support.GROUPED | {"num_hidden_layers": 3}),
     "hybrid": support.LONG_HYBRID,
+    # Its layers are wide enough for two devices to share.
+    "wide": (
+        "llama",
+        {"num_hidden_layers": 3, "head_dim": 32, "num_key_value_heads": 2, "intermediate_size": 128},
+    ),
+    "mixture": ("qwen3_moe", support.FAMILIES["qwen3_moe"][1] | {"num_hidden_layers": 3}),
     "gemma": support.FAMILIES["gemma4_shared"],
 }
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -58,10 +64,10 @@ def reference(target, drafter):
     return DRAFTERS[drafter](support.random_model(*TARGETS[target]))
 
 
-def compile_pair(drafter, folder, targets="cpu", original=False, **options):
+def compile_pair(drafter, folder, targets="cpu", layout="save", **options):
     drafter.target.save_pretrained(folder / "model")
     support.save_tokenizer(folder / "model")
-    saved = (drafter.save_original if original else drafter.save)(folder / "drafter")
+    saved = getattr(drafter, layout)(folder / "drafter")
     return support.compile_for_here(folder / "model", targets, folder / "out", draft=saved, **options)
 
 
@@ -71,7 +77,8 @@ def artifact(once):
 
     def build(target, drafter, folder):
         stages = {"targets": "cpu,cpu,cpu", "split": [1, 1, 1]} if target == "hybrid" else {}
-        compile_pair(reference(target, drafter), folder, original="original" in drafter, **stages)
+        layout = "save_original" if "original" in drafter else "save"
+        compile_pair(reference(target, drafter), folder, layout=layout, **stages)
 
     return lambda *pair: once("-".join(("drafter", *pair)), partial(build, *pair)) / "out"
 
@@ -154,6 +161,8 @@ def test_logits_match_the_reference_on_the_cpu(artifact, target, drafter):
         ("short", "dflash2", "rtx4090", {}),
         exhaustive("dense", "eagle3", "rtx3090,rtx5090", {"split": [2, 3]}),
         exhaustive("dense", "dflash", "h100", {}),
+        exhaustive("wide", "dflash", "rtx3090+rtx3090", {}),
+        exhaustive("mixture", "eagle3", "rtx3090,cpu", {}),
         exhaustive("dense", "dflash, causal window", "rtx5090", {"deterministic": True}),
         exhaustive("hybrid", "dflash2", "rtx3090,rtx5090", {"split": [2, 1]}),
     ],
@@ -224,3 +233,25 @@ def test_linked_weights_come_from_both_checkpoints_and_survive_a_rebuild(tmp_pat
     with infc.Engine(rebuilt, speculate="draft", weights_from=folders) as engine:
         seen = drafts_of(engine, monkeypatch, prompt.tolist(), 6)
     assert seen and all(drafts == drafter.drafts(known, len(drafts)) for known, drafts in seen)
+
+
+@pytest.mark.parametrize(("target", "drafter"), [*PAIRS[1:], exhaustive("dense", "dflash, causal window")])
+def test_a_gguf_file_gives_the_references_logits(tmp_path, target, drafter):
+    assert_matches(
+        compile_pair(reference(target, drafter), tmp_path, layout="save_gguf"), reference(target, drafter)
+    )
+
+
+@pytest.mark.parametrize(
+    ("drafter", "targets"),
+    [("dflash", "cpu+cpu"), exhaustive("eagle3", "cpu+cpu"), exhaustive("dflash2", "cpu+cpu,cpu+cpu")],
+)
+def test_a_drafter_runs_beside_devices_that_share_every_layer(tmp_path, drafter, targets):
+    folder = compile_pair(reference("wide", drafter), tmp_path, targets)
+    assert any(
+        weight.cut for shard in Artifact(folder).manifest.shards.values() for weight in shard.weights.values()
+    )
+    assert_matches(folder, reference("wide", drafter), threads=2)
+    expected = answers(alone(folder, MIXED, threads=2))
+    with infc.Engine(folder, speculate="draft", threads=2, disk_cache=tmp_path / "disk") as engine:
+        assert answers(together(engine, MIXED)) == expected
