@@ -103,6 +103,11 @@ def _with_weights_of(stored: Program, new: Program) -> Program:
         if not own or (own.format, own.shape) != (weight.format, weight.shape):
             raise IRError(f"the manifest has no weight {name!r} of that format and shape")
     weights = {name: stored.weights[name] for name in (*new.weights, *stored.weights)}
+    # Format 4 does not mark the stacks of experts.
+    weights |= {
+        name: weights[name].model_copy(update={"is_routed": each.is_routed})
+        for name, each in new.weights.items()
+    }
     return new.model_copy(update={"weights": weights, "borrowed": stored.borrowed})
 
 

@@ -39,7 +39,7 @@ class ExpertSizes:
         by_layer = [
             stacks
             for layer in program.layers[slice(*layers)]
-            if (stacks := [weight for weight in _movable(program, layer) if not weight.is_mapped])
+            if (stacks := [weight for weight in _movable(program, layer) if weight.is_routed])
         ]
         if not (stacks := [stack for own in by_layer for stack in own]):
             return cls()

@@ -54,7 +54,7 @@ class BuildSettings:
 
     def key(self, cache: BuildCache) -> str:
         return digest(
-            [(target.card and target.card.model_dump_json(), target.cap) for target in self.targets],
+            [(each.card and each.card.model_dump_json(), each.cap, each.rank) for each in self.targets],
             asdict(self.options),
             self.previous,
             {

@@ -22,6 +22,7 @@ from infc.artifact.schema.program import (
 )
 from infc.ir.graph import SAMPLES, Function, Module, Op, Value, producers, walk
 from infc.ir.ops.base import OPS, Trait, has_trait
+from infc.ir.ops.matmul import matrix_of
 from infc.ir.printer import print_function
 
 CONSTANTS = "constants"
@@ -141,6 +142,9 @@ class _ProgramBuilder:
                 locations[result] = self.buffer(buffer, result) if buffer else self.cache(producer[result])
             arguments = tuple(locations[value] for value in (*op.operands, *op.results))
             calls.append(KernelCall(kernel=self.kernel(op), arguments=arguments))
+        for op in (op for op in walk(function.ops) if has_trait(op, Trait.ROUTED)):
+            if (name := producer[matrix_of(op)]["name"]) in self.weights:
+                self.weights[name] = self.weights[name].model_copy(update={"is_routed": True})
         self.live_outputs = [locations[result] for result in function.results]
         outputs = tuple(_boundary(result, locations) for result in function.results)
         return Block(kind=kind, calls=tuple(calls), outputs=outputs)

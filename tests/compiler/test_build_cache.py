@@ -40,7 +40,7 @@ def test_every_option_changes_the_key(checkpoint, tmp_path):
     (tuning := tmp_path / "tuning.jsonl").write_text(support.measurement().model_dump_json())
     adapter = write_adapter(tmp_path / "adapter")
     changes = {
-        "target": ["rtx4090,cpu", "cpu,cpu:4GB", "cpu"],
+        "target": ["rtx4090,cpu", "cpu,cpu:4GB", "cpu+cpu:4GB", "cpu"],
         "quant": ["q4_k", "q5_k", "q4_k_m"],
         "quant_override": [["a=q8_0"], ["a=q6_k"], ["a=q8_0", "b=q6_k"], ["b=q6_k", "a=q8_0"]],
         "force_kv": [True],

@@ -32,14 +32,16 @@ class WeightSpec(FrozenModel):
     """The fraction that one token reads, which is below 1 for a stack of experts."""
     is_mapped: bool = False
     """Whether so little of it is read that a host leaves it in its file, and keeps no RAM for it."""
+    is_routed: bool = False
+    """Whether it is a stack of experts."""
     whole: str | None = None
     cut: Cut | None = None
     """In a shard, the main program's weight from which a load cuts this one, and how."""
 
     @property
     def may_stay_in_ram(self) -> bool:
-        """Whether it is a stack of experts or a large table, which the CPU can serve beside a card."""
-        return self.share < 1 or self.is_mapped
+        """Whether the CPU can serve it beside a card."""
+        return self.is_routed or self.is_mapped
 
     @property
     def bytes(self) -> int:

@@ -29,7 +29,8 @@ def _with_cache(
     program = artifact.manifest.program
     size = int(share * ExpertSizes.of(program, (0, len(program.layers))).whole_cache)
     with open_executor(ctx, artifact, max_batch=3, context=_CONTEXT, expert_cache=size) as executor:
-        assert (experts := executor.stages[0].experts)
+        experts = executor.stages[0].experts
+        assert experts
         experts.break_even = _STREAMED_ROWS
         yield executor, experts
 

@@ -23,12 +23,13 @@ def steps(ctx: TaskContext, cache_shares: Sequence[float] = ()) -> Iterator[Spee
         (0, len(program.layers)),
         max(shape.streams * pages_for(shape.context) for shape in shapes),
     )
-    options = {"kv_memory": pages * program.page_bytes(*layers), "context": PAGE_TOKENS}
+    streams = max(shape.streams for shape in shapes)
+    options = {"max_batch": streams, "context": -(-pages // streams) * PAGE_TOKENS}
     title = f"{len(program.layers)} layers on {target_flag(targets_of(artifact.manifest))}"
     for share in cache_shares or [None]:
         size = None if share is None else int(share * ExpertSizes.of(program, layers).whole_cache)
         with open_executor(ctx, artifact, expert_cache=size, **options) as executor:
-            fill_caches(executor.stages[0], pages)
+            fill_caches(executor.stages[0], pages, streams)
             for shape in shapes:
                 figure = _timed(executor, shape, 10 * ctx.sizes.budget)
                 cached = "" if share is None else f", {share:.0%} of the experts cached"
