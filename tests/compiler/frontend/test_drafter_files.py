@@ -14,6 +14,8 @@ import support
 from drafters import SELECTOR, DFlash, Eagle3
 from infc.compiler.build import Build
 from infc.compiler.programs import trace_programs
+from infc.selftest.fixtures.drafter_cases import DRAFTERS, write_drafter
+from infc.selftest.fixtures.model_cases import CASES
 
 TARGET = "llama", support.GROUPED | {"num_hidden_layers": 4}
 
@@ -133,11 +135,15 @@ def test_a_block_drafter_has_no_pages_but_those_that_the_models_last_layer_write
     } == {"q8_0"}
 
 
-@pytest.mark.parametrize("drafter", ["original", "dflash2"])
-def test_random_weights_need_only_the_drafters_config(folders, tmp_path, drafter):
-    shutil.copy(folders / drafter / "config.json", tmp_path)
-    _, draft = programs(folders / "model", tmp_path, weights="random")
-    assert draft.model.vocabulary == 300 and draft.weights["draft.model.fc.weight.0"].file is None
+@pytest.mark.parametrize("kind", DRAFTERS)
+def test_random_weights_need_only_the_drafters_config(tmp_path, kind):
+    model, drafter = (
+        CASES[0].write_config(tmp_path / "model"),
+        write_drafter(kind, CASES[0].config, tmp_path / kind),
+    )
+    _, draft = programs(model, drafter, weights="random")
+    assert (draft.model.architecture, draft.model.vocabulary) == (kind, CASES[0].config["vocab_size"])
+    assert draft.weights["draft.model.fc.weight.0"].file is None
 
 
 def test_a_quantised_gguf_drafter_keeps_its_blocks_and_its_fc_is_divided_exactly(folders, tmp_path):

@@ -48,10 +48,10 @@ def _speculators():
             del sys.modules[name]
 
 
-def _randomize(module):
+def _randomize(module, spread=0.15):
     torch.manual_seed(1)
     for name, tensor in module.named_parameters():
-        tensor.data.normal_(float(name.endswith("weight") and tensor.ndim == 1), 0.15)
+        tensor.data.normal_(float(name.endswith("weight") and tensor.ndim == 1), spread)
     return module.eval()
 
 
@@ -105,7 +105,8 @@ class Eagle3(_Drafter):
             transformer_layer_config=own, draft_vocab_size=len(self.tokens), **settings
         )
         config.transformer_layer_config._attn_implementation = "eager"
-        self.model = model = _randomize(package.Eagle3DraftModel(config))
+        # Each draft token reads the state of the one before, and larger matrices would magnify its rounding.
+        self.model = model = _randomize(package.Eagle3DraftModel(config), spread=0.1)
         if not own_embedding:
             model.embed_tokens.weight.data = target.get_input_embeddings().weight.clone()
         if model.d2t is not None:

@@ -235,7 +235,10 @@ def test_linked_weights_come_from_both_checkpoints_and_survive_a_rebuild(tmp_pat
     assert seen and all(drafts == drafter.drafts(known, len(drafts)) for known, drafts in seen)
 
 
-@pytest.mark.parametrize(("target", "drafter"), [*PAIRS[1:], exhaustive("dense", "dflash, causal window")])
+@pytest.mark.parametrize(
+    ("target", "drafter"),
+    [PAIRS[1], PAIRS[3], exhaustive(*PAIRS[2]), exhaustive("dense", "dflash, causal window")],
+)
 def test_a_gguf_file_gives_the_references_logits(tmp_path, target, drafter):
     assert_matches(
         compile_pair(reference(target, drafter), tmp_path, layout="save_gguf"), reference(target, drafter)
@@ -244,7 +247,7 @@ def test_a_gguf_file_gives_the_references_logits(tmp_path, target, drafter):
 
 @pytest.mark.parametrize(
     ("drafter", "targets"),
-    [("dflash", "cpu+cpu"), exhaustive("eagle3", "cpu+cpu"), exhaustive("dflash2", "cpu+cpu,cpu+cpu")],
+    [("dflash", "cpu+cpu"), exhaustive("eagle3", "cpu+cpu"), exhaustive("dflash2", "cpu+cpu,cpu")],
 )
 def test_a_drafter_runs_beside_devices_that_share_every_layer(tmp_path, drafter, targets):
     folder = compile_pair(reference("wide", drafter), tmp_path, targets)
