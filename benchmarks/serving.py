@@ -163,8 +163,8 @@ def acceptance(answers: list[infc.Completion]) -> str:
 
 def auto_against_off(bench: Bench) -> None:
     """The worst cases for `auto`, in which drafts look better than they are. A second `off` is the control."""
-    # With four tokens to choose from, every few have been seen before, and seldom with the one that follows.
-    few_tokens = {"temperature": 2.0, "logit_bias": dict.fromkeys(tokens(4), 100)}
+    # With four tokens that are about as likely, every few have been seen before, and seldom with the one that follows.
+    few_tokens = {"temperature": 50.0, "top_k": 4, "logit_bias": dict.fromkeys(tokens(4), 100)}
     for what, model, sampling, length in (
         ("1.7B and its draft, at temperature 1.3", "drafted", {"temperature": 1.3}, 12),
         ("135M, almost repeating itself", "small", few_tokens, 48),

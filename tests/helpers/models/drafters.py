@@ -92,6 +92,10 @@ class _Drafter:
         states = self.target(torch.tensor([tokens]), use_cache=False, output_hidden_states=True).hidden_states
         return torch.cat([states[layer] for layer in layers], -1)
 
+    def choose(self, known, logits):
+        """The greedy tokens for these rows of logits, after the known tokens."""
+        return logits.argmax(-1).tolist()
+
 
 class Eagle3(_Drafter):
     """`tokens` are those that it can draft. With `own_embedding`, its embedding is not the model's."""
@@ -232,13 +236,16 @@ class DFlash(_Drafter):
         return self.model.compute_logits(self._block(known, len(drafts) + 1), self.target.lm_head)[0].numpy()
 
     @torch.no_grad()
-    def drafts(self, known, count):
+    def choose(self, known, logits):
         if not self.has_selector:
-            return self.logits(known, [0] * (count - 1)).argmax(-1).tolist()
-        tokens, *_ = self.model.propose(
-            self._block(known, count), torch.tensor(known[-1:]), self.target.lm_head, 0
-        )
-        return tokens[0].tolist()
+            return super().choose(known, logits)
+        hidden, anchor = self._block(known, len(logits)), torch.tensor(known[-1:])
+        return self.model.candidate_selector.select(hidden, torch.tensor(logits)[None], anchor, 0)[0][
+            0
+        ].tolist()
+
+    def drafts(self, known, count):
+        return self.choose(known, self.logits(known, [0] * (count - 1)))
 
     def train(self, tokens, first, steps):
         """Teach it to draft a text from the position `first` on. Its layers have to be alike and bidirectional."""

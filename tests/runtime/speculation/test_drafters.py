@@ -132,8 +132,8 @@ def assert_matches(folder, drafter, lengths=(40, 2, 19), **placement):
         is_known = np.isfinite(expected)
         np.testing.assert_allclose(logits[is_known], expected[is_known], atol=2e-2)
         assert (logits[~is_known] < -900).all()
-        if isinstance(drafter, DFlash):
-            assert tokens.tolist() == drafter.drafts(prompt.tolist(), len(tokens))
+        # The reference chooses from the logits that were found, so that rounding decides no tie between them.
+        assert tokens.tolist() == drafter.choose(prompt.tolist(), logits)
     if getattr(drafter, "has_selector", False):
         assert (found[0].argmax(-1) != found[1]).any()
 
@@ -159,12 +159,13 @@ def test_logits_match_the_reference_on_the_cpu(artifact, target, drafter):
     ("target", "drafter", "cards", "options"),
     [
         ("short", "dflash2", "rtx4090", {}),
-        exhaustive("dense", "eagle3", "rtx3090,rtx5090", {"split": [2, 3]}),
+        ("short", "eagle3", "rtx4090", {}),
+        exhaustive("dense", "eagle3.1", "rtx5090,rtx5090", {"split": [2, 3]}),
         exhaustive("dense", "dflash", "h100", {}),
         exhaustive("wide", "dflash", "rtx3090+rtx3090", {}),
         exhaustive("mixture", "eagle3", "rtx3090,cpu", {}),
         exhaustive("dense", "dflash, causal window", "rtx5090", {"deterministic": True}),
-        exhaustive("hybrid", "dflash2", "rtx3090,rtx5090", {"split": [2, 1]}),
+        exhaustive("hybrid", "dflash2", "rtx3090,rtx3090", {"split": [2, 1]}),
     ],
 )
 def test_logits_match_the_reference_through_ptx(tmp_path, target, drafter, cards, options):
