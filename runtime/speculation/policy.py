@@ -78,22 +78,8 @@ class SpeculationPolicy:
         host = HOST_SECONDS + _HOST_SECONDS_PER_ROW * count
         for proposer, budget in self._budgets.items():
             is_resting = self._refused.get(proposer) == count and self._turn % _REST
-            if (credit := budget.credit(plain)) < host + row_seconds or is_resting:
-                continue
-            # A proposer serves the sequences for which it promises more than the ones before it.
-            offers = proposer.offer(batch, min_chance)
-            offers = {each: own for each, own in offers.items() if sum(own[:2]) > best.gains.get(each, 0)}
-            if not offers:
-                continue
-            cost = proposer.cost(offers)
-            better = self._improve(best, proposer, offers, cost, batch, credit)
-            # Only drafting can show that its last tokens were unlucky, so spare credit goes to a hopeful try.
-            # That takes two turns, since a step that is scheduled ahead is scheduled again if it has drafts.
-            if cost and better is best and budget.has_spare and self._turn % _REST < 2:
-                hoped = {each: list(map(math.sqrt, own)) for each, own in offers.items()}
-                better = self._improve(best, proposer, hoped, cost, batch, credit)
-            self._refused[proposer] = count if cost and better is best else 0
-            best = better
+            if budget.credit(plain) >= host + row_seconds and not is_resting:
+                best = self._consult(best, proposer, batch, min_chance)
         drafting = {draft.proposer for draft in best.drafts.values()}
         for proposer, budget in self._budgets.items():
             if proposer in drafting:
@@ -123,6 +109,24 @@ class SpeculationPolicy:
             proposer.release(sequence)
             budget.release(sequence)
 
+    def _consult(
+        self, best: DraftDecision, proposer: Proposer, batch: DecodeBatch, min_chance: float
+    ) -> DraftDecision:
+        """A proposer serves the sequences for which it promises more than the ones before it."""
+        offers = proposer.offer(batch, min_chance)
+        offers = {each: own for each, own in offers.items() if sum(own[:2]) > best.gains.get(each, 0)}
+        if not offers:
+            return best
+        cost = proposer.cost(offers)
+        better = self._improve(best, proposer, offers, cost, batch)
+        # Only drafting can show that its last tokens were unlucky, so spare credit goes to a hopeful try.
+        # That takes two turns, since a step that is scheduled ahead is scheduled again if it has drafts.
+        if cost and better is best and self._budgets[proposer].has_spare and self._turn % _REST < 2:
+            hoped = {each: list(map(math.sqrt, own)) for each, own in offers.items()}
+            better = self._improve(best, proposer, hoped, cost, batch)
+        self._refused[proposer] = len(batch.sequences) if cost and better is best else 0
+        return better
+
     def _improve(
         self,
         best: DraftDecision,
@@ -130,10 +134,9 @@ class SpeculationPolicy:
         offers: Offers,
         cost: DraftCost | None,
         batch: DecodeBatch,
-        credit: float,
     ) -> DraftDecision:
         """Take as many of a proposer's offered tokens as give the least time per token, if that beats `best`."""
-        sequences = list(offers)
+        sequences, credit = list(offers), self._budgets[proposer].credit(self._plain)
         extensions, (fixed, per_token) = _extensions(offers, is_batched=bool(cost)), cost or (0.0, 0.0)
         drafts = {each: draft for each, draft in best.drafts.items() if each not in offers}
         gains = {each: gain for each, gain in best.gains.items() if each not in offers}

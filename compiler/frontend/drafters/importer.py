@@ -141,8 +141,11 @@ def _tapped_layers(files: DrafterFiles, ends: _ModelEnds, target: DraftTarget) -
     if not all(is_block <= layer <= count for layer in layers):
         own = [layer - is_block for layer in layers]
         _refuse_pair(files, target, f"reads the layers {own}, and that has {count}")
-    if len({ends.tap_widths[layer] for layer in layers}) > 1:
-        _refuse_pair(files, target, "reads hidden states that differ in size there")
+    if {ends.tap_widths[layer] for layer in layers} != {ends.tap_widths[-1]}:
+        raise InfcError(
+            f"The states between the layers of {target.checkpoint.name} have another size than its last, as with "
+            "several residual streams, and infc feeds no drafter from such. Use --draft builtin, or a smaller model."
+        )
     return layers
 
 

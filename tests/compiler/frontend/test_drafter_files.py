@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import gguf
 import numpy as np
@@ -168,3 +169,20 @@ def test_a_gguf_drafter_with_further_tensors_is_refused(folders, tmp_path, tenso
         programs(folders / "model", path)
     with pytest.raises(infc.InfcError, match="name this one in --draft"):
         infc.compile(path, "cpu", tmp_path / "out")
+
+
+def test_a_model_with_several_residual_streams_is_refused(tmp_path):
+    case = next(case for case in CASES if case.family == "deepseek_v4")
+    model, drafter = (
+        case.write_config(tmp_path / "model"),
+        write_drafter("dflash", case.config, tmp_path / "drafter"),
+    )
+    with pytest.raises(infc.InfcError, match="several residual streams"):
+        programs(model, drafter, weights="random")
+
+
+def test_a_model_whose_layers_are_not_marked_is_refused(folders, monkeypatch):
+    """An ONNX graph is such a model."""
+    monkeypatch.setattr("infc.compiler.frontend.torch.trace.with_taps", nullcontext)
+    with pytest.raises(infc.InfcError, match="cannot tell the layers"):
+        programs(folders / "model", folders / "dflash2")

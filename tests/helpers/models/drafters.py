@@ -18,7 +18,9 @@ from safetensors.torch import save_file
 import gguf_writer
 import support
 
-LAYERS = support.COMMON | support.GROUPED | {"head_dim": 16, "rope_theta": 500.0, "rms_norm_eps": 1e-5}
+EPSILON = 2**-16
+"""A GGUF file holds it exactly, so a drafter has the same kernels from either kind of file."""
+LAYERS = support.COMMON | support.GROUPED | {"head_dim": 16, "rope_theta": 500.0, "rms_norm_eps": EPSILON}
 SELECTOR = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 24, "selector_top_k": 5}
 MASK_TOKEN = 299
 _GGUF_NAMES = {
@@ -73,7 +75,7 @@ def _fit(parameters, loss, steps):
 def _save_gguf(path, architecture, model, layers, keys, quantized=False, **tensors):
     """With the names and keys of llama.cpp's converter. `layers` is their config."""
     own = {"block_count": layers.num_hidden_layers, "attention__key_length": 16, "rope__freq_base": 500.0}
-    metadata = gguf_writer.metadata_of(architecture, **own, attention__layer_norm_rms_epsilon=1e-5, **keys)
+    metadata = gguf_writer.metadata_of(architecture, **own, attention__layer_norm_rms_epsilon=EPSILON, **keys)
     for name, data in gguf_writer.tensors_of(model, "llama" if architecture == "eagle3" else "qwen3").items():
         for theirs, ours in _GGUF_NAMES.items():
             name = name.replace(theirs, ours) if name.startswith(theirs) or theirs[0] == "." else name

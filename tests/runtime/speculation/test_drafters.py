@@ -6,8 +6,10 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
+import gguf_writer
 import infc
 import support
+from adapter_support import save_adapter
 from draft_records import drafts_of
 from drafters import MASK_TOKEN, SELECTOR, DFlash, Eagle3
 from infc.artifact.reader import Artifact
@@ -27,6 +29,8 @@ TARGETS = {
         {"num_hidden_layers": 3, "head_dim": 32, "num_key_value_heads": 2, "intermediate_size": 128},
     ),
     "mixture": ("qwen3_moe", support.FAMILIES["qwen3_moe"][1] | {"num_hidden_layers": 3}),
+    # Its head has a bias.
+    "phi": ("phi", support.GROUPED | {"num_hidden_layers": 3}),
     "gemma": support.FAMILIES["gemma4_shared"],
 }
 TAPS = "eagle_aux_hidden_state_layer_ids"
@@ -140,10 +144,11 @@ def assert_matches(folder, drafter, lengths=(40, 2, 19), **placement):
 
 PAIRS = [("hybrid", "eagle3"), ("dense", "eagle3, original"), ("dense", "dflash"), ("hybrid", "dflash2")]
 MORE_PAIRS = [
-    ("dense", "eagle3.1"),
-    ("dense", "dflash, causal window"),
+    exhaustive("dense", "eagle3.1"),
+    exhaustive("dense", "dflash, causal window"),
     exhaustive("dense", "eagle3, window"),
     exhaustive("dense", "dflash2, three taps"),
+    exhaustive("phi", "dflash"),
     exhaustive("gemma", "eagle3"),
     exhaustive("gemma", "dflash"),
 ]
@@ -159,7 +164,7 @@ def test_logits_match_the_reference_on_the_cpu(artifact, target, drafter):
     ("target", "drafter", "cards", "options"),
     [
         ("short", "dflash2", "rtx4090", {}),
-        ("short", "eagle3", "rtx4090", {}),
+        exhaustive("short", "eagle3", "rtx4090", {}),
         exhaustive("dense", "eagle3.1", "rtx5090,rtx5090", {"split": [2, 3]}),
         exhaustive("dense", "dflash", "h100", {}),
         exhaustive("wide", "dflash", "rtx3090+rtx3090", {}),
@@ -259,3 +264,30 @@ def test_a_drafter_runs_beside_devices_that_share_every_layer(tmp_path, drafter,
     expected = answers(alone(folder, MIXED, threads=2))
     with infc.Engine(folder, speculate="draft", threads=2, disk_cache=tmp_path / "disk") as engine:
         assert answers(together(engine, MIXED)) == expected
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("drafter", ["eagle3", "dflash"])
+def test_a_quantised_model_with_an_adapter_answers_as_it_does_with_no_drafter(tmp_path, drafter):
+    save_adapter(
+        support.random_model(*TARGETS["dense"]), tmp_path / "lora", target_modules=["v_proj", "lm_head"]
+    )
+    options = {"quant": "q8_0", "kv": "int8", "lora": {"tuned": tmp_path / "lora"}}
+    folder = compile_pair(reference("dense", drafter), tmp_path, **options)
+    plain = support.compile_for_here(tmp_path / "model", "cpu", tmp_path / "plain", **options)
+    requests = [*MIXED[:3], *(fields | {"model": "tuned"} for fields in MIXED[3:])]
+    with infc.Engine(folder, speculate="draft") as engine:
+        assert answers(together(engine, requests)) == answers(alone(plain, requests))
+
+
+@pytest.mark.exhaustive
+def test_a_gguf_model_takes_a_drafter_of_safetensors(tmp_path):
+    drafter = reference("dense", "dflash")
+    metadata = gguf_writer.metadata_of("llama", block_count=5)
+    model = gguf_writer.write(
+        tmp_path / "model.gguf", metadata, gguf_writer.tensors_of(drafter.target, "llama")
+    )
+    folder = support.compile_for_here(
+        model, "cpu", tmp_path / "out", draft=drafter.save(tmp_path / "drafter")
+    )
+    assert_matches(folder, drafter)

@@ -21,8 +21,9 @@ TEMPTATIONS = [("ngram", few_words, 0), ("model", broken_copies, 0.2), ("block",
 
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize(("drafter", "text", "accuracy"), TEMPTATIONS)
-def test_auto_keeps_the_speed_of_off_where_drafts_are_mostly_wrong(machine, drafter, text, accuracy):
-    for streams in 1, 2, 4, 8, 16, 32:
+@pytest.mark.parametrize("batches", [(1, 4, 8), support.exhaustive((2, 16, 32))])
+def test_auto_keeps_the_speed_of_off_where_drafts_are_mostly_wrong(machine, drafter, text, accuracy, batches):
+    for streams in batches:
         assert speedup(MACHINES[machine], drafter, text, streams, accuracy).of_all >= 0.97, streams
 
 
