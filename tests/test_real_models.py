@@ -17,6 +17,7 @@ from infc.formats.kv_cache import pages_for
 from infc.runtime.loading.loader import load_executor
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.cuda.cubin import read_cubin
+from infc.targets.experts import ExpertSizes
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,25 +52,32 @@ def test_the_readme_commands_print_paris_from_an_artifact_that_is_ready_for_both
             assert "tile_rows" not in launch.config or "MMA" in disassemble(cubin)
 
 
-def logits_of(artifact, driver, tokens, prompt_length):
+def loaded(artifact, driver=None, **options):
+    options |= {"max_batch": 1, "threads": 1, "kv_memory": 64 << 20, "check": False}
+    return closing(load_executor(artifact, device="auto" if driver else "cpu", driver=driver, **options))
+
+
+def each_logits(executor, tokens, prompt_length):
     """After the prompt, and after each later token, which has a step of its own."""
-    pages, found = np.arange(pages_for(len(tokens)), dtype=np.int32), []
-    options = {
-        "device": "auto" if driver else "cpu",
-        "driver": driver,
-        "max_batch": 1,
-        "threads": 1,
-        "kv_memory": 64 << 20,
-        "check": False,
-    }
-    ends = range(prompt_length, len(tokens) + 1)
-    with closing(load_executor(artifact, **options)) as pipeline:
-        for first, end in zip([0, *ends], ends, strict=False):
-            pipeline.run(
-                Step((Chunk(np.array(tokens[first:end], np.int32), first, pages, SamplingMetadata()),))
-            )
-            found.append(pipeline.logits(0).copy())
-    return np.array(found)
+    pages, ends = np.arange(pages_for(len(tokens)), dtype=np.int32), range(prompt_length, len(tokens) + 1)
+    for first, end in zip([0, *ends], ends, strict=False):
+        executor.run(Step((Chunk(np.array(tokens[first:end], np.int32), first, pages, SamplingMetadata()),)))
+        yield executor.logits(0).copy()
+
+
+def logits_of(artifact, driver, tokens, prompt_length):
+    with loaded(artifact, driver) as executor:
+        return np.array(list(each_logits(executor, tokens, prompt_length)))
+
+
+def reference_of(model, answer, length):
+    """The question's tokens and the answer's first, the prompt's length, and transformers' logits from there on."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    chat = [{"role": "user", "content": QUESTION}]
+    prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+    tokens = prompt + tokenizer.encode(answer)[:length]
+    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return tokens, len(prompt), support.reference_logits(reference, tokens)[len(prompt) - 1 :]
 
 
 @pytest.mark.parametrize(
@@ -92,19 +100,43 @@ def test_simulated_cards_answer_the_question_with_logits_as_near_to_transformers
     done = support.infc_command("run", artifact.path, "--device", "simulated", "-p", QUESTION, "-n", 10)
     assert "Paris" in done.stdout, done.stderr
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    chat = [{"role": "user", "content": QUESTION}]
-    prompt = tokenizer.encode(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-    tokens = prompt + tokenizer.encode(done.stdout)[:4]
-    reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    expected = support.reference_logits(reference, tokens)[len(prompt) - 1 :]
+    tokens, length, expected = reference_of(model, done.stdout, 4)
     on_cpu, on_cards = (
-        np.linalg.norm(logits_of(artifact, driver, tokens, len(prompt)) - expected) / np.linalg.norm(expected)
+        np.linalg.norm(logits_of(artifact, driver, tokens, length) - expected) / np.linalg.norm(expected)
         for driver in (None, SimulatedDriver.for_artifact(artifact))
     )
     print(f"{model}: the logits' relative error is {on_cpu:.4f} on the CPU and {on_cards:.4f} on {target}")
     # Both errors are mostly the weights' own. Each device adds the noise of its activations' rounding.
     assert on_cards <= 1.1 * on_cpu
+
+
+@pytest.mark.exhaustive
+def test_granites_logits_are_transformers_while_experts_in_a_cache_for_half_are_replaced(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("infc.runtime.executor.experts.runner.record_path", lambda *_: tmp_path / "heat")
+    artifact = Artifact(
+        support.compile_for_here(GRANITE, "rtx4090,cpu", tmp_path / "out", quant="f16", candidates=1)
+    )
+    tokens, length, expected = reference_of(GRANITE, "The capital of France is Paris, on the Seine.", 8)
+    half = ExpertSizes.of(artifact.manifest.program, (0, 24)).whole_cache // 2
+    found, held, generator = [], [], np.random.default_rng(0)
+    with loaded(artifact, SimulatedDriver.for_artifact(artifact), expert_cache=half) as executor:
+        # The prompt streams, and the later tokens are shared with the CPU.
+        (experts := executor.stages[0].experts).break_even = length
+        for logits in each_logits(executor, tokens, length):
+            found.append(logits)
+            # The simulator does one thing at a time, so a step would hold up the copies for many more.
+            if len(found) % 2:
+                experts.cache.settle()
+                held.append(experts.cache.policy.slot_of.tobytes())
+            # Left alone, the policy would replace experts after only a few of these steps.
+            experts.cache.policy.lasting[:] = generator.random(24 * 32)
+        counts = executor.expert_statistics()
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    print(f"The logits' relative errors are {errors.round(4)}, with {counts}")
+    assert errors.max() < 0.02
+    assert counts.hits and 0 < counts.computed_on_cpu < counts.misses and len(set(held)) == len(held)
 
 
 def test_a_linked_artifact_is_small_compiles_without_the_weights_and_finds_them_by_name(smol, tmp_path):

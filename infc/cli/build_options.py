@@ -69,7 +69,8 @@ BUILD_OPTIONS = (
     option(
         "--draft",
         metavar="MODEL",
-        help="For speculation: a small model with the same tokenizer, or `builtin` for the model's own draft head.",
+        help="For speculation: a DFlash, DFlash2 or EAGLE-3 drafter, a small model with the same tokenizer, or "
+        "`builtin` for the model's own draft head.",
     ),
     option(
         "--lora",

@@ -22,6 +22,7 @@ from infc.targets.memory import MAX_KV_TOKENS, MemoryModel, PoolSizer
 from infc.targets.speed import SpeedModel, StageTime, slowest, tokens_per_second
 from infc.utils.sizes import format_size
 
+_DRAFTERS = {"eagle3": "EAGLE-3", "dflash": "DFlash", "dflash2": "DFlash2"}
 _COLUMNS = "Target", "Code", "Layers", "Memory", "Weights", "With buffers", "KV tokens", "ms/token", "Kernels"
 
 
@@ -71,7 +72,7 @@ def summarize(manifest: Manifest) -> dict[str, Any]:
         "kv_tokens": tokens,
         "window": program.window,
         "pools": PoolSizer(program, draft).counts(pages_for(tokens)),
-        "builtin_draft": bool(draft and draft.borrowed),
+        "builtin_draft": bool(draft and draft.borrowed and draft.model.architecture not in _DRAFTERS),
         "estimated_tokens_per_second": {"decode": decode, "prefill": prefill},
         "stages": stages,
     }
@@ -138,7 +139,9 @@ def print_summary(summary: dict[str, Any], kernels: bool, tensors: bool) -> None
 def _model_lines(summary: dict[str, Any]) -> Iterator[str]:
     model = summary["model"]
     yield f"{model['name']} ({model['architecture']}), context of {model['max_context']:,} tokens"
-    if summary["builtin_draft"]:
+    if kind := _DRAFTERS.get(summary["draft"] and summary["draft"]["architecture"]):
+        yield f"Draft: {summary['draft']['name']} ({kind}), on the last stage."
+    elif summary["builtin_draft"]:
         yield "Draft: built in, on the last device."
     elif summary["draft"]:
         yield f"Draft: {summary['draft']['name']}, on the first device."

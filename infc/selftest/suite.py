@@ -126,6 +126,11 @@ class Suite:
             for case in CASES[:1] if quick else CASES:
                 if real or not case.full_size:
                     self._add_shape(case, case.name + suffix, targets, real, quick)
+            # DFlash2 has all the kernels of DFlash.
+            for drafter in () if quick else ("eagle3", "dflash2"):
+                model = self._model(drafter, ArtifactSpec(replace(CASES[0], draft=drafter), targets))
+                self._kernels(drafter + suffix, model, wide=False)
+                self._add(f"correctness/{drafter}{suffix}/engine", _ENGINE, model)
             for case in (CASES[0], _HYBRID) if kinds and not quick else ():
                 name = f"{case.name}-deterministic"
                 spec = ArtifactSpec(case, targets, {"deterministic": True}, is_own_draft=not case.draft)
