@@ -5,6 +5,8 @@ It needs no GPU.
 
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -69,23 +71,32 @@ def hits(folder: Path, rounds: int) -> None:
             print_row(kind, len(trace), name, *rates, f"{own / misses[0]:.2f}", moves)
 
 
+def decode_rate(engine: infc.Engine) -> float:
+    times = [time.perf_counter() for _ in engine.stream("Once", max_tokens=40, ignore_eos=True)]
+    return (len(times) - 5) / (times[-1] - times[4])
+
+
 def joined(folder: Path, rounds: int) -> None:
-    """The rounds take turns, and each has the one-thread engine twice, as a control."""
+    """The rounds take turns. Two engines at once show what two cores reach if they never wait for each other."""
     whole, halves = (
         q5_k_artifact(folder / target, LARGE, target, max_context=1024) for target in ("cpu", "cpu+cpu")
     )
-    runs = {
-        "cpu, one thread": (whole, 1),
-        "the same again": (whole, 1),
-        "cpu+cpu, one thread each": (halves, 2),
-        "cpu, two threads": (whole, 2),
-    }
-    rates: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, (artifact, threads) in runs.items():
-            with infc.Engine(artifact, threads=threads, speculate="off", max_batch=1) as engine:
-                times = [time.perf_counter() for _ in engine.stream("Once", max_tokens=48, ignore_eos=True)]
-            rates[name].append((len(times) - 9) / (times[-1] - times[8]))
+    with ExitStack() as stack, ThreadPoolExecutor(2) as pool:
+        one, other, both, two = (
+            stack.enter_context(infc.Engine(artifact, threads=threads, speculate="off", max_batch=1))
+            for artifact, threads in ((whole, 1), (whole, 1), (halves, 2), (whole, 2))
+        )
+        runs = {
+            "cpu, one thread": [one],
+            "the same again": [other],
+            "cpu+cpu, one thread each": [both],
+            "cpu, two threads": [two],
+            "two engines of one thread at once, added": [one, other],
+        }
+        rates: dict[str, list[float]] = {name: [] for name in runs}
+        for _ in range(rounds):
+            for name, engines in runs.items():
+                rates[name].append(sum(pool.map(decode_rate, engines)))
     print_heading("One stream of the 1.7B in q5_k | Tokens/s | Over one thread")
     for name, own in rates.items():
         print_row(name, spread(own, ".1f"), spread(np.divide(own, rates["cpu, one thread"]).tolist()))

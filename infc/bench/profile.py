@@ -22,10 +22,11 @@ from infc.runtime.executor.local import LocalExecutor
 
 @dataclass(frozen=True)
 class KernelTime:
-    """The time and work of all the calls that one step makes of a kernel on one stage."""
+    """The time and work of all the calls that one step makes of a kernel on one device."""
 
     step: str
     stage: int
+    rank: int
     device: str
     kernel: str
     what: str
@@ -80,16 +81,16 @@ def profile(
     """Time each kernel over every layer's own weights and pages, so that they come from memory as in a real step."""
     functions = {function.name: function for function in kernel_functions(artifact)}
     ranks = [
-        (index, rank, rank.device.peak_rates())
+        (index, place, rank, rank.device.peak_rates())
         for index, stage in enumerate(executor.stages)
-        for rank in stage.members
+        for place, rank in enumerate(stage.members)
     ]
     for stage in executor.stages:
         pages = max(sum(len(chunk.pages) for chunk in step.chunks) for step in steps.values())
         fill_caches(stage, pages, max(len(step.chunks) for step in steps.values()))
     for title, step in steps.items():
         executor.run(step)
-        for index, rank, peak in ranks:
+        for index, place, rank, peak in ranks:
             by_kernel: dict[str, list[KernelCall]] = {}
             for call in rank.calls:
                 # Alone, it would wait for ever, or put the devices out of step.
@@ -106,5 +107,5 @@ def profile(
                     kind = _number_type(function, rank.device, rows)
                     floors = size / peak.bytes_per_second, multiply_adds / peak.multiply_adds_per_second[kind]
                     floor, limit = max(zip(floors, ("bytes", kind), strict=True))
-                where = title, index, rank.device.name, name, _title(function)
+                where = title, index, place, rank.device.name, name, _title(function)
                 yield KernelTime(*where, len(calls), seconds, size, multiply_adds, floor, limit)

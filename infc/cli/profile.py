@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import click
@@ -64,10 +65,10 @@ def run_profile(name: str, load: Workload, options: dict[str, Any], as_json: boo
     if as_json:
         click.echo("\n".join(json.dumps(asdict(each)) for each in times))
         return
-    for (step, stage, where), own in groupby(times, lambda each: (each.step, each.stage, each.device)):
+    for (step, stage, rank, where), own in groupby(times, attrgetter("step", "stage", "rank", "device")):
         listed = list(own)
         total = sum(each.seconds for each in listed)
-        click.echo(f"{step}, stage {stage} on {where}: {1000 * total:,.2f} ms")
+        click.echo(f"{step}, stage {stage}{f', rank {rank}' * bool(rank)} on {where}: {1000 * total:,.2f} ms")
         print_table(_COLUMNS, [_cells(each, total) for each in listed])
 
 

@@ -16,7 +16,7 @@ from infc.runtime.executor.base import StepHandle
 from infc.runtime.scheduling.cost_model import BatchShape, CostModel
 from infc.runtime.scheduling.scheduler import DecodeBatch
 from infc.runtime.scheduling.sequence import Draft, ScheduledChunk, Sequence
-from infc.runtime.speculation.budget import DraftBudget
+from infc.runtime.speculation.budget import ALLOWANCE, DraftBudget
 from infc.runtime.speculation.proposer import COST_MARGIN, HOST_SECONDS, DraftCost, Offers, Proposer, Wait
 
 _HOST_SECONDS_PER_ROW = 3e-5
@@ -30,6 +30,9 @@ _UNEVEN_GAINS = 0.5
 """In a large batch, drafts must still pay if they add this much more to the step."""
 _REST = 8
 """A proposer with a cost learns nothing while it is not used, so it is asked only once in this many steps."""
+_LOOKUP_SECONDS, _MAX_FREE_REST = 4e-5, 4
+"""The host's time to look for one sequence's drafts, and half its time to decide. Where that is over the allowance of
+a step, any proposer that gave no draft skips some."""
 
 _Token = tuple[float, int]
 """What a draft token adds to the steps per token, which is negative, and the index of its sequence."""
@@ -51,8 +54,8 @@ class SpeculationPolicy:
         """The last proposal's step and its seconds, both without drafts, and the count of proposals."""
         self._token_seconds = 0.0
         """What an accepted token saves."""
-        self._refused: dict[Proposer, int] = {}
-        """For one that was too dear, the count of sequences that there were."""
+        self._refused: dict[Proposer, tuple[int, int]] = {}
+        """For one that gave no draft, the count of sequences that there were, and the steps between its turns."""
 
     def propose(self, batch: DecodeBatch) -> dict[Sequence, Draft]:
         if self._is_forced:
@@ -61,32 +64,42 @@ class SpeculationPolicy:
             lengths = {each: min(len(own), batch.max_rows // len(offers)) for each, own in offers.items()}
             return proposer.propose({each: length for each, length in lengths.items() if length}, batch)
 
+        count = len(batch.sequences)
+        awake = [each for each in self._budgets if not self._is_resting(each, count)]
         # Drafts are judged against the step without them, which would never be measured if they went on.
-        if self._costs.needs_measuring(batch.shape) and not batch.is_growing:
+        if awake and self._costs.needs_measuring(batch.shape) and not batch.is_growing:
             return {}
+        drafts = self._decide(batch, awake) if awake else {}
+        self._turn += 1
+        drafting = {draft.proposer for draft in drafts.values()}
+        for proposer, budget in self._budgets.items():
+            if proposer in drafting:
+                # The step cannot be prepared while the one before runs, even if it has no drafts in the end.
+                budget.spend(_host_seconds(count) / len(drafting))
+            else:
+                budget.allow()
+        return drafts
+
+    def _is_resting(self, proposer: Proposer, count: int) -> bool:
+        refused_at, rest = self._refused.get(proposer, (0, 1))
+        return refused_at == count and self._turn % rest > 0
+
+    def _decide(self, batch: DecodeBatch, proposers: list[Proposer]) -> dict[Sequence, Draft]:
         count, plain = len(batch.sequences), self._costs.draft_seconds(batch.shape, 0)
-        self._shape, self._plain, self._turn = copy(batch.shape), plain, self._turn + 1
+        self._shape, self._plain = copy(batch.shape), plain
         # Each row wakes fewer experts than the one before, so those of a long draft may be the cheapest.
         row_seconds = min(self._added_seconds(rows) / rows for rows in (1, _LONG_DRAFT * count))
         # A stream that ends early spares the others only its row, so in a batch a token counts for less than its share.
         self._token_seconds = plain if count == 1 else (plain / count + min(row_seconds, plain / count)) / 2
         row_share = count * COST_MARGIN * row_seconds / (plain + COST_MARGIN * row_seconds)
-        # A sequence's first draft token takes chance / (1 + chance) off its time per token, which is at most a half.
-        if row_share >= 0.48:
-            return {}
-        best, min_chance = DraftDecision(plain * count, {}, {}), max(0.03, row_share / (1 - row_share))
-        host = HOST_SECONDS + _HOST_SECONDS_PER_ROW * count
-        for proposer, budget in self._budgets.items():
-            is_resting = self._refused.get(proposer) == count and self._turn % _REST
-            if budget.credit(plain) >= host + row_seconds and not is_resting:
-                best = self._consult(best, proposer, batch, min_chance)
-        drafting = {draft.proposer for draft in best.drafts.values()}
-        for proposer, budget in self._budgets.items():
-            if proposer in drafting:
-                # The step cannot be prepared while the one before runs, even if it has no drafts in the end.
-                budget.spend(host / len(drafting))
-            else:
-                budget.allow()
+        best = DraftDecision(plain * count, {}, {})
+        rest = min(_MAX_FREE_REST, 1 + int((2 + count) * _LOOKUP_SECONDS / (ALLOWANCE * plain)))
+        for proposer in proposers:
+            self._refused[proposer] = count, rest
+            can_pay = self._budgets[proposer].credit(plain) >= _host_seconds(count) + row_seconds
+            # A sequence's first draft token takes chance / (1 + chance) off its time per token: at most a half.
+            if can_pay and row_share < 0.48:
+                best = self._consult(best, proposer, batch, max(0.03, row_share / (1 - row_share)))
         return best.drafts
 
     def fill(self, chunks: list[ScheduledChunk], wait: Wait) -> None:
@@ -124,7 +137,10 @@ class SpeculationPolicy:
         if cost and better is best and self._budgets[proposer].has_spare and self._turn % _REST < 2:
             hoped = {each: list(map(math.sqrt, own)) for each, own in offers.items()}
             better = self._improve(best, proposer, hoped, cost, batch)
-        self._refused[proposer] = len(batch.sequences) if cost and better is best else 0
+        if better is not best:
+            del self._refused[proposer]
+        elif cost:
+            self._refused[proposer] = len(batch.sequences), _REST
         return better
 
     def _improve(
@@ -147,7 +163,7 @@ class SpeculationPolicy:
             batch.budget or math.inf, self._plain + COST_MARGIN * (self._added_seconds(rows) + credit)
         )
         patience = _PATIENCE if cost else _PATIENCE + 2 * len(sequences)
-        fixed += self._plain + HOST_SECONDS + _HOST_SECONDS_PER_ROW * batch.shape.rows
+        fixed += self._plain + _host_seconds(batch.shape.rows)
         for count, tokens in enumerate(extensions, 1):
             rows += len(tokens)
             steps_per_token += sum([change for change, _ in tokens])
@@ -173,6 +189,10 @@ class SpeculationPolicy:
         shape, costs = self._shape, self._costs
         fitted = costs.seconds(shape, drafts, shape.context / shape.rows) - costs.seconds(shape)
         return max(costs.draft_seconds(shape, drafts) - self._plain, fitted / 2)
+
+
+def _host_seconds(count: int) -> float:
+    return HOST_SECONDS + _HOST_SECONDS_PER_ROW * count
 
 
 def _catches_up(chunk: ScheduledChunk) -> bool:
