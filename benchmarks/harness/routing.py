@@ -38,6 +38,8 @@ def record(model: str, artifact: Path, questions: Sequence[str], length: int) ->
         return found
 
     for prompt, answer in zip(prompts, answers, strict=True):
+        if isinstance(answer, Exception):
+            raise answer
         chosen.clear()
         with (
             torch.no_grad(),

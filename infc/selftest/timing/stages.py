@@ -15,7 +15,7 @@ from infc.targets.catalog import target_flag, targets_of
 from infc.targets.experts import ExpertSizes
 
 
-def steps(ctx: TaskContext, cache_shares: Sequence[float] = ()) -> Iterator[SpeedFigure]:
+def steps(ctx: TaskContext, cache_shares: Sequence[float | None] = (None,)) -> Iterator[SpeedFigure]:
     """Whole steps, with each size of the expert cache if there is one. Random weights route worse than real ones."""
     artifact = RepeatedLayers(ctx.artifact)
     program, shapes = artifact.manifest.program, ctx.sizes.steps
@@ -26,7 +26,7 @@ def steps(ctx: TaskContext, cache_shares: Sequence[float] = ()) -> Iterator[Spee
     streams = max(shape.streams for shape in shapes)
     options = {"max_batch": streams, "context": -(-pages // streams) * PAGE_TOKENS}
     title = f"{len(program.layers)} layers on {target_flag(targets_of(artifact.manifest))}"
-    for share in cache_shares or [None]:
+    for share in cache_shares:
         size = None if share is None else int(share * ExpertSizes.of(program, layers).whole_cache)
         with open_executor(ctx, artifact, expert_cache=size, **options) as executor:
             fill_caches(executor.stages[0], pages, streams)

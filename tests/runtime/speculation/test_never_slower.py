@@ -1,6 +1,7 @@
 """`--speculate auto` against `off`, on a fake clock."""
 
 from array import array
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,8 @@ from infc.runtime.executor.base import StageInfo
 from infc.runtime.scheduling.cost_model import BatchShape
 from infc.runtime.scheduling.sequence import Sequence
 from infc.runtime.speculation.budget import DraftBudget
+from infc.runtime.speculation.ngram_proposer import NgramProposer
+from infc.runtime.speculation.policy import SpeculationPolicy
 from infc.targets.traits import CUDA_TRAITS
 
 TEMPTATIONS = [("ngram", few_words, 0), ("model", broken_copies, 0.2), ("block", fresh, 0.3)]
@@ -27,7 +30,17 @@ def test_auto_keeps_the_speed_of_off_where_drafts_are_mostly_wrong(machine, draf
         assert speedup(MACHINES[machine], drafter, text, streams, accuracy).of_all >= 0.97, streams
 
 
-def test_it_does_so_even_where_it_knows_nothing_of_the_experts():
+@pytest.mark.parametrize(("machine", "share"), [("processor", 1), ("card", 1 / 4)])
+def test_fruitless_lookups_skip_steps_only_where_those_are_short(monkeypatch, machine, share):
+    calls = Counter()
+    for owner, name in (NgramProposer, "offer"), (SpeculationPolicy, "propose"):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *all, own=method: calls.update([own.__name__]) or own(*all))
+    speedup(MACHINES[machine], "ngram", fresh, 1 if share == 1 else 4)
+    assert calls["offer"] / calls["propose"] == pytest.approx(share, abs=0.05)
+
+
+def test_auto_keeps_the_speed_of_off_even_where_it_knows_nothing_of_the_experts():
     machine = MACHINES["experts in RAM"]._replace(prior=(0.004, 0.1, 1e-8, 64))
     for streams in 1, 4:
         assert speedup(machine, "ngram", few_words, streams).of_all >= 0.97
