@@ -27,22 +27,61 @@ def offload_experts(module: Module, options: PassOptions) -> tuple[Module, Modul
     The CPU also makes every lookup in a table of which a token reads a few rows.
     """
     buffers: dict[Value, str] = {}
-    pairs = [_Offloader(function, index, buffers).run() for index, function in enumerate(module.functions)]
+    functions = map(_with_own_choices, module.functions)
+    pairs = [_Offloader(function, index, buffers).run() for index, function in enumerate(functions)]
     card, host = map(Module, zip(*pairs, strict=True))
     return plan_buffers(card, options, buffers), plan_buffers(host, options)
+
+
+def _choices_of(kernel: Op) -> set[Value]:
+    return {op.operands[1] for op in kernel.body if has_trait(op, Trait.ROUTED)}
+
+
+def _between(ops: Sequence[Op], kernels: Sequence[Op]) -> list[Op]:
+    """Those kernels, and all that lie on a path from one to another."""
+    later = forward_slice(ops, producers(kernels))
+    return [op for op in backward_slice(ops, producers(kernels)) if op.results[0] in later]
+
+
+def _with_own_choices(function: Function) -> Function:
+    """Gives each layer of experts a copy of choices that an earlier one follows too, as where token ids decide them."""
+    ops: list[Op] = []
+    current: dict[Value, tuple[Value, list[Op]]] = {}
+    for op in function.ops:
+        for choices in _choices_of(op):
+            own, kernels = current.get(choices, (choices, []))
+            # Within one layer, every value has a row for each choice.
+            inside = producers(_between([*ops, op], [*kernels, op]))
+            if (
+                (choices in function.parameters
+                and not kernels)
+                or any(value.type.shape[:-1] != choices.type.shape for value in inside if kernels)
+            ):
+                copy = make_op("reshape", choices, shape=choices.type.shape)
+                ops.append(make_group("rows", [copy], [copy.result]))
+                own, kernels = copy.result, []
+            if own is not choices:
+                body = (
+                    replace(
+                        each, operands=tuple(own if value is choices else value for value in each.operands)
+                    )
+                    for each in op.body
+                )
+                op = make_group(op.kind, body, op.results)
+            current[choices] = own, [*kernels, op]
+        ops.append(op)
+    return replace(function, ops=tuple(ops))
 
 
 def _runs(ops: Sequence[Op]) -> Iterator[list[Op]]:
     """The kernels from the first to the last that follow one routing, and each lookup."""
     routed: dict[Value, list[Op]] = {}
     for op in ops:
-        for choices in {inner.operands[1] for inner in op.body if has_trait(inner, Trait.ROUTED)}:
+        for choices in _choices_of(op):
             routed.setdefault(choices, []).append(op)
         if has_trait(op, Trait.READS_FEW_ROWS):
             yield [op]
-    for kernels in routed.values():
-        later = forward_slice(ops, producers(kernels))
-        yield [op for op in backward_slice(ops, producers(kernels)) if op.results[0] in later]
+    yield from (_between(ops, kernels) for kernels in routed.values())
 
 
 class _Offloader:

@@ -1,89 +1,27 @@
 """The tensor-parallel pass, run in the evaluator against transformers."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 
 import infc
 import support
 from infc.artifact.schema.caches import Cut
-from infc.compiler.build import create_build
-from infc.compiler.lowering.kernels import lower
-from infc.compiler.planning.program import plan_shard
-from infc.compiler.programs import trace_programs
-from infc.formats.weights import FORMATS, PLACE_BYTES, packed_bytes
-from infc.ir.evaluator import Evaluator
-from infc.ir.graph import Function, walk
-from infc.ir.verifier import verify
+from infc.formats.weights import FORMATS, packed_bytes
 from infc.passes.find_splits import deal
 from infc.passes.options import PassOptions
 from infc.passes.shard import Sharder
 from infc.weights.cuts import cut_weight
 from infc.weights.random_weights import random_weight
-
-
-def traced_model(model, folder):
-    model.save_pretrained(folder)
-    return trace_programs(create_build(folder, target="cpu").inputs, None)["model"]
+from ranks import assert_ranks_match, traced_model
 
 
 def sharded(traced, shares):
-    modules = Sharder(traced.module).shard(shares, PassOptions(support.CONTEXT))
-    return [plan_shard(module, traced.program) for module in modules]
-
-
-def run_rank(shard, evaluator, mailboxes, step, results):
-    """Evaluates op by op, and pauses before each receive, so that the others can send."""
-    given = []
-    for function in shard.module.functions:
-        values = dict(zip(function.parameters, given, strict=True))
-        for op in walk(function.ops):
-            if op.kind in ("mailbox", "control"):
-                empty = np.zeros((32, *op.result.type.shape), np.int32)
-                memory = mailboxes.setdefault((op.attributes.get("source"), op.attributes.get("name")), empty)
-                values[op.result] = memory[
-                    : len(step.samplings if op.result.type.axis == "S" else step.tokens)
-                ]
-            elif op.kind == "places":
-                (first, end), stack = op["held"], shard.program.weights[op["name"]]
-                places = (np.arange(op.result.type.size) - first) * (
-                    stack.bytes // (end - first) // PLACE_BYTES
-                )
-                values[op.result] = np.where(np.isin(np.arange(len(places)), range(first, end)), places, -1)
-            else:
-                if op.kind == "receive":
-                    yield
-                alone = Function("op", tuple(dict.fromkeys(op.operands)), (op,), op.results)
-                [values[op.result]] = evaluator.call(alone, [values[each] for each in alone.parameters], step)
-        given = [values[result] for result in function.results]
-    results.append(given)
+    return Sharder(traced.module).shard(shares, PassOptions(support.CONTEXT))
 
 
 def assert_shards_match(model, folder, shares):
-    traced, prompt = traced_model(model, folder), support.without_ties(model, support.sequences(50)[0])
-    shards, expected, mailboxes = sharded(traced, shares), support.reference_logits(model, prompt), {}
-
-    @cache
-    def weight(op):
-        if "cut" in op.attributes:
-            return weight(traced.weight_ops[op["whole"]]).take(op["cut"].places, op["cut"].axis)
-        known = traced.module.constants.get(op["name"])
-        return support.source_values(folder, traced.source, op) if known is None else known
-
-    for shard in shards:
-        verify(shard.module)
-        assert all(lower(kernel, support.CONTEXT).name == kernel.name for kernel in shard.kernels.functions)
-    evaluators = [Evaluator(weight, 96) for _ in shards]
-    for _, step in support.ragged_steps([prompt], 23):
-        results = []
-        ranks = [run_rank(*each, mailboxes, step, results) for each in zip(shards, evaluators, strict=True)]
-        while len(results) < len(ranks):
-            for rank in ranks:
-                next(rank, None)
-        [(_, logits)] = filter(None, results)
-        np.testing.assert_allclose(logits[0], expected[step.chunks[0].end - 1], atol=2e-2)
-    return traced.program, [shard.program for shard in shards]
+    traced = traced_model(model, folder)
+    return traced.program, assert_ranks_match(model, folder, traced, sharded(traced, shares))
 
 
 def exchanges(program):
