@@ -52,10 +52,8 @@ def _with_own_choices(function: Function) -> Function:
             own, kernels = current.get(choices, (choices, []))
             # Within one layer, every value has a row for each choice.
             inside = producers(_between([*ops, op], [*kernels, op]))
-            if (
-                (choices in function.parameters
-                and not kernels)
-                or any(value.type.shape[:-1] != choices.type.shape for value in inside if kernels)
+            if (choices in function.parameters and not kernels) or any(
+                value.type.shape[:-1] != choices.type.shape for value in inside if kernels
             ):
                 copy = make_op("reshape", choices, shape=choices.type.shape)
                 ops.append(make_group("rows", [copy], [copy.result]))

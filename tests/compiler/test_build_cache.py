@@ -75,7 +75,8 @@ def test_every_option_changes_the_key(checkpoint, tmp_path):
         "progress",
     }
     changes["cpu_libraries"] = [False]
-    assert {field.name for field in dataclasses.fields(CompileOptions)} - set(changes) == {"builtin_draft"}
+    derived = {"builtin_draft", "machine", "may_join"}
+    assert {field.name for field in dataclasses.fields(CompileOptions)} - set(changes) == derived
     variants = [{}, *({name: value} for name, values in changes.items() for value in values)]
     keys = [Build(checkpoint("llama"), **{"target": "cpu,cpu", **variant}).key for variant in variants]
     assert len(set(keys)) == len(variants)

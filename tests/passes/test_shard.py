@@ -76,7 +76,13 @@ def test_a_model_with_nothing_to_share_is_refused(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "family", ["gpt2", "phi3", "qwen3_5_moe", "qwen3_next", "gpt_oss", "gemma4_moe", "gemma4_shared"]
+    "family",
+    [
+        "gpt2",
+        "qwen3_5_moe",
+        "gpt_oss",
+        *map(support.exhaustive, ("phi3", "qwen3_next", "gemma4_moe", "gemma4_shared")),
+    ],
 )
 def test_a_family_matches_when_its_heads_are_shared_out(tmp_path, family):
     kind, settings = support.FAMILIES[family]
@@ -98,7 +104,8 @@ def test_a_family_matches_when_its_heads_are_shared_out(tmp_path, family):
 @pytest.mark.parametrize(
     "family",
     [
-        *("glm4_moe_lite", "nemotron_h", "granitemoehybrid", "kimi_linear", "deepseek_v4"),
+        *("glm4_moe_lite", "nemotron_h"),
+        *map(support.exhaustive, ("granitemoehybrid", "kimi_linear", "deepseek_v4")),
         *map(
             support.exhaustive, ("llama4_text", "qwen4_text", "qwen4_exp_text", "deepseek_v32", "glm5_next")
         ),

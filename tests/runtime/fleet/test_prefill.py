@@ -204,7 +204,10 @@ def test_cards_and_the_cpu_prefill_for_each_other(cards_artifact, shared, tmp_pa
     rounding = error(logprobs(infc.Engine(cards_artifact, **options), 0))
     for pair in (on_cpu, cards_artifact), (cards_artifact, on_cpu):
         assert error(logprobs(split(*pair, prefill_from=16, **options), 2)) < 2 * rounding
-    monkeypatch.setattr("infc.runtime.fleet.kv_transfer._transpose", lambda *arguments: None)
+    by_head = kv_transfer._by_head
+    monkeypatch.setattr(
+        kv_transfer, "_by_head", lambda page, cache, is_transposed=False: by_head(page, cache)
+    )
     assert error(logprobs(split(cards_artifact, on_cpu, prefill_from=16, **options), 2)) > 2 * rounding
 
 
