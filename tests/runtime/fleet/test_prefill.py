@@ -12,6 +12,7 @@ from fleet_support import LONG, wait_for_restart, workers
 from infc.artifact.schema.caches import CacheSpec
 from infc.errors import DeviceError, InfcError
 from infc.formats.kv_cache import CACHE_FORMATS, PageLayout
+from infc.runtime.fleet import kv_transfer
 from infc.runtime.fleet.kv_transfer import KVExporter, KVImporter, PagePacker
 from infc.simulator.driver import SimulatedDriver
 from infc.targets.traits import CPU_TRAITS, CUDA_TRAITS
